@@ -1,0 +1,49 @@
+"""Device-aware Pixtral attention for vLLM, and a float64 check of any attention.
+
+Names load on first use, so that importing the package imports neither torch nor vLLM.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm_toy import ops
+    from vllm_toy.oracle.check import assert_attention_close, check_attention
+    from vllm_toy.oracle.finding import Finding, Verdict
+    from vllm_toy.oracle.reference import reference_attention
+    from vllm_toy.oracle.rope import check_rope
+    from vllm_toy.plugin import enable
+    from vllm_toy.trace.reader import load_trace
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Finding",
+    "Verdict",
+    "assert_attention_close",
+    "check_attention",
+    "check_rope",
+    "enable",
+    "load_trace",
+    "ops",
+    "reference_attention",
+]
+
+_HOMES = {
+    "Finding": "oracle.finding",
+    "Verdict": "oracle.finding",
+    "assert_attention_close": "oracle.check",
+    "check_attention": "oracle.check",
+    "check_rope": "oracle.rope",
+    "enable": "plugin",
+    "load_trace": "trace.reader",
+    "reference_attention": "oracle.reference",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("vllm_toy.ops")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"vllm_toy.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'vllm_toy' has no attribute {name!r}")

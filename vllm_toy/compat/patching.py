@@ -1,0 +1,50 @@
+"""Wrapping vLLM's functions: safe to do twice, and loud when the target has changed."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from vllm_toy.errors import UnsupportedError
+
+_MARK = "_wrapped_by_vllm_toy"
+
+
+def _changed(owner: object, what: str) -> UnsupportedError:
+    name = getattr(owner, "__name__", type(owner).__name__)
+    return UnsupportedError(
+        f"vllm_toy relies on {name}.{what}, which vLLM {version('vllm')} does not have"
+    )
+
+
+def require(owner: object, *names: str) -> None:
+    """Fail, naming the attribute, unless `owner` has all of `names`."""
+    for name in names:
+        if not hasattr(owner, name):
+            raise _changed(owner, name)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -> None:
+    """Make `owner.name(...)` call `wrapper(original, ...)`.
+
+    `owner` is a module, a class or an instance. `parameters` are the leading parameters that
+    the wrapper relies on.
+    """
+    require(owner, name)
+    original = getattr(owner, name)
+    declared = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
+    if isinstance(declared, classmethod):
+        original = declared.__func__
+    if getattr(original, _MARK, False):
+        return
+    if tuple(inspect.signature(original).parameters)[: len(parameters)] != parameters:
+        raise _changed(owner, f"{name}({', '.join(parameters)})")
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(wrapped, _MARK, True)
+    is_descriptor = isinstance(declared, classmethod | staticmethod)
+    setattr(owner, name, type(declared)(wrapped) if is_descriptor else wrapped)  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""The host platform: stock vLLM on a machine with no accelerator."""

@@ -1,0 +1,139 @@
+"""The attention back end: vLLM's interface around `paged`."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from vllm_toy.errors import UnsupportedError
+from vllm_toy.host import paged
+
+
+@dataclass
+class HostMetadata:
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    # By window size. The step's first layer makes the plan and the others reuse it.
+    plans: dict[int | None, list[paged.Piece]] = field(default_factory=dict)
+
+
+class HostMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # Abstract in the base class.
+        super().__init__(*args, **kwargs)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> HostMetadata:
+        common = common_attn_metadata
+        return HostMetadata(common.query_start_loc, common.seq_lens, common.block_table_tensor)
+
+
+class HostAttention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        if others:
+            raise UnsupportedError(f"the host platform's attention lacks {', '.join(others)}")
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.num_kv_heads = num_kv_heads
+        self.alibi_slopes = (
+            None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        )
+        self.sliding_window = sliding_window
+        self.kv_cache_dtype = kv_cache_dtype
+        self.logits_soft_cap = logits_soft_cap
+        self.sinks = sinks
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        paged.write(kv_cache, key, value, slot_mapping)
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: HostMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`query` and `output` are `[tokens, H, D]`. Keys and values come from the cache."""
+        if attn_metadata is None:  # A warm-up run, before the cache exists.
+            return output.zero_()
+        window = self.sliding_window
+        if window not in attn_metadata.plans:
+            attn_metadata.plans[window] = paged.plan(
+                attn_metadata.query_start_loc.tolist(),
+                attn_metadata.seq_lens.tolist(),
+                attn_metadata.block_table,
+                window,
+                kv_cache,
+            )
+        for piece in attn_metadata.plans[window]:
+            output[piece.tokens] = paged.attend(
+                query, kv_cache, piece, self.scale, self.logits_soft_cap, self.sinks, self.alibi_slopes
+            ).to(output.dtype)
+        return output
+
+
+class HostAttentionBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # The only name that vLLM's enum leaves to plugins.
+
+    @staticmethod
+    def get_impl_cls() -> type[HostAttention]:
+        return HostAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[HostMetadataBuilder]:
+        return HostMetadataBuilder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True

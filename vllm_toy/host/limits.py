@@ -1,0 +1,55 @@
+"""What the host platform does not support, refused by name before it can fail obscurely."""
+
+from typing import TYPE_CHECKING, Any
+
+from vllm_toy.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def check_config(config: "VllmConfig") -> None:
+    model, parallel = config.model_config, config.parallel_config
+    if model is None:
+        return
+    backend = config.attention_config.backend
+    asked_for = {
+        f"quantised weights ({model.quantization})": model.quantization,
+        f"the KV cache dtype {config.cache_config.cache_dtype}": (
+            config.cache_config.cache_dtype not in ("auto", str(model.dtype).split(".")[-1])
+        ),
+        f"the attention back end {getattr(backend, 'name', backend)}": backend,
+        "mixture-of-experts models": model.is_moe,
+        "multi-head latent attention (MLA)": model.use_mla,
+        "state-space and linear-attention layers": model.is_hybrid or model.is_attention_free,
+        "encoder-decoder models": model.is_encoder_decoder,
+        "pooling models": model.runner_type == "pooling",
+        "bidirectional attention over image tokens": model.is_mm_prefix_lm,
+        "sleep mode": model.enable_sleep_mode,
+        "LoRA": config.lora_config,
+        "speculative decoding": config.speculative_config,
+        "KV transfer": config.kv_transfer_config,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1,
+    }
+    if refused := [name for name, wanted in asked_for.items() if wanted]:
+        raise UnsupportedError(f"the host platform does not support {', '.join(refused)}")
+
+
+def check_request(params: Any) -> None:
+    """Refuse what would overflow the sampler's tables, where it would stop the engine."""
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.worker.cpu import logits_processors as sampler
+
+    stops = params.all_stop_token_ids if params.min_tokens else None
+    for name, entries, limit in (
+        ("allowed_token_ids", params.allowed_token_ids, sampler.MAX_NUM_ALLOWED_TOKEN_IDS),
+        ("logit_bias", params.logit_bias, sampler.MAX_NUM_LOGIT_BIAS_TOKENS),
+        ("stop_token_ids", stops, sampler.MAX_NUM_STOP_TOKEN_IDS),
+    ):
+        if entries and len(entries) > limit:
+            raise VLLMValidationError(
+                f"the host platform supports at most {limit} entries in {name}",
+                parameter=name,
+                value=len(entries),
+            )

@@ -1,0 +1,111 @@
+"""Paged causal attention in torch, over a `[blocks, kv_heads, block_size, 2 * D]` cache."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Long prefills go in pieces: the scores stay small, and keys ahead of a piece are skipped.
+_MAX_QUERIES = 512
+# Bounds the copy of the cache that one batched decode call makes.
+_MAX_BATCHED_KEYS = 16384
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`L` queries of each of `B` requests, with the `S` cached tokens that they may see."""
+
+    tokens: Tensor  # [B, L] rows of the step's packed queries
+    cache_rows: Tensor  # [B, kv_heads, S] rows of the flattened cache
+    distance: Tensor  # [B, 1, L, S] query position minus key position
+    visible: Tensor  # [B, 1, L, S]
+
+
+def _cache_rows(slots: Tensor, cache: Tensor) -> Tensor:
+    """Turn slots `[..., S]` into rows `[..., kv_heads, S]` of `cache.view(-1, 2 * D)`."""
+    _, num_kv_heads, block_size, _ = cache.shape
+    slots = slots.long().unsqueeze(-2)
+    heads = torch.arange(num_kv_heads)[:, None]
+    return (slots // block_size * num_kv_heads + heads) * block_size + slots % block_size
+
+
+def write(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    """Store `key` and `value`, `[tokens, kv_heads, D]`. A negative slot is padding."""
+    real = slots >= 0
+    entries = torch.cat([key, value], dim=-1)[: len(slots)][real]
+    cache.view(-1, cache.shape[-1])[_cache_rows(slots[real], cache).T] = entries
+
+
+def plan(
+    starts: list[int], seq_lens: list[int], block_table: Tensor, window: int | None, cache: Tensor
+) -> list[Piece]:
+    """Cut a step into pieces: each prefill apart, and decodes of similar length together."""
+    block_size = cache.shape[2]
+
+    def piece(requests: list[int], first_tokens: list[int], length: int) -> Piece:
+        tokens = torch.tensor(first_tokens)[:, None] + torch.arange(length)
+        positions = tokens + torch.tensor([seq_lens[r] - starts[r + 1] for r in requests])[:, None]
+        last = positions[:, -1:]
+        first = (positions[:, :1] - window + 1).clamp(min=0) if window else torch.zeros_like(last)
+        keys = first + torch.arange(int((last - first).max()) + 1)
+        distance = (positions[:, :, None] - keys[:, None, :])[:, None].int()
+        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        # Padding repeats the request's own last token. Another slot could hold NaN.
+        keys = torch.minimum(keys, last)
+        blocks = block_table[requests].gather(1, keys // block_size).long()
+        return Piece(tokens, _cache_rows(blocks * block_size + keys % block_size, cache), distance, visible)
+
+    def size_class(request: int) -> int:
+        return min(seq_lens[request], window or seq_lens[request]).bit_length()
+
+    pieces, decodes = [], []
+    for request, (start, end) in enumerate(itertools.pairwise(starts)):
+        if end - start == 1:
+            decodes.append(request)
+        else:
+            for first in range(start, end, _MAX_QUERIES):
+                pieces.append(piece([request], [first], min(_MAX_QUERIES, end - first)))
+    for bits, group in itertools.groupby(sorted(decodes, key=size_class), key=size_class):
+        while batch := list(itertools.islice(group, max(1, _MAX_BATCHED_KEYS >> bits))):
+            pieces.append(piece(batch, [starts[request] for request in batch], 1))
+    return pieces
+
+
+def attend(
+    query: Tensor,
+    cache: Tensor,
+    piece: Piece,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    """Return `[B, L, H, Dv]` float32 for one piece of `query`, `[tokens, H, D]`."""
+    head_size = query.shape[-1]
+    entries = cache.view(-1, cache.shape[-1]).index_select(0, piece.cache_rows.flatten())
+    entries = entries.unflatten(0, piece.cache_rows.shape).float()
+    key, value = entries[..., :head_size], entries[..., head_size:]
+    query = query[piece.tokens].transpose(1, 2).float()
+    if not softcap and sinks is None and alibi_slopes is None:
+        output = F.scaled_dot_product_attention(
+            query, key, value, piece.visible, scale=scale, enable_gqa=True
+        )
+        return output.transpose(1, 2)
+
+    batch, num_heads, length, _ = query.shape
+    by_kv_head = (batch, key.shape[1], -1)
+    logits = (query.reshape(*by_kv_head, head_size) @ key.mT).view(batch, num_heads, length, -1)
+    logits *= scale
+    if softcap:
+        logits.div_(softcap).tanh_().mul_(softcap)
+    if alibi_slopes is not None:
+        logits -= alibi_slopes[:, None, None] * piece.distance
+    logits.masked_fill_(~piece.visible, -torch.inf)
+    output = logits.softmax(-1).view(*by_kv_head, key.shape[2]) @ value
+    output = output.view(batch, num_heads, length, -1)
+    if sinks is not None:
+        # The keys' share of a softmax that the sink has joined.
+        output *= torch.sigmoid(logits.logsumexp(-1, keepdim=True) - sinks.float()[:, None, None])
+    return output.transpose(1, 2)

@@ -1,0 +1,134 @@
+"""The platform class: what vLLM asks of a device, answered for the CPU."""
+
+import ctypes
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_toy.errors import UnsupportedError
+from vllm_toy.host import limits
+from vllm_toy.log import logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_OMP_PAUSE_HARD = 2
+
+
+@functools.cache
+def _make_openmp_fork_safe() -> None:
+    # vLLM forks its engine, and a child that inherits a running OpenMP pool deadlocks in its
+    # first parallel op. Spawning instead would break scripts that lack a __main__ guard.
+    pause = ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
+    os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))
+
+
+class HostPlatform(Platform):
+    # Out of tree, so that vLLM's layers take their torch paths: the wheel has no CPU kernels.
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    # The sampler's few compiled helpers would otherwise need a C++ compiler mid-request.
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        if parser is None:  # An engine is being configured, not a --help page.
+            logger.warning(
+                "No accelerator was found, so vllm_toy's host platform will serve on the CPU. "
+                "If this machine has a GPU or a Gaudi card, check its driver and vLLM plugin."
+            )
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        # Compiling takes minutes on a CPU, so it happens only on request.
+        if vllm_config.compilation_config.mode is None:
+            vllm_config.compilation_config.mode = CompilationMode.NONE
+        # There is no device to overlap with.
+        vllm_config.scheduler_config.async_scheduling = False
+        limits.check_config(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_toy.host.worker.HostWorker"
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        vllm_config.kernel_config.enable_jit_warmup = False
+        _make_openmp_fork_safe()
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        limits.check_request(params)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from vllm_toy.host.attention import HostAttentionBackend
+
+        reasons = HostAttentionBackend.validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        )
+        if reasons:
+            raise UnsupportedError(f"the host platform cannot run this model: {'; '.join(reasons)}")
+        return "vllm_toy.host.attention.HostAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "cpu"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return psutil.virtual_memory().total
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return psutil.Process().memory_info().rss
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch.get_num_threads()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """vLLM has already seeded the CPU generator."""
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's kernels are for CUDA. The worker registers the ones that it needs."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True

@@ -1,0 +1,68 @@
+"""The worker: vLLM's CPU worker without the parts that need its compiled extension."""
+
+import contextlib
+from typing import Any
+
+import psutil
+import torch
+from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+
+from vllm_toy.errors import UnsupportedError
+from vllm_toy.host import runner_ops
+from vllm_toy.log import logger
+
+_GIB = 2**30
+_USUAL_CACHE_BYTES = 2 * _GIB
+
+
+class HostWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # CPUWorker's own constructor only binds NUMA memory, with a kernel that is not there.
+        Worker.__init__(self, *args, **kwargs)
+        runner_ops.register()
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        # Worker.load_model would go on to cut torch down to one thread, as suits a GPU.
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner.load_model(load_dummy_weights=load_dummy_weights)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def determine_available_memory(self) -> int:
+        """Size the KV cache from the model, not from a profiling run."""
+        if self.compilation_config.mode != CompilationMode.NONE:
+            self.model_runner.warming_up_model()
+        free = psutil.virtual_memory().available // self.parallel_config.world_size
+        if (size := self.cache_config.kv_cache_memory_bytes) is None:
+            size = min(self._useful_cache_bytes(), free // 2)
+        elif size > free:
+            raise UnsupportedError(
+                f"--kv-cache-memory-bytes asks for {size / _GIB:.1f} GiB per worker, "
+                f"but only {free / _GIB:.1f} GiB is free"
+            )
+        logger.info("The KV cache takes %.2f GiB; --kv-cache-memory-bytes sets it.", size / _GIB)
+        return size
+
+    def _useful_cache_bytes(self) -> int:
+        """The usual size, but room for the longest request, and no more than could be filled."""
+        layers = self.compilation_config.static_forward_context.values()
+        per_token = self.model_config.dtype.itemsize * sum(
+            layer.num_kv_heads * (layer.head_size + layer.head_size_v) for layer in layers
+        )
+        # Two spare blocks: vLLM reserves a null block, and the last block is partly filled.
+        per_request = per_token * (self.model_config.max_model_len + 2 * self.cache_config.block_size)
+        fillable = per_request * self.scheduler_config.max_num_seqs
+        return min(fillable, max(per_request, _USUAL_CACHE_BYTES))

@@ -1,0 +1,67 @@
+"""The CPU back end."""
+
+import functools
+
+import torch
+
+from vllm_toy.ops import portable
+
+DESCRIPTION = "one SDPA call per image, single-pass RoPE"
+
+
+@functools.cache
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return float32 for a 16-bit dtype that this CPU would have to emulate."""
+    native = {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported,
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported,
+    }
+    return torch.float32 if dtype in native and not native[dtype]() else dtype
+
+
+def _rotate_pairs(x: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
+    # A complex view makes the rotation one vectorised pass. It needs aligned pairs.
+    wide = x.to(turn.real.dtype)
+    if wide.stride(-1) != 1 or any(n % 2 for n in (wide.storage_offset(), *wide.stride()[:-1])):
+        wide = wide.clone(memory_format=torch.contiguous_format)
+    pairs = torch.view_as_complex(wide.unflatten(-1, (-1, 2)))
+    turned = pairs * turn if wide is x else pairs.mul_(turn)
+    return torch.view_as_real(turned).flatten(-2).to(x.dtype)
+
+
+def _rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    halves = x.to(cos.dtype).unflatten(-1, (2, -1))
+    turned = halves * cos[:, :, None]
+    turned[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-1)
+    turned[..., 1, :].addcmul_(halves[..., 0, :], sin)
+    return turned.flatten(-2).to(x.dtype)
+
+
+def rotate(
+    query: torch.Tensor, key: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    cos, sin = cos_sin.to(wide)[:, None].chunk(2, dim=-1)
+    if interleaved:
+        turn = torch.complex(cos, sin)
+        return _rotate_pairs(query, turn), _rotate_pairs(key, turn)
+    return _rotate_halves(query, cos, sin), _rotate_halves(key, cos, sin)
+
+
+def _sdpa(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    dtype = compute_dtype(query.dtype)
+    # Keys and values are read once per block of queries, so packing them by head pays.
+    key, value = (x.contiguous().to(dtype) for x in (key, value))
+    return portable.sdpa(query.to(dtype), key, value, scale).to(query.dtype)
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    seq_lens: list[int],
+    scale: float | None,
+) -> torch.Tensor:
+    return portable.per_image(_sdpa, query, key, value, seq_lens, scale)

@@ -1,0 +1,39 @@
+"""Building blocks in plain real-valued torch, which run on every device."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
+
+
+def rotate(x: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    """Rotate `x`, `[..., N, H, D]`, in the table's precision, and round once."""
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    pair_axis = -1 if interleaved else -2
+    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_axis)
+    turned = (first * cos - second * sin, second * cos + first * sin)
+    return torch.stack(turned, dim=pair_axis).flatten(-2).to(x.dtype)
+
+
+def sdpa(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    """Torch's fused attention on `[1, H, L, D]`."""
+    grouped = query.shape[1] != key.shape[1]
+    return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped)
+
+
+def per_image(
+    kernel: Kernel,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    seq_lens: list[int],
+    scale: float | None,
+) -> torch.Tensor:
+    """Call `kernel` once per image, without a mask, on `[1, H, L, D]` views of `[N, H, D]`."""
+    images = (x.transpose(0, 1)[None].split(seq_lens, dim=2) for x in (query, key, value))
+    outputs = [kernel(q, k, v, scale)[0].transpose(0, 1) for q, k, v in zip(*images, strict=True)]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -1,0 +1,136 @@
+"""Every setting, once: its default, its parser, its variable and its flag."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vllm_toy.errors import InputError
+
+PLUGIN_NAME = "vllm_toy"
+DEFAULT_BUDGET = 0.03
+FP32_SOFTMAX_VARIABLE = "VLLM_FP32_SOFTMAX_VISION"
+
+Budget = float | Literal["all"]
+
+
+def _switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text in ("1", "true", "yes", "on"):
+        return True
+    if text in ("0", "false", "no", "off"):
+        return False
+    raise ValueError("1 or 0")
+
+
+def _directory(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("the path of a directory")
+    # Workers may run in another working directory.
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _number(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        return float(str(value))
+    return math.nan
+
+
+def _budget(value: object) -> Budget:
+    if str(value).strip().lower() == "all":
+        return "all"
+    if not 0 < (share := _number(value)) <= 1:
+        raise ValueError("a share of serving time above 0 and up to 1, such as 0.03, or 'all'")
+    return share
+
+
+@dataclass(frozen=True)
+class Option:
+    """How one field of `Settings` is spelt and parsed."""
+
+    name: str
+    variable: str
+    flag: str
+    metavar: str
+    parser: Callable[[object], Any]
+    help: str
+
+    def parse(self, value: object, source: str) -> Any:
+        try:
+            return self.parser(value)
+        except ValueError as expected:
+            raise InputError(f"{source} must be {expected}, not {value!r}") from None
+
+
+OPTIONS = (
+    Option(
+        "replace",
+        "VLLM_TOY",
+        "--plugin",
+        PLUGIN_NAME,
+        _switch,
+        "Replace Pixtral's vision attention with vllm_toy's device-aware one.",
+    ),
+    Option(
+        "shadow",
+        "VLLM_TOY_SHADOW",
+        "--toy-shadow",
+        "DIR",
+        _directory,
+        "Check attention against a float64 reference while serving, and write a trace to DIR.",
+    ),
+    Option(
+        "shadow_budget",
+        "VLLM_TOY_SHADOW_BUDGET",
+        "--toy-shadow-budget",
+        "SHARE",
+        _budget,
+        f"Share of serving time that shadow mode may take (default: {DEFAULT_BUDGET}), "
+        "or 'all' to check every call and wait for the checker.",
+    ),
+)
+
+VARIABLES = (*(option.variable for option in OPTIONS), FP32_SOFTMAX_VARIABLE)
+
+
+def parse_values(values: Mapping[str, object]) -> dict[str, Any]:
+    """Validate settings that are given by name."""
+    options = {option.name: option for option in OPTIONS}
+    if unknown := sorted(values.keys() - options.keys()):
+        raise InputError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(options)}")
+    return {
+        name: options[name].parse(value, name)
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+@dataclass(frozen=True)
+class Settings:
+    replace: bool = False
+    shadow: str | None = None
+    shadow_budget: Budget = DEFAULT_BUDGET
+
+    @classmethod
+    def resolve(cls, overrides: Mapping[str, object]) -> "Settings":
+        """Read the environment for whatever `overrides` leaves open."""
+        values = parse_values(overrides)
+        for option in OPTIONS:
+            if option.name not in values and (text := os.environ.get(option.variable)):
+                values[option.name] = option.parse(text, option.variable)
+        return cls(**values)
+
+    @property
+    def active(self) -> bool:
+        return self.replace or self.shadow is not None
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def fp32_softmax_vision() -> bool:
+    """Whether the vision tower is asked for a float32 softmax, spelt as in vllm-gaudi."""
+    return os.environ.get(FP32_SOFTMAX_VARIABLE, "").lower() in ("true", "1")
