@@ -1,0 +1,127 @@
+"""The verdict on one attention call."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from vllm_toy.errors import InputError
+from vllm_toy.oracle import mixups, pattern
+from vllm_toy.oracle.budget import Arithmetic
+from vllm_toy.oracle.causes import Explanation
+from vllm_toy.oracle.diagnosis import diagnose
+from vllm_toy.oracle.exercise import not_exercised
+from vllm_toy.oracle.faults import Fault
+from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.oracle.precision import working_precision
+from vllm_toy.oracle.problem import Problem
+from vllm_toy.oracle.reference import turn_tail
+from vllm_toy.oracle.scan import Progress, Scan
+from vllm_toy.oracle.spec import KEYWORDS, Call, integer, parse_call, refuse_unknown
+from vllm_toy.oracle.tensors import as_float_tensor, from_bhld, to_bhld
+
+CHECK_KEYWORDS = (*KEYWORDS, "dtype", "max_rows", "cached_key", "cached_value", "progress")
+
+
+def _read_output(output: Any, call: Call) -> torch.Tensor:
+    output = as_float_tensor("output", output).to(call.problem.query.device)
+    shape = from_bhld(torch.empty(call.problem.output_shape, device="meta"), call.layout).shape
+    if output.shape != shape:
+        hint = " (another layout of the same size)" if output.numel() == shape.numel() else ""
+        raise InputError(
+            f"output must be [{', '.join(call.layout)}] = {list(shape)}, not {list(output.shape)}{hint}"
+        )
+    return to_bhld("output", output, call.layout)
+
+
+def _cache_fault(call: Call, cached_key: Any, cached_value: Any) -> Fault:
+    problem, cached = call.problem, {}
+    for name, x in (("key", cached_key), ("value", cached_value)):
+        if x is not None:
+            x = to_bhld(f"cached_{name}", as_float_tensor(f"cached_{name}", x), call.layout)
+            if x.shape != getattr(problem, name).shape:
+                raise InputError(f"cached_{name} must have the shape of {name}")
+            cached[name] = x.to(problem.query.device)
+    differs = [(x.double() != getattr(problem, name).double()).any(dim=(0, 1, 3)) for name, x in cached.items()]
+    positions = torch.stack(differs).any(dim=0).nonzero().flatten().tolist()
+    condition = f"the cache is read, which differs from the history at keys {pattern.spans(positions)}"
+    return Fault("kv_history", condition, dataclasses.replace(problem, **cached))  # type: ignore[arg-type]
+
+
+def arithmetic_for(problem: Problem, output: torch.Tensor, dtype: object) -> Arithmetic:
+    inputs = (problem.query, problem.key, problem.value)
+    precision = working_precision(dtype, (*inputs, output))
+    return Arithmetic(precision, rounds_inputs=not all(precision.holds(x) for x in inputs))
+
+
+def _finding(scan: Scan, verdict: Verdict, explanations: Sequence[Explanation]) -> Finding:
+    first_of_each: dict[str, str] = {}
+    for cause, evidence in explanations:
+        first_of_each.setdefault(cause, evidence)
+    where = [pattern.describe(scan.ratio > 1, scan.rows)] if verdict == Verdict.BUG else []
+    return Finding(
+        verdict=verdict,
+        causes=tuple(first_of_each),
+        health=scan.health,
+        max_abs_error=scan.max_abs_error,
+        relative_error=scan.relative_error,
+        budget_ratio=float(scan.ratio.max()),
+        worst=scan.worst,
+        evidence=(*first_of_each.values(), *where),
+        rows=scan.num_checked,
+        head_ratios=tuple(scan.ratio.amax(dim=(0, 2)).tolist()),
+        dtype=scan.arithmetic.precision.name,
+    )
+
+
+def judge(scan: Scan, suspects: Sequence[Fault] = ()) -> Finding:
+    """Turn a scan into a finding."""
+    if not scan.num_checked:
+        evidence = "No query sees a key with finite inputs."
+        return Finding(Verdict.UNCHECKED, health=scan.health, evidence=(evidence,))
+    if scan.ratio.max() <= 1:
+        return _finding(scan, Verdict.ROUNDING, ())
+    return _finding(scan, *diagnose(scan, suspects))
+
+
+@torch.no_grad()
+def check_attention(query: Any, key: Any, value: Any, output: Any, **spec: Any) -> Finding:
+    """Say whether `output` differs from exact attention by rounding or by a bug, and why.
+
+    Tensors are torch or NumPy, `[B, H, L, D]` or `[B, L, D]`. `spec` states what attention was
+    meant to compute; docs/checking.md lists its keywords.
+    """
+    refuse_unknown(spec, CHECK_KEYWORDS)
+    dtype, max_rows = spec.pop("dtype", None), spec.pop("max_rows", None)
+    cached = spec.pop("cached_key", None), spec.pop("cached_value", None)
+    progress: Progress | None = spec.pop("progress", None)
+    max_rows = None if max_rows is None else integer("max_rows", max_rows, minimum=1)
+    call = parse_call(query, key, value, spec)
+    problem, got = call.problem, _read_output(output, call)
+    arithmetic = arithmetic_for(problem, got, dtype)
+    suspects = [_cache_fault(call, *cached)] if any(x is not None for x in cached) else []
+    if not got.numel() or not problem.num_keys:
+        return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
+    if call.inverse_rope is not None:
+        got = turn_tail(got, call.inverse_rope, inverse=False)
+        arithmetic = dataclasses.replace(arithmetic, output_roundings=2)
+
+    scan = Scan.run(problem, got, arithmetic, problem.sample_rows(max_rows), progress)
+    finding = judge(scan, suspects)
+    if finding.causes == ("unexplained",):
+        if mixup := next(mixups.other_layouts((query, key, value, output), spec, call, scan), None):
+            finding = _finding(scan, Verdict.BUG, [mixup])
+    if finding.causes and dtype is None and (advice := mixups.narrower_dtype(scan)):
+        finding = dataclasses.replace(finding, evidence=(advice, *finding.evidence))
+    if finding.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS):
+        finding = dataclasses.replace(finding, not_exercised=not_exercised(scan))
+    return finding
+
+
+def assert_attention_close(query: Any, key: Any, value: Any, output: Any, **spec: Any) -> None:
+    """Raise `AssertionError` if `check_attention` finds a bug, or cannot check anything."""
+    __tracebackhide__ = True  # Makes pytest point at the caller.
+    finding = check_attention(query, key, value, output, **spec)
+    if finding.verdict in (Verdict.BUG, Verdict.UNCHECKED):
+        raise AssertionError(str(finding))

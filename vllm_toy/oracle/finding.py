@@ -1,0 +1,78 @@
+"""The result of a check. It needs no torch, so reports load quickly."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Verdict(enum.StrEnum):
+    """Listed from least to most severe."""
+
+    UNCHECKED = "unchecked"
+    ROUNDING = "rounding"
+    PRECISION_LOSS = "precision_loss"
+    BUG = "bug"
+
+    @property
+    def severity(self) -> int:
+        return list(Verdict).index(self)
+
+
+class Location(NamedTuple):
+    batch: int
+    head: int
+    row: int
+
+
+HEALTH = {
+    "dead_query": "the queries are nearly zero in every head; did the weights load?",
+    "dead_key": "the keys are nearly zero in every head; did the weights load?",
+    "dead_value": "the values are nearly zero in every head; did the weights load?",
+    "many_zeros": "many elements of Q, K or V are exactly zero; look for a misread dtype",
+    "uniform_attention": "every head attends evenly, which also hides RoPE and scale faults",
+    "non_finite_input": "some rows see NaN or infinity in their inputs and were left out",
+    "empty_rows": "some queries see no key and were left out",
+    "overflow_risk": "logits come close to the largest float16",
+}
+
+_HEADLINES = {
+    Verdict.UNCHECKED: "nothing was checked",
+    Verdict.ROUNDING: "every row is within what {dtype} rounding explains",
+    Verdict.PRECISION_LOSS: "the formula is right, but computed more coarsely than {dtype} needs",
+    Verdict.BUG: "{dtype} rounding cannot explain this result",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    causes: tuple[str, ...] = ()
+    health: tuple[str, ...] = ()
+    max_abs_error: float = 0.0
+    relative_error: float = 0.0  # Norm of the error over the norm of the reference.
+    budget_ratio: float = 0.0  # The worst row's error over its tight budget.
+    worst: Location | None = None
+    evidence: tuple[str, ...] = ()
+    not_exercised: tuple[str, ...] = ()  # Requested features that change nothing on this input.
+    rows: int = 0  # (batch, head, row) triples that took part in the verdict.
+    head_ratios: tuple[float, ...] = ()  # `budget_ratio` by head.
+    dtype: str = ""
+
+    def __str__(self) -> str:
+        causes = f" ({', '.join(self.causes)})" if self.causes else ""
+        lines = [f"{self.verdict}{causes}: {_HEADLINES[self.verdict].format(dtype=self.dtype)}."]
+        if self.worst is not None:
+            batch, head, row = self.worst
+            lines.append(
+                f"Worst of {self.rows:,} rows: batch {batch}, head {head}, row {row}, at "
+                f"{self.budget_ratio:.3g} times its budget. Max error {self.max_abs_error:.3g}, "
+                f"relative error {self.relative_error:.3g}."
+            )
+        lines += self.evidence
+        if self.not_exercised:
+            lines.append(
+                f"Not exercised: {', '.join(self.not_exercised)}. "
+                "A kernel that ignored this would pass on these inputs too."
+            )
+        lines += [f"Health, {flag}: {HEALTH.get(flag, 'see the docs')}" for flag in self.health]
+        return "\n  ".join(lines)

@@ -1,0 +1,85 @@
+"""Number formats: their unit roundoff, and rounding to them inside float64."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from vllm_toy.errors import InputError
+
+_EXPONENT_BITS = 0x7FF << 52
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    epsilon: float  # The gap between 1 and the next number.
+    tiny: float  # The smallest normal number.
+    truncates: bool = False
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of one rounding."""
+        return self.epsilon if self.truncates else self.epsilon / 2
+
+    @property
+    def result(self) -> "Precision":
+        """The format of results. Float8 is only ever an input to a matrix product."""
+        return BFLOAT16 if self.epsilon > BFLOAT16.epsilon else self
+
+    @property
+    def accumulator_roundoff(self) -> float:
+        # Against a float64 kernel, the reference's own rounding counts as much as the kernel's.
+        return min(FLOAT32.roundoff, 2 * self.roundoff)
+
+    def round(self, x: torch.Tensor, truncate: bool = False) -> torch.Tensor:
+        """Round float64 `x` to this format. Underflow is modelled and overflow is not."""
+        power_of_two = (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+        gap = power_of_two.clamp_(self.tiny, 1e300).mul_(self.epsilon)
+        steps = x / gap
+        return (steps.trunc_() if truncate else steps.round_()).mul_(gap)
+
+    def holds(self, x: torch.Tensor) -> bool:
+        """Whether the finite values in a spread-out sample of `x` are exact in this format."""
+        if of_dtype(x.dtype).name == self.name:
+            return True
+        sample = x[..., :: max(1, x.numel() // 2**16), :].double().nan_to_num(0, 0, 0)
+        return torch.equal(self.round(sample), sample)
+
+
+def of_dtype(dtype: torch.dtype) -> Precision:
+    info = torch.finfo(dtype)
+    return Precision(str(dtype).removeprefix("torch."), info.eps, info.tiny)
+
+
+FLOAT32 = of_dtype(torch.float32)
+FLOAT16 = of_dtype(torch.float16)
+BFLOAT16 = of_dtype(torch.bfloat16)
+# Kernels either round their float32 operands to TF32 or just drop the low bits.
+TF32 = Precision("tf32", FLOAT16.epsilon, FLOAT32.tiny, truncates=True)
+
+_DTYPES = (torch.float64, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
+_BY_NAME = {p.name: p for p in (FLOAT32, TF32, FLOAT16, BFLOAT16, *map(of_dtype, _DTYPES))}
+_ALIASES = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+    "float8": "float8_e4m3fn",
+    "float8_e4m3": "float8_e4m3fn",
+}
+
+
+def working_precision(declared: object, tensors: Iterable[torch.Tensor]) -> Precision:
+    """Return the coarsest of the tensors' formats and the one that the caller declared."""
+    formats = [of_dtype(tensor.dtype) for tensor in tensors]
+    if declared is not None:
+        name = np.dtype(declared).name if isinstance(declared, type) else str(declared)
+        name = name.lower().removeprefix("torch.")
+        if (name := _ALIASES.get(name, name)) not in _BY_NAME:
+            raise InputError(f"dtype must be one of {', '.join(_BY_NAME)}, not {declared!r}")
+        formats.insert(0, _BY_NAME[name])
+    return max(formats, key=lambda precision: precision.roundoff)

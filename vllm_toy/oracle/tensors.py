@@ -1,0 +1,63 @@
+"""Turning what callers pass into torch tensors laid out as `[B, H, L, D]`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_toy.errors import InputError
+
+LAYOUTS = ("BHLD", "BLHD", "BLD", "NHD")
+
+
+def as_tensor(name: str, x: Any) -> torch.Tensor:
+    """Return `x` as a tensor on CUDA or the CPU. An HPU would turn float64 into float32."""
+    if isinstance(x, torch.Tensor):
+        return x.detach() if x.is_cuda else x.detach().cpu()
+    try:
+        array = np.asarray(x)
+        if array.dtype.name == "bfloat16":  # From JAX or ml_dtypes.
+            return torch.from_numpy(array.astype(np.float32)).bfloat16()
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a torch tensor or a NumPy array of numbers") from None
+
+
+def as_float_tensor(name: str, x: Any) -> torch.Tensor:
+    tensor = as_tensor(name, x)
+    if not tensor.is_floating_point():
+        raise InputError(f"{name} must hold floating-point numbers, not {tensor.dtype}")
+    return tensor
+
+
+def choose_layout(layout: object, query: torch.Tensor) -> str:
+    if layout is None:
+        return "BLD" if query.ndim == 3 else "BHLD"
+    letters = "".join(filter(str.isalpha, str(layout).upper()))
+    if letters not in LAYOUTS:
+        raise InputError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+    return letters
+
+
+def to_bhld(name: str, x: torch.Tensor, layout: str) -> torch.Tensor:
+    if x.ndim != len(layout):
+        raise InputError(f"{name} must be [{', '.join(layout)}], not {list(x.shape)}")
+    match layout:
+        case "BLHD":
+            return x.transpose(1, 2)
+        case "BLD":
+            return x[:, None]
+        case "NHD":
+            return x.transpose(0, 1)[None]
+    return x
+
+
+def from_bhld(x: torch.Tensor, layout: str) -> torch.Tensor:
+    match layout:
+        case "BLHD":
+            return x.transpose(1, 2)
+        case "BLD":
+            return x[:, 0]
+        case "NHD":
+            return x[0].transpose(0, 1)
+    return x
