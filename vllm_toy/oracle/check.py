@@ -1,7 +1,7 @@
 """The verdict on one attention call."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def _cache_fault(call: Call, cached_key: Any, cached_value: Any) -> Fault:
     return Fault("kv_history", condition, dataclasses.replace(problem, **cached))  # type: ignore[arg-type]
 
 
-def arithmetic_for(problem: Problem, output: torch.Tensor, dtype: object) -> Arithmetic:
+def _arithmetic(problem: Problem, output: torch.Tensor, dtype: object) -> Arithmetic:
     inputs = (problem.query, problem.key, problem.value)
     precision = working_precision(dtype, (*inputs, output))
     return Arithmetic(precision, rounds_inputs=not all(precision.holds(x) for x in inputs))
@@ -75,8 +75,7 @@ def _finding(scan: Scan, verdict: Verdict, explanations: Sequence[Explanation]) 
     )
 
 
-def judge(scan: Scan, suspects: Sequence[Fault] = ()) -> Finding:
-    """Turn a scan into a finding."""
+def _judge(scan: Scan, suspects: Sequence[Fault] = ()) -> Finding:
     if not scan.num_checked:
         evidence = "No query sees a key with finite inputs."
         return Finding(Verdict.UNCHECKED, health=scan.health, evidence=(evidence,))
@@ -86,37 +85,45 @@ def judge(scan: Scan, suspects: Sequence[Fault] = ()) -> Finding:
 
 
 @torch.no_grad()
-def check_attention(query: Any, key: Any, value: Any, output: Any, **spec: Any) -> Finding:
-    """Say whether `output` differs from exact attention by rounding or by a bug, and why.
-
-    Tensors are torch or NumPy, `[B, H, L, D]` or `[B, L, D]`. `spec` states what attention was
-    meant to compute; docs/checking.md lists its keywords.
-    """
+def examine(tensors: tuple[Any, Any, Any, Any], spec: Mapping[str, Any], advise: bool) -> Finding:
+    """`check_attention`. Without `advise`, it skips the work that only helps a person calling it."""
     refuse_unknown(spec, CHECK_KEYWORDS)
+    spec = dict(spec)
     dtype, max_rows = spec.pop("dtype", None), spec.pop("max_rows", None)
     cached = spec.pop("cached_key", None), spec.pop("cached_value", None)
     progress: Progress | None = spec.pop("progress", None)
     max_rows = None if max_rows is None else integer("max_rows", max_rows, minimum=1)
-    call = parse_call(query, key, value, spec)
-    problem, got = call.problem, _read_output(output, call)
-    arithmetic = arithmetic_for(problem, got, dtype)
-    suspects = [_cache_fault(call, *cached)] if any(x is not None for x in cached) else []
+    call = parse_call(*tensors[:3], spec)
+    problem, got = call.problem, _read_output(tensors[3], call)
     if not got.numel() or not problem.num_keys:
         return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
+    arithmetic = _arithmetic(problem, got, dtype)
+    suspects = [_cache_fault(call, *cached)] if any(x is not None for x in cached) else []
     if call.inverse_rope is not None:
         got = turn_tail(got, call.inverse_rope, inverse=False)
         arithmetic = dataclasses.replace(arithmetic, output_roundings=2)
 
     scan = Scan.run(problem, got, arithmetic, problem.sample_rows(max_rows), progress)
-    finding = judge(scan, suspects)
+    finding = _judge(scan, suspects)
+    if not advise:
+        return finding
     if finding.causes == ("unexplained",):
-        if mixup := next(mixups.other_layouts((query, key, value, output), spec, call, scan), None):
+        if mixup := next(mixups.other_layouts(tensors, spec, call, scan), None):
             finding = _finding(scan, Verdict.BUG, [mixup])
     if finding.causes and dtype is None and (advice := mixups.narrower_dtype(scan)):
         finding = dataclasses.replace(finding, evidence=(advice, *finding.evidence))
     if finding.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS):
         finding = dataclasses.replace(finding, not_exercised=not_exercised(scan))
     return finding
+
+
+def check_attention(query: Any, key: Any, value: Any, output: Any, **spec: Any) -> Finding:
+    """Say whether `output` differs from exact attention by rounding or by a bug, and why.
+
+    Tensors are torch or NumPy, `[B, H, L, D]` or `[B, L, D]`. `spec` states what attention was
+    meant to compute; docs/checking.md lists its keywords.
+    """
+    return examine((query, key, value, output), spec, advise=True)
 
 
 def assert_attention_close(query: Any, key: Any, value: Any, output: Any, **spec: Any) -> None:

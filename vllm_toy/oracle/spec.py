@@ -20,6 +20,7 @@ TENSOR_KEYWORDS = (
     "alibi_slopes",
     "seq_lens",
     "key_indices",
+    "kv_heads",
     "compressed_key",
     "compressed_value",
     "inverse_rope",
@@ -98,6 +99,15 @@ def _key_indices(value: Any, batch: int, num_rows: int, num_keys: int) -> torch.
     return _broadcast("key_indices", indices, (batch, num_rows, indices.shape[-1]), "[B, L, topk]")
 
 
+def _kv_heads(value: Any, num_heads: int, num_kv_heads: int) -> torch.Tensor:
+    if value is None:
+        return torch.arange(num_heads) * num_kv_heads // max(num_heads, 1)
+    heads = _indices("kv_heads", value)
+    if heads.shape != (num_heads,) or ((heads < 0) | (heads >= num_kv_heads)).any():
+        raise InputError(f"kv_heads must give each of {num_heads} heads a KV head below {num_kv_heads}")
+    return heads
+
+
 def _per_head(name: str, value: Any, shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     x = as_tensor(name, value).to(like.device).double()
     if x.numel() == shape[-1]:
@@ -130,13 +140,13 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
             raise InputError(f"unknown keyword {name!r}; {hint}")
 
 
-def _inputs(tensors: Mapping[str, torch.Tensor], layout: str) -> list[torch.Tensor]:
+def _inputs(tensors: Mapping[str, torch.Tensor], layout: str, mapped: bool) -> list[torch.Tensor]:
     q, k, v = (to_bhld(name, x, layout) for name, x in tensors.items())
     for fits, rule in (
         (q.shape[3] == k.shape[3] > 0, "query and key need the same head size"),
         (k.shape[:3] == v.shape[:3], "key and value need the same batch, heads and length"),
         (k.shape[0] in (1, q.shape[0]), "query and key need the same batch size"),
-        (k.shape[1] and not q.shape[1] % k.shape[1], "key heads must divide query heads"),
+        (k.shape[1] and (mapped or not q.shape[1] % k.shape[1]), "key heads must divide query heads"),
     ):
         if not fits:
             shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
@@ -150,7 +160,7 @@ def parse_call(query: Any, key: Any, value: Any, spec: Mapping[str, Any]) -> Cal
     tensors = {"query": query, "key": key, "value": value}
     tensors = {name: as_float_tensor(name, x) for name, x in tensors.items()}
     layout = choose_layout(given.get("layout"), tensors["query"])
-    q, k, v = _inputs(tensors, layout)
+    q, k, v = _inputs(tensors, layout, mapped="kv_heads" in given)
     if "compressed_key" in given:
         rows = given["compressed_key"]
         k = _with_compressed("compressed_key", k, rows, layout)
@@ -177,7 +187,7 @@ def parse_call(query: Any, key: Any, value: Any, spec: Mapping[str, Any]) -> Cal
         query=q,
         key=k.expand(batch, -1, -1, -1),
         value=v.expand(batch, -1, -1, -1),
-        kv_heads=torch.arange(num_heads) * k.shape[1] // max(num_heads, 1),
+        kv_heads=_kv_heads(given.get("kv_heads"), num_heads, k.shape[1]),
         scale=real("scale", given.get("scale", head_size**-0.5)),
         **fields,
     )

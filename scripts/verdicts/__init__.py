@@ -1,0 +1,1 @@
+"""The verdict benchmark: `python -m scripts.verdicts`. The tests share its kernels."""

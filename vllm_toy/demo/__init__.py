@@ -1,0 +1,1 @@
+"""`vllm-toy demo`, with the picture, checkpoint and fault that it needs."""
