@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -47,6 +49,20 @@ def _budget(value: object) -> Budget:
     return share
 
 
+def _pattern(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("'all', or layer names such as '*.layers.3.*', separated by commas")
+    return value
+
+
+def _size(value: object) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:iB|B)?)?", str(value).strip(), re.IGNORECASE)
+    size = int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper())) if match else 0
+    if size < 2**20:
+        raise ValueError("a size of at least 1M, such as 500M or 2G")
+    return size
+
+
 @dataclass(frozen=True)
 class Option:
     """How one field of `Settings` is spelt and parsed."""
@@ -54,7 +70,7 @@ class Option:
     name: str
     variable: str
     flag: str
-    metavar: str
+    metavar: str | None  # None for a switch.
     parser: Callable[[object], Any]
     help: str
 
@@ -91,6 +107,31 @@ OPTIONS = (
         f"Share of serving time that shadow mode may take (default: {DEFAULT_BUDGET}), "
         "or 'all' to check every call and wait for the checker.",
     ),
+    Option(
+        "shadow_tensors",
+        "VLLM_TOY_SHADOW_TENSORS",
+        "--toy-shadow-tensors",
+        "LAYERS",
+        _pattern,
+        "Keep the tensors of every check in these layers, not only of failures: 'all', or "
+        "patterns such as '*.layers.3.*', separated by commas.",
+    ),
+    Option(
+        "shadow_max_size",
+        "VLLM_TOY_SHADOW_MAX_SIZE",
+        "--toy-shadow-max-size",
+        "SIZE",
+        _size,
+        "Disk space that the trace directory may take (default: 1G).",
+    ),
+    Option(
+        "shadow_parity",
+        "VLLM_TOY_SHADOW_PARITY",
+        "--toy-shadow-parity",
+        None,
+        _switch,
+        "Keep the same rows on every machine, for `vllm-toy diff`. Implies a budget of 'all'.",
+    ),
 )
 
 VARIABLES = (*(option.variable for option in OPTIONS), FP32_SOFTMAX_VARIABLE)
@@ -113,6 +154,9 @@ class Settings:
     replace: bool = False
     shadow: str | None = None
     shadow_budget: Budget = DEFAULT_BUDGET
+    shadow_tensors: str | None = None
+    shadow_max_size: int = 2**30
+    shadow_parity: bool = False
 
     @classmethod
     def resolve(cls, overrides: Mapping[str, object]) -> "Settings":
@@ -121,11 +165,17 @@ class Settings:
         for option in OPTIONS:
             if option.name not in values and (text := os.environ.get(option.variable)):
                 values[option.name] = option.parse(text, option.variable)
+        if values.get("shadow_parity"):
+            values["shadow_budget"] = "all"
         return cls(**values)
 
     @property
     def active(self) -> bool:
         return self.replace or self.shadow is not None
+
+    def keeps_tensors(self, layer: str) -> bool:
+        patterns = self.shadow_tensors.split(",") if self.shadow_tensors else []
+        return any(p == "all" or fnmatch.fnmatchcase(layer, p.strip()) for p in patterns)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

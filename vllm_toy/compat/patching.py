@@ -36,7 +36,9 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -
     declared = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
     if isinstance(declared, classmethod):
         original = declared.__func__
-    if getattr(original, _MARK, False):
+    identity = getattr(wrapper, "func", wrapper).__code__
+    applied = getattr(original, _MARK, ())
+    if identity in applied:
         return
     if tuple(inspect.signature(original).parameters)[: len(parameters)] != parameters:
         raise _changed(owner, f"{name}({', '.join(parameters)})")
@@ -45,6 +47,6 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(wrapped, _MARK, True)
+    setattr(wrapped, _MARK, (*applied, identity))
     is_descriptor = isinstance(declared, classmethod | staticmethod)
     setattr(owner, name, type(declared)(wrapped) if is_descriptor else wrapped)  # type: ignore[misc]

@@ -7,6 +7,7 @@ import torch
 from vllm_toy.ops import portable
 
 DESCRIPTION = "one SDPA call per image, single-pass RoPE"
+STATIC_SHAPES = False
 
 
 @functools.cache

@@ -1,39 +1,79 @@
 """The Gaudi back end. An HPU has no complex dtypes and no float64."""
 
 import torch
+from torch import Tensor
 
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.ops import portable
 from vllm_toy.settings import fp32_softmax_vision
 
-DESCRIPTION = "one FusedSDPA call per image, real-valued RoPE"
+DESCRIPTION = "FusedSDPA on one padded image at a time, fused real-valued RoPE"
+STATIC_SHAPES = True
+
+# FusedSDPA silently returns NaN once queries x keys x item size of a masked call reaches 2 GiB.
+_MAX_PLANE_BYTES = 2**30
 
 
-def rotate(
-    query: torch.Tensor, key: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return portable.rotate(query, cos_sin, interleaved), portable.rotate(key, cos_sin, interleaved)
+def _missing(error: ImportError) -> UnsupportedError:
+    return UnsupportedError(f"the HPU back end needs Habana's PyTorch bridge: {error}")
 
 
-def _fused_sdpa(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
-) -> torch.Tensor:
+def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    try:
+        from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
+    except ImportError as error:
+        raise _missing(error) from None
+    if query.ndim != 3 or key.ndim != 3:  # The kernel is known to take [N, H, D] alone.
+        return portable.rotate_both(query, key, cos_sin, interleaved)
+    mode = RotaryPosEmbeddingMode.PAIRWISE if interleaved else RotaryPosEmbeddingMode.BLOCKWISE
+    # Full-width [N, 1, D] tables. In float32 they make the kernel work in float32 too.
+    cos, sin = (
+        torch.stack([half, half], dim=-1 if interleaved else -2).flatten(-2)
+        for half in cos_sin.float()[:, None].chunk(2, dim=-1)
+    )
+    return (
+        apply_rotary_pos_emb(query, cos, sin, None, 0, mode).to(query.dtype),
+        apply_rotary_pos_emb(key, cos, sin, None, 0, mode).to(key.dtype),
+    )
+
+
+def _fused_sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None = None) -> Tensor:
     try:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
     except ImportError as error:
-        raise UnsupportedError(f"the HPU back end needs Habana's PyTorch bridge: {error}") from None
-    # The mode is a string, and "fp32" is accepted for bfloat16 inputs alone.
-    mode = "fp32" if fp32_softmax_vision() and query.dtype == torch.bfloat16 else "None"
+        raise _missing(error) from None
+    dtype, mode = query.dtype, "None"
+    needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
+    if fp32_softmax_vision() and dtype == torch.bfloat16 and not needs_gradient:
+        mode = "fp32"  # Accepted for nothing else.
+    elif fp32_softmax_vision() or dtype == torch.float16:  # The vendor does not test float16.
+        query, key, value = query.float(), key.float(), value.float()
+    step = query.shape[2]
+    if mask is not None:
+        step = max(1, _MAX_PLANE_BYTES // (key.shape[2] * query.element_size()))
     # Positional, and only the eight arguments that every known release takes:
     # query, key, value, mask, dropout, is_causal, scale, softmax mode.
-    return FusedSDPA.apply(query, key, value, None, 0.0, False, scale, mode)
+    tiles = [FusedSDPA.apply(q, key, value, mask, 0.0, False, scale, mode) for q in query.split(step, dim=2)]
+    return (tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=2)).to(dtype)
 
 
-def attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    seq_lens: list[int],
-    scale: float | None,
-) -> torch.Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, seq_lens: list[int], scale: float | None) -> Tensor:
     return portable.per_image(_fused_sdpa, query, key, value, seq_lens, scale)
+
+
+def attend_padded(query: Tensor, key: Tensor, value: Tensor, is_real: Tensor) -> Tensor:
+    """Attend within one padded image, `[N, H, D]`, whose real patches `is_real`, `[N]`, marks.
+
+    Padding queries see the real keys like any other, so that no row is fully masked.
+    """
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    return _fused_sdpa(query, key, value, None, is_real.view(1, 1, 1, -1))[0].transpose(0, 1)
+
+
+def end_graph() -> None:
+    """In lazy mode, cut the graph here, so that it is compiled once for all layers."""
+    try:
+        from habana_frameworks.torch.core import mark_step
+    except ImportError as error:
+        raise _missing(error) from None
+    mark_step()

@@ -13,6 +13,7 @@ class Backend(Protocol):
     """What a device module provides."""
 
     DESCRIPTION: str
+    STATIC_SHAPES: bool  # The device compiles once per shape, so towers pad their images.
 
     def rotate(
         self, query: torch.Tensor, key: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool

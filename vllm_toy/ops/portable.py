@@ -8,13 +8,17 @@ import torch.nn.functional as F
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
 
 
-def rotate(x: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
+def _rotate(x: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
     """Rotate `x`, `[..., N, H, D]`, in the table's precision, and round once."""
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     pair_axis = -1 if interleaved else -2
     first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_axis)
     turned = (first * cos - second * sin, second * cos + first * sin)
     return torch.stack(turned, dim=pair_axis).flatten(-2).to(x.dtype)
+
+
+def rotate_both(query: torch.Tensor, key: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    return _rotate(query, cos_sin, interleaved), _rotate(key, cos_sin, interleaved)
 
 
 def sdpa(

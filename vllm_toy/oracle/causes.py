@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -88,6 +89,9 @@ class _Trial:
         return all(abs(alignment(output).sum() / total) < 0.4 for output in emulated)
 
 
+_Test = Callable[[_Trial, Tensor, bool], bool]
+
+
 def _unwritten(probe: Comparison, certain: bool) -> Explanation | None:
     blank = probe.output == 0
     without_blanks = dataclasses.replace(probe, output=probe.expected.where(blank, probe.output))
@@ -122,7 +126,7 @@ def explain(
     first_head[1:] = False
     scopes = {"": probe.checkable}
     if len(first_head) > 1:
-        scopes[f" in head {int(probe.cells.heads[0])}"] = first_head
+        scopes[f" in head {probe.problem.numbering.head + int(probe.cells.heads[0])}"] = first_head
     if certain:
         scopes[" in the wrong rows"] = proven
 
@@ -131,23 +135,21 @@ def explain(
         found = (fit(probe, scopes[place]) for fit in (fitting.fit_scale, fitting.fit_gain))
         return [_Trial(fault, probe) for fault in found if fault is not None]
 
-    def matches(test: Callable[[_Trial, Tensor, bool], bool], budget: str) -> Iterator[list[Explanation]]:
-        for place, scope in scopes.items():
-            # Fitting is slow, and can mimic a simpler fault.
-            for group in (lambda: trials, functools.partial(fitted, place)):
-                found = [trial for trial in group() if test(trial, scope, certain)]
-                found.sort(key=lambda trial: round(math.log2(trial.remaining(scope) + 1e-30)))
-                yield [
-                    Explanation(t.fault.cause, f"Matches within {budget}{place} if {t.fault.condition}.")
-                    for t in found
-                ]
+    def matching(group: list[_Trial], test: _Test, place: str) -> list[Explanation]:
+        scope = scopes[place]
+        found = [trial for trial in group if test(trial, scope, certain)]
+        found.sort(key=lambda trial: round(math.log2(trial.remaining(scope) + 1e-30)))
+        budget = "rounding" if test is _Trial.matches_tightly else "coarse rounding"
+        return [
+            Explanation(t.fault.cause, f"Matches within {budget}{place} if {t.fault.condition}.")
+            for t in found
+        ]
 
-    blank = _unwritten(probe, certain)
-    if blank is not None:
+    if (blank := _unwritten(probe, certain)) is not None:
         # A faulty mask that empties rows also leaves zeros, and says more.
-        exact = [t for t in trials if t.matches_tightly(probe.checkable, certain)]
-        return [*(Explanation(t.fault.cause, f"Matches within rounding if {t.fault.condition}.") for t in exact), blank]
-    for test, budget in ((_Trial.matches_tightly, "rounding"), (_Trial.matches_coarsely, "coarse rounding")):
-        if found := next(filter(None, matches(test, budget)), None):
+        return [*matching(trials, _Trial.matches_tightly, ""), blank]
+    for test, place in itertools.product((_Trial.matches_tightly, _Trial.matches_coarsely), scopes):
+        # Fitting is slow, and can mimic a simpler fault.
+        if found := matching(trials, test, place) or matching(fitted(place), test, place):
             return found
     return []

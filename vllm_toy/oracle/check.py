@@ -13,15 +13,15 @@ from vllm_toy.oracle.causes import Explanation
 from vllm_toy.oracle.diagnosis import diagnose
 from vllm_toy.oracle.exercise import not_exercised
 from vllm_toy.oracle.faults import Fault
-from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.oracle.finding import Finding, Location, Numbering, Verdict
 from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.problem import Problem
 from vllm_toy.oracle.reference import turn_tail
 from vllm_toy.oracle.scan import Progress, Scan
-from vllm_toy.oracle.spec import KEYWORDS, Call, integer, parse_call, refuse_unknown
+from vllm_toy.oracle.spec import KEYWORDS, Call, chosen_rows, parse_call, refuse_unknown
 from vllm_toy.oracle.tensors import as_float_tensor, from_bhld, to_bhld
 
-CHECK_KEYWORDS = (*KEYWORDS, "dtype", "max_rows", "cached_key", "cached_value", "progress")
+CHECK_KEYWORDS = (*KEYWORDS, "dtype", "max_rows", "rows", "cached_key", "cached_value", "progress")
 
 
 def _read_output(output: Any, call: Call) -> torch.Tensor:
@@ -35,7 +35,7 @@ def _read_output(output: Any, call: Call) -> torch.Tensor:
     return to_bhld("output", output, call.layout)
 
 
-def _cache_fault(call: Call, cached_key: Any, cached_value: Any) -> Fault:
+def _cache_faults(call: Call, cached_key: Any, cached_value: Any) -> list[Fault]:
     problem, cached = call.problem, {}
     for name, x in (("key", cached_key), ("value", cached_value)):
         if x is not None:
@@ -43,10 +43,11 @@ def _cache_fault(call: Call, cached_key: Any, cached_value: Any) -> Fault:
             if x.shape != getattr(problem, name).shape:
                 raise InputError(f"cached_{name} must have the shape of {name}")
             cached[name] = x.to(problem.query.device)
-    differs = [(x.double() != getattr(problem, name).double()).any(dim=(0, 1, 3)) for name, x in cached.items()]
-    positions = torch.stack(differs).any(dim=0).nonzero().flatten().tolist()
+    differs = [(x.float() != getattr(problem, name).float()).any(dim=(0, 1, 3)) for name, x in cached.items()]
+    if not differs or not (positions := torch.stack(differs).any(dim=0).nonzero().flatten().tolist()):
+        return []
     condition = f"the cache is read, which differs from the history at keys {pattern.spans(positions)}"
-    return Fault("kv_history", condition, dataclasses.replace(problem, **cached))  # type: ignore[arg-type]
+    return [Fault("kv_history", condition, dataclasses.replace(problem, **cached))]  # type: ignore[arg-type]
 
 
 def _arithmetic(problem: Problem, output: torch.Tensor, dtype: object) -> Arithmetic:
@@ -59,7 +60,8 @@ def _finding(scan: Scan, verdict: Verdict, explanations: Sequence[Explanation]) 
     first_of_each: dict[str, str] = {}
     for cause, evidence in explanations:
         first_of_each.setdefault(cause, evidence)
-    where = [pattern.describe(scan.ratio > 1, scan.rows)] if verdict == Verdict.BUG else []
+    first, (batch, head, row) = scan.problem.numbering, scan.worst
+    where = [pattern.describe(scan.ratio > 1, scan.rows, first)] if verdict == Verdict.BUG else []
     return Finding(
         verdict=verdict,
         causes=tuple(first_of_each),
@@ -67,7 +69,7 @@ def _finding(scan: Scan, verdict: Verdict, explanations: Sequence[Explanation]) 
         max_abs_error=scan.max_abs_error,
         relative_error=scan.relative_error,
         budget_ratio=float(scan.ratio.max()),
-        worst=scan.worst,
+        worst=Location(batch, first.head + head, first.row + row),
         evidence=(*first_of_each.values(), *where),
         rows=scan.num_checked,
         head_ratios=tuple(scan.ratio.amax(dim=(0, 2)).tolist()),
@@ -85,27 +87,27 @@ def _judge(scan: Scan, suspects: Sequence[Fault] = ()) -> Finding:
 
 
 @torch.no_grad()
-def examine(tensors: tuple[Any, Any, Any, Any], spec: Mapping[str, Any], advise: bool) -> Finding:
-    """`check_attention`. Without `advise`, it skips the work that only helps a person calling it."""
+def examine(tensors: tuple[Any, Any, Any, Any], spec: Mapping[str, Any], numbering: Numbering | None = None) -> Finding:
+    """`check_attention`. Given a `numbering`, the caller is a program, and gets no advice."""
     refuse_unknown(spec, CHECK_KEYWORDS)
     spec = dict(spec)
     dtype, max_rows = spec.pop("dtype", None), spec.pop("max_rows", None)
     cached = spec.pop("cached_key", None), spec.pop("cached_value", None)
     progress: Progress | None = spec.pop("progress", None)
-    max_rows = None if max_rows is None else integer("max_rows", max_rows, minimum=1)
-    call = parse_call(*tensors[:3], spec)
+    rows = spec.pop("rows", None)
+    call = parse_call(*tensors[:3], spec, numbering)
     problem, got = call.problem, _read_output(tensors[3], call)
     if not got.numel() or not problem.num_keys:
         return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
     arithmetic = _arithmetic(problem, got, dtype)
-    suspects = [_cache_fault(call, *cached)] if any(x is not None for x in cached) else []
+    suspects = _cache_faults(call, *cached)
     if call.inverse_rope is not None:
         got = turn_tail(got, call.inverse_rope, inverse=False)
         arithmetic = dataclasses.replace(arithmetic, output_roundings=2)
 
-    scan = Scan.run(problem, got, arithmetic, problem.sample_rows(max_rows), progress)
+    scan = Scan.run(problem, got, arithmetic, chosen_rows(problem, rows, max_rows), progress)
     finding = _judge(scan, suspects)
-    if not advise:
+    if numbering is not None:
         return finding
     if finding.causes == ("unexplained",):
         if mixup := next(mixups.other_layouts(tensors, spec, call, scan), None):
@@ -123,7 +125,7 @@ def check_attention(query: Any, key: Any, value: Any, output: Any, **spec: Any) 
     Tensors are torch or NumPy, `[B, H, L, D]` or `[B, L, D]`. `spec` states what attention was
     meant to compute; docs/checking.md lists its keywords.
     """
-    return examine((query, key, value, output), spec, advise=True)
+    return examine((query, key, value, output), spec)
 
 
 def assert_attention_close(query: Any, key: Any, value: Any, output: Any, **spec: Any) -> None:

@@ -131,7 +131,7 @@ def _head_faults(problem: Problem) -> Iterator[Fault]:
     num_kv_heads = problem.key.shape[1]
     if 1 < num_kv_heads < problem.num_heads:
         tiled = torch.arange(problem.num_heads) % num_kv_heads
-        used, meant = (", ".join(map(str, x[:8].tolist())) for x in (tiled, problem.kv_heads))
+        used, meant = (", ".join(map(str, (x[:8] + problem.numbering.kv_head).tolist())) for x in (tiled, problem.kv_heads))
         condition = f"query heads use KV heads {used}, ..., not {meant}, ..."
         yield _fault(problem, "gqa_order", condition, kv_heads=tiled)
 

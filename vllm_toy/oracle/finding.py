@@ -24,6 +24,22 @@ class Location(NamedTuple):
     row: int
 
 
+class Numbering(NamedTuple):
+    """What to call the first head, KV head and row of tensors that are slices of larger ones."""
+
+    head: int = 0
+    kv_head: int = 0
+    row: int = 0
+
+
+CAUSES = (
+    "mask_dropped", "mask_inverted", "mask_added_as_number", "causal_dropped", "causal_spurious",
+    "causal_misaligned", "window_dropped", "window_off_by_one", "scale", "softcap_dropped",
+    "sinks_dropped", "alibi_dropped", "gqa_order", "output_unwritten", "non_finite", "layout",
+    "logits_low_precision", "softmax_low_precision", "rope_pairing", "rope_grid", "rope_missing",
+    "rope_low_precision", "kv_history", "kv_quantised", "unexplained",
+)
+
 HEALTH = {
     "dead_query": "the queries are nearly zero in every head; did the weights load?",
     "dead_key": "the keys are nearly zero in every head; did the weights load?",

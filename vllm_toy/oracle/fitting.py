@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.blocks import blocks
+from vllm_toy.oracle.budget import error_after_gain
 from vllm_toy.oracle.comparison import Comparison, distance
 from vllm_toy.oracle.faults import Fault, other_kv_heads
 
@@ -59,6 +60,11 @@ def fit_scale(probe: Comparison, scope: Tensor) -> Fault | None:
     gain = float(((output * expected).sum(-1) / expected.square().sum(-1)).nanmedian())
     if abs(log_factor) < (4 if log_factor < 0 and gain < 1 - u / 2 else 2) * u:
         return None
+    # Beside sinks, a scale can merely shrink rows a little, and so can truncation.
+    exact = probe.expected[scope]
+    shift, turn = distance(expected, exact), error_after_gain(expected, exact, torch.tensor(1.0))
+    if turn.norm() < shift.norm() / 2 and (shift < 4 * u * exact.norm(dim=-1)).all():
+        return None
     scale = problem.scale * math.exp(log_factor)
     condition = _describe_scale(abs(scale), abs(problem.scale), problem.query.shape[3])
     return Fault("scale", condition, dataclasses.replace(problem, scale=scale), min_cells=8)
@@ -96,6 +102,7 @@ def fit_kv_heads(probe: Comparison) -> Fault | None:
     moved = heads[kv_heads[heads] != problem.kv_heads[heads]].tolist()
     if not moved:
         return None
-    condition = f"query head {moved[0]} uses KV head {kv_heads[moved[0]]}, not {problem.kv_heads[moved[0]]}"
+    used, meant = (x[moved[0]] + problem.numbering.kv_head for x in (kv_heads, problem.kv_heads))
+    condition = f"query head {problem.numbering.head + moved[0]} uses KV head {used}, not {meant}"
     condition += ", and other heads are mixed up too" if len(moved) > 1 else ""
     return Fault("gqa_order", condition, dataclasses.replace(problem, kv_heads=kv_heads))

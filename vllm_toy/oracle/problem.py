@@ -1,10 +1,12 @@
 """One attention call, as it should have been computed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+from vllm_toy.oracle.finding import Numbering
 
 
 class Cells(NamedTuple):
@@ -35,6 +37,7 @@ class Problem:
     value: torch.Tensor  # [B, Hkv, S, Dv]
     kv_heads: torch.Tensor  # [H]: the key and value head of each query head
     scale: float
+    numbering: Numbering
     attn_mask: torch.Tensor | MaskFunction | None = None  # [B, H or 1, L, S]
     is_causal: bool = False
     query_offset: int = 0
@@ -62,12 +65,17 @@ class Problem:
         return (*self.query.shape[:3], self.value.shape[3])
 
     def sample_rows(self, count: int | None) -> torch.Tensor:
-        """A seeded sample that always has the first and last row of every sequence."""
-        if count is None or count >= self.num_rows:
-            return torch.arange(self.num_rows)
-        lengths = torch.tensor([n for n in self.seq_lens or (self.num_rows,) if n])
-        chosen = torch.zeros(self.num_rows, dtype=torch.bool)
-        chosen[lengths.cumsum(0) - 1] = chosen[lengths.cumsum(0) - lengths] = True
-        order = torch.randperm(self.num_rows, generator=torch.Generator().manual_seed(0))
-        chosen[order[~chosen[order]][: max(0, count - int(chosen.sum()))]] = True
-        return chosen.nonzero().flatten()
+        return sample_rows(self.seq_lens or (self.num_rows,), count)
+
+
+def sample_rows(seq_lens: Sequence[int], count: int | None, seed: int = 0) -> torch.Tensor:
+    """A seeded sample that always has the first and last row of every sequence."""
+    total = sum(seq_lens)
+    if count is None or count >= total:
+        return torch.arange(total)
+    lengths = torch.tensor([n for n in seq_lens if n])
+    chosen = torch.zeros(total, dtype=torch.bool)
+    chosen[lengths.cumsum(0) - 1] = chosen[lengths.cumsum(0) - lengths] = True
+    order = torch.randperm(total, generator=torch.Generator().manual_seed(seed))
+    chosen[order[~chosen[order]][: max(0, count - int(chosen.sum()))]] = True
+    return chosen.nonzero().flatten()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle import pattern
-from vllm_toy.oracle.finding import Finding, Location, Verdict
+from vllm_toy.oracle.finding import Finding, Location, Numbering, Verdict
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, Precision, working_precision
 from vllm_toy.oracle.rotation import Rotation, faults
 from vllm_toy.oracle.spec import integer, real
@@ -74,7 +74,7 @@ def _explanations(pairs: _Pairs, rotation: Rotation, wrong: Tensor) -> Iterator[
                 yield verdict, "rope_low_precision", f"{evidence} Compute the angles in float32."
 
 
-def judge_rope(before: Sequence[Tensor], after: Sequence[Tensor], rotation: Rotation, dtype: object = None) -> Finding:
+def _judge(before: Sequence[Tensor], after: Sequence[Tensor], rotation: Rotation, dtype: object, first: Numbering) -> Finding:
     """`before` and `after` hold the query and the key, each `[..., N, H, D]`."""
     precision = working_precision(dtype, (*before, *after))
     if not before[0].numel():
@@ -113,8 +113,9 @@ def judge_rope(before: Sequence[Tensor], after: Sequence[Tensor], rotation: Rota
         sides = {"the query": ratio[..., :num_heads], "the key": ratio[..., num_heads:]}
         if len(affected := [name for name, side in sides.items() if side.max() > 1]) == 1:
             notes.append(f"Only {affected[0]} is affected.")
-        notes.append(pattern.describe(by_head > 1, torch.arange(x.shape[1])))
+        notes.append(pattern.describe(by_head > 1, torch.arange(x.shape[1]), first))
 
+    batch, head, row = (int(i) for i in torch.unravel_index(by_head.argmax(), by_head.shape))
     expected = rotation.apply(x)[finite]
     error = (y[finite] - expected).nan_to_num_(torch.inf, torch.inf, torch.inf)
     unrotated = _Pairs(x, x, precision).ratio(rotation).max() <= 1
@@ -125,10 +126,10 @@ def judge_rope(before: Sequence[Tensor], after: Sequence[Tensor], rotation: Rota
         max_abs_error=float(error.abs().max()),
         relative_error=float((error.norm() / expected.norm()).nan_to_num(0, torch.inf)),
         budget_ratio=float(ratio.max()),
-        worst=Location(*(int(i) for i in torch.unravel_index(by_head.argmax(), by_head.shape))),
+        worst=Location(batch, first.head + head, first.row + row),
         evidence=(*found.values(), *notes),
         not_exercised=("rotation",) if unrotated else (),
-        rows=int(finite.sum()),
+        rows=int(finite[..., :num_heads].sum()),
         head_ratios=tuple(by_head.amax(dim=(0, 2)).tolist()),
         dtype=precision.name,
     )
@@ -161,6 +162,7 @@ def check_rope(
     rotary_dim: int | None = None,
     inv_freq: Any = None,
     dtype: object = None,
+    numbering: Numbering | None = None,
 ) -> Finding:
     """Say whether a rotation differs from the exact one by rounding or by a bug, and why.
 
@@ -194,4 +196,4 @@ def check_rope(
         if positions.shape != (num_rows,):
             raise InputError(f"positions must be [{num_rows}], not {list(positions.shape)}")
         rotation = Rotation.for_positions(positions, frequencies, interleaved)
-    return judge_rope((q, k), (rotated_q, rotated_k), rotation, dtype)
+    return _judge((q, k), (rotated_q, rotated_k), rotation, dtype, numbering or Numbering())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.finding import Numbering
 from vllm_toy.oracle.problem import Problem
 from vllm_toy.oracle.tensors import as_float_tensor, as_tensor, choose_layout, to_bhld
 
@@ -108,6 +109,15 @@ def _kv_heads(value: Any, num_heads: int, num_kv_heads: int) -> torch.Tensor:
     return heads
 
 
+def chosen_rows(problem: Problem, rows: Any, max_rows: Any) -> torch.Tensor:
+    if rows is None:
+        return problem.sample_rows(None if max_rows is None else integer("max_rows", max_rows, 1))
+    rows = _indices("rows", rows).unique()
+    if max_rows is not None or not len(rows) or rows[0] < 0 or rows[-1] >= problem.num_rows:
+        raise InputError(f"rows must list query rows below {problem.num_rows}, without max_rows")
+    return rows
+
+
 def _per_head(name: str, value: Any, shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     x = as_tensor(name, value).to(like.device).double()
     if x.numel() == shape[-1]:
@@ -154,7 +164,7 @@ def _inputs(tensors: Mapping[str, torch.Tensor], layout: str, mapped: bool) -> l
     return [q, k.to(q.device), v.to(q.device)]
 
 
-def parse_call(query: Any, key: Any, value: Any, spec: Mapping[str, Any]) -> Call:
+def parse_call(query: Any, key: Any, value: Any, spec: Mapping[str, Any], numbering: Numbering | None = None) -> Call:
     refuse_unknown(spec, KEYWORDS)
     given = {name: item for name, item in spec.items() if item is not None}
     tensors = {"query": query, "key": key, "value": value}
@@ -189,6 +199,7 @@ def parse_call(query: Any, key: Any, value: Any, spec: Mapping[str, Any]) -> Cal
         value=v.expand(batch, -1, -1, -1),
         kv_heads=_kv_heads(given.get("kv_heads"), num_heads, k.shape[1]),
         scale=real("scale", given.get("scale", head_size**-0.5)),
+        numbering=numbering or Numbering(),
         **fields,
     )
     table = given.get("inverse_rope")

@@ -1,1 +1,57 @@
-def register(): pass
+"""vLLM's entry points into the package, and `enable`."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from vllm_toy.errors import UnsupportedError
+from vllm_toy.settings import DEFAULT_BUDGET, PLUGIN_NAME, VARIABLES, Budget, parse_values
+
+
+class _Default(float):
+    """Tells the default budget from the same number passed on purpose."""
+
+
+_DEFAULT_BUDGET = _Default(DEFAULT_BUDGET)
+# What `enable` asked for. It applies to every engine that this process creates afterwards.
+enabled: dict[str, Any] = {}
+
+
+def enable(
+    *,
+    replace: bool = True,
+    shadow: str | os.PathLike[str] | None = None,
+    shadow_budget: Budget = _DEFAULT_BUDGET,
+    **more: Any,
+) -> None:
+    """Turn the plugin on for engines created from now on. docs/settings.md lists `more`.
+
+    Arguments override the environment, which still supplies those that are left out.
+    """
+    if excluded_by_allowlist():
+        raise UnsupportedError(
+            f"VLLM_PLUGINS={os.environ['VLLM_PLUGINS']!r} keeps vLLM from loading this plugin; "
+            f"add {PLUGIN_NAME} to that list, or unset it"
+        )
+    budget = None if shadow_budget is _DEFAULT_BUDGET else shadow_budget
+    values = parse_values({"replace": replace, "shadow": shadow, "shadow_budget": budget, **more})
+    enabled.clear()
+    enabled.update(values)
+    if "vllm.engine.arg_utils" in sys.modules:  # vLLM may have loaded its plugins already.
+        register()
+
+
+def excluded_by_allowlist() -> bool:
+    return PLUGIN_NAME not in os.environ.get("VLLM_PLUGINS", PLUGIN_NAME).split(",")
+
+
+def register() -> None:
+    """The general plugin. Its hooks do nothing to an engine that has not asked for them."""
+    from vllm import envs
+
+    from vllm_toy.plugin import hooks
+
+    for name in VARIABLES:
+        envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
+    hooks.install(enabled)

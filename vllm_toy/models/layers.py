@@ -1,0 +1,53 @@
+"""Pixtral's block and attention, on our ops.
+
+vLLM builds the modules and loads their weights. These classes then take their place, so they
+have no constructors, and the annotations list the children that they inherit.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from vllm_toy import ops
+from vllm_toy.ops import hpu
+
+# The lengths of packed images, or for one padded image a boolean [N] that marks real patches.
+Images = list[int] | Tensor
+
+
+class Kernel(nn.Module):
+    """A module of its own, like vLLM's `MMEncoderAttention`, so that it can be tapped."""
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, images: Images) -> Tensor:
+        """Tensors and the result are `[N, H, D]`."""
+        if isinstance(images, Tensor):
+            return hpu.attend_padded(query, key, value, images)
+        return ops.packed_attention(query, key, value, images)
+
+
+class Attention(nn.Module):
+    qkv_proj: Any
+    o_proj: Any
+    n_heads: int  # On this rank.
+    head_dim: int
+    attn: Kernel
+    interleaved: bool
+
+    def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
+        """`x` is `[1, N, hidden]` and `cos_sin` `[N, D]`."""
+        qkv, _ = self.qkv_proj(x)
+        query, key, value = qkv.view(-1, 3, self.n_heads, self.head_dim).unbind(1)
+        query, key = ops.apply_rotary_emb_vit(query, key, cos_sin, self.interleaved)
+        output, _ = self.o_proj(self.attn(query, key, value, images).flatten(1)[None])
+        return output
+
+
+class Block(nn.Module):
+    attention: Attention
+    attention_norm: nn.Module
+    feed_forward: nn.Module
+    ffn_norm: nn.Module
+
+    def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cos_sin, images)
+        return x + self.feed_forward(self.ffn_norm(x))

@@ -1,0 +1,64 @@
+"""Turns the Pixtral towers of a loaded model into ours, in place.
+
+Changing classes after loading, instead of registering a model, keeps every parameter, prefix,
+shard and quantisation method as vLLM made it. It serves every architecture that holds a tower,
+and does not depend on whether vllm-gaudi registered its Pixtral before or after us.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.models import pixtral as stock
+from vllm.model_executor.models.vision import resolve_visual_encoder_outputs
+
+from vllm_toy.compat import pixtral as compat
+from vllm_toy.errors import UnsupportedError
+from vllm_toy.models.layers import Attention, Block, Kernel
+from vllm_toy.models.tower import Tower
+
+
+class MistralTower(Tower, stock.VisionTransformer):
+    def forward(self, images: list[Tensor]) -> tuple[Tensor, ...]:
+        return self.encode(images)
+
+
+class HFTower(Tower, stock.PixtralHFVisionModel):
+    def forward(
+        self,
+        pixel_values: list[Tensor],
+        *,
+        select_layers: list[int] | None = None,
+        feature_select_strategy: Any = None,
+    ) -> tuple[Tensor, ...]:
+        if feature_select_strategy not in (None, "full"):
+            raise UnsupportedError(
+                f"Pixtral has no class token, so vision_feature_select_strategy must be 'full', "
+                f"not {feature_select_strategy!r}"
+            )
+
+        def select(states: list[Tensor]) -> Tensor:
+            depth = self.config.num_hidden_layers
+            return resolve_visual_encoder_outputs(
+                states, None, select_layers=select_layers, max_possible_layers=depth
+            )
+
+        return self.encode(pixel_values, None if select_layers is None else select)
+
+
+def replace_tower(tower: Any) -> None:
+    if isinstance(tower, Tower):
+        return
+    kind = type(tower)
+    # Another subclass may compute something else.
+    if kind not in (stock.VisionTransformer, stock.PixtralHFVisionModel) and (
+        kind.__name__ != "HPUVisionTransformer"
+    ):
+        raise UnsupportedError(f"vllm_toy cannot replace {kind.__name__}, a variant of Pixtral's tower")
+    geometry = compat.geometry(tower)
+    if geometry.head_size % 4:
+        raise UnsupportedError(f"2D RoPE needs a head size divisible by 4, not {geometry.head_size}")
+    for block in compat.blocks(tower):
+        block.__class__, block.attention.__class__ = Block, Attention
+        block.attention.attn, block.attention.interleaved = Kernel(), geometry.interleaved
+    tower.__class__ = MistralTower if isinstance(tower, stock.VisionTransformer) else HFTower
+    tower.geometry = geometry

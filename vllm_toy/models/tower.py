@@ -1,0 +1,89 @@
+"""Pixtral's tower: from images to packed or padded patches, through the blocks, and back."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from vllm_toy import ops
+from vllm_toy.compat.pixtral import Geometry, Grid
+from vllm_toy.models.layers import Images
+from vllm_toy.ops import hpu
+from vllm_toy.ops.buckets import bucket_for, buckets_up_to
+from vllm_toy.ops.interface import backend_for
+
+# Turns the hidden states that were kept, each [1, N, hidden], into the tower's output.
+Select = Callable[[list[Tensor]], Tensor]
+
+_rope_table = functools.lru_cache(maxsize=4)(ops.precompute_freqs_real_2d)
+
+
+class Tower(nn.Module):
+    patch_conv: Any
+    ln_pre: nn.Module
+    transformer: Any
+    geometry: Geometry
+
+    @property
+    def pads_images(self) -> bool:
+        return backend_for(self.patch_conv.weight.device).STATIC_SHAPES
+
+    def encode(self, images: Sequence[Tensor], select: Select | None = None) -> tuple[Tensor, ...]:
+        """Turn `[C, height, width]` images into one `[patches, hidden]` tensor each."""
+        grids = self.geometry.grids(images)
+        patches = [self._patches(image, grid) for image, grid in zip(images, grids, strict=True)]
+        tables = [self._cos_sin(grid) for grid in grids]
+        if self.pads_images:
+            return tuple(self._run_padded(*image, select) for image in zip(patches, tables, strict=True))
+        lengths = [len(x) for x in patches]
+        return self._run(torch.cat(patches), torch.cat(tables), lengths, select).split(lengths)
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Compile every bucket now, so that no request has to wait for one."""
+        buckets = buckets_up_to(self.geometry.max_side**2)
+        config, weight = torch._dynamo.config, self.patch_conv.weight
+        # Past these limits torch stops compiling a function, and only logs a warning.
+        config.recompile_limit += 2 * len(buckets)
+        config.accumulated_recompile_limit += 2 * len(buckets)
+        for size in tqdm(buckets, desc="Warming up Pixtral's buckets", unit="bucket"):
+            table = torch.zeros(size, self.geometry.head_size, dtype=torch.float32, device="cpu")
+            self._run_padded(weight.new_zeros(size, weight[0].numel()), table, None)
+
+    def _patches(self, image: Tensor, grid: Grid) -> Tensor:
+        """`[patches, C * patch_size ** 2]`, row by row."""
+        (rows, columns), size, weight = grid, self.geometry.patch_size, self.patch_conv.weight
+        cropped = image.to(weight.device)[:, : rows * size, : columns * size]
+        tiles = cropped.unflatten(2, (columns, size)).unflatten(1, (rows, size))
+        patches = tiles.permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
+        # From vLLM 0.35 on, some models leave it to the tower to normalise raw pixels.
+        normalise = getattr(self, "input_norm", None)
+        return patches.to(weight.dtype) if normalise is None else normalise(patches, weight.dtype)
+
+    def _cos_sin(self, grid: Grid) -> Tensor:
+        geometry = self.geometry
+        side = max(geometry.max_side, *grid)
+        table = _rope_table(geometry.head_size, side, side, geometry.theta)
+        return table[: grid[0], : grid[1]].flatten(0, 1)
+
+    def _run_padded(self, patches: Tensor, cos_sin: Tensor, select: Select | None) -> Tensor:
+        count, size = len(patches), bucket_for(len(patches))
+        is_real = (torch.arange(size, device="cpu") < count).to(patches.device)
+        patches, cos_sin = (F.pad(x, (0, 0, 0, size - count)) for x in (patches, cos_sin))
+        return self._run(patches, cos_sin, is_real, select)[:count]
+
+    def _run(self, patches: Tensor, cos_sin: Tensor, images: Images, select: Select | None) -> Tensor:
+        cos_sin = cos_sin.to(patches.device, non_blocking=patches.is_cuda)
+        # With its stride equal to its kernel, the convolution is a matrix product.
+        states = [self.ln_pre(F.linear(patches, self.patch_conv.weight.flatten(1))[None])]
+        for block in self.transformer.layers:
+            if self.pads_images:
+                hpu.end_graph()
+            states.append(block(states[-1] if select else states.pop(), cos_sin, images))
+        if self.pads_images:
+            hpu.end_graph()
+        return (select(states) if select else states[-1])[0]

@@ -1,0 +1,14 @@
+"""The lengths to which images are padded on a device that compiles once per shape."""
+
+
+def bucket_for(num_patches: int) -> int:
+    """Round up to 128 patches at first, and from 2,048 on to eight steps per doubling."""
+    step = max(128, 2 ** ((num_patches - 1).bit_length() - 4))
+    return -(-num_patches // step) * step
+
+
+def buckets_up_to(max_patches: int) -> list[int]:
+    buckets = [bucket_for(1)]
+    while buckets[-1] < max_patches:
+        buckets.append(bucket_for(buckets[-1] + 1))
+    return buckets

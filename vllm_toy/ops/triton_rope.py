@@ -1,0 +1,101 @@
+"""RoPE for Q and K in one Triton launch. Both may be strided views of the fused QKV output."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _rotate_heads(
+    source: tl.tensor,
+    target: tl.tensor,
+    head_stride: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    head = tl.arange(0, BLOCK_HEADS)[:, None]
+    source += head * head_stride
+    target += head * (2 * HALF)
+    dtype = target.dtype.element_ty
+    if INTERLEAVED:
+        # Whole heads are loaded and split in registers, which keeps memory access contiguous.
+        channel = tl.arange(0, 2 * BLOCK_HALF)[None, :]
+        inside = (head < HEADS) & (channel < 2 * HALF)
+        x = tl.load(source + channel, inside, 0.0).to(tl.float32)
+        a, b = tl.split(tl.reshape(x, (BLOCK_HEADS, BLOCK_HALF, 2)))
+        turned = tl.join(a * cos - b * sin, b * cos + a * sin)
+        tl.store(target + channel, tl.reshape(turned, (BLOCK_HEADS, 2 * BLOCK_HALF)).to(dtype), inside)
+    else:
+        channel = tl.arange(0, BLOCK_HALF)[None, :]
+        inside = (head < HEADS) & (channel < HALF)
+        a = tl.load(source + channel, inside, 0.0).to(tl.float32)
+        b = tl.load(source + HALF + channel, inside, 0.0).to(tl.float32)
+        tl.store(target + channel, (a * cos - b * sin).to(dtype), inside)
+        tl.store(target + HALF + channel, (b * cos + a * sin).to(dtype), inside)
+
+
+@triton.jit(do_not_specialize=["num_patches"])
+def rotate_kernel(
+    query: tl.tensor,
+    key: tl.tensor,
+    query_out: tl.tensor,
+    key_out: tl.tensor,
+    cos_sin: tl.tensor,
+    num_patches: tl.tensor,
+    query_row_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    key_row_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """One program turns every head of one patch, so the table is read once."""
+    row = tl.program_id(0).to(tl.int64)
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    table = cos_sin + (row % num_patches) * (2 * HALF) + pair
+    cos, sin = tl.load(table, pair < HALF, 0.0), tl.load(table + HALF, pair < HALF, 0.0)
+    query += row * query_row_stride
+    query_out += row * (QUERY_HEADS * 2 * HALF)
+    _rotate_heads(query, query_out, query_head_stride, cos, sin, QUERY_HEADS, HALF, BLOCK_HEADS, BLOCK_HALF, INTERLEAVED)
+    key += row * key_row_stride
+    key_out += row * (KEY_HEADS * 2 * HALF)
+    _rotate_heads(key, key_out, key_head_stride, cos, sin, KEY_HEADS, HALF, BLOCK_HEADS, BLOCK_HALF, INTERLEAVED)
+
+
+def constants(query_heads: int, key_heads: int, head_size: int, interleaved: bool) -> dict[str, int]:
+    return {
+        "QUERY_HEADS": query_heads,
+        "KEY_HEADS": key_heads,
+        "HALF": head_size // 2,
+        "BLOCK_HEADS": triton.next_power_of_2(max(query_heads, key_heads)),
+        "BLOCK_HALF": triton.next_power_of_2(head_size // 2),
+        "INTERLEAVED": interleaved,
+    }
+
+
+def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """`query` and `key` are `[..., N, H, D]`, with the same leading axes."""
+    q, k = ((x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -3) for x in (query, key))
+    q_out, k_out = (torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in (query, key))
+    rotate_kernel[(len(q),)](
+        q,
+        k,
+        q_out,
+        k_out,
+        cos_sin.float().contiguous(),
+        len(cos_sin),
+        *q.stride()[:2],
+        *k.stride()[:2],
+        **constants(q.shape[1], k.shape[1], q.shape[2], interleaved),
+    )
+    return q_out, k_out

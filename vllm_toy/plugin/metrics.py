@@ -1,0 +1,84 @@
+"""Adds shadow mode's counters to the API server's own `/metrics`."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from vllm_toy.log import logger
+from vllm_toy.oracle.finding import CAUSES, Verdict
+from vllm_toy.trace.schema import STATUS_METHOD, Status
+
+# Workers answer between steps. A scrape does not wait out a long one, and gets older numbers.
+_PATIENCE_SECONDS = 2.0
+
+
+async def _ask_workers(client: Any) -> list[Status]:
+    core = client.engine_core
+    if hasattr(core, "call_utility_all_async"):  # Data parallelism: collective_rpc asks one engine.
+        engines = await core.call_utility_all_async("collective_rpc", STATUS_METHOD, None, (), None)
+    else:
+        engines = [await client.collective_rpc(STATUS_METHOD)]
+    return [Status(**answer) for answers in engines for answer in answers]
+
+
+def _families(status: Status) -> Iterator[Metric]:
+    def by_label(name: str, text: str, label: str, values: Any, counts: dict[str, int]) -> Metric:
+        family = CounterMetricFamily(f"vllm_toy_shadow_{name}", text, labels=[label])
+        # Every series exists from the start, or `increase` would miss its first step.
+        for value in values:
+            family.add_metric([str(value)], counts.get(value, 0))
+        return family
+
+    yield by_label("checks", "Checks, by verdict.", "verdict", Verdict, status.verdicts)
+    yield by_label("causes", "Failed checks, by likeliest cause.", "cause", CAUSES, status.causes)
+    for name, text in (
+        ("dropped", "Checks dropped because the queue was full."),
+        ("unrecorded", "Findings that the disk cap or a disk error kept out of the trace."),
+        ("errors", "Errors inside shadow mode itself."),
+    ):
+        yield CounterMetricFamily(f"vllm_toy_shadow_{name}", text, getattr(status, name))
+    text = "The largest error of any row, over its rounding budget."
+    yield GaugeMetricFamily("vllm_toy_shadow_worst_budget_ratio", text, status.worst_ratio)
+
+
+class MetricsMiddleware:
+    """Appends to the page. With several API servers, vLLM's registry takes no collectors."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._status = Status()
+        self._refresh: asyncio.Task[None] | None = None
+        self._registry = CollectorRegistry()
+        self._registry.register(self)  # type: ignore[arg-type]
+
+    def collect(self) -> Iterator[Metric]:
+        return _families(self._status)
+
+    async def _update(self, client: Any) -> None:
+        try:
+            self._status = Status.total(await _ask_workers(client))
+        except Exception as error:
+            logger.warning("Shadow mode's counters could not be read from the workers: %r", error)
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] != "http" or scope["method"] != "GET" or path.rstrip("/") != "/metrics":
+            return await self._app(scope, receive, send)
+        if self._refresh is None or self._refresh.done():
+            self._refresh = asyncio.create_task(self._update(scope["app"].state.engine_client))
+        await asyncio.wait([self._refresh], timeout=_PATIENCE_SECONDS)
+        ours = generate_latest(self._registry)
+
+        async def append(message: dict[str, Any]) -> None:
+            if "headers" in message:
+                message["headers"] = [h for h in message["headers"] if h[0].lower() != b"content-length"]
+            elif not message.get("more_body"):
+                message["body"] = message.get("body", b"") + ours
+            await send(message)
+
+        # Only plain, uncompressed text can be appended to.
+        headers = [h for h in scope["headers"] if h[0] not in (b"accept", b"accept-encoding")]
+        await self._app({**scope, "headers": headers}, receive, append)
