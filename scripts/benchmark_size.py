@@ -27,7 +27,9 @@ def main() -> None:
     tensors = torch.randn(3, 1, 32768, 192, generator=torch.manual_seed(0)).unbind()
     fused = F.scaled_dot_product_attention(*(x[None] for x in tensors))[0]
     by_hand = plain(*tensors)
-    print(f"SDPA and a hand-written softmax differ by a sum of {(fused - by_hand).abs().sum():.3g}.")
+    print(
+        f"SDPA and a hand-written softmax differ by a sum of {(fused - by_hand).abs().sum():.3g}."
+    )
     for name, output in (("SDPA", fused), ("Hand-written", by_hand)):
         with peak_extra_mib() as peak:
             print(f"{name}: {check_attention(*tensors, output)}")

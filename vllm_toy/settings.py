@@ -56,7 +56,9 @@ def _pattern(value: object) -> str:
 
 
 def _size(value: object) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:iB|B)?)?", str(value).strip(), re.IGNORECASE)
+    match = re.fullmatch(
+        r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:iB|B)?)?", str(value).strip(), re.IGNORECASE
+    )
     size = int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper())) if match else 0
     if size < 2**20:
         raise ValueError("a size of at least 1M, such as 500M or 2G")

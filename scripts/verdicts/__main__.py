@@ -27,18 +27,32 @@ def report(outcomes: list[Outcome]) -> None:
     sound = [o for o in outcomes if o.fault is None]
     faulty = [o for o in outcomes if o.counts]
     rows = []
-    for dtype, rule in itertools.product(("all", "float32", "float16", "bfloat16"), sound[0].alarms):
-        clean, broken = ([o for o in group if dtype in ("all", o.dtype)] for group in (sound, faulty))
+    for dtype, rule in itertools.product(
+        ("all", "float32", "float16", "bfloat16"), sound[0].alarms
+    ):
+        clean, broken = (
+            [o for o in group if dtype in ("all", o.dtype)] for group in (sound, faulty)
+        )
         named = _share(_named(broken)) if rule == OURS else "-"
-        rows.append([dtype, rule, *(_share(o.alarms[rule] for o in g) for g in (clean, broken)), named])
+        rows.append(
+            [dtype, rule, *(_share(o.alarms[rule] for o in g) for g in (clean, broken)), named]
+        )
     print_table(["dtype", "Rule", "False alarms", "Faults caught", "Cause named"], rows)
 
     fine = (o.finding.verdict == "rounding" for o in sound if o.kernel in kernels.FINE)
     print(f"Kernels with float32 logits that got `rounding`: {_share(fine)}")
     below = (o.alarms[OURS] for o in outcomes if o.fault and not o.counts)
-    print(f"Faults below rounding, which do not count, called a bug all the same: {_share(below)}\n")
+    print(
+        f"Faults below rounding, which do not count, called a bug all the same: {_share(below)}\n"
+    )
     missed = collections.Counter(
-        (o.fault.name, o.extent, o.dtype, "coarse" if o.kernel in kernels.COARSE else "fine", o.finding.verdict)
+        (
+            o.fault.name,
+            o.extent,
+            o.dtype,
+            "coarse" if o.kernel in kernels.COARSE else "fine",
+            o.finding.verdict,
+        )
         for o in faulty
         if o.fault and not o.alarms[OURS]
     )
@@ -48,8 +62,12 @@ def report(outcomes: list[Outcome]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=1500, help="sound cases, and faulty ones that count")
-    parser.add_argument("--held-out", action="store_true", help="use the models that nothing was tuned on")
+    parser.add_argument(
+        "--cases", type=int, default=1500, help="sound cases, and faulty ones that count"
+    )
+    parser.add_argument(
+        "--held-out", action="store_true", help="use the models that nothing was tuned on"
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     names = activations.HELD_OUT if args.held_out else activations.TUNING

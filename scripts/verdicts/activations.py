@@ -36,7 +36,9 @@ def _runner(name: str, model: Any) -> Callable[[], object]:
     if model.main_input_name == "input_ids" and not hasattr(model, "vision_model"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         # English prose that comes with Python.
-        text = tokenizer(topics["objects"], return_tensors="pt", truncation=True, max_length=_TOKENS)
+        text = tokenizer(
+            topics["objects"], return_tensors="pt", truncation=True, max_length=_TOKENS
+        )
         return lambda: model(text.input_ids)
     tower = getattr(model, "vision_model", model)
     side = min(tower.config.image_size, 384 if tower is not model else 224)
@@ -49,12 +51,16 @@ def _runner(name: str, model: Any) -> Callable[[], object]:
 def record(name: str) -> list[Layer]:
     layers = []
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         layers.append(Layer(query, key, value, bool(module.is_causal)))
         return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
 
     transformers.logging.set_verbosity_error()
     transformers.AttentionInterface.register("recorded", attend)
-    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, attn_implementation="recorded")
+    model = transformers.AutoModel.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="recorded"
+    )
     _runner(name, model)()
     return layers

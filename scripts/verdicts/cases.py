@@ -83,7 +83,9 @@ def _causal(was: bool) -> Callable[[Case, random.Random], Spec | None]:
 
 def _tiled_heads(case: Case, rng: random.Random) -> Spec | None:
     num_heads, num_kv_heads = case.query.shape[1], case.key.shape[1]
-    return {"kv_heads": torch.arange(num_heads) % num_kv_heads} if num_kv_heads < num_heads else None
+    return (
+        {"kv_heads": torch.arange(num_heads) % num_kv_heads} if num_kv_heads < num_heads else None
+    )
 
 
 def _skipped_key(case: Case, rng: random.Random) -> Spec:
@@ -94,8 +96,18 @@ _ANY = ("plain", "window", "packed", "chunk")
 FAULTS = (
     Fault("images see each other", "mask_dropped", ("packed",), lambda c, r: {"seq_lens": None}),
     Fault("padding is attended", "mask_dropped", ("padded",), lambda c, r: {"attn_mask": None}),
-    Fault("mask inverted", "mask_inverted", ("padded",), lambda c, r: {"attn_mask": ~c.spec["attn_mask"]}),
-    Fault("mask added as 1 and 0", "mask_added_as_number", ("padded",), lambda c, r: {"attn_mask": c.spec["attn_mask"].float()}),
+    Fault(
+        "mask inverted",
+        "mask_inverted",
+        ("padded",),
+        lambda c, r: {"attn_mask": ~c.spec["attn_mask"]},
+    ),
+    Fault(
+        "mask added as 1 and 0",
+        "mask_added_as_number",
+        ("padded",),
+        lambda c, r: {"attn_mask": c.spec["attn_mask"].float()},
+    ),
     Fault("causal mask dropped", "causal_dropped", ("plain", "packed"), _causal(True)),
     Fault("causal mask added", "causal_spurious", ("plain", "packed"), _causal(False)),
     Fault("top-left triangle", "causal_misaligned", ("chunk",), lambda c, r: {"query_offset": 0}),

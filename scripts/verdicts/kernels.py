@@ -125,7 +125,9 @@ def _online(
         previous, top = top, top.maximum(logits.amax(dim=-1, keepdim=True))
         weights, decay = (logits - top).exp(), (previous - top).exp()
         total = keep(total * decay + weights.sum(dim=-1, keepdim=True))
-        output = keep(output * decay + weights.to(x.value.dtype).float() @ x.value[:, :, part].float())
+        output = keep(
+            output * decay + weights.to(x.value.dtype).float() @ x.value[:, :, part].float()
+        )
     return (output / total).nan_to_num(0), top + total.log()
 
 

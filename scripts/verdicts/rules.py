@@ -8,7 +8,9 @@ from torch import Tensor, allclose, testing
 
 def _three_way(output: Tensor, reference: Tensor, plain: Tensor) -> bool:
     error, baseline = output - reference, plain - reference
-    return bool(error.abs().max() < 1.5 * baseline.abs().max() and error.norm() < 1.5 * baseline.norm())
+    return bool(
+        error.abs().max() < 1.5 * baseline.abs().max() and error.norm() < 1.5 * baseline.norm()
+    )
 
 
 def _flash_attention(output: Tensor, reference: Tensor, plain: Tensor) -> bool:

@@ -44,7 +44,9 @@ def sound(models: list[list[Layer]], seed: int) -> Iterator[Trial]:
     rng = random.Random(seed)
     while True:
         for dtype in DTYPES:
-            case = cases.draw(rng.choice(rng.choice(models)), dtype, rng.choice(cases.FEATURES), rng)
+            case = cases.draw(
+                rng.choice(rng.choice(models)), dtype, rng.choice(cases.FEATURES), rng
+            )
             kernel = _pick_kernel(case, rng)
             yield Trial(case, case.run(kernels.SOUND[kernel]), kernel)
 
@@ -53,7 +55,11 @@ def faulty(models: list[list[Layer]], seed: int) -> Iterator[Trial]:
     """Faults are planted in all the sound kernels, the coarse ones too."""
     rng = random.Random(seed)
     while True:
-        fault, dtype, extent = rng.choice(cases.FAULTS), rng.choice(DTYPES), rng.choice(cases.EXTENTS)
+        fault, dtype, extent = (
+            rng.choice(cases.FAULTS),
+            rng.choice(DTYPES),
+            rng.choice(cases.EXTENTS),
+        )
         case = cases.draw(rng.choice(rng.choice(models)), dtype, rng.choice(fault.features), rng)
         if (changes := fault.changes(case, rng)) is None:
             continue

@@ -64,4 +64,6 @@ def test_tensors_in_another_layout():
 def test_an_output_that_was_reshaped_instead_of_transposed():
     tensors = qkv()
     output = kernels.tiled(*tensors)
-    assert check_attention(*tensors, output.transpose(1, 2).reshape(output.shape)).causes == ("layout",)
+    assert check_attention(*tensors, output.transpose(1, 2).reshape(output.shape)).causes == (
+        "layout",
+    )

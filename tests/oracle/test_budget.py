@@ -34,7 +34,9 @@ def test_any_call(call, name):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("keys", "gain"), [(1, 1), (2, 1), (4096, 30), (131072, 1), (131072, 2)])
-@pytest.mark.parametrize("name", ["sdpa_flash", "split_kv", "eager", "rounded_statistics", "truncating"])
+@pytest.mark.parametrize(
+    "name", ["sdpa_flash", "split_kv", "eager", "rounded_statistics", "truncating"]
+)
 def test_from_one_key_to_131072_and_logits_in_the_thousands(name, keys, gain, dtype):
     assert_sound(name, qkv(dtype, 4, keys, heads=1, gain=gain), {})
 

@@ -17,15 +17,39 @@ FAULTS = [
     ("mask_dropped", {}, CAUSAL | {"attn_mask": LEFT_PADS}, CAUSAL, "ignored"),
     ("mask_dropped", {}, {"attn_mask": TRIANGLE.bool() & LEFT_PADS}, CAUSAL, "causal part"),
     ("mask_dropped", {}, {"key_indices": torch.arange(48).view(16, 3) % 16}, {}, "key_indices"),
-    ("mask_inverted", {}, {"attn_mask": TRIANGLE.log()}, {"attn_mask": TRIANGLE.log().bool()}, "cast"),
-    ("mask_added_as_number", {}, {"attn_mask": TRIANGLE.bool()}, {"attn_mask": TRIANGLE}, "1 and 0"),
+    (
+        "mask_inverted",
+        {},
+        {"attn_mask": TRIANGLE.log()},
+        {"attn_mask": TRIANGLE.log().bool()},
+        "cast",
+    ),
+    (
+        "mask_added_as_number",
+        {},
+        {"attn_mask": TRIANGLE.bool()},
+        {"attn_mask": TRIANGLE},
+        "1 and 0",
+    ),
     ("causal_dropped", {}, CAUSAL, {}, "no causal mask"),
     ("causal_spurious", {}, {}, CAUSAL, "not asked for"),
-    ("causal_misaligned", {"rows": 4, "keys": 16}, CAUSAL | {"query_offset": 12}, CAUSAL, "top-left"),
+    (
+        "causal_misaligned",
+        {"rows": 4, "keys": 16},
+        CAUSAL | {"query_offset": 12},
+        CAUSAL,
+        "top-left",
+    ),
     ("window_dropped", {}, CAUSAL | {"window": 4}, CAUSAL, "window of 4"),
     ("window_off_by_one", {}, CAUSAL | {"window": 4}, CAUSAL | {"window": 5}, "is 5, not 4"),
     ("window_off_by_one", {}, CAUSAL | {"window": 4}, CAUSAL | {"window": 3}, "is 3, not 4"),
-    ("window_off_by_one", {}, {"attn_mask": TRIANGLE.triu(-3).bool()}, CAUSAL | {"window": 5}, "is 5"),
+    (
+        "window_off_by_one",
+        {},
+        {"attn_mask": TRIANGLE.triu(-3).bool()},
+        CAUSAL | {"window": 5},
+        "is 5",
+    ),
     ("window_off_by_one", {"rows": 1, "keys": 4097}, LONG, LONG | {"window": 4097}, "is 4097"),
     ("scale", {}, {"scale": 1 / 8}, {}, "default for head size 32"),
     ("scale", {"size": 104}, {}, {"scale": 128**-0.5}, "padded to 128"),
@@ -42,7 +66,10 @@ FAULTS = [
 @pytest.mark.parametrize(("cause", "shape", "intended", "computed", "words"), FAULTS)
 def test_each_fault_is_named(cause, shape, intended, computed, words, dtype):
     tensors = qkv(dtype, **shape)
-    assert check_attention(*tensors, kernels.tiled(*tensors, **intended), **intended).verdict == "rounding"
+    assert (
+        check_attention(*tensors, kernels.tiled(*tensors, **intended), **intended).verdict
+        == "rounding"
+    )
     finding = check_attention(*tensors, kernels.tiled(*tensors, **computed), **intended)
     assert finding.verdict == "bug"
     assert cause in finding.causes[:2]
@@ -98,7 +125,9 @@ def test_an_unknown_fault_gets_its_pattern_described():
 
 def test_features_that_change_nothing_are_not_exercised():
     tensors = qkv()
-    finding = check_attention(*tensors, kernels.tiled(*tensors, **CAUSAL), softcap=50, window=16, **CAUSAL)
+    finding = check_attention(
+        *tensors, kernels.tiled(*tensors, **CAUSAL), softcap=50, window=16, **CAUSAL
+    )
     assert (finding.verdict, finding.not_exercised) == ("rounding", ("window", "softcap"))
     assert "Not exercised" in str(finding)
 

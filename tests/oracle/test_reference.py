@@ -17,7 +17,9 @@ EXACT = {"atol": 1e-10, "rtol": 1e-9}
 def test_any_mix_of_keywords_matches_the_dense_formula(call):
     *tensors, spec = call
     expected = kernels.exact(*tensors, **spec)
-    torch.testing.assert_close(reference_attention(*tensors, **spec), expected, atol=1e-8, rtol=1e-8)
+    torch.testing.assert_close(
+        reference_attention(*tensors, **spec), expected, atol=1e-8, rtol=1e-8
+    )
 
 
 @pytest.mark.parametrize("rows", [7, 700])
@@ -53,7 +55,9 @@ def test_matches_transformers_eager_attention(model, extras):
     q, k, v = qkv(torch.float32, kv_heads=2, gain=2)
     steps = torch.arange(16)
     sees = sliding_window_causal_mask_function(5)(0, 0, steps[:, None], steps)
-    module = types.SimpleNamespace(num_key_value_groups=2, training=False, sinks=extras.get("sinks"))
+    module = types.SimpleNamespace(
+        num_key_value_groups=2, training=False, sinks=extras.get("sinks")
+    )
     expected, _ = code.eager_attention_forward(
         module, q, k, v, sees.float().log()[None, None], scaling=0.2, softcap=extras.get("softcap")
     )
@@ -84,22 +88,33 @@ def test_hidden_keys_may_hold_anything(spec, garbage):
 def test_compressed_cache_form(phase):
     """One shared KV head: a window, then compressed rows, under one index."""
     tokens, size, sinks = (8 if phase == "prefill" else 1), 32, torch.randn(4)
-    q, window, compressed = torch.randn(tokens, 4, size), torch.randn(8, 1, size), torch.randn(5, 1, size)
+    q, window, compressed = (
+        torch.randn(tokens, 4, size),
+        torch.randn(8, 1, size),
+        torch.randn(5, 1, size),
+    )
     recent = torch.arange(8).expand(8, 8).masked_fill(~torch.ones(8, 8).tril().bool(), -1)
     if phase == "decode":  # A ring that has wrapped, with a slot that was never written.
         recent, window[2] = torch.tensor([[5, 6, 7, 0, 1, -1, -1, -1]]), torch.nan
     indices = torch.cat([recent, torch.randint(8, 13, (tokens, 3))], dim=1)
     gathered = torch.cat([window, compressed])[indices, 0]
     logits = (q @ gathered.mT * size**-0.5).masked_fill(indices[:, None] < 0, -torch.inf)
-    before = torch.cat([logits, sinks.expand(tokens, 4)[..., None]], -1).softmax(-1)[..., :-1] @ gathered
+    before = (
+        torch.cat([logits, sinks.expand(tokens, 4)[..., None]], -1).softmax(-1)[..., :-1] @ gathered
+    )
     angles = torch.rand(tokens, 4) * 6
-    tail = torch.view_as_complex(before[..., -8:].unflatten(-1, (4, 2))) * (-1j * angles).exp()[:, None]
+    tail = (
+        torch.view_as_complex(before[..., -8:].unflatten(-1, (4, 2)))
+        * (-1j * angles).exp()[:, None]
+    )
     after = torch.cat([before[..., :-8], torch.view_as_real(tail).flatten(-2)], dim=-1)
 
     tensors, table = (q, window, window), torch.cat([angles.cos(), angles.sin()], dim=-1)
     spec = {"layout": "NHD", "compressed_key": compressed, "key_indices": indices, "sinks": sinks}
     torch.testing.assert_close(reference_attention(*tensors, **spec).float(), before)
-    torch.testing.assert_close(reference_attention(*tensors, **spec, inverse_rope=table).float(), after)
+    torch.testing.assert_close(
+        reference_attention(*tensors, **spec, inverse_rope=table).float(), after
+    )
     assert check_attention(*tensors, after, **spec, inverse_rope=table).verdict == "rounding"
     assert check_attention(*tensors, before, **spec, inverse_rope=table).causes == ("rope_missing",)
 
@@ -119,7 +134,11 @@ def test_a_tensor_on_another_device_is_copied_before_it_is_widened():
             result = super().__torch_function__(func, types, args, kwargs)
             if func is torch.Tensor.cpu:
                 return result.as_subclass(torch.Tensor)
-            assert getattr(result, "dtype", None) is not torch.float64 if func.__name__ != "__get__" else True
+            assert (
+                getattr(result, "dtype", None) is not torch.float64
+                if func.__name__ != "__get__"
+                else True
+            )
             return result
 
     tensors = qkv()

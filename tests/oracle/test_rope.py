@@ -18,8 +18,13 @@ def rotate(x, angles, interleaved=True):
 
 
 def grid_angles(*grids, axes=(0, 1), parities=(0, 1), shift=0):
-    at = torch.cat([torch.cartesian_prod(torch.arange(h), torch.arange(w)) for h, w in grids]) + shift
-    return torch.cat([at[:, a, None] * FREQUENCIES[p::2] for a, p in zip(axes, parities, strict=True)], dim=1)
+    at = (
+        torch.cat([torch.cartesian_prod(torch.arange(h), torch.arange(w)) for h, w in grids])
+        + shift
+    )
+    return torch.cat(
+        [at[:, a, None] * FREQUENCIES[p::2] for a, p in zip(axes, parities, strict=True)], dim=1
+    )
 
 
 def check(angles, pairs_adjacent=True, dtype=torch.bfloat16, **spec):
@@ -35,9 +40,14 @@ def check(angles, pairs_adjacent=True, dtype=torch.bfloat16, **spec):
 )
 def test_sound_rotations_are_rounding(dtype, interleaved, start, grids):
     positions = torch.arange(start, start + 16)
-    cases = (positions[:, None] * FREQUENCIES, {"positions": positions}), (grid_angles(*grids), {"grids": grids})
+    cases = (
+        (positions[:, None] * FREQUENCIES, {"positions": positions}),
+        (grid_angles(*grids), {"grids": grids}),
+    )
     for angles, spec in cases:
-        assert check(angles, interleaved, dtype, interleaved=interleaved, **spec).verdict == "rounding"
+        assert (
+            check(angles, interleaved, dtype, interleaved=interleaved, **spec).verdict == "rounding"
+        )
 
 
 @pytest.mark.parametrize(

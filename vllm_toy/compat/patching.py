@@ -43,9 +43,19 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -
     if tuple(inspect.signature(original).parameters)[: len(parameters)] != parameters:
         raise _changed(owner, f"{name}({', '.join(parameters)})")
 
+    def inherited(*args: Any, **kwargs: Any) -> Any:
+        # Looked up per call, so that a later patch of the class still takes effect.
+        return getattr(type(owner), name)(owner, *args, **kwargs)
+
+    inner = (
+        inherited
+        if inspect.ismethod(original) and name not in vars(owner) and original.__self__ is owner
+        else original
+    )
+
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+        return wrapper(inner, *args, **kwargs)
 
     setattr(wrapped, _MARK, (*applied, identity))
     is_descriptor = isinstance(declared, classmethod | staticmethod)

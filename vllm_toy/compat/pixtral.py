@@ -71,7 +71,11 @@ def blocks(tower: Any) -> list[Any]:
 def rotation_function(attention: nn.Module, interleaved: bool) -> tuple[ModuleType, str]:
     """Where a 0.26-style attention module, which has no kernel child, gets its rotated Q and K."""
     home = sys.modules[type(attention).__module__]
-    names = ("apply_hpu_rotary_emb_vit", "apply_rotary_emb_vit") if interleaved else ("apply_rotary_pos_emb",)
+    names = (
+        ("apply_hpu_rotary_emb_vit", "apply_rotary_emb_vit")
+        if interleaved
+        else ("apply_rotary_pos_emb",)
+    )
     for name in names:
         if hasattr(home, name):
             return home, name

@@ -105,7 +105,13 @@ class HostAttention(AttentionImpl):
             )
         for piece in attn_metadata.plans[window]:
             output[piece.tokens] = paged.attend(
-                query, kv_cache, piece, self.scale, self.logits_soft_cap, self.sinks, self.alibi_slopes
+                query,
+                kv_cache,
+                piece,
+                self.scale,
+                self.logits_soft_cap,
+                self.sinks,
+                self.alibi_slopes,
             ).to(output.dtype)
         return output
 
@@ -113,6 +119,13 @@ class HostAttention(AttentionImpl):
 class HostAttentionBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [
+        "auto",
+        "float16",
+        "bfloat16",
+        "fp8",
+        "fp8_e4m3",
+    ]
 
     @staticmethod
     def get_name() -> str:

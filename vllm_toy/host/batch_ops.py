@@ -21,7 +21,9 @@ def gather_block_table(
     counts = num_blocks[slots]
     width = int(counts.max())
     # Past its count, a row still holds the blocks of the slot's previous request.
-    output[: len(slots), :width] = block_table[slots, :width] * (torch.arange(width) < counts[:, None])
+    output[: len(slots), :width] = block_table[slots, :width] * (
+        torch.arange(width) < counts[:, None]
+    )
     output[len(slots) : num_rows] = 0
 
 

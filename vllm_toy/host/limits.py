@@ -16,7 +16,8 @@ def check_config(config: "VllmConfig") -> None:
     asked_for = {
         f"quantised weights ({model.quantization})": model.quantization,
         f"the KV cache dtype {config.cache_config.cache_dtype}": (
-            config.cache_config.cache_dtype not in ("auto", str(model.dtype).split(".")[-1])
+            config.cache_config.cache_dtype
+            not in ("auto", "fp8", "fp8_e4m3", str(model.dtype).split(".")[-1])
         ),
         f"the attention back end {getattr(backend, 'name', backend)}": backend,
         "mixture-of-experts models": model.is_moe,

@@ -11,6 +11,8 @@ from torch import Tensor
 _MAX_QUERIES = 512
 # Bounds the copy of the cache that one batched decode call makes.
 _MAX_BATCHED_KEYS = 16384
+# vLLM allocates a float8 cache as bytes. Its scales are 1 unless the weights are quantised.
+_FLOAT8 = torch.finfo(torch.float8_e4m3fn)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ def write(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     """Store `key` and `value`, `[tokens, kv_heads, D]`. A negative slot is padding."""
     real = slots >= 0
     entries = torch.cat([key, value], dim=-1)[: len(slots)][real]
+    if cache.dtype == torch.uint8:
+        entries = entries.clamp(-_FLOAT8.max, _FLOAT8.max).to(torch.float8_e4m3fn).view(torch.uint8)
     cache.view(-1, cache.shape[-1])[_cache_rows(slots[real], cache).T] = entries
 
 
@@ -55,7 +59,9 @@ def plan(
         # Padding repeats the request's own last token. Another slot could hold NaN.
         keys = torch.minimum(keys, last)
         blocks = block_table[requests].gather(1, keys // block_size).long()
-        return Piece(tokens, _cache_rows(blocks * block_size + keys % block_size, cache), distance, visible)
+        return Piece(
+            tokens, _cache_rows(blocks * block_size + keys % block_size, cache), distance, visible
+        )
 
     def size_class(request: int) -> int:
         return min(seq_lens[request], window or seq_lens[request]).bit_length()
@@ -85,6 +91,8 @@ def attend(
     """Return `[B, L, H, Dv]` float32 for one piece of `query`, `[tokens, H, D]`."""
     head_size = query.shape[-1]
     entries = cache.view(-1, cache.shape[-1]).index_select(0, piece.cache_rows.flatten())
+    if cache.dtype == torch.uint8:
+        entries = entries.view(torch.float8_e4m3fn)
     entries = entries.unflatten(0, piece.cache_rows.shape).float()
     key, value = entries[..., :head_size], entries[..., head_size:]
     query = query[piece.tokens].transpose(1, 2).float()

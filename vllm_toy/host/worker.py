@@ -63,6 +63,8 @@ class HostWorker(CPUWorker):
             layer.num_kv_heads * (layer.head_size + layer.head_size_v) for layer in layers
         )
         # Two spare blocks: vLLM reserves a null block, and the last block is partly filled.
-        per_request = per_token * (self.model_config.max_model_len + 2 * self.cache_config.block_size)
+        per_request = per_token * (
+            self.model_config.max_model_len + 2 * self.cache_config.block_size
+        )
         fillable = per_request * self.scheduler_config.max_num_seqs
         return min(fillable, max(per_request, _USUAL_CACHE_BYTES))

@@ -53,10 +53,14 @@ def replace_tower(tower: Any) -> None:
     if kind not in (stock.VisionTransformer, stock.PixtralHFVisionModel) and (
         kind.__name__ != "HPUVisionTransformer"
     ):
-        raise UnsupportedError(f"vllm_toy cannot replace {kind.__name__}, a variant of Pixtral's tower")
+        raise UnsupportedError(
+            f"vllm_toy cannot replace {kind.__name__}, a variant of Pixtral's tower"
+        )
     geometry = compat.geometry(tower)
     if geometry.head_size % 4:
-        raise UnsupportedError(f"2D RoPE needs a head size divisible by 4, not {geometry.head_size}")
+        raise UnsupportedError(
+            f"2D RoPE needs a head size divisible by 4, not {geometry.head_size}"
+        )
     for block in compat.blocks(tower):
         block.__class__, block.attention.__class__ = Block, Attention
         block.attention.attn, block.attention.interleaved = Kernel(), geometry.interleaved

@@ -38,7 +38,9 @@ class Tower(nn.Module):
         patches = [self._patches(image, grid) for image, grid in zip(images, grids, strict=True)]
         tables = [self._cos_sin(grid) for grid in grids]
         if self.pads_images:
-            return tuple(self._run_padded(*image, select) for image in zip(patches, tables, strict=True))
+            return tuple(
+                self._run_padded(*image, select) for image in zip(patches, tables, strict=True)
+            )
         lengths = [len(x) for x in patches]
         return self._run(torch.cat(patches), torch.cat(tables), lengths, select).split(lengths)
 
@@ -76,7 +78,9 @@ class Tower(nn.Module):
         patches, cos_sin = (F.pad(x, (0, 0, 0, size - count)) for x in (patches, cos_sin))
         return self._run(patches, cos_sin, is_real, select)[:count]
 
-    def _run(self, patches: Tensor, cos_sin: Tensor, images: Images, select: Select | None) -> Tensor:
+    def _run(
+        self, patches: Tensor, cos_sin: Tensor, images: Images, select: Select | None
+    ) -> Tensor:
         cos_sin = cos_sin.to(patches.device, non_blocking=patches.is_cuda)
         # With its stride equal to its kernel, the convolution is a matrix product.
         states = [self.ln_pre(F.linear(patches, self.patch_conv.weight.flatten(1))[None])]

@@ -34,7 +34,9 @@ def _offsets(seq_lens: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _flash_kernel(device: torch.device, head_size: int, inside_vllm: bool) -> Callable[..., Tensor] | None:
+def _flash_kernel(
+    device: torch.device, head_size: int, inside_vllm: bool
+) -> Callable[..., Tensor] | None:
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
         return None
     if head_size % 8 or head_size > 256:
@@ -61,12 +63,21 @@ def _flash_kernel(device: torch.device, head_size: int, inside_vllm: bool) -> Ca
     )
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, seq_lens: list[int], scale: float | None) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, seq_lens: list[int], scale: float | None
+) -> Tensor:
     flash = _flash_kernel(query.device, query.shape[2], "vllm.model_executor" in sys.modules)
-    if flash is None or query.dtype not in _HALF_DTYPES or not query.shape == key.shape == value.shape:
+    if (
+        flash is None
+        or query.dtype not in _HALF_DTYPES
+        or not query.shape == key.shape == value.shape
+    ):
         return portable.per_image(portable.sdpa, query, key, value, seq_lens, scale)
     # The kernels take any row and head strides that keep 16-byte alignment.
-    query, key, value = (x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in (query, key, value))
+    query, key, value = (
+        x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+        for x in (query, key, value)
+    )
     return flash(query, key, value, _offsets(tuple(seq_lens), query.device), max(seq_lens), scale)
 
 

@@ -20,7 +20,10 @@ def _missing(error: ImportError) -> UnsupportedError:
 
 def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     try:
-        from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
+        from habana_frameworks.torch.hpex.kernels import (
+            RotaryPosEmbeddingMode,
+            apply_rotary_pos_emb,
+        )
     except ImportError as error:
         raise _missing(error) from None
     if query.ndim != 3 or key.ndim != 3:  # The kernel is known to take [N, H, D] alone.
@@ -37,7 +40,9 @@ def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tu
     )
 
 
-def _fused_sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None = None) -> Tensor:
+def _fused_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None = None
+) -> Tensor:
     try:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
     except ImportError as error:
@@ -53,11 +58,16 @@ def _fused_sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float | None, 
         step = max(1, _MAX_PLANE_BYTES // (key.shape[2] * query.element_size()))
     # Positional, and only the eight arguments that every known release takes:
     # query, key, value, mask, dropout, is_causal, scale, softmax mode.
-    tiles = [FusedSDPA.apply(q, key, value, mask, 0.0, False, scale, mode) for q in query.split(step, dim=2)]
+    tiles = [
+        FusedSDPA.apply(q, key, value, mask, 0.0, False, scale, mode)
+        for q in query.split(step, dim=2)
+    ]
     return (tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=2)).to(dtype)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, seq_lens: list[int], scale: float | None) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, seq_lens: list[int], scale: float | None
+) -> Tensor:
     return portable.per_image(_fused_sdpa, query, key, value, seq_lens, scale)
 
 

@@ -17,7 +17,9 @@ def _rotate(x: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> torch.
     return torch.stack(turned, dim=pair_axis).flatten(-2).to(x.dtype)
 
 
-def rotate_both(query: torch.Tensor, key: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def rotate_both(
+    query: torch.Tensor, key: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     return _rotate(query, cos_sin, interleaved), _rotate(key, cos_sin, interleaved)
 
 

@@ -30,7 +30,9 @@ def _rotate_heads(
         x = tl.load(source + channel, inside, 0.0).to(tl.float32)
         a, b = tl.split(tl.reshape(x, (BLOCK_HEADS, BLOCK_HALF, 2)))
         turned = tl.join(a * cos - b * sin, b * cos + a * sin)
-        tl.store(target + channel, tl.reshape(turned, (BLOCK_HEADS, 2 * BLOCK_HALF)).to(dtype), inside)
+        tl.store(
+            target + channel, tl.reshape(turned, (BLOCK_HEADS, 2 * BLOCK_HALF)).to(dtype), inside
+        )
     else:
         channel = tl.arange(0, BLOCK_HALF)[None, :]
         inside = (head < HEADS) & (channel < HALF)
@@ -66,13 +68,37 @@ def rotate_kernel(
     cos, sin = tl.load(table, pair < HALF, 0.0), tl.load(table + HALF, pair < HALF, 0.0)
     query += row * query_row_stride
     query_out += row * (QUERY_HEADS * 2 * HALF)
-    _rotate_heads(query, query_out, query_head_stride, cos, sin, QUERY_HEADS, HALF, BLOCK_HEADS, BLOCK_HALF, INTERLEAVED)
+    _rotate_heads(
+        query,
+        query_out,
+        query_head_stride,
+        cos,
+        sin,
+        QUERY_HEADS,
+        HALF,
+        BLOCK_HEADS,
+        BLOCK_HALF,
+        INTERLEAVED,
+    )
     key += row * key_row_stride
     key_out += row * (KEY_HEADS * 2 * HALF)
-    _rotate_heads(key, key_out, key_head_stride, cos, sin, KEY_HEADS, HALF, BLOCK_HEADS, BLOCK_HALF, INTERLEAVED)
+    _rotate_heads(
+        key,
+        key_out,
+        key_head_stride,
+        cos,
+        sin,
+        KEY_HEADS,
+        HALF,
+        BLOCK_HEADS,
+        BLOCK_HALF,
+        INTERLEAVED,
+    )
 
 
-def constants(query_heads: int, key_heads: int, head_size: int, interleaved: bool) -> dict[str, int]:
+def constants(
+    query_heads: int, key_heads: int, head_size: int, interleaved: bool
+) -> dict[str, int]:
     return {
         "QUERY_HEADS": query_heads,
         "KEY_HEADS": key_heads,

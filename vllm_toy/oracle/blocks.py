@@ -108,12 +108,17 @@ def blocks(problem: Problem, cells: Cells) -> Iterator[Block]:
         row_step = max(1, min(row_step, _BLOCK_ELEMENTS // width))
     head_step = max(
         1,
-        min(_BLOCK_ELEMENTS // (min(row_step, len(cells.rows)) * width), _WIDENED_ELEMENTS // per_head),
+        min(
+            _BLOCK_ELEMENTS // (min(row_step, len(cells.rows)) * width),
+            _WIDENED_ELEMENTS // per_head,
+        ),
     )
     for first_head in range(0, len(cells.heads), head_step):
         head_place = slice(first_head, first_head + head_step)
         heads = cells.heads[head_place]
-        key, value = (_widen(x[cells.batch], problem.kv_heads[heads]) for x in (problem.key, problem.value))
+        key, value = (
+            _widen(x[cells.batch], problem.kv_heads[heads]) for x in (problem.key, problem.value)
+        )
         (key_squares, bad_key), (value_squares, bad_value) = _sanitise(key), _sanitise(value)
         by_key = (key, value, key_squares, value_squares, bad_key | bad_value)
         for first_row in range(0, len(cells.rows), row_step):
@@ -122,7 +127,9 @@ def blocks(problem: Problem, cells: Cells) -> Iterator[Block]:
             yield _block(problem, part, (head_place, row_place), by_key)
 
 
-def _block(problem: Problem, cells: Cells, place: tuple[slice, slice], by_key: Sequence[Tensor]) -> Block:
+def _block(
+    problem: Problem, cells: Cells, place: tuple[slice, slice], by_key: Sequence[Tensor]
+) -> Block:
     keys = visibility.candidate_keys(problem, cells)
     first, last = int(keys[0]), int(keys[-1])
     pick = slice(first, last + 1) if last - first + 1 == len(keys) else keys
@@ -162,7 +169,9 @@ def _block(problem: Problem, cells: Cells, place: tuple[slice, slice], by_key: S
     )
 
 
-def collect(problem: Problem, cells: Cells, measure: Callable[[Block], Sequence[Tensor]]) -> list[Tensor]:
+def collect(
+    problem: Problem, cells: Cells, measure: Callable[[Block], Sequence[Tensor]]
+) -> list[Tensor]:
     """Run `measure` on every block and assemble its results, each `[h, r, ...]`."""
     results: list[Tensor] = []
     for block in blocks(problem, cells):

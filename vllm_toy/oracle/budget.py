@@ -45,7 +45,9 @@ def _swing(block: Block, softmax: Softmax, half_width: Tensor) -> Tensor:
     excess = reached.sub_(weights * gain.add_(1)).clamp_(min=0).scatter_(-1, softmax.top_key, 0)
     # An average of values cannot end up further away than the furthest of them.
     furthest = (distances * (excess > 0)).amax(dim=-1)
-    return COARSE_MARGIN * first_order + vector_norm(excess.mul_(distances), dim=-1).minimum(furthest)
+    return COARSE_MARGIN * first_order + vector_norm(excess.mul_(distances), dim=-1).minimum(
+        furthest
+    )
 
 
 def _operand_noise(block: Block) -> Tensor:

@@ -45,7 +45,9 @@ class _Trial:
         if not (offending & self._faulty.checkable).any():
             return math.inf
         budget = probe.tight[offending]
-        return energy(self._faulty.error[offending], budget) / energy(probe.error[offending], budget)
+        return energy(self._faulty.error[offending], budget) / energy(
+            probe.error[offending], budget
+        )
 
     def matches_tightly(self, scope: Tensor, certain: bool) -> bool:
         faulty = self._faulty
@@ -85,7 +87,9 @@ class _Trial:
         if not (0.7 < share < 1.3 and share > _STANDARD_ERRORS * standard_error):
             return False
         # Rows with alike logits round alike, which can look systematic.
-        emulated = probe.collect(lambda b: emulation.coarse_outputs(b, probe.arithmetic, truncating=False))
+        emulated = probe.collect(
+            lambda b: emulation.coarse_outputs(b, probe.arithmetic, truncating=False)
+        )
         return all(abs(alignment(output).sum() / total) < 0.4 for output in emulated)
 
 
@@ -99,18 +103,20 @@ def _unwritten(probe: Comparison, certain: bool) -> Explanation | None:
     budget = probe.tight[offending]
     if not blank.any() or not offending.any():
         return None
-    if energy(without_blanks.error[offending], budget) > _REMAINING_ENERGY * energy(probe.error[offending], budget):
+    if energy(without_blanks.error[offending], budget) > _REMAINING_ENERGY * energy(
+        probe.error[offending], budget
+    ):
         return None
     # A few elements of any output are zero by chance.
     if without_blanks.beyond_coarse.any() or not (certain or blank.all(-1)[offending].any()):
         return None
     part = "rows" if blank.all(-1)[offending].any() else "channels"
-    return Explanation("output_unwritten", f"The wrong {part} are exactly zero, as if never written.")
+    return Explanation(
+        "output_unwritten", f"The wrong {part} are exactly zero, as if never written."
+    )
 
 
-def explain(
-    probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()
-) -> list[Explanation]:
+def explain(probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()) -> list[Explanation]:
     """Name the faults that explain the probe, best first.
 
     `proven`, `[h, r]`, marks cells that are known to be a bug. Without any, a fault has to be

@@ -43,10 +43,17 @@ def _cache_faults(call: Call, cached_key: Any, cached_value: Any) -> list[Fault]
             if x.shape != getattr(problem, name).shape:
                 raise InputError(f"cached_{name} must have the shape of {name}")
             cached[name] = x.to(problem.query.device)
-    differs = [(x.float() != getattr(problem, name).float()).any(dim=(0, 1, 3)) for name, x in cached.items()]
-    if not differs or not (positions := torch.stack(differs).any(dim=0).nonzero().flatten().tolist()):
+    differs = [
+        (x.float() != getattr(problem, name).float()).any(dim=(0, 1, 3))
+        for name, x in cached.items()
+    ]
+    if not differs or not (
+        positions := torch.stack(differs).any(dim=0).nonzero().flatten().tolist()
+    ):
         return []
-    condition = f"the cache is read, which differs from the history at keys {pattern.spans(positions)}"
+    condition = (
+        f"the cache is read, which differs from the history at keys {pattern.spans(positions)}"
+    )
     return [Fault("kv_history", condition, dataclasses.replace(problem, **cached))]  # type: ignore[arg-type]
 
 
@@ -87,7 +94,9 @@ def _judge(scan: Scan, suspects: Sequence[Fault] = ()) -> Finding:
 
 
 @torch.no_grad()
-def examine(tensors: tuple[Any, Any, Any, Any], spec: Mapping[str, Any], numbering: Numbering | None = None) -> Finding:
+def examine(
+    tensors: tuple[Any, Any, Any, Any], spec: Mapping[str, Any], numbering: Numbering | None = None
+) -> Finding:
     """`check_attention`. Given a `numbering`, the caller is a program, and gets no advice."""
     refuse_unknown(spec, CHECK_KEYWORDS)
     spec = dict(spec)

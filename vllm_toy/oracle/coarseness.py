@@ -21,7 +21,9 @@ def isolated(probe: Comparison) -> Tensor:
     """
     logits, operands, totals, log_gain = probe.exposure
     size = vector_norm(probe.expected, dim=-1)
-    exposures = torch.stack([logits, operands, totals, log_gain * size], dim=-1) / probe.tight[..., None]
+    exposures = (
+        torch.stack([logits, operands, totals, log_gain * size], dim=-1) / probe.tight[..., None]
+    )
     ratio = probe.error / probe.tight
     # Elsewhere the formulas are upper bounds, not estimates, and rows cannot be compared.
     comparable = probe.checkable & (probe.num_visible > 1) & (logits.hypot(operands) < size / 2)
@@ -50,14 +52,17 @@ def match_shortcut(probe: Comparison) -> tuple[Explanation, bool]:
     budget = probe.tight[offending]
     errors = [distance(probe.output, output)[offending] for output in outputs]
     error, shortcut = min(
-        zip(errors, emulation.SHORTCUTS.values(), strict=True), key=lambda pair: energy(pair[0], budget)
+        zip(errors, emulation.SHORTCUTS.values(), strict=True),
+        key=lambda pair: energy(pair[0], budget),
     )
     shortcut = shortcut.format(dtype=precision.name)
     if energy(error, budget) < energy(probe.error[offending], budget) / 2:
         # The kernel's float32 products differ from ours enough to flip a rare rounding.
         exact = bool((error <= budget).double().mean() >= 0.95)
         opening = "Matches within rounding" if exact else "Most of the error goes away"
-        return Explanation("logits_low_precision", f"{opening} if {shortcut}. {_KEEP_LOGITS}"), exact
+        return Explanation(
+            "logits_low_precision", f"{opening} if {shortcut}. {_KEEP_LOGITS}"
+        ), exact
     if (probe.coarse_error <= probe.tight + probe.exposure.totals).all():
         advice = (
             "The error is of the size that rounded softmax statistics, truncation or a long "

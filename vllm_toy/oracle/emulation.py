@@ -28,7 +28,9 @@ def sound_outputs(block: Block, arithmetic: Arithmetic) -> Iterator[Tensor]:
         truncate = precision.truncates and index < 2
         query, key, value = block.query, block.key, block.value
         if arithmetic.rounds_inputs:
-            query, key, value = (_round(x, precision, stretch, truncate) for x in (query, key, value))
+            query, key, value = (
+                _round(x, precision, stretch, truncate) for x in (query, key, value)
+            )
         logits = _finish_logits(block, query @ key.mT * block.scale, lambda x: x)
         softmax = block.softmax(logits)
         # Fused kernels round weights relative to the largest; others after normalising, which
@@ -64,7 +66,9 @@ def rounded_logits(
         case "products":
             scores = rounded(rounded(query @ key.mT) * scale)
         case _:
-            scores = rounded(rounded(rounded(query * 0.77) @ rounded(key * 0.87).mT) * (scale / 0.77 / 0.87))
+            scores = rounded(
+                rounded(rounded(query * 0.77) @ rounded(key * 0.87).mT) * (scale / 0.77 / 0.87)
+            )
     return _finish_logits(block, scores, rounded)
 
 
@@ -76,7 +80,9 @@ SHORTCUTS = {
 }
 
 
-def coarse_outputs(block: Block, arithmetic: Arithmetic, truncating: bool = True) -> Iterator[Tensor]:
+def coarse_outputs(
+    block: Block, arithmetic: Arithmetic, truncating: bool = True
+) -> Iterator[Tensor]:
     """Outputs of kernels that round every intermediate."""
     precision = arithmetic.precision
     variants = [(stretch, False) for stretch in _STRETCHES]

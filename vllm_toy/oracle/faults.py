@@ -19,7 +19,9 @@ class Fault(NamedTuple):
     min_cells: int = 1
 
 
-def _fault(problem: Problem, cause: str, condition: str, min_cells: int = 1, **changes: Any) -> Fault:
+def _fault(
+    problem: Problem, cause: str, condition: str, min_cells: int = 1, **changes: Any
+) -> Fault:
     return Fault(cause, condition, dataclasses.replace(problem, **changes), min_cells)
 
 
@@ -77,7 +79,9 @@ def _window_faults(problem: Problem) -> Iterator[Fault]:
         yield _fault(problem, "window_dropped", f"the window of {window} is ignored", window=None)
 
 
-def _misread_masks(problem: Problem, mask: MaskFunction, name: str, **changes: Any) -> Iterator[Fault]:
+def _misread_masks(
+    problem: Problem, mask: MaskFunction, name: str, **changes: Any
+) -> Iterator[Fault]:
     def attends(cells: Cells, keys: Tensor) -> Tensor:
         entries = mask(cells, keys)
         return entries if entries.dtype == torch.bool else entries == 0
@@ -117,13 +121,17 @@ def _mask_faults(problem: Problem) -> Iterator[Fault]:
     if problem.key_indices is not None:
         yield Fault("mask_dropped", "key_indices is ignored", dense)
         if not problem.is_causal:
-            yield _fault(dense, "mask_dropped", "plain causal attention replaces key_indices", is_causal=True)
+            yield _fault(
+                dense, "mask_dropped", "plain causal attention replaces key_indices", is_causal=True
+            )
     if problem.attn_mask is not None:
         yield _fault(problem, "mask_dropped", "attn_mask is ignored", attn_mask=None)
         yield from _misread_masks(problem, given, "attn_mask")
     if has_limits:
         if problem.attn_mask is not None or problem.seq_lens is not None:
-            yield _fault(problem, "mask_dropped", "there is no mask at all", attn_mask=None, **_NO_LIMITS)
+            yield _fault(
+                problem, "mask_dropped", "there is no mask at all", attn_mask=None, **_NO_LIMITS
+            )
         yield from _misread_masks(problem, combined, "the mask", **_NO_LIMITS)
 
 
@@ -131,7 +139,10 @@ def _head_faults(problem: Problem) -> Iterator[Fault]:
     num_kv_heads = problem.key.shape[1]
     if 1 < num_kv_heads < problem.num_heads:
         tiled = torch.arange(problem.num_heads) % num_kv_heads
-        used, meant = (", ".join(map(str, (x[:8] + problem.numbering.kv_head).tolist())) for x in (tiled, problem.kv_heads))
+        used, meant = (
+            ", ".join(map(str, (x[:8] + problem.numbering.kv_head).tolist()))
+            for x in (tiled, problem.kv_heads)
+        )
         condition = f"query heads use KV heads {used}, ..., not {meant}, ..."
         yield _fault(problem, "gqa_order", condition, kv_heads=tiled)
 
@@ -150,7 +161,9 @@ def candidates(problem: Problem, batch: int) -> Iterator[Fault]:
     yield from _mask_faults(problem)
     if spelt_out is not None:
         yield from _causal_faults(spelt_out)
-        yield _fault(spelt_out, "mask_dropped", "only the mask's causal part is applied", attn_mask=None)
+        yield _fault(
+            spelt_out, "mask_dropped", "only the mask's causal part is applied", attn_mask=None
+        )
     yield from _causal_faults(problem)
     yield from _head_faults(problem)
     if problem.softcap is not None:
@@ -165,10 +178,16 @@ def candidates(problem: Problem, batch: int) -> Iterator[Fault]:
 def without_each_feature(problem: Problem) -> Iterator[tuple[str, Problem]]:
     """Each requested feature, with the problem that results from ignoring it."""
     for field in dataclasses.fields(problem):
-        if field.default is not dataclasses.MISSING and getattr(problem, field.name) is not field.default:
+        if (
+            field.default is not dataclasses.MISSING
+            and getattr(problem, field.name) is not field.default
+        ):
             if field.name != "query_offset" or problem.query_offset:
                 yield field.name, dataclasses.replace(problem, **{field.name: field.default})  # type: ignore[arg-type]
-    if problem.scale != (default := problem.query.shape[3] ** -0.5) and abs(problem.scale / default - 1) > 1e-6:
+    if (
+        problem.scale != (default := problem.query.shape[3] ** -0.5)
+        and abs(problem.scale / default - 1) > 1e-6
+    ):
         yield "scale", dataclasses.replace(problem, scale=default)
     for fault in _head_faults(problem):
         yield "grouped queries", fault.problem

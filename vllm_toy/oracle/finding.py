@@ -33,11 +33,31 @@ class Numbering(NamedTuple):
 
 
 CAUSES = (
-    "mask_dropped", "mask_inverted", "mask_added_as_number", "causal_dropped", "causal_spurious",
-    "causal_misaligned", "window_dropped", "window_off_by_one", "scale", "softcap_dropped",
-    "sinks_dropped", "alibi_dropped", "gqa_order", "output_unwritten", "non_finite", "layout",
-    "logits_low_precision", "softmax_low_precision", "rope_pairing", "rope_grid", "rope_missing",
-    "rope_low_precision", "kv_history", "kv_quantised", "unexplained",
+    "mask_dropped",
+    "mask_inverted",
+    "mask_added_as_number",
+    "causal_dropped",
+    "causal_spurious",
+    "causal_misaligned",
+    "window_dropped",
+    "window_off_by_one",
+    "scale",
+    "softcap_dropped",
+    "sinks_dropped",
+    "alibi_dropped",
+    "gqa_order",
+    "output_unwritten",
+    "non_finite",
+    "layout",
+    "logits_low_precision",
+    "softmax_low_precision",
+    "rope_pairing",
+    "rope_grid",
+    "rope_missing",
+    "rope_low_precision",
+    "kv_history",
+    "kv_quantised",
+    "unexplained",
 )
 
 HEALTH = {

@@ -53,7 +53,9 @@ class HealthMonitor:
             picks = used.nonzero()
             picks = picks[:: max(1, len(picks) // _SAMPLE_ROWS)]
             x = getattr(problem, name)
-            sample = (x.half() if x.element_size() == 1 else x)[picks[:, 0], :, picks[:, 1]].double()
+            sample = (x.half() if x.element_size() == 1 else x)[
+                picks[:, 0], :, picks[:, 1]
+            ].double()
             if len(sample) and sample.square().mean(dim=(0, 2)).sqrt().max() < _DEAD_RMS:
                 flags.add(f"dead_{name}")
             if len(sample) and (sample == 0).double().mean() >= _MANY_ZEROS:

@@ -42,7 +42,11 @@ def other_layouts(
         if layout != call.layout and len(layout) == len(call.layout):
             with contextlib.suppress(InputError):
                 other = parse_call(*tensors[:3], {**spec, "layout": layout}).problem
-                if _fits(other, to_bhld("output", as_float_tensor("output", tensors[3]), layout), arithmetic):
+                if _fits(
+                    other,
+                    to_bhld("output", as_float_tensor("output", tensors[3]), layout),
+                    arithmetic,
+                ):
                     yield Explanation(
                         "layout",
                         f"Matches if all tensors are [{', '.join(layout)}], not "
@@ -83,7 +87,9 @@ def narrower_dtype(scan: Scan) -> str | None:
     if precision.roundoff < FLOAT16.roundoff and scan.relative_error < 0.05:
         for narrow in (TF32, BFLOAT16):
             rounds_inputs = not all(narrow.holds(x) for x in inputs)
-            arithmetic = dataclasses.replace(scan.arithmetic, precision=narrow, rounds_inputs=rounds_inputs)
+            arithmetic = dataclasses.replace(
+                scan.arithmetic, precision=narrow, rounds_inputs=rounds_inputs
+            )
             # The coarser format must be needed everywhere, not just cover one wrong row.
             widespread = (scan.ratio > 1).double().mean() > 0.5
             if widespread and _sample(problem, scan.output, arithmetic).ratio.max() <= 1:

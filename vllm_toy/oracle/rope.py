@@ -37,7 +37,11 @@ class _Pairs:
         result = self.precision.result
         error = (self.after - rotation.apply(self.before)).norm(dim=-1)
         drift = rotation.pairs(self.before).abs() * rotation.angle_sizes()[:, None]
-        budget = margin * result.roundoff * (self.before.norm(dim=-1) + result.tiny * self.before.shape[-1])
+        budget = (
+            margin
+            * result.roundoff
+            * (self.before.norm(dim=-1) + result.tiny * self.before.shape[-1])
+        )
         budget += _ANGLE_ERROR * self.precision.accumulator_roundoff * drift.norm(dim=-1)
         ratio = (error / budget).nan_to_num_(torch.inf, torch.inf)
         return ratio.where(self.before.isfinite().all(dim=-1), 0)
@@ -51,7 +55,9 @@ class _Pairs:
         return dataclasses.replace(rotation, phase=phases.repeat_interleave(lengths, dim=0))
 
 
-def _explanations(pairs: _Pairs, rotation: Rotation, wrong: Tensor) -> Iterator[tuple[Verdict, str, str]]:
+def _explanations(
+    pairs: _Pairs, rotation: Rotation, wrong: Tensor
+) -> Iterator[tuple[Verdict, str, str]]:
     def matches(other: Rotation) -> bool:
         return bool(pairs.ratio(other)[wrong].max() <= 1)
 
@@ -61,7 +67,11 @@ def _explanations(pairs: _Pairs, rotation: Rotation, wrong: Tensor) -> Iterator[
     if not pairs.after[wrong].any():
         yield Verdict.BUG, "rope_missing", "The wrong rows are zero, as from a table never filled."
     if not pairs.after[wrong].isfinite().all():
-        yield Verdict.BUG, "non_finite", "The output holds NaN or infinity where the input is finite."
+        yield (
+            Verdict.BUG,
+            "non_finite",
+            "The output holds NaN or infinity where the input is finite.",
+        )
     for precision in (BFLOAT16, FLOAT16):
         for parts in ("positions, frequencies and angles", "angles", "frequencies", "positions"):
             if matches(dataclasses.replace(rotation, rounding=(precision, parts))):
@@ -74,7 +84,13 @@ def _explanations(pairs: _Pairs, rotation: Rotation, wrong: Tensor) -> Iterator[
                 yield verdict, "rope_low_precision", f"{evidence} Compute the angles in float32."
 
 
-def _judge(before: Sequence[Tensor], after: Sequence[Tensor], rotation: Rotation, dtype: object, first: Numbering) -> Finding:
+def _judge(
+    before: Sequence[Tensor],
+    after: Sequence[Tensor],
+    rotation: Rotation,
+    dtype: object,
+    first: Numbering,
+) -> Finding:
     """`before` and `after` hold the query and the key, each `[..., N, H, D]`."""
     precision = working_precision(dtype, (*before, *after))
     if not before[0].numel():
@@ -94,17 +110,23 @@ def _judge(before: Sequence[Tensor], after: Sequence[Tensor], rotation: Rotation
     if ratio.max() > 1 and rotation.seq_lens:
         if (offset_ratio := pairs.ratio(offset := pairs.with_best_offset(rotation))).max() <= 1:
             rotation, ratio = offset, offset_ratio
-            notes.append("Positions are shifted by a constant per sequence, which attention cannot see.")
+            notes.append(
+                "Positions are shifted by a constant per sequence, which attention cannot see."
+            )
     # Query heads and key heads of one number share a line of the report.
     num_heads = before[0].shape[-2]
-    by_head = ratio[..., :num_heads].maximum(
-        ratio[..., num_heads:].repeat_interleave(num_heads // before[1].shape[-2], dim=-1)
-    ).transpose(1, 2)
+    by_head = (
+        ratio[..., :num_heads]
+        .maximum(ratio[..., num_heads:].repeat_interleave(num_heads // before[1].shape[-2], dim=-1))
+        .transpose(1, 2)
+    )
     if ratio.max() > 1:
         explanations = list(_explanations(pairs, rotation, ratio > 1))
         coarse = pairs.ratio(rotation, _COARSE_MARGIN).max() <= 1
         if not explanations and coarse:
-            advice = "The error is of the size that truncation gives. Rotate in float32 and round once."
+            advice = (
+                "The error is of the size that truncation gives. Rotate in float32 and round once."
+            )
             explanations = [(Verdict.PRECISION_LOSS, "rope_low_precision", advice)]
         explanations = explanations or [(Verdict.BUG, "unexplained", "No known fault matches.")]
         verdict = explanations[0][0]
@@ -142,7 +164,9 @@ def _frequencies(head_size: int, rotary_dim: int | None, theta: float, inv_freq:
         width = head_size if rotary_dim is None else integer("rotary_dim", rotary_dim, minimum=2)
         if width % 2:
             raise InputError(f"RoPE needs an even number of channels, not {width}")
-        frequencies = real("theta", theta, positive=True) ** -(torch.arange(0, width, 2).double() / width)
+        frequencies = real("theta", theta, positive=True) ** -(
+            torch.arange(0, width, 2).double() / width
+        )
     if not 0 < 2 * len(frequencies) <= head_size:
         raise InputError(f"{len(frequencies)} frequencies do not fit a head size of {head_size}")
     return frequencies
@@ -189,8 +213,12 @@ def check_rope(
         if sizes.ndim != 2 or sizes.shape[1] != 2 or sizes.is_floating_point() or (sizes < 1).any():
             raise InputError(f"grids must be a list of (rows, columns), not {grids!r}")
         if sizes.prod(dim=1).sum() != num_rows or len(frequencies) % 2:
-            raise InputError(f"grids must cover the {num_rows} patches, and 4 must divide the head size")
-        rotation = Rotation.for_images([(rows, columns) for rows, columns in sizes.tolist()], frequencies, interleaved)
+            raise InputError(
+                f"grids must cover the {num_rows} patches, and 4 must divide the head size"
+            )
+        rotation = Rotation.for_images(
+            [(rows, columns) for rows, columns in sizes.tolist()], frequencies, interleaved
+        )
     else:
         positions = as_tensor("positions", positions).cpu().double()
         if positions.shape != (num_rows,):

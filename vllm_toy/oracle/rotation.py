@@ -34,7 +34,9 @@ class Rotation:
     rounding: tuple[Precision, str] | None = None  # Which parts are rounded, to what.
 
     @classmethod
-    def for_images(cls, grids: Sequence[Grid], frequencies: Tensor, interleaved: bool) -> "Rotation":
+    def for_images(
+        cls, grids: Sequence[Grid], frequencies: Tensor, interleaved: bool
+    ) -> "Rotation":
         counts = [rows * columns for rows, columns in grids]
         return cls(
             positions=_coordinates(counts, [columns for _, columns in grids]),
@@ -102,16 +104,30 @@ def _grid_faults(rotation: Rotation) -> Iterator[tuple[str, Rotation]]:
         same = dataclasses.replace(rotation, frequencies=frequencies)
         yield f"the {name} angles are used twice", dataclasses.replace(same, positions=positions)
         yield f"both axes use the {name} frequencies", same
-    yield "the column angles come before the row angles", dataclasses.replace(
-        rotation, frequencies=rotation.frequencies.roll(len(rotation.axes) // 2), axes=1 - rotation.axes
+    yield (
+        "the column angles come before the row angles",
+        dataclasses.replace(
+            rotation,
+            frequencies=rotation.frequencies.roll(len(rotation.axes) // 2),
+            axes=1 - rotation.axes,
+        ),
     )
     widths = dict.fromkeys(columns for _, columns in grids)
     for width in itertools.islice(widths, 8):
-        yield f"every image is taken to be {width} patches wide", at(_coordinates(counts, [width] * len(grids)))
-        yield f"all images share one grid, {width} patches wide", at(_coordinates([sum(counts)], [width]))
+        yield (
+            f"every image is taken to be {width} patches wide",
+            at(_coordinates(counts, [width] * len(grids))),
+        )
+        yield (
+            f"all images share one grid, {width} patches wide",
+            at(_coordinates([sum(counts)], [width])),
+        )
     if sum(counts) % grids[0][0] == 0:
         width = sum(counts) // grids[0][0]
-        yield f"all images share one grid, {width} patches wide", at(_coordinates([sum(counts)], [width]))
+        yield (
+            f"all images share one grid, {width} patches wide",
+            at(_coordinates([sum(counts)], [width])),
+        )
 
 
 def faults(rotation: Rotation) -> Iterator[tuple[str, str, Rotation]]:

@@ -53,14 +53,18 @@ class Scan:
                 error = distance(got, softmax.output).where(checkable, 0)
                 ratio[batch][block.place] = (error / budget).nan_to_num_(0, torch.inf).cpu()
                 largest = (got - softmax.output).abs_().amax(-1).nan_to_num_(torch.inf, torch.inf)
-                scan.max_abs_error = max(scan.max_abs_error, float(largest.where(checkable, 0).max()))
+                scan.max_abs_error = max(
+                    scan.max_abs_error, float(largest.where(checkable, 0).max())
+                )
                 scan.num_checked += int(checkable.sum())
                 error_squares += float(error.square().sum())
                 expected_squares += float(softmax.output[checkable].square().sum())
                 if progress is not None:
                     progress(done := done + checkable.numel(), ratio.numel())
         if error_squares:
-            scan.relative_error = (error_squares / expected_squares) ** 0.5 if expected_squares else torch.inf
+            scan.relative_error = (
+                (error_squares / expected_squares) ** 0.5 if expected_squares else torch.inf
+            )
         scan.health = monitor.flags()
         scan._excuse_correlated_rounding()
         return scan
@@ -86,7 +90,10 @@ class Scan:
             # A few rows first: one of them usually settles the matter.
             for places in (order[:8], *order[8:].split(256)):
                 if len(places := places.sort().values):
-                    yield self.compare(Cells(batch, torch.tensor([head]), self.rows[places])), places
+                    yield (
+                        self.compare(Cells(batch, torch.tensor([head]), self.rows[places])),
+                        places,
+                    )
 
     def _excuse_correlated_rounding(self) -> None:
         for comparison, places in self._offenders():
@@ -100,7 +107,9 @@ class Scan:
         for comparison, _ in self._offenders():
             if comparison.beyond_coarse.any():
                 batch, heads, rows = comparison.cells
-                excess = (comparison.coarse_error / comparison.coarse).where(comparison.beyond_coarse, 0)
+                excess = (comparison.coarse_error / comparison.coarse).where(
+                    comparison.beyond_coarse, 0
+                )
                 return Location(batch, int(heads[0]), int(rows[int(excess.argmax())]))
         return None
 

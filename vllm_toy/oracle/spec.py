@@ -52,14 +52,18 @@ def real(name: str, value: Any, positive: bool = False) -> float:
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         if math.isfinite(number := float(value)) and (number > 0 or not positive):
             return number
-    raise InputError(f"{name} must be a {'positive' if positive else 'finite'} number, not {value!r}")
+    raise InputError(
+        f"{name} must be a {'positive' if positive else 'finite'} number, not {value!r}"
+    )
 
 
 def _broadcast(name: str, x: torch.Tensor, shape: tuple[int, ...], axes: str) -> torch.Tensor:
     try:
         return x.expand(shape)
     except RuntimeError:
-        raise InputError(f"{name} is {list(x.shape)}, which does not fit {axes} = {list(shape)}") from None
+        raise InputError(
+            f"{name} is {list(x.shape)}, which does not fit {axes} = {list(shape)}"
+        ) from None
 
 
 def _indices(name: str, value: Any) -> torch.Tensor:
@@ -105,7 +109,9 @@ def _kv_heads(value: Any, num_heads: int, num_kv_heads: int) -> torch.Tensor:
         return torch.arange(num_heads) * num_kv_heads // max(num_heads, 1)
     heads = _indices("kv_heads", value)
     if heads.shape != (num_heads,) or ((heads < 0) | (heads >= num_kv_heads)).any():
-        raise InputError(f"kv_heads must give each of {num_heads} heads a KV head below {num_kv_heads}")
+        raise InputError(
+            f"kv_heads must give each of {num_heads} heads a KV head below {num_kv_heads}"
+        )
     return heads
 
 
@@ -131,7 +137,9 @@ def _inverse_rope(value: Any, shape: tuple[int, ...], like: torch.Tensor) -> tor
     table = as_float_tensor("inverse_rope", value).to(like.device).double()
     if table.ndim < 2 or table.shape[-1] % 2 or not 0 < table.shape[-1] <= shape[3]:
         raise InputError(f"inverse_rope must be [L, R] with an even R of at most {shape[3]}")
-    return _broadcast("inverse_rope", table, (shape[0], shape[2], table.shape[-1]), "[B, L, R]")[:, None]
+    return _broadcast("inverse_rope", table, (shape[0], shape[2], table.shape[-1]), "[B, L, R]")[
+        :, None
+    ]
 
 
 def _with_compressed(name: str, x: torch.Tensor, rows: Any, layout: str) -> torch.Tensor:
@@ -156,7 +164,10 @@ def _inputs(tensors: Mapping[str, torch.Tensor], layout: str, mapped: bool) -> l
         (q.shape[3] == k.shape[3] > 0, "query and key need the same head size"),
         (k.shape[:3] == v.shape[:3], "key and value need the same batch, heads and length"),
         (k.shape[0] in (1, q.shape[0]), "query and key need the same batch size"),
-        (k.shape[1] and (mapped or not q.shape[1] % k.shape[1]), "key heads must divide query heads"),
+        (
+            k.shape[1] and (mapped or not q.shape[1] % k.shape[1]),
+            "key heads must divide query heads",
+        ),
     ):
         if not fits:
             shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
@@ -164,7 +175,9 @@ def _inputs(tensors: Mapping[str, torch.Tensor], layout: str, mapped: bool) -> l
     return [q, k.to(q.device), v.to(q.device)]
 
 
-def parse_call(query: Any, key: Any, value: Any, spec: Mapping[str, Any], numbering: Numbering | None = None) -> Call:
+def parse_call(
+    query: Any, key: Any, value: Any, spec: Mapping[str, Any], numbering: Numbering | None = None
+) -> Call:
     refuse_unknown(spec, KEYWORDS)
     given = {name: item for name, item in spec.items() if item is not None}
     tensors = {"query": query, "key": key, "value": value}
@@ -192,7 +205,9 @@ def parse_call(query: Any, key: Any, value: Any, spec: Mapping[str, Any], number
         "seq_lens": lambda x: _seq_lens(x, num_rows, num_keys),
         "key_indices": lambda x: _key_indices(x, batch, num_rows, num_keys),
     }
-    fields: dict[str, Any] = {name: parse(given[name]) for name, parse in parsers.items() if name in given}
+    fields: dict[str, Any] = {
+        name: parse(given[name]) for name, parse in parsers.items() if name in given
+    }
     problem = Problem(
         query=q,
         key=k.expand(batch, -1, -1, -1),
@@ -203,4 +218,6 @@ def parse_call(query: Any, key: Any, value: Any, spec: Mapping[str, Any], number
         **fields,
     )
     table = given.get("inverse_rope")
-    return Call(problem, layout, None if table is None else _inverse_rope(table, problem.output_shape, q))
+    return Call(
+        problem, layout, None if table is None else _inverse_rope(table, problem.output_shape, q)
+    )

@@ -24,7 +24,10 @@ def overrides(holder: Any) -> dict[str, Any]:
 def override(engine_args: Any, values: Mapping[str, Any]) -> None:
     if values:
         entry = {**overrides(engine_args), **values}
-        engine_args.additional_config = {**(engine_args.additional_config or {}), PLUGIN_NAME: entry}
+        engine_args.additional_config = {
+            **(engine_args.additional_config or {}),
+            PLUGIN_NAME: entry,
+        }
 
 
 def exit_with(error: ToyError) -> SystemExit:
@@ -44,6 +47,8 @@ def _before(engine_args: Any, settings: Settings) -> None:
             "Shadow mode turns on --enforce-eager: HPU graphs and compiled blocks would skip its "
             "taps. The shadow budget does not include this slowdown."
         )
+    if settings.shadow_parity:
+        engine_args.async_scheduling = False  # Rows are keyed by tokens, which must be known.
     if settings.shadow_parity and hasattr(engine_args, "mm_device_do_normalize"):
         # Images are recognised by their normalised pixels, which every version can supply.
         engine_args.mm_device_do_normalize = False
@@ -69,7 +74,13 @@ def _after(config: Any, settings: Settings) -> None:
         )
 
 
-def create(enabled: Mapping[str, Any], original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+def create(
+    enabled: Mapping[str, Any],
+    original: Callable[..., Any],
+    engine_args: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     try:
         settings = Settings.resolve({**enabled, **overrides(engine_args)})
         if settings.shadow is None and settings != Settings(settings.replace):

@@ -74,7 +74,9 @@ class MetricsMiddleware:
 
         async def append(message: dict[str, Any]) -> None:
             if "headers" in message:
-                message["headers"] = [h for h in message["headers"] if h[0].lower() != b"content-length"]
+                message["headers"] = [
+                    h for h in message["headers"] if h[0].lower() != b"content-length"
+                ]
             elif not message.get("more_body"):
                 message["body"] = message.get("body", b"") + ours
             await send(message)

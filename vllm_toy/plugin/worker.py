@@ -21,7 +21,9 @@ def _replace(worker: Any) -> None:
         from vllm_toy.models.pixtral import replace_tower
 
         replace_tower(tower)
-        replaced.append(f"Pixtral's vision attention in {name} ({len(tower.transformer.layers)} layers)")
+        replaced.append(
+            f"Pixtral's vision attention in {name} ({len(tower.transformer.layers)} layers)"
+        )
     if type(current_platform).__module__ == "vllm_toy.host.platform":
         from vllm_toy.models.encoder import replace_encoder_attention
 

@@ -1,0 +1,152 @@
+"""The thread that runs jobs and writes the trace. Nothing that fails here reaches the server."""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm_toy.log import logger
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.settings import Settings
+from vllm_toy.shadow.budget import TimeBudget
+from vllm_toy.shadow.copies import fence
+from vllm_toy.shadow.jobs import Job
+from vllm_toy.text import printable
+from vllm_toy.trace.recorder import Recorder, failure_kind
+from vllm_toy.trace.schema import Record
+
+QUEUE_BYTES = 2**28
+_STATUS_SECONDS = 1.0
+
+
+class _Queued(NamedTuple):
+    job: Job
+    nbytes: int
+    wait_for_copies: Callable[[], None]
+    estimate: float
+
+
+class Checker:
+    def __init__(
+        self,
+        recorder: Recorder,
+        settings: Settings,
+        budget: TimeBudget,
+        device: torch.device,
+        rank: int,
+    ) -> None:
+        self.status = recorder.status
+        self.suspects: set[str] = set()  # Layers with a bug that no cause explained.
+        self._recorder, self._settings, self._budget = recorder, settings, budget
+        self._device, self._rank = device, rank
+        self._queue: collections.deque[_Queued] = collections.deque()
+        self._queued_bytes = 0
+        self._changed = threading.Condition()
+        self._logged: set[Any] = set()
+        self._status_lock = threading.Lock()
+        self._written = (self.status.copy(), 0.0)
+        threading.Thread(target=self._work, name="vllm_toy checker", daemon=True).start()
+
+    @contextlib.contextmanager
+    def contained(self) -> Iterator[None]:
+        """Count any error, and log the first of its kind."""
+        try:
+            yield
+        except Exception as error:
+            with self._changed:
+                self.status.errors += 1
+            if self._is_new((type(error), getattr(error, "errno", None))):
+                logger.error(
+                    "Shadow mode hit an error, and serving goes on. Repeats are only counted. %s",
+                    printable(f"{type(error).__name__}: {error}"),
+                    exc_info=not isinstance(error, OSError),
+                )
+
+    def admits(self, nbytes: int) -> bool:
+        """Whether a job of this size fits now. If not, it counts as dropped."""
+        fits = self._budget.unlimited or self._queued_bytes + nbytes <= QUEUE_BYTES
+        self.status.dropped += not fits
+        return fits
+
+    def submit(self, job: Job) -> bool:
+        if not self.admits(nbytes := job.nbytes):
+            return False
+        entry = _Queued(job, nbytes, fence(self._device), self._budget.reserve(job.phase))
+        with self._changed:
+            self._queue.append(entry)
+            self._queued_bytes += nbytes
+            self._changed.notify_all()
+        if self._budget.unlimited:
+            self._drain(None)
+        return True
+
+    def flush(self, timeout: float) -> None:
+        if not self._drain(timeout):
+            self.status.dropped += len(self._queue)
+        self._write_status(0)
+
+    def _drain(self, timeout: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._queue, timeout)
+
+    def _work(self) -> None:
+        if not self._budget.unlimited:
+            torch.set_num_threads(1)  # OpenMP keeps this number per thread.
+        while True:
+            with self._changed:
+                has_work = self._changed.wait_for(lambda: self._queue, _STATUS_SECONDS)
+            if has_work:
+                self._run(self._queue[0])
+                with self._changed:
+                    self._queued_bytes -= self._queue.popleft().nbytes
+                    self._changed.notify_all()
+            self._write_status(_STATUS_SECONDS)
+
+    def _run(self, entry: _Queued) -> None:
+        job, start = entry.job, time.perf_counter()
+        with self.contained(), torch.inference_mode():
+            entry.wait_for_copies()
+            start = time.perf_counter()
+            for record, case, parity in job.run():
+                record.rank = self._rank
+                keep = case.stage == "attention" and self._settings.keeps_tensors(record.layer)
+                with self.contained():
+                    self._recorder.add(record, case, keep, parity)
+                if record.finding.verdict == Verdict.BUG:
+                    self._announce(record)
+        self._budget.settle(job.phase, entry.estimate, time.perf_counter() - start)
+
+    def _announce(self, record: Record) -> None:
+        if record.finding.causes == ("unexplained",):
+            self.suspects.add(record.layer)
+        if self._is_new(failure_kind(record)):
+            case = (
+                record.case
+                and f"\n  Reproduce it: vllm-toy check {self._recorder.writer.path / record.case}"
+            )
+            logger.error(
+                "Shadow mode found a bug in %s.\n  %s%s",
+                printable(record.place),
+                record.finding,
+                case or "",
+            )
+
+    def _is_new(self, kind: Any) -> bool:
+        is_new = kind not in self._logged
+        self._logged.add(kind)
+        return is_new
+
+    def _write_status(self, min_age: float) -> None:
+        with self._status_lock:
+            status, when = self._written
+            if self.status != status and time.monotonic() - when >= min_age:
+                status = self.status.copy()
+                with self.contained():
+                    self._recorder.writer.write_status(status)
+                # A failed write must not itself call for another.
+                status.errors = self.status.errors
+                self._written = (status, time.monotonic())

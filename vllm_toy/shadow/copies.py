@@ -1,0 +1,22 @@
+"""Copies from the device that do not wait for it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def to_host(x: Tensor) -> Tensor:
+    """A CPU copy in the same dtype. From CUDA, it may be read only after a later `fence`."""
+    return x.detach().to(
+        "cpu", non_blocking=x.is_cuda, copy=True, memory_format=torch.contiguous_format
+    )
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """Return a function that waits for the copies made so far."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)
+    event.record(torch.cuda.current_stream(device))
+    return event.synchronize

@@ -1,0 +1,37 @@
+"""Our own copy of one request's K and V in one layer, and what a step is to do with it."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from vllm_toy.shadow.requests import Segment
+
+
+@dataclass(eq=False)
+class History:
+    kv_heads: slice
+    # After this many checks it gives way to a new request.
+    patience: float = 0
+    from_cache: bool = False  # Its first tokens were computed before we followed it.
+    length: int = 0
+    nbytes: int = 0
+    # Pieces, each [tokens, kv_heads, D]. They never change, so a job can share them.
+    keys: list[Tensor] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)
+
+    def append(self, key: Tensor, value: Tensor) -> None:
+        self.keys.append(key)
+        self.values.append(value)
+        self.length += len(key)
+        self.nbytes += key.nbytes + value.nbytes
+
+
+@dataclass(eq=False)
+class Task:
+    """Add a segment to a history, and check it if `rows` is set."""
+
+    segment: Segment
+    history: History
+    rows: range | None = None  # Within the segment.
+    kv_heads: slice = field(default_factory=lambda: slice(0))  # Those whose query heads to check.
+    tensors: dict[str, Tensor] = field(default_factory=dict)

@@ -1,0 +1,130 @@
+"""What the scheduler says of each request. Checks rest on this, not on the kernel's arguments."""
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from vllm_toy.shadow.jobs import Crop
+from vllm_toy.trace.parity import digest, image_key, token_rows
+from vllm_toy.trace.schema import Phase, RowKey
+
+_REMEMBERED_IMAGES = 4096
+_MAX_ID_LENGTH = 200  # Clients can choose a request's id.
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    prompt_length: int
+    blocks: list[list[int]]  # By KV cache group.
+    images: list[tuple[int, list[Crop]]]  # With the position of each one's first token.
+    tokens: list[int] = field(default_factory=list)  # Only for parity.
+
+    @property
+    def label(self) -> str:
+        return self.id[:_MAX_ID_LENGTH]
+
+
+class Segment(NamedTuple):
+    """The tokens of one request that a step computes."""
+
+    request: Request
+    start: int
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    @property
+    def phase(self) -> Phase:
+        return (
+            "decode" if self.length == 1 and self.start >= self.request.prompt_length else "prefill"
+        )
+
+    def parity_rows(self) -> dict[int, RowKey]:
+        request = self.request
+        images = [
+            (at, digest(repr([crop.key for crop in crops]).encode()))
+            for at, crops in request.images
+        ]
+        known = range(self.start, min(self.end, len(request.tokens)))
+        return token_rows(request.tokens, request.prompt_length, images, known)
+
+
+def _pixels(feature: Any) -> list[Tensor]:
+    """An image's crops, or nothing if the scheduler left its data out."""
+    for name in ("pixel_values", "images"):
+        if feature.data is not None and name in feature.data:
+            pixels = feature.data[name].data
+            return [pixels] if isinstance(pixels, Tensor) and pixels.ndim < 4 else list(pixels)
+    return []
+
+
+class Requests:
+    def __init__(self, parity: bool) -> None:
+        self.segments: dict[str, Segment] = {}
+        self.crops: list[Crop] = []  # Those that this step encodes, in order.
+        self.ended: set[str] = set()  # Finished, aborted or preempted since the last step.
+        self._parity = parity
+        self._requests: dict[str, Request] = {}
+        self._image_keys: collections.OrderedDict[str, list[str]] = collections.OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def update(self, scheduled: Any) -> None:
+        """Follow one `SchedulerOutput`."""
+        self.segments, self.crops = {}, []
+        self.ended = {*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())}
+        for request_id in scheduled.finished_req_ids:
+            self._requests.pop(request_id, None)
+        starts = {}
+        for new in scheduled.scheduled_new_reqs:
+            self._requests[new.req_id], starts[new.req_id] = (
+                self._admit(new),
+                new.num_computed_tokens,
+            )
+            self.ended.add(new.req_id)  # The id may have been in use.
+        cached = scheduled.scheduled_cached_reqs
+        resumed = getattr(cached, "resumed_req_ids", ())
+        for request_id, blocks, start in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        ):
+            request, starts[request_id] = self._requests[request_id], start
+            if request_id in resumed:
+                request.blocks = [[] for _ in request.blocks]
+            for table, added in zip(request.blocks, blocks or (), strict=False):
+                table.extend(added)
+        self.segments = {
+            request_id: Segment(self._requests[request_id], starts[request_id], length)
+            for request_id, length in scheduled.num_scheduled_tokens.items()
+        }
+        for request_id, indices in scheduled.scheduled_encoder_inputs.items():
+            images = self._requests[request_id].images
+            self.crops += [crop for index in indices for crop in images[index][1]]
+
+    def _admit(self, new: Any) -> Request:
+        prompt = new.prompt_embeds if new.prompt_token_ids is None else new.prompt_token_ids
+        request = Request(new.req_id, len(prompt), [list(table) for table in new.block_ids], [])
+        for feature in new.mm_features:
+            crops = [Crop(request.label, key) for key in self._keys(feature)]
+            request.images.append((feature.mm_position.offset, crops))
+        if self._parity and new.prompt_token_ids is not None:
+            request.tokens = list(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)
+        return request
+
+    def _keys(self, feature: Any) -> list[str] | list[None]:
+        pixels = _pixels(feature)
+        if not self._parity:
+            return [None] * len(pixels)
+        # An image inside a cached prefix comes without its pixels, but has come before.
+        keys = self._image_keys.pop(feature.identifier, None) or [
+            image_key(crop) for crop in pixels
+        ]
+        self._image_keys[feature.identifier] = keys
+        if len(self._image_keys) > _REMEMBERED_IMAGES:
+            self._image_keys.popitem(last=False)
+        return keys

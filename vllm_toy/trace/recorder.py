@@ -1,0 +1,84 @@
+"""Decides what to keep of each check, and keeps the counters."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from importlib.metadata import distributions
+from typing import Any
+
+from vllm_toy import __version__
+from vllm_toy.trace.cases import ATTENTION_TENSORS, Case
+from vllm_toy.trace.schema import Record, RowKey, Status
+from vllm_toy.trace.shrink import shrink
+from vllm_toy.trace.writer import Priority, TraceWriter
+
+# A broken layer fails on every call. More copies of the same failure would only fill the disk.
+_SAVED_PER_LAYER_AND_KIND = 3
+
+
+def installed_versions() -> dict[str, str]:
+    names = ("vllm", "vllm_gaudi", "torch", "transformers", "triton", "habana_torch_plugin")
+    found = {name: package.version for name in names for package in distributions(name=name)}
+    return {"vllm_toy": __version__, **found}
+
+
+def failure_kind(record: Record) -> tuple[Any, ...]:
+    return (record.kind, record.stage, record.finding.verdict, record.finding.causes[:1])
+
+
+class Recorder:
+    def __init__(self, writer: TraceWriter) -> None:
+        self.writer = writer
+        self.status = Status()
+        self._failures: Counter[tuple[Any, ...]] = Counter()
+
+    def add(
+        self,
+        record: Record,
+        case: Case,
+        keep: bool = False,
+        parity: Mapping[int, RowKey] | None = None,
+    ) -> None:
+        """`keep` asks for the tensors even of a pass. `parity` maps query rows to their keys."""
+        record.time = round(time.time(), 3)
+        self.status.count(record.finding)
+        priority, written = Priority.ROUTINE, False
+        try:
+            if record.failed:
+                priority = self._save_failure(record, case)
+            if keep and record.tensors is None:
+                record.tensors = self._save("tensors", case, Priority.EXTRA)
+            if parity:
+                self._save_parity(record, case, parity)
+        finally:  # The finding matters more than its files.
+            try:
+                written = self.writer.add_record(record, priority)
+            finally:
+                self.status.unrecorded += not written
+
+    def _save(self, label: str, case: Case, priority: Priority) -> str | None:
+        if not self.writer.has_room(case.nbytes, priority):
+            return None
+        return self.writer.add_file(label, case.to_bytes(), priority)
+
+    def _save_failure(self, record: Record, case: Case) -> Priority:
+        """Return the priority of the record itself."""
+        kind = failure_kind(record)
+        self._failures.update([kind, (record.layer, *kind)])
+        is_first, in_layer = self._failures[kind] == 1, self._failures[record.layer, *kind]
+        priority = Priority.FIRST_FAILURE if is_first else Priority.EXTRA
+        if in_layer <= _SAVED_PER_LAYER_AND_KIND and self.writer.has_room(0, priority):
+            record.case = self._save("case", shrink(case, record.finding), priority)
+            record.tensors = self._save("tensors", case, Priority.EXTRA)
+        return Priority.FIRST_FAILURE if in_layer == 1 else Priority.FAILURE
+
+    def _save_parity(self, record: Record, case: Case, keys: Mapping[int, RowKey]) -> None:
+        rows = list(keys)
+        query, key, value, output = case.pick(*ATTENTION_TENSORS)
+        own = [case.spec.get("query_offset", 0) + row for row in rows]
+        # One K and V per query head, so that any split into ranks compares with any other.
+        group = query.shape[1] // key.shape[1]
+        key, value = (x[own].repeat_interleave(group, dim=1) for x in (key, value))
+        tensors = {"query": query[rows], "key": key, "value": value, "output": output[rows]}
+        record.parity = self._save("parity", Case("attention", tensors), Priority.ROUTINE)
+        record.parity_rows = tuple(keys.values()) if record.parity else ()

@@ -1,0 +1,147 @@
+"""The JSON that a trace holds. It needs no torch, so reports load quickly."""
+
+import dataclasses
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from vllm_toy.oracle.finding import Finding, Verdict
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+RECORDS = "records.jsonl"
+STATUS = "status.json"
+# The worker method that answers with a `Status`.
+STATUS_METHOD = "vllm_toy_status"
+
+Kind = Literal["vision", "decoder"]
+Stage = Literal["attention", "rope"]
+Phase = Literal["vision", "prefill", "decode"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One attention layer, as one worker sees it."""
+
+    name: str
+    kind: Kind
+    index: int  # Among the layers of its kind.
+    num_heads: int = 0
+    first_head: int = 0  # The global number of this worker's first head.
+    unchecked: str | None = None  # Why it cannot be checked.
+    notes: tuple[str, ...] = ()  # What its checks leave out.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model: str
+    device: str
+    dtype: str
+    layers: tuple[Layer, ...]
+    rank: int = 0
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    started: float = 0.0
+    format_version: int = FORMAT_VERSION
+
+
+class RowKey(NamedTuple):
+    """Names a row in the same way on every machine."""
+
+    source: str  # A hash of the prompt, or of the image.
+    position: int
+    prefix: str  # A hash of all that the row depends on.
+
+
+@dataclass
+class Record:
+    """One check."""
+
+    layer: str
+    kind: Kind
+    stage: Stage
+    phase: Phase
+    finding: Finding
+    first_head: int = 0  # The global number of the head behind `finding.head_ratios[0]`.
+    rank: int = 0
+    time: float = 0.0
+    request: str | None = None
+    # Where a decoder's earlier keys came from: our own copy, or in part the cache.
+    history: Literal["own", "cache"] | None = None
+    tensors: str | None = None  # File names, within the run's directory.
+    case: str | None = None
+    parity: str | None = None
+    parity_rows: tuple[RowKey, ...] = ()
+    run: str = ""  # The run's directory. The reader fills it in.
+
+    @property
+    def failed(self) -> bool:
+        return self.finding.verdict in (Verdict.PRECISION_LOSS, Verdict.BUG)
+
+    @property
+    def place(self) -> str:
+        """Where the worst row is, in words."""
+        parts = [self.layer, f"{self.phase} {'RoPE' if self.stage == 'rope' else self.stage}"]
+        if (worst := self.finding.worst) is not None:
+            parts += [f"head {worst.head}", f"row {worst.row}"]
+        parts.append(f"rank {self.rank}")
+        return ", ".join(parts if self.request is None else [*parts, f"request {self.request}"])
+
+
+@dataclass
+class Status:
+    """A worker's counters. They include findings that did not reach the trace."""
+
+    verdicts: dict[str, int] = field(default_factory=dict)
+    causes: dict[str, int] = field(default_factory=dict)
+    dropped: int = 0
+    unrecorded: int = 0
+    errors: int = 0
+    worst_ratio: float = 0.0
+
+    def count(self, finding: Finding) -> None:
+        self.verdicts[finding.verdict.value] = self.verdicts.get(finding.verdict, 0) + 1
+        for cause in finding.causes[:1]:
+            self.causes[cause] = self.causes.get(cause, 0) + 1
+        self.worst_ratio = max(self.worst_ratio, finding.budget_ratio)
+
+    def copy(self) -> "Status":
+        """Safe to call while another thread counts."""
+        return dataclasses.replace(self, verdicts=self.verdicts.copy(), causes=self.causes.copy())
+
+    @classmethod
+    def total(cls, parts: Iterable["Status"]) -> "Status":
+        parts = list(parts)
+        return cls(
+            verdicts=dict(sum((Counter(part.verdicts) for part in parts), Counter[str]())),
+            causes=dict(sum((Counter(part.causes) for part in parts), Counter[str]())),
+            dropped=sum(part.dropped for part in parts),
+            unrecorded=sum(part.unrecorded for part in parts),
+            errors=sum(part.errors for part in parts),
+            worst_ratio=max((part.worst_ratio for part in parts), default=0.0),
+        )
+
+
+def plain(value: Any) -> Any:
+    """Turn dataclasses into what strict JSON can hold. Infinity becomes the string "inf"."""
+    if dataclasses.is_dataclass(value):
+        value = {item.name: getattr(value, item.name) for item in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_line(value: Any) -> bytes:
+    return json.dumps(plain(value), separators=(",", ":")).encode() + b"\n"
+
+
+def newer_format(what: object, version: object) -> str:
+    return (
+        f"{what} has format version {version}, and this vllm_toy reads up to {FORMAT_VERSION}; "
+        "upgrade vllm_toy to open it"
+    )

@@ -1,0 +1,46 @@
+"""What can be recomputed from a stored case."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_toy.errors import InputError
+from vllm_toy.oracle.blocks import blocks
+from vllm_toy.oracle.problem import Cells, Problem
+from vllm_toy.oracle.spec import KEYWORDS, parse_call
+from vllm_toy.trace.cases import Case
+
+
+def _locate(case: Case, head: int) -> tuple[Problem, int]:
+    """The case's problem, and where in it the head with this global number is."""
+    if case.stage != "attention":
+        raise InputError("this is a RoPE check; the attention check of the same call follows it")
+    spec = {name: x for name, x in case.keywords().items() if name in KEYWORDS}
+    query, key, value = case.pick("query", "key", "value")
+    problem = parse_call(query, key, value, spec, case.numbering).problem
+    first = problem.numbering.head
+    if not first <= head < first + problem.num_heads:
+        raise InputError(
+            f"this check holds heads {first} to {first + problem.num_heads - 1}, not {head}"
+        )
+    return problem, head - first
+
+
+def head_kv(case: Case, head: int) -> tuple[Tensor, Tensor]:
+    problem, local = _locate(case, head)
+    kv_head = int(problem.kv_heads[local])
+    return problem.key[0, kv_head], problem.value[0, kv_head]
+
+
+def attention_weights(case: Case, head: int, rows: Any = None) -> Tensor:
+    problem, local = _locate(case, head)
+    first, count = problem.numbering.row, problem.num_rows
+    wanted = torch.arange(count) if rows is None else torch.as_tensor(rows).flatten() - first
+    if ((wanted < 0) | (wanted >= count)).any():
+        raise InputError(f"this check holds rows {first} to {first + count - 1}")
+    ascending, order = wanted.unique(return_inverse=True)
+    weights = torch.zeros(len(ascending), problem.num_keys, dtype=torch.float64)
+    for block in blocks(problem, Cells(0, torch.tensor([local]), ascending)):
+        weights[block.place[1]].index_add_(1, block.keys, block.softmax().weights[0])
+    return weights[order]

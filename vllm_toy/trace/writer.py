@@ -1,0 +1,100 @@
+"""One worker's run directory: append-only files under a cap that all runs of a trace share."""
+
+import contextlib
+import enum
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from vllm_toy.errors import InputError
+from vllm_toy.trace.schema import MANIFEST, RECORDS, STATUS, Manifest, Record, Status, to_line
+
+_REMEASURE_SECONDS = 60
+
+
+class Priority(float, enum.Enum):
+    """The share of the cap past which a write is refused. The rest is kept for higher ones."""
+
+    EXTRA = 0.5
+    ROUTINE = 0.75
+    FAILURE = 0.85
+    FIRST_FAILURE = 0.95
+
+
+def prepare_directory(path: str | os.PathLike[str]) -> None:
+    """Create a trace directory, or say why nothing could be written there."""
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot write a trace to {path}: {reason}") from None
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+class TraceWriter:
+    """Not thread-safe. Files are opened per write, so a deleted directory raises `OSError`."""
+
+    def __init__(self, root: str | os.PathLike[str], manifest: Manifest, max_bytes: int) -> None:
+        prepare_directory(root)
+        prefix = f"run-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(manifest.started))}"
+        # mkdtemp never reuses a name, and makes the directory private.
+        self.path = Path(tempfile.mkdtemp(prefix=f"{prefix}-rank{manifest.rank}-", dir=root))
+        self._max_bytes = max_bytes
+        self._files = 0
+        self._replace(MANIFEST, to_line(manifest))
+        self._measure()
+
+    def _measure(self) -> None:
+        self._used, self._unmeasured, self._measured_at = 0, 0, time.monotonic()
+        for file in self.path.parent.glob("run-*/*"):
+            with contextlib.suppress(FileNotFoundError):  # Other workers replace their status.
+                self._used += file.stat().st_size
+
+    def has_room(self, size: int, priority: Priority) -> bool:
+        # Other workers write too, and an operator may have deleted old runs.
+        stale = time.monotonic() - self._measured_at > _REMEASURE_SECONDS
+        if self._used + size > priority * self._max_bytes and not stale:
+            return False
+        if stale or self._unmeasured + size > self._max_bytes / 200:
+            self._measure()
+        return self._used + size <= priority * self._max_bytes
+
+    def _append(self, name: str, data: bytes) -> None:
+        path = self.path / name
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with open(path, "ab", opener=_private) as file:
+                file.write(data)
+        except OSError:
+            # On a full disk, half a line would end up in the middle of the file.
+            with contextlib.suppress(OSError):
+                os.truncate(path, size)
+            raise
+        self._used += len(data)
+        self._unmeasured += len(data)
+
+    def _replace(self, name: str, data: bytes) -> None:
+        with open(draft := self.path / f"{name}.part", "wb", opener=_private) as file:
+            file.write(data)
+        draft.replace(self.path / name)
+
+    def add_file(self, label: str, data: bytes, priority: Priority) -> str | None:
+        """Return the new file's name, or None if there is no room for it."""
+        if not self.has_room(len(data), priority):
+            return None
+        self._files += 1
+        self._append(name := f"{self._files:06}-{label}.safetensors", data)
+        return name
+
+    def add_record(self, record: Record, priority: Priority) -> bool:
+        if fits := self.has_room(len(line := to_line(record)), priority):
+            self._append(RECORDS, line)
+        return fits
+
+    def write_status(self, status: Status) -> None:
+        self._replace(STATUS, to_line(status))
