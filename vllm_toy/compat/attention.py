@@ -108,3 +108,12 @@ def why_all_unchecked(config: Any) -> str | None:
         "the model has a window of its own kind": getattr(config.model_config, "rswa_window", None),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def cache_groups(runner: Any) -> dict[str, tuple[int, int]]:
+    """By layer name: which of a request's block tables the layer uses, and the block size."""
+    return {
+        name: (index, getattr(group, "kv_cache_spec", group).block_size)  # 0.26 has the spec.
+        for index, group in enumerate(runner.kv_cache_config.kv_cache_groups)
+        for name in group.layer_names
+    }

@@ -1,6 +1,7 @@
 """The result of a check. It needs no torch, so reports load quickly."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ class Verdict(enum.StrEnum):
     @property
     def severity(self) -> int:
         return list(Verdict).index(self)
+
+
+def worst_of(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: verdict.severity, default=Verdict.UNCHECKED)
 
 
 class Location(NamedTuple):

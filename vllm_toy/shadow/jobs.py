@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.finding import Finding, Numbering
 from vllm_toy.oracle.problem import sample_rows
-from vllm_toy.trace.cases import ROPE_TENSORS, Case
+from vllm_toy.trace.cases import ROPE_TENSORS, Case, rope_tensors
 from vllm_toy.trace.parity import image_rows
 from vllm_toy.trace.schema import Layer, Phase, Record, RowKey
 
@@ -78,11 +78,7 @@ class VisionJob(Job):
         if self.padded or self.max_rows is not None:
             rows["rows"] = sample_rows(lengths, self.max_rows, self.seed)
         if self.rope is not None:
-            sources = (*ROPE_TENSORS[:2], "query", "key")
-            real = {
-                name: tensors[source][: sum(lengths)]
-                for name, source in zip(ROPE_TENSORS, sources, strict=True)
-            }
+            real = rope_tensors(tensors, sum(lengths))
             yield self._check(Case("rope", real, self.rope, self.numbering), lengths)
         keys = [
             (crop.key, length)

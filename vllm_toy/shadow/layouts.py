@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from vllm_toy.compat.attention import cache_groups
 from vllm_toy.compat.patching import wrap
 from vllm_toy.shadow.requests import Requests, Segment
 
@@ -44,11 +45,7 @@ class Layout(Protocol):
 class _Base:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        self._groups = {
-            name: (index, group.kv_cache_spec.block_size)
-            for index, group in enumerate(runner.kv_cache_config.kv_cache_groups)
-            for name in group.layer_names
-        }
+        self._groups = cache_groups(runner)
 
     def _blocks(self, segment: Segment, layer: Any) -> tuple[list[int], int]:
         group, block_size = self._groups[layer.layer_name]

@@ -37,7 +37,7 @@ class Session:
         self.requests = Requests(settings.shadow_parity)
         self._survey = survey = Survey.of(model, config, layout_for(runner, self.requests))
         manifest = Manifest(
-            model=config.model_config.model,
+            model=config.model_config.served_model_name,
             device=_describe(device),
             dtype=str(config.model_config.dtype).removeprefix("torch."),
             layers=tuple(survey.layers),

@@ -37,9 +37,15 @@ def _depth(name: str, otherwise: int) -> int:
     return numbers[0] if len(numbers) == 1 else otherwise
 
 
-def _first_head(parent: nn.Module, num_heads: int) -> int:
+def _vision_layer(name: str, index: int, parent: nn.Module, num_heads: int, **more: Any) -> Layer:
     # A tower may be whole on every rank. Its linear layers know.
-    return num_heads * max((getattr(child, "tp_rank", 0) for child in parent.children()), default=0)
+    ranks, rank = max(
+        ((getattr(m, "tp_size", 1), getattr(m, "tp_rank", 0)) for m in parent.children()),
+        default=(1, 0),
+    )
+    return Layer(
+        name, "vision", index, num_heads, rank * num_heads, total_heads=ranks * num_heads, **more
+    )
 
 
 @dataclass
@@ -70,15 +76,8 @@ class Survey:
         for prefix, tower in pixtral.find_towers(model):
             in_pixtral.update(tower.modules())
             for index, block in enumerate(pixtral.blocks(tower)):
-                name, heads = (
-                    f"{prefix}.transformer.layers.{index}.attention",
-                    block.attention.n_heads,
-                )
-                self.layers.append(
-                    Layer(
-                        name, "vision", len(self.layers), heads, _first_head(block.attention, heads)
-                    )
-                )
+                name, found = f"{prefix}.transformer.layers.{index}.attention", block.attention
+                self.layers.append(_vision_layer(name, len(self.layers), found, found.n_heads))
                 self.vision.append(PixtralTap(self.layers[-1], block.attention, tower))
         for name, module in model.named_modules():
             if isinstance(module, MMEncoderAttention) and module not in in_pixtral:
@@ -86,10 +85,14 @@ class Survey:
                 unchecked = (
                     "it computes in float8" if getattr(module, "fp8_enabled", False) else None
                 )
-                first_head = _first_head(parent, heads)
                 self.layers.append(
-                    Layer(
-                        name, "vision", len(self.layers), heads, first_head, unchecked, (_ENCODER,)
+                    _vision_layer(
+                        name,
+                        len(self.layers),
+                        parent,
+                        heads,
+                        unchecked=unchecked,
+                        notes=(_ENCODER,),
                     )
                 )
                 if unchecked is None:
@@ -137,6 +140,7 @@ class Survey:
             index,
             module.num_heads,
             rank * module.num_heads,
+            total_heads=config.parallel_config.tensor_parallel_size * module.num_heads,
             notes=tuple(note for note, applies in notes.items() if applies),
         )
         # With fewer KV heads than ranks, neighbouring ranks hold the same one.

@@ -23,6 +23,14 @@ SPEC_TENSORS = (*TENSOR_KEYWORDS, "rows", "cached_key", "cached_value")
 _ROPE_KEYWORDS = ("positions", "grids", "theta", "interleaved", "rotary_dim", "inv_freq", "dtype")
 
 
+def rope_tensors(tensors: dict[str, Tensor], rows: int) -> dict[str, Tensor]:
+    """The first rows, for a RoPE check, of a call whose kernel receives the rotation's result."""
+    sources = (*ROPE_TENSORS[:2], "query", "key")
+    return {
+        name: tensors[source][:rows] for name, source in zip(ROPE_TENSORS, sources, strict=True)
+    }
+
+
 @dataclass(frozen=True)
 class Case:
     stage: Stage

@@ -60,6 +60,7 @@ class Run:
         if not (path := self.path / schema.RECORDS).exists():
             return
         decode, run = msgspec.json.Decoder(Record, strict=False).decode, str(self.path)
+        layers = {layer.name for layer in self.manifest.layers}
         with path.open("rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
                 if line.isspace():
@@ -75,6 +76,10 @@ class Run:
                     ):
                         return
                     raise InputError(f"{path} is damaged at line {number}: {error}") from None
+                if record.layer not in layers:
+                    raise InputError(
+                        f"{path} is damaged at line {number}: the manifest has no such layer"
+                    )
                 record.run = run
                 yield record
 

@@ -33,6 +33,7 @@ class Layer:
     first_head: int = 0  # The global number of this worker's first head.
     unchecked: str | None = None  # Why it cannot be checked.
     notes: tuple[str, ...] = ()  # What its checks leave out.
+    total_heads: int = 0  # Over all ranks, if there are several.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Manifest:
     settings: dict[str, Any] = field(default_factory=dict)
     started: float = 0.0
     format_version: int = FORMAT_VERSION
+
+    @property
+    def title(self) -> str:
+        ranks = self.settings.get("tensor_parallel_size", 1)
+        split = "" if ranks == 1 else f", tensor parallel {ranks}"
+        return f"{self.model} on {self.device}, {self.dtype}{split}"
 
 
 class RowKey(NamedTuple):

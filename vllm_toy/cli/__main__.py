@@ -1,0 +1,5 @@
+import sys
+
+from vllm_toy.cli.main import main
+
+sys.exit(main())

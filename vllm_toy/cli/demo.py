@@ -1,0 +1,106 @@
+"""`vllm-toy demo`."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from PIL import Image, ImageOps
+from rich.console import Console
+
+from vllm_toy.cli.outcome import print_json
+from vllm_toy.demo import scenes
+from vllm_toy.demo.picture import house
+from vllm_toy.errors import InputError, UnsupportedError
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report.summary import Summary, summarise
+from vllm_toy.report.terminal import print_summary, say
+from vllm_toy.trace.reader import load_trace
+
+
+def _picture(path: Path | None) -> Image.Image:
+    if path is None:
+        return house(512, 384)
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"cannot read {path} as a picture: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+def _play(scene: str, folder: Path, title: str) -> None:
+    """Run a scene in a process of its own, whose logs go to a file."""
+    console, log, start = (
+        Console(stderr=True, highlight=False),
+        folder / f"{scene}.log",
+        time.monotonic(),
+    )
+    console.print(f"{title} ...")
+    with (
+        log.open("wb") as output,
+        console.status("Starting vLLM and generating; this takes about a minute"),
+    ):
+        command = [sys.executable, "-m", scenes.__name__, scene, str(folder)]
+        failed = subprocess.run(command, stdout=output, stderr=subprocess.STDOUT).returncode
+    if failed:
+        errors = [line for line in log.read_text(errors="replace").splitlines() if "Error" in line]
+        raise UnsupportedError(
+            f"vLLM stopped: {(errors or ['no reason given'])[-1].strip()} (the log is {log})"
+        )
+    console.print(f"Done in {time.monotonic() - start:.0f} s.\n")
+
+
+def run(args: argparse.Namespace) -> int:
+    picture = _picture(args.image)
+    folder = Path(tempfile.mkdtemp(prefix="vllm-toy-demo-"))
+    picture.save(folder / scenes.PICTURE)
+    summaries: dict[str, Summary] = {}
+
+    def show(trace: str, *introduction: str) -> None:
+        summaries[trace] = summarise(load_trace(folder / trace))
+        if not args.json:
+            say(*introduction, "")
+            print_summary(summaries[trace])
+            say("")
+
+    _play("smolvlm", folder, f"1/3 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
+    answer = (folder / scenes.ANSWER).read_text("utf-8").strip()
+    show("smolvlm", f"Question: {scenes.QUESTION}", f"Answer: {answer}")
+    _play("pixtral", folder, "2/3 Serving a small generated Pixtral")
+    show("pixtral", "Its weights are random, so it has nothing to say, but its attention is sharp.")
+    show(
+        "planted",
+        f"3/3 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_LAYER}:",
+        "patches there attend across image boundaries.",
+    )
+    blamed = {
+        each.layer.name: each.causes[0]
+        for each in summaries["planted"].layers
+        if each.verdict == Verdict.BUG
+    }
+    caught = blamed == {scenes.FAULTY_LAYER: "mask_dropped"}
+    sound = all(
+        summaries[name].verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS)
+        for name in ("smolvlm", "pixtral")
+    )
+    if args.json:
+        print_json(
+            {
+                "answer": answer,
+                "caught": caught,
+                "traces": str(folder),
+                **{name: s.to_json() for name, s in summaries.items()},
+            }
+        )
+    else:
+        say(
+            "The planted fault was caught, in that layer alone."
+            if caught
+            else "The planted fault was NOT blamed correctly."
+        )
+        say(f"The traces and vLLM's logs are in {folder}")
+    return int(not (caught and sound))

@@ -1,0 +1,88 @@
+"""Writes a small Pixtral in the Mistral format, with random weights and sharp attention."""
+
+import json
+import shutil
+from importlib.resources import as_file, files
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+WIDTH, HEADS, KV_HEADS, MLP_WIDTH, VISION_LAYERS, TEXT_LAYERS = 128, 4, 2, 256, 3, 2
+_VOCABULARY, _IMAGE_TOKEN, _PATCH_SIZE = 131072, 10, 16  # Those of the tokenizer.
+# Usual random weights give near-uniform attention, which hides faults in RoPE and masks.
+LOGIT_STD = 3.0
+
+
+def _weights(seed: int) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+
+    def linear(outputs: int, *inputs: int, gain: float = 1.0) -> Tensor:
+        weight = torch.randn(outputs, *inputs, generator=generator)
+        return weight * gain * weight[0].numel() ** -0.5
+
+    def norm() -> Tensor:
+        return 1 + 0.1 * torch.randn(WIDTH, generator=generator)
+
+    def block(prefix: str, kv_width: int) -> dict[str, Tensor]:
+        parts = {
+            "attention.wq": linear(WIDTH, WIDTH, gain=LOGIT_STD**0.5),
+            "attention.wk": linear(kv_width, WIDTH, gain=LOGIT_STD**0.5),
+            "attention.wv": linear(kv_width, WIDTH),
+            "attention.wo": linear(WIDTH, WIDTH),
+            "feed_forward.w1": linear(MLP_WIDTH, WIDTH),
+            "feed_forward.w2": linear(WIDTH, MLP_WIDTH),
+            "feed_forward.w3": linear(MLP_WIDTH, WIDTH),
+            "attention_norm": norm(),
+            "ffn_norm": norm(),
+        }
+        return {f"{prefix}.{name}": weight for name, weight in parts.items()}
+
+    weights = {
+        "vision_encoder.patch_conv": linear(WIDTH, 3, _PATCH_SIZE, _PATCH_SIZE),
+        "vision_encoder.ln_pre": norm(),
+        "vision_language_adapter.w_in": linear(WIDTH, WIDTH),
+        "vision_language_adapter.w_out": linear(WIDTH, WIDTH),
+        "tok_embeddings": linear(_VOCABULARY, WIDTH, gain=WIDTH**0.5),
+        "norm": norm(),
+        "output": linear(_VOCABULARY, WIDTH),
+    }
+    for index in range(VISION_LAYERS):
+        weights |= block(f"vision_encoder.transformer.layers.{index}", WIDTH)
+    for index in range(TEXT_LAYERS):
+        weights |= block(f"layers.{index}", WIDTH // HEADS * KV_HEADS)
+    return {f"{name}.weight": weight.bfloat16() for name, weight in weights.items()}
+
+
+def write_pixtral(folder: Path, seed: int = 0) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    vision = {
+        "hidden_size": WIDTH,
+        "num_channels": 3,
+        "image_size": 1024,
+        "patch_size": _PATCH_SIZE,
+        "intermediate_size": MLP_WIDTH,
+        "num_hidden_layers": VISION_LAYERS,
+        "num_attention_heads": HEADS,
+        "rope_theta": 10000.0,
+        "image_token_id": _IMAGE_TOKEN,
+        "adapter_bias": False,
+    }
+    params = {
+        "dim": WIDTH,
+        "n_layers": TEXT_LAYERS,
+        "head_dim": WIDTH // HEADS,
+        "hidden_dim": MLP_WIDTH,
+        "n_heads": HEADS,
+        "n_kv_heads": KV_HEADS,
+        "rope_theta": 1e6,
+        "norm_eps": 1e-5,
+        "vocab_size": _VOCABULARY,
+        "max_position_embeddings": 16384,
+        "vision_encoder": vision,
+    }
+    (folder / "params.json").write_text(json.dumps(params, indent=2))
+    save_file(_weights(seed), folder / "consolidated.safetensors")
+    with as_file(files("mistral_common") / "data" / "tekken_240911.json") as tokenizer:
+        shutil.copyfile(tokenizer, folder / "tekken.json")

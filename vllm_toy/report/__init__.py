@@ -1,0 +1,1 @@
+"""Summaries and comparisons of traces, and their terminal output."""

@@ -1,0 +1,171 @@
+"""Prints reports. Whatever comes from a trace goes through `printable`, and never as markup."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from vllm_toy.oracle.finding import HEALTH, Verdict
+from vllm_toy.report.summary import LayerSummary, Summary
+from vllm_toy.text import printable
+from vllm_toy.trace.reader import file_of
+
+if TYPE_CHECKING:
+    from vllm_toy.report.diff import Diff
+
+_STYLES = {
+    Verdict.UNCHECKED: "dim",
+    Verdict.ROUNDING: "green",
+    Verdict.PRECISION_LOSS: "yellow",
+    Verdict.BUG: "bold red",
+}
+_EXAMPLES = 5
+
+
+def _console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000  # A pipe has no edge to fold at.
+    return console
+
+
+def say(*lines: object, verdict: Verdict | None = None) -> None:
+    for line in lines:
+        _console().print(Text(printable(line), _STYLES[verdict] if verdict else ""), soft_wrap=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A name that starts with ">" makes its column right-aligned."""
+    columns = (
+        Column(
+            name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold"
+        )
+        for name in header
+    )
+    grid = Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
+    for row in rows:
+        grid.add_row(
+            *(Text(printable(x), _STYLES[x] if isinstance(x, Verdict) else "") for x in row)
+        )
+    _console().print(grid)
+
+
+def _layer_row(summary: LayerSummary) -> list[object]:
+    coverage = [*sorted(summary.phases, reverse=True), *(["rope"] if summary.rope_checks else [])]
+    return [
+        summary.layer.name,
+        f"{summary.checks:,}",
+        f"{len(summary.head_ratios)}/{summary.num_heads}" if summary.num_heads else "",
+        " ".join(coverage),
+        f"{summary.budget_ratio:.3g}" if summary.checks else "",
+        summary.verdict,
+        ", ".join([*summary.causes, *summary.health]),
+    ]
+
+
+def _print_failures(summary: Summary) -> None:
+    examples = [(layer, kind) for layer in summary.layers for kind in layer.ranked_failures]
+    examples.sort(key=lambda example: -example[1][0].severity)
+    for layer, kind in examples[:_EXAMPLES]:
+        record = layer.examples[kind]
+        say(
+            "",
+            f"{record.place} ({layer.failures[kind]:,} of {layer.checks:,} checks)",
+            verdict=kind[0],
+        )
+        say(*(f"  {line.strip()}" for line in str(record.finding).split("\n")))
+        if record.case:
+            say(f"  Reproduce it: vllm-toy check {shlex.quote(str(file_of(record, record.case)))}")
+    if len(examples) > _EXAMPLES:
+        say("", f"--json lists the other {len(examples) - _EXAMPLES} failures.")
+
+
+def caveats(summary: Summary) -> list[str]:
+    """What was not checked, or not fully."""
+    counts: Counter[str] = Counter()
+    for each in summary.layers:
+        if each.layer.unchecked:
+            counts[f"unchecked, because {each.layer.unchecked}"] += 1
+        elif not each.checks:
+            counts["unchecked, because no call has been sampled"] += 1
+        else:
+            counts.update(each.layer.notes)
+        counts.update(f"{flag}: {HEALTH[flag]}" for flag in each.health)
+    lines = [
+        f"{count} {'layer' if count == 1 else 'layers'}: {text.rstrip('?')}{'?' if text.endswith('?') else '.'}"
+        for text, count in counts.items()
+    ]
+    status = summary.status
+    for count, text in (
+        (
+            sum(layer.from_cache for layer in summary.layers),
+            "Checks that took earlier keys from the cache, and so trust it",
+        ),
+        (status.dropped, "Checks dropped because the queue was full"),
+        (status.unrecorded, "Findings that the size cap or a disk error kept out of the trace"),
+        (status.errors, "Errors in shadow mode itself, which the server's log describes"),
+    ):
+        if count:
+            lines.append(f"{text}: {count:,}.")
+    return lines
+
+
+def print_summary(summary: Summary) -> None:
+    for model in dict.fromkeys(manifest.model for manifest in summary.manifests):
+        say(*dict.fromkeys(m.title for m in summary.manifests if m.model == model), "")
+        rows = (_layer_row(layer) for layer in summary.layers if layer.model == model)
+        table(
+            ("layer", ">checks", ">heads", "covered", ">error/budget", "verdict", "causes, health"),
+            rows,
+        )
+    _print_failures(summary)
+    if lines := caveats(summary):
+        say("", *lines)
+    say("", f"{summary.verdict}: {summary.headline}", verdict=summary.verdict)
+
+
+def print_diff(diff: "Diff") -> None:
+    say(f"A: {diff.sides[0]}", f"B: {diff.sides[1]}", "")
+    if diff.layers:
+        rows = (
+            [
+                layer.name,
+                layer.rows,
+                *(
+                    f"{x:.1e}"
+                    for x in (
+                        layer.inputs,
+                        layer.input_limit,
+                        layer.differences["output"],
+                        layer.output_limit,
+                    )
+                ),
+                layer.origin or "",
+            ]
+            for layer in diff.layers
+        )
+        table(
+            (
+                "layer",
+                ">rows",
+                ">inputs differ",
+                ">limit",
+                ">outputs differ",
+                ">limit",
+                "exceeded by",
+            ),
+            rows,
+        )
+        say("")
+    for prompt, position in diff.diverged.items():
+        say(
+            f"Prompt {prompt}: the tokens differ at position {position}, so later rows are left out."
+        )
+    say(f"{diff.verdict}: {diff.headline}", verdict=diff.verdict)
