@@ -1,10 +1,15 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+# Workers that vLLM spawns must find the tests' probe.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 for name in [name for name in os.environ if name.startswith("VLLM_TOY")]:
     del os.environ[name]
 

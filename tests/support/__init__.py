@@ -1,0 +1,1 @@
+"""What tests share: generated checkpoints, engines, servers and planted faults."""

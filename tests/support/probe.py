@@ -1,0 +1,61 @@
+"""Methods that tests add to vLLM's workers, and call through `collective_rpc`."""
+
+import contextlib
+import functools
+import gc
+import threading
+from collections import Counter
+from unittest import mock
+
+from tests.support import faults
+from vllm_toy.ops import cpu
+
+
+class Probe:
+    def init_worker_extension(self):
+        self.op_calls, self.planted = Counter(), contextlib.ExitStack()
+        for name in ("rotate", "attend"):
+            setattr(cpu, name, functools.partial(self._count_op, name, getattr(cpu, name)))
+
+    def _count_op(self, name, op, *args):
+        self.op_calls[name] += 1
+        return op(*args)
+
+    def vision_op_calls(self):
+        return dict(self.op_calls)
+
+    def plant(self, fault, module, rank="all"):
+        if rank in ("all", str(self.rank)):
+            self.planted.enter_context(
+                getattr(faults, fault)(self.get_model().get_submodule(module))
+            )
+
+    def break_the_checker(self):
+        self.planted.enter_context(
+            mock.patch("vllm_toy.trace.cases.examine", side_effect=ZeroDivisionError("planted"))
+        )
+
+    def break_the_taps(self):
+        self.planted.enter_context(
+            mock.patch("vllm_toy.shadow.decoder.to_host", side_effect=MemoryError("planted"))
+        )
+
+    def unplant(self):
+        self.planted.close()
+
+    def shadow_traces(self):
+        """Whatever shadow mode has left on the model or in the process."""
+        modules = dict(self.get_model().named_modules())
+        hooked = [name for name, m in modules.items() if m._forward_hooks or m._forward_pre_hooks]
+        wrapped = [
+            name for name, m in modules.items() if hasattr(m, "impl") and "forward" in vars(m.impl)
+        ]
+        return [*hooked, *wrapped, *(t.name for t in threading.enumerate() if "vllm_toy" in t.name)]
+
+    def shadow_holdings(self):
+        from vllm_toy.shadow.history import History
+
+        self.vllm_toy_flush()
+        gc.collect()
+        histories = [x for x in gc.get_objects() if type(x) is History]
+        return {"requests": len(self.vllm_toy_session.requests), "histories": len(histories)}
