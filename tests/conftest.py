@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from vllm_toy.parity.runner import why_absent
+
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 # Workers that vLLM spawns must find the tests' probe.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -20,3 +22,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    for device in ("cuda", "hpu"):
+        if item.get_closest_marker(device) and (reason := why_absent(device)):
+            pytest.skip(reason)

@@ -1,5 +1,7 @@
 """Small checkpoints in the Hugging Face format, with real weight files and sharp attention."""
 
+import json
+
 import tokenizers
 import torch
 import transformers as tf
@@ -111,6 +113,14 @@ def write_pixtral_hf(folder, family):
         ),
     }[family]()
     randomise(tf.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    if family == "lighton":  # As the released checkpoints, and vLLM, spell it.
+        released = {
+            "model_type": "mistral3",
+            "architectures": ["LightOnOCRForConditionalGeneration"],
+            "image_token_index": image_token,
+        }
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | released))
     images = tf.PixtralImageProcessor(size={"longest_edge": 448}, patch_size=14)
     kind = tf.LightOnOcrProcessor if family == "lighton" else tf.PixtralProcessor
     merge = 1 if family == "llava" else 2

@@ -143,3 +143,12 @@ window_off_by_one = _setting("sliding_window", lambda window: window + 1)
 softcap_dropped = _setting("logits_soft_cap", lambda cap: None)
 sinks_dropped = _setting("sinks", lambda sinks: None)
 alibi_dropped = _setting("alibi_slopes", lambda slopes: None)
+
+
+def weights_off(mlp):
+    """As if a quarter of the channels had never loaded."""
+
+    def forward(sound, x):
+        return sound(x).index_fill(-1, torch.arange(0, x.shape[-1], 4), 0)
+
+    return _under(mlp, "forward", forward)

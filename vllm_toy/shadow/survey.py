@@ -23,6 +23,7 @@ _IN_GRAPH = (
 )
 _OTHER_ROPE = "RoPE, if the model has any, is not checked: it does not use vLLM's plain or Llama 3 rotary layer"
 _OWN_HISTORY = "this back end's cache layout is unknown: requests with a cached prefix are skipped, and a cache fault shows as unexplained"
+_NO_TOWER = "no loaded tower uses Pixtral's attention or vLLM's encoder attention"
 _MIXED = "RoPE is not checked in a model with unchecked layers"
 _ENCODER = "image boundaries come from the kernel's arguments, and RoPE, if any, is not checked"
 
@@ -60,6 +61,8 @@ class Survey:
     def of(cls, model: nn.Module, config: Any, layout: Layout | None) -> "Survey":
         survey = cls()
         survey._add_vision(model)
+        if not survey.layers and config.model_config.is_multimodal_model:
+            survey.layers.append(Layer("(encoder)", "vision", 0, unchecked=_NO_TOWER))
         survey._add_decoder(model, config, layout)
         return survey
 

@@ -1,0 +1,2 @@
+def mark_step():
+    """Acts only in lazy mode."""

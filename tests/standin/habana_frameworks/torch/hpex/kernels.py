@@ -1,0 +1,89 @@
+"""The two kernels, as strict as the oldest and the newest known release together."""
+
+import enum
+
+import torch
+import torch.nn.functional as F
+
+NAN_FROM_BYTES = 2**31
+calls = []  # For tests: (softmax mode, dtype, queries, keys) of each attention call.
+
+
+def _require(condition, what):
+    if not condition:
+        raise RuntimeError(f"Habana contract: {what}")
+
+
+def _check_mask(mask, q, k):
+    _require(mask.dtype in (torch.bool, q.dtype), "a mask is boolean or has the query's dtype")
+    _require(mask.ndim == q.ndim, "a mask has the query's rank")
+    full = (*q.shape[:-1], k.shape[-2])
+    _require(mask.shape[-1] == full[-1], "a mask covers every key")
+    _require(all(n in (1, m) for n, m in zip(mask.shape, full, strict=True)), "a mask broadcasts")
+    if not torch.compiler.is_compiling():
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+        ):  # The kernel may read.
+            visible = mask if mask.dtype == torch.bool else mask > -1e8
+            _require(visible.any(-1).all(), "no row is fully masked")
+
+
+class FusedSDPA:
+    @staticmethod
+    def apply(
+        q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, softmax_mode="None", /
+    ):
+        _require(
+            q.ndim in (3, 4) and q.ndim == k.ndim == v.ndim, "tensors are [B, H, L, D] or [B, L, D]"
+        )
+        _require(
+            q.dtype == k.dtype == v.dtype and q.dtype in (torch.float32, torch.bfloat16),
+            "float32 or bfloat16",
+        )
+        _require(q.numel() and k.numel(), "empty inputs return uninitialised memory")
+        _require(q.shape[-1] == k.shape[-1] <= 576, "head sizes agree and are at most 576")
+        _require(
+            type(dropout_p) is float and type(is_causal) is bool,
+            "dropout_p is a float and is_causal a bool",
+        )
+        _require(scale is None or type(scale) is float, "scale is None or a float")
+        _require(isinstance(softmax_mode, str), "softmax_mode is a string")
+        mode = softmax_mode.lower()
+        _require(mode in ("none", "fast", "fp32"), "softmax_mode is None, fast or fp32")
+        _require(mode == "none" or q.dtype == torch.bfloat16, "fp32 and fast softmax need bfloat16")
+        _require(
+            mode != "fp32" or not (q.requires_grad or k.requires_grad or v.requires_grad),
+            "fp32 softmax takes no gradients",
+        )
+        _require(attn_mask is None or not is_causal, "a mask and is_causal are not combined")
+        if attn_mask is not None:
+            _check_mask(attn_mask, q, k)
+        if not torch.compiler.is_compiling():
+            calls.append((mode, q.dtype, q.shape[-2], k.shape[-2]))
+        if attn_mask is not None and q.shape[-2] * k.shape[-2] * q.element_size() >= NAN_FROM_BYTES:
+            return q.new_full((*q.shape[:-1], v.shape[-1]), torch.nan)
+        # Torch too aligns a causal mask to the top left, and lets consecutive heads share.
+        return F.scaled_dot_product_attention(
+            q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=q.ndim == 4
+        )
+
+
+class RotaryPosEmbeddingMode(enum.Enum):
+    BLOCKWISE = 0
+    PAIRWISE = 1
+
+
+def apply_rotary_pos_emb(x, cos, sin, position_ids, offset, mode, /):
+    _require(
+        x.ndim == 3 and cos.shape == sin.shape == (len(x), 1, x.shape[-1]),
+        "x is [T, H, D] and tables [T, 1, D]",
+    )
+    _require(position_ids is None and offset == 0, "only plain tables are known to work")
+    _require(isinstance(mode, RotaryPosEmbeddingMode), "mode is a RotaryPosEmbeddingMode")
+    if mode is RotaryPosEmbeddingMode.PAIRWISE:
+        partner = torch.stack([-x[..., 1::2], x[..., 0::2]], dim=-1).flatten(-2)
+    else:
+        first, second = x.chunk(2, dim=-1)
+        partner = torch.cat([-second, first], dim=-1)
+    return x * cos + partner * sin  # Any float32 input makes the result float32.
