@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import cpuinfo
 import torch
 
 
 def print_hardware() -> None:
+    import cpuinfo  # It comes with vLLM, which the GPU benchmark does without.
+
     cpu, threads = cpuinfo.get_cpu_info(), torch.get_num_threads()
     native = "with" if {"avx512_bf16", "amx_bf16"} & set(cpu["flags"]) else "without"
     print(

@@ -1,9 +1,9 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 from vllm_toy.parity.runner import why_absent
 
@@ -15,8 +15,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 for name in [name for name in os.environ if name.startswith("VLLM_TOY")]:
     del os.environ[name]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # The tests for a GPU do without it.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

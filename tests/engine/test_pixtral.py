@@ -100,6 +100,18 @@ def test_logprobs_match_stock_vllm(engine, stock):
     )
 
 
+def test_so_do_those_of_the_hpu_back_end_under_the_stand_in(engine, stock):
+    llm, family, trace = engine
+    llm.collective_rpc("use_the_hpu_back_end")
+    with new_records(trace) as records:
+        result = logprobs(llm, family)
+    llm.collective_rpc("unplant")
+    assert set(llm.collective_rpc("hpu_call_count")) == {3 * 3}
+    assert result == pytest.approx(stock(family)[0], abs=1e-4)
+    assert records
+    assert not blamed(records)
+
+
 def test_warm_up_is_not_checked(engine):
     llm, family, trace = engine
     logprobs(llm, family)

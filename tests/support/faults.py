@@ -148,7 +148,6 @@ alibi_dropped = _setting("alibi_slopes", lambda slopes: None)
 def weights_off(mlp):
     """As if a quarter of the channels had never loaded."""
 
-    def forward(sound, x):
-        return sound(x).index_fill(-1, torch.arange(0, x.shape[-1], 4), 0)
-
-    return _under(mlp, "forward", forward)
+    return mlp.register_forward_hook(
+        lambda module, args, x: x.index_fill(-1, torch.arange(0, x.shape[-1], 4), 0)
+    )

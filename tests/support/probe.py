@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from unittest import mock
 
-from tests.support import faults
+from tests.support import faults, gaudi
 from vllm_toy.ops import cpu
 
 
@@ -39,6 +39,17 @@ class Probe:
         self.planted.enter_context(
             mock.patch("vllm_toy.shadow.decoder.to_host", side_effect=MemoryError("planted"))
         )
+
+    def use_the_hpu_back_end(self):
+        from vllm_toy.models.layers import Block
+
+        self.hpu_calls = self.planted.enter_context(gaudi.standin()).calls
+        self.planted.enter_context(
+            mock.patch.object(Block, "forward", gaudi.guard()(Block.forward))
+        )
+
+    def hpu_call_count(self):
+        return len(self.hpu_calls)
 
     def unplant(self):
         self.planted.close()

@@ -54,8 +54,14 @@ class HostPlatform(Platform):
         from vllm.config import CompilationMode
 
         # Compiling takes minutes on a CPU, so it happens only on request.
-        if vllm_config.compilation_config.mode is None:
-            vllm_config.compilation_config.mode = CompilationMode.NONE
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None:
+            compilation.mode = CompilationMode.NONE
+        # vLLM fills this in only where there are CUDA graphs, and needs it to compile.
+        compilation.compile_sizes = compilation.compile_sizes or []
+        # These passes put in kernels that exist only for GPUs.
+        passes = compilation.pass_config
+        passes.fuse_norm_quant = passes.fuse_act_quant = False
         # There is no device to overlap with.
         vllm_config.scheduler_config.async_scheduling = False
         limits.check_config(vllm_config)

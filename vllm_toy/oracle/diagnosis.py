@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vllm_toy.oracle import causes, coarseness
+from vllm_toy.oracle import causes, coarseness, unmasking
 from vllm_toy.oracle.causes import Explanation
 from vllm_toy.oracle.comparison import Comparison
 from vllm_toy.oracle.faults import Fault
@@ -46,12 +46,11 @@ def diagnose(scan: Scan, suspects: Sequence[Fault]) -> tuple[Verdict, list[Expla
         proven = probe.beyond_coarse.clone()
     else:
         shortcut, exact = coarseness.match_shortcut(probe)
-        if exact:
-            return Verdict.PRECISION_LOSS, [shortcut]
         proven = torch.zeros_like(probe.checkable)
-        if found := causes.explain(probe, proven, suspects):
+        found = [] if exact else causes.explain(probe, proven, suspects)
+        if found := found or unmasking.explain(probe, suspects):
             return Verdict.BUG, found
-        if not (outliers := _isolated(scan)):
+        if exact or not (outliers := _isolated(scan)):
             return Verdict.PRECISION_LOSS, [shortcut]
         focus = outliers[0]
         probe = scan.probe(focus, *_PROBE)
@@ -60,7 +59,7 @@ def diagnose(scan: Scan, suspects: Sequence[Fault]) -> tuple[Verdict, list[Expla
         notes.append(Explanation("unexplained", evidence))
     proven[0, probe.cells.rows == focus.row] = True
 
-    found = causes.explain(probe, proven, suspects)
+    found = causes.explain(probe, proven, suspects) or unmasking.explain(probe, suspects)
     if probe.error.isinf().any():
         found.append(_non_finite(probe))
     return Verdict.BUG, found or notes or [Explanation("unexplained", "No known fault matches.")]

@@ -1,11 +1,9 @@
 """A case: tensors with the spec that they were checked against, in one safetensors file."""
 
 import dataclasses
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import safetensors.torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from vllm_toy.oracle.check import examine
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict
 from vllm_toy.oracle.rope import check_rope
 from vllm_toy.oracle.spec import TENSOR_KEYWORDS, refuse_unknown
-from vllm_toy.trace.schema import FORMAT_VERSION, Stage, newer_format, to_line
+from vllm_toy.trace.schema import FORMAT_VERSION, Stage, to_line
 
 METADATA_KEY = "vllm_toy"
 ATTENTION_TENSORS = ("query", "key", "value", "output")
@@ -77,27 +75,16 @@ class Case:
         return sum(x.nbytes for x in self.tensors.values())
 
     def to_bytes(self) -> bytes:
-        header = _Header(FORMAT_VERSION, self.stage, self.spec, self.numbering)
+        header = Header(FORMAT_VERSION, self.stage, self.spec, self.numbering)
         # safetensors refuses tensors that share memory.
         tensors = {name: x.contiguous().clone() for name, x in self.tensors.items()}
         return safetensors.torch.save(tensors, {METADATA_KEY: to_line(header).decode()})
 
-    @classmethod
-    def from_parts(cls, tensors: dict[str, Tensor], header: str, source: object) -> "Case":
-        try:
-            fields = json.loads(header)
-            if fields["format_version"] > FORMAT_VERSION:
-                raise InputError(newer_format(source, fields["format_version"]))
-            parsed = msgspec.convert(fields, _Header)
-        except InputError:
-            raise
-        except (ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{source} has a damaged description: {error}") from None
-        return cls(parsed.stage, tensors, parsed.spec, parsed.numbering)
-
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
+    """What a case file keeps in its metadata."""
+
     format_version: int
     stage: Stage
     spec: dict[str, Any]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import safetensors
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.tensors import as_tensor
-from vllm_toy.trace.cases import ATTENTION_TENSORS, METADATA_KEY, SPEC_TENSORS, Case
+from vllm_toy.trace.cases import ATTENTION_TENSORS, METADATA_KEY, SPEC_TENSORS, Case, Header
+from vllm_toy.trace.schema import Versioned, require_known_format
 
 # Compared in lower case.
 _NAMES = {
@@ -60,6 +62,15 @@ def _by_our_names(contents: Mapping[Any, Any], path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def _saved_case(tensors: dict[str, Tensor], description: str, path: Path) -> Case:
+    try:
+        require_known_format(path, msgspec.json.decode(description, type=Versioned))
+        header = msgspec.json.decode(description, type=Header)
+    except msgspec.MsgspecError as error:
+        raise InputError(f"{path} has a damaged description: {error}") from None
+    return Case(header.stage, tensors, header.spec, header.numbering)
+
+
 def load_case(path: Path) -> Case:
     if not path.is_file():
         raise InputError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
@@ -75,7 +86,7 @@ def load_case(path: Path) -> Case:
     except Exception as error:  # Each library has its own errors for damaged files.
         raise InputError(f"cannot read {path}: {str(error).partition('. ')[0]}") from None
     if METADATA_KEY in metadata:
-        return Case.from_parts(contents, metadata[METADATA_KEY], path)
+        return _saved_case(contents, metadata[METADATA_KEY], path)
     if not isinstance(contents, Mapping):
         raise InputError(f"{path} holds a {type(contents).__name__}, not a dict of named tensors")
     spec = {name: contents[name] for name in _SCALARS if name in contents}

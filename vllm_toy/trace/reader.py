@@ -25,11 +25,6 @@ _MAX_LINE_BYTES = 2**26
 _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 
 
-@dataclass(frozen=True)
-class _Version:
-    format_version: int
-
-
 def _read_json(path: Path, kind: type[T]) -> T:
     try:
         # Not strict, so that "inf" reads as a number.
@@ -48,10 +43,7 @@ class Run:
 
     @classmethod
     def open(cls, path: Path) -> "Run":
-        if (
-            version := _read_json(path / schema.MANIFEST, _Version).format_version
-        ) > schema.FORMAT_VERSION:
-            raise InputError(schema.newer_format(path, version))
+        schema.require_known_format(path, _read_json(path / schema.MANIFEST, schema.Versioned))
         has_status = (path / schema.STATUS).exists()
         status = _read_json(path / schema.STATUS, Status) if has_status else Status()
         return cls(path, _read_json(path / schema.MANIFEST, Manifest), status)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Finding, Verdict
 
 FORMAT_VERSION = 1
@@ -147,8 +148,16 @@ def to_line(value: Any) -> bytes:
     return json.dumps(plain(value), separators=(",", ":")).encode() + b"\n"
 
 
-def newer_format(what: object, version: object) -> str:
-    return (
-        f"{what} has format version {version}, and this vllm_toy reads up to {FORMAT_VERSION}; "
-        "upgrade vllm_toy to open it"
-    )
+@dataclass(frozen=True)
+class Versioned:
+    """The one field that every format has."""
+
+    format_version: int
+
+
+def require_known_format(source: object, stored: Versioned) -> None:
+    if stored.format_version > FORMAT_VERSION:
+        raise InputError(
+            f"{source} has format version {stored.format_version}, and this vllm_toy reads up to "
+            f"{FORMAT_VERSION}; upgrade vllm_toy to open it"
+        )

@@ -1,0 +1,181 @@
+"""Flags, `enable` and variables, up to the configuration that reaches the workers."""
+
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+import vllm_toy
+from tests.support import checkpoints
+from vllm_toy import plugin
+from vllm_toy.compat import version
+from vllm_toy.compat.patching import wrap
+from vllm_toy.errors import InputError, UnsupportedError
+from vllm_toy.log import logger
+from vllm_toy.plugin import config, detection
+from vllm_toy.settings import Settings
+
+
+@pytest.fixture(autouse=True)
+def _off_again():
+    yield
+    plugin.enabled.clear()
+
+
+@pytest.fixture
+def log(caplog):
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, logger.name):
+        yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="module")
+def parser():
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+
+
+@pytest.fixture
+def settings_of(parser, monkeypatch):
+    """What a command line leaves in `additional_config`, without loading a model."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    monkeypatch.setattr(config, "_after", lambda *args: None)
+
+    def run(*flags):
+        engine_args = AsyncEngineArgs.from_cli_args(
+            parser.parse_args(["--model", checkpoints.GPT2, *map(str, flags)])
+        )
+        extra = config.create(plugin.enabled, lambda args: args.additional_config, engine_args)
+        return Settings(**extra["vllm_toy"]) if extra else None
+
+    return run
+
+
+def test_nothing_happens_unless_asked_for(settings_of):
+    assert settings_of() is None
+
+
+def test_each_route_turns_the_replacement_on(settings_of, monkeypatch):
+    assert settings_of("--plugin", "vllm_toy") == Settings(replace=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("VLLM_TOY", "1")
+        assert settings_of() == Settings(replace=True)
+    vllm_toy.enable()
+    assert settings_of() == Settings(replace=True)
+
+
+def test_shadow_alone_replaces_nothing(settings_of, tmp_path):
+    assert settings_of("--toy-shadow", tmp_path) == Settings(
+        shadow=str(tmp_path), shadow_budget=0.03
+    )
+
+
+def test_flags_and_arguments_override_the_environment(settings_of, monkeypatch, tmp_path):
+    for name, value in (("", "1"), ("_SHADOW", str(tmp_path)), ("_SHADOW_BUDGET", "all")):
+        monkeypatch.setenv(f"VLLM_TOY{name}", value)
+    assert settings_of("--toy-shadow-budget", 0.1) == Settings(True, str(tmp_path), 0.1)
+    vllm_toy.enable(replace=False)
+    assert settings_of() == Settings(False, str(tmp_path), "all")
+    vllm_toy.enable(shadow_budget=0.03)
+    assert settings_of().shadow_budget == 0.03
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--plugin", "vllm-toy"), "did you mean vllm_toy?"),
+        (("--toy-shadow-budget", "3"), "up to 1"),
+        (("--toy-shadow-max-size", "lots"), "such as 500M"),
+        (("--toy-shadow", f"{__file__}/trace"), "cannot write a trace"),
+    ],
+)
+def test_a_bad_flag_stops_the_server_with_the_reason(settings_of, capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        settings_of(*flags)
+    assert message in capsys.readouterr().err
+
+
+def test_bad_variables_and_arguments_are_named(monkeypatch):
+    with pytest.raises(InputError, match="unknown setting 'shadw'"):
+        vllm_toy.enable(shadw="trace")
+    monkeypatch.setenv("VLLM_TOY", "maybe")
+    with pytest.raises(InputError, match="VLLM_TOY must be 1 or 0"):
+        Settings.resolve({})
+    monkeypatch.setenv("VLLM_PLUGINS", "hpu")
+    with pytest.raises(UnsupportedError, match="add vllm_toy to that list"):
+        vllm_toy.enable()
+
+
+def test_vllm_knows_our_variables(parser):
+    from vllm import envs
+
+    assert {
+        "VLLM_TOY",
+        "VLLM_TOY_SHADOW",
+        "VLLM_TOY_SHADOW_BUDGET",
+    } <= envs.environment_variables.keys()
+
+
+@pytest.mark.parametrize(("piecewise", "mode"), [(True, "PIECEWISE"), (False, "NONE")])
+def test_graphs_that_would_skip_the_taps_are_switched_off_and_logged(log, piecewise, mode):
+    from vllm.config import CUDAGraphMode
+
+    compilation = SimpleNamespace(
+        cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE,
+        compile_mm_encoder=True,
+        cudagraph_mm_encoder=True,
+        is_attention_compiled_piecewise=lambda: piecewise,
+    )
+    config._after(SimpleNamespace(compilation_config=compilation), Settings(shadow="trace"))
+    assert (
+        compilation.cudagraph_mode.name,
+        compilation.compile_mm_encoder,
+        compilation.cudagraph_mm_encoder,
+    ) == (mode, False, False)
+    assert all(word in log.text for word in (mode, "compile_mm_encoder", "cudagraph_mm_encoder"))
+
+
+def test_on_hpu_shadow_mode_runs_eagerly_and_says_so(log, monkeypatch, tmp_path):
+    from vllm.platforms import current_platform
+
+    monkeypatch.setattr(type(current_platform), "device_type", "hpu", raising=False)
+    config._before(
+        engine_args := SimpleNamespace(enforce_eager=False), Settings(shadow=str(tmp_path))
+    )
+    assert engine_args.enforce_eager
+    assert "--enforce-eager" in log.text
+
+
+@pytest.mark.parametrize(
+    ("others", "claims"),
+    [([lambda: None, lambda: 1 / 0], True), ([lambda: None, lambda: "a.Platform"], False)],
+)
+def test_the_host_platform_stands_aside_for_any_other(monkeypatch, others, claims):
+    monkeypatch.setattr(detection, "_other_detectors", lambda: others)
+    monkeypatch.setattr(detection, "vllm_release", lambda: (0, 35))
+    assert (detection.host_platform.__wrapped__() is not None) == claims
+
+
+def test_an_untested_version_gets_a_warning(log, monkeypatch):
+    version.warn_if_untested()
+    assert not log.text
+    monkeypatch.setattr(version, "version", lambda name: "0.30.0")
+    version.warn_if_untested()
+    assert "not with 0.30.0" in log.text
+
+
+def test_a_patch_applies_once_and_names_a_changed_target():
+    owner = SimpleNamespace(step=lambda size: size)
+
+    def add_one(original, size):
+        return original(size) + 1
+
+    for _ in range(2):
+        wrap(owner, "step", add_one, "size")
+    assert owner.step(1) == 2
+    with pytest.raises(UnsupportedError, match=r"step\(length\)"):
+        wrap(owner, "step", lambda original: None, "length")

@@ -1,0 +1,111 @@
+"""The budget, the planner and the queue, on simulated time."""
+
+import itertools
+import threading
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.shadows import shadow_context
+from vllm_toy import load_trace
+from vllm_toy.oracle.finding import Numbering
+from vllm_toy.shadow import checker, planner
+from vllm_toy.shadow.budget import TimeBudget
+from vllm_toy.shadow.jobs import VisionJob
+from vllm_toy.shadow.requests import Request, Segment
+from vllm_toy.trace.schema import Layer
+
+LAYER = Layer("layer", "vision", 0, 1)
+
+
+class Tap:
+    """What the planner needs of a layer with 32 heads."""
+
+    module, group, bytes_per_kv_head = SimpleNamespace(num_kv_heads=8, head_size=128), 4, 512
+
+    def __init__(self):
+        self.turns, self.tasks = Counter(), {}
+
+    def can_join(self, segment):
+        return True
+
+
+def simulate(share, check_seconds, steps, prompt=2000):
+    """Serve four requests at a time in 20 ms steps, and return what was checked."""
+    taps, budget, checked = [Tap() for _ in range(12)], TimeBudget(share), []
+    plan, names, running = planner.Planner(taps, budget), map(str, itertools.count()), {}
+    for step in range(steps):
+        running = {name: Segment(s.request, s.end, 1) for name, s in running.items()}
+        ended = set()
+        if step % 25 == 0:
+            ended = {name := next(names), *list(running)[:-3]}
+            running = {n: s for n, s in running.items() if n not in ended} | {
+                name: Segment(Request(name, prompt, [], []), 0, prompt)
+            }
+        plan.plan(SimpleNamespace(segments=running, ended=ended))
+        assert len(plan) <= 8
+        for index, tap in enumerate(taps):
+            for task in tap.tasks.values():
+                is_own = task.history.length == task.segment.start
+                task.history.length = task.segment.end
+                if task.rows is not None:
+                    phase = task.segment.phase
+                    budget.settle(phase, budget.reserve(phase), check_seconds)
+                    checked.append((index, phase, range(8)[task.kv_heads], is_own))
+        budget.earn(0.02)
+    return checked
+
+
+@given(st.sampled_from([0.01, 0.03, 0.2]), st.sampled_from([0.001, 0.02, 0.1]))
+def test_checks_stay_within_the_share_whatever_they_cost(share, check_seconds):
+    steps, up_front = 3000, 13 * check_seconds + 10 * share
+    assert (
+        len(simulate(share, check_seconds, steps)) * check_seconds
+        <= share * steps * 0.02 + up_front
+    )
+
+
+def test_two_minutes_cover_every_layer_head_and_phase_mostly_from_our_own_history():
+    checked = simulate(0.03, 0.005, steps=6000)
+    covered = {(layer, phase, head) for layer, phase, heads, _ in checked for head in heads}
+    assert covered == set(itertools.product(range(12), ("prefill", "decode"), range(8)))
+    assert sum(is_own for *_, is_own in checked) > 0.8 * len(checked)
+
+
+def job():
+    x = torch.randn(1, 1, 8)
+    tensors = dict.fromkeys(("query", "key", "value", "output"), x)
+    return VisionJob(
+        layer=LAYER,
+        phase="vision",
+        numbering=Numbering(),
+        tensors=tensors,
+        spec={},
+        crops=[],
+        max_rows=None,
+        seed=0,
+    )
+
+
+@pytest.mark.parametrize(("share", "recorded"), [(0.03, 3), ("all", 10)])
+def test_a_full_queue_drops_and_counts_unless_every_call_is_to_be_checked(
+    tmp_path, monkeypatch, share, recorded
+):
+    monkeypatch.setattr(checker, "QUEUE_BYTES", 3 * job().nbytes)
+    copied = threading.Event()
+    if share != "all":
+        monkeypatch.setattr(checker, "fence", lambda device: copied.wait)
+    running = shadow_context(tmp_path, [LAYER], share).checker
+    taken = [running.submit(job()) for _ in range(10)]
+    copied.set()
+    running.flush(60)
+    trace = load_trace(tmp_path)
+    assert (sum(taken), len(trace.findings), trace.runs[0].status.dropped) == (
+        recorded,
+        recorded,
+        10 - recorded,
+    )
