@@ -16,7 +16,8 @@ def print_hardware() -> None:
     cpu, threads = cpuinfo.get_cpu_info(), torch.get_num_threads()
     native = "with" if {"avx512_bf16", "amx_bf16"} & set(cpu["flags"]) else "without"
     print(
-        f"{cpu['brand_raw']}, {threads} threads, {native} native bfloat16; torch {torch.__version__}"
+        f"{cpu['brand_raw']}, {threads} threads, {native} native bfloat16; "
+        f"torch {torch.__version__}"
     )
 
 

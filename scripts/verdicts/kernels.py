@@ -138,7 +138,7 @@ def _merge(x: Inputs, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
 
 
 def tiled(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
-    """Online softmax as in FlashAttention: float32 logits, weights rounded for the second product."""
+    """Online softmax as in FlashAttention: float32 logits, then rounded weights."""
     x = Inputs.of(query, key, value, spec)
     return _merge(x, [_online(x, range(key.shape[2]), 64)]).to(query.dtype)
 

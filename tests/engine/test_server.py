@@ -58,7 +58,8 @@ def test_it_answers_with_every_layer_checked_on_both_ranks(server, trace):
 def test_the_log_says_what_was_replaced_and_where_it_runs(server):
     assert (
         server.log.count(
-            "vllm_toy replaced Pixtral's vision attention in vision_encoder (3 layers) with its CPU back end"
+            "vllm_toy replaced Pixtral's vision attention in vision_encoder (3 layers) "
+            "with its CPU back end"
         )
         == 2
     )

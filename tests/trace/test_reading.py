@@ -158,7 +158,8 @@ def test_a_summary_holds_no_more_for_many_findings_than_for_few(run):
 
 
 def test_report_loads_neither_torch_nor_vllm(run):
-    script = "import sys, vllm_toy.cli.main as m; m.main(sys.argv[1:]); sys.exit(len({'torch', 'vllm'} & set(sys.modules)))"
+    script = "import sys, vllm_toy.cli.main as m; m.main(sys.argv[1:]); "
+    script += "sys.exit(len({'torch', 'vllm'} & set(sys.modules)))"
     result = subprocess.run(
         [sys.executable, "-c", script, "report", run], capture_output=True, text=True
     )

@@ -60,7 +60,7 @@ def version_conflicts(versions: dict[str, str]) -> Iterator[Conflict]:
         )
     if "vllm_gaudi" in release and release["vllm_gaudi"] <= (0, 26) and release["vllm"] >= (0, 35):
         yield (
-            "vllm-gaudi 0.26 imports position_meshgrid, which vLLM 0.35 removed, so no model loads.",
+            "vllm-gaudi 0.26 imports position_meshgrid, which vLLM 0.35 removed.",
             "Use vllm 0.26.0.",
         )
 
@@ -78,7 +78,7 @@ def _set_up_conflicts(
     has_habana = find_spec("habana_frameworks") is not None
     if has_habana and "vllm_gaudi" not in versions:
         yield (
-            "Habana's PyTorch bridge is installed, but vllm-gaudi, which owns the HPU platform, is not.",
+            "Habana's bridge is installed, but vllm-gaudi, which owns the HPU platform, is not.",
             "Install vllm-gaudi.",
         )
     if "vllm_gaudi" in versions and not has_habana:

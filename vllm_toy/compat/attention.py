@@ -31,7 +31,7 @@ def _remember(original: Callable[..., None], layer: Any, *args: Any, **kwargs: A
 
 
 def remember_arguments() -> None:
-    """A layer hands its scale and the like to the back end, and keeps no copy that we could trust."""
+    """A layer hands its scale and the like to the back end, whose copy we cannot trust."""
     wrap(Attention, "__init__", _remember, "self", "num_heads", "head_size", "scale")
 
 

@@ -58,5 +58,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -
         return wrapper(inner, *args, **kwargs)
 
     setattr(wrapped, _MARK, (*applied, identity))
-    is_descriptor = isinstance(declared, classmethod | staticmethod)
-    setattr(owner, name, type(declared)(wrapped) if is_descriptor else wrapped)  # type: ignore[misc]
+    if isinstance(declared, classmethod | staticmethod):
+        setattr(owner, name, type(declared)(wrapped))
+    else:
+        setattr(owner, name, wrapped)

@@ -31,7 +31,7 @@ def _attend(
 
 def replace_encoder_attention(model: nn.Module) -> int:
     """Return how many layers were replaced."""
-    layers = [module for module in model.modules() if type(module) is MMEncoderAttention]
+    layers: list[Any] = [module for module in model.modules() if type(module) is MMEncoderAttention]
     for layer in layers:
         require(layer, "_forward_method")
         layer._forward_method = functools.partial(_attend, layer)

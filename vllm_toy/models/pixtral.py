@@ -23,6 +23,8 @@ class MistralTower(Tower, stock.VisionTransformer):
 
 
 class HFTower(Tower, stock.PixtralHFVisionModel):
+    config: Any
+
     def forward(
         self,
         pixel_values: list[Tensor],

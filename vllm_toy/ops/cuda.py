@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ def _offsets(seq_lens: tuple[int, ...], device: torch.device) -> Tensor:
 @functools.cache
 def _flash_kernel(
     device: torch.device, head_size: int, inside_vllm: bool
-) -> Callable[..., Tensor] | None:
+) -> Callable[..., Any] | None:
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
         return None
     if head_size % 8 or head_size > 256:

@@ -62,9 +62,9 @@ def tight_budget(block: Block, softmax: Softmax, arithmetic: Arithmetic) -> tupl
     Both are `[h, r]`. To save a copy, this overwrites `softmax.weights`.
     """
     precision = arithmetic.precision
-    budget: Tensor | float = 0.0
+    from_inputs: Tensor | float = 0.0
     if arithmetic.rounds_inputs:
-        budget = _swing(block, softmax, precision.roundoff * _operand_noise(block))
+        from_inputs = _swing(block, softmax, precision.roundoff * _operand_noise(block))
 
     weights, output, top_key = softmax.weights, softmax.output, softmax.top_key
     key_squares, value_squares = block.key_squares, block.value_squares
@@ -99,8 +99,8 @@ def tight_budget(block: Block, softmax: Softmax, arithmetic: Arithmetic) -> tupl
         precision.accumulator_roundoff * (from_logits + from_sums),
     ]
     underflow = result.roundoff * result.tiny * output.shape[-1] ** 0.5
-    budget = budget + TIGHT_MARGIN * (vector_norm(torch.stack(terms), dim=0) + underflow)
-    return budget, p2 + top_weight.square()
+    budget: Tensor = TIGHT_MARGIN * (vector_norm(torch.stack(terms), dim=0) + underflow)
+    return budget + from_inputs, p2 + top_weight.square()
 
 
 class Exposure(NamedTuple):

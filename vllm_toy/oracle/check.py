@@ -30,7 +30,8 @@ def _read_output(output: Any, call: Call) -> torch.Tensor:
     if output.shape != shape:
         hint = " (another layout of the same size)" if output.numel() == shape.numel() else ""
         raise InputError(
-            f"output must be [{', '.join(call.layout)}] = {list(shape)}, not {list(output.shape)}{hint}"
+            f"output must be [{', '.join(call.layout)}] = {list(shape)}, "
+            f"not {list(output.shape)}{hint}"
         )
     return to_bhld("output", output, call.layout)
 
@@ -118,9 +119,9 @@ def examine(
     finding = _judge(scan, suspects)
     if numbering is not None:
         return finding
-    if finding.causes == ("unexplained",):
-        if mixup := next(mixups.other_layouts(tensors, spec, call, scan), None):
-            finding = _finding(scan, Verdict.BUG, [mixup])
+    layouts = mixups.other_layouts(tensors, spec, call, scan)
+    if finding.causes == ("unexplained",) and (mixup := next(layouts, None)):
+        finding = _finding(scan, Verdict.BUG, [mixup])
     if finding.causes and dtype is None and (advice := mixups.narrower_dtype(scan)):
         finding = dataclasses.replace(finding, evidence=(advice, *finding.evidence))
     if finding.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS):

@@ -178,12 +178,10 @@ def candidates(problem: Problem, batch: int) -> Iterator[Fault]:
 def without_each_feature(problem: Problem) -> Iterator[tuple[str, Problem]]:
     """Each requested feature, with the problem that results from ignoring it."""
     for field in dataclasses.fields(problem):
-        if (
-            field.default is not dataclasses.MISSING
-            and getattr(problem, field.name) is not field.default
-        ):
-            if field.name != "query_offset" or problem.query_offset:
-                yield field.name, dataclasses.replace(problem, **{field.name: field.default})  # type: ignore[arg-type]
+        value, default_value = getattr(problem, field.name), field.default
+        unchanged = value is default_value or (field.name == "query_offset" and not value)
+        if default_value is not dataclasses.MISSING and not unchanged:
+            yield field.name, dataclasses.replace(problem, **{field.name: default_value})
     if (
         problem.scale != (default := problem.query.shape[3] ** -0.5)
         and abs(problem.scale / default - 1) > 1e-6

@@ -38,4 +38,5 @@ def describe(wrong: torch.Tensor, rows: torch.Tensor, numbering: Numbering) -> s
         places.append(f"every row from {numbers[0]} on")
     else:
         places.append(f"rows {spans(numbers)}")
-    return f"Outside the budget: {int(wrong.sum()):,} of {wrong.numel():,} rows, in {'; '.join(places)}."
+    count = f"{int(wrong.sum()):,} of {wrong.numel():,}"
+    return f"Outside the budget: {count} rows, in {'; '.join(places)}."

@@ -108,7 +108,8 @@ def _judge(
     notes = []
     ratio = pairs.ratio(rotation)
     if ratio.max() > 1 and rotation.seq_lens:
-        if (offset_ratio := pairs.ratio(offset := pairs.with_best_offset(rotation))).max() <= 1:
+        offset = pairs.with_best_offset(rotation)
+        if (offset_ratio := pairs.ratio(offset)).max() <= 1:
             rotation, ratio = offset, offset_ratio
             notes.append(
                 "Positions are shifted by a constant per sequence, which attention cannot see."

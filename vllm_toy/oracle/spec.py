@@ -41,9 +41,9 @@ class Call:
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
     with contextlib.suppress(TypeError):
         number = operator.index(value)
-        if not isinstance(value, bool) and abs(number) < 2**62:
-            if minimum is None or number >= minimum:
-                return number
+        in_range = abs(number) < 2**62 and (minimum is None or number >= minimum)
+        if in_range and not isinstance(value, bool):
+            return number
     bound = "" if minimum is None else f" of at least {minimum}"
     raise InputError(f"{name} must be a whole number{bound}, not {value!r}")
 

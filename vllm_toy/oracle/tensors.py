@@ -18,7 +18,7 @@ def as_tensor(name: str, x: Any) -> torch.Tensor:
         array = np.asarray(x)
         if array.dtype.name == "bfloat16":  # From JAX or ml_dtypes.
             return torch.from_numpy(array.astype(np.float32)).bfloat16()
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
     except (TypeError, ValueError):
         raise InputError(f"{name} must be a torch tensor or a NumPy array of numbers") from None
 

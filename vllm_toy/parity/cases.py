@@ -27,7 +27,8 @@ class ParityCase:
     @property
     def name(self) -> str:
         pairing = "pairs" if self.interleaved else "halves"
-        return f"{self.label}, {str(self.dtype).removeprefix('torch.')}, head {self.head_size}, {pairing}"
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.label}, {dtype}, head {self.head_size}, {pairing}"
 
     @property
     def seq_lens(self) -> list[int]:
@@ -36,10 +37,7 @@ class ParityCase:
     def random(self, what: str, *shape: int) -> Tensor:
         """Unit variance, from integers: torch's normal samples differ between CPUs."""
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self.name} {what}".encode()))
-        return (
-            sum(torch.randint(-(2**14), 2**14, shape, generator=generator) for _ in range(3))
-            / 2**14
-        )  # type: ignore[return-value]
+        return torch.randint(-(2**14), 2**14, (3, *shape), generator=generator).sum(dim=0) / 2**14
 
 
 CASES = (

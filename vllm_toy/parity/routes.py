@@ -1,6 +1,7 @@
 """Runs one case through the ops. Each route returns a function that computes its intermediates."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,7 @@ def _named(
 def _layer(
     case: ParityCase, x: Tensor, gains: Tensor, cos_sin: Tensor, images: Images
 ) -> Computation:
-    width, seen = x.shape[-1], {}
+    width, seen = x.shape[-1], dict[str, Any]()
     layer = Attention()
     layer.qkv_proj = _Linear(
         (case.random("qkv", 3, width, width) * gains * width**-0.5).flatten(0, 1).to(x)

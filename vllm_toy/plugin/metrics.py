@@ -52,7 +52,7 @@ class MetricsMiddleware:
         self._status = Status()
         self._refresh: asyncio.Task[None] | None = None
         self._registry = CollectorRegistry()
-        self._registry.register(self)  # type: ignore[arg-type]
+        self._registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
         return _families(self._status)

@@ -1,4 +1,4 @@
-"""What happens in each worker: replacing layers once the model has loaded, and starting the shadow."""
+"""In each worker: replaces layers once the model has loaded, and starts the shadow."""
 
 import os
 from collections.abc import Callable

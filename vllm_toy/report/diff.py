@@ -141,9 +141,10 @@ def _judge(
     if differing or (worst == Verdict.BUG and not attention_failed):
         layer.origin = "inputs"
         name = max(differing or ATTENTION_TENSORS[:2], key=layer.differences.__getitem__)
-        text = f"Its inputs already differ: the {name} by {layer.differences[name]:.2g} in head {layer.heads[name]}."
+        size, head = layer.differences[name], layer.heads[name]
+        text = f"Its inputs already differ: the {name} by {size:.2g} in head {head}."
         if not found:
-            text += " Look at what runs before this attention: projections, RoPE, norms and the previous MLP."
+            text += " Look at the projections, RoPE, norms and MLP that run before it."
     elif attention_failed or layer.differences["output"] > layer.output_limit:
         layer.origin = "attention"
         text = (
@@ -177,7 +178,7 @@ class Diff:
     @property
     def headline(self) -> str:
         if not self.layers:
-            return "The traces have no rows in common. Record both with --toy-shadow-parity and the same prompts."
+            return "No rows in common. Record the same prompts twice with --toy-shadow-parity."
         if (first := self.first) is None:
             return f"In all {len(self.layers)} layers, the two precisions explain the difference."
         return f"The traces part at {first.name}. {first.explanation}"

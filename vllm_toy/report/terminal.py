@@ -99,8 +99,7 @@ def caveats(summary: Summary) -> list[str]:
             counts.update(each.layer.notes)
         counts.update(f"{flag}: {HEALTH[flag]}" for flag in each.health)
     lines = [
-        f"{count} {'layer' if count == 1 else 'layers'}: {text.rstrip('?')}{'?' if text.endswith('?') else '.'}"
-        for text, count in counts.items()
+        f"{count} {'layer' if count == 1 else 'layers'}: {text}" for text, count in counts.items()
     ]
     status = summary.status
     for count, text in (
@@ -165,7 +164,5 @@ def print_diff(diff: "Diff") -> None:
         )
         say("")
     for prompt, position in diff.diverged.items():
-        say(
-            f"Prompt {prompt}: the tokens differ at position {position}, so later rows are left out."
-        )
+        say(f"Prompt {prompt}: tokens differ at position {position}; later rows are left out.")
     say(f"{diff.verdict}: {diff.headline}", verdict=diff.verdict)

@@ -1,4 +1,4 @@
-"""The tap on one decoder attention layer. It sits inside vLLM's opaque op, so compiled code calls it."""
+"""The tap on one decoder layer. It sits inside vLLM's opaque op, so compiled code calls it."""
 
 import itertools
 from collections import Counter

@@ -21,8 +21,11 @@ from vllm_toy.trace.schema import Layer
 _IN_GRAPH = (
     "RoPE and projections run inside compiled graphs, out of reach; --enforce-eager exposes them"
 )
-_OTHER_ROPE = "RoPE, if the model has any, is not checked: it does not use vLLM's plain or Llama 3 rotary layer"
-_OWN_HISTORY = "this back end's cache layout is unknown: requests with a cached prefix are skipped, and a cache fault shows as unexplained"
+_OTHER_ROPE = "RoPE, if any, is not checked: it is not vLLM's plain or Llama 3 rotary layer"
+_OWN_HISTORY = (
+    "this back end's cache layout is unknown: requests with a cached prefix are skipped, "
+    "and a cache fault shows as unexplained"
+)
 _NO_TOWER = "no loaded tower uses Pixtral's attention or vLLM's encoder attention"
 _MIXED = "RoPE is not checked in a model with unchecked layers"
 _ENCODER = "image boundaries come from the kernel's arguments, and RoPE, if any, is not checked"

@@ -187,7 +187,7 @@ class PixtralTap(VisionTap):
 
     def _note_images(self, tower: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         grids = self._geometry.grids(
-            args[0] if args else kwargs.get("images", kwargs.get("pixel_values"))
+            args[0] if args else kwargs["images" if self._geometry.interleaved else "pixel_values"]
         )
         self._calls = (
             [[grid] for grid in grids] if getattr(tower, "pads_images", False) else [grids]

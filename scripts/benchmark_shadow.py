@@ -1,0 +1,151 @@
+"""What shadow mode costs at its default budget: two servers get the same load in turn."""
+
+import argparse
+import itertools
+import json
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from scripts.measuring import print_hardware, print_table, ratio
+from tests.support.checkpoints import SMOLLM, SMOLVLM
+from tests.support.engines import Server, serve
+from tests.support.inputs import messages, noise_images, random_tokens
+from vllm_toy import load_trace
+from vllm_toy.report.summary import summarise
+
+CLIENTS = 8
+Request = tuple[str, dict[str, Any]]
+
+
+def make_request(model: str, seed: int, tokens: int) -> Request:
+    body = {
+        "max_tokens": tokens + seed % 7,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "return_token_ids": True,
+    }
+    if model == SMOLVLM:
+        return "/v1/chat/completions", body | {
+            "messages": messages(noise_images(seed, [(256, 192)]))
+        }
+    return "/v1/completions", body | {
+        "prompt": random_tokens(2 * tokens + seed % 29, seed, below=20000)
+    }
+
+
+def send(server: Server, request: Request) -> tuple[list[int], list[float]]:
+    """The tokens, and the gaps between them."""
+    tokens, times = [], []
+    with server.http.stream("POST", request[0], json=request[1]) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {") and (
+                new := json.loads(line[6:])["choices"][0].get("token_ids")
+            ):
+                tokens += new
+                times.append(time.perf_counter())
+    return tokens, [b - a for a, b in itertools.pairwise(times)]
+
+
+def load(
+    server: Server, requests: list[Request], clients: int = CLIENTS
+) -> tuple[float, list[list[int]], list[float]]:
+    start = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        tokens, gaps = zip(*pool.map(lambda request: send(server, request), requests), strict=True)
+    return time.perf_counter() - start, list(tokens), [gap for each in gaps for gap in each]
+
+
+def memory_growth(server: Server) -> str:
+    sizes, processes = [], psutil.Process(server.process.pid).children(recursive=True)
+    for first in range(10**6, 10**6 + 2000, 500):
+        load(
+            server,
+            [make_request(SMOLLM, seed, 2) for seed in range(first, first + 500)],
+            clients=32,
+        )
+        sizes.append(sum(process.memory_info().rss for process in processes))
+    return ", ".join(f"{size / sizes[0]:.3f}" for size in sizes)
+
+
+def measure(model: str, folder: Path, rounds: int) -> list[str]:
+    # In float32, so that tokens do not depend on which requests happen to share a step.
+    flags = [
+        "--plugin",
+        "vllm_toy",
+        "--dtype",
+        "float32",
+        "--max-model-len",
+        512,
+        "--kv-cache-memory-bytes",
+        2**28,
+    ]
+    if model == SMOLVLM:
+        flags += ["--mm-processor-kwargs", {"do_image_splitting": False}]
+    per_round = CLIENTS if model == SMOLVLM else 2 * CLIENTS
+    with (
+        serve(model, folder / "off.log", *flags) as off,
+        serve(model, folder / "on.log", *flags, "--toy-shadow", folder / "trace") as on,
+    ):
+        results: dict[Server, list[Any]] = {off: [], on: []}
+        for index in range(rounds + 1):
+            requests = [make_request(model, index * per_round + n, 32) for n in range(per_round)]
+            for server in (off, on)[:: -1 if index % 2 else 1]:
+                results[server].append(load(server, requests))
+        summary = summarise(load_trace(folder / "trace"))
+        memory = memory_growth(on) if model == SMOLLM else "-"
+    # The first round warms both servers up.
+    (slow_off, tokens_off, gaps_off), (slow_on, tokens_on, gaps_on) = (
+        zip(*results[server][1:], strict=True) for server in (off, on)
+    )
+    same = [
+        a == b
+        for a, b in zip(itertools.chain(*tokens_off), itertools.chain(*tokens_on), strict=True)
+    ]
+    p99_off, p99_on = (
+        statistics.quantiles(itertools.chain(*gaps), n=100)[-1] for gaps in (gaps_off, gaps_on)
+    )
+    covered = sum(
+        len(each.head_ratios) == each.num_heads
+        and len(each.phases) == (1 if each.layer.kind == "vision" else 2)
+        for each in summary.layers
+    )
+    return [
+        ratio(slow_off, slow_on),
+        f"{sum(slow_off) / sum(slow_on):.3f}",
+        f"{p99_on / p99_off:.3f}",
+        f"{sum(same)}/{len(same)}",
+        f"{summary.checks:,} ({summary.verdict})",
+        f"{covered}/{len(summary.layers)}",
+        memory,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=10)
+    rounds, columns = parser.parse_args().rounds, []
+    for model in (SMOLLM, SMOLVLM):
+        with tempfile.TemporaryDirectory() as folder:
+            columns.append(measure(model, Path(folder), rounds))
+    names = [
+        "Throughput, on over off: median round (range)",
+        "The same over all rounds",
+        "p99 inter-token latency, on over off",
+        "Requests with identical tokens",
+        "Checks made",
+        "Layers covered in every head and phase",
+        "Memory after 500, 1,000, 1,500 and 2,000 more requests",
+    ]
+    print_hardware()
+    print_table(["", "SmolLM2", "SmolVLM"], list(zip(names, *columns, strict=True)))
+
+
+if __name__ == "__main__":
+    main()
