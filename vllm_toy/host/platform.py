@@ -75,6 +75,10 @@ class HostPlatform(Platform):
         _make_openmp_fork_safe()
 
     @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"
+
+    @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         limits.check_request(params)
 

@@ -1,0 +1,23 @@
+"""The programs that the docs offer."""
+
+import re
+import subprocess
+import sys
+
+from tests.support.engines import ROOT
+from tests.support.traces import toy_json
+
+
+def test_the_offline_example(checkpoint):
+    command = [sys.executable, ROOT / "scripts/offline_example.py", checkpoint("mistral")]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert "Verdicts: rounding\n" in result.stdout
+    assert re.search(r"attends: \[0\.", result.stdout)
+
+
+def test_the_demo_answers_and_catches_its_planted_fault(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    code, demo = toy_json("demo")
+    assert (code, demo["caught"], "house" in demo["answer"]) == (0, True, True)
+    assert [demo[name]["verdict"] for name in ("smolvlm", "pixtral", "planted")] == ["rounding", "rounding", "bug"]
