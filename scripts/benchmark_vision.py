@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import PixtralVisionConfig, PixtralVisionModel
+from transformers import AutoModel, PixtralVisionConfig
 
 from scripts import peers
 from scripts.measuring import interleave, peak_extra_mib, print_hardware, print_table, ratio
@@ -111,10 +112,10 @@ def tower(
     )
     others: dict[str, Work] = {"stock vLLM": lambda: stock(images)}
     if form == "hf":
-        theirs = randomise(PixtralVisionModel(PixtralVisionConfig(**SIZES))).to(dtype)
+        theirs = randomise(AutoModel.from_config(PixtralVisionConfig(**SIZES), dtype=dtype))
         for each in (stock, ours):
             each.load_weights(theirs.state_dict().items())
-        padded = torch.nested.as_nested_tensor(images).to_padded_tensor(0)
+        padded = torch.stack([F.pad(x, (0, 512 - x.shape[2], 0, 512 - x.shape[1])) for x in images])
         others["transformers"] = lambda: (
             theirs(padded, image_sizes=[x.shape[1:] for x in images]).last_hidden_state
         )

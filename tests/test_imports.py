@@ -12,7 +12,18 @@ import vllm_toy
 SOURCE = Path(vllm_toy.__file__).parent
 # A package may import those after it.
 ORDER = [
-    *("cli", "demo", "report", "parity", "plugin", "shadow", "models", "host", "compat"),
+    *(
+        "cli",
+        "demo",
+        "report",
+        "parity",
+        "plugin",
+        "workbench",
+        "shadow",
+        "models",
+        "host",
+        "compat",
+    ),
     *("trace", "oracle", "ops", "settings", "errors", "log", "text"),
 ]
 

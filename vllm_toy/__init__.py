@@ -13,17 +13,21 @@ if TYPE_CHECKING:
     from vllm_toy.oracle.reference import reference_attention
     from vllm_toy.oracle.rope import check_rope
     from vllm_toy.plugin import enable
+    from vllm_toy.report.page import html_report
     from vllm_toy.trace.reader import load_trace
+    from vllm_toy.workbench.toy_model import ToyModel
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Finding",
+    "ToyModel",
     "Verdict",
     "assert_attention_close",
     "check_attention",
     "check_rope",
     "enable",
+    "html_report",
     "load_trace",
     "ops",
     "reference_attention",
@@ -31,11 +35,13 @@ __all__ = [
 
 _HOMES = {
     "Finding": "oracle.finding",
+    "ToyModel": "workbench.toy_model",
     "Verdict": "oracle.finding",
     "assert_attention_close": "oracle.check",
     "check_attention": "oracle.check",
     "check_rope": "oracle.rope",
     "enable": "plugin",
+    "html_report": "report.page",
     "load_trace": "trace.reader",
     "reference_attention": "oracle.reference",
 }

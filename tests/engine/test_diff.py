@@ -67,3 +67,23 @@ def test_a_request_is_left_once_its_tokens_diverge(traces):
 
 def test_nothing_in_common_is_not_a_pass(traces):
     assert toy("diff", traces / "float32", traces / "unrelated")[0] == 3
+
+
+def test_transformers_and_vllm_agree_on_one_prompt(traces):
+    toy(
+        "inspect",
+        SMOLLM,
+        "--prompt",
+        PROMPTS[1],
+        "--dtype",
+        "float32",
+        "--save",
+        traces / "transformers",
+    )
+    code, diff = toy_json("diff", traces / "transformers", traces / "float32")
+    assert (code, len(diff["layers"])) == (0, 30)
+    assert all(layer["differences"]["output"] < 1e-4 for layer in diff["layers"])
+    assert (
+        toy_json("diff", traces / "transformers", traces / "scale")[1]["first_layer"]
+        == "layers.11.self_attn"
+    )

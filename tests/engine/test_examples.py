@@ -20,4 +20,8 @@ def test_the_demo_answers_and_catches_its_planted_fault(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     code, demo = toy_json("demo")
     assert (code, demo["caught"], "house" in demo["answer"]) == (0, True, True)
-    assert [demo[name]["verdict"] for name in ("smolvlm", "pixtral", "planted")] == ["rounding", "rounding", "bug"]
+    assert [demo[name]["verdict"] for name in ("smolvlm", "pixtral", "planted")] == [
+        "rounding",
+        "rounding",
+        "bug",
+    ]

@@ -7,7 +7,7 @@ import pytest
 from tests.engine.compare import greedy
 from tests.support.engines import offline
 from tests.support.inputs import messages, noise_images
-from tests.support.traces import blamed, new_records, toy_json
+from tests.support.traces import blamed, new_records, toy, toy_json
 from vllm_toy import load_trace
 
 TOWERS = {
@@ -16,6 +16,7 @@ TOWERS = {
     "llava": "vision_tower",
     "lighton": "vision_tower",
 }
+PROMPT = "A [IMG][IMG] and [IMG] show"
 OPTIONS = {"limit_mm_per_prompt": {"image": 3}, "enable_prefix_caching": False}
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 
@@ -27,9 +28,7 @@ def logprobs(llm, family):
     if family == "pixtral":
         (output,) = llm.chat(messages(images), params)
     else:
-        (output,) = llm.generate(
-            {"prompt": "A [IMG][IMG] and [IMG] show", "multi_modal_data": {"image": images}}, params
-        )
+        (output,) = llm.generate({"prompt": PROMPT, "multi_modal_data": {"image": images}}, params)
     tokens = [*output.prompt_token_ids[1:], *output.outputs[0].token_ids]
     steps = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
     return [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
@@ -144,3 +143,16 @@ def test_a_transposed_grid_is_blamed_in_every_vision_layer(engine):
         logprobs(llm, family)
     llm.collective_rpc("unplant")
     assert list(blamed(records).values()) == [{"rope_grid"}] * 3
+
+
+def test_transformers_and_vllm_agree_layer_by_layer(stock, checkpoint, tmp_path):
+    flags = ["--prompt", PROMPT, "--dtype", "float32", "--save", tmp_path / "trace"]
+    for index, image in enumerate(noise_images()):
+        image.save(tmp_path / f"{index}.png")
+        flags += ["--image", tmp_path / f"{index}.png"]
+    assert toy("inspect", checkpoint("mistral3"), *flags)[0] == 0
+    code, diff = toy_json("diff", tmp_path / "trace", stock("mistral3")[1])
+    assert (code, [layer["kind"] for layer in diff["layers"]]) == (
+        0,
+        ["vision"] * 3 + ["decoder"] * 2,
+    )

@@ -10,6 +10,8 @@ from vllm_toy.demo.checkpoint import LOGIT_STD
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+BERT = "google-bert/bert-base-uncased"
+VIT = "google/vit-base-patch16-224"
 GPT2 = "openai-community/gpt2"
 
 _SPECIAL = ["<unk>", "<s>", "</s>", "<pad>", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]

@@ -7,35 +7,23 @@ import tempfile
 import time
 from pathlib import Path
 
-from PIL import Image, ImageOps
 from rich.console import Console
 
+from vllm_toy.cli.images import open_picture
 from vllm_toy.cli.outcome import print_json
 from vllm_toy.demo import scenes
 from vllm_toy.demo.picture import house
-from vllm_toy.errors import InputError, UnsupportedError
+from vllm_toy.errors import UnsupportedError
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report.summary import Summary, summarise
 from vllm_toy.report.terminal import print_summary, say
 from vllm_toy.trace.reader import load_trace
 
 
-def _picture(path: Path | None) -> Image.Image:
-    if path is None:
-        return house(512, 384)
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGBA")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"cannot read {path} as a picture: {getattr(error, 'strerror', None) or error}"
-        ) from None
-
-
 def _play(scene: str, folder: Path, title: str) -> None:
     """Run a scene in a process of its own, whose logs go to a file."""
     console, log, start = (
-        Console(stderr=True, highlight=False),
+        Console(stderr=True, highlight=False, soft_wrap=True),
         folder / f"{scene}.log",
         time.monotonic(),
     )
@@ -55,7 +43,7 @@ def _play(scene: str, folder: Path, title: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    picture = _picture(args.image)
+    picture = house() if args.image is None else open_picture(args.image)
     folder = Path(tempfile.mkdtemp(prefix="vllm-toy-demo-"))
     picture.save(folder / scenes.PICTURE)
     summaries: dict[str, Summary] = {}

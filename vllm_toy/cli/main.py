@@ -69,6 +69,27 @@ def _add_check_arguments(check: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_inspect_arguments(inspect: argparse.ArgumentParser) -> None:
+    inspect.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    inspect.add_argument("--prompt", help="taken as it is, without a chat template")
+    inspect.add_argument(
+        "--image", type=Path, action="append", default=[], metavar="FILE", help="may be repeated"
+    )
+    inspect.add_argument(
+        "--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto"
+    )
+    inspect.add_argument("--device", default="cpu", help="as torch names it (default: cpu)")
+    inspect.add_argument(
+        "--attn-implementation", choices=("sdpa", "eager"), help="default: the model's"
+    )
+    inspect.add_argument(
+        "--trust-remote-code", action="store_true", help="run the checkpoint's own code"
+    )
+    inspect.add_argument(
+        "--save", metavar="DIR", help="where the trace goes (default: a temporary directory)"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="vllm-toy", description="Is this attention right, up to rounding?", epilog=_EXIT_CODES
@@ -108,6 +129,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TRACE",
         help="recorded with --toy-shadow-parity or parity --save",
     )
+    inspect = command("inspect", "Check every attention layer of a transformers model.")
+    _add_inspect_arguments(inspect)
+    for sub in (report, diff, inspect):
+        sub.add_argument(
+            "--html", type=Path, metavar="FILE", help="also write a self-contained page"
+        )
     parity = command("parity", "Run this package's ops on a device, and judge every result.")
     parity.add_argument(
         "--device", choices=("hpu", "cuda", "cpu"), help="default: the accelerator if there is one"

@@ -79,6 +79,10 @@ class HostPlatform(Platform):
         return "inductor"
 
     @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return "vllm_toy.host.passes.HostPassManager"
+
+    @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         limits.check_request(params)
 

@@ -58,7 +58,7 @@ def _cache_faults(call: Call, cached_key: Any, cached_value: Any) -> list[Fault]
     return [Fault("kv_history", condition, dataclasses.replace(problem, **cached))]  # type: ignore[arg-type]
 
 
-def _arithmetic(problem: Problem, output: torch.Tensor, dtype: object) -> Arithmetic:
+def arithmetic_of(problem: Problem, output: torch.Tensor, dtype: object) -> Arithmetic:
     inputs = (problem.query, problem.key, problem.value)
     precision = working_precision(dtype, (*inputs, output))
     return Arithmetic(precision, rounds_inputs=not all(precision.holds(x) for x in inputs))
@@ -109,7 +109,7 @@ def examine(
     problem, got = call.problem, _read_output(tensors[3], call)
     if not got.numel() or not problem.num_keys:
         return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
-    arithmetic = _arithmetic(problem, got, dtype)
+    arithmetic = arithmetic_of(problem, got, dtype)
     suspects = _cache_faults(call, *cached)
     if call.inverse_rope is not None:
         got = turn_tail(got, call.inverse_rope, inverse=False)

@@ -1,6 +1,7 @@
 """The result of a check. It needs no torch, so reports load quickly."""
 
 import enum
+import html
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -98,6 +99,9 @@ class Finding:
     rows: int = 0  # (batch, head, row) triples that took part in the verdict.
     head_ratios: tuple[float, ...] = ()  # `budget_ratio` by head.
     dtype: str = ""
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
 
     def __str__(self) -> str:
         causes = f" ({', '.join(self.causes)})" if self.causes else ""

@@ -8,8 +8,8 @@ from vllm_toy.oracle.finding import HEALTH
 from vllm_toy.oracle.problem import Problem
 
 # The quietest layers of trained models have a root mean square of a few hundredths.
-_DEAD_RMS = 3e-3
-_MANY_ZEROS = 0.4
+DEAD_RMS = 3e-3
+MANY_ZEROS = 0.4
 # Keys times the sum of squared weights: 1 when even, and 1.02 at a logit spread of 0.14.
 _UNIFORM = 1.02
 _OVERFLOW = torch.finfo(torch.float16).max / 2
@@ -56,8 +56,8 @@ class HealthMonitor:
             sample = (x.half() if x.element_size() == 1 else x)[
                 picks[:, 0], :, picks[:, 1]
             ].double()
-            if len(sample) and sample.square().mean(dim=(0, 2)).sqrt().max() < _DEAD_RMS:
+            if len(sample) and sample.square().mean(dim=(0, 2)).sqrt().max() < DEAD_RMS:
                 flags.add(f"dead_{name}")
-            if len(sample) and (sample == 0).double().mean() >= _MANY_ZEROS:
+            if len(sample) and (sample == 0).double().mean() >= MANY_ZEROS:
                 flags.add("many_zeros")
         return tuple(flag for flag in HEALTH if flag in flags)

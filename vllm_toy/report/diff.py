@@ -9,17 +9,12 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle import drift
 from vllm_toy.oracle.finding import Verdict, worst_of
 from vllm_toy.trace.cases import ATTENTION_TENSORS
 from vllm_toy.trace.files import load_case
 from vllm_toy.trace.reader import Trace, file_of
 from vllm_toy.trace.schema import Kind, Record, RowKey
-
-# docs/parity.md explains these limits, and gives the measurements behind them.
-_SMALLEST_ROUNDOFF = 2.0**-20  # In float32, the order of summation matters more than the format.
-_FRESH_ERROR = 6.0
-_GROWTH_BETWEEN_LAYERS = 4.0
-_GROWTH_IN_ATTENTION = 8.0
 
 Place = tuple[Kind, int]
 
@@ -97,17 +92,14 @@ def _measure(
     if not cells:
         return None
     rows, heads = (torch.tensor(column) for column in list(zip(*cells, strict=True))[:2])
-    differences, worst_heads, roundoff = {}, {}, _SMALLEST_ROUNDOFF
+    differences, worst_heads, roundoff = {}, {}, 0.0
     for index, tensor in enumerate(ATTENTION_TENSORS):
         sides = [[side[key][head][index] for _, head, key in cells] for side in (a, b)]
         if len({x.shape for side in sides for x in side}) > 1:
             raise InputError(
                 f"the traces come from different models: the head sizes of {name} differ"
             )
-        roundoff = max(
-            roundoff,
-            *(torch.finfo(dtype).eps / 2 for dtype in {x.dtype for side in sides for x in side}),
-        )
+        roundoff = max(roundoff, drift.roundoff(*{x.dtype for side in sides for x in side}))
         x, y = (torch.stack(side).double() for side in sides)
         # Against the row's typical head, so that neither a quiet head nor a huge row dominates.
         sizes = (x.square() + y.square()).sum(dim=1).nan_to_num_(0, 0) / 2
@@ -124,9 +116,9 @@ def _judge(
 ) -> None:
     """`earlier` is the largest difference in the `depth` layers before this one."""
     layer.input_limit = max(
-        _FRESH_ERROR * layer.roundoff * math.sqrt(depth + 1), _GROWTH_BETWEEN_LAYERS * earlier
+        drift.fresh_limit(layer.roundoff, depth), drift.GROWTH_BETWEEN_LAYERS * earlier
     )
-    layer.output_limit = _GROWTH_IN_ATTENTION * (layer.inputs + layer.roundoff)
+    layer.output_limit = drift.GROWTH_IN_ATTENTION * (layer.inputs + layer.roundoff)
     differing = [
         name for name in ATTENTION_TENSORS[:3] if layer.differences[name] > layer.input_limit
     ]
@@ -182,6 +174,24 @@ class Diff:
         if (first := self.first) is None:
             return f"In all {len(self.layers)} layers, the two precisions explain the difference."
         return f"The traces part at {first.name}. {first.explanation}"
+
+    @property
+    def advice(self) -> str:
+        if not self.layers:
+            return "Send both machines the same prompts and images."
+        if (first := self.first) is None:
+            return "Nothing in these layers needs fixing."
+        return (
+            f"Start with {first.name}; later layers inherit its difference. "
+            "vllm-toy report on each trace gives that side's own findings."
+        )
+
+    @property
+    def caveats(self) -> list[str]:
+        return [
+            f"Prompt {prompt}: tokens differ at position {position}; later rows are left out."
+            for prompt, position in self.diverged.items()
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,8 @@
 """Sums up a trace by layer, in memory that does not grow with the number of findings."""
 
+import shlex
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,6 +107,10 @@ class LayerSummary:
         }
 
 
+def reproduction(record: Record) -> str:
+    return f"vllm-toy check {shlex.quote(str(file_of(record, record.case or '')))}"
+
+
 def _example(record: Record) -> dict[str, Any]:
     finding, worst = record.finding, record.finding.worst
     return {
@@ -143,7 +149,12 @@ class Summary:
         if verdict == Verdict.UNCHECKED:
             return "Nothing was checked, so this is not a pass."
         if verdict == Verdict.ROUNDING:
-            return f"All {self.checks:,} checks are within what rounding explains."
+            sick = (
+                f", but the model looks unhealthy from {first.layer.name} on"
+                if (first := self._unhealthy)
+                else ""
+            )
+            return f"All {self.checks:,} checks are within what rounding explains{sick}."
         worst = [layer for layer in self.layers if layer.verdict == verdict]
         what = "A bug" if verdict == Verdict.BUG else "No bug, but precision is lost"
         if not worst:
@@ -152,6 +163,74 @@ class Summary:
             f", and in {len(worst) - 1} more of {len(self.layers)} layers" if len(worst) > 1 else ""
         )
         return f"{what} in {worst[0].layer.name} ({worst[0].causes[0]}){others}."
+
+    @property
+    def _unhealthy(self) -> LayerSummary | None:
+        # Padding leaves rows without keys in healthy models too.
+        return next((layer for layer in self.layers if set(layer.health) - {"empty_rows"}), None)
+
+    @property
+    def advice(self) -> str:
+        verdict = self.verdict
+        if verdict == Verdict.UNCHECKED:
+            return "Send a request, or see below why the layers cannot be checked."
+        if verdict == Verdict.ROUNDING and (sick := self._unhealthy):
+            return f"The kernels are right. Look at what feeds {sick.layer.name}: {HEALTH[sick.health[0]]}"
+        if (
+            worst := next(
+                (each for each in self.layers if each.failures and each.verdict == verdict), None
+            )
+        ) is None:
+            return (
+                "Nothing in these layers needs fixing."
+                if verdict == Verdict.ROUNDING
+                else "Read the server's log."
+            )
+        record = worst.examples[worst.ranked_failures[0]]
+        steps = [f"Start with {worst.layer.name}.", *record.finding.evidence[:1]]
+        if record.case:
+            steps.append(f"Reproduce it without the model: {reproduction(record)}")
+        return " ".join(steps)
+
+    @property
+    def coverage(self) -> str:
+        checked = [layer for layer in self.layers if layer.checks]
+        heads, covered = (
+            sum(each.num_heads for each in self.layers),
+            sum(len(each.head_ratios) for each in checked),
+        )
+        phases = sorted({phase for layer in checked for phase in layer.phases}, reverse=True)
+        rope = "with" if any(layer.rope_checks for layer in checked) else "without"
+        return (
+            f"Checked: {len(checked)} of {len(self.layers)} layers and {covered:,} of {heads:,} heads, in "
+            f"{self.checks:,} checks ({', '.join(phases) or 'no phase'}; {rope} RoPE)."
+        )
+
+    @property
+    def caveats(self) -> list[str]:
+        """What was not checked, or not fully, and what is amiss besides the verdict."""
+        counts: Counter[str] = Counter()
+        for each in self.layers:
+            if each.layer.unchecked:
+                counts[f"unchecked, because {each.layer.unchecked}"] += 1
+            else:
+                counts.update(each.layer.notes)
+                counts["unchecked, because no row has been checked yet"] += not each.checks
+            counts.update(f"{flag}: {HEALTH[flag]}" for flag in each.health)
+        lines = [
+            f"{count} {'layer' if count == 1 else 'layers'}: {text}"
+            for text, count in counts.items()
+            if count
+        ]
+        totals = {
+            "Checks that took earlier keys from the cache, and so trust it": sum(
+                each.from_cache for each in self.layers
+            ),
+            "Checks dropped because the queue was full": self.status.dropped,
+            "Findings that the size cap or a disk error kept out of the trace": self.status.unrecorded,
+            "Errors in shadow mode itself, which the server's log describes": self.status.errors,
+        }
+        return [*lines, *(f"{text}: {count:,}" for text, count in totals.items() if count)]
 
     def to_json(self) -> dict[str, Any]:
         runs = [
@@ -173,7 +252,8 @@ class Summary:
         }
 
 
-def summarise(trace: Trace) -> Summary:
+def summarise(trace: Trace, observe: Callable[[str, Record], None] | None = None) -> Summary:
+    """`observe` sees each record with its model's name, which saves a second pass."""
     layers: dict[tuple[str, str], LayerSummary] = {}
     for run in trace.runs:
         model = run.manifest.model
@@ -185,6 +265,8 @@ def summarise(trace: Trace) -> Summary:
             )
         for record in run.records():
             layers[model, record.layer].add(record)
+            if observe is not None:
+                observe(model, record)
     models = list(dict.fromkeys(model for model, _ in layers))
     ordered = sorted(
         layers.values(),

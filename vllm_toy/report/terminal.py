@@ -1,7 +1,5 @@
 """Prints reports. Whatever comes from a trace goes through `printable`, and never as markup."""
 
-import shlex
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,10 +8,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vllm_toy.oracle.finding import HEALTH, Verdict
-from vllm_toy.report.summary import LayerSummary, Summary
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report.summary import LayerSummary, Summary, reproduction
 from vllm_toy.text import printable
-from vllm_toy.trace.reader import file_of
 
 if TYPE_CHECKING:
     from vllm_toy.report.diff import Diff
@@ -82,38 +79,9 @@ def _print_failures(summary: Summary) -> None:
         )
         say(*(f"  {line.strip()}" for line in str(record.finding).split("\n")))
         if record.case:
-            say(f"  Reproduce it: vllm-toy check {shlex.quote(str(file_of(record, record.case)))}")
+            say(f"  Reproduce it: {reproduction(record)}")
     if len(examples) > _EXAMPLES:
         say("", f"--json lists the other {len(examples) - _EXAMPLES} failures.")
-
-
-def caveats(summary: Summary) -> list[str]:
-    """What was not checked, or not fully."""
-    counts: Counter[str] = Counter()
-    for each in summary.layers:
-        if each.layer.unchecked:
-            counts[f"unchecked, because {each.layer.unchecked}"] += 1
-        elif not each.checks:
-            counts["unchecked, because no call has been sampled"] += 1
-        else:
-            counts.update(each.layer.notes)
-        counts.update(f"{flag}: {HEALTH[flag]}" for flag in each.health)
-    lines = [
-        f"{count} {'layer' if count == 1 else 'layers'}: {text}" for text, count in counts.items()
-    ]
-    status = summary.status
-    for count, text in (
-        (
-            sum(layer.from_cache for layer in summary.layers),
-            "Checks that took earlier keys from the cache, and so trust it",
-        ),
-        (status.dropped, "Checks dropped because the queue was full"),
-        (status.unrecorded, "Findings that the size cap or a disk error kept out of the trace"),
-        (status.errors, "Errors in shadow mode itself, which the server's log describes"),
-    ):
-        if count:
-            lines.append(f"{text}: {count:,}.")
-    return lines
 
 
 def print_summary(summary: Summary) -> None:
@@ -125,7 +93,7 @@ def print_summary(summary: Summary) -> None:
             rows,
         )
     _print_failures(summary)
-    if lines := caveats(summary):
+    if lines := summary.caveats:
         say("", *lines)
     say("", f"{summary.verdict}: {summary.headline}", verdict=summary.verdict)
 
@@ -163,6 +131,5 @@ def print_diff(diff: "Diff") -> None:
             rows,
         )
         say("")
-    for prompt, position in diff.diverged.items():
-        say(f"Prompt {prompt}: tokens differ at position {position}; later rows are left out.")
+    say(*diff.caveats)
     say(f"{diff.verdict}: {diff.headline}", verdict=diff.verdict)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from vllm_toy.compat.attention import formula
 from vllm_toy.compat.patching import wrap
@@ -36,13 +37,13 @@ class DecoderTap:
         self._formula = formula(module)
         self._can_read = layout.can_read(module)
         self._unprojected: list[tuple[DecoderJob, slice]] = []
+        self._hook: RemovableHandle | None = None
 
     def install(self, context: Context, projection: Any) -> None:
-        self._context, self._awaits_projection = context, projection is not None
+        self._context, self._projection = context, projection
         self._before, self._after = context.guard(self._copy_inputs), context.guard(self._finish)
         wrap(self.module.impl, "forward", self._forward)
-        if projection is not None:
-            projection.register_forward_hook(context.guard(self._add_projection))
+        self._on_projected = context.guard(self._add_projection)
 
     def can_join(self, segment: Segment) -> bool:
         """Whether a history could begin with this segment."""
@@ -107,14 +108,16 @@ class DecoderTap:
                 job, rows = self._job(task, task.rows, cache, metadata), rows_of(task, offset)
                 by_head = output.reshape(-1, self.module.num_heads, self.module.head_size_v)
                 job.tensors["output"] = to_host(by_head[rows, self.query_heads(task)])
-                if self._awaits_projection:
-                    self._unprojected.append((job, rows))
-                else:
+                if self._projection is None:
                     self._context.checker.submit(job)
+                else:
+                    self._unprojected.append((job, rows))
+        if self._unprojected and self._hook is None:  # Only now, so that other calls pay nothing.
+            self._hook = self._projection.register_forward_hook(self._on_projected)
         return _account(arrived)
 
     def _add_projection(self, module: Any, inputs: Any, output: Any) -> Account | None:
-        jobs, self._unprojected = self._unprojected, []
+        jobs = self._take_unprojected()
         for job, rows in jobs:
             projected = output[0] if isinstance(output, tuple) else output
             job.tensors["projected"] = to_host(projected.flatten(0, -2)[rows])
@@ -123,9 +126,16 @@ class DecoderTap:
 
     def submit_unprojected(self) -> None:
         """For a model that bypassed the module that we took for its output projection."""
-        while self._unprojected:
-            self._awaits_projection = False
-            self._context.checker.submit(self._unprojected.pop()[0])
+        if self._unprojected:
+            self._projection = None
+            for job, _ in self._take_unprojected():
+                self._context.checker.submit(job)
+
+    def _take_unprojected(self) -> list[tuple[DecoderJob, slice]]:
+        if self._hook is not None:
+            self._hook.remove()
+        jobs, self._unprojected, self._hook = self._unprojected, [], None
+        return jobs
 
     def _read(self, cache: Any, slots: Tensor, heads: slice) -> tuple[Tensor, Tensor]:
         key, value = self.layout.read(self.module, cache, slots, heads)

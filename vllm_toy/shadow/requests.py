@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vllm_toy.shadow.jobs import Crop
-from vllm_toy.trace.parity import digest, image_key, token_rows
+from vllm_toy.trace.parity import image_key, token_rows
 from vllm_toy.trace.schema import Phase, RowKey
 
 _REMEMBERED_IMAGES = 4096
@@ -19,7 +19,7 @@ class Request:
     id: str
     prompt_length: int
     blocks: list[list[int]]  # By KV cache group.
-    images: list[tuple[int, list[Crop]]]  # With the position of each one's first token.
+    images: list[list[Crop]]
     tokens: list[int] = field(default_factory=list)  # Only for parity.
 
     @property
@@ -46,10 +46,7 @@ class Segment(NamedTuple):
 
     def parity_rows(self) -> dict[int, RowKey]:
         request = self.request
-        images = [
-            (at, digest(repr([crop.key for crop in crops]).encode()))
-            for at, crops in request.images
-        ]
+        images = [crop.key for crops in request.images for crop in crops]
         known = range(self.start, min(self.end, len(request.tokens)))
         return token_rows(request.tokens, request.prompt_length, images, known)
 
@@ -104,14 +101,13 @@ class Requests:
         }
         for request_id, indices in scheduled.scheduled_encoder_inputs.items():
             images = self._requests[request_id].images
-            self.crops += [crop for index in indices for crop in images[index][1]]
+            self.crops += [crop for index in indices for crop in images[index]]
 
     def _admit(self, new: Any) -> Request:
         prompt = new.prompt_embeds if new.prompt_token_ids is None else new.prompt_token_ids
         request = Request(new.req_id, len(prompt), [list(table) for table in new.block_ids], [])
         for feature in new.mm_features:
-            crops = [Crop(request.label, key) for key in self._keys(feature)]
-            request.images.append((feature.mm_position.offset, crops))
+            request.images.append([Crop(request.label, key) for key in self._keys(feature)])
         if self._parity and new.prompt_token_ids is not None:
             request.tokens = list(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)
         return request

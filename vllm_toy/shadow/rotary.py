@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from vllm.forward_context import get_forward_context
 
 from vllm_toy.shadow.budget import Account
@@ -32,39 +33,49 @@ def _spec(rotary: Any) -> dict[str, Any]:
 
 
 class RotaryTap:
-    """Gives each rotation to the attention layer that runs next."""
+    """Gives each rotation to the attention layer that runs next.
+
+    Its hooks are in place only just before a layer that is to be checked, so others pay nothing.
+    """
 
     def __init__(
         self, taps: Sequence[DecoderTap], rotaries: Mapping[DecoderTap, Any], context: Context
     ) -> None:
-        self._taps, self._rotaries = taps, rotaries
+        self._rotaries, self._first = rotaries, taps[0]
         self._after = dict(zip(taps, [*taps[1:], taps[0]], strict=True))
-        self._upcoming = taps[0]
+        self._upcoming, self._hooks = taps[0], list[RemovableHandle]()
+        self._on_inputs, self._on_outputs = (
+            context.guard(self._copy_inputs),
+            context.guard(self._copy_outputs),
+        )
         for tap in taps:
-            tap.on_call = self._advance
+            tap.on_call = lambda tap: self._expect(self._after[tap])
             tap.rope = _spec(rotaries[tap]) if tap in rotaries else None
-        for rotary in set(rotaries.values()):
-            # The rotation may be in place, so its inputs are copied beforehand.
-            rotary.register_forward_pre_hook(context.guard(self._copy_inputs))
-            rotary.register_forward_hook(context.guard(self._copy_outputs))
 
-    def _advance(self, tap: DecoderTap) -> None:
-        self._upcoming = self._after[tap]
+    def begin_step(self) -> None:
+        self._expect(self._first)
+
+    def _expect(self, tap: DecoderTap) -> None:
+        self._upcoming = tap
+        while self._hooks:
+            self._hooks.pop().remove()
+        if tap.tasks and tap in self._rotaries and any(task.rows for task in tap.tasks.values()):
+            rotary = self._rotaries[tap]
+            # The rotation may be in place, so its inputs are copied beforehand.
+            self._hooks = [
+                rotary.register_forward_pre_hook(self._on_inputs),
+                rotary.register_forward_hook(self._on_outputs),
+            ]
 
     def _copy_inputs(self, rotary: Any, args: tuple[Any, ...]) -> Account | None:
-        return self._copy(rotary, "before", args[1:3])
+        return self._copy("before", args[1:3])
 
     def _copy_outputs(self, rotary: Any, args: tuple[Any, ...], rotated: Any) -> Account | None:
-        return self._copy(rotary, "after", rotated if len(args) >= 3 else ())
+        return self._copy("after", rotated if len(args) >= 3 else ())
 
-    def _copy(self, rotary: Any, when: str, pair: Sequence[Any]) -> Account | None:
+    def _copy(self, when: str, pair: Sequence[Any]) -> Account | None:
         tap, account = self._upcoming, None
-        if (
-            not tap.tasks
-            or self._rotaries.get(tap) is not rotary
-            or len(pair) != 2
-            or pair[1] is None
-        ):
+        if len(pair) != 2 or pair[1] is None:
             return None
         module = tap.module
         query = pair[0].reshape(-1, module.num_heads, module.head_size)

@@ -110,6 +110,8 @@ class Session:
             self.requests.update(scheduler_output)
         finally:  # Tasks must not outlive their step.
             self.planner.plan(self.requests)
+        if self._survey.rotary is not None:
+            self._survey.rotary.begin_step()
         if scheduler_output.scheduled_encoder_inputs:
             vision.plan(
                 self._survey.vision,

@@ -57,6 +57,7 @@ class Survey:
     layers: list[Layer] = field(default_factory=list)
     vision: list[VisionTap] = field(default_factory=list)
     decoder: list[DecoderTap] = field(default_factory=list)
+    rotary: RotaryTap | None = None
     _projections: dict[DecoderTap, Any] = field(default_factory=dict)
     _rotaries: dict[DecoderTap, Any] = field(default_factory=dict)
 
@@ -75,7 +76,7 @@ class Survey:
         for tap in self.decoder:
             tap.install(context, self._projections.get(tap))
         if self._rotaries:
-            RotaryTap(self.decoder, self._rotaries, context)
+            self.rotary = RotaryTap(self.decoder, self._rotaries, context)
 
     def _add_vision(self, model: nn.Module) -> None:
         in_pixtral: set[nn.Module] = set()

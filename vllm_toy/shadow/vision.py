@@ -203,6 +203,7 @@ class PixtralTap(VisionTap):
         rope = {"grids": grids, "theta": geometry.theta, "interleaved": geometry.interleaved}
         if (job := self._open(query, len(grids), spec={}, rope=rope, padded=padding > 0)) is None:
             return None
+        job.tensors["grids"] = torch.tensor(grids)
         job.tensors["seq_lens"] = torch.tensor([*lengths, padding] if padding else lengths)
         for name, x in (("query_before_rope", query), ("key_before_rope", key), ("value", value)):
             self._keep(name, x, geometry.head_size)

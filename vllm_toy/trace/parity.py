@@ -32,13 +32,12 @@ def image_rows(images: Iterable[tuple[str, int]]) -> dict[int, RowKey]:
 
 
 def token_rows(
-    tokens: Sequence[int], prompt_length: int, images: Sequence[tuple[int, str]], positions: range
+    tokens: Sequence[int], prompt_length: int, images: Sequence[str | None], positions: range
 ) -> dict[int, RowKey]:
-    """By offset in `positions`. `images` are (position of the first token, key)."""
+    """By offset in `positions`. `images` are the keys of all the prompt's images."""
 
     def prefix(length: int) -> str:
-        seen = [key for position, key in images if position < length]
-        return digest(repr((list(tokens[:length]), seen)).encode())
+        return digest(repr((list(tokens[:length]), list(images))).encode())
 
     def is_kept(position: int) -> bool:
         near_the_answer = -1 <= position - prompt_length < _FIRST_GENERATED

@@ -40,7 +40,8 @@ def _attention_cuts(case: Case, first: Numbering, head: int, row: int) -> Iterat
             sequence = torch.repeat_interleave(tensors["seq_lens"].long())
             cut["attn_mask"] = sequence[rows, None] == sequence
         elif "attn_mask" in tensors:
-            return
+            mask = tensors["attn_mask"].expand(num_heads, num_rows, len(tensors["key"]))
+            cut["attn_mask"] = mask[head, rows]
         if "query_offset" in spec:
             spec["query_offset"] += rows.start
         numbering = Numbering(first.head + head, first.kv_head + kv.start, first.row + rows.start)

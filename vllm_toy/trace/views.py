@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.blocks import blocks
+from vllm_toy.oracle.check import arithmetic_of
+from vllm_toy.oracle.comparison import Comparison
+from vllm_toy.oracle.intermediates import weights
 from vllm_toy.oracle.problem import Cells, Problem
-from vllm_toy.oracle.spec import KEYWORDS, parse_call
+from vllm_toy.oracle.spec import KEYWORDS, chosen_rows, parse_call
 from vllm_toy.trace.cases import Case
 
 
@@ -40,7 +42,25 @@ def attention_weights(case: Case, head: int, rows: Any = None) -> Tensor:
     if ((wanted < 0) | (wanted >= count)).any():
         raise InputError(f"this check holds rows {first} to {first + count - 1}")
     ascending, order = wanted.unique(return_inverse=True)
-    weights = torch.zeros(len(ascending), problem.num_keys, dtype=torch.float64)
-    for block in blocks(problem, Cells(0, torch.tensor([local]), ascending)):
-        weights[block.place[1]].index_add_(1, block.keys, block.softmax().weights[0])
-    return weights[order]
+    return weights(problem, Cells(0, torch.tensor([local]), ascending))[0, order]
+
+
+def row_ratios(case: Case, head: int) -> tuple[Tensor, Tensor]:
+    """The positions of the rows that were checked, and each one's error over its budget."""
+    problem, local = _locate(case, head)
+    output = case.tensors["output"].transpose(0, 1)[None]
+    rows = chosen_rows(problem, case.tensors.get("rows"), None)
+    cells = Cells(0, torch.tensor([local]), rows)
+    comparison = Comparison(
+        problem,
+        cells,
+        cells.of(output),
+        arithmetic_of(problem, output, case.spec.get("cache_dtype")),
+    )
+    # As in a check, errors that add up are excused before a row counts as outside its budget.
+    budget = (
+        comparison.tight
+        if (comparison.error <= comparison.tight).all()
+        else comparison.tight_with_emulation
+    )
+    return rows + problem.numbering.row, (comparison.error / budget).nan_to_num(0, torch.inf)[0]

@@ -1,0 +1,38 @@
+"""`vllm-toy inspect`."""
+
+import argparse
+import tempfile
+
+from vllm_toy.cli.images import open_picture
+from vllm_toy.cli.report import present
+from vllm_toy.errors import UnsupportedError
+from vllm_toy.report.terminal import say
+from vllm_toy.trace.reader import load_trace
+from vllm_toy.trace.writer import prepare_directory
+from vllm_toy.workbench import loading
+from vllm_toy.workbench.recording import write_trace
+from vllm_toy.workbench.toy_model import ToyModel
+
+
+def run(args: argparse.Namespace) -> int:
+    images = [open_picture(path) for path in args.image]
+    if args.save is not None:
+        prepare_directory(args.save)
+    model, processor = loading.load(
+        args.model, args.dtype, args.device, args.attn_implementation, args.trust_remote_code
+    )
+    inputs = loading.prepare(model, processor, args.prompt, images)
+    try:
+        # Hooks give the graph's findings, for more models and without the wait for an export.
+        evaluation = ToyModel(model, inputs, mode="hooks", keep=()).evaluation()
+    except (ValueError, RuntimeError, TypeError, IndexError) as error:
+        raise UnsupportedError(
+            f"{type(model).__name__} does not run on these inputs: {error}"
+        ) from None
+    folder = args.save or tempfile.mkdtemp(prefix="vllm-toy-inspect-")
+    trace = load_trace(write_trace(folder, args.model, model, inputs, evaluation))
+    ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else []
+    code = present(trace, args, [processor.decode([token]) for token in ids], trace_path=folder)
+    if not args.json:
+        say(f"The trace is in {folder}")
+    return code

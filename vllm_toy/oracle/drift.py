@@ -1,0 +1,20 @@
+"""How far two sound runs of one model drift apart. docs/parity.md has the measurements."""
+
+import math
+
+import torch
+
+# In float32, the order of summation matters more than the format.
+_SMALLEST_ROUNDOFF = 2.0**-20
+_FRESH_ERROR = 4.0
+GROWTH_BETWEEN_LAYERS = 3.0
+GROWTH_IN_ATTENTION = 6.0
+
+
+def roundoff(*dtypes: torch.dtype) -> float:
+    return max(_SMALLEST_ROUNDOFF, *(torch.finfo(dtype).eps / 2 for dtype in dtypes))
+
+
+def fresh_limit(unit: float, depth: int) -> float:
+    """The relative difference that `depth` layers' roundings explain, adding up like a random walk."""
+    return _FRESH_ERROR * unit * math.sqrt(depth + 1)
