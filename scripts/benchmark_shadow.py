@@ -88,14 +88,14 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
     ]
     if model == SMOLVLM:
         flags += ["--mm-processor-kwargs", {"do_image_splitting": False}]
-    per_round = CLIENTS if model == SMOLVLM else 2 * CLIENTS
+    per_round = CLIENTS // 2 if model == SMOLVLM else CLIENTS
     with (
         serve(model, folder / "off.log", *flags) as off,
         serve(model, folder / "on.log", *flags, "--toy-shadow", folder / "trace") as on,
     ):
         results: dict[Server, list[Any]] = {off: [], on: []}
         for index in range(rounds + 1):
-            requests = [make_request(model, index * per_round + n, 32) for n in range(per_round)]
+            requests = [make_request(model, index * per_round + n, 24) for n in range(per_round)]
             for server in (off, on)[:: -1 if index % 2 else 1]:
                 results[server].append(load(server, requests))
         summary = summarise(load_trace(folder / "trace"))
@@ -129,7 +129,7 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=16)
     rounds, columns = parser.parse_args().rounds, []
     for model in (SMOLLM, SMOLVLM):
         with tempfile.TemporaryDirectory() as folder:

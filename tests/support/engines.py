@@ -94,27 +94,20 @@ class Server:
         self.process.wait()
 
 
-@contextlib.contextmanager
-def serve(model, log, *flags, **variables):
+def free_port():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        port = unused.getsockname()[1]
-    command = [
-        Path(sys.executable).with_name("vllm"),
-        "serve",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-    ]
-    command += ["--worker-extension-cls", PROBE, *flags]
+        return unused.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, port, log, **variables):
     with log.open("wb") as output:
         process = subprocess.Popen(
             [json.dumps(part) if isinstance(part, dict) else str(part) for part in command],
             stdout=output,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "VLLM_SERVER_DEV_MODE": "1", **variables},
+            env=os.environ | variables,
             start_new_session=True,
         )
     server = Server(process, port, log)
@@ -123,3 +116,20 @@ def serve(model, log, *flags, **variables):
         yield server
     finally:
         server.stop()
+
+
+def serve(model, log, *flags):
+    port, vllm = free_port(), Path(sys.executable).with_name("vllm")
+    command = [
+        vllm,
+        "serve",
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--worker-extension-cls",
+        PROBE,
+        *flags,
+    ]
+    return running(command, port, log, VLLM_SERVER_DEV_MODE="1")

@@ -35,11 +35,11 @@ def _cache_rows(slots: Tensor, cache: Tensor) -> Tensor:
 
 def write(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     """Store `key` and `value`, `[tokens, kv_heads, D]`. A negative slot is padding."""
-    real = slots >= 0
-    entries = torch.cat([key, value], dim=-1)[: len(slots)][real]
+    slots = slots.clamp(min=0)  # Block 0 is vLLM's null block, which no request reads.
+    entries = torch.cat([key, value], dim=-1)[: len(slots)]
     if cache.dtype == torch.uint8:
         entries = entries.clamp(-_FLOAT8.max, _FLOAT8.max).to(torch.float8_e4m3fn).view(torch.uint8)
-    cache.view(-1, cache.shape[-1])[_cache_rows(slots[real], cache).T] = entries
+    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = entries
 
 
 def plan(

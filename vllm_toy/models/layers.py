@@ -6,10 +6,12 @@ have no constructors, and the annotations list the children that they inherit.
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from vllm_toy import ops
 from vllm_toy.ops import hpu
+from vllm_toy.ops.interface import backend_for
 
 # The lengths of packed images, or for one padded image a boolean [N] that marks real patches.
 Images = list[int] | Tensor
@@ -50,4 +52,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cos_sin, images)
-        return x + self.feed_forward(self.ffn_norm(x))
+        rows = backend_for(x.device).MLP_ROWS
+        parts = [
+            part + self.feed_forward(self.ffn_norm(part))
+            for part in (x.split(rows, dim=1) if rows else [x])
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

@@ -8,6 +8,7 @@ from vllm_toy.ops import portable
 
 DESCRIPTION = "one SDPA call per image, single-pass RoPE"
 STATIC_SHAPES = False
+MLP_ROWS: int | None = 512  # The MLP's wide activations then stay in the cache.
 
 
 @functools.cache

@@ -16,5 +16,5 @@ def roundoff(*dtypes: torch.dtype) -> float:
 
 
 def fresh_limit(unit: float, depth: int) -> float:
-    """The relative difference that `depth` layers' roundings explain, adding up like a random walk."""
+    """The relative difference that `depth` layers' roundings explain, as a random walk."""
     return _FRESH_ERROR * unit * math.sqrt(depth + 1)

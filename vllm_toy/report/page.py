@@ -37,7 +37,8 @@ class Page:
         Path(path).write_text(self.html, "utf-8")
 
     def _repr_html_(self) -> str:
-        frame = 'sandbox="allow-scripts" title="vllm_toy report" style="width:100%;height:48rem;border:0"'
+        frame = 'sandbox="allow-scripts" title="vllm_toy report" '
+        frame += 'style="width:100%;height:48rem;border:0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 

@@ -175,7 +175,8 @@ class Summary:
         if verdict == Verdict.UNCHECKED:
             return "Send a request, or see below why the layers cannot be checked."
         if verdict == Verdict.ROUNDING and (sick := self._unhealthy):
-            return f"The kernels are right. Look at what feeds {sick.layer.name}: {HEALTH[sick.health[0]]}"
+            symptom = HEALTH[sick.health[0]]
+            return f"The kernels are right. Look at what feeds {sick.layer.name}: {symptom}"
         if (
             worst := next(
                 (each for each in self.layers if each.failures and each.verdict == verdict), None
@@ -202,7 +203,8 @@ class Summary:
         phases = sorted({phase for layer in checked for phase in layer.phases}, reverse=True)
         rope = "with" if any(layer.rope_checks for layer in checked) else "without"
         return (
-            f"Checked: {len(checked)} of {len(self.layers)} layers and {covered:,} of {heads:,} heads, in "
+            f"Checked: {len(checked)} of {len(self.layers)} layers "
+            f"and {covered:,} of {heads:,} heads, in "
             f"{self.checks:,} checks ({', '.join(phases) or 'no phase'}; {rope} RoPE)."
         )
 
@@ -227,7 +229,7 @@ class Summary:
                 each.from_cache for each in self.layers
             ),
             "Checks dropped because the queue was full": self.status.dropped,
-            "Findings that the size cap or a disk error kept out of the trace": self.status.unrecorded,
+            "Findings lost to the size cap or a disk error": self.status.unrecorded,
             "Errors in shadow mode itself, which the server's log describes": self.status.errors,
         }
         return [*lines, *(f"{text}: {count:,}" for text, count in totals.items() if count)]

@@ -21,6 +21,8 @@ from vllm_toy.trace.schema import Record
 
 QUEUE_BYTES = 2**28
 _STATUS_SECONDS = 1.0
+# On a CPU the checker takes a core from the model, whose other threads then wait for that one.
+_CPU_CONTENTION = 2.5
 
 
 class _Queued(NamedTuple):
@@ -118,7 +120,8 @@ class Checker:
                     self._recorder.add(record, case, keep, parity)
                 if record.finding.verdict == Verdict.BUG:
                     self._announce(record)
-        self._budget.settle(job.phase, entry.estimate, time.perf_counter() - start)
+        weight = _CPU_CONTENTION if self._device.type == "cpu" else 1
+        self._budget.settle(job.phase, entry.estimate, weight * (time.perf_counter() - start))
 
     def _announce(self, record: Record) -> None:
         if record.finding.causes == ("unexplained",):

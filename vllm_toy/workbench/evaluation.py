@@ -45,7 +45,8 @@ class AttentionNode:
     def __str__(self) -> str:
         finding = self.finding
         lines = [
-            f"{self.module} ({self.name}): {finding.verdict}, at {finding.budget_ratio:.2g} of its budget"
+            f"{self.module} ({self.name}): {finding.verdict}, "
+            f"at {finding.budget_ratio:.2g} of its budget"
         ]
         if finding.verdict != Verdict.ROUNDING or finding.health:
             lines += str(finding).split("\n")

@@ -35,7 +35,7 @@ _HIDING = -1e4
 
 @dataclass(frozen=True)
 class Call:
-    """One attention call. Tensors are `[B, H, L, D]`, and missing if the formula was not recognised."""
+    """One attention call. Tensors are `[B, H, L, D]`, or missing for an unknown formula."""
 
     node: Node
     tensors: dict[str, Tensor]
@@ -82,13 +82,17 @@ def _step(
     other = next((arg for arg in args if arg is not x), None)
     number, hide = _number(other), None
     if op in _NEUTRAL and result.shape[-2:] == x.shape[-2:]:
+        if tag.bias is not None and result.shape != x.shape:
+            tag = dataclasses.replace(tag, bias=tag.bias.expand(x.shape).reshape(result.shape))
         return dataclasses.replace(tag, leading=max(tag.leading, result.shape[:-2], key=len))
     if op in ("mul", "div") and number and tag.sinks is None and (op == "mul" or args[0] is x):
         factor = number if op == "mul" else 1 / number
-        scaled = {"scale": tag.scale * factor} if tag.cap is None else {"cap": tag.cap * factor}
+        scaled: dict[str, Any] = (
+            {"scale": tag.scale * factor} if tag.cap is None else {"cap": tag.cap * factor}
+        )
         return dataclasses.replace(
             tag, bias=None if tag.bias is None else tag.bias * factor, **scaled
-        )  # type: ignore[arg-type]
+        )
     if op == "tanh" and tag.cap is None and tag.bias is None:
         return dataclasses.replace(tag, cap=1.0)
     if op == "sub" and args[0] is x and isinstance(other, Tensor) and other.shape[-1:] == (1,):
@@ -129,7 +133,8 @@ class Finder:
             self._fused(node, args, kwargs, result, source)
             return
         x = next((arg for arg in args if isinstance(arg, Tensor) and arg in self._tags), None)
-        tag, new = None if x is None else self._tags[x], None
+        tag = None if x is None else self._tags[x]
+        new: _Logits | _Weights | None = None
         if op in _MATMULS and isinstance(tag, _Weights) and x is args[0]:
             self._eager(node, tag.logits, args[1], result, source)
         elif op in (*_MATMULS, "baddbmm"):

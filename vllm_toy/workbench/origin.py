@@ -31,7 +31,8 @@ class Origin:
             if self.parameter
             else f"{self.node.op} in {self.module or 'the model'}"
         )
-        text = f"The {self.tensor} {_WORDS[self.symptom]}. That began at {place}. {self.advice}".strip()
+        text = f"The {self.tensor} {_WORDS[self.symptom]}. That began at {place}."
+        text = f"{text} {self.advice}".strip()
         return f"{text} In the {self.tensor}, {self.zeros}." if self.zeros else text
 
 

@@ -54,4 +54,5 @@ def describe_zeros(x: Tensor, axes: Sequence[str]) -> str:
             parts.append(f"every other one of the {name}{hint}")
         elif whole.any():
             parts.append(f"{name} {spans(whole.nonzero().flatten().tolist())}")
-    return f"{zero.float().mean():.0%} of the elements are exactly zero: {'; '.join(parts) or 'scattered'}"
+    layout = "; ".join(parts) or "scattered"
+    return f"{zero.float().mean():.0%} of the elements are exactly zero: {layout}"

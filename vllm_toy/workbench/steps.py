@@ -32,7 +32,8 @@ class Step(np.ndarray):
     @property
     def summary(self) -> str:
         low, high = self.range
-        return f"{list(self.shape)}, {low:.3g} to {high:.3g}, norm {self.norm:.3g}, {self.zero_share:.0%} zeros"
+        sizes = f"{low:.3g} to {high:.3g}, norm {self.norm:.3g}"
+        return f"{list(self.shape)}, {sizes}, {self.zero_share:.0%} zeros"
 
 
 class Steps(Mapping[str, Step]):
