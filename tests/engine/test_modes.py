@@ -1,5 +1,7 @@
 """The plugin off, compiled, with a quantised cache, and across dtypes."""
 
+import shutil
+
 import pytest
 
 from tests.engine.compare import assert_greedy_like_transformers, greedy
@@ -38,6 +40,7 @@ def test_shadow_mode_changes_no_bit_and_is_absent_unless_asked_for(
     assert all(layer["rope_checks"] for layer in report["layers"])  # Llama 3's frequencies.
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
 def test_taps_fire_in_compiled_code_also_from_a_warm_cache(
     checkpoint, tmp_path, monkeypatch, capfd
 ):

@@ -1,0 +1,40 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from vllm_toy.oracle.finding import CAUSES, HEALTH
+from vllm_toy.settings import OPTIONS
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [("checking.md", "bug (window_dropped"), ("workbench.md", "Your function: bug (mask_dropped"), ("traces.md", "decode bug")],
+)
+def test_python_examples_run(name, printed, capsys, monkeypatch, tmp_path):
+    (tmp_path / "trace").symlink_to(ROOT / "tests/trace/version_1")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)), {})
+    assert printed in capsys.readouterr().out
+
+
+def test_links_lead_somewhere():
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+            assert (target := path.parent / file if file else path).exists(), (path.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (path.name, anchor)
+
+
+def test_every_setting_cause_and_flag_is_documented():
+    assert all(option.flag in page("settings.md") and option.variable in page("settings.md") for option in OPTIONS)
+    assert all(f"`{name}`" in page("checking.md") for name in (*CAUSES, *HEALTH))
