@@ -23,6 +23,7 @@ SIZES = {
     "intermediate_size": 4096,
     "num_attention_heads": 16,
     "head_dim": 64,
+    "hidden_act": "silu",
     "image_size": 1024,
     "patch_size": 16,
     "num_hidden_layers": 2,  # Of 24, which are all alike.

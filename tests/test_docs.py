@@ -17,7 +17,11 @@ def page(name):
 
 @pytest.mark.parametrize(
     ("name", "printed"),
-    [("checking.md", "bug (window_dropped"), ("workbench.md", "Your function: bug (mask_dropped"), ("traces.md", "decode bug")],
+    [
+        ("checking.md", "bug (window_dropped"),
+        ("workbench.md", "Your function: bug (mask_dropped"),
+        ("traces.md", "decode bug"),
+    ],
 )
 def test_python_examples_run(name, printed, capsys, monkeypatch, tmp_path):
     (tmp_path / "trace").symlink_to(ROOT / "tests/trace/version_1")
@@ -29,12 +33,18 @@ def test_python_examples_run(name, printed, capsys, monkeypatch, tmp_path):
 def test_links_lead_somewhere():
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
-            assert (target := path.parent / file if file else path).exists(), (path.name, file)
+            target = path.parent / file if file else path
+            assert target.exists(), (path.name, file)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (path.name, anchor)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+                ], (path.name, anchor)
 
 
 def test_every_setting_cause_and_flag_is_documented():
-    assert all(option.flag in page("settings.md") and option.variable in page("settings.md") for option in OPTIONS)
+    assert all(
+        option.flag in page("settings.md") and option.variable in page("settings.md")
+        for option in OPTIONS
+    )
     assert all(f"`{name}`" in page("checking.md") for name in (*CAUSES, *HEALTH))

@@ -19,7 +19,7 @@ _FLOAT8 = torch.finfo(torch.float8_e4m3fn)
 class Piece:
     """`L` queries of each of `B` requests, with the `S` cached tokens that they may see."""
 
-    tokens: Tensor  # [B, L] rows of the step's packed queries
+    tokens: Tensor | slice  # B * L rows of the step's packed queries
     cache_rows: Tensor  # [B, kv_heads, S] rows of the flattened cache
     distance: Tensor  # [B, 1, L, S] query position minus key position
     visible: Tensor  # [B, 1, L, S]
@@ -59,8 +59,13 @@ def plan(
         # Padding repeats the request's own last token. Another slot could hold NaN.
         keys = torch.minimum(keys, last)
         blocks = block_table[requests].gather(1, keys // block_size).long()
+        rows = range(first_tokens[0], first_tokens[-1] + length, length)
+        adjacent = first_tokens == list(rows)
         return Piece(
-            tokens, _cache_rows(blocks * block_size + keys % block_size, cache), distance, visible
+            slice(rows.start, rows.stop) if adjacent else tokens.flatten(),
+            _cache_rows(blocks * block_size + keys % block_size, cache),
+            distance,
+            visible,
         )
 
     def size_class(request: int) -> int:
@@ -75,6 +80,7 @@ def plan(
                 pieces.append(piece([request], [first], min(_MAX_QUERIES, end - first)))
     for bits, group in itertools.groupby(sorted(decodes, key=size_class), key=size_class):
         while batch := list(itertools.islice(group, max(1, _MAX_BATCHED_KEYS >> bits))):
+            batch.sort()
             pieces.append(piece(batch, [starts[request] for request in batch], 1))
     return pieces
 
@@ -88,22 +94,26 @@ def attend(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
 ) -> Tensor:
-    """Return `[B, L, H, Dv]` float32 for one piece of `query`, `[tokens, H, D]`."""
+    """Return `[B * L, H, Dv]` float32 for one piece of `query`, `[tokens, H, D]`."""
     head_size = query.shape[-1]
     entries = cache.view(-1, cache.shape[-1]).index_select(0, piece.cache_rows.flatten())
     if cache.dtype == torch.uint8:
         entries = entries.view(torch.float8_e4m3fn)
     entries = entries.unflatten(0, piece.cache_rows.shape).float()
     key, value = entries[..., :head_size], entries[..., head_size:]
-    query = query[piece.tokens].transpose(1, 2).float()
+    query = query[piece.tokens].unflatten(0, (len(key), -1)).transpose(1, 2).float()
+    batch, num_heads, length, _ = query.shape
+    by_kv_head = (batch, key.shape[1], -1)
     if not softcap and sinks is None and alibi_slopes is None:
+        if length == 1:  # A KV head's query heads go in as rows, so that it is read once.
+            rows = query.reshape(*by_kv_head, head_size)
+            output = F.scaled_dot_product_attention(rows, key, value, piece.visible, scale=scale)
+            return output.reshape(batch, num_heads, -1)
         output = F.scaled_dot_product_attention(
             query, key, value, piece.visible, scale=scale, enable_gqa=True
         )
-        return output.transpose(1, 2)
+        return output.transpose(1, 2).flatten(0, 1)
 
-    batch, num_heads, length, _ = query.shape
-    by_kv_head = (batch, key.shape[1], -1)
     logits = (query.reshape(*by_kv_head, head_size) @ key.mT).view(batch, num_heads, length, -1)
     logits *= scale
     if softcap:
@@ -116,4 +126,4 @@ def attend(
     if sinks is not None:
         # The keys' share of a softmax that the sink has joined.
         output *= torch.sigmoid(logits.logsumexp(-1, keepdim=True) - sinks.float()[:, None, None])
-    return output.transpose(1, 2)
+    return output.transpose(1, 2).flatten(0, 1)

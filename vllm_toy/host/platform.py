@@ -137,7 +137,11 @@ class HostPlatform(Platform):
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
-        return True
+        from vllm.config import CompilationMode, get_current_vllm_config_or_none
+
+        # The op keeps the compiler out of attention. Without a compiler, it only costs time.
+        config = get_current_vllm_config_or_none()
+        return config is None or config.compilation_config.mode != CompilationMode.NONE
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -12,7 +12,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.host import linear, runner_ops
+from vllm_toy.host import linear, norm, runner_ops
 from vllm_toy.log import logger
 
 _GIB = 2**30
@@ -37,9 +37,10 @@ class HostWorker(CPUWorker):
         # Worker.load_model would go on to cut torch down to one thread, as suits a GPU.
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.load_model(load_dummy_weights=load_dummy_weights)
-            # The compiler wants plain weights.
-            if self.compilation_config.mode == CompilationMode.NONE and linear.is_supported():
-                linear.pack_weights(self.get_model())
+            if self.compilation_config.mode == CompilationMode.NONE:  # Else the compiler tunes it.
+                norm.fuse_norms(self.get_model())
+                if linear.is_supported():
+                    linear.pack_weights(self.get_model())
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
