@@ -114,6 +114,7 @@ class Worker:
             dtype=torch.bfloat16,
             multimodal_config=None,
             is_multimodal_model=False,
+            using_transformers_backend=lambda: False,
             get_total_num_kv_heads=lambda: KV_HEADS,
         )
         parts = {

@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
 from vllm_toy.compat.patching import wrap
+from vllm_toy.compat.version import vllm_release
 
 _ARGUMENTS = "_vllm_toy_arguments"
 _FLOAT8 = {
@@ -44,8 +45,11 @@ class Formula:
     cache_dtype: str | None  # If quantised.
 
 
-def formula(layer: Any) -> Formula:
+def formula(layer: Any, model_config: Any) -> Formula:
     given = getattr(layer, _ARGUMENTS)
+    if vllm_release() < (0, 35) and model_config.using_transformers_backend():
+        # There, the model states its scale only by writing it to the back end, from warm-up on.
+        given = given | {"scale": layer.impl.scale}
     spec = {
         "scale": float(given["scale"]),
         "softcap": given["logits_soft_cap"] or None,

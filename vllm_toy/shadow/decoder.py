@@ -24,9 +24,10 @@ from vllm_toy.trace.schema import Layer, Phase
 
 class DecoderTap:
     def __init__(
-        self, module: Any, layer: Layer, first_kv_head: int, layout: Layout, dtype: torch.dtype
+        self, module: Any, layer: Layer, first_kv_head: int, layout: Layout, model_config: Any
     ) -> None:
         self.module, self.layer, self.layout = module, layer, layout
+        dtype = model_config.dtype
         self.group = module.num_heads // module.num_kv_heads
         self.bytes_per_kv_head = (module.head_size + module.head_size_v) * dtype.itemsize
         self.tasks: dict[str, Task] = {}  # By request, for the step under way.
@@ -34,7 +35,7 @@ class DecoderTap:
         self.rope: dict[str, Any] | None = None
         self.on_call: Callable[[DecoderTap], None] = lambda tap: None
         self._first_kv_head, self._dtype = first_kv_head, dtype
-        self._formula = formula(module)
+        self._formula = formula(module, model_config)
         self._can_read = layout.can_read(module)
         self._unprojected: list[tuple[DecoderJob, slice]] = []
         self._hook: RemovableHandle | None = None

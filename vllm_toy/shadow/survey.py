@@ -157,7 +157,7 @@ class Survey:
             // config.model_config.get_total_num_kv_heads(),
         )
         tap = DecoderTap(
-            module, layer, rank // copies * module.num_kv_heads, layout, config.model_config.dtype
+            module, layer, rank // copies * module.num_kv_heads, layout, config.model_config
         )
         self.layers.append(layer)
         self.decoder.append(tap)
