@@ -130,14 +130,15 @@ def scaling() -> None:
     replace_tower(ours := stock_tower("mistral", torch.bfloat16, **SIZES))
     ours(pixels(peers.EIGHT_IMAGES, 16, torch.bfloat16))
     measured = []
-    for copies in (1, 10):
+    for copies in (1, 10) * 3:
         images = pixels(peers.EIGHT_IMAGES * copies, 16, torch.bfloat16)
         start = time.perf_counter()
         with peak_extra_mib() as memory:
             ours(images)
         measured.append((time.perf_counter() - start, memory[0]))
-    seconds, memory = (many / few for few, many in zip(*measured, strict=True))
-    print(f"80 images over 8, bfloat16 tower: time {seconds:.1f}, peak memory {memory:.1f}")
+    seconds, memory = zip(*measured, strict=True)
+    print(f"80 images over 8, bfloat16 tower: time {ratio(seconds[1::2], seconds[::2])}")
+    print(f"Peak extra memory: {max(memory[::2]):.0f} MiB for 8, {max(memory[1::2]):.0f} for 80")
 
 
 def main() -> None:

@@ -39,6 +39,8 @@ def test_it_matches_stock_vllm_with_the_very_same_parameters(form, sizes, monkey
         name: id(x) for name, x in parameters.items()
     }
     assert_close(tower(images), expected, **CLOSE)
+    monkeypatch.setattr("vllm_toy.ops.cpu.MAX_PATCHES", 1)
+    assert_close(tower(images), expected, **CLOSE)
 
 
 def test_several_feature_layers_match_stock_vllm():

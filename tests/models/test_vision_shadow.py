@@ -10,8 +10,9 @@ from tests.support.modules import pixels, stock_tower
 from tests.support.shadows import shadow_context
 from tests.support.traces import blamed
 from vllm_toy import load_trace
+from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
-from vllm_toy.ops import hpu
+from vllm_toy.ops import cpu, hpu
 from vllm_toy.shadow import vision
 from vllm_toy.shadow.jobs import Crop
 from vllm_toy.shadow.survey import Survey
@@ -51,6 +52,17 @@ def test_sound_towers_pass_both_stages(shadowed, form, dtype, kind):
     assert not blamed(records)
     for stage in ("rope", "attention"):
         assert sum(r.finding.rows for r in records if r.stage == stage) == 3 * 4 * (66 + 42 + 153)
+
+
+@pytest.mark.parametrize("budget", ["all", 1.0])
+def test_images_in_later_passes_are_checked_too(shadowed, monkeypatch, budget):
+    monkeypatch.setattr(cpu, "MAX_PATCHES", 110)
+    replace_tower(tower := stock_tower("mistral"))
+    assert tower.passes(GRIDS) == [slice(0, 2), slice(2, 3)]
+    monkeypatch.setattr(Kernel, "forward", lambda self, q, k, v, images: torch.zeros_like(q))
+    requests = {record.request for record in shadowed(tower, budget, steps=8) if record.failed}
+    assert "request 2" in requests
+    assert requests & {"request 0", "request 1"}
 
 
 def test_a_wrong_theta_in_a_stock_tower_is_caught(shadowed):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,11 +12,10 @@ from hypothesis import strategies as st
 from tests.support import gaudi
 from vllm_toy import check_attention, check_rope, ops
 from vllm_toy.errors import InputError, UnsupportedError
-from vllm_toy.ops import portable
+from vllm_toy.ops import native, portable
 
 grids = st.lists(st.tuples(st.integers(1, 7), st.integers(1, 7)), min_size=1, max_size=4)
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
-backends = pytest.mark.parametrize("backend", ["cpu", "hpu"])
 
 
 def table(head_size, grids):
@@ -30,6 +30,8 @@ def running_on(backend):
         if backend == "hpu":
             stack.enter_context(gaudi.standin())
             stack.enter_context(gaudi.guard())
+        if backend == "cpu without a compiler":
+            stack.enter_context(mock.patch.object(native, "library", return_value=None))
         yield
 
 
@@ -40,7 +42,7 @@ def test_the_table_holds_row_then_column_angles_as_cosines_then_sines():
     assert result[3, 5].tolist() == pytest.approx([*map(math.cos, angles), *map(math.sin, angles)])
 
 
-@backends
+@pytest.mark.parametrize("backend", ["cpu", "cpu without a compiler", "hpu"])
 @given(
     grids,
     dtypes,
@@ -64,7 +66,7 @@ def test_rotation_is_within_rounding_and_leaves_its_inputs(
     )
 
 
-@backends
+@pytest.mark.parametrize("backend", ["cpu", "hpu"])
 @given(
     st.lists(st.integers(0, 40), min_size=1, max_size=5).filter(sum),
     dtypes,

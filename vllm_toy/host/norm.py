@@ -1,4 +1,4 @@
-"""RMSNorm as one call into torch. In decode, eight small ops cost more than the arithmetic."""
+"""RMSNorm as one call. In decode, eight small ops cost more than the arithmetic."""
 
 import functools
 from typing import Any
@@ -8,13 +8,19 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import RMSNorm
 
 from vllm_toy.compat.patching import require
+from vllm_toy.ops import native
 
 
 def _normalise(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-    if x.dtype != norm.weight.dtype or (residual is not None and residual.dtype != x.dtype):
+    weight = norm.weight.data
+    fits = x.dtype == weight.dtype and x.shape[-1:] == weight.shape
+    if not fits or (residual is not None and residual.dtype != x.dtype):
         return norm.forward_native(x, residual)
     total = x if residual is None else x + residual
-    result = F.rms_norm(total, norm.weight.shape, norm.weight, norm.variance_epsilon)
+    if native.accepts(total, weight):
+        result = native.rms_norm(total, weight, norm.variance_epsilon)
+    else:
+        result = F.rms_norm(total, weight.shape, weight, norm.variance_epsilon)
     return result if residual is None else (result, total)
 
 

@@ -7,10 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_toy.ops import native
+
 # Long prefills go in pieces: the scores stay small, and keys ahead of a piece are skipped.
 _MAX_QUERIES = 512
 # Bounds the copy of the cache that one batched decode call makes.
 _MAX_BATCHED_KEYS = 16384
+# Up to this many scores per head, reading the cache in place beats gathering it for a GEMM.
+_MAX_SCATTERED_SCORES = 2048
 # vLLM allocates a float8 cache as bytes. Its scales are 1 unless the weights are quantised.
 _FLOAT8 = torch.finfo(torch.float8_e4m3fn)
 
@@ -94,17 +98,22 @@ def attend(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
 ) -> Tensor:
-    """Return `[B * L, H, Dv]` float32 for one piece of `query`, `[tokens, H, D]`."""
-    head_size = query.shape[-1]
+    """Return `[B * L, H, Dv]` for one piece of `query`, `[tokens, H, D]`."""
+    head_size, (length, num_keys) = query.shape[-1], piece.visible.shape[2:]
+    is_plain = not softcap and sinks is None and alibi_slopes is None
+    is_small = length == 1 or length * num_keys <= _MAX_SCATTERED_SCORES
+    if is_plain and is_small and cache.shape[-1] == 2 * head_size and native.accepts(query, cache):
+        return native.attend(query[piece.tokens], cache, piece.cache_rows, piece.visible, scale)
+
     entries = cache.view(-1, cache.shape[-1]).index_select(0, piece.cache_rows.flatten())
     if cache.dtype == torch.uint8:
         entries = entries.view(torch.float8_e4m3fn)
     entries = entries.unflatten(0, piece.cache_rows.shape).float()
     key, value = entries[..., :head_size], entries[..., head_size:]
     query = query[piece.tokens].unflatten(0, (len(key), -1)).transpose(1, 2).float()
-    batch, num_heads, length, _ = query.shape
+    batch, num_heads = query.shape[:2]
     by_kv_head = (batch, key.shape[1], -1)
-    if not softcap and sinks is None and alibi_slopes is None:
+    if is_plain:
         if length == 1:  # A KV head's query heads go in as rows, so that it is read once.
             rows = query.reshape(*by_kv_head, head_size)
             output = F.scaled_dot_product_attention(rows, key, value, piece.visible, scale=scale)

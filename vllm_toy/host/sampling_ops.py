@@ -54,7 +54,7 @@ def gumbel_sample(
     The noise depends on the request's seed and position alone, so neither batching nor
     preemption changes what a seeded request samples.
     """
-    sampled = logits.argmax(dim=-1)
+    sampled = torch.from_numpy(logits.float().numpy().argmax(-1))  # Torch's is not vectorised.
     for row in temperatures[slots].nonzero().flatten().tolist():
         slot = int(slots[row])
         stream = np.random.default_rng([int(seeds[slot]) % 2**64, int(positions[row])])

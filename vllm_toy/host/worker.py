@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.host import linear, norm, runner_ops
 from vllm_toy.log import logger
+from vllm_toy.ops import native
 
 _GIB = 2**30
 _USUAL_CACHE_BYTES = 2 * _GIB
@@ -24,6 +25,7 @@ class HostWorker(CPUWorker):
         # CPUWorker's own constructor only binds NUMA memory, with a kernel that is not there.
         Worker.__init__(self, *args, **kwargs)
         runner_ops.register()
+        native.library()  # Built now, so that no request waits for it.
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")

@@ -1,6 +1,7 @@
 """Pixtral's tower: from images to packed or padded patches, through the blocks, and back."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,11 @@ Select = Callable[[list[Tensor]], Tensor]
 _rope_table = functools.lru_cache(maxsize=4)(ops.precompute_freqs_real_2d)
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Even a single part would be copied, which on an HPU is one more graph to compile."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
 class Tower(nn.Module):
     patch_conv: Any
     ln_pre: nn.Module
@@ -32,17 +38,29 @@ class Tower(nn.Module):
     def pads_images(self) -> bool:
         return backend_for(self.patch_conv.weight.device).STATIC_SHAPES
 
+    def passes(self, grids: Sequence[Grid]) -> list[slice]:
+        """Which images go through the blocks together."""
+        limit = backend_for(self.patch_conv.weight.device).MAX_PATCHES
+        starts, patches = [0], 0
+        for index, (rows, columns) in enumerate(grids):
+            if index and limit is not None and patches + rows * columns > limit:
+                starts.append(index)
+                patches = 0
+            patches += rows * columns
+        return [slice(*ends) for ends in itertools.pairwise([*starts, len(grids)])]
+
     def encode(self, images: Sequence[Tensor], select: Select | None = None) -> tuple[Tensor, ...]:
         """Turn `[C, height, width]` images into one `[patches, hidden]` tensor each."""
-        grids = self.geometry.grids(images)
-        patches = [self._patches(image, grid) for image, grid in zip(images, grids, strict=True)]
-        tables = [self._cos_sin(grid) for grid in grids]
-        if self.pads_images:
-            return tuple(
-                self._run_padded(*image, select) for image in zip(patches, tables, strict=True)
-            )
-        lengths = [len(x) for x in patches]
-        return self._run(torch.cat(patches), torch.cat(tables), lengths, select).split(lengths)
+        grids, outputs = self.geometry.grids(images), list[Tensor]()
+        for part in self.passes(grids):
+            patches = _joined(list(map(self._patches, images[part], grids[part])))
+            cos_sin = _joined([self._cos_sin(grid) for grid in grids[part]])
+            lengths = [rows * columns for rows, columns in grids[part]]
+            if self.pads_images:
+                outputs.append(self._run_padded(patches, cos_sin, select))
+            else:
+                outputs += self._run(patches, cos_sin, lengths, select).split(lengths)
+        return tuple(outputs)
 
     @torch.inference_mode()
     def warm_up(self) -> None:

@@ -4,11 +4,12 @@ import functools
 
 import torch
 
-from vllm_toy.ops import portable
+from vllm_toy.ops import native, portable
 
 DESCRIPTION = "one SDPA call per image, single-pass RoPE"
 STATIC_SHAPES = False
 MLP_ROWS: int | None = 512  # The MLP's wide activations then stay in the cache.
+MAX_PATCHES: int | None = 2048  # So do the others, and memory does not grow with the images.
 
 
 @functools.cache
@@ -43,7 +44,10 @@ def rotate(
     query: torch.Tensor, key: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     wide = torch.promote_types(query.dtype, torch.float32)
-    cos, sin = cos_sin.to(wide)[:, None].chunk(2, dim=-1)
+    cos_sin = cos_sin.to(wide)
+    if native.accepts(query, key) and native.accepts(cos_sin):
+        return native.rotate(query, cos_sin, interleaved), native.rotate(key, cos_sin, interleaved)
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     if interleaved:
         turn = torch.complex(cos, sin)
         return _rotate_pairs(query, turn), _rotate_pairs(key, turn)

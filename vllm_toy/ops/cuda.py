@@ -14,6 +14,7 @@ from vllm_toy.ops import portable
 DESCRIPTION = "one variable-length flash call for all images, RoPE in one Triton launch"
 STATIC_SHAPES = False
 MLP_ROWS: int | None = None
+MAX_PATCHES: int | None = None
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 

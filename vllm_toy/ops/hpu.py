@@ -10,6 +10,7 @@ from vllm_toy.settings import fp32_softmax_vision
 DESCRIPTION = "FusedSDPA on one padded image at a time, fused real-valued RoPE"
 STATIC_SHAPES = True
 MLP_ROWS: int | None = None
+MAX_PATCHES: int | None = 0
 
 # FusedSDPA silently returns NaN once queries x keys x item size of a masked call reaches 2 GiB.
 _MAX_PLANE_BYTES = 2**30

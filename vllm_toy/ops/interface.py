@@ -15,6 +15,7 @@ class Backend(Protocol):
     DESCRIPTION: str
     STATIC_SHAPES: bool  # The device compiles once per shape, so towers pad their images.
     MLP_ROWS: int | None  # Towers give their MLP this many patches at a time.
+    MAX_PATCHES: int | None  # Images share a pass through the tower up to this many patches.
 
     def rotate(
         self, query: torch.Tensor, key: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool

@@ -1,5 +1,6 @@
 """Taps on vision attention: Pixtral's towers, and any tower on vLLM's encoder attention."""
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class VisionTap:
         self._job: VisionJob | None = None
         self._heads = slice(0)
         self._wanted, self._crops = False, list[Crop]()
+        self._calls_to_skip = 0
 
     def install(self, context: Context) -> None:
         self._context = context
@@ -43,7 +45,8 @@ class VisionTap:
     ) -> VisionJob | None:
         """Start a job for `query`, `[N, H, D]`, if this call is to be checked."""
         crops, self._crops = self._crops[:num_sequences], self._crops[num_sequences:]
-        if not self._wanted:
+        self._calls_to_skip -= 1
+        if not self._wanted or self._calls_to_skip >= 0:
             return None
         unlimited, groups = self._context.budget.unlimited, query.shape[1] // group
         group_bytes = query.nbytes // groups
@@ -189,9 +192,10 @@ class PixtralTap(VisionTap):
         grids = self._geometry.grids(
             args[0] if args else kwargs["images" if self._geometry.interleaved else "pixel_values"]
         )
-        self._calls = (
-            [[grid] for grid in grids] if getattr(tower, "pads_images", False) else [grids]
-        )
+        passes = tower.passes(grids) if hasattr(tower, "passes") else [slice(None)]
+        self._calls = [grids[part] for part in passes]
+        if not self._context.budget.unlimited:  # One call is checked, and not always the first.
+            self._calls_to_skip = random.Random(self.turns).randrange(len(passes))
 
     def _copy_qkv(self, module: Any, args: Any, output: tuple[Tensor, Any]) -> Account | None:
         geometry, grids = self._geometry, self._calls.pop(0)

@@ -1,0 +1,91 @@
+"""The kernels of `native.cpp`, built once per process for this CPU and for every shape."""
+
+import ctypes
+import functools
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vllm_toy.log import logger
+
+_FLAGS = ["-std=c++17", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+# Sums may be reordered. Unlike -ffast-math, this keeps NaN, infinity and subnormals.
+_FLAGS += ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
+_DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """Building takes about a second, so nothing is stored that could go stale."""
+    compiler, source = os.environ.get("CXX") or "c++", Path(__file__).with_suffix(".cpp")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            target = os.path.join(folder, "native.so")
+            command = [*shlex.split(compiler), *_FLAGS, str(source), "-o", target]
+            subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+            return ctypes.CDLL(target)
+    except (OSError, subprocess.CalledProcessError) as error:
+        logger.warning(
+            "vllm_toy could not build its CPU kernels with %r, and uses slower torch ops: %s",
+            compiler,
+            (getattr(error, "stderr", None) or str(error)).strip()[-300:],
+        )
+        return None
+
+
+def accepts(*tensors: Tensor) -> bool:
+    """Whether the kernels can take these tensors. Autograd and tracers cannot see into them."""
+    if torch.compiler.is_compiling() or (dtype := tensors[0].dtype) not in _DTYPES:
+        return False
+    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    plain = all(type(x) is Tensor and x.is_cpu and x.dtype == dtype for x in tensors)
+    return plain and not needs_grad and library() is not None
+
+
+@functools.cache
+def _kernel(name: str, dtype: torch.dtype, *kinds: type) -> Callable[..., None]:
+    built, scalars = library(), {int: ctypes.c_int64, float: ctypes.c_double}
+    assert built is not None
+    prototype = ctypes.CFUNCTYPE(None, *(scalars.get(kind, ctypes.c_void_p) for kind in kinds))
+    return prototype.in_dll(built, f"{name}_{_DTYPES[dtype]}")
+
+
+def _run(name: str, x: Tensor, *arguments: Tensor | int | float) -> Tensor:
+    """Every kernel takes an input, an output of its shape, and then `arguments`."""
+    arguments = (x, output := x.new_empty(x.shape), *arguments)
+    _kernel(name, x.dtype, *map(type, arguments))(
+        *(each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
+    )
+    return output
+
+
+def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+    """`x` is `[..., N, H, D]` and `cos_sin` `[N, D]`, in float32."""
+    rows = (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -3)
+    name = "rotate_pairs" if interleaved else "rotate_halves"
+    sizes = (*rows.shape, *rows.stride()[:2], len(cos_sin))
+    return _run(name, rows, cos_sin.contiguous(), *sizes).view(x.shape)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """`x` is `[..., D]` and `weight` `[D]`."""
+    sizes = (x.shape[:-1].numel(), x.shape[-1])
+    return _run("rms_norm", x.contiguous(), weight.contiguous(), *sizes, float(epsilon))
+
+
+def attend(query: Tensor, entries: Tensor, rows: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """Attend to scattered keys without gathering them. `query` and the result are `[B * L, H, D]`.
+
+    `entries` is `[..., 2 * D]`, each a key and its value. `rows`, int64 `[B, kv_heads, S]`,
+    picks among them, and `visible` is a boolean `[B, 1, L, S]`.
+    """
+    (batch, kv_heads, keys), (_, heads, size) = rows.shape, query.shape
+    tensors = (x.contiguous() for x in (query, entries, rows, visible))
+    sizes = (batch, visible.shape[2], heads, kv_heads, keys, size)
+    return _run("attend", next(tensors), *tensors, *sizes, float(scale))
