@@ -99,7 +99,7 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
             for server in (off, on)[:: -1 if index % 2 else 1]:
                 results[server].append(load(server, requests))
         summary = summarise(load_trace(folder / "trace"))
-        memory = memory_growth(on) if model == SMOLLM else "-"
+        memory = [memory_growth(server) if model == SMOLLM else "-" for server in (on, off)]
     # The first round warms both servers up.
     (slow_off, tokens_off, gaps_off), (slow_on, tokens_on, gaps_on) = (
         zip(*results[server][1:], strict=True) for server in (off, on)
@@ -123,7 +123,7 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
         f"{sum(same)}/{len(same)}",
         f"{summary.checks:,} ({summary.verdict})",
         f"{covered}/{len(summary.layers)}",
-        memory,
+        *memory,
     ]
 
 
@@ -142,6 +142,7 @@ def main() -> None:
         "Checks made",
         "Layers covered in every head and phase",
         "Memory after 500, 1,000, 1,500 and 2,000 more requests",
+        "The same with shadow off",
     ]
     print_hardware()
     print_table(["", "SmolLM2", "SmolVLM"], list(zip(names, *columns, strict=True)))

@@ -126,6 +126,24 @@ def tower(
     yield from race(name, lambda: ours(images), others, rounds, roundoffs=24)
 
 
+def matmul_share(dtype: torch.dtype, rounds: int) -> Iterator[Row]:
+    """The tower beside as many FLOPs of plain matrix products."""
+    replace_tower(ours := stock_tower("mistral", dtype, **SIZES))
+    images, lengths = pixels(peers.EIGHT_IMAGES, 16, dtype), peers.lengths(peers.EIGHT_IMAGES)
+    weights = sum(weight.numel() for weight in ours.parameters())
+    attended = SIZES["num_hidden_layers"] * SIZES["hidden_size"] * sum(n * n for n in lengths)
+    left, right, product = torch.randn(3, 2048, 2048).to(dtype)
+    products = (sum(lengths) * weights + 2 * attended) / 2048**3
+
+    def multiply() -> None:
+        for _ in range(round(products)):
+            torch.mm(left, right, out=product)
+
+    seconds = interleave({"ours": lambda: ours(images), "matmul": multiply}, rounds)
+    needed = [each * products / round(products) for each in seconds["matmul"]]
+    yield "Tower, eight images", "its FLOPs at the matmul rate", ratio(needed, seconds["ours"])
+
+
 def scaling() -> None:
     replace_tower(ours := stock_tower("mistral", torch.bfloat16, **SIZES))
     ours(pixels(peers.EIGHT_IMAGES, 16, torch.bfloat16))
@@ -155,6 +173,7 @@ def main() -> None:
                     *tower(dtype, "mistral", peers.EIGHT_IMAGES, rounds),
                     *tower(dtype, "mistral", [(64, 64)], rounds),
                     *tower(dtype, "hf", peers.EIGHT_IMAGES, rounds),
+                    *matmul_share(dtype, rounds),
                 ]
             )
         print_hardware()

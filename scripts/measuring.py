@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved timing, ratios with their spread, and tables."""
 
 import contextlib
+import ctypes
 import re
 import statistics
 import time
@@ -46,11 +47,12 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
 
 @contextlib.contextmanager
 def peak_extra_mib() -> Iterator[list[float]]:
-    """Afterwards the list holds how far resident memory rose. Linux only."""
+    """Afterwards the list holds how far resident memory rose. Linux with glibc only."""
 
     def high_water_mark() -> float:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that glibc has kept would be reused unseen.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the mark.
     before, result = high_water_mark(), []
     yield result

@@ -70,6 +70,38 @@ def test_scattered_attention_is_within_rounding(dtype, length, kv_heads, keys, s
     assert finding.verdict == "rounding"
 
 
+def flashed(query, key, value, scale=None):
+    if not native.can_flash(query, key, value):
+        pytest.skip("the blocked kernel is for CPUs with AVX-512 BF16 and no AMX")
+    return native.flash(query, key, value, scale)
+
+
+@given(
+    st.sampled_from([1, 2, 63, 64, 65, 129, 700]),
+    st.integers(1, 3),
+    st.sampled_from([4, 64, 104]),
+    st.sampled_from([0.01, 1, 4, 300]),
+    st.sampled_from([None, 0.3]),
+    st.booleans(),
+)
+def test_blocked_attention_is_within_rounding(length, heads, size, spread, scale, by_head):
+    qkv = torch.randn(length, 3, heads, size) * torch.tensor([spread, 1, 1]).view(3, 1, 1)
+    qkv = qkv.bfloat16()
+    if by_head:
+        qkv = qkv.transpose(0, 2).contiguous().transpose(0, 2)
+    output = flashed(*qkv.unbind(1), scale)
+    finding = check_attention(*qkv.unbind(1), output, scale=scale, layout="NHD")
+    assert finding.verdict == "rounding"
+
+
+def test_blocked_attention_keeps_nan_where_it_belongs():
+    query, key, value = torch.randn(3, 70, 3, 8).bfloat16()
+    query[5, 0, 1] = key[66, 1, 0] = value[3, 2, 7] = math.nan
+    expected = torch.zeros(70, 3, 8, dtype=torch.bool)
+    expected[5, 0] = expected[:, 1] = expected[:, 2, 7] = True
+    assert torch.equal(flashed(query, key, value).isnan(), expected)
+
+
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_compiler_torch_takes_over_and_one_line_says_so(compiler, monkeypatch, caplog):
     x, table = torch.randn(6, 2, 8), ops.precompute_freqs_real_2d(8, 2, 3, 1e4).flatten(0, 1)

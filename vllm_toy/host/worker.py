@@ -1,6 +1,8 @@
 """The worker: vLLM's CPU worker without the parts that need its compiled extension."""
 
 import contextlib
+import ctypes
+import platform
 from typing import Any
 
 import psutil
@@ -18,6 +20,16 @@ from vllm_toy.ops import native
 
 _GIB = 2**30
 _USUAL_CACHE_BYTES = 2 * _GIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc returns activations to the system, and each layer faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that it documents.
+        mallopt(_M_TRIM_THRESHOLD, _GIB // 2)
 
 
 class HostWorker(CPUWorker):
@@ -43,6 +55,7 @@ class HostWorker(CPUWorker):
                 norm.fuse_norms(self.get_model())
                 if linear.is_supported():
                     linear.pack_weights(self.get_model())
+        _keep_freed_memory()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

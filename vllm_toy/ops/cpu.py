@@ -6,7 +6,7 @@ import torch
 
 from vllm_toy.ops import native, portable
 
-DESCRIPTION = "one SDPA call per image, single-pass RoPE"
+DESCRIPTION = "one attention call per image, single-pass RoPE"
 STATIC_SHAPES = False
 MLP_ROWS: int | None = 512  # The MLP's wide activations then stay in the cache.
 MAX_PATCHES: int | None = 2048  # So do the others, and memory does not grow with the images.
@@ -63,6 +63,13 @@ def _sdpa(
     return portable.sdpa(query.to(dtype), key, value, scale).to(query.dtype)
 
 
+def _flash(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    return native.flash(q, k, v, scale).transpose(0, 1)[None]
+
+
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -70,4 +77,5 @@ def attend(
     seq_lens: list[int],
     scale: float | None,
 ) -> torch.Tensor:
-    return portable.per_image(_sdpa, query, key, value, seq_lens, scale)
+    kernel = _flash if native.can_flash(query, key, value) else _sdpa
+    return portable.per_image(kernel, query, key, value, seq_lens, scale)

@@ -1,4 +1,4 @@
-"""The kernels of `native.cpp`, built once per process for this CPU and for every shape."""
+"""The C++ kernels, built once per process for this CPU and for every shape."""
 
 import ctypes
 import functools
@@ -22,12 +22,13 @@ _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """Building takes about a second, so nothing is stored that could go stale."""
-    compiler, source = os.environ.get("CXX") or "c++", Path(__file__).with_suffix(".cpp")
+    """Building takes a few seconds, so nothing is stored that could go stale."""
+    compiler = os.environ.get("CXX") or "c++"
+    sources = [str(Path(__file__).with_name(name)) for name in ("native.cpp", "flash.cpp")]
     try:
         with tempfile.TemporaryDirectory() as folder:
             target = os.path.join(folder, "native.so")
-            command = [*shlex.split(compiler), *_FLAGS, str(source), "-o", target]
+            command = [*shlex.split(compiler), *_FLAGS, *sources, "-o", target]
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
             return ctypes.CDLL(target)
     except (OSError, subprocess.CalledProcessError) as error:
@@ -71,6 +72,21 @@ def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     name = "rotate_pairs" if interleaved else "rotate_halves"
     sizes = (*rows.shape, *rows.stride()[:2], len(cos_sin))
     return _run(name, rows, cos_sin.contiguous(), *sizes).view(x.shape)
+
+
+def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The kernel is built only for CPUs on which it beats torch's."""
+    fits = query.dtype == torch.bfloat16 and query.shape[-1] % 4 == 0
+    fits &= query.shape == key.shape == value.shape
+    return fits and accepts(query, key, value) and hasattr(library(), "flash_bfloat16")
+
+
+def flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Full attention within one image. Tensors and the result are `[N, H, D]`."""
+    size = query.shape[-1]
+    q, k, v = (x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (query, key, value))
+    strides, scale = (x.stride(0) for x in (q, k, v)), size**-0.5 if scale is None else scale
+    return _run("flash", q, k, v, *q.shape, *strides, float(scale))
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
