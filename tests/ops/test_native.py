@@ -77,6 +77,7 @@ def flashed(query, key, value, scale=None):
 
 
 @given(
+    dtypes,
     st.sampled_from([1, 2, 63, 64, 65, 129, 700]),
     st.integers(1, 3),
     st.sampled_from([4, 64, 104]),
@@ -84,9 +85,9 @@ def flashed(query, key, value, scale=None):
     st.sampled_from([None, 0.3]),
     st.booleans(),
 )
-def test_blocked_attention_is_within_rounding(length, heads, size, spread, scale, by_head):
+def test_blocked_attention_is_within_rounding(dtype, length, heads, size, spread, scale, by_head):
     qkv = torch.randn(length, 3, heads, size) * torch.tensor([spread, 1, 1]).view(3, 1, 1)
-    qkv = qkv.bfloat16()
+    qkv = qkv.to(dtype)
     if by_head:
         qkv = qkv.transpose(0, 2).contiguous().transpose(0, 2)
     output = flashed(*qkv.unbind(1), scale)
@@ -94,8 +95,9 @@ def test_blocked_attention_is_within_rounding(length, heads, size, spread, scale
     assert finding.verdict == "rounding"
 
 
-def test_blocked_attention_keeps_nan_where_it_belongs():
-    query, key, value = torch.randn(3, 70, 3, 8).bfloat16()
+@given(dtypes)
+def test_blocked_attention_keeps_nan_where_it_belongs(dtype):
+    query, key, value = torch.randn(3, 70, 3, 8).to(dtype)
     query[5, 0, 1] = key[66, 1, 0] = value[3, 2, 7] = math.nan
     expected = torch.zeros(70, 3, 8, dtype=torch.bool)
     expected[5, 0] = expected[:, 1] = expected[:, 2, 7] = True

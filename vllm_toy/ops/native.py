@@ -76,8 +76,7 @@ def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
 
 def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """The kernel is built only for CPUs on which it beats torch's."""
-    fits = query.dtype == torch.bfloat16 and query.shape[-1] % 4 == 0
-    fits &= query.shape == key.shape == value.shape
+    fits = query.shape == key.shape == value.shape and query.shape[-1] % 4 == 0
     return fits and accepts(query, key, value) and hasattr(library(), "flash_bfloat16")
 
 
