@@ -1,8 +1,10 @@
 """The budget, the planner and the queue, on simulated time."""
 
+import functools
 import itertools
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -109,3 +111,23 @@ def test_a_full_queue_drops_and_counts_unless_every_call_is_to_be_checked(
         recorded,
         10 - recorded,
     )
+
+
+def test_the_checker_takes_one_thread_and_leaves_other_threads_their_count(
+    tmp_path, monkeypatch, request
+):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    counts = []
+
+    def count():
+        counts.append(torch.get_num_threads())
+
+    monkeypatch.setattr(checker, "fence", lambda device: count)
+    running = shadow_context(tmp_path, [LAYER], 0.03).checker
+    running.submit(job())
+    running.flush(60)
+    count()
+    with ThreadPoolExecutor(1) as fresh:
+        fresh.submit(count)
+    assert counts == [1, 3, 3]

@@ -51,7 +51,11 @@ class Checker:
         self._logged: set[Any] = set()
         self._status_lock = threading.Lock()
         self._written = (self.status.copy(), 0.0)
+        self._started = threading.Event()
+        threads = torch.get_num_threads()
         threading.Thread(target=self._work, name="vllm_toy checker", daemon=True).start()
+        self._started.wait()
+        torch.set_num_threads(threads)  # The checker's own count became the default of new threads.
 
     @contextlib.contextmanager
     def contained(self) -> Iterator[None]:
@@ -96,8 +100,11 @@ class Checker:
             return self._changed.wait_for(lambda: not self._queue, timeout)
 
     def _work(self) -> None:
-        if not self._budget.unlimited:
-            torch.set_num_threads(1)  # OpenMP keeps this number per thread.
+        # A second OpenMP team would stop the model's from spinning, and slow it by a quarter.
+        # Reading comes first, because torch resets a thread's count on its first use.
+        if torch.get_num_threads() > 1 and not self._budget.unlimited:
+            torch.set_num_threads(1)
+        self._started.set()
         while True:
             with self._changed:
                 has_work = self._changed.wait_for(lambda: self._queue, _STATUS_SECONDS)
