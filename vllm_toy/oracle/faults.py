@@ -143,7 +143,7 @@ def _head_faults(problem: Problem) -> Iterator[Fault]:
             ", ".join(map(str, (x[:8] + problem.numbering.kv_head).tolist()))
             for x in (tiled, problem.kv_heads)
         )
-        condition = f"query heads use KV heads {used}, ..., not {meant}, ..."
+        condition = f"query heads use KV heads [{used}, ...], not [{meant}, ...]"
         yield _fault(problem, "gqa_order", condition, kv_heads=tiled)
 
 
