@@ -89,7 +89,10 @@ def test_attention_is_within_rounding(backend, seq_lens, dtype, kv_heads, scale)
 
 
 def test_no_call_spans_two_images(monkeypatch):
-    seen, sdpa = [], portable.sdpa
+    seen, sdpa, flash = [], portable.sdpa, native.flash
+    monkeypatch.setattr(
+        native, "flash", lambda q, k, *rest: seen.append((len(q), len(k))) or flash(q, k, *rest)
+    )
     monkeypatch.setattr(
         portable,
         "sdpa",

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
 # Sums may be reordered. Unlike -ffast-math, this keeps NaN, infinity and subnormals.
 _FLAGS += ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
 _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+_SCALARS: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_double}
 
 
 @functools.cache
@@ -51,9 +53,9 @@ def accepts(*tensors: Tensor) -> bool:
 
 @functools.cache
 def _kernel(name: str, dtype: torch.dtype, *kinds: type) -> Callable[..., None]:
-    built, scalars = library(), {int: ctypes.c_int64, float: ctypes.c_double}
+    built = library()
     assert built is not None
-    prototype = ctypes.CFUNCTYPE(None, *(scalars.get(kind, ctypes.c_void_p) for kind in kinds))
+    prototype = ctypes.CFUNCTYPE(None, *(_SCALARS.get(kind, ctypes.c_void_p) for kind in kinds))
     return prototype.in_dll(built, f"{name}_{_DTYPES[dtype]}")
 
 

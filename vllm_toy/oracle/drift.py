@@ -8,7 +8,7 @@ import torch
 _SMALLEST_ROUNDOFF = 2.0**-20
 _FRESH_ERROR = 4.0
 GROWTH_BETWEEN_LAYERS = 3.0
-GROWTH_IN_ATTENTION = 6.0
+_GROWTH_IN_ATTENTION = 6.0
 
 
 def roundoff(*dtypes: torch.dtype) -> float:
@@ -18,3 +18,12 @@ def roundoff(*dtypes: torch.dtype) -> float:
 def fresh_limit(unit: float, depth: int) -> float:
     """The relative difference that `depth` layers' roundings explain, as a random walk."""
     return _FRESH_ERROR * unit * math.sqrt(depth + 1)
+
+
+def growth_in_attention(query: torch.Tensor, key: torch.Tensor) -> float:
+    """How much attention magnifies a relative difference, from some `[rows, D]` of one head.
+
+    The weights move by that difference times a typical logit, here at the usual scale.
+    """
+    sizes = [x.double().nan_to_num(0, 0, 0).norm(dim=1).median() for x in (query, key)]
+    return max(_GROWTH_IN_ATTENTION, float(sizes[0] * sizes[1]) / query.shape[1])

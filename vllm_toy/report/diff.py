@@ -108,7 +108,11 @@ def _measure(
         relative = (squares / typical[rows].maximum(sizes)).nan_to_num_(0, math.inf)
         by_head = (heads.bincount(relative) / heads.bincount().clamp(min=1)).sqrt()
         differences[tensor], worst_heads[tensor] = float(by_head.max()), int(by_head.argmax())
-    return LayerDiff(name, *place, len(keys), differences, worst_heads, roundoff)
+    worst = [a[key][head] for _, head, key in cells if head == worst_heads["output"]]
+    growth = drift.growth_in_attention(*(torch.stack([row[n] for row in worst]) for n in (0, 1)))
+    layer = LayerDiff(name, *place, len(keys), differences, worst_heads, roundoff)
+    layer.output_limit = growth * (layer.inputs + roundoff)
+    return layer
 
 
 def _judge(
@@ -118,7 +122,6 @@ def _judge(
     layer.input_limit = max(
         drift.fresh_limit(layer.roundoff, depth), drift.GROWTH_BETWEEN_LAYERS * earlier
     )
-    layer.output_limit = drift.GROWTH_IN_ATTENTION * (layer.inputs + layer.roundoff)
     differing = [
         name for name in ATTENTION_TENSORS[:3] if layer.differences[name] > layer.input_limit
     ]
