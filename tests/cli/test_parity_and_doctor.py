@@ -58,12 +58,17 @@ def test_an_absent_device_is_not_a_pass(device, tmp_path):
 
 def test_doctor_names_the_platform_and_an_allowlist_that_leaves_us_out(monkeypatch):
     code, facts = toy_json("doctor")
-    assert (code, facts["versions"]["torch"]) == (0, torch.__version__.partition("+")[0])
+    # vLLM 0.26 has no platform without an accelerator, which is a conflict.
+    serves = "Unspecified" not in facts["platform"]
+    assert serves or facts["versions"]["vllm"].startswith("0.26")
+    assert (code == 0) == serves
+    assert facts["versions"]["torch"] == torch.__version__.partition("+")[0]
     assert {plugin["group"] for plugin in facts["plugins"] if plugin["name"] == "vllm_toy"} == {
         "platform",
         "general",
     }
-    assert facts["backend"].startswith("cuda" if torch.cuda.is_available() else "cpu")
+    if serves:
+        assert facts["backend"].startswith("cuda" if torch.cuda.is_available() else "cpu")
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     code, out, _ = toy("doctor")
     assert (code, "VLLM_PLUGINS leaves out vllm_toy" in out) == (1, True)

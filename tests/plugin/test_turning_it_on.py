@@ -7,6 +7,7 @@ import pytest
 
 import vllm_toy
 from tests.support import checkpoints
+from tests.support.modules import vllm_context
 from vllm_toy import plugin
 from vllm_toy.compat import version
 from vllm_toy.compat.patching import wrap
@@ -35,7 +36,8 @@ def parser():
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    with vllm_context():
+        return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
 
 
 @pytest.fixture

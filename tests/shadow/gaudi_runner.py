@@ -16,6 +16,11 @@ def block_slots(blocks):
 class Impl:
     """Returns its output, and reads the cache through the metadata alone."""
 
+    supports_quant_query_input = False
+
+    def __init__(self, *args, **kwargs):
+        pass
+
     def forward(self, layer, query, key, value, kv_cache, attn_metadata):
         metadata, slots = attn_metadata, attn_metadata.slot_mapping.flatten()
         for cache, new in zip(kv_cache, (key, value), strict=False):
@@ -125,14 +130,14 @@ class Worker:
 
     def load_model(self):
         from vllm.model_executor.layers.attention import Attention
+        from vllm.v1.attention.backend import AttentionBackend
 
-        self.model = nn.ModuleDict(
-            {
-                "qkv": nn.Linear(1, 1),
-                "attn": Attention(HEADS, SIZE, SIZE**-0.5, KV_HEADS, prefix="attn"),
-            }
-        )
-        self.model.attn.impl = Impl()
+        class Backend(AttentionBackend):
+            get_name = staticmethod(lambda: "CUSTOM")
+            get_impl_cls = staticmethod(lambda: Impl)
+
+        layer = Attention(HEADS, SIZE, SIZE**-0.5, KV_HEADS, prefix="attn", attn_backend=Backend)
+        self.model = nn.ModuleDict({"qkv": nn.Linear(1, 1), "attn": layer})
         self.model_runner = Runner(self.model.attn)
 
     def get_model(self):

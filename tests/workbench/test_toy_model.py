@@ -202,3 +202,15 @@ def test_a_failed_export_says_why_and_offers_hooks():
     with pytest.raises(UnsupportedError, match=r"data-dependent.*mode='hooks'"):
         ToyModel(model, batch(8))
     assert ToyModel(model, batch(8), mode="hooks").evaluation().verdict == "rounding"
+
+
+def test_a_length_that_would_take_another_branch_is_refused():
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 2 else x - 1
+
+    shapes = {"x": {0: torch.export.Dim("length", min=2, max=64)}}
+    ir = ToyModel(Branching(), (torch.zeros(5),), dynamic_shapes=shapes)
+    assert ir.predict(torch.zeros(7)).output.tolist() == [1] * 7
+    with pytest.raises(InputError, match="do not fit the graph"):
+        ir.predict(torch.zeros(6))

@@ -52,6 +52,10 @@ class _Interpreter(fx.Interpreter):
         self._nodes: dict[fx.Node, Node] = {}
 
     def run_node(self, node: fx.Node) -> Any:
+        if node.target is torch.ops.aten._assert_scalar.default:
+            (holds, message), _ = self.fetch_args_kwargs_from_env(node)
+            if not holds:
+                raise AssertionError(message)  # As the graph's other guards do.
         result = super().run_node(node)
         if node.op == "placeholder":
             self._nodes[node] = self._tape.source(node.name, "input", result)
@@ -85,7 +89,14 @@ class Exported:
     ) -> None:
         try:
             with for_inspection(model), torch.no_grad():
-                program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+                # Guards wait for the run, since torch 2.11 cannot prove that min(L, 2 * L) == L.
+                program = torch.export.export(
+                    model,
+                    args,
+                    kwargs,
+                    dynamic_shapes=dynamic_shapes,
+                    prefer_deferred_runtime_asserts_over_guards=True,
+                )
         except Exception as error:  # Export raises whatever the model's code does.
             raise UnsupportedError(
                 f"torch.export cannot trace {type(model).__name__} ({_first_line(error)}). "
