@@ -61,6 +61,12 @@ def test_nothing_happens_unless_asked_for(settings_of):
     assert settings_of() is None
 
 
+def test_help_lists_our_flags(parser, capsys):
+    with pytest.raises(SystemExit):
+        parser.parse_args(["--help=vllm_toy"])
+    assert "--toy-shadow-budget" in capsys.readouterr().out
+
+
 def test_each_route_turns_the_replacement_on(settings_of, monkeypatch):
     assert settings_of("--plugin", "vllm_toy") == Settings(replace=True)
     with monkeypatch.context() as patch:

@@ -30,7 +30,8 @@ def _value(option: Option, text: str) -> Any:
 
 def add_cli_args(original: Callable[..., Any], parser: Any) -> Any:
     parser = original(parser)
-    group = parser.add_argument_group(PLUGIN_NAME, "Settings of the vllm_toy plugin.")
+    # vLLM reads --help=vllm_toy as a search for a title with a hyphen.
+    group = parser.add_argument_group("vllm-toy", "Settings of the vllm_toy plugin.")
     for option in OPTIONS:
         reading: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if option.metavar is not None:
