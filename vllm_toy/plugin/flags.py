@@ -37,7 +37,8 @@ def add_cli_args(original: Callable[..., Any], parser: Any) -> Any:
         if option.metavar is not None:
             parse = _plugin_name if option.name == "replace" else functools.partial(_value, option)
             reading = {"type": parse, "metavar": option.metavar}
-        group.add_argument(option.flag, dest=f"toy_{option.name}", help=option.help, **reading)
+        text = f"{option.help}%(default).0s"  # Or argparse would add "(default: None)".
+        group.add_argument(option.flag, dest=f"toy_{option.name}", help=text, **reading)
     return parser
 
 
