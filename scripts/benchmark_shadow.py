@@ -6,6 +6,7 @@ import json
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -111,25 +112,26 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
     p99_off, p99_on = (
         statistics.quantiles(itertools.chain(*gaps), n=100)[-1] for gaps in (gaps_off, gaps_on)
     )
-    covered = sum(
-        len(each.head_ratios) == each.num_heads
-        and len(each.phases) == (1 if each.layer.kind == "vision" else 2)
-        for each in summary.layers
-    )
+    covered = defaultdict(list)
+    for each in summary.layers:
+        phases = 1 if each.layer.kind == "vision" else 2
+        covered[each.layer.kind].append(
+            len(each.head_ratios) == each.num_heads and len(each.phases) == phases
+        )
     return [
         ratio(slow_off, slow_on),
         f"{sum(slow_off) / sum(slow_on):.3f}",
         f"{p99_on / p99_off:.3f}",
         f"{sum(same)}/{len(same)}",
         f"{summary.checks:,} ({summary.verdict})",
-        f"{covered}/{len(summary.layers)}",
+        ", ".join(f"{sum(layers)}/{len(layers)} {kind}" for kind, layers in covered.items()),
         *memory,
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=48)
     rounds, columns = parser.parse_args().rounds, []
     for model in (SMOLLM, SMOLVLM):
         with tempfile.TemporaryDirectory() as folder:
