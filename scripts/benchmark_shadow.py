@@ -131,7 +131,7 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=16)
     rounds, columns = parser.parse_args().rounds, []
     for model in (SMOLLM, SMOLVLM):
         with tempfile.TemporaryDirectory() as folder:
