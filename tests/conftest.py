@@ -1,3 +1,4 @@
+import functools
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,3 +34,24 @@ def pytest_runtest_setup(item):
     for device in ("cuda", "hpu"):
         if item.get_closest_marker(device) and (reason := why_absent(device)):
             pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a generated model, by family."""
+    # Not at the top: the tests for a GPU do without vLLM's dependencies.
+    from tests.support import checkpoints
+    from vllm_toy.demo.checkpoint import write_pixtral
+
+    @functools.cache
+    def write(family):
+        folder = tmp_path_factory.mktemp(family)
+        if family == "pixtral":
+            write_pixtral(folder)
+        elif family in ("llava", "mistral3", "lighton"):
+            checkpoints.write_pixtral_hf(folder, family)
+        else:
+            checkpoints.write_decoder(folder, family)
+        return folder
+
+    return write

@@ -118,10 +118,12 @@ def running(command, port, log, **variables):
         server.stop()
 
 
-def serve(model, log, *flags):
-    port, vllm = free_port(), Path(sys.executable).with_name("vllm")
+def serve(model, log, *flags, launcher=None, probe=PROBE, **variables):
+    """`launcher` is a bed's script, or None for the host platform."""
+    port = free_port()
+    vllm = [launcher, "vllm"] if launcher else [Path(sys.executable).with_name("vllm")]
     command = [
-        vllm,
+        *vllm,
         "serve",
         model,
         "--host",
@@ -129,7 +131,7 @@ def serve(model, log, *flags):
         "--port",
         port,
         "--worker-extension-cls",
-        PROBE,
+        probe,
         *flags,
     ]
-    return running(command, port, log, VLLM_SERVER_DEV_MODE="1")
+    return running(command, port, log, VLLM_SERVER_DEV_MODE="1", **variables)
