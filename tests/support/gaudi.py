@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from vllm_toy.ops import hpu
 from vllm_toy.ops.interface import BACKENDS
 
-STANDIN = Path(__file__).parents[1] / "standin"
+STANDIN = Path(__file__).parents[1] / "beds" / "gaudi"
 
 
 class _Dispatch(TorchDispatchMode):

@@ -1,4 +1,7 @@
-"""The two kernels, as strict as the oldest and the newest known release together."""
+"""The two kernels, as strict as the oldest and the newest known release together.
+
+Only on the bed's device, whose release is known, does FusedSDPA take more than eight arguments.
+"""
 
 import enum
 
@@ -20,19 +23,57 @@ def _check_mask(mask, q, k):
     full = (*q.shape[:-1], k.shape[-2])
     _require(mask.shape[-1] == full[-1], "a mask covers every key")
     _require(all(n in (1, m) for n, m in zip(mask.shape, full, strict=True)), "a mask broadcasts")
-    if not torch.compiler.is_compiling():
-        with (
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableTorchDispatch(),
-        ):  # The kernel may read.
-            visible = mask if mask.dtype == torch.bool else mask > -1e8
-            _require(visible.any(-1).all(), "no row is fully masked")
+
+
+def _check_rows(mask):
+    # The kernel may read.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        visible = mask if mask.dtype == torch.bool else mask > -1e8
+        _require(visible.any(-1).all(), "no row is fully masked")
+
+
+def _valid_lengths(q, is_causal, later):
+    """Checks the arguments after the eighth, and returns the one that changes the result."""
+    _require(q.device.type == "hpu", "some releases take only eight arguments")
+    _require(len(later) == 7, "beyond eight arguments, only vllm-gaudi's fifteen are known")
+    _recompute, lengths, padding_side, dropout_mask, probabilities, window, sinks = later
+    _require(not dropout_mask and not probabilities, "further results are not imitated")
+    _require(window == (-1, -1) and sinks is None, "window_size and sinks are not imitated")
+    if lengths is not None:
+        _require(is_causal and padding_side == "right", "valid_seq_len is causal, padded right")
+        _require(lengths.shape == q.shape[:1], "valid_seq_len is [B]")
+    return lengths
+
+
+def attend(q, k, v, mask, dropout_p, is_causal, scale, valid_seq_len, allow_blind_rows):
+    """The arithmetic, on CPU tensors. Every softmax mode is exact here."""
+    if mask is not None and not allow_blind_rows and not torch.compiler.is_compiling():
+        _check_rows(mask)
+    if mask is not None and q.shape[-2] * k.shape[-2] * q.element_size() >= NAN_FROM_BYTES:
+        return q.new_full((*q.shape[:-1], v.shape[-1]), torch.nan)
+    # Torch too aligns a causal mask to the top left, and lets consecutive heads share.
+    output = F.scaled_dot_product_attention(
+        q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=q.ndim == 4
+    )
+    if valid_seq_len is not None:
+        for sequence, length in zip(output, valid_seq_len.tolist(), strict=True):
+            sequence[..., length:, :] = 0
+    return output
 
 
 class FusedSDPA:
     @staticmethod
     def apply(
-        q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, softmax_mode="None", /
+        q,
+        k,
+        v,
+        attn_mask=None,
+        dropout_p=0.0,
+        is_causal=False,
+        scale=None,
+        softmax_mode="None",
+        /,
+        *later,
     ):
         _require(
             q.ndim in (3, 4) and q.ndim == k.ndim == v.ndim, "tensors are [B, H, L, D] or [B, L, D]"
@@ -59,14 +100,13 @@ class FusedSDPA:
         _require(attn_mask is None or not is_causal, "a mask and is_causal are not combined")
         if attn_mask is not None:
             _check_mask(attn_mask, q, k)
+        lengths = _valid_lengths(q, is_causal, later) if len(later) > 0 else None
         if not torch.compiler.is_compiling():
             calls.append((mode, q.dtype, q.shape[-2], k.shape[-2]))
-        if attn_mask is not None and q.shape[-2] * k.shape[-2] * q.element_size() >= NAN_FROM_BYTES:
-            return q.new_full((*q.shape[:-1], v.shape[-1]), torch.nan)
-        # Torch too aligns a causal mask to the top left, and lets consecutive heads share.
-        return F.scaled_dot_product_attention(
-            q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=q.ndim == 4
-        )
+        # vllm-gaudi's decoder masks its padding rows fully, and ignores what they return.
+        allow_blind_rows = len(later) > 0
+        kernel = torch.ops.gaudi_bed.fused_sdpa if q.device.type == "hpu" else attend
+        return kernel(q, k, v, attn_mask, dropout_p, is_causal, scale, lengths, allow_blind_rows)
 
 
 class RotaryPosEmbeddingMode(enum.Enum):

@@ -1,0 +1,1 @@
+"""What the bed has in place of Habana's driver, compiler and collectives."""

@@ -1,0 +1,5 @@
+import torch
+
+from habana_frameworks.torch import core, hpu, utils
+
+__all__ = ["core", "hpu", "torch", "utils"]

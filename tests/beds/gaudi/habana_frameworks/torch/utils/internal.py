@@ -1,0 +1,3 @@
+def is_lazy():
+    """Lazy mode and its HPU graphs are not imitated."""
+    return False
