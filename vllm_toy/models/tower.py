@@ -16,6 +16,7 @@ from vllm_toy.models.layers import Images
 from vllm_toy.ops import hpu
 from vllm_toy.ops.buckets import bucket_for, buckets_up_to
 from vllm_toy.ops.interface import backend_for
+from vllm_toy.ops.transfer import to_device
 
 # Turns the hidden states that were kept, each [1, N, hidden], into the tower's output.
 Select = Callable[[list[Tensor]], Tensor]
@@ -77,7 +78,7 @@ class Tower(nn.Module):
     def _patches(self, image: Tensor, grid: Grid) -> Tensor:
         """`[patches, C * patch_size ** 2]`, row by row."""
         (rows, columns), size, weight = grid, self.geometry.patch_size, self.patch_conv.weight
-        cropped = image.to(weight.device)[:, : rows * size, : columns * size]
+        cropped = to_device(image, weight.device)[:, : rows * size, : columns * size]
         tiles = cropped.unflatten(2, (columns, size)).unflatten(1, (rows, size))
         patches = tiles.permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
         # From vLLM 0.35 on, some models leave it to the tower to normalise raw pixels.
@@ -99,7 +100,7 @@ class Tower(nn.Module):
     def _run(
         self, patches: Tensor, cos_sin: Tensor, images: Images, select: Select | None
     ) -> Tensor:
-        cos_sin = cos_sin.to(patches.device, non_blocking=patches.is_cuda)
+        cos_sin = to_device(cos_sin, patches.device)
         # With its stride equal to its kernel, the convolution is a matrix product.
         states = [self.ln_pre(F.linear(patches, self.patch_conv.weight.flatten(1))[None])]
         for block in self.transformer.layers:

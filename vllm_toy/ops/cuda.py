@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.ops import portable
+from vllm_toy.ops.transfer import to_device
 
 DESCRIPTION = "one variable-length flash call for all images, RoPE in one Triton launch"
 STATIC_SHAPES = False
@@ -33,7 +34,7 @@ def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tu
 def _offsets(seq_lens: tuple[int, ...], device: torch.device) -> Tensor:
     """`cu_seqlens`, sent once for all layers, and without waiting for the device."""
     offsets = torch.tensor([0, *itertools.accumulate(seq_lens)], dtype=torch.int32, device="cpu")
-    return offsets.to(device, non_blocking=True)
+    return to_device(offsets, device)
 
 
 @functools.cache
