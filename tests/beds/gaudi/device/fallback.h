@@ -73,18 +73,8 @@ inline bool only_changes_layout(const c10::FunctionSchema& schema) {
 
 // The host must wait for these to learn a value, or the size of the result.
 inline bool reads_the_device(const c10::OperatorHandle& op) {
-  if (op.schema().name() == "aten::index") return false;  // It depends on the subscripts.
+  if (op.schema().name() == "aten::index") return false;  // A mask counts as its `nonzero`.
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
-}
-
-inline bool selects_by_mask(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
-  if (op.schema().name() != "aten::index") return false;
-  const c10::IValue& subscripts = stack[stack.size() - op.schema().arguments().size() + 1];
-  for (const c10::IValue& item : subscripts.toListRef()) {
-    if (!item.isTensor() || !item.toTensor().defined()) continue;
-    if (item.toTensor().is_privateuseone() && item.toTensor().scalar_type() == c10::kBool) return true;
-  }
-  return false;
 }
 
 inline void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -98,7 +88,7 @@ inline void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (stack->back().isTensor()) stored_as(stack->back().toTensor().scalar_type());
     return;
   }
-  if (reads_the_device(op) || selects_by_mask(op, *stack)) counters.note_read();
+  if (reads_the_device(op)) counters.note_read();
 
   Call call(schema);
   size_t first = stack->size() - schema.arguments().size();

@@ -1,0 +1,84 @@
+"""Faults to plant in a running vllm-gaudi: context managers of the runner and a module.
+
+Those in the metadata reach every layer, as a fault in the runner would, and ignore the module.
+"""
+
+from unittest import mock
+
+import torch
+
+
+def scale(runner, layer):
+    return mock.patch.object(layer.impl, "scale", layer.impl.scale * 1.25)
+
+
+def cached_values(runner, layer):
+    """Every fourth slot of the V cache receives the wrong sign."""
+
+    def corrupt(module, args):
+        value, cache, slots = args
+        return torch.where(slots[:, None, None] % 4 == 1, -value, value), cache, slots
+
+    return layer.impl.v_cache.register_forward_pre_hook(corrupt)
+
+
+def mask(runner, layer):
+    """Prefill sees later tokens too. Only for a prompt without cached context."""
+
+    def unmask(module, args):
+        query, key, value, _, dropout, _, scale, mode, recompute, lengths, side = args
+        is_real = torch.arange(key.shape[2], device=key.device) < lengths[:, None]
+        visible = is_real[:, None, None]
+        return query, key, value, visible, dropout, False, scale, mode, recompute, None, side
+
+    return layer.impl.fused_scaled_dot_product_attention.register_forward_pre_hook(unmask)
+
+
+def vision_pairing(runner, attention):
+    return mock.patch.object(attention, "interleaved", not attention.interleaved)
+
+
+def _in_metadata(field, phase, change):
+    """`change(tensor, runner)` gives the field's value, before masks are derived from it."""
+
+    def plant(runner, module):
+        processor = runner.model.metadata_processor
+        sound = processor.process_metadata
+
+        def process(metadata, *args):
+            if metadata.is_prompt == (phase == "prefill"):
+                wrong = change(getattr(metadata, field), runner)
+                metadata = metadata._replace(**{field: wrong})
+            return sound(metadata, *args)
+
+        return mock.patch.object(processor, "process_metadata", process)
+
+    return plant
+
+
+def _first_block_replaced(blocks, runner):
+    wrong = blocks.clone()
+    wrong[0] = runner._PAD_BLOCK_ID - 1  # Taken last, so it belongs to no request.
+    return wrong
+
+
+def _newest_key_left_out(usage, runner):
+    is_last_block = (usage > 1) & (usage < runner.block_size)
+    return torch.where(is_last_block, usage - 1, usage)
+
+
+def _next_slot(slots, runner):
+    is_real = (slots >= 0) & (slots < runner._PAD_SLOT_ID)
+    return torch.where(is_real, slots + 1, slots)
+
+
+def _no_slot(slots, runner):
+    return torch.full_like(slots, -1)
+
+
+block_list = _in_metadata("block_list", "decode", _first_block_replaced)
+block_usage = _in_metadata("block_usage", "decode", _newest_key_left_out)
+prefill_slots_shifted = _in_metadata("slot_mapping", "prefill", _next_slot)
+decode_slots_shifted = _in_metadata("slot_mapping", "decode", _next_slot)
+prefill_slots_dropped = _in_metadata("slot_mapping", "prefill", _no_slot)
+decode_slots_dropped = _in_metadata("slot_mapping", "decode", _no_slot)
