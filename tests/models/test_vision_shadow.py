@@ -15,6 +15,7 @@ from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
 from vllm_toy.shadow import vision
 from vllm_toy.shadow.jobs import Crop
+from vllm_toy.shadow.requests import Image
 from vllm_toy.shadow.survey import Survey
 
 GRIDS = [(6, 11), (14, 3), (9, 17)]
@@ -28,13 +29,13 @@ def shadowed(tmp_path, vllm_config):
         survey = Survey.of(torch.nn.ModuleDict({"tower": tower}), vllm_config, None)
         context = shadow_context(tmp_path, survey.layers, budget)
         survey.install(context)
+        images = [Image(str(n), [Crop(f"request {n}", None)]) for n in range(len(grids))]
         for _ in range(steps):
-            vision.plan(
-                survey.vision, [Crop(f"request {n}", None) for n in range(len(grids))], context
-            )
+            vision.plan(survey.vision, images, context)
             tower(pixels(grids, dtype=tower.patch_conv.weight.dtype))
             context.checker.flush(60)
         assert not context.checker.status.errors
+        assert not context.checker.status.skipped
         return list(load_trace(tmp_path))
 
     return run

@@ -45,7 +45,7 @@ def settings_of(parser, monkeypatch):
     """What a command line leaves in `additional_config`, without loading a model."""
     from vllm.engine.arg_utils import AsyncEngineArgs
 
-    monkeypatch.setattr(config, "_after", lambda *args: None)
+    monkeypatch.setattr(config, "build_config", lambda build, args, settings: build(args))
 
     def run(*flags):
         engine_args = AsyncEngineArgs.from_cli_args(
@@ -126,36 +126,6 @@ def test_vllm_knows_our_variables(parser):
         "VLLM_TOY_SHADOW",
         "VLLM_TOY_SHADOW_BUDGET",
     } <= envs.environment_variables.keys()
-
-
-@pytest.mark.parametrize(("piecewise", "mode"), [(True, "PIECEWISE"), (False, "NONE")])
-def test_graphs_that_would_skip_the_taps_are_switched_off_and_logged(log, piecewise, mode):
-    from vllm.config import CUDAGraphMode
-
-    compilation = SimpleNamespace(
-        cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE,
-        compile_mm_encoder=True,
-        cudagraph_mm_encoder=True,
-        is_attention_compiled_piecewise=lambda: piecewise,
-    )
-    config._after(SimpleNamespace(compilation_config=compilation), Settings(shadow="trace"))
-    assert (
-        compilation.cudagraph_mode.name,
-        compilation.compile_mm_encoder,
-        compilation.cudagraph_mm_encoder,
-    ) == (mode, False, False)
-    assert all(word in log.text for word in (mode, "compile_mm_encoder", "cudagraph_mm_encoder"))
-
-
-def test_on_hpu_shadow_mode_runs_eagerly_and_says_so(log, monkeypatch, tmp_path):
-    from vllm.platforms import current_platform
-
-    monkeypatch.setattr(type(current_platform), "device_type", "hpu", raising=False)
-    config._before(
-        engine_args := SimpleNamespace(enforce_eager=False), Settings(shadow=str(tmp_path))
-    )
-    assert engine_args.enforce_eager
-    assert "--enforce-eager" in log.text
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ class Tap:
 def simulate(share, check_seconds, steps, prompt=2000):
     """Serve four requests at a time in 20 ms steps, and return what was checked."""
     taps, budget, checked = [Tap() for _ in range(12)], TimeBudget(share), []
-    plan, names, running = planner.Planner(taps, budget), map(str, itertools.count()), {}
+    plan = planner.Planner(taps, budget, skip=pytest.fail)
+    names, running = map(str, itertools.count()), {}
     for step in range(steps):
         running = {name: Segment(s.request, s.end, 1) for name, s in running.items()}
         ended = set()

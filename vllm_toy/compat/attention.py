@@ -3,23 +3,17 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
+from vllm_toy.compat import coverage
 from vllm_toy.compat.patching import wrap
 from vllm_toy.compat.version import vllm_release
 
 _ARGUMENTS = "_vllm_toy_arguments"
-_FLOAT8 = {
-    "fp8": "float8_e4m3fn",
-    "fp8_e4m3": "float8_e4m3fn",
-    "fp8_inc": "float8_e4m3fn",
-    "fp8_e5m2": "float8_e5m2",
-}
-_UNQUANTISED = ("auto", "float16", "bfloat16", "float32")
 # Arguments for the back end that do not change the formula, or that we follow.
 _KNOWN_EXTRAS = ("sinks", "layer_idx", "block_m", "block_n")
 
@@ -42,10 +36,12 @@ class Formula:
 
     spec: dict[str, Any]
     per_head: dict[str, Tensor]  # Each [H], on the CPU.
+    dtype: torch.dtype
     cache_dtype: str | None  # If quantised.
 
 
-def formula(layer: Any, model_config: Any) -> Formula:
+def formula(layer: Any, model_config: Any, by_design: dict[str, Any]) -> Formula:
+    """`by_design` holds the keywords that allow for the back end's arithmetic."""
     given = getattr(layer, _ARGUMENTS)
     if vllm_release() < (0, 35) and model_config.using_transformers_backend():
         # There, the model states its scale only by writing it to the back end, from warm-up on.
@@ -60,22 +56,23 @@ def formula(layer: Any, model_config: Any) -> Formula:
         "sinks": given["extra_impl_args"].get("sinks"),
     }
     return Formula(
-        {name: x for name, x in spec.items() if x is not None},
+        {name: x for name, x in spec.items() if x is not None} | by_design,
         {
             name: torch.as_tensor(x).detach().cpu().double()
             for name, x in per_head.items()
             if x is not None
         },
-        _FLOAT8.get(layer.kv_cache_dtype),
+        model_config.dtype,
+        coverage.FLOAT8_CACHES.get(layer.kv_cache_dtype),
     )
 
 
 def why_unchecked(layer: Any) -> str | None:
     ancestry = " ".join(kind.__name__ for kind in type(layer).__mro__)
     if "MLA" in ancestry:
-        return "multi-head latent attention (MLA) does not expose per-head keys"
+        return coverage.MLA
     if "Mamba" in ancestry:
-        return "a state-space layer computes no attention"
+        return coverage.STATE_SPACE
     if type(layer) is not Attention:
         return f"{type(layer).__name__} is not vLLM's plain causal attention"
     given = getattr(layer, _ARGUMENTS)
@@ -87,37 +84,26 @@ def why_unchecked(layer: Any) -> str | None:
     reasons = {
         f"its attention type is {layer.attn_type}": layer.attn_type != "decoder",
         "it reads another layer's KV cache": layer.kv_sharing_target_layer_name,
-        "image tokens attend in both directions": getattr(layer, "use_mm_prefix", False),
+        coverage.BIDIRECTIONAL_IMAGES: getattr(layer, "use_mm_prefix", False),
+        "it gives FlexAttention a mask of its own": getattr(layer, "logical_mask_mod", None),
         "its ALiBi uses square roots": given.get("use_alibi_sqrt"),
         "its queries arrive quantised": given.get("query_pre_quantized"),
         f"its KV cache is {layer.kv_cache_dtype}": layer.kv_cache_dtype
-        not in (*_FLOAT8, *_UNQUANTISED),
+        not in coverage.KNOWN_CACHES,
         f"its back end takes {', '.join(extras)}, which the reference lacks": extras,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def why_all_unchecked(config: Any) -> str | None:
-    parallel = config.parallel_config
-    splits = ("decode_context_parallel_size", "prefill_context_parallel_size")
-    reasons = {
-        "speculative decoding moves positions after a step is scheduled": config.speculative_config,
-        "context parallelism splits the keys between ranks": any(
-            getattr(parallel, name, 1) > 1 for name in splits
-        ),
-        "micro-batching splits a step": getattr(parallel, "use_ubatching", False),
-        "attention is fused with quantisation": getattr(
-            config.compilation_config.pass_config, "fuse_attn_quant", False
-        ),
-        "the model has a window of its own kind": getattr(config.model_config, "rswa_window", None),
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+class CacheGroup(NamedTuple):
+    number: int  # Which of a request's block tables it uses.
+    block_size: int
 
 
-def cache_groups(runner: Any) -> dict[str, tuple[int, int]]:
-    """By layer name: which of a request's block tables the layer uses, and the block size."""
-    return {
-        name: (index, getattr(group, "kv_cache_spec", group).block_size)  # 0.26 has the spec.
-        for index, group in enumerate(runner.kv_cache_config.kv_cache_groups)
-        for name in group.layer_names
-    }
+def cache_groups(runner: Any) -> dict[str, CacheGroup]:
+    """By layer name."""
+    groups: dict[str, CacheGroup] = {}
+    for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+        spec = getattr(group, "kv_cache_spec", group)  # Only vLLM 0.26 has one.
+        groups |= dict.fromkeys(group.layer_names, CacheGroup(number, spec.block_size))
+    return groups

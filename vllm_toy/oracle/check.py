@@ -19,6 +19,7 @@ from vllm_toy.oracle.problem import Problem
 from vllm_toy.oracle.reference import turn_tail
 from vllm_toy.oracle.scan import Progress, Scan
 from vllm_toy.oracle.spec import KEYWORDS, Call, chosen_rows, parse_call, refuse_unknown
+from vllm_toy.oracle.suspects import Listing, cache_faults, listing_fault
 from vllm_toy.oracle.tensors import as_float_tensor, from_bhld, to_bhld
 
 CHECK_KEYWORDS = (*KEYWORDS, "dtype", "max_rows", "rows", "cached_key", "cached_value", "progress")
@@ -34,28 +35,6 @@ def _read_output(output: Any, call: Call) -> torch.Tensor:
             f"not {list(output.shape)}{hint}"
         )
     return to_bhld("output", output, call.layout)
-
-
-def _cache_faults(call: Call, cached_key: Any, cached_value: Any) -> list[Fault]:
-    problem, cached = call.problem, {}
-    for name, x in (("key", cached_key), ("value", cached_value)):
-        if x is not None:
-            x = to_bhld(f"cached_{name}", as_float_tensor(f"cached_{name}", x), call.layout)
-            if x.shape != getattr(problem, name).shape:
-                raise InputError(f"cached_{name} must have the shape of {name}")
-            cached[name] = x.to(problem.query.device)
-    differs = [
-        (x.float() != getattr(problem, name).float()).any(dim=(0, 1, 3))
-        for name, x in cached.items()
-    ]
-    if not differs or not (
-        positions := torch.stack(differs).any(dim=0).nonzero().flatten().tolist()
-    ):
-        return []
-    condition = (
-        f"the cache is read, which differs from the history at keys {pattern.spans(positions)}"
-    )
-    return [Fault("kv_history", condition, dataclasses.replace(problem, **cached))]  # type: ignore[arg-type]
 
 
 def arithmetic_of(problem: Problem, output: torch.Tensor, dtype: object) -> Arithmetic:
@@ -85,18 +64,26 @@ def _finding(scan: Scan, verdict: Verdict, explanations: Sequence[Explanation]) 
     )
 
 
-def _judge(scan: Scan, suspects: Sequence[Fault] = ()) -> Finding:
+def _judge(scan: Scan, suspects: Sequence[Fault], is_coarse_by_design: bool) -> Finding:
     if not scan.num_checked:
         evidence = "No query sees a key with finite inputs."
         return Finding(Verdict.UNCHECKED, health=scan.health, evidence=(evidence,))
     if scan.ratio.max() <= 1:
         return _finding(scan, Verdict.ROUNDING, ())
-    return _finding(scan, *diagnose(scan, suspects))
+    verdict, explanations = diagnose(scan, suspects)
+    if verdict == Verdict.PRECISION_LOSS and is_coarse_by_design:
+        scan.excuse_coarse_rounding()
+        return _finding(scan, Verdict.ROUNDING, ())
+    return _finding(scan, verdict, explanations)
 
 
 @torch.no_grad()
 def examine(
-    tensors: tuple[Any, Any, Any, Any], spec: Mapping[str, Any], numbering: Numbering | None = None
+    tensors: tuple[Any, Any, Any, Any],
+    spec: Mapping[str, Any],
+    numbering: Numbering | None = None,
+    listing: Listing | None = None,
+    is_coarse_by_design: bool = False,
 ) -> Finding:
     """`check_attention`. Given a `numbering`, the caller is a program, and gets no advice."""
     refuse_unknown(spec, CHECK_KEYWORDS)
@@ -110,13 +97,15 @@ def examine(
     if not got.numel() or not problem.num_keys:
         return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
     arithmetic = arithmetic_of(problem, got, dtype)
-    suspects = _cache_faults(call, *cached)
+    suspects = cache_faults(call, *cached)
+    if listing is not None:
+        suspects.append(listing_fault(call, listing))
     if call.inverse_rope is not None:
         got = turn_tail(got, call.inverse_rope, inverse=False)
         arithmetic = dataclasses.replace(arithmetic, output_roundings=2)
 
     scan = Scan.run(problem, got, arithmetic, chosen_rows(problem, rows, max_rows), progress)
-    finding = _judge(scan, suspects)
+    finding = _judge(scan, suspects, is_coarse_by_design)
     if numbering is not None:
         return finding
     layouts = mixups.other_layouts(tensors, spec, call, scan)

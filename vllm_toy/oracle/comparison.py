@@ -94,10 +94,15 @@ class Comparison:
         return self._worst_of(emulation.coarse_outputs)
 
     @functools.cached_property
+    def coarse_ratio(self) -> Tensor:
+        """The error over the coarse budget, which rises where coarse kernels' errors add up."""
+        budget = self.coarse
+        if (self.coarse_error > budget).any():
+            emulated = self.tight_with_emulation + self.coarse / 2 + 2 * self.emulated_coarse_error
+            budget = budget.maximum(emulated)
+        return self.coarse_error / budget
+
+    @property
     def beyond_coarse(self) -> Tensor:
         """Cells that no coarse kernel explains."""
-        beyond = self.coarse_error > self.coarse
-        if beyond.any():
-            allowed = self.tight_with_emulation + self.coarse / 2 + 2 * self.emulated_coarse_error
-            beyond &= self.coarse_error > allowed
-        return beyond
+        return self.coarse_ratio > 1

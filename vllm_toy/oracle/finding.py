@@ -63,6 +63,9 @@ CAUSES = (
     "rope_low_precision",
     "kv_history",
     "kv_quantised",
+    "wrong_keys",
+    "wrong_slot",
+    "tokens_dropped",
     "unexplained",
 )
 
@@ -105,8 +108,9 @@ class Finding:
 
     def __str__(self) -> str:
         causes = f" ({', '.join(self.causes)})" if self.causes else ""
-        lines = [f"{self.verdict}{causes}: {_HEADLINES[self.verdict].format(dtype=self.dtype)}."]
-        if self.worst is not None:
+        headline = _HEADLINES[self.verdict].format(dtype=self.dtype).strip()
+        lines = [f"{self.verdict}{causes}: {headline}."]
+        if self.worst is not None and self.rows:
             batch, head, row = self.worst
             lines.append(
                 f"Worst of {self.rows:,} rows: batch {batch}, head {head}, row {row}, at "

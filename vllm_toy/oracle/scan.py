@@ -102,6 +102,12 @@ class Scan:
             if ratio.max() > 1:
                 return
 
+    def excuse_coarse_rounding(self) -> None:
+        """Measure the cells outside the tight budget against the coarse one."""
+        for comparison, places in list(self._offenders()):
+            batch, heads, _ = comparison.cells
+            self.ratio[batch, heads[0], places] = comparison.coarse_ratio[0].cpu()
+
     def first_beyond_coarse(self) -> Location | None:
         """Return a cell that no coarse kernel explains, if there is one."""
         for comparison, _ in self._offenders():

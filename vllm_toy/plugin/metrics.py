@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from vllm_toy.log import logger
 from vllm_toy.oracle.finding import CAUSES, Verdict
-from vllm_toy.trace.schema import STATUS_METHOD, Status
+from vllm_toy.trace.schema import STATUS_METHOD, Skip, Status
 
 # Workers answer between steps. A scrape does not wait out a long one, and gets older numbers.
 _PATIENCE_SECONDS = 2.0
@@ -34,6 +34,8 @@ def _families(status: Status) -> Iterator[Metric]:
 
     yield by_label("checks", "Checks, by verdict.", "verdict", Verdict, status.verdicts)
     yield by_label("causes", "Failed checks, by likeliest cause.", "cause", CAUSES, status.causes)
+    text = "Checks that were planned and not made, by reason."
+    yield by_label("skipped", text, "reason", Skip, status.skipped)
     for name, text in (
         ("dropped", "Checks dropped because the queue was full."),
         ("unrecorded", "Findings that the disk cap or a disk error kept out of the trace."),

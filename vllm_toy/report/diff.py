@@ -29,6 +29,7 @@ class _Side:
         default_factory=lambda: defaultdict(dict)
     )
     prefixes: dict[tuple[str, int], set[str]] = field(default_factory=lambda: defaultdict(set))
+    uses_tf32: bool = False  # Its float32 tensors are then less exact than they look.
 
     @classmethod
     def of(cls, trace: Trace) -> "_Side":
@@ -38,6 +39,7 @@ class _Side:
             side.names |= {place: name for name, place in places.items()}
             for record in run.records():
                 place = places[record.layer]
+                side.uses_tf32 |= record.finding.dtype == "tf32"
                 if record.parity:
                     side.records[place].append(record)
                     for row in record.parity_rows:
@@ -85,7 +87,7 @@ class LayerDiff:
 
 
 def _measure(
-    name: str, place: Place, a: dict[RowKey, Any], b: dict[RowKey, Any]
+    name: str, place: Place, a: dict[RowKey, Any], b: dict[RowKey, Any], uses_tf32: bool
 ) -> LayerDiff | None:
     keys = [key for key in a if key in b]
     cells = [(row, head, key) for row, key in enumerate(keys) for head in a[key] if head in b[key]]
@@ -99,7 +101,8 @@ def _measure(
             raise InputError(
                 f"the traces come from different models: the head sizes of {name} differ"
             )
-        roundoff = max(roundoff, drift.roundoff(*{x.dtype for side in sides for x in side}))
+        dtypes = {x.dtype for side in sides for x in side}
+        roundoff = max(roundoff, drift.roundoff(*dtypes, uses_tf32=uses_tf32))
         x, y = (torch.stack(side).double() for side in sides)
         # Against the row's typical head, so that neither a quiet head nor a huge row dominates.
         sizes = (x.square() + y.square()).sum(dim=1).nan_to_num_(0, 0) / 2
@@ -212,10 +215,12 @@ def compare(first: Trace, second: Trace) -> Diff:
     a, b = _Side.of(first), _Side.of(second)
     layers: list[LayerDiff] = []
     earlier = 0.0
+    uses_tf32 = a.uses_tf32 or b.uses_tf32
     for place in sorted(
         a.records.keys() & b.records.keys(), key=lambda place: (place[0] != "vision", place[1])
     ):
-        if (layer := _measure(a.names[place], place, a.rows(place), b.rows(place))) is not None:
+        layer = _measure(a.names[place], place, a.rows(place), b.rows(place), uses_tf32)
+        if layer is not None:
             failures = [
                 (label, r)
                 for label, side in (("A", a), ("B", b))

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_toy.oracle.finding import HEALTH, Verdict, worst_of
 from vllm_toy.trace.reader import Trace, file_of
-from vllm_toy.trace.schema import Layer, Manifest, Record, Status
+from vllm_toy.trace.schema import SKIP_REASONS, Layer, Manifest, Record, Status
 
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.
 _ONLY_IF_EVERYWHERE = ("dead_query", "dead_key", "dead_value", "many_zeros", "uniform_attention")
@@ -154,7 +154,9 @@ class Summary:
                 if (first := self._unhealthy)
                 else ""
             )
-            return f"All {self.checks:,} checks are within what rounding explains{sick}."
+            skipped = sum(self.status.skipped.values())
+            more = f" Another {skipped:,} were planned and not made." if skipped else ""
+            return f"All {self.checks:,} checks are within what rounding explains{sick}.{more}"
         worst = [layer for layer in self.layers if layer.verdict == verdict]
         what = "A bug" if verdict == Verdict.BUG else "No bug, but precision is lost"
         if not worst:
@@ -209,6 +211,11 @@ class Summary:
         )
 
     @property
+    def designs(self) -> Counter[str]:
+        """Each back end's known coarseness, and the number of layers that it applies to."""
+        return Counter(each.layer.design for each in self.layers if each.layer.design)
+
+    @property
     def caveats(self) -> list[str]:
         """What was not checked, or not fully, and what is amiss besides the verdict."""
         counts: Counter[str] = Counter()
@@ -219,6 +226,8 @@ class Summary:
                 counts.update(each.layer.notes)
                 counts["unchecked, because no row has been checked yet"] += not each.checks
             counts.update(f"{flag}: {HEALTH[flag]}" for flag in each.health)
+        for design, count in self.designs.items():
+            counts[f"by design, {design}; the checks allow for it"] = count
         lines = [
             f"{count} {'layer' if count == 1 else 'layers'}: {text}"
             for text, count in counts.items()
@@ -227,6 +236,13 @@ class Summary:
         totals = {
             "Checks that took earlier keys from the cache, and so trust it": sum(
                 each.from_cache for each in self.layers
+            ),
+            **{
+                f"Checks not made, because {SKIP_REASONS.get(reason, reason)}": count
+                for reason, count in self.status.skipped.items()
+            },
+            "Checks in which no row could be judged": sum(
+                each.verdicts[Verdict.UNCHECKED] for each in self.layers
             ),
             "Checks dropped because the queue was full": self.status.dropped,
             "Findings lost to the size cap or a disk error": self.status.unrecorded,
@@ -247,6 +263,10 @@ class Summary:
             "checks": self.checks,
             "rows": sum(layer.rows for layer in self.layers),
             "dropped": self.status.dropped,
+            "skipped": self.status.skipped,
+            "by_design": [
+                {"description": design, "layers": count} for design, count in self.designs.items()
+            ],
             "unrecorded": self.status.unrecorded,
             "errors": self.status.errors,
             "runs": runs,

@@ -17,7 +17,7 @@ from vllm_toy.shadow.copies import fence
 from vllm_toy.shadow.jobs import Job
 from vllm_toy.text import printable
 from vllm_toy.trace.recorder import Recorder, failure_kind
-from vllm_toy.trace.schema import Record
+from vllm_toy.trace.schema import SKIP_REASONS, Record, Skip
 
 QUEUE_BYTES = 2**28
 _STATUS_SECONDS = 1.0
@@ -72,6 +72,16 @@ class Checker:
                     exc_info=not isinstance(error, OSError),
                 )
 
+    def skip(self, reason: Skip) -> None:
+        """Count a check that was planned and could not be made."""
+        with self._changed:
+            self.status.skipped[reason.value] = self.status.skipped.get(reason, 0) + 1
+        if reason != Skip.ERROR and self._is_new(reason):
+            logger.warning(
+                "Shadow mode skipped a check, because %s. Repeats are only counted.",
+                SKIP_REASONS[reason],
+            )
+
     def admits(self, nbytes: int) -> bool:
         """Whether a job of this size fits now. If not, it counts as dropped."""
         fits = self._budget.unlimited or self._queued_bytes + nbytes <= QUEUE_BYTES
@@ -117,16 +127,20 @@ class Checker:
 
     def _run(self, entry: _Queued) -> None:
         job, start = entry.job, time.perf_counter()
+        is_done = False
         with self.contained(), torch.inference_mode():
             entry.wait_for_copies()
             start = time.perf_counter()
             for record, case, parity in job.run():
                 record.rank = self._rank
-                keep = case.stage == "attention" and self._settings.keeps_tensors(record.layer)
+                keep = record.stage == "attention" and self._settings.keeps_tensors(record.layer)
                 with self.contained():
                     self._recorder.add(record, case, keep, parity)
                 if record.finding.verdict == Verdict.BUG:
                     self._announce(record)
+            is_done = True
+        if not is_done:
+            self.skip(Skip.ERROR)
         weight = _CPU_CONTENTION if self._device.type == "cpu" else 1
         self._budget.settle(job.phase, entry.estimate, weight * (time.perf_counter() - start))
 

@@ -1,5 +1,6 @@
 """Our own copy of one request's K and V in one layer, and what a step is to do with it."""
 
+import enum
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -26,6 +27,12 @@ class History:
         self.nbytes += key.nbytes + value.nbytes
 
 
+class Progress(enum.Enum):
+    PLANNED = enum.auto()
+    ARRIVED = enum.auto()  # Its call has begun.
+    SETTLED = enum.auto()  # Carried out, or counted as skipped.
+
+
 @dataclass(eq=False)
 class Task:
     """Add a segment to a history, and check it if `rows` is set."""
@@ -35,3 +42,4 @@ class Task:
     rows: range | None = None  # Within the segment.
     kv_heads: slice = field(default_factory=lambda: slice(0))  # Those whose query heads to check.
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    progress: Progress = Progress.PLANNED

@@ -9,16 +9,18 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.finding import Finding, Numbering
+from vllm_toy.oracle.finding import Finding, Numbering, Verdict
 from vllm_toy.oracle.problem import sample_rows
-from vllm_toy.trace.cases import ROPE_TENSORS, Case, rope_tensors
+from vllm_toy.shadow import delivery
+from vllm_toy.shadow.caches import KV
+from vllm_toy.trace.cases import LISTED_TENSORS, ROPE_TENSORS, Case, rope_tensors
 from vllm_toy.trace.parity import image_rows
-from vllm_toy.trace.schema import Layer, Phase, Record, RowKey
+from vllm_toy.trace.schema import Layer, Phase, Record, RowKey, Stage
 
 
 class Checked(NamedTuple):
     record: Record
-    case: Case
+    case: Case | None  # None for a finding that no tensors would reproduce.
     parity: dict[int, RowKey] | None = None
 
 
@@ -30,11 +32,24 @@ class Crop(NamedTuple):
 
 
 class CacheView(NamedTuple):
-    """A request's K and V, `[S, Hkv, D]`, as read from the cache through some block table."""
+    """A request's history, as read from the cache through some block table."""
 
-    key: Tensor
-    value: Tensor
+    held: KV
     evidence: tuple[str, ...] = ()
+
+
+class ListedView(NamedTuple):
+    """What a decode kernel was told to attend to, where that is not what it should."""
+
+    held: KV
+    slots: Tensor  # [n]
+    scheduled: Tensor  # [S]: the slot of each of the request's positions
+    evidence: tuple[str, ...]
+
+    def tensors(self) -> dict[str, Tensor]:
+        position_of = {slot: position for position, slot in enumerate(self.scheduled.tolist())}
+        positions = torch.tensor([position_of.get(slot, -1) for slot in self.slots.tolist()])
+        return dict(zip(LISTED_TENSORS, (*self.held, positions), strict=True))
 
 
 @dataclass(kw_only=True)
@@ -42,8 +57,9 @@ class Job:
     layer: Layer
     phase: Phase
     numbering: Numbering
-    tensors: dict[str, Tensor]  # Activations are [rows, heads, D].
-    spec: dict[str, Any]
+    # Activations are [rows, heads, D].
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    spec: dict[str, Any] = field(default_factory=dict)
     rope: dict[str, Any] | None = None  # Keywords for `check_rope`.
 
     @property
@@ -53,9 +69,9 @@ class Job:
     def run(self) -> Iterator[Checked]:
         raise NotImplementedError
 
-    def _record(self, case: Case, finding: Finding, **more: Any) -> Record:
+    def _record(self, stage: Stage, finding: Finding, **more: Any) -> Record:
         layer, first_head = self.layer, self.numbering.head
-        return Record(layer.name, layer.kind, case.stage, self.phase, finding, first_head, **more)
+        return Record(layer.name, layer.kind, stage, self.phase, finding, first_head, **more)
 
     def _attention_case(self, **tensors: Tensor) -> Case:
         return Case(
@@ -92,7 +108,18 @@ class VisionJob(Job):
         if self.crops and finding.worst is not None:
             ends = torch.tensor(lengths).cumsum(0).tolist()
             request = self.crops[bisect.bisect(ends, finding.worst.row)].request
-        return Checked(self._record(case, finding, request=request), case)
+        return Checked(self._record(case.stage, finding, request=request), case)
+
+
+@dataclass(kw_only=True)
+class DroppedJob(Job):
+    request: str
+    positions: range
+
+    def run(self) -> Iterator[Checked]:
+        heads = range(self.numbering.head, self.numbering.head + self.layer.num_heads)
+        finding = delivery.tokens_dropped(self.positions, heads)
+        yield Checked(self._record("attention", finding, request=self.request), None)
 
 
 @dataclass(kw_only=True)
@@ -102,40 +129,56 @@ class DecoderJob(Job):
     keys: Sequence[Tensor]  # The history, in the pieces in which it arrived.
     values: Sequence[Tensor]
     history_bytes: int
-    cache_views: list[CacheView] = field(default_factory=list)
     parity: dict[int, RowKey] | None = None
+    mapped: delivery.Mapped | None = None
+    written: delivery.Written | None = None
+    listed: ListedView | None = None
+    cache_views: list[CacheView] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + self.history_bytes * (1 + len(self.cache_views))
+        copies = 1 + len(self.cache_views) + (self.listed is not None)
+        return super().nbytes + self.history_bytes * copies
 
     def run(self) -> Iterator[Checked]:
         if self.rope is not None:
-            case = Case(
-                "rope",
-                {name: self.tensors[name] for name in ROPE_TENSORS},
-                self.rope,
-                self.numbering,
-            )
-            yield Checked(self._record(case, case.check(), request=self.request), case)
-        case = self._attention_case(
-            key=torch.cat(list(self.keys)), value=torch.cat(list(self.values))
-        )
-        if (finding := case.check()).causes not in ((), ("kv_quantised",)):
-            case, finding = self._blame_cache(case) or (case, finding)
-        record = self._record(case, finding, request=self.request, history=self.history)
+            tensors = {name: self.tensors[name] for name in ROPE_TENSORS}
+            case = Case("rope", tensors, self.rope, self.numbering)
+            yield Checked(self._record("rope", case.check(), request=self.request), case)
+        case, finding = self._check_attention()
+        misplaced = self._check_slots(is_cache_blamed=finding.causes[:1] == ("kv_history",))
+        if misplaced is not None:
+            yield Checked(self._record("attention", misplaced, request=self.request), None)
+        record = self._record("attention", finding, request=self.request, history=self.history)
         yield Checked(record, case, self.parity)
 
-    def _blame_cache(self, case: Case) -> tuple[Case, Finding] | None:
+    def _check_slots(self, is_cache_blamed: bool) -> Finding | None:
+        heads = range(self.numbering.head, self.numbering.head + self.tensors["query"].shape[1])
+        finding = self.mapped.check(heads) if self.mapped else None
+        if finding is None and self.written and not is_cache_blamed:
+            return self.written.check(heads)
+        return finding
+
+    def _check_attention(self) -> tuple[Case, Finding]:
+        history = KV(torch.cat(list(self.keys)), torch.cat(list(self.values)))
+        listed = self.listed.tensors() if self.listed and len(self.listed.slots) else {}
+        case = self._attention_case(key=history.key, value=history.value, **listed)
+        finding = case.check()
+        if finding.causes in ((), ("kv_quantised",)):
+            return case, finding
+        if self.listed is not None and finding.verdict == Verdict.BUG:
+            finding = _with_evidence(finding, self.listed.evidence)
+            if finding.causes[0] in ("wrong_keys", "kv_history"):
+                return case, finding
         for view in self.cache_views:
-            if torch.equal(view.key, case.tensors["key"]) and torch.equal(
-                view.value, case.tensors["value"]
-            ):
+            if all(map(torch.equal, view.held, history)):
                 continue
-            cached = {"cached_key": view.key, "cached_value": view.value}
+            cached = {"cached_key": view.held.key, "cached_value": view.held.value}
             suspect = dataclasses.replace(case, tensors=case.tensors | cached)
-            if (finding := suspect.check()).causes[:1] == ("kv_history",):
-                return suspect, dataclasses.replace(
-                    finding, evidence=(*view.evidence, *finding.evidence)
-                )
-        return None
+            if (blamed := suspect.check()).causes[:1] == ("kv_history",):
+                return suspect, _with_evidence(blamed, view.evidence)
+        return case, finding
+
+
+def _with_evidence(finding: Finding, evidence: tuple[str, ...]) -> Finding:
+    return dataclasses.replace(finding, evidence=(*evidence, *finding.evidence))

@@ -3,14 +3,14 @@
 import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.decoder import DecoderTap
 from vllm_toy.shadow.history import History, Task
 from vllm_toy.shadow.requests import Requests, Segment
 from vllm_toy.shadow.tap import SAMPLED_ROWS, turn_of
-from vllm_toy.trace.schema import Phase
+from vllm_toy.trace.schema import Phase, Skip
 
 _MAX_FOLLOWED = 8
 _HISTORY_BYTES = 2**25  # A longer request is followed in fewer KV heads.
@@ -24,8 +24,12 @@ _LAG = 2
 
 
 class Planner:
-    def __init__(self, taps: Sequence[DecoderTap], budget: TimeBudget) -> None:
-        self._taps, self._budget = taps, budget
+    def __init__(
+        self, taps: Sequence[DecoderTap], budget: TimeBudget, skip: Callable[[Skip], None]
+    ) -> None:
+        self._taps = taps
+        self._budget = budget
+        self._skip = skip
         self._followed: dict[tuple[str, DecoderTap], History] = {}
         self._patience = itertools.cycle(_PATIENCE)
         self._random = random.Random(0)
@@ -63,6 +67,8 @@ class Planner:
             if key in self._followed or tap.can_join(segment):
                 history = self._followed.setdefault(key, History(heads))
                 tap.tasks[segment.request.id] = Task(segment, history, range(segment.length), heads)
+            else:
+                self._skip(Skip.NO_HISTORY)
 
     def _history(self, tap: DecoderTap, segment: Segment, patience: float = 0) -> History:
         tokens = max(segment.request.prompt_length, segment.end)
@@ -106,6 +112,9 @@ class Planner:
             if index < count or tap in self._unseen:
                 self._unseen.discard(tap)
                 self._check(tap, segment)
+        # Checks that the budget had room for, and that no layer could make.
+        for _ in range(min(count, len(self._taps)) - len(options)):
+            self._skip(Skip.NO_HISTORY)
 
     def _check(self, tap: DecoderTap, segment: Segment) -> None:
         task = tap.tasks.get(segment.request.id) or Task(segment, self._history(tap, segment))

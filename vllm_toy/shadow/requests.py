@@ -14,12 +14,19 @@ _REMEMBERED_IMAGES = 4096
 _MAX_ID_LENGTH = 200  # Clients can choose a request's id.
 
 
+class Image(NamedTuple):
+    """One input of the encoder. Without pixels, as for audio, it has no crops."""
+
+    identifier: str
+    crops: list[Crop]
+
+
 @dataclass(eq=False)
 class Request:
     id: str
     prompt_length: int
     blocks: list[list[int]]  # By KV cache group.
-    images: list[list[Crop]]
+    images: list[Image]
     tokens: list[int] = field(default_factory=list)  # Only for parity.
 
     @property
@@ -46,7 +53,7 @@ class Segment(NamedTuple):
 
     def parity_rows(self) -> dict[int, RowKey]:
         request = self.request
-        images = [crop.key for crops in request.images for crop in crops]
+        images = [crop.key for image in request.images for crop in image.crops]
         known = range(self.start, min(self.end, len(request.tokens)))
         return token_rows(request.tokens, request.prompt_length, images, known)
 
@@ -63,7 +70,7 @@ def _pixels(feature: Any) -> list[Tensor]:
 class Requests:
     def __init__(self, parity: bool) -> None:
         self.segments: dict[str, Segment] = {}
-        self.crops: list[Crop] = []  # Those that this step encodes, in order.
+        self.images: list[Image] = []  # Those that this step is to encode, in order.
         self.ended: set[str] = set()  # Finished, aborted or preempted since the last step.
         self._parity = parity
         self._requests: dict[str, Request] = {}
@@ -72,9 +79,13 @@ class Requests:
     def __len__(self) -> int:
         return len(self._requests)
 
+    def __getitem__(self, request_id: str) -> Request:
+        return self._requests[request_id]
+
     def update(self, scheduled: Any) -> None:
         """Follow one `SchedulerOutput`."""
-        self.segments, self.crops = {}, []
+        self.segments = {}
+        self.images = []
         self.ended = {*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())}
         for request_id in scheduled.finished_req_ids:
             self._requests.pop(request_id, None)
@@ -101,13 +112,14 @@ class Requests:
         }
         for request_id, indices in scheduled.scheduled_encoder_inputs.items():
             images = self._requests[request_id].images
-            self.crops += [crop for index in indices for crop in images[index]]
+            self.images += [images[index] for index in indices]
 
     def _admit(self, new: Any) -> Request:
         prompt = new.prompt_embeds if new.prompt_token_ids is None else new.prompt_token_ids
         request = Request(new.req_id, len(prompt), [list(table) for table in new.block_ids], [])
         for feature in new.mm_features:
-            request.images.append([Crop(request.label, key) for key in self._keys(feature)])
+            crops = [Crop(request.label, key) for key in self._keys(feature)]
+            request.images.append(Image(feature.identifier, crops))
         if self._parity and new.prompt_token_ids is not None:
             request.tokens = list(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)
         return request

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
-from vllm.forward_context import get_forward_context
 
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.copies import to_host
-from vllm_toy.shadow.decoder import DecoderTap, rows_of
+from vllm_toy.shadow.decoder import DecoderTap
+from vllm_toy.shadow.history import Progress
 from vllm_toy.shadow.tap import Context
 
 # Other subclasses scale, offset or split their positions.
@@ -80,12 +80,10 @@ class RotaryTap:
         module = tap.module
         query = pair[0].reshape(-1, module.num_heads, module.head_size)
         key = pair[1].reshape(-1, module.num_kv_heads, module.head_size)
-        metadata = get_forward_context().attn_metadata
-        for task, offset in tap.located(
-            metadata[module.layer_name] if isinstance(metadata, dict) else metadata
-        ):
-            if task.rows is not None:
-                rows, account = rows_of(task, offset), task.segment.phase
+        for place in tap.located():
+            task = place.task
+            if task.rows is not None and task.progress is Progress.PLANNED:
+                rows, account = place.rows, task.segment.phase
                 task.tensors[f"query_{when}_rope"] = to_host(query[rows, tap.query_heads(task)])
                 task.tensors[f"key_{when}_rope"] = to_host(key[rows, task.kv_heads])
         return account

@@ -1,9 +1,10 @@
 """Shadow mode in one worker, from the end of warm-up to shutdown."""
 
 import atexit
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_toy.compat.attention import remember_arguments
@@ -13,9 +14,9 @@ from vllm_toy.settings import Settings
 from vllm_toy.shadow import vision
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.layouts import layout_for
 from vllm_toy.shadow.planner import Planner
-from vllm_toy.shadow.requests import Requests
+from vllm_toy.shadow.requests import Image, Requests
+from vllm_toy.shadow.runners import runner_for
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.recorder import Recorder, installed_versions
@@ -35,7 +36,8 @@ class Session:
         runner, config, model = worker.model_runner, worker.vllm_config, worker.get_model()
         device = next(model.parameters()).device
         self.requests = Requests(settings.shadow_parity)
-        self._survey = survey = Survey.of(model, config, layout_for(runner, self.requests))
+        self._runner = runner_for(runner, self.requests)
+        self._survey = survey = Survey.of(model, config, self._runner)
         manifest = Manifest(
             model=config.model_config.served_model_name,
             device=_describe(device),
@@ -51,16 +53,22 @@ class Session:
         budget = TimeBudget(settings.shadow_budget)
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
         self._context = Context(budget, self.checker)
-        self.planner = Planner(survey.decoder, budget)
+        self.planner = Planner(survey.decoder, budget, self.checker.skip)
         self._begin = self._context.guard(self._plan)
+        self._is_in_step = False
+        self._end = self._context.guard(self._settle)
         self._left_at = time.perf_counter()
         self._splits_images = (
             getattr(config.model_config.multimodal_config, "mm_encoder_tp_mode", None) == "data"
         )
 
         survey.install(self._context)
+        if self._runner is not None and survey.decoder:
+            self._runner.follow_calls(self._context)
+        if self._runner is not None and survey.vision:
+            self._runner.follow_images(self._context, self._plan_vision)
         wrap(runner, "execute_model", self._execute_model)
-        wrap(runner, "sample_tokens", self._serve)  # vllm-gaudi runs the model here.
+        wrap(runner, "sample_tokens", self._sample_tokens)
         wrap(worker, "shutdown", self._shutdown)
         atexit.register(self.checker.flush, _SHUTDOWN_SECONDS)
         setattr(worker, STATUS_METHOD, lambda: dataclasses.asdict(self.checker.status.copy()))
@@ -79,6 +87,8 @@ class Session:
             layer.unchecked for layer in manifest.layers if layer.unchecked
         ):
             logger.warning("Shadow mode leaves layers unchecked: %s.", reason)
+        for design in dict.fromkeys(layer.design for layer in manifest.layers if layer.design):
+            logger.info("Shadow mode allows for a back end's design: %s.", design)
 
     def _execute_model(
         self, original: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any
@@ -86,38 +96,61 @@ class Session:
         if kwargs.get("dummy_run") or kwargs.get("warmup_mode"):
             return original(scheduler_output, *args, **kwargs)
 
-        def step() -> Any:
+        with self._serving():
             self._begin(scheduler_output)
-            return original(scheduler_output, *args, **kwargs)
+            output = original(scheduler_output, *args, **kwargs)
+            if output is not None:  # Otherwise the step goes on in `sample_tokens`.
+                self._end()
+        return output
 
-        return self._serve(step)
+    def _sample_tokens(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._serving():  # vllm-gaudi runs the model here.
+            output = original(*args, **kwargs)
+            self._end()
+        return output
 
-    def _serve(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[None]:
         context, start = self._context, time.perf_counter()
         context.serving = True
         try:
-            return work(*args, **kwargs)
+            yield
         finally:
             context.serving = False
-            with self.checker.contained():
-                for tap in self._survey.decoder:
-                    tap.submit_unprojected()
-            gap, self._left_at = start - self._left_at, time.perf_counter()
+            gap = start - self._left_at
+            self._left_at = time.perf_counter()
             context.budget.earn(self._left_at - start + min(gap, _MAX_GAP_SECONDS))
 
     def _plan(self, scheduler_output: Any) -> Account:
+        self._settle()  # In case the last step had no `sample_tokens`.
+        self._is_in_step = True
         try:
             self.requests.update(scheduler_output)
-        finally:  # Tasks must not outlive their step.
+        finally:  # Histories must not outlive their requests.
             self.planner.plan(self.requests)
         if self._survey.rotary is not None:
             self._survey.rotary.begin_step()
-        if scheduler_output.scheduled_encoder_inputs:
-            vision.plan(
-                self._survey.vision,
-                [] if self._splits_images else self.requests.crops,
-                self._context,
-            )
+        if self._runner is None:
+            self._plan_vision(self.requests.images)
+        else:
+            self._runner.begin_step(scheduler_output)
+        return "history"
+
+    def _plan_vision(self, images: list[Image]) -> None:
+        vision.plan(self._survey.vision, images, self._context, self._splits_images)
+
+    def _settle(self) -> Account | None:
+        """Account for everything that the step was to compute, and that we were to check."""
+        if not self._is_in_step:
+            return None
+        self._is_in_step = False
+        left_out = [] if self._runner is None else self._runner.end_step()
+        for segment in left_out:
+            self._survey.decoder[0].report_dropped(segment)
+        for tap in self._survey.decoder:
+            tap.end_step(left_out)
+        for vision_tap in self._survey.vision:
+            vision_tap.settle()
         return "history"
 
     def _shutdown(self, original: Callable[[], None]) -> None:

@@ -13,8 +13,10 @@ from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.copies import to_host
 from vllm_toy.shadow.jobs import Crop, VisionJob
+from vllm_toy.shadow.requests import Image
 from vllm_toy.shadow.tap import SAMPLED_ROWS, Context, turn_of
-from vllm_toy.trace.schema import Layer
+from vllm_toy.trace.cases import ATTENTION_TENSORS
+from vllm_toy.trace.schema import Layer, Skip
 
 # What a sampled check copies of each tensor, unless a single head is larger.
 _TENSOR_BYTES = 2**21
@@ -24,8 +26,10 @@ _CHECKS_PER_STEP = 4
 class VisionTap:
     """A job opens where Q, K and V appear, and closes at the output projection."""
 
-    def __init__(self, layer: Layer, projection: Any) -> None:
+    def __init__(self, layer: Layer, projection: Any, spec: dict[str, Any]) -> None:
         self.layer, self.turns = layer, 0
+        self._spec = spec
+        self._is_awaited = False  # A check was planned, and the layer has not been called yet.
         self._projection = projection
         self._job: VisionJob | None = None
         self._heads = slice(0)
@@ -37,14 +41,26 @@ class VisionTap:
         if self._projection is not None:
             self._projection.register_forward_hook(context.guard(self._add_projection))
 
-    def begin_step(self, wanted: bool, crops: list[Crop]) -> None:
-        self._wanted, self._crops, self._job = wanted, crops, None
+    def expect(self, wanted: bool, crops: list[Crop]) -> None:
+        self.settle()
+        self._wanted = wanted
+        self._crops = crops
+        self._is_awaited = wanted and bool(crops)  # Audio goes to another tower.
+
+    def settle(self) -> None:
+        """After the encoder has run: count a check that was planned and not made."""
+        if self._is_awaited:
+            self._context.checker.skip(Skip.NOT_CALLED)
+        self._is_awaited = self._wanted = False
+        self._close()
 
     def _open(
         self, query: Tensor, num_sequences: int, group: int = 1, **fields: Any
     ) -> VisionJob | None:
         """Start a job for `query`, `[N, H, D]`, if this call is to be checked."""
         crops, self._crops = self._crops[:num_sequences], self._crops[num_sequences:]
+        self._close()
+        self._is_awaited = False
         self._calls_to_skip -= 1
         if not self._wanted or self._calls_to_skip >= 0:
             return None
@@ -59,7 +75,7 @@ class VisionTap:
             layer=self.layer,
             phase="vision",
             numbering=Numbering(first_head, first_head // group),
-            tensors={},
+            spec=self._spec,
             crops=crops if len(crops) == num_sequences else [],
             max_rows=None if unlimited else SAMPLED_ROWS + 2 * num_sequences,
             seed=self.turns,
@@ -85,26 +101,38 @@ class VisionTap:
 
     def _close(self) -> None:
         job, self._job = self._job, None
-        if job is not None:
+        if job is None:
+            return
+        if job.tensors.keys() >= set(ATTENTION_TENSORS):
             self.turns += self._context.checker.submit(job)
+        else:
+            self._context.checker.skip(Skip.ERROR)
 
 
-def plan(taps: Sequence[VisionTap], crops: list[Crop], context: Context) -> None:
-    """The least-checked layers go first. Every layer's first check is paid for later."""
+def plan(
+    taps: Sequence[VisionTap], images: list[Image], context: Context, is_split: bool = False
+) -> None:
+    """The least-checked layers go first. Every layer's first check is paid for later.
+
+    If ranks split the images between them, we cannot tell which ones this rank gets.
+    """
+    if not images:
+        return
+    crops = [] if is_split else [crop for image in images for crop in image.crops]
     count = (
         len(taps)
         if context.budget.unlimited
         else min(_CHECKS_PER_STEP, context.budget.affordable_checks("vision"))
     )
     for index, tap in enumerate(sorted(taps, key=lambda tap: tap.turns)):
-        tap.begin_step(index < count or not tap.turns, crops)
+        tap.expect(index < count or not tap.turns, crops)
 
 
 class EncoderTap(VisionTap):
     """On one `MMEncoderAttention`. Sequence boundaries have to come from its arguments."""
 
-    def __init__(self, layer: Layer, module: Any, projection: Any) -> None:
-        super().__init__(layer, projection)
+    def __init__(self, layer: Layer, module: Any, projection: Any, spec: dict[str, Any]) -> None:
+        super().__init__(layer, projection, spec | {"scale": module.scale})
         self._module = module
 
     def install(self, context: Context) -> None:
@@ -139,7 +167,7 @@ class EncoderTap(VisionTap):
             query, key, value, batch = query[:1], key[:1], value[:1], 1
         by_head = query.reshape(-1, module.num_heads, module.head_size)
         count = batch * (1 if lengths is None else lengths.numel())
-        if (job := self._open(by_head, count, group, spec={"scale": module.scale})) is None:
+        if (job := self._open(by_head, count, group)) is None:
             return None
         self._keep("query", query, module.head_size)
         kv_heads = slice(self._heads.start // group, self._heads.stop // group)
@@ -167,8 +195,8 @@ class EncoderTap(VisionTap):
 class PixtralTap(VisionTap):
     """On one Pixtral layer, ours or stock. Boundaries and positions come from the image sizes."""
 
-    def __init__(self, layer: Layer, attention: Any, tower: Any) -> None:
-        super().__init__(layer, attention.o_proj)
+    def __init__(self, layer: Layer, attention: Any, tower: Any, spec: dict[str, Any]) -> None:
+        super().__init__(layer, attention.o_proj, spec)
         self._attention, self._geometry = attention, pixtral.geometry(tower)
         self._tower = tower
         self._calls: list[list[pixtral.Grid]] = []  # The images of each call still to come.
@@ -205,7 +233,7 @@ class PixtralTap(VisionTap):
         lengths = [rows * columns for rows, columns in grids]
         padding = len(query) - sum(lengths)
         rope = {"grids": grids, "theta": geometry.theta, "interleaved": geometry.interleaved}
-        if (job := self._open(query, len(grids), spec={}, rope=rope, padded=padding > 0)) is None:
+        if (job := self._open(query, len(grids), rope=rope, padded=padding > 0)) is None:
             return None
         job.tensors["grids"] = torch.tensor(grids)
         job.tensors["seq_lens"] = torch.tensor([*lengths, padding] if padding else lengths)

@@ -12,11 +12,13 @@ from vllm_toy.oracle.check import examine
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict
 from vllm_toy.oracle.rope import check_rope
 from vllm_toy.oracle.spec import TENSOR_KEYWORDS, refuse_unknown
+from vllm_toy.oracle.suspects import Listing
 from vllm_toy.trace.schema import FORMAT_VERSION, Stage, to_line
 
 METADATA_KEY = "vllm_toy"
 ATTENTION_TENSORS = ("query", "key", "value", "output")
 ROPE_TENSORS = ("query_before_rope", "key_before_rope", "query_after_rope", "key_after_rope")
+LISTED_TENSORS = ("listed_key", "listed_value", "listed_positions")
 SPEC_TENSORS = (*TENSOR_KEYWORDS, "rows", "cached_key", "cached_value")
 _ROPE_KEYWORDS = ("positions", "grids", "theta", "interleaved", "rotary_dim", "inv_freq", "dtype")
 
@@ -55,7 +57,9 @@ class Case:
         query, key, value, output = self.pick(*ATTENTION_TENSORS)
         if (cache_dtype := spec.pop("cache_dtype", None)) is not None:
             spec["dtype"] = cache_dtype
-        finding = examine((query, key, value, output), spec, self.numbering)
+        is_coarse = spec.pop("coarse_by_design", False)
+        listing = Listing(*self.pick(*LISTED_TENSORS)) if "listed_key" in self.tensors else None
+        finding = examine((query, key, value, output), spec, self.numbering, listing, is_coarse)
         if cache_dtype is None or finding.verdict in (Verdict.BUG, Verdict.UNCHECKED):
             return finding
         evidence = (

@@ -35,7 +35,7 @@ class Recorder:
     def add(
         self,
         record: Record,
-        case: Case,
+        case: Case | None,
         keep: bool = False,
         parity: Mapping[int, RowKey] | None = None,
     ) -> None:
@@ -46,9 +46,9 @@ class Recorder:
         try:
             if record.failed:
                 priority = self._save_failure(record, case)
-            if keep and record.tensors is None:
+            if case and keep and record.tensors is None:
                 record.tensors = self._save("tensors", case, Priority.EXTRA)
-            if parity:
+            if case and parity:
                 self._save_parity(record, case, parity)
         finally:  # The finding matters more than its files.
             try:
@@ -61,13 +61,13 @@ class Recorder:
             return None
         return self.writer.add_file(label, case.to_bytes(), priority)
 
-    def _save_failure(self, record: Record, case: Case) -> Priority:
+    def _save_failure(self, record: Record, case: Case | None) -> Priority:
         """Return the priority of the record itself."""
         kind = failure_kind(record)
         self._failures.update([kind, (record.layer, *kind)])
         is_first, in_layer = self._failures[kind] == 1, self._failures[record.layer, *kind]
         priority = Priority.FIRST_FAILURE if is_first else Priority.EXTRA
-        if in_layer <= _SAVED_PER_LAYER_AND_KIND and self.writer.has_room(0, priority):
+        if case and in_layer <= _SAVED_PER_LAYER_AND_KIND and self.writer.has_room(0, priority):
             record.case = self._save("case", shrink(case, record.finding), priority)
             record.tensors = self._save("tensors", case, Priority.EXTRA)
         return Priority.FIRST_FAILURE if in_layer == 1 else Priority.FAILURE

@@ -1,6 +1,7 @@
 """The JSON that a trace holds. It needs no torch, so reports load quickly."""
 
 import dataclasses
+import enum
 import json
 import math
 from collections import Counter
@@ -23,6 +24,25 @@ Stage = Literal["attention", "rope"]
 Phase = Literal["vision", "prefill", "decode"]
 
 
+class Skip(enum.StrEnum):
+    """Why a check that was planned was not made."""
+
+    NO_HISTORY = "no_history"
+    NOT_CALLED = "not_called"
+    CALLED_AGAIN = "called_again"
+    NO_TOKENS = "no_tokens"
+    ERROR = "error"
+
+
+SKIP_REASONS: dict[str, str] = {
+    Skip.NO_HISTORY: "its keys are only in a cache whose layout is unknown",
+    Skip.NOT_CALLED: "the step did not call the layer's attention where it is tapped",
+    Skip.CALLED_AGAIN: "the layer was called again for the same tokens",
+    Skip.NO_TOKENS: "its tokens were in no call",
+    Skip.ERROR: "shadow mode hit an error",
+}
+
+
 @dataclass(frozen=True)
 class Layer:
     """One attention layer, as one worker sees it."""
@@ -35,6 +55,7 @@ class Layer:
     unchecked: str | None = None  # Why it cannot be checked.
     notes: tuple[str, ...] = ()  # What its checks leave out.
     total_heads: int = 0  # Over all ranks, if there are several.
+    design: str | None = None  # How its back end is coarse on purpose. Checks allow for that.
 
 
 @dataclass(frozen=True)
@@ -109,6 +130,7 @@ class Status:
     unrecorded: int = 0
     errors: int = 0
     worst_ratio: float = 0.0
+    skipped: dict[str, int] = field(default_factory=dict)  # By `Skip`.
 
     def count(self, finding: Finding) -> None:
         self.verdicts[finding.verdict.value] = self.verdicts.get(finding.verdict, 0) + 1
@@ -118,19 +140,29 @@ class Status:
 
     def copy(self) -> "Status":
         """Safe to call while another thread counts."""
-        return dataclasses.replace(self, verdicts=self.verdicts.copy(), causes=self.causes.copy())
+        return dataclasses.replace(
+            self,
+            verdicts=self.verdicts.copy(),
+            causes=self.causes.copy(),
+            skipped=self.skipped.copy(),
+        )
 
     @classmethod
     def total(cls, parts: Iterable["Status"]) -> "Status":
         parts = list(parts)
         return cls(
-            verdicts=dict(sum((Counter(part.verdicts) for part in parts), Counter[str]())),
-            causes=dict(sum((Counter(part.causes) for part in parts), Counter[str]())),
+            verdicts=_added(part.verdicts for part in parts),
+            causes=_added(part.causes for part in parts),
+            skipped=_added(part.skipped for part in parts),
             dropped=sum(part.dropped for part in parts),
             unrecorded=sum(part.unrecorded for part in parts),
             errors=sum(part.errors for part in parts),
             worst_ratio=max((part.worst_ratio for part in parts), default=0.0),
         )
+
+
+def _added(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    return dict(sum(map(Counter, counts), Counter[str]()))
 
 
 def plain(value: Any) -> Any:

@@ -9,7 +9,7 @@ from vllm_toy.oracle.finding import Finding, Numbering
 from vllm_toy.trace.cases import ROPE_TENSORS, Case
 
 _ROW_COUNTS = (1, 16, 64)
-_KV_TENSORS = ("key", "value", "cached_key", "cached_value")
+_KV_TENSORS = ("key", "value", "cached_key", "cached_value", "listed_key", "listed_value")
 
 
 def _around(row: int, count: int, total: int) -> slice:
@@ -36,6 +36,8 @@ def _attention_cuts(case: Case, first: Numbering, head: int, row: int) -> Iterat
             if name in tensors
         }
         cut["kv_heads"] = torch.tensor([kv_head - kv.start])
+        if "listed_positions" in tensors:
+            cut["listed_positions"] = tensors["listed_positions"]
         if "seq_lens" in tensors:
             sequence = torch.repeat_interleave(tensors["seq_lens"].long())
             cut["attn_mask"] = sequence[rows, None] == sequence

@@ -51,16 +51,12 @@ def row_ratios(case: Case, head: int) -> tuple[Tensor, Tensor]:
     output = case.tensors["output"].transpose(0, 1)[None]
     rows = chosen_rows(problem, case.tensors.get("rows"), None)
     cells = Cells(0, torch.tensor([local]), rows)
-    comparison = Comparison(
-        problem,
-        cells,
-        cells.of(output),
-        arithmetic_of(problem, output, case.spec.get("cache_dtype")),
-    )
+    dtype = case.spec.get("cache_dtype") or case.spec.get("dtype")
+    comparison = Comparison(problem, cells, cells.of(output), arithmetic_of(problem, output, dtype))
+    ratio = comparison.error / comparison.tight
     # As in a check, errors that add up are excused before a row counts as outside its budget.
-    budget = (
-        comparison.tight
-        if (comparison.error <= comparison.tight).all()
-        else comparison.tight_with_emulation
-    )
-    return rows + problem.numbering.row, (comparison.error / budget).nan_to_num(0, torch.inf)[0]
+    if (ratio > 1).any():
+        ratio = comparison.error / comparison.tight_with_emulation
+    if (ratio > 1).any() and case.spec.get("coarse_by_design"):
+        ratio = ratio.where(ratio <= 1, comparison.coarse_ratio)
+    return rows + problem.numbering.row, ratio.nan_to_num(0, torch.inf)[0]

@@ -1,0 +1,67 @@
+"""Decoder layers that cannot be checked are listed with the reason."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support import checkpoints
+from tests.support.modules import vllm_context
+from tests.support.shadows import recorder
+from tests.support.traces import toy
+from vllm_toy.compat.attention import remember_arguments
+from vllm_toy.shadow.requests import Requests
+from vllm_toy.shadow.runners import runner_for
+from vllm_toy.shadow.survey import Survey
+
+
+@pytest.fixture
+def config():
+    from vllm.config import ModelConfig
+
+    with vllm_context() as config:
+        config.model_config = ModelConfig(checkpoints.GPT2, dtype="bfloat16")
+        yield config
+
+
+def plain_attention():
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.v1.attention.backends.flex_attention import FlexAttentionBackend
+
+    remember_arguments()
+    return Attention(4, 32, 0.2, prefix="attn", attn_backend=FlexAttentionBackend)
+
+
+def test_an_unknown_runner_is_listed_as_unchecked(config, tmp_path):
+    runner = runner_for(SimpleNamespace(kv_cache_config=None), Requests(parity=False))
+    survey = Survey.of(torch.nn.ModuleDict({"attn": plain_attention()}), config, runner)
+    recorder(tmp_path, survey.layers)
+    code, out, _ = toy("report", tmp_path)
+    assert code == 3
+    assert "metadata layout is unknown" in out
+
+
+def test_mla_and_state_space_layers_are_listed_with_the_reason(config):
+    from vllm.model_executor.layers.attention import MLAAttention
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+    for name, kind in (("mla", MLAAttention), ("mixer", MambaMixer2)):
+        layer = object.__new__(kind)  # Their kernels need a GPU.
+        torch.nn.Module.__init__(layer)
+        config.compilation_config.static_forward_context[name] = layer
+    mla, mixer = Survey.of(torch.nn.Module(), config, None).layers
+    assert "MLA" in mla.unchecked
+    assert "state-space" in mixer.unchecked
+
+
+def test_a_model_that_calls_itself_not_causal_is_unchecked(config):
+    config.model_config.hf_text_config.is_causal = False
+    (layer,) = Survey.of(torch.nn.ModuleDict({"attn": plain_attention()}), config, None).layers
+    assert "not causal" in layer.unchecked
+
+
+def test_a_layer_with_a_flex_mask_of_its_own_is_unchecked(config):
+    attention = plain_attention()
+    attention.logical_mask_mod = lambda batch, head, query, key: key % 2 == 0
+    (layer,) = Survey.of(torch.nn.ModuleDict({"attn": attention}), config, None).layers
+    assert "mask of its own" in layer.unchecked

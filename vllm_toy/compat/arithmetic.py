@@ -1,0 +1,61 @@
+"""Back ends that compute more coarsely than their dtype, by design."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+
+
+@dataclass(frozen=True)
+class Design:
+    description: str
+    spec: dict[str, Any]  # What it adds to each check.
+
+
+_COARSE = {"coarse_by_design": True}
+_TF32 = {"dtype": "tf32"}
+
+_GAUDI_DECODER = Design(
+    "vllm-gaudi's decoder attention rounds scaled queries, logits and softmax sums to bfloat16 "
+    "(VLLM_FP32_SOFTMAX=1 avoids part of that)",
+    _COARSE,
+)
+_GAUDI_ENCODER = Design(
+    "vllm-gaudi's encoder attention asks FusedSDPA for its approximate softmax", _COARSE
+)
+_TRITON = Design(
+    "Triton's attention multiplies float32 in TF32 (TRITON_F32_DEFAULT=ieee avoids that)", _TF32
+)
+_TORCH = Design(
+    "torch's attention multiplies float32 in TF32 "
+    "(VLLM_FLOAT32_MATMUL_PRECISION=highest avoids that)",
+    _TF32,
+)
+
+
+def _on_tensor_cores(backend: str, dtype: torch.dtype) -> Design | None:
+    has_tf32 = current_platform.is_cuda() and current_platform.has_device_capability(80)
+    if dtype != torch.float32 or not has_tf32:
+        return None
+    if backend == "TRITON_ATTN" and os.environ.get("TRITON_F32_DEFAULT") != "ieee":
+        return _TRITON
+    follows_torch = backend in ("FLEX_ATTENTION", "TORCH_SDPA")
+    if follows_torch and torch.get_float32_matmul_precision() != "highest":
+        return _TORCH
+    return None
+
+
+def design_of_decoder(layer: Any, dtype: torch.dtype) -> Design | None:
+    if type(layer.impl).__name__ == "HPUAttentionImpl":
+        return _GAUDI_DECODER
+    return _on_tensor_cores(layer.attn_backend.get_name(), dtype)
+
+
+def design_of_encoder(kernel: Any) -> Design | None:
+    """`kernel` is a vision layer's attention module, or None if it has no such child."""
+    if type(kernel).__name__ == "HpuMMEncoderAttention":
+        return _GAUDI_ENCODER
+    backend = getattr(kernel, "attn_backend", None)
+    return None if backend is None else _on_tensor_cores(backend.name, kernel.dtype)

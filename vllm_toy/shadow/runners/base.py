@@ -1,0 +1,108 @@
+"""What shadow mode asks of a model runner.
+
+A request is found through the runner's own list of requests and the scheduler's lengths. The
+attention metadata is under test, and is read only to be compared with those.
+"""
+
+import abc
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_toy.compat.attention import cache_groups
+from vllm_toy.shadow.caches import Cache
+from vllm_toy.shadow.requests import Image, Requests, Segment
+from vllm_toy.shadow.tap import Context
+
+OnImages = Callable[[list[Image]], None]
+
+
+class Placement(NamedTuple):
+    batch_row: int
+    offset: int  # Of the segment's first token, among the call's flattened tokens.
+
+
+class Reading(NamedTuple):
+    """Slots that a kernel may have read for one request, and what it would mean if it did."""
+
+    slots: Tensor
+    evidence: tuple[str, ...] = ()
+
+
+def slots_of(blocks: Tensor, block_size: int, length: int) -> Tensor:
+    """The slots of the first `length` tokens in `blocks`."""
+    needed = blocks[: -(-length // block_size)].long()
+    offsets = torch.arange(block_size, device=blocks.device)
+    return (needed[:, None] * block_size + offsets).flatten()[:length]
+
+
+class Runner(abc.ABC):
+    def __init__(self, model_runner: Any, requests: Requests) -> None:
+        self._runner = model_runner
+        self._requests = requests
+        self._groups = cache_groups(model_runner)
+        # By request: those in the call under way.
+        self._placements: dict[str, Placement] = {}
+        # Those that some call of this step held. None until the runner has prepared its calls.
+        self._arrived: set[str] | None = None
+
+    @abc.abstractmethod
+    def follow_calls(self, context: Context) -> None:
+        """From now on, keep track of the requests in each call."""
+
+    @abc.abstractmethod
+    def follow_images(self, context: Context, on_images: OnImages) -> None:
+        """From now on, tell `on_images` what the encoder is about to get, in order."""
+
+    def begin_step(self, scheduler_output: Any) -> None:  # noqa: B027
+        """Called once the requests have followed the scheduler."""
+
+    def placement(self, segment: Segment) -> Placement | None:
+        """Where the segment is in the call under way, if it is there."""
+        return self._placements.get(segment.request.id)
+
+    def end_step(self) -> list[Segment]:
+        """Return the segments that were scheduled, and that no call held."""
+        arrived, self._arrived = self._arrived, None
+        self._placements = {}
+        if arrived is None:
+            return []
+        return [segment for name, segment in self._requests.segments.items() if name not in arrived]
+
+    def last_token(self, segment: Segment) -> int:
+        """The id of the token that a decode segment feeds in."""
+        return self._runner.requests[segment.request.id].get_token_id(segment.start)
+
+    def block_size(self, layer: Any) -> int:
+        return self._groups[layer.layer_name].block_size
+
+    def _blocks(self, segment: Segment, layer: Any) -> list[int]:
+        return segment.request.blocks[self._groups[layer.layer_name].number]
+
+    def scheduled_slots(self, segment: Segment, layer: Any) -> Tensor:
+        """Where the scheduler put the request's tokens, up to the segment's end."""
+        blocks = torch.tensor(self._blocks(segment, layer))
+        return slots_of(blocks, self.block_size(layer), segment.end)
+
+    @abc.abstractmethod
+    def cache_layout(self, layer: Any) -> type[Cache] | None:
+        """None if we cannot read this layer's cache."""
+
+    @abc.abstractmethod
+    def slot_mapping(self, layer: Any, metadata: Any) -> Tensor | None:
+        """Where the call is told to write each of its flattened tokens."""
+
+    @abc.abstractmethod
+    def readings(
+        self, segment: Segment, layer: Any, storage: Any, metadata: Any
+    ) -> Iterator[Reading]:
+        """Where the kernel may have read the request's history, one slot for each position.
+
+        The likeliest comes first.
+        """
+
+    def listing(self, segment: Segment, layer: Any, metadata: Any) -> Reading | None:
+        """The slots that a decode kernel is told to attend to, if they are not the right ones."""
+        return None

@@ -1,0 +1,151 @@
+"""vllm-gaudi's runner: a step takes several padded calls, each all prefill or all decode."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_toy.compat.patching import wrap
+from vllm_toy.shadow.caches import Cache, GaudiCache
+from vllm_toy.shadow.requests import Segment
+from vllm_toy.shadow.runners.base import OnImages, Placement, Reading, Runner, slots_of
+from vllm_toy.shadow.tap import Context
+
+_OTHER_BLOCKS = "The metadata's {} names other blocks than the scheduler gave the request."
+
+
+class _Call(NamedTuple):
+    token_ids: Tensor  # [rows, width], or [width] in a pooling model. It identifies the call.
+    request_ids: Sequence[str]
+
+
+class GaudiRunner(Runner):
+    _calls: Sequence[_Call] = ()
+
+    def follow_calls(self, context: Context) -> None:
+        runner = self._runner
+        note_generation = context.guard(self._note_generation)
+        note_pooling = context.guard(self._note_pooling)
+        enter = context.guard(self._enter)
+
+        def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            prepared = original(*args, **kwargs)
+            (note_pooling if runner.is_pooling_model else note_generation)(prepared)
+            return prepared
+
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            enter(kwargs)
+            return original(*args, **kwargs)
+
+        suffix = "_for_pooling" if runner.is_pooling_model else ""
+        wrap(runner, f"_prepare_inputs{suffix}", prepare, "scheduler_output")
+        wrap(runner.model, "forward", forward)
+
+    def _note_generation(self, prepared: Any) -> None:
+        # The second of each pair keeps data-parallel ranks in step, and holds no request.
+        (prefills, _), (decode, _) = prepared
+        calls = list(map(_Call, prefills.token_ids, prefills.request_ids))
+        if decode.num_decodes:
+            request_ids = self._runner.input_batch.req_ids[: decode.num_decodes]
+            calls.append(_Call(decode.token_ids, request_ids))
+        self._calls = calls
+        self._arrived = set()
+
+    def _note_pooling(self, prepared: Any) -> None:
+        self._calls = [_Call(token_ids, [request_id]) for request_id, token_ids, *_ in prepared]
+        self._arrived = set()
+
+    def _enter(self, arguments: dict[str, Any]) -> None:
+        self._placements = {}
+        for call in self._calls:
+            if call.token_ids is arguments["input_ids"]:
+                self._place(call)
+
+    def _place(self, call: _Call) -> None:
+        assert self._arrived is not None
+        self._arrived.update(call.request_ids)
+        width = call.token_ids.shape[-1]
+        is_merged = call.token_ids.numel() == width  # One row holds all requests, end to end.
+        offset = 0
+        for row, request_id in enumerate(call.request_ids):
+            self._placements[request_id] = Placement(row, offset)
+            offset += self._requests.segments[request_id].length if is_merged else width
+
+    def follow_images(self, context: Context, on_images: OnImages) -> None:
+        @context.guard
+        def announce(request_ids: list[str]) -> None:
+            # Whatever was scheduled, it encodes every image of these requests that it lacks.
+            held = self._runner.encoder_cache
+            images = [image for name in request_ids for image in self._requests[name].images]
+            on_images([image for image in images if image.identifier not in held])
+
+        def encode(original: Callable[..., Any], scheduler_output: Any, req_ids: list[str]) -> Any:
+            announce(req_ids)
+            return original(scheduler_output, req_ids)
+
+        wrap(self._runner, "_execute_mm_encoder", encode, "scheduler_output", "req_ids")
+
+    def _blocks(self, segment: Segment, layer: Any) -> list[int]:
+        # Defragmenting moves blocks.
+        return [self._runner._resolve_block(block) for block in super()._blocks(segment, layer)]
+
+    def cache_layout(self, layer: Any) -> type[Cache] | None:
+        is_unknown = layer.kv_cache_dtype == "fp8_inc" or self._runner.is_pooling_model
+        return None if is_unknown else GaudiCache
+
+    def slot_mapping(self, layer: Any, metadata: Any) -> Tensor | None:
+        # A pooling model never reads what it writes, and is not given the scheduler's slots.
+        return None if self._runner.is_pooling_model else metadata.slot_mapping.flatten()
+
+    def readings(
+        self, segment: Segment, layer: Any, storage: Any, metadata: Any
+    ) -> Iterator[Reading]:
+        scheduled = self.scheduled_slots(segment, layer)
+        has_context = metadata.is_prompt and segment.start and metadata.block_list is not None
+        # Gemma 4's window layers get only the last of their blocks.
+        if has_context and not (layer.sliding_window and metadata.window_block_list is not None):
+            # A request with a context has its call to itself.
+            context = slots_of(metadata.block_list.cpu(), self.block_size(layer), segment.start)
+            slots = torch.cat([context, scheduled[segment.start :]])
+            if len(slots) == segment.end and not torch.equal(slots, scheduled):
+                yield Reading(slots, (_OTHER_BLOCKS.format("block_list"),))
+        yield Reading(scheduled)
+
+    def listing(self, segment: Segment, layer: Any, metadata: Any) -> Reading | None:
+        if metadata.is_prompt:
+            return None
+        has_window = bool(layer.sliding_window) and metadata.window_block_list is not None
+        prefix = "window_" if has_window else ""
+        block_size = self.block_size(layer)
+        row = self._placements[segment.request.id].batch_row
+        is_ours = getattr(metadata, f"{prefix}block_groups").cpu() == row
+        blocks = getattr(metadata, f"{prefix}block_list").cpu()[is_ours]
+        usage = getattr(metadata, f"{prefix}block_usage").cpu()[is_ours]
+        is_used = torch.arange(block_size) < usage[:, None].float()
+        listed = slots_of(blocks, block_size, is_used.numel())[is_used.flatten()]
+
+        scheduled = self.scheduled_slots(segment, layer)
+        visible = scheduled[-layer.sliding_window :] if has_window else scheduled
+        if _are_same(listed, visible):
+            return None
+        last_blocks = scheduled[::block_size][-len(blocks) :] // block_size
+        last_slots = scheduled[torch.isin(scheduled // block_size, last_blocks)]
+        if not _are_same(blocks, last_blocks) or not (has_window or len(last_slots) == segment.end):
+            evidence = _OTHER_BLOCKS.format(f"{prefix}block_list")
+        elif not _are_same(listed, last_slots):
+            evidence = (
+                f"The metadata's {prefix}block_usage does not match the request's blocks: "
+                f"it marks {len(listed)} slots as used, and they hold {len(last_slots)} tokens."
+            )
+        else:
+            evidence = (
+                f"vllm-gaudi's decode window is made of whole blocks: the last {len(blocks)} of "
+                f"{block_size} slots hold {len(listed)} keys, and the window is {len(visible)}."
+            )
+        return Reading(listed, (evidence,))
+
+
+def _are_same(numbers: Tensor, others: Tensor) -> bool:
+    """In any order: contiguous paged attention lists blocks by their id."""
+    return sorted(numbers.tolist()) == sorted(others.tolist())
