@@ -21,6 +21,18 @@ def _set_up():
 
 
 @pytest.fixture(scope="session")
+def pixtrals(checkpoint, tmp_path_factory):
+    """By family, a generated Pixtral in each format that the bed can load."""
+    folder = tmp_path_factory.mktemp("mistral3_on_bed")
+    shutil.copytree(checkpoint("mistral3"), folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    # Newer transformers writes "axial" for the same rotation, which the bed's refuses.
+    config["vision_config"]["rope_parameters"]["rope_type"] = "default"
+    (folder / "config.json").write_text(json.dumps(config))
+    return {"pixtral": checkpoint("pixtral"), "mistral3": folder}
+
+
+@pytest.fixture(scope="session")
 def windowed_checkpoint(checkpoint, tmp_path_factory):
     """A two-layer Mistral whose layers both see the last `bed.WINDOW` tokens."""
     folder = tmp_path_factory.mktemp("windowed")

@@ -5,7 +5,6 @@ from importlib.metadata import entry_points
 
 import torch
 from habana_frameworks.bed import compiler, counters
-from habana_frameworks.torch.hpex import kernels
 
 from tests.gaudi import faults
 
@@ -30,19 +29,16 @@ class Probe:
         counters.reset()
         return costs
 
-    def attention_lengths(self):
-        """The number of queries in each uncompiled call of FusedSDPA so far."""
-        return [queries for _, _, queries, _ in kernels.calls]
-
     def classes(self, *modules):
         return [_class_name(self.get_model().get_submodule(name)) for name in modules]
 
-    def is_compiled(self, module):
-        return isinstance(self.get_model().get_submodule(module), torch._dynamo.OptimizedModule)
+    def compiled_modules(self):
+        modules = self.get_model().named_modules()
+        return [name for name, x in modules if isinstance(x, torch._dynamo.OptimizedModule)]
 
     def graphs(self):
         return [
-            {"code": graph.code, "recipes": len(graph.recipes), "runs": graph.runs}
+            {"code": graph.code, "recipes": sorted(graph.recipes), "runs": graph.runs}
             for graph in compiler.graphs
         ]
 

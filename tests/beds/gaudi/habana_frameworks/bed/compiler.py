@@ -22,7 +22,7 @@ def hpu_backend(module, example_inputs, options=None):
 
     def run(*inputs):
         graph.runs += 1
-        graph.recipes.add(tuple(x.shape for x in inputs if isinstance(x, torch.Tensor)))
+        graph.recipes.add(tuple(tuple(x.shape) for x in inputs if isinstance(x, torch.Tensor)))
         return module(*inputs)
 
     return run
