@@ -34,11 +34,13 @@ def pixtrals(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def windowed_checkpoint(checkpoint, tmp_path_factory):
-    """A two-layer Mistral whose layers both see the last `bed.WINDOW` tokens."""
+    """A two-layer Mistral whose second layer sees only the last `bed.WINDOW` tokens."""
     folder = tmp_path_factory.mktemp("windowed")
     shutil.copytree(checkpoint("mistral"), folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
     config["sliding_window"] = bed.WINDOW
+    # vllm-gaudi builds its window metadata only for a model with both kinds of layer.
+    config["layer_types"] = ["full_attention", "sliding_attention"]
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

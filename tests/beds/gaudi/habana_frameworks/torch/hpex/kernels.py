@@ -32,13 +32,16 @@ def _check_rows(mask):
         _require(visible.any(-1).all(), "no row is fully masked")
 
 
-def _valid_lengths(q, is_causal, later):
+def _valid_lengths(q, k, is_causal, later):
     """Checks the arguments after the eighth, and returns the one that changes the result."""
     _require(q.device.type == "hpu", "some releases take only eight arguments")
     _require(len(later) == 7, "beyond eight arguments, only vllm-gaudi's fifteen are known")
     _recompute, lengths, padding_side, dropout_mask, probabilities, window, sinks = later
     _require(not dropout_mask and not probabilities, "further results are not imitated")
-    _require(window == (-1, -1) and sinks is None, "window_size and sinks are not imitated")
+    _require(sinks is None, "sinks are not imitated")
+    # Whether the window's size counts the query's own key is not documented.
+    hides_nothing = window == (-1, -1) or (is_causal and window[0] >= k.shape[-2])
+    _require(hides_nothing, "a window_size shorter than the keys is not imitated")
     if lengths is not None:
         _require(is_causal and padding_side == "right", "valid_seq_len is causal, padded right")
         _require(lengths.shape == q.shape[:1], "valid_seq_len is [B]")
@@ -100,7 +103,7 @@ class FusedSDPA:
         _require(attn_mask is None or not is_causal, "a mask and is_causal are not combined")
         if attn_mask is not None:
             _check_mask(attn_mask, q, k)
-        lengths = _valid_lengths(q, is_causal, later) if len(later) > 0 else None
+        lengths = _valid_lengths(q, k, is_causal, later) if len(later) > 0 else None
         if not torch.compiler.is_compiling():
             calls.append((mode, q.dtype, q.shape[-2], k.shape[-2]))
         # vllm-gaudi's decoder masks its padding rows fully, and ignores what they return.
