@@ -157,8 +157,7 @@ def test_warm_up_compiles_every_bucket_and_requests_compile_no_block(compiled, w
     before = block_graphs(compiled)
     compiled.chat(messages(noise_images(3, sizes=[(320, 208), (48, 80)])))
     after = block_graphs(compiled)
-    assert len(after) == len(warmed)
-    assert padded_lengths(after) == padded_lengths(warmed)
+    assert [graph["recipes"] for graph in after] == [graph["recipes"] for graph in warmed]
     runs = sum(graph["runs"] for graph in after) - sum(graph["runs"] for graph in before)
     assert runs == 2 * 3  # Images times layers.
 

@@ -71,7 +71,10 @@ class Tower(nn.Module):
         # Past these limits torch stops compiling a function, and only logs a warning.
         config.recompile_limit += 2 * len(buckets)
         config.accumulated_recompile_limit += 2 * len(buckets)
-        for size in tqdm(buckets, desc="Warming up Pixtral's buckets", unit="bucket"):
+        # From the second size on, torch may switch to one graph for all sizes. The first needs
+        # its turn on that graph too.
+        sizes = [*buckets, buckets[0]]
+        for size in tqdm(sizes, desc="Warming up Pixtral's buckets", unit="bucket"):
             table = torch.zeros(size, self.geometry.head_size, dtype=torch.float32, device="cpu")
             self._run_padded(weight.new_zeros(size, weight[0].numel()), table, None)
 
