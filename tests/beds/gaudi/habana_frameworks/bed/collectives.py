@@ -19,6 +19,13 @@ class Group(dist.ProcessGroup):
     def getBackendName(self):
         return "hccl"
 
+    # Torch keeps a group's name in its native back ends, and this group has none.
+    def setGroupName(self, name):
+        self._name = name
+
+    def getGroupName(self):
+        return self._name
+
     def allreduce(self, tensors, options):
         return self._in_place(self._gloo.allreduce, tensors, options)
 
