@@ -69,7 +69,9 @@ class Run:
     records: list = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
     preempted: list[str] = field(default_factory=list)
+    choices: list = field(default_factory=list)
     errors: int = 0  # Inside shadow mode.
+    skipped: Counter = field(default_factory=Counter)  # Planned checks, by reason.
 
     @property
     def attention(self):
@@ -125,14 +127,16 @@ class Engine:
         """Afterwards the `Run` holds what happened meanwhile."""
         run = Run()
         self.call("take_schedule")
-        errors_before = self.call("vllm_toy_status")["errors"]
+        before = self.call("vllm_toy_status")
         with new_records(self.trace) as run.records:
             yield run
             self.call("vllm_toy_flush")
         schedule = self.call("take_schedule")
         run.pieces = [Piece(**piece) for piece in schedule["pieces"]]
         run.preempted = schedule["preempted"]
-        run.errors = self.call("vllm_toy_status")["errors"] - errors_before
+        after = self.call("vllm_toy_status")
+        run.errors = after["errors"] - before["errors"]
+        run.skipped = Counter(after["skipped"]) - Counter(before["skipped"])
 
     @contextlib.contextmanager
     def planted(self, fault, module):

@@ -46,6 +46,7 @@ def assert_like_transformers(engine, choices):
 def assert_all_checked(engine, run):
     """Every head of every scheduled token, in every layer, and without an error."""
     assert run.errors == 0
+    assert not run.skipped
     scheduled = run.scheduled_tokens()
     assert scheduled
     for name, layer in engine.call("describe")["layers"].items():

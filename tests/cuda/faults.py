@@ -4,6 +4,7 @@ import dataclasses
 from unittest import mock
 
 import torch
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backends.flex_attention import physical_to_logical_mapping
 
 from tests.support import faults as host_faults
@@ -78,6 +79,37 @@ def block_table_of_first_row(run, query, metadata, output):
 def last_row_unwritten(run, query, metadata, output):
     run()
     output[metadata.num_actual_tokens - 1] = 0
+
+
+def slots_shifted(layer):
+    """The runner's `slot_mapping` is one too high, within each block."""
+
+    def forward(sound, *args, **kwargs):
+        mappings = get_forward_context().slot_mapping
+        slots = mappings[layer.layer_name]
+        shifted = slots - slots % 16 + (slots + 1) % 16
+        with mock.patch.dict(mappings, {layer.layer_name: shifted}):
+            return sound(*args, **kwargs)
+
+    return host_faults._under(layer, "forward", forward)
+
+
+def never_called(layer):
+    return host_faults._under(layer, "forward", lambda sound, query, key, value: query * 0)
+
+
+def last_token_left_out(layer):
+    """The call lacks the step's last token. The kernel, which would overrun, does not run."""
+
+    def forward(sound, query, key, value):
+        with (
+            kernel(lambda run, query, metadata, output: output.zero_())(layer),
+            mock.patch.object(layer.impl, "do_kv_cache_update"),
+        ):
+            sound(query[:-1], key[:-1], value[:-1])
+        return query * 0
+
+    return host_faults._under(layer, "forward", forward)
 
 
 def head_order(layer):

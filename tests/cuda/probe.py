@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import pkgutil
+from unittest import mock
 
 from vllm.platforms import current_platform
+
+from tests.cuda.transfers import Transfers
 
 
 def _class_of(instance):
@@ -85,6 +88,16 @@ class Probe:
     def plant(self, fault, module):
         planter = pkgutil.resolve_name(fault if ":" in fault else f"tests.cuda.faults:{fault}")
         self.planted.enter_context(planter(self.get_model().get_submodule(module)))
+
+    def forget_the_cache_layout(self):
+        for tap in self.vllm_toy_session._survey.decoder:
+            self.planted.enter_context(mock.patch.object(tap, "_cache", None))
+
+    def watch_transfers(self):
+        self.transfers = self.planted.enter_context(Transfers())
+
+    def take_transfers(self):
+        return sorted(self.transfers.files)
 
     def unplant(self):
         self.planted.close()

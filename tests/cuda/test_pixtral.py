@@ -32,3 +32,13 @@ def test_a_lost_image_boundary_is_caught(bed):
     with engine.planted("tests.support.faults:image_boundary", layer), engine.watch() as run:
         engine.server.chat(messages(noise_images(1, SIZES)), max_tokens=1)
     assert bugs(run) == {layer: {"mask_dropped"}}
+
+
+def test_tensors_cross_only_through_the_two_functions_that_do_not_wait(bed):
+    engine = bed(REPLACED)
+    engine.call("watch_transfers")
+    try:
+        engine.server.chat(messages(noise_images(2, SIZES)), max_tokens=2)
+    finally:
+        engine.call("unplant")
+    assert engine.call("take_transfers") == ["ops/transfer.py", "shadow/copies.py"]

@@ -4,6 +4,7 @@ Each is planted like a fault, on an attention layer with the Triton back end.
 """
 
 import contextlib
+import dataclasses
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,6 +23,27 @@ def fused_cache_write(layer):
         return sound(query, None, None)
 
     return _under(layer, "forward", forward)
+
+
+@contextlib.contextmanager
+def flashinfer_metadata(layer):
+    """Whatever taps the back end sees FlashInfer's metadata, and Triton's kernel its own."""
+    from vllm.v1.attention.backends.flashinfer import FlashInferMetadata
+
+    tapped = layer.impl.forward
+    for_triton = []
+
+    def above(module, query, key, value, cache, metadata, **kwargs):
+        for_triton.append(metadata)
+        names = [field.name for field in dataclasses.fields(FlashInferMetadata) if field.init]
+        theirs = FlashInferMetadata(**{name: getattr(metadata, name, None) for name in names})
+        return tapped(module, query, key, value, cache, theirs, **kwargs)
+
+    def beneath(sound, module, query, key, value, cache, metadata, **kwargs):
+        return sound(module, query, key, value, cache, for_triton.pop(), **kwargs)
+
+    with mock.patch.object(layer.impl, "forward", above), _under(layer.impl, "forward", beneath):
+        yield
 
 
 @contextlib.contextmanager

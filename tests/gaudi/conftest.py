@@ -56,13 +56,15 @@ def decoder(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="module")
 def windowed(windowed_checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("windowed_server")
-    with bed.shadowed(windowed_checkpoint, folder, "--block-size", bed.BLOCK_SIZE) as running:
+    flags = ["--block-size", bed.BLOCK_SIZE, "--toy-shadow-tensors", "all"]
+    with bed.shadowed(windowed_checkpoint, folder, *flags) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def chunked_pixtral(checkpoint, tmp_path_factory):
-    """Its chunks of 128 tokens split a request with `noise_images()` between the images."""
+    """Its chunks of 128 tokens split a request between its images."""
     folder = tmp_path_factory.mktemp("chunked")
-    with bed.shadowed(checkpoint("pixtral"), folder, "--max-num-batched-tokens", 128) as running:
+    flags = ["--max-num-batched-tokens", 128, "--toy-shadow-parity"]
+    with bed.shadowed(checkpoint("pixtral"), folder, *flags) as running:
         yield running

@@ -38,6 +38,21 @@ def vision_pairing(runner, attention):
     return mock.patch.object(attention, "interleaved", not attention.interleaved)
 
 
+def first_chunk_skipped(runner, module):
+    """The model does not run on a chunk that starts a prompt. Its logits would go unused."""
+    sound = runner._execute_model_generic
+
+    def execute(token_ids, positions, metadata, *args, **kwargs):
+        if not metadata.is_prompt or metadata.context_lens_tensor.any():
+            return sound(token_ids, positions, metadata, *args, **kwargs)
+        width = runner.model_config.get_hidden_size()
+        blank = token_ids.new_zeros(*token_ids.shape, width, dtype=torch.bfloat16)
+        with mock.patch.object(runner.model, "forward", return_value=blank):
+            return sound(token_ids, positions, metadata, *args, **kwargs)
+
+    return mock.patch.object(runner, "_execute_model_generic", execute)
+
+
 def _in_metadata(field, phase, change):
     """`change(tensor, runner)` gives the field's value, before masks are derived from it."""
 

@@ -37,11 +37,11 @@ def test_a_cached_prefix_is_read_from_the_cache(decoder):
 @pytest.mark.parametrize(
     ("fault", "layers", "phases", "cause"),
     [
-        ("cached_values", LAYERS[1:], {"decode"}, "kv_history"),
+        ("cached_values", LAYERS[1:], {"prefill", "decode"}, "kv_history"),
         ("scale", LAYERS[1:], {"prefill", "decode"}, "scale"),
         ("mask", LAYERS[1:], {"prefill"}, "causal_dropped"),
         ("block_list", LAYERS, {"decode"}, "kv_history"),
-        ("block_usage", LAYERS, {"decode"}, "causal_misaligned"),
+        ("block_usage", LAYERS, {"decode"}, "wrong_keys"),
     ],
 )
 def test_a_planted_fault_is_caught_and_named(decoder, fault, layers, phases, cause):

@@ -1,5 +1,6 @@
 """Decoder layers that cannot be checked are listed with the reason."""
 
+import pkgutil
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +11,10 @@ from tests.support.modules import vllm_context
 from tests.support.shadows import recorder
 from tests.support.traces import toy
 from vllm_toy.compat.attention import remember_arguments
+from vllm_toy.shadow.caches import PagedCache
 from vllm_toy.shadow.requests import Requests
 from vllm_toy.shadow.runners import runner_for
+from vllm_toy.shadow.runners.packed import PackedRunner
 from vllm_toy.shadow.survey import Survey
 
 
@@ -65,3 +68,20 @@ def test_a_layer_with_a_flex_mask_of_its_own_is_unchecked(config):
     attention.logical_mask_mod = lambda batch, head, query, key: key % 2 == 0
     (layer,) = Survey.of(torch.nn.ModuleDict({"attn": attention}), config, None).layers
     assert "mask of its own" in layer.unchecked
+
+
+@pytest.mark.filterwarnings("ignore:cutlass:DeprecationWarning")
+@pytest.mark.parametrize(
+    "impl",
+    [
+        "flash_attn.FlashAttentionImpl",
+        "flashinfer.FlashInferImpl",
+        "flex_attention.FlexAttentionImpl",
+        "triton_attn.TritonAttentionImpl",
+    ],
+)
+def test_the_caches_of_vllms_gpu_back_ends_are_read(config, impl):
+    kind = pkgutil.resolve_name(f"vllm.v1.attention.backends.{impl}")
+    model_runner = SimpleNamespace(kv_cache_config=SimpleNamespace(kv_cache_groups=[]))
+    runner = PackedRunner(model_runner, Requests(parity=False))
+    assert runner.cache_layout(SimpleNamespace(impl=object.__new__(kind))) is PagedCache

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -21,7 +22,8 @@ async def _ask_workers(client: Any) -> list[Status]:
         engines = await core.call_utility_all_async("collective_rpc", STATUS_METHOD, None, (), None)
     else:
         engines = [await client.collective_rpc(STATUS_METHOD)]
-    return [Status(**answer) for answers in engines for answer in answers]
+    answers = [answer for workers in engines for answer in workers]
+    return msgspec.convert(answers, list[Status], strict=False)  # So that "inf" is a number.
 
 
 def _families(status: Status) -> Iterator[Metric]:

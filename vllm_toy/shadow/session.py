@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +19,7 @@ from vllm_toy.shadow.runners import runner_for
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.recorder import Recorder, installed_versions
-from vllm_toy.trace.schema import STATUS_METHOD, Manifest
+from vllm_toy.trace.schema import STATUS_METHOD, Manifest, plain
 from vllm_toy.trace.writer import TraceWriter
 
 # vLLM kills a worker a few seconds after asking it to stop.
@@ -71,7 +70,7 @@ class Session:
         wrap(runner, "sample_tokens", self._sample_tokens)
         wrap(worker, "shutdown", self._shutdown)
         atexit.register(self.checker.flush, _SHUTDOWN_SECONDS)
-        setattr(worker, STATUS_METHOD, lambda: dataclasses.asdict(self.checker.status.copy()))
+        setattr(worker, STATUS_METHOD, lambda: plain(self.checker.status.copy()))
         worker.vllm_toy_flush = lambda: self.checker.flush(_FLUSH_SECONDS)
         self._announce(manifest, writer, settings)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.compat.patching import wrap
+from vllm_toy.errors import UnsupportedError
 from vllm_toy.shadow.caches import Cache, GaudiCache
 from vllm_toy.shadow.requests import Segment
 from vllm_toy.shadow.runners.base import OnImages, Placement, Reading, Runner, slots_of
@@ -43,12 +44,16 @@ class GaudiRunner(Runner):
         wrap(runner.model, "forward", forward)
 
     def _note_generation(self, prepared: Any) -> None:
-        # The second of each pair keeps data-parallel ranks in step, and holds no request.
-        (prefills, _), (decode, _) = prepared
+        (prefills, dummy_prefills), (decode, dummy_decode) = prepared
         calls = list(map(_Call, prefills.token_ids, prefills.request_ids))
         if decode.num_decodes:
             request_ids = self._runner.input_batch.req_ids[: decode.num_decodes]
             calls.append(_Call(decode.token_ids, request_ids))
+        # These keep data-parallel ranks in step.
+        if dummy_prefills is not None:
+            calls += [_Call(token_ids, ()) for token_ids in dummy_prefills.token_ids]
+        if dummy_decode is not None:
+            calls.append(_Call(dummy_decode.token_ids, ()))
         self._calls = calls
         self._arrived = set()
 
@@ -60,11 +65,13 @@ class GaudiRunner(Runner):
         self._placements = {}
         for call in self._calls:
             if call.token_ids is arguments["input_ids"]:
-                self._place(call)
+                return self._place(call)
+        self._arrived = None  # It may hold any request, so none is known to be left out.
+        raise UnsupportedError("vllm-gaudi called the model with inputs that it had not prepared")
 
     def _place(self, call: _Call) -> None:
-        assert self._arrived is not None
-        self._arrived.update(call.request_ids)
+        if self._arrived is not None:
+            self._arrived.update(call.request_ids)
         width = call.token_ids.shape[-1]
         is_merged = call.token_ids.numel() == width  # One row holds all requests, end to end.
         offset = 0
