@@ -14,7 +14,6 @@ CAUSES = {
     "window_off_by_one": "window_off_by_one",
     "head_order": "gqa_order",
     "last_row_unwritten": "output_unwritten",
-    "block_table_ignored": "kv_history",
     "lost_write": "kv_history",
     "overwritten_slot": "kv_history",
 }
@@ -45,6 +44,11 @@ def test_another_requests_blocks_are_named(bed, setup):
     # The first prompt takes two steps, so that the second arrives while it is still running.
     layer = "model.layers.0.self_attn.attn"
     assert_named(bed(setup), "block_table_of_first_row", layer, "kv_history", lengths=(40, 12))
+
+
+def test_an_ignored_block_table_is_named(bed):
+    # Not on FlexAttention, which would take block 0 for padding and not read it.
+    assert_named(bed(engines.TRITON_BFLOAT16), "block_table_ignored", LAYER, "kv_history")
 
 
 @pytest.mark.parametrize("fault", ["window_dropped", "lost_write"])

@@ -112,14 +112,14 @@ def test_a_prefill_after_a_cached_prefix_sees_one_key_too_many(windowed):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("mistral", {"sliding_window": 24}, "window_dropped"),
+        ("mistral", {"sliding_window": 128}, "window_dropped"),
         ("gemma2", {"sliding_window": 512}, "softcap_dropped"),
     ],
 )
 def test_what_vllm_gaudi_leaves_out_is_named(checkpoint, tmp_path, family, changes, cause):
     flags = ["--hf-overrides", json.dumps(changes)]
     with bed.shadowed(checkpoint(family), tmp_path, *flags) as running:
-        running.server.complete(random_tokens(60, 12), max_tokens=8, ignore_eos=True)
+        running.server.complete(random_tokens(120, 12), max_tokens=30, ignore_eos=True)
     found = bed.bugs(load_trace(running.trace))
     assert [causes >= {cause} for causes in found.values()] == [True, True]
 

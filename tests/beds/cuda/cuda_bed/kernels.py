@@ -9,7 +9,9 @@ import warnings
 import torch
 from torch.nn import functional
 
-_LIBRARIES = {name: torch.library.Library(name, "IMPL") for name in ("_C", "_C_cache_ops")}
+_LIBRARIES = {
+    name: torch.library.Library(name, "IMPL") for name in ("_C", "_C_cache_ops", "_C_cuda_utils")
+}
 _FLOAT8 = torch.float8_e4m3fn
 
 _gelu_tanh = functools.partial(functional.gelu, approximate="tanh")
@@ -80,6 +82,10 @@ def _reshape_and_cache_flash(key, value, key_cache, value_cache, slots, cache_dt
     value_cache[places] = value[tokens]
 
 
+def _shared_memory(device_index):
+    return torch.cuda.get_device_properties(device_index).shared_memory_per_block_optin
+
+
 _KERNELS = {
     "_C": {
         "silu_and_mul": _gated(functional.silu),
@@ -105,3 +111,6 @@ def install() -> None:
         for namespace, kernels in _KERNELS.items():
             for name, kernel in kernels.items():
                 _LIBRARIES[namespace].impl(name, kernel, "CPU")
+        # It takes no tensor to dispatch on, and the wheel's ends the process without a driver.
+        query = "get_max_shared_memory_per_block_device_attribute"
+        _LIBRARIES["_C_cuda_utils"].impl(query, _shared_memory, "CompositeExplicitAutograd")
