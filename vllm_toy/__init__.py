@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm_toy import ops
-    from vllm_toy.oracle.check import assert_attention_close, check_attention
+    from vllm_toy.oracle.attention.check import assert_attention_close, check_attention
+    from vllm_toy.oracle.attention.reference import reference_attention
     from vllm_toy.oracle.finding import Finding, Verdict
-    from vllm_toy.oracle.reference import reference_attention
-    from vllm_toy.oracle.rope import check_rope
+    from vllm_toy.oracle.rope.check import check_rope
     from vllm_toy.plugin import enable
     from vllm_toy.report.page import html_report
     from vllm_toy.trace.reader import load_trace
@@ -37,13 +37,13 @@ _HOMES = {
     "Finding": "oracle.finding",
     "ToyModel": "workbench.toy_model",
     "Verdict": "oracle.finding",
-    "assert_attention_close": "oracle.check",
-    "check_attention": "oracle.check",
-    "check_rope": "oracle.rope",
+    "assert_attention_close": "oracle.attention.check",
+    "check_attention": "oracle.attention.check",
+    "check_rope": "oracle.rope.check",
     "enable": "plugin",
     "html_report": "report.page",
     "load_trace": "trace.reader",
-    "reference_attention": "oracle.reference",
+    "reference_attention": "oracle.attention.reference",
 }
 
 

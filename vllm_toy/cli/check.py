@@ -3,7 +3,7 @@
 import argparse
 
 from vllm_toy.cli.outcome import exit_code, print_json, progress
-from vllm_toy.oracle.check import CHECK_KEYWORDS
+from vllm_toy.oracle.attention.check import CHECK_KEYWORDS
 from vllm_toy.report.terminal import say
 from vllm_toy.trace.files import load_case
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_toy.oracle.attention.problem import sample_rows
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict
-from vllm_toy.oracle.problem import sample_rows
 from vllm_toy.shadow import delivery
 from vllm_toy.shadow.caches import KV
 from vllm_toy.trace.cases import LISTED_TENSORS, ROPE_TENSORS, Case, rope_tensors

@@ -8,11 +8,11 @@ import safetensors.torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.check import examine
+from vllm_toy.oracle.attention.check import examine
+from vllm_toy.oracle.attention.diagnosis.cache_faults import Listing
+from vllm_toy.oracle.attention.spec import TENSOR_KEYWORDS, refuse_unknown
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict
-from vllm_toy.oracle.rope import check_rope
-from vllm_toy.oracle.spec import TENSOR_KEYWORDS, refuse_unknown
-from vllm_toy.oracle.suspects import Listing
+from vllm_toy.oracle.rope.check import check_rope
 from vllm_toy.trace.schema import FORMAT_VERSION, Stage, to_line
 
 METADATA_KEY = "vllm_toy"

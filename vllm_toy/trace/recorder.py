@@ -7,9 +7,9 @@ from importlib.metadata import distributions
 from typing import Any
 
 from vllm_toy import __version__
+from vllm_toy.oracle.attention.shrink import shrink
 from vllm_toy.trace.cases import ATTENTION_TENSORS, Case
 from vllm_toy.trace.schema import Record, RowKey, Status
-from vllm_toy.trace.shrink import shrink
 from vllm_toy.trace.writer import Priority, TraceWriter
 
 # A broken layer fails on every call. More copies of the same failure would only fill the disk.

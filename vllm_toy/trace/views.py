@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.check import arithmetic_of
-from vllm_toy.oracle.comparison import Comparison
-from vllm_toy.oracle.intermediates import weights
-from vllm_toy.oracle.problem import Cells, Problem
-from vllm_toy.oracle.spec import KEYWORDS, chosen_rows, parse_call
+from vllm_toy.oracle.attention.check import arithmetic_of
+from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.exact.intermediates import weights
+from vllm_toy.oracle.attention.problem import Cells, Problem
+from vllm_toy.oracle.attention.spec import KEYWORDS, chosen_rows, parse_call
 from vllm_toy.trace.cases import Case
 
 

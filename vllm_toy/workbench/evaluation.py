@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.check import check_attention, examine
+from vllm_toy.oracle.attention.check import check_attention, examine
+from vllm_toy.oracle.attention.exact.visibility import HIDING_BIAS
+from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.spec import parse_call
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
-from vllm_toy.oracle.problem import Problem
-from vllm_toy.oracle.spec import parse_call
-from vllm_toy.oracle.visibility import HIDING_BIAS
 from vllm_toy.text import printable
 from vllm_toy.workbench.finder import Call
 from vllm_toy.workbench.origin import Origin, trace_back

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from vllm_toy.oracle import intermediates
-from vllm_toy.oracle.problem import Problem
+from vllm_toy.oracle.attention.exact import intermediates
+from vllm_toy.oracle.attention.problem import Problem
 
 
 class Step(np.ndarray):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.blocks import Block, blocks, collect
-from vllm_toy.oracle.problem import Cells, Problem
+from vllm_toy.oracle.attention.exact.blocks import Block, blocks, collect
+from vllm_toy.oracle.attention.problem import Cells, Problem
 
 NAMES = (
     "qk_products",

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from vllm_toy.oracle.blocks import Block, collect
-from vllm_toy.oracle.problem import Cells
-from vllm_toy.oracle.spec import parse_call
+from vllm_toy.oracle.attention.exact.blocks import Block, collect
+from vllm_toy.oracle.attention.problem import Cells
+from vllm_toy.oracle.attention.spec import parse_call
 from vllm_toy.oracle.tensors import from_bhld
 
 

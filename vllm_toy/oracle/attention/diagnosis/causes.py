@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.oracle import emulation, faults, fitting
-from vllm_toy.oracle.comparison import Comparison
-from vllm_toy.oracle.faults import Fault
+from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.diagnosis import faults, fitting
+from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.rounding import emulation
 
 # A fault has to remove three quarters of the squared error that it claims to explain.
 _REMAINING_ENERGY = 0.25

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.blocks import Block, Softmax
+from vllm_toy.oracle.attention.exact.blocks import Block, Softmax
+from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.finding import HEALTH
-from vllm_toy.oracle.problem import Problem
 
 # The quietest layers of trained models have a root mean square of a few hundredths.
 DEAD_RMS = 3e-3

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle import visibility
-from vllm_toy.oracle.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.exact import visibility
+from vllm_toy.oracle.attention.problem import Cells
+from vllm_toy.oracle.attention.spec import Call
 from vllm_toy.oracle.pattern import spans
-from vllm_toy.oracle.problem import Cells
-from vllm_toy.oracle.spec import Call
 from vllm_toy.oracle.tensors import as_float_tensor, to_bhld
 
 

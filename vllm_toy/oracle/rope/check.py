@@ -10,10 +10,10 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle import pattern
+from vllm_toy.oracle.attention.spec import integer, real
 from vllm_toy.oracle.finding import Finding, Location, Numbering, Verdict
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, Precision, working_precision
-from vllm_toy.oracle.rotation import Rotation, faults
-from vllm_toy.oracle.spec import integer, real
+from vllm_toy.oracle.rope.exact import Rotation, faults
 from vllm_toy.oracle.tensors import as_float_tensor, as_tensor
 
 # Rotating in the working format rounds the table, the products and their sum.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle.blocks import Block, Softmax
+from vllm_toy.oracle.attention.exact.blocks import Block, Softmax
 from vllm_toy.oracle.precision import Precision
 
 # One rounding has a standard deviation of about 0.42 units of roundoff, so these are about five

@@ -7,19 +7,20 @@ from typing import Any
 import torch
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle import mixups, pattern
-from vllm_toy.oracle.budget import Arithmetic
-from vllm_toy.oracle.causes import Explanation
-from vllm_toy.oracle.diagnosis import diagnose
-from vllm_toy.oracle.exercise import not_exercised
-from vllm_toy.oracle.faults import Fault
+from vllm_toy.oracle import pattern
+from vllm_toy.oracle.attention.comparison.scan import Progress, Scan
+from vllm_toy.oracle.attention.diagnosis import wrong_arguments as mixups
+from vllm_toy.oracle.attention.diagnosis.cache_faults import Listing, cache_faults, listing_fault
+from vllm_toy.oracle.attention.diagnosis.causes import Explanation
+from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
+from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.reference import turn_tail
+from vllm_toy.oracle.attention.rounding.budget import Arithmetic
+from vllm_toy.oracle.attention.spec import KEYWORDS, Call, chosen_rows, parse_call, refuse_unknown
+from vllm_toy.oracle.attention.unexercised import not_exercised
 from vllm_toy.oracle.finding import Finding, Location, Numbering, Verdict
 from vllm_toy.oracle.precision import working_precision
-from vllm_toy.oracle.problem import Problem
-from vllm_toy.oracle.reference import turn_tail
-from vllm_toy.oracle.scan import Progress, Scan
-from vllm_toy.oracle.spec import KEYWORDS, Call, chosen_rows, parse_call, refuse_unknown
-from vllm_toy.oracle.suspects import Listing, cache_faults, listing_fault
 from vllm_toy.oracle.tensors import as_float_tensor, from_bhld, to_bhld
 
 CHECK_KEYWORDS = (*KEYWORDS, "dtype", "max_rows", "rows", "cached_key", "cached_value", "progress")

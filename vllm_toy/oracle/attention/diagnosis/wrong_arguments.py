@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.budget import Arithmetic
-from vllm_toy.oracle.causes import Explanation
+from vllm_toy.oracle.attention.comparison.scan import Scan
+from vllm_toy.oracle.attention.diagnosis.causes import Explanation
+from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.reference import turn_tail
+from vllm_toy.oracle.attention.rounding.budget import Arithmetic
+from vllm_toy.oracle.attention.spec import Call, parse_call
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, TF32
-from vllm_toy.oracle.problem import Problem
-from vllm_toy.oracle.reference import turn_tail
-from vllm_toy.oracle.scan import Scan
-from vllm_toy.oracle.spec import Call, parse_call
 from vllm_toy.oracle.tensors import LAYOUTS, as_float_tensor, to_bhld
 
 _ROWS = 32

@@ -4,10 +4,10 @@ import dataclasses
 
 import torch
 
-from vllm_toy.oracle.comparison import distance
-from vllm_toy.oracle.faults import without_each_feature
-from vllm_toy.oracle.problem import Cells
-from vllm_toy.oracle.scan import Scan
+from vllm_toy.oracle.attention.comparison.cells import distance
+from vllm_toy.oracle.attention.comparison.scan import Scan
+from vllm_toy.oracle.attention.diagnosis.faults import without_each_feature
+from vllm_toy.oracle.attention.problem import Cells
 
 
 def not_exercised(scan: Scan) -> tuple[str, ...]:

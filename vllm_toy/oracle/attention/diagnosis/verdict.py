@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from vllm_toy.oracle import causes, coarseness, unmasking
-from vllm_toy.oracle.causes import Explanation
-from vllm_toy.oracle.comparison import Comparison
-from vllm_toy.oracle.faults import Fault
+from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.scan import Scan
+from vllm_toy.oracle.attention.diagnosis import causes
+from vllm_toy.oracle.attention.diagnosis import hidden_faults as unmasking
+from vllm_toy.oracle.attention.diagnosis import lost_precision as coarseness
+from vllm_toy.oracle.attention.diagnosis.causes import Explanation
+from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.finding import Location, Verdict
-from vllm_toy.oracle.scan import Scan
 
 # Rows of a probe, and how many logits it may have.
 _PROBE = (64, 2**20)

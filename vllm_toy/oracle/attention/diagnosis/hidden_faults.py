@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle import emulation, faults, visibility
-from vllm_toy.oracle.blocks import Block, Softmax, blocks
-from vllm_toy.oracle.causes import Explanation
-from vllm_toy.oracle.comparison import Comparison, distance
-from vllm_toy.oracle.faults import Fault
-from vllm_toy.oracle.problem import Cells
+from vllm_toy.oracle.attention.comparison.cells import Comparison, distance
+from vllm_toy.oracle.attention.diagnosis import faults
+from vllm_toy.oracle.attention.diagnosis.causes import Explanation
+from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.exact import visibility
+from vllm_toy.oracle.attention.exact.blocks import Block, Softmax, blocks
+from vllm_toy.oracle.attention.problem import Cells
+from vllm_toy.oracle.attention.rounding import emulation
 
 _ROWS = 8
 # Past this error in a logit, rounding alone can all but remove a key.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle import visibility
-from vllm_toy.oracle.problem import Cells, Problem
+from vllm_toy.oracle.attention.exact import visibility
+from vllm_toy.oracle.attention.problem import Cells, Problem
 
 # Elements in one block's logits (32 MiB), and in the keys and values that are widened at once.
 _BLOCK_ELEMENTS = 2**22

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_toy.oracle.problem import Cells, Problem
+from vllm_toy.oracle.attention.problem import Cells, Problem
 
 # An additive mask at or below this hides its key. Float16's lowest number is -65504.
 HIDING_BIAS = -6e4

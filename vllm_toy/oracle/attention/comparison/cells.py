@@ -8,10 +8,16 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle import emulation
-from vllm_toy.oracle.blocks import Block, collect
-from vllm_toy.oracle.budget import Arithmetic, Exposure, error_after_gain, exposure, tight_budget
-from vllm_toy.oracle.problem import Cells, Problem
+from vllm_toy.oracle.attention.exact.blocks import Block, collect
+from vllm_toy.oracle.attention.problem import Cells, Problem
+from vllm_toy.oracle.attention.rounding import emulation
+from vllm_toy.oracle.attention.rounding.budget import (
+    Arithmetic,
+    Exposure,
+    error_after_gain,
+    exposure,
+    tight_budget,
+)
 
 
 def distance(a: Tensor, b: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle import visibility
-from vllm_toy.oracle.problem import Cells, MaskFunction, Problem
+from vllm_toy.oracle.attention.exact import visibility
+from vllm_toy.oracle.attention.problem import Cells, MaskFunction, Problem
 
 
 class Fault(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.finding import Numbering
-from vllm_toy.oracle.problem import Problem
 from vllm_toy.oracle.tensors import as_float_tensor, as_tensor, choose_layout, to_bhld
 
 TENSOR_KEYWORDS = (

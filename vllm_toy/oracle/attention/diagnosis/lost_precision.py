@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle import emulation
-from vllm_toy.oracle.causes import Explanation, energy
-from vllm_toy.oracle.comparison import Comparison, distance
+from vllm_toy.oracle.attention.comparison.cells import Comparison, distance
+from vllm_toy.oracle.attention.diagnosis.causes import Explanation, energy
+from vllm_toy.oracle.attention.rounding import emulation
 
 _MIN_PEERS = 16
 # Ten medians of a normal error's size are 6.7 standard deviations.

@@ -1,0 +1,1 @@
+"""Judges one attention call: exact result, budget, comparison, and on failure diagnosis."""

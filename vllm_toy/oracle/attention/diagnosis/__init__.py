@@ -1,0 +1,1 @@
+"""Step 4, only on failure: lost precision or a bug, and which."""

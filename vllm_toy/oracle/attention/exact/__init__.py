@@ -1,0 +1,1 @@
+"""Step 1: what the call should have computed, in float64."""

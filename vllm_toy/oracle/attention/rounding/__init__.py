@@ -1,0 +1,1 @@
+"""Step 2: how far rounding may move each row."""

@@ -1,0 +1,1 @@
+"""Judges a rotary position embedding."""
