@@ -54,7 +54,7 @@ def test_imports_point_down():
             "vllm_toy.cli.check, vllm_toy.cli.diff, vllm_toy.cli.parity",
             ["vllm", "habana_frameworks"],
         ),
-        ("vllm_toy.parity.runner, scripts.benchmark_cuda", ["vllm", "msgspec", "cpuinfo"]),
+        ("vllm_toy.compare.suite.runner, scripts.benchmark_cuda", ["vllm", "msgspec", "cpuinfo"]),
     ],
 )
 def test_these_work_without(modules, absent):

@@ -4,9 +4,9 @@ import torch
 from tests.support import gaudi
 from tests.support.traces import toy, toy_json
 from vllm_toy.cli import doctor, parity
+from vllm_toy.compare.suite.cases import CASES
+from vllm_toy.compare.suite.runner import why_absent
 from vllm_toy.ops import cpu
-from vllm_toy.parity.cases import CASES
-from vllm_toy.parity.runner import why_absent
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support import gaudi
+from vllm_toy.compare.suite.cases import CASES
+from vllm_toy.compare.suite.runner import run_case
 from vllm_toy.ops import hpu
-from vllm_toy.parity.cases import CASES
-from vllm_toy.parity.runner import run_case
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

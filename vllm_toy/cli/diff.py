@@ -3,7 +3,7 @@
 import argparse
 
 from vllm_toy.cli.outcome import exit_code, print_json
-from vllm_toy.report.diff import compare
+from vllm_toy.compare.diff import compare
 from vllm_toy.report.page import diff_page
 from vllm_toy.report.terminal import print_diff
 from vllm_toy.trace.reader import load_trace

@@ -6,9 +6,9 @@ import sys
 import torch
 
 from vllm_toy.cli.outcome import exit_code, print_json, progress
+from vllm_toy.compare.suite import runner
+from vllm_toy.compare.suite.cases import CASES
 from vllm_toy.oracle.finding import Verdict, worst_of
-from vllm_toy.parity import runner
-from vllm_toy.parity.cases import CASES
 from vllm_toy.report.terminal import say, table
 from vllm_toy.text import printable
 

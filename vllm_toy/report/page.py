@@ -21,7 +21,7 @@ from vllm_toy.trace.reader import Trace, file_of, load_trace
 from vllm_toy.trace.schema import Record
 
 if TYPE_CHECKING:
-    from vllm_toy.report.diff import Diff
+    from vllm_toy.compare.diff import Diff
 
 # Shared by all heads with kept tensors, before base64.
 _PICTURE_BYTES = 3_600_000

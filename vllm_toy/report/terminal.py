@@ -13,7 +13,7 @@ from vllm_toy.report.summary import LayerSummary, Summary, reproduction
 from vllm_toy.text import printable
 
 if TYPE_CHECKING:
-    from vllm_toy.report.diff import Diff
+    from vllm_toy.compare.diff import Diff
 
 _STYLES = {
     Verdict.UNCHECKED: "dim",

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_toy.compare.limits import fresh_limit, roundoff
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.drift import fresh_limit, roundoff
 from vllm_toy.workbench.evaluation import Evaluation, evaluate
 from vllm_toy.workbench.finder import Finder
 from vllm_toy.workbench.running import Hooked, for_inspection

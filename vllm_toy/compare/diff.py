@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_toy.compare import limits as drift
 from vllm_toy.errors import InputError
-from vllm_toy.oracle import drift
 from vllm_toy.oracle.finding import Verdict, worst_of
 from vllm_toy.trace.cases import ATTENTION_TENSORS
 from vllm_toy.trace.files import load_case

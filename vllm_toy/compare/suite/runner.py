@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from vllm_toy.compare.suite.cases import CASES, THETA, ParityCase
+from vllm_toy.compare.suite.routes import prepare
 from vllm_toy.ops import hpu
 from vllm_toy.oracle.attention.problem import sample_rows
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
-from vllm_toy.parity.cases import CASES, THETA, ParityCase
-from vllm_toy.parity.routes import prepare
 from vllm_toy.settings import Settings
 from vllm_toy.trace.cases import Case, rope_tensors
 from vllm_toy.trace.parity import digest, image_rows

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vllm_toy import ops
+from vllm_toy.compare.suite.cases import THETA, ParityCase
 from vllm_toy.models.layers import Attention, Images, Kernel
 from vllm_toy.ops.buckets import bucket_for
 from vllm_toy.ops.interface import backend_for
-from vllm_toy.parity.cases import THETA, ParityCase
 
 Computation = Callable[[], dict[str, Tensor]]
 

@@ -1,0 +1,1 @@
+"""Two devices: the parity suite, and the difference between two traces."""
