@@ -10,12 +10,12 @@ from tests.support.modules import pixels, stock_tower
 from tests.support.shadows import shadow_context
 from tests.support.traces import blamed
 from vllm_toy import load_trace
+from vllm_toy.integration.requests import Image
 from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
 from vllm_toy.shadow import vision
 from vllm_toy.shadow.jobs import Crop
-from vllm_toy.shadow.requests import Image
 from vllm_toy.shadow.survey import Survey
 
 GRIDS = [(6, 11), (14, 3), (9, 17)]

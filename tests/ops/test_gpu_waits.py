@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from vllm_toy.compat.pixtral import Geometry
+from vllm_toy.integration.caches import PagedCache
+from vllm_toy.integration.pixtral import Geometry
 from vllm_toy.models.layers import Attention, Block, Kernel
 from vllm_toy.models.tower import Tower
-from vllm_toy.shadow.caches import PagedCache
 from vllm_toy.shadow.copies import fence
 
 pytestmark = pytest.mark.cuda

@@ -9,9 +9,9 @@ import vllm_toy
 from tests.support import checkpoints
 from tests.support.modules import vllm_context
 from vllm_toy import plugin
-from vllm_toy.compat import version
-from vllm_toy.compat.patching import wrap
 from vllm_toy.errors import InputError, UnsupportedError
+from vllm_toy.integration import version
+from vllm_toy.integration.patching import wrap
 from vllm_toy.log import logger
 from vllm_toy.plugin import config, detection
 from vllm_toy.settings import Settings

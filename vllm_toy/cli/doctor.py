@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from packaging.version import Version
 
 from vllm_toy.cli.outcome import print_json
-from vllm_toy.compat.version import TESTED
 from vllm_toy.errors import InputError
+from vllm_toy.integration.version import TESTED
 from vllm_toy.ops.interface import BACKENDS
 from vllm_toy.report.terminal import say
 from vllm_toy.settings import PLUGIN_NAME, Settings

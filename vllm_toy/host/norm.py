@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import RMSNorm
 
-from vllm_toy.compat.patching import require
+from vllm_toy.integration.patching import require
 from vllm_toy.ops import native
 
 

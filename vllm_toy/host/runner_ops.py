@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from vllm import _cpu_ops
 
-from vllm_toy.compat.patching import require
 from vllm_toy.host import batch_ops, sampling_ops
+from vllm_toy.integration.patching import require
 
 # Each op, with the arguments that it writes to.
 _OPS: dict[Any, Any] = {

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.attention import MMEncoderAttention
 
 from vllm_toy import ops
-from vllm_toy.compat.patching import require
 from vllm_toy.errors import UnsupportedError
+from vllm_toy.integration.patching import require
 
 
 def _attend(

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_toy.compat.version import warn_if_untested
 from vllm_toy.errors import InputError, ToyError
+from vllm_toy.integration.version import warn_if_untested
 from vllm_toy.log import logger
 from vllm_toy.plugin.engine_settings import build_config
 from vllm_toy.settings import PLUGIN_NAME, Settings

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 
-from vllm_toy.compat.version import HOST_PLATFORM_NEEDS, vllm_release
+from vllm_toy.integration.version import HOST_PLATFORM_NEEDS, vllm_release
 from vllm_toy.log import logger
 from vllm_toy.settings import PLUGIN_NAME
 

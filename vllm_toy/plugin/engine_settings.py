@@ -11,8 +11,8 @@ from typing import Any
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
-from vllm_toy.compat import coverage
-from vllm_toy.compat.pixtral import is_pixtral
+from vllm_toy.integration import coverage
+from vllm_toy.integration.pixtral import is_pixtral
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from vllm_toy.compat.patching import wrap
+from vllm_toy.integration.patching import wrap
 from vllm_toy.plugin import config, flags, worker
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vllm_toy.integration.caches import KV
 from vllm_toy.oracle.finding import Finding, Location, Verdict
 from vllm_toy.oracle.pattern import spans
-from vllm_toy.shadow.caches import KV
 
 
 def _bug(causes: tuple[str, ...], evidence: str, heads: range, position: int) -> Finding:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from vllm_toy.shadow.requests import Segment
+from vllm_toy.integration.requests import Segment
 
 
 @dataclass(eq=False)

@@ -5,10 +5,10 @@ import math
 import random
 from collections.abc import Callable, Sequence
 
+from vllm_toy.integration.requests import Requests, Segment
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.decoder import DecoderTap
 from vllm_toy.shadow.history import History, Task
-from vllm_toy.shadow.requests import Requests, Segment
 from vllm_toy.shadow.tap import SAMPLED_ROWS, turn_of
 from vllm_toy.trace.schema import Phase, Skip
 

@@ -6,16 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vllm_toy.compat.attention import remember_arguments
-from vllm_toy.compat.patching import wrap
+from vllm_toy.integration.attention import remember_arguments
+from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.requests import Image, Requests
+from vllm_toy.integration.runners import runner_for
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 from vllm_toy.shadow import vision
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
 from vllm_toy.shadow.planner import Planner
-from vllm_toy.shadow.requests import Image, Requests
-from vllm_toy.shadow.runners import runner_for
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.recorder import Recorder, installed_versions

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
-from vllm_toy.compat.patching import wrap
-from vllm_toy.shadow.caches import Cache, PagedCache
-from vllm_toy.shadow.requests import Segment
-from vllm_toy.shadow.runners.base import OnImages, Placement, Reading, Runner, slots_of
+from vllm_toy.integration.caches import Cache, PagedCache
+from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.requests import Segment
+from vllm_toy.integration.runners.base import OnImages, Placement, Reading, Runner, slots_of
 from vllm_toy.shadow.tap import Context
 
 _PAGED_IMPLS = {

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_toy.compat.patching import require
 from vllm_toy.errors import UnsupportedError
+from vllm_toy.integration.patching import require
 
 Grid = tuple[int, int]
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.compat.patching import wrap
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.shadow.caches import Cache, GaudiCache
-from vllm_toy.shadow.requests import Segment
-from vllm_toy.shadow.runners.base import OnImages, Placement, Reading, Runner, slots_of
+from vllm_toy.integration.caches import Cache, GaudiCache
+from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.requests import Segment
+from vllm_toy.integration.runners.base import OnImages, Placement, Reading, Runner, slots_of
 from vllm_toy.shadow.tap import Context
 
 _OTHER_BLOCKS = "The metadata's {} names other blocks than the scheduler gave the request."

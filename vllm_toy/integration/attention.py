@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
-from vllm_toy.compat import coverage
-from vllm_toy.compat.patching import wrap
-from vllm_toy.compat.version import vllm_release
+from vllm_toy.integration import coverage
+from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.version import vllm_release
 
 _ARGUMENTS = "_vllm_toy_arguments"
 # Arguments for the back end that do not change the formula, or that we follow.

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.compat.attention import cache_groups
-from vllm_toy.shadow.caches import Cache
-from vllm_toy.shadow.requests import Image, Requests, Segment
+from vllm_toy.integration.attention import cache_groups
+from vllm_toy.integration.caches import Cache
+from vllm_toy.integration.requests import Image, Requests, Segment
 from vllm_toy.shadow.tap import Context
 
 OnImages = Callable[[list[Image]], None]

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from vllm_toy.shadow.requests import Requests
-from vllm_toy.shadow.runners.base import Runner
-from vllm_toy.shadow.runners.gaudi import GaudiRunner
-from vllm_toy.shadow.runners.packed import PackedRunner
+from vllm_toy.integration.requests import Requests
+from vllm_toy.integration.runners.base import Runner
+from vllm_toy.integration.runners.gaudi import GaudiRunner
+from vllm_toy.integration.runners.packed import PackedRunner
 
 __all__ = ["Runner", "runner_for"]
 
