@@ -14,9 +14,9 @@ from vllm_toy.integration.requests import Image
 from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
-from vllm_toy.shadow import vision
 from vllm_toy.shadow.jobs import Crop
 from vllm_toy.shadow.survey import Survey
+from vllm_toy.shadow.vision import tap as vision
 
 GRIDS = [(6, 11), (14, 3), (9, 17)]
 

@@ -16,8 +16,9 @@ from tests.support.shadows import shadow_context
 from vllm_toy import load_trace
 from vllm_toy.integration.requests import Request, Segment
 from vllm_toy.oracle.finding import Numbering
-from vllm_toy.shadow import checker, planner
+from vllm_toy.shadow import checker
 from vllm_toy.shadow.budget import TimeBudget
+from vllm_toy.shadow.decoder import planner
 from vllm_toy.shadow.jobs import VisionJob
 from vllm_toy.trace.schema import Layer
 

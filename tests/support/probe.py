@@ -37,7 +37,7 @@ class Probe:
 
     def break_the_taps(self):
         self.planted.enter_context(
-            mock.patch("vllm_toy.shadow.decoder.to_host", side_effect=MemoryError("planted"))
+            mock.patch("vllm_toy.shadow.decoder.tap.to_host", side_effect=MemoryError("planted"))
         )
 
     def use_the_hpu_back_end(self):
@@ -64,7 +64,7 @@ class Probe:
         return [*hooked, *wrapped, *(t.name for t in threading.enumerate() if "vllm_toy" in t.name)]
 
     def shadow_holdings(self):
-        from vllm_toy.shadow.history import History
+        from vllm_toy.shadow.decoder.history import History
 
         self.vllm_toy_flush()
         gc.collect()

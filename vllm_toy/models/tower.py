@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from vllm_toy import ops
-from vllm_toy.integration.pixtral import Geometry, Grid
+from vllm_toy.integration.towers.pixtral import Geometry, Grid
 from vllm_toy.models.layers import Images
 from vllm_toy.ops import hpu
 from vllm_toy.ops.buckets import bucket_for, buckets_up_to

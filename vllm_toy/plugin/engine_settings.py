@@ -12,7 +12,7 @@ from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
 from vllm_toy.integration import coverage
-from vllm_toy.integration.pixtral import is_pixtral
+from vllm_toy.integration.towers.pixtral import is_pixtral
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 

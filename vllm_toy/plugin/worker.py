@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from vllm_toy.integration import pixtral
 from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.towers import pixtral
 from vllm_toy.log import logger
 from vllm_toy.ops.interface import backend_for
 from vllm_toy.plugin import config

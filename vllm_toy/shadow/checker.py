@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vllm_toy.integration.copies import fence
 from vllm_toy.log import logger
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import TimeBudget
-from vllm_toy.shadow.copies import fence
 from vllm_toy.shadow.jobs import Job
 from vllm_toy.text import printable
 from vllm_toy.trace.recorder import Recorder, failure_kind

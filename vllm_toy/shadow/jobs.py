@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.integration.caches import KV
+from vllm_toy.integration.caches.base import KV
 from vllm_toy.oracle.attention.problem import sample_rows
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict
-from vllm_toy.shadow import delivery
+from vllm_toy.shadow.decoder import delivery
 from vllm_toy.trace.cases import LISTED_TENSORS, ROPE_TENSORS, Case, rope_tensors
 from vllm_toy.trace.parity import image_rows
 from vllm_toy.trace.schema import Layer, Phase, Record, RowKey, Stage

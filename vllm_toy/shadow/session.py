@@ -12,12 +12,12 @@ from vllm_toy.integration.requests import Image, Requests
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
-from vllm_toy.shadow import vision
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.planner import Planner
+from vllm_toy.shadow.decoder.planner import Planner
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
+from vllm_toy.shadow.vision import tap as vision
 from vllm_toy.trace.recorder import Recorder, installed_versions
 from vllm_toy.trace.schema import STATUS_METHOD, Manifest, plain
 from vllm_toy.trace.writer import TraceWriter

@@ -9,13 +9,14 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from vllm_toy.integration import attention, coverage, pixtral
+from vllm_toy.integration import attention, coverage
 from vllm_toy.integration.arithmetic import Design, design_of_decoder, design_of_encoder
 from vllm_toy.integration.runners import Runner
-from vllm_toy.shadow.decoder import DecoderTap
-from vllm_toy.shadow.rotary import RotaryTap, rotary_beside
+from vllm_toy.integration.towers import pixtral
+from vllm_toy.shadow.decoder.rotary import RotaryTap, rotary_beside
+from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import Context, output_projection
-from vllm_toy.shadow.vision import EncoderTap, PixtralTap, VisionTap
+from vllm_toy.shadow.vision.tap import EncoderTap, PixtralTap, VisionTap
 from vllm_toy.trace.schema import Layer
 
 _IN_GRAPH = (

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.attention import cache_groups
-from vllm_toy.integration.caches import Cache
+from vllm_toy.integration.caches.base import Cache
 from vllm_toy.integration.requests import Image, Requests, Segment
 from vllm_toy.shadow.tap import Context
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.integration.caches import Cache, GaudiCache
+from vllm_toy.integration.caches.base import Cache, GaudiCache
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.requests import Segment
 from vllm_toy.integration.runners.base import OnImages, Placement, Reading, Runner, slots_of

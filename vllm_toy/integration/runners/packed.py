@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
-from vllm_toy.integration.caches import Cache, PagedCache
+from vllm_toy.integration.caches.base import Cache, PagedCache
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.requests import Segment
 from vllm_toy.integration.runners.base import OnImages, Placement, Reading, Runner, slots_of

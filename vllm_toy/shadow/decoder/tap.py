@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from vllm_toy.integration.attention import Formula
-from vllm_toy.integration.caches import KV, dequantise
+from vllm_toy.integration.caches.base import KV, dequantise
+from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.requests import Segment
 from vllm_toy.integration.runners import Runner
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow.budget import Account
-from vllm_toy.shadow.copies import to_host
-from vllm_toy.shadow.delivery import Mapped, Written
-from vllm_toy.shadow.history import Progress, Task
+from vllm_toy.shadow.decoder.delivery import Mapped, Written
+from vllm_toy.shadow.decoder.history import Progress, Task
 from vllm_toy.shadow.jobs import CacheView, DecoderJob, DroppedJob, ListedView
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.schema import Layer, Phase, Skip

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from vllm_toy.integration.requests import Requests, Segment
 from vllm_toy.shadow.budget import TimeBudget
-from vllm_toy.shadow.decoder import DecoderTap
-from vllm_toy.shadow.history import History, Task
+from vllm_toy.shadow.decoder.history import History, Task
+from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import SAMPLED_ROWS, turn_of
 from vllm_toy.trace.schema import Phase, Skip
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_toy.integration.caches import KV
+from vllm_toy.integration.caches.base import KV
 from vllm_toy.oracle.finding import Finding, Location, Verdict
 from vllm_toy.oracle.pattern import spans
 

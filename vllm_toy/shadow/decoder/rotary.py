@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from vllm_toy.integration.copies import to_host
 from vllm_toy.shadow.budget import Account
-from vllm_toy.shadow.copies import to_host
-from vllm_toy.shadow.decoder import DecoderTap
-from vllm_toy.shadow.history import Progress
+from vllm_toy.shadow.decoder.history import Progress
+from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import Context
 
 # Other subclasses scale, offset or split their positions.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_toy.integration.copies import to_host
 from vllm_toy.ops.transfer import to_device
-from vllm_toy.shadow.copies import to_host
 
 
 class KV(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_toy.integration import pixtral
+from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.requests import Image
+from vllm_toy.integration.towers import pixtral
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow.budget import Account
-from vllm_toy.shadow.copies import to_host
 from vllm_toy.shadow.jobs import Crop, VisionJob
 from vllm_toy.shadow.tap import SAMPLED_ROWS, Context, turn_of
 from vllm_toy.trace.cases import ATTENTION_TENSORS

@@ -1,0 +1,1 @@
+"""What the KV cache holds for given slots."""

@@ -1,0 +1,1 @@
+"""Checks of vision layers: what to copy, and how it is judged."""
