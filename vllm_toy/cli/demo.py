@@ -15,9 +15,9 @@ from vllm_toy.demo import scenes
 from vllm_toy.demo.picture import house
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report.summary import Summary, summarise
 from vllm_toy.report.terminal import print_summary, say
 from vllm_toy.trace.reader import load_trace
+from vllm_toy.trace.summary import Summary, summarise
 
 
 def _play(scene: str, folder: Path, title: str) -> None:

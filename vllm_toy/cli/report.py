@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from vllm_toy.cli.outcome import exit_code, print_json
 from vllm_toy.report.page import summary_page
-from vllm_toy.report.summary import summarise
 from vllm_toy.report.terminal import print_summary
 from vllm_toy.trace.reader import Trace, load_trace
+from vllm_toy.trace.summary import summarise
 
 
 def present(trace: Trace, args: argparse.Namespace, tokens: Sequence[str] = (), **more: str) -> int:

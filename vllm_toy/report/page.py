@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from vllm_toy.oracle.finding import HEALTH
-from vllm_toy.report.heads import LayerDetail
-from vllm_toy.report.summary import Summary, summarise
 from vllm_toy.text import printable
+from vllm_toy.trace.heads import LayerDetail
 from vllm_toy.trace.reader import Trace, file_of, load_trace
 from vllm_toy.trace.schema import Record
+from vllm_toy.trace.summary import Summary, summarise
 
 if TYPE_CHECKING:
     from vllm_toy.compare.diff import Diff

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_toy.report.heads import short
 from vllm_toy.trace import views
 from vllm_toy.trace.cases import Case
+from vllm_toy.trace.heads import short
 
 _MAX_ROWS = 128
 

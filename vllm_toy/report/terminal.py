@@ -9,8 +9,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report.summary import LayerSummary, Summary, reproduction
 from vllm_toy.text import printable
+from vllm_toy.trace.summary import LayerSummary, Summary, reproduction
 
 if TYPE_CHECKING:
     from vllm_toy.compare.diff import Diff
