@@ -2,8 +2,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import shadows
+from vllm_toy.oracle.attention.op import ATTENTION
+from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
-from vllm_toy.trace.cases import Case
+from vllm_toy.oracle.op import Case
 from vllm_toy.trace.schema import Layer, Record
 
 LAYERS = [Layer(f"layers.{index}", "decoder", index, 4) for index in range(3)]
@@ -17,14 +19,14 @@ def case(fault=None, length=24):
     if fault == "non_finite":
         output[2, 5] = torch.nan
     tensors = {"query": query, "key": key, "value": value, "output": output}
-    spec = {"layout": "NHD", "is_causal": True, "query_offset": 0}
+    spec = AttentionSpec(layout="NHD", is_causal=True, query_offset=0)
     return Case(
-        "attention", {name: x.transpose(0, 1) for name, x in tensors.items()}, spec, Numbering()
+        ATTENTION, {name: x.transpose(0, 1) for name, x in tensors.items()}, spec, Numbering()
     )
 
 
 def record(case, layer=0, **more):
-    return Record(LAYERS[layer].name, "decoder", "attention", "prefill", case.check(), **more)
+    return Record(LAYERS[layer].name, "decoder", "attention", "prefill", case.judge(), **more)
 
 
 def write(folder, faults=(None, None, "scale"), **options):

@@ -11,7 +11,7 @@ from tests.support.traces import toy, toy_json
 from tests.trace import samples
 from vllm_toy import load_trace
 from vllm_toy.errors import InputError
-from vllm_toy.trace.files import load_case
+from vllm_toy.trace.case_files import load_case
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.writer import prepare_directory
 

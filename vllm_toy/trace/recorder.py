@@ -7,8 +7,8 @@ from importlib.metadata import distributions
 from typing import Any
 
 from vllm_toy import __version__
-from vllm_toy.oracle.attention.shrink import shrink
-from vllm_toy.trace.cases import ATTENTION_TENSORS, Case
+from vllm_toy.oracle.op import Case
+from vllm_toy.trace.case_files import to_bytes
 from vllm_toy.trace.schema import Record, RowKey, Status
 from vllm_toy.trace.writer import Priority, TraceWriter
 
@@ -59,7 +59,7 @@ class Recorder:
     def _save(self, label: str, case: Case, priority: Priority) -> str | None:
         if not self.writer.has_room(case.nbytes, priority):
             return None
-        return self.writer.add_file(label, case.to_bytes(), priority)
+        return self.writer.add_file(label, to_bytes(case), priority)
 
     def _save_failure(self, record: Record, case: Case | None) -> Priority:
         """Return the priority of the record itself."""
@@ -68,17 +68,11 @@ class Recorder:
         is_first, in_layer = self._failures[kind] == 1, self._failures[record.layer, *kind]
         priority = Priority.FIRST_FAILURE if is_first else Priority.EXTRA
         if case and in_layer <= _SAVED_PER_LAYER_AND_KIND and self.writer.has_room(0, priority):
-            record.case = self._save("case", shrink(case, record.finding), priority)
+            record.case = self._save("case", case.shrunk(record.finding), priority)
             record.tensors = self._save("tensors", case, Priority.EXTRA)
         return Priority.FIRST_FAILURE if in_layer == 1 else Priority.FAILURE
 
     def _save_parity(self, record: Record, case: Case, keys: Mapping[int, RowKey]) -> None:
-        rows = list(keys)
-        query, key, value, output = case.pick(*ATTENTION_TENSORS)
-        own = [case.spec.get("query_offset", 0) + row for row in rows]
-        # One K and V per query head, so that any split into ranks compares with any other.
-        group = query.shape[1] // key.shape[1]
-        key, value = (x[own].repeat_interleave(group, dim=1) for x in (key, value))
-        tensors = {"query": query[rows], "key": key, "value": value, "output": output[rows]}
-        record.parity = self._save("parity", Case("attention", tensors), Priority.ROUTINE)
+        rows = Case(case.op, case.op.parity_tensors(case, list(keys)), case.op.spec_type())
+        record.parity = self._save("parity", rows, Priority.ROUTINE)
         record.parity_rows = tuple(keys.values()) if record.parity else ()

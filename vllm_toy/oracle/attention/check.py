@@ -1,46 +1,40 @@
 """The verdict on one attention call."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from vllm_toy.errors import InputError
 from vllm_toy.oracle import pattern
+from vllm_toy.oracle.attention.call import Call, build_call
 from vllm_toy.oracle.attention.comparison.scan import Progress, Scan
-from vllm_toy.oracle.attention.diagnosis import wrong_arguments as mixups
-from vllm_toy.oracle.attention.diagnosis.cache_faults import Listing, cache_faults, listing_fault
+from vllm_toy.oracle.attention.diagnosis import wrong_arguments
+from vllm_toy.oracle.attention.diagnosis.cache_faults import cache_faults
 from vllm_toy.oracle.attention.diagnosis.causes import Explanation
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
-from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.attention.reference import turn_tail
 from vllm_toy.oracle.attention.rounding.budget import Arithmetic
-from vllm_toy.oracle.attention.spec import KEYWORDS, Call, chosen_rows, parse_call, refuse_unknown
+from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, AttentionSpec
 from vllm_toy.oracle.attention.unexercised import not_exercised
 from vllm_toy.oracle.finding import Finding, Location, Numbering, Verdict
+from vllm_toy.oracle.keywords import parse_keywords, refuse_unknown
 from vllm_toy.oracle.precision import working_precision
-from vllm_toy.oracle.tensors import as_float_tensor, from_bhld, to_bhld
-
-CHECK_KEYWORDS = (*KEYWORDS, "dtype", "max_rows", "rows", "cached_key", "cached_value", "progress")
 
 
-def _read_output(output: Any, call: Call) -> torch.Tensor:
-    output = as_float_tensor("output", output).to(call.problem.query.device)
-    shape = from_bhld(torch.empty(call.problem.output_shape, device="meta"), call.layout).shape
-    if output.shape != shape:
-        hint = " (another layout of the same size)" if output.numel() == shape.numel() else ""
-        raise InputError(
-            f"output must be [{', '.join(call.layout)}] = {list(shape)}, "
-            f"not {list(output.shape)}{hint}"
-        )
-    return to_bhld("output", output, call.layout)
+class Tensors(NamedTuple):
+    """Torch or NumPy, in the spec's layout."""
+
+    query: object
+    key: object
+    value: object
+    output: object
 
 
-def arithmetic_of(problem: Problem, output: torch.Tensor, dtype: object) -> Arithmetic:
-    inputs = (problem.query, problem.key, problem.value)
-    precision = working_precision(dtype, (*inputs, output))
+def arithmetic_of(call: Call, output: torch.Tensor) -> Arithmetic:
+    inputs = (call.problem.query, call.problem.key, call.problem.value)
+    precision = working_precision(call.spec.cache_dtype or call.spec.dtype, (*inputs, output))
     return Arithmetic(precision, rounds_inputs=not all(precision.holds(x) for x in inputs))
 
 
@@ -78,59 +72,96 @@ def _judge(scan: Scan, suspects: Sequence[Fault], is_coarse_by_design: bool) -> 
     return _finding(scan, verdict, explanations)
 
 
-@torch.no_grad()
-def examine(
-    tensors: tuple[Any, Any, Any, Any],
-    spec: Mapping[str, Any],
-    numbering: Numbering | None = None,
-    listing: Listing | None = None,
-    is_coarse_by_design: bool = False,
-) -> Finding:
-    """`check_attention`. Given a `numbering`, the caller is a program, and gets no advice."""
-    refuse_unknown(spec, CHECK_KEYWORDS)
-    spec = dict(spec)
-    dtype, max_rows = spec.pop("dtype", None), spec.pop("max_rows", None)
-    cached = spec.pop("cached_key", None), spec.pop("cached_value", None)
-    progress: Progress | None = spec.pop("progress", None)
-    rows = spec.pop("rows", None)
-    call = parse_call(*tensors[:3], spec, numbering)
-    problem, got = call.problem, _read_output(tensors[3], call)
-    if not got.numel() or not problem.num_keys:
-        return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
-    arithmetic = arithmetic_of(problem, got, dtype)
-    suspects = cache_faults(call, *cached)
-    if listing is not None:
-        suspects.append(listing_fault(call, listing))
-    if call.inverse_rope is not None:
-        got = turn_tail(got, call.inverse_rope, inverse=False)
-        arithmetic = dataclasses.replace(arithmetic, output_roundings=2)
-
-    scan = Scan.run(problem, got, arithmetic, chosen_rows(problem, rows, max_rows), progress)
-    finding = _judge(scan, suspects, is_coarse_by_design)
-    if numbering is not None:
+def _as_quantised(finding: Finding, cache_dtype: str, output_dtype: torch.dtype) -> Finding:
+    """A result within a float8 cache's budget has still lost precision."""
+    if finding.verdict in (Verdict.BUG, Verdict.UNCHECKED):
         return finding
-    layouts = mixups.other_layouts(tensors, spec, call, scan)
-    if finding.causes == ("unexplained",) and (mixup := next(layouts, None)):
-        finding = _finding(scan, Verdict.BUG, [mixup])
-    if finding.causes and dtype is None and (advice := mixups.narrower_dtype(scan)):
-        finding = dataclasses.replace(finding, evidence=(advice, *finding.evidence))
+    evidence = (
+        f"The KV cache is quantised to {cache_dtype}, and the error is within that format's "
+        "budget, to which the ratio refers. --kv-cache-dtype auto avoids the loss."
+    )
+    return dataclasses.replace(
+        finding,
+        verdict=Verdict.PRECISION_LOSS,
+        causes=("kv_quantised",),
+        evidence=(evidence,),
+        dtype=str(output_dtype).removeprefix("torch."),
+    )
+
+
+def _with_advice(finding: Finding, tensors: Tensors, call: Call, scan: Scan) -> Finding:
+    """For a person, who may have called the check wrongly or with inputs that prove little."""
+    if finding.causes == ("unexplained",):
+        mixup = next(wrong_arguments.other_layouts(*tensors, call, scan), None)
+        if mixup is not None:
+            finding = _finding(scan, Verdict.BUG, [mixup])
+    if finding.causes and call.spec.dtype is None:
+        advice = wrong_arguments.narrower_dtype(scan)
+        if advice is not None:
+            finding = dataclasses.replace(finding, evidence=(advice, *finding.evidence))
     if finding.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS):
         finding = dataclasses.replace(finding, not_exercised=not_exercised(scan))
     return finding
 
 
-def check_attention(query: Any, key: Any, value: Any, output: Any, **spec: Any) -> Finding:
+@torch.no_grad()
+def examine(
+    tensors: Tensors,
+    spec: AttentionSpec,
+    numbering: Numbering | None = None,
+    progress: Progress | None = None,
+) -> Finding:
+    """`check_attention`. Given a `numbering`, the caller is a program, and gets no advice."""
+    call = build_call(tensors.query, tensors.key, tensors.value, spec, numbering)
+    output = call.read_output(tensors.output)
+    if not output.numel() or not call.problem.num_keys:
+        return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
+    output_dtype = output.dtype
+    arithmetic = arithmetic_of(call, output)
+    suspects = cache_faults(call)
+    if call.inverse_rope is not None:
+        output = turn_tail(output, call.inverse_rope, inverse=False)
+        arithmetic = dataclasses.replace(arithmetic, output_roundings=2)
+
+    scan = Scan.run(call.problem, output, arithmetic, call.rows_to_check(), progress)
+    finding = _judge(scan, suspects, spec.coarse_by_design)
+    if numbering is None:
+        finding = _with_advice(finding, tensors, call, scan)
+    if spec.cache_dtype is not None:
+        finding = _as_quantised(finding, spec.cache_dtype, output_dtype)
+    return finding
+
+
+def check_attention(
+    query: object,
+    key: object,
+    value: object,
+    output: object,
+    *,
+    progress: Progress | None = None,
+    **spec: object,
+) -> Finding:
     """Say whether `output` differs from exact attention by rounding or by a bug, and why.
 
     Tensors are torch or NumPy, `[B, H, L, D]` or `[B, L, D]`. `spec` states what attention was
     meant to compute; docs/checking.md lists its keywords.
     """
-    return examine((query, key, value, output), spec)
+    refuse_unknown(spec, [*CHECK_KEYWORDS, "progress"])
+    tensors = Tensors(query, key, value, output)
+    return examine(tensors, parse_keywords(AttentionSpec, spec), progress=progress)
 
 
-def assert_attention_close(query: Any, key: Any, value: Any, output: Any, **spec: Any) -> None:
+def assert_attention_close(
+    query: object,
+    key: object,
+    value: object,
+    output: object,
+    *,
+    progress: Progress | None = None,
+    **spec: object,
+) -> None:
     """Raise `AssertionError` if `check_attention` finds a bug, or cannot check anything."""
     __tracebackhide__ = True  # Makes pytest point at the caller.
-    finding = check_attention(query, key, value, output, **spec)
+    finding = check_attention(query, key, value, output, progress=progress, **spec)
     if finding.verdict in (Verdict.BUG, Verdict.UNCHECKED):
         raise AssertionError(str(finding))

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from vllm_toy.oracle.attention.call import build_call
 from vllm_toy.oracle.attention.exact.blocks import Block, collect
 from vllm_toy.oracle.attention.problem import Cells
-from vllm_toy.oracle.attention.spec import parse_call
+from vllm_toy.oracle.attention.spec import FORMULA_KEYWORDS, AttentionSpec
+from vllm_toy.oracle.keywords import parse_keywords, refuse_unknown
 from vllm_toy.oracle.tensors import from_bhld
 
 
@@ -31,7 +33,8 @@ def reference_attention(query: Any, key: Any, value: Any, **spec: Any) -> Any:
     A query that sees no key gives zeros, and one that sees NaN or infinity gives NaN. Hidden
     keys have no effect, whatever they hold.
     """
-    call = parse_call(query, key, value, spec)
+    refuse_unknown(spec, FORMULA_KEYWORDS)
+    call = build_call(query, key, value, parse_keywords(AttentionSpec, spec))
     problem = call.problem
     output = torch.zeros(problem.output_shape, dtype=torch.float64, device=problem.query.device)
     if output.numel() and problem.num_keys:

@@ -3,18 +3,18 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle import pattern
-from vllm_toy.oracle.attention.spec import integer, real
 from vllm_toy.oracle.finding import Finding, Location, Numbering, Verdict
+from vllm_toy.oracle.keywords import parse_keywords
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, Precision, working_precision
 from vllm_toy.oracle.rope.exact import Rotation, faults
-from vllm_toy.oracle.tensors import as_float_tensor, as_tensor
+from vllm_toy.oracle.rope.spec import RopeSpec
+from vllm_toy.oracle.tensors import as_float_tensor
 
 # Rotating in the working format rounds the table, the products and their sum.
 _TIGHT_MARGIN = 2.5
@@ -158,42 +158,46 @@ def _judge(
     )
 
 
-def _frequencies(head_size: int, rotary_dim: int | None, theta: float, inv_freq: Any) -> Tensor:
-    if inv_freq is not None:
-        frequencies = as_float_tensor("inv_freq", inv_freq).cpu().double().flatten()
+def _frequencies(spec: RopeSpec, head_size: int) -> Tensor:
+    if spec.inv_freq is not None:
+        frequencies = torch.tensor(spec.inv_freq, dtype=torch.float64)
     else:
-        width = head_size if rotary_dim is None else integer("rotary_dim", rotary_dim, minimum=2)
+        width = spec.rotary_dim or head_size
         if width % 2:
             raise InputError(f"RoPE needs an even number of channels, not {width}")
-        frequencies = real("theta", theta, positive=True) ** -(
-            torch.arange(0, width, 2).double() / width
-        )
+        frequencies = spec.theta ** -(torch.arange(0, width, 2).double() / width)
     if not 0 < 2 * len(frequencies) <= head_size:
         raise InputError(f"{len(frequencies)} frequencies do not fit a head size of {head_size}")
     return frequencies
 
 
+def _rotation(spec: RopeSpec, num_rows: int, head_size: int) -> Rotation:
+    if (spec.positions is None) == (spec.grids is None):
+        raise InputError("give either positions (1D RoPE) or grids (2D RoPE)")
+    frequencies = _frequencies(spec, head_size)
+    if spec.grids is not None:
+        num_patches = sum(rows * columns for rows, columns in spec.grids)
+        if num_patches != num_rows or len(frequencies) % 2:
+            raise InputError(
+                f"grids must cover the {num_rows} patches, and 4 must divide the head size"
+            )
+        return Rotation.for_images(spec.grids, frequencies, spec.interleaved)
+    positions = torch.tensor(spec.positions, dtype=torch.float64)
+    if len(positions) != num_rows:
+        raise InputError(f"positions must be [{num_rows}], not {list(positions.shape)}")
+    return Rotation.for_positions(positions, frequencies, spec.interleaved)
+
+
 @torch.no_grad()
-def check_rope(
-    query: Any,
-    key: Any,
-    rotated_query: Any,
-    rotated_key: Any,
-    *,
-    positions: Any = None,
-    grids: Sequence[Sequence[int]] | None = None,
-    theta: float = 10000.0,
-    interleaved: bool = True,
-    rotary_dim: int | None = None,
-    inv_freq: Any = None,
-    dtype: object = None,
+def examine(
+    query: object,
+    key: object,
+    rotated_query: object,
+    rotated_key: object,
+    spec: RopeSpec,
     numbering: Numbering | None = None,
 ) -> Finding:
-    """Say whether a rotation differs from the exact one by rounding or by a bug, and why.
-
-    Tensors are `[..., N, H, D]`. Give `positions`, `[N]`, for 1D RoPE, or `grids`, the (rows,
-    columns) of each packed image, for Pixtral's 2D RoPE.
-    """
+    """`check_rope`, behind the door."""
     named = {"query": query, "key": key, "rotated_query": rotated_query, "rotated_key": rotated_key}
     q, k, rotated_q, rotated_k = (as_float_tensor(name, x) for name, x in named.items())
     if not (
@@ -205,24 +209,38 @@ def check_rope(
     ):
         shapes = ", ".join(str(list(x.shape)) for x in (q, k, rotated_q, rotated_k))
         raise InputError(f"the tensors must be [..., N, H, D] and agree; got {shapes}")
-    if (positions is None) == (grids is None):
-        raise InputError("give either positions (1D RoPE) or grids (2D RoPE)")
-    frequencies, num_rows = _frequencies(q.shape[-1], rotary_dim, theta, inv_freq), q.shape[-3]
+    rotation = _rotation(spec, num_rows=q.shape[-3], head_size=q.shape[-1])
+    return _judge((q, k), (rotated_q, rotated_k), rotation, spec.dtype, numbering or Numbering())
 
-    if grids is not None:
-        sizes = as_tensor("grids", grids)
-        if sizes.ndim != 2 or sizes.shape[1] != 2 or sizes.is_floating_point() or (sizes < 1).any():
-            raise InputError(f"grids must be a list of (rows, columns), not {grids!r}")
-        if sizes.prod(dim=1).sum() != num_rows or len(frequencies) % 2:
-            raise InputError(
-                f"grids must cover the {num_rows} patches, and 4 must divide the head size"
-            )
-        rotation = Rotation.for_images(
-            [(rows, columns) for rows, columns in sizes.tolist()], frequencies, interleaved
-        )
-    else:
-        positions = as_tensor("positions", positions).cpu().double()
-        if positions.shape != (num_rows,):
-            raise InputError(f"positions must be [{num_rows}], not {list(positions.shape)}")
-        rotation = Rotation.for_positions(positions, frequencies, interleaved)
-    return _judge((q, k), (rotated_q, rotated_k), rotation, dtype, numbering or Numbering())
+
+def check_rope(
+    query: object,
+    key: object,
+    rotated_query: object,
+    rotated_key: object,
+    *,
+    positions: object = None,
+    grids: Sequence[Sequence[int]] | None = None,
+    theta: float = 10000.0,
+    interleaved: bool = True,
+    rotary_dim: int | None = None,
+    inv_freq: object = None,
+    dtype: object = None,
+    numbering: Numbering | None = None,
+) -> Finding:
+    """Say whether a rotation differs from the exact one by rounding or by a bug, and why.
+
+    Tensors are `[..., N, H, D]`. Give `positions`, `[N]`, for 1D RoPE, or `grids`, the (rows,
+    columns) of each packed image, for Pixtral's 2D RoPE.
+    """
+    keywords = {
+        "positions": positions,
+        "grids": grids,
+        "theta": theta,
+        "interleaved": bool(interleaved),
+        "rotary_dim": rotary_dim,
+        "inv_freq": inv_freq,
+        "dtype": dtype,
+    }
+    spec = parse_keywords(RopeSpec, keywords)
+    return examine(query, key, rotated_query, rotated_key, spec, numbering)

@@ -1,40 +1,31 @@
 """Faults that only a caller can suggest, because it knows what the kernel's cache held."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.attention.call import Call
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.exact import visibility
 from vllm_toy.oracle.attention.problem import Cells
-from vllm_toy.oracle.attention.spec import Call
 from vllm_toy.oracle.pattern import spans
-from vllm_toy.oracle.tensors import as_float_tensor, to_bhld
 
 
-class Listing(NamedTuple):
-    """All that a kernel with one query row was told to attend to, in any order."""
-
-    key: Tensor  # In the call's layout, with `n` keys.
-    value: Tensor
-    positions: Tensor  # [n]: which of the call's keys each stands for, or -1 for none.
+def cache_faults(call: Call) -> list[Fault]:
+    return [*_differing_cache(call), *_wrong_listing(call)]
 
 
-def _like_inputs(name: str, x: Any, call: Call) -> Tensor:
-    return to_bhld(name, as_float_tensor(name, x), call.layout).to(call.problem.query.device)
-
-
-def cache_faults(call: Call, cached_key: Any, cached_value: Any) -> list[Fault]:
+def _differing_cache(call: Call) -> list[Fault]:
     problem = call.problem
     cached: dict[str, Any] = {}
     differs = torch.zeros(problem.num_keys, dtype=torch.bool)
-    for name, given in (("key", cached_key), ("value", cached_value)):
+    for name, given in (("key", call.spec.cached_key), ("value", call.spec.cached_value)):
         if given is None:
             continue
-        cached[name] = _like_inputs(f"cached_{name}", given, call)
+        cached[name] = call.like_inputs(f"cached_{name}", given)
         history = getattr(problem, name)
         if cached[name].shape != history.shape:
             raise InputError(f"cached_{name} must have the shape of {name}")
@@ -52,8 +43,12 @@ def _keys(positions: Tensor, what: str) -> list[str]:
     return [f"keys {spans(positions.tolist())} are {what}"] if len(positions) else []
 
 
-def listing_fault(call: Call, listing: Listing) -> Fault:
-    problem, positions = call.problem, listing.positions
+def _wrong_listing(call: Call) -> list[Fault]:
+    problem = call.problem
+    spec = call.spec
+    if spec.listed_key is None or spec.listed_value is None or spec.listed_positions is None:
+        return []
+    positions = spec.listed_positions
     keys = torch.arange(problem.num_keys)
     only_row = Cells(0, torch.tensor([0]), torch.tensor([0]))
     hidden, _ = visibility.hidden_and_bias(problem, only_row, keys)
@@ -70,10 +65,10 @@ def listing_fault(call: Call, listing: Listing) -> Fault:
         parts.append(f"{slots} read that the request never wrote")
     faulty = dataclasses.replace(
         problem,
-        key=_like_inputs("listed_key", listing.key, call),
-        value=_like_inputs("listed_value", listing.value, call),
+        key=call.like_inputs("listed_key", spec.listed_key),
+        value=call.like_inputs("listed_value", spec.listed_value),
         is_causal=False,
         window=None,
     )
     is_swap = num_foreign > 0 and len(missed) > 0
-    return Fault("kv_history" if is_swap else "wrong_keys", " and ".join(parts), faulty)
+    return [Fault("kv_history" if is_swap else "wrong_keys", " and ".join(parts), faulty)]

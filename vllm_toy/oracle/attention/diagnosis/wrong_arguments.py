@@ -2,18 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.attention.call import Call, build_call
 from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.diagnosis.causes import Explanation
 from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.attention.reference import turn_tail
 from vllm_toy.oracle.attention.rounding.budget import Arithmetic
-from vllm_toy.oracle.attention.spec import Call, parse_call
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, TF32
 from vllm_toy.oracle.tensors import LAYOUTS, as_float_tensor, to_bhld
 
@@ -34,17 +33,18 @@ def _fits(problem: Problem, output: torch.Tensor, arithmetic: Arithmetic) -> boo
 
 
 def other_layouts(
-    tensors: tuple[Any, Any, Any, Any], spec: Mapping[str, Any], call: Call, scan: Scan
+    query: object, key: object, value: object, given_output: object, call: Call, scan: Scan
 ) -> Iterator[Explanation]:
     """Readings of the same memory under which the output is right."""
     problem, output, arithmetic = scan.problem, scan.output, scan.arithmetic
     for layout in LAYOUTS:
         if layout != call.layout and len(layout) == len(call.layout):
             with contextlib.suppress(InputError):
-                other = parse_call(*tensors[:3], {**spec, "layout": layout}).problem
+                spec = dataclasses.replace(call.spec, layout=layout)
+                other = build_call(query, key, value, spec).problem
                 if _fits(
                     other,
-                    to_bhld("output", as_float_tensor("output", tensors[3]), layout),
+                    to_bhld("output", as_float_tensor("output", given_output), layout),
                     arithmetic,
                 ):
                     yield Explanation(

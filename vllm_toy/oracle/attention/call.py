@@ -1,0 +1,206 @@
+"""Holds a spec against the tensors' shapes, and builds the `Problem`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vllm_toy.errors import InputError
+from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.finding import Numbering
+from vllm_toy.oracle.tensors import as_float_tensor, from_bhld, to_bhld
+
+
+@dataclass(frozen=True)
+class Call:
+    """A problem, and the frame in which its caller sees the output."""
+
+    problem: Problem
+    spec: AttentionSpec
+    layout: str
+    inverse_rope: Tensor | None  # [B, 1, L, R]: cosines, then sines
+
+    def like_inputs(self, name: str, x: Tensor) -> Tensor:
+        """`x`, in the caller's layout, as `[B, H, L, D]` on the problem's device."""
+        return to_bhld(name, x, self.layout).to(self.problem.query.device)
+
+    def read_output(self, output: object) -> Tensor:
+        """The kernel's output, as `[B, H, L, Dv]`."""
+        output = as_float_tensor("output", output)
+        blank = torch.empty(self.problem.output_shape, device="meta")
+        shape = from_bhld(blank, self.layout).shape
+        if output.shape != shape:
+            hint = " (another layout of the same size)" if output.numel() == shape.numel() else ""
+            raise InputError(
+                f"output must be [{', '.join(self.layout)}] = {list(shape)}, "
+                f"not {list(output.shape)}{hint}"
+            )
+        return self.like_inputs("output", output)
+
+    def rows_to_check(self) -> Tensor:
+        """Ascending query rows."""
+        problem = self.problem
+        if self.spec.rows is None:
+            return problem.sample_rows(self.spec.max_rows)
+        rows = _on_host(self.spec.rows).unique()
+        is_in_range = len(rows) > 0 and rows[0] >= 0 and rows[-1] < problem.num_rows
+        if self.spec.max_rows is not None or not is_in_range:
+            raise InputError(
+                f"rows must list query rows below {problem.num_rows}, without max_rows"
+            )
+        return rows
+
+
+def _on_host(indices: Tensor) -> Tensor:
+    return indices.long().cpu()
+
+
+def _broadcast(name: str, x: Tensor, shape: tuple[int, ...], axes: str) -> Tensor:
+    try:
+        return x.expand(shape)
+    except RuntimeError:
+        raise InputError(
+            f"{name} is {list(x.shape)}, which does not fit {axes} = {list(shape)}"
+        ) from None
+
+
+def _mask(mask: Tensor | None, query: Tensor, num_keys: int, layout: str) -> Tensor | None:
+    if mask is None:
+        return None
+    mask = mask.to(query.device)
+    if layout == "BLD" and mask.ndim == 3:
+        mask = mask[:, None]
+    is_shared = mask.ndim < 3 or mask.shape[-3] == 1
+    mask = _broadcast("attn_mask", mask, (*query.shape[:3], num_keys), "[B, H, L, S]")
+    return mask[:, :1] if is_shared else mask
+
+
+def _seq_lens(lengths: Tensor | None, num_rows: int, num_keys: int) -> tuple[int, ...] | None:
+    if lengths is None:
+        return None
+    lengths = _on_host(lengths)
+    total = int(lengths.sum())
+    if lengths.ndim != 1 or (lengths < 0).any() or not total == num_rows == num_keys:
+        raise InputError(
+            f"seq_lens must be lengths, not offsets, that add up to both the {num_rows} queries "
+            f"and the {num_keys} keys; they add up to {total}"
+        )
+    return tuple(lengths.tolist())
+
+
+def _key_indices(picks: Tensor | None, batch: int, num_rows: int, num_keys: int) -> Tensor | None:
+    if picks is None:
+        return None
+    picks = _on_host(picks)
+    if picks.ndim < 2 or (picks < -1).any() or (picks >= num_keys).any():
+        raise InputError(f"key_indices must be [L, topk], with -1 or a key below {num_keys}")
+    return _broadcast("key_indices", picks, (batch, num_rows, picks.shape[-1]), "[B, L, topk]")
+
+
+def _kv_heads(heads: Tensor | None, num_heads: int, num_kv_heads: int) -> Tensor:
+    if heads is None:
+        return torch.arange(num_heads) * num_kv_heads // max(num_heads, 1)
+    heads = _on_host(heads)
+    if heads.shape != (num_heads,) or (heads < 0).any() or (heads >= num_kv_heads).any():
+        raise InputError(
+            f"kv_heads must give each of {num_heads} heads a KV head below {num_kv_heads}"
+        )
+    return heads
+
+
+def _per_head(
+    name: str, x: Tensor | None, shape: tuple[int, ...], device: torch.device
+) -> Tensor | None:
+    if x is None:
+        return None
+    x = x.to(device).double()
+    if x.numel() == shape[-1]:
+        x = x.flatten()
+    if x.isnan().any() or x.isposinf().any():
+        raise InputError(f"{name} must be finite")
+    return _broadcast(name, x, shape, "one value per head")
+
+
+def _inverse_rope(table: Tensor | None, problem: Problem) -> Tensor | None:
+    if table is None:
+        return None
+    batch, _, num_rows, value_size = problem.output_shape
+    table = table.to(problem.query.device).double()
+    if table.ndim < 2 or table.shape[-1] % 2 or not 0 < table.shape[-1] <= value_size:
+        raise InputError(f"inverse_rope must be [L, R] with an even R of at most {value_size}")
+    table = _broadcast("inverse_rope", table, (batch, num_rows, table.shape[-1]), "[B, L, R]")
+    return table[:, None]
+
+
+def _followed_by(name: str, x: Tensor, rows: Tensor, layout: str) -> Tensor:
+    rows = to_bhld(name, rows, layout).to(x.device)
+    if rows.shape[:2] != x.shape[:2] or rows.shape[3] != x.shape[3]:
+        raise InputError(f"{name} may differ from the window's rows in length alone")
+    return torch.cat([x, rows], dim=2)
+
+
+def _broken_rule(query: Tensor, key: Tensor, value: Tensor, has_head_map: bool) -> str | None:
+    """Tensors are `[B, H, L, D]`."""
+    if not query.shape[3] == key.shape[3] > 0:
+        return "query and key need the same head size"
+    if key.shape[:3] != value.shape[:3]:
+        return "key and value need the same batch, heads and length"
+    if key.shape[0] not in (1, query.shape[0]):
+        return "query and key need the same batch size"
+    if not key.shape[1] or (query.shape[1] % key.shape[1] and not has_head_map):
+        return "key heads must divide query heads"
+    return None
+
+
+def build_call(
+    query: object,
+    key: object,
+    value: object,
+    spec: AttentionSpec,
+    numbering: Numbering | None = None,
+) -> Call:
+    """The tensors are torch or NumPy, in the spec's layout."""
+    given = {
+        "query": as_float_tensor("query", query),
+        "key": as_float_tensor("key", key),
+        "value": as_float_tensor("value", value),
+    }
+    default_layout = "BLD" if given["query"].ndim == 3 else "BHLD"
+    layout = spec.layout or default_layout
+    q, k, v = (to_bhld(name, x, layout) for name, x in given.items())
+    rule = _broken_rule(q, k, v, has_head_map=spec.kv_heads is not None)
+    if rule is not None:
+        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in given.items())
+        raise InputError(f"{rule}, but read as [{', '.join(layout)}] they are {shapes}")
+    k = k.to(q.device)
+    v = v.to(q.device)
+
+    if spec.compressed_key is not None:
+        values = spec.compressed_key if spec.compressed_value is None else spec.compressed_value
+        k = _followed_by("compressed_key", k, spec.compressed_key, layout)
+        v = _followed_by("compressed_value", v, values, layout)
+    lacks_key = spec.compressed_value is not None and spec.compressed_key is None
+    if lacks_key or k.shape[2] != v.shape[2]:
+        raise InputError("compressed_value needs a compressed_key of the same length")
+
+    batch, num_heads, num_rows, head_size = q.shape
+    _, num_kv_heads, num_keys, _ = k.shape
+    problem = Problem(
+        query=q,
+        key=k.expand(batch, -1, -1, -1),
+        value=v.expand(batch, -1, -1, -1),
+        attn_mask=_mask(spec.attn_mask, q, num_keys, layout),
+        is_causal=spec.is_causal,
+        query_offset=spec.query_offset or 0,
+        window=spec.window,
+        softcap=spec.softcap,
+        sinks=_per_head("sinks", spec.sinks, (num_heads,), q.device),
+        alibi_slopes=_per_head("alibi_slopes", spec.alibi_slopes, (batch, num_heads), q.device),
+        seq_lens=_seq_lens(spec.seq_lens, num_rows, num_keys),
+        key_indices=_key_indices(spec.key_indices, batch, num_rows, num_keys),
+        kv_heads=_kv_heads(spec.kv_heads, num_heads, num_kv_heads),
+        scale=head_size**-0.5 if spec.scale is None else spec.scale,
+        numbering=numbering or Numbering(),
+    )
+    return Call(problem, spec, layout, _inverse_rope(spec.inverse_rope, problem))

@@ -1,0 +1,97 @@
+"""Attention as an op. The cases of a model hold `[N, H, D]` tensors."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.attention.check import Tensors, examine
+from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.finding import Finding, Location, Numbering
+from vllm_toy.oracle.op import Case, Op, Progress, runs_around
+
+ATTENTION_TENSORS = ("query", "key", "value", "output")
+
+
+class AttentionOp(Op[AttentionSpec]):
+    name = "attention"
+    spec_type = AttentionSpec
+
+    def judge(self, case: Case[AttentionSpec], progress: Progress | None) -> Finding:
+        return examine(Tensors(*case.pick(*ATTENTION_TENSORS)), case.spec, case.numbering, progress)
+
+    def cuts(self, case: Case[AttentionSpec], worst: Location) -> Iterator[Case[AttentionSpec]]:
+        kv_head = _kv_head(case, worst.head)
+        # A mix-up of heads can be named only with the other KV heads present.
+        for kv_heads in (slice(kv_head, kv_head + 1), slice(0, None)):
+            for rows in runs_around(worst.row, len(case.tensors["query"])):
+                yield _cut(case, worst.head, kv_heads, rows)
+
+    def parity_tensors(self, case: Case[AttentionSpec], rows: Sequence[int]) -> dict[str, Tensor]:
+        query, key, value, output = case.pick(*ATTENTION_TENSORS)
+        positions = [(case.spec.query_offset or 0) + row for row in rows]
+        # One K and V per query head, so that any split into ranks compares with any other.
+        group = query.shape[1] // key.shape[1]
+        return {
+            "query": query[list(rows)],
+            "key": key[positions].repeat_interleave(group, dim=1),
+            "value": value[positions].repeat_interleave(group, dim=1),
+            "output": output[list(rows)],
+        }
+
+
+ATTENTION = AttentionOp()
+
+
+def _kv_head(case: Case[AttentionSpec], head: int) -> int:
+    if case.spec.kv_heads is not None:
+        return int(case.spec.kv_heads[head])
+    query, key = case.pick("query", "key")
+    return head * key.shape[1] // query.shape[1]
+
+
+def _mask_of(case: Case[AttentionSpec], head: int, rows: slice) -> Tensor | None:
+    """`[rows, keys]`. Packed sequences become a mask, since the cut lacks most of their rows."""
+    spec = case.spec
+    if spec.seq_lens is not None:
+        sequence = torch.repeat_interleave(spec.seq_lens.long())
+        return sequence[rows, None] == sequence
+    if spec.attn_mask is not None:
+        query, key = case.pick("query", "key")
+        return spec.attn_mask.expand(query.shape[1], len(query), len(key))[head, rows]
+    return None
+
+
+def _cut(case: Case[AttentionSpec], head: int, kv_heads: slice, rows: slice) -> Case[AttentionSpec]:
+    def of_head(x: Tensor | None) -> Tensor | None:
+        return None if x is None else x[head : head + 1]
+
+    def of_kv_heads(x: Tensor | None) -> Tensor | None:
+        return None if x is None else x[:, kv_heads]
+
+    query, key, value, output = case.pick(*ATTENTION_TENSORS)
+    tensors = {
+        "query": query[rows, head : head + 1],
+        "key": key[:, kv_heads],
+        "value": value[:, kv_heads],
+        "output": output[rows, head : head + 1],
+    }
+    whole = case.spec
+    spec = dataclasses.replace(
+        whole,
+        attn_mask=_mask_of(case, head, rows),
+        seq_lens=None,
+        rows=None,
+        query_offset=None if whole.query_offset is None else whole.query_offset + rows.start,
+        kv_heads=torch.tensor([_kv_head(case, head) - kv_heads.start]),
+        sinks=of_head(whole.sinks),
+        alibi_slopes=of_head(whole.alibi_slopes),
+        cached_key=of_kv_heads(whole.cached_key),
+        cached_value=of_kv_heads(whole.cached_value),
+        listed_key=of_kv_heads(whole.listed_key),
+        listed_value=of_kv_heads(whole.listed_value),
+    )
+    first = case.numbering or Numbering()
+    numbering = Numbering(first.head + head, first.kv_head + kv_heads.start, first.row + rows.start)
+    return Case(case.op, tensors, spec, numbering)

@@ -1,0 +1,110 @@
+"""The door: a user's keywords, or a file's, become a frozen spec, and a spec becomes keywords."""
+
+import contextlib
+import dataclasses
+import difflib
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, SupportsFloat, SupportsIndex, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from vllm_toy.errors import InputError
+from vllm_toy.oracle.precision import working_precision
+from vllm_toy.oracle.tensors import as_tensor
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Spec = TypeVar("Spec", bound="DataclassInstance")
+Value = TypeVar("Value")
+
+_PARSER = "parser"
+
+
+def keyword(parser: Callable[[str, object], Value], default: Value) -> Value:
+    """A field of a spec. `parser` gets the keyword's name and what the user gave."""
+    return dataclasses.field(default=default, metadata={_PARSER: parser})
+
+
+def keywords_of(spec_type: "type[DataclassInstance]") -> list[str]:
+    return [field.name for field in dataclasses.fields(spec_type)]
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    known = sorted(known)
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
+            raise InputError(f"unknown keyword {name!r}; {hint}")
+
+
+def parse_keywords(spec_type: type[Spec], given: Mapping[str, object]) -> Spec:
+    """A keyword that is None counts as left out."""
+    refuse_unknown(given, keywords_of(spec_type))
+    values = {}
+    for field in dataclasses.fields(spec_type):
+        value = given.get(field.name)
+        if value is not None:
+            parser = field.metadata.get(_PARSER)
+            values[field.name] = value if parser is None else parser(field.name, value)
+    return spec_type(**values)
+
+
+def as_keywords(spec: "DataclassInstance") -> dict[str, object]:
+    """The fields that are not at their default."""
+    keywords = {}
+    for field in dataclasses.fields(spec):
+        value = getattr(spec, field.name)
+        if isinstance(value, Tensor) or value != field.default:
+            keywords[field.name] = value
+    return keywords
+
+
+def integer(name: str, value: object, minimum: int | None = None) -> int:
+    with contextlib.suppress(TypeError):
+        number = operator.index(cast(SupportsIndex, value))
+        is_in_range = abs(number) < 2**62 and (minimum is None or number >= minimum)
+        if is_in_range and not isinstance(value, bool):
+            return number
+    bound = "" if minimum is None else f" of at least {minimum}"
+    raise InputError(f"{name} must be a whole number{bound}, not {value!r}")
+
+
+def count(name: str, value: object) -> int:
+    return integer(name, value, minimum=1)
+
+
+def real(name: str, value: object, positive: bool = False) -> float:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        number = float(cast(SupportsFloat, value))
+        if math.isfinite(number) and (number > 0 or not positive):
+            return number
+    kind = "positive" if positive else "finite"
+    raise InputError(f"{name} must be a {kind} number, not {value!r}")
+
+
+def positive_real(name: str, value: object) -> float:
+    return real(name, value, positive=True)
+
+
+def flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def indices(name: str, value: object) -> Tensor:
+    x = as_tensor(name, value)
+    is_whole = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+    if x.numel() and not is_whole:
+        raise InputError(f"{name} must hold whole numbers, not {x.dtype}")
+    return x
+
+
+def number_format(name: str, value: object) -> str:
+    """The name of a dtype, or "tf32"."""
+    return working_precision(value, ()).name

@@ -1,0 +1,69 @@
+"""RoPE as an op. The cases of a model hold `[N, H, D]` tensors."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from vllm_toy.oracle.finding import Finding, Location, Numbering
+from vllm_toy.oracle.op import Case, Op, Progress, runs_around
+from vllm_toy.oracle.rope.check import examine
+from vllm_toy.oracle.rope.spec import RopeSpec
+
+ROPE_TENSORS = ("query_before_rope", "key_before_rope", "query_after_rope", "key_after_rope")
+
+
+def rope_tensors(tensors: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
+    """The first rows, for a RoPE check, of a call whose kernel receives the rotation's result."""
+    return {
+        "query_before_rope": tensors["query_before_rope"][:rows],
+        "key_before_rope": tensors["key_before_rope"][:rows],
+        "query_after_rope": tensors["query"][:rows],
+        "key_after_rope": tensors["key"][:rows],
+    }
+
+
+class _Part(NamedTuple):
+    rows: slice
+    spec: RopeSpec
+
+
+def _parts(spec: RopeSpec, row: int) -> Iterator[_Part]:
+    """The image or the runs of positions that hold `row`, and last all rows."""
+    start = 0
+    for rows, columns in spec.grids or ():
+        end = start + rows * columns
+        if start <= row < end:
+            yield _Part(slice(start, end), dataclasses.replace(spec, grids=((rows, columns),)))
+        start = end
+    if spec.positions is not None:
+        for run in runs_around(row, len(spec.positions)):
+            yield _Part(run, dataclasses.replace(spec, positions=spec.positions[run]))
+    yield _Part(slice(0, None), spec)
+
+
+class RopeOp(Op[RopeSpec]):
+    name = "rope"
+    spec_type = RopeSpec
+
+    def judge(self, case: Case[RopeSpec], progress: Progress | None) -> Finding:
+        query, key, rotated_query, rotated_key = case.pick(*ROPE_TENSORS)
+        return examine(query, key, rotated_query, rotated_key, case.spec, case.numbering)
+
+    def cuts(self, case: Case[RopeSpec], worst: Location) -> Iterator[Case[RopeSpec]]:
+        query, key = case.pick("query_before_rope", "key_before_rope")
+        kv_head = worst.head * key.shape[1] // query.shape[1]
+        first = case.numbering or Numbering()
+        for part in _parts(case.spec, worst.row):
+            tensors = {}
+            for name in ROPE_TENSORS:
+                head = worst.head if name.startswith("query") else kv_head
+                tensors[name] = case.tensors[name][part.rows, head : head + 1]
+            numbering = Numbering(
+                first.head + worst.head, first.kv_head + kv_head, first.row + part.rows.start
+            )
+            yield Case(self, tensors, part.spec, numbering)
+
+
+ROPE = RopeOp()
