@@ -16,6 +16,9 @@ PLUGIN_NAME = "vllm_toy"
 DEFAULT_BUDGET = 0.03
 FP32_SOFTMAX_VARIABLE = "VLLM_FP32_SOFTMAX_VISION"
 
+_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) *(?:(?P<unit>[KMGT])(?:iB|B)?)?", re.IGNORECASE)
+_BYTES_PER_UNIT = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
 Budget = float | Literal["all"]
 
 
@@ -44,7 +47,8 @@ def _number(value: object) -> float:
 def _budget(value: object) -> Budget:
     if str(value).strip().lower() == "all":
         return "all"
-    if not 0 < (share := _number(value)) <= 1:
+    share = _number(value)
+    if not 0 < share <= 1:
         raise ValueError("a share of serving time above 0 and up to 1, such as 0.03, or 'all'")
     return share
 
@@ -56,10 +60,11 @@ def _pattern(value: object) -> str:
 
 
 def _size(value: object) -> int:
-    match = re.fullmatch(
-        r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:iB|B)?)?", str(value).strip(), re.IGNORECASE
-    )
-    size = int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper())) if match else 0
+    size = 0
+    match = _SIZE.fullmatch(str(value).strip())
+    if match is not None:
+        unit = (match["unit"] or "").upper()
+        size = int(float(match["number"]) * _BYTES_PER_UNIT[unit])
     if size < 2**20:
         raise ValueError("a size of at least 1M, such as 500M or 2G")
     return size
@@ -73,10 +78,10 @@ class Option:
     variable: str
     flag: str
     metavar: str | None  # None for a switch.
-    parser: Callable[[object], Any]
+    parser: Callable[[object], object]
     help: str
 
-    def parse(self, value: object, source: str) -> Any:
+    def parse(self, value: object, source: str) -> object:
         try:
             return self.parser(value)
         except ValueError as expected:
@@ -85,54 +90,54 @@ class Option:
 
 OPTIONS = (
     Option(
-        "replace",
-        "VLLM_TOY",
-        "--plugin",
-        PLUGIN_NAME,
-        _switch,
-        "Replace Pixtral's vision attention with vllm_toy's device-aware one.",
+        name="replace",
+        variable="VLLM_TOY",
+        flag="--plugin",
+        metavar=PLUGIN_NAME,
+        parser=_switch,
+        help="Replace Pixtral's vision attention with vllm_toy's device-aware one.",
     ),
     Option(
-        "shadow",
-        "VLLM_TOY_SHADOW",
-        "--toy-shadow",
-        "DIR",
-        _directory,
-        "Check attention against a float64 reference while serving, and write a trace to DIR.",
+        name="shadow",
+        variable="VLLM_TOY_SHADOW",
+        flag="--toy-shadow",
+        metavar="DIR",
+        parser=_directory,
+        help="Check attention against a float64 reference while serving, and write a trace to DIR.",
     ),
     Option(
-        "shadow_budget",
-        "VLLM_TOY_SHADOW_BUDGET",
-        "--toy-shadow-budget",
-        "SHARE",
-        _budget,
-        f"Share of serving time that shadow mode may take (default: {DEFAULT_BUDGET}), "
+        name="shadow_budget",
+        variable="VLLM_TOY_SHADOW_BUDGET",
+        flag="--toy-shadow-budget",
+        metavar="SHARE",
+        parser=_budget,
+        help=f"Share of serving time that shadow mode may take (default: {DEFAULT_BUDGET}), "
         "or 'all' to check every call and wait for the checker.",
     ),
     Option(
-        "shadow_tensors",
-        "VLLM_TOY_SHADOW_TENSORS",
-        "--toy-shadow-tensors",
-        "LAYERS",
-        _pattern,
-        "Keep the tensors of every check in these layers, not only of failures: 'all', or "
+        name="shadow_tensors",
+        variable="VLLM_TOY_SHADOW_TENSORS",
+        flag="--toy-shadow-tensors",
+        metavar="LAYERS",
+        parser=_pattern,
+        help="Keep the tensors of every check in these layers, not only of failures: 'all', or "
         "patterns such as '*.layers.3.*', separated by commas.",
     ),
     Option(
-        "shadow_max_size",
-        "VLLM_TOY_SHADOW_MAX_SIZE",
-        "--toy-shadow-max-size",
-        "SIZE",
-        _size,
-        "Disk space that the trace directory may take (default: 1G).",
+        name="shadow_max_size",
+        variable="VLLM_TOY_SHADOW_MAX_SIZE",
+        flag="--toy-shadow-max-size",
+        metavar="SIZE",
+        parser=_size,
+        help="Disk space that the trace directory may take (default: 1G).",
     ),
     Option(
-        "shadow_parity",
-        "VLLM_TOY_SHADOW_PARITY",
-        "--toy-shadow-parity",
-        None,
-        _switch,
-        "Keep the same rows on every machine, for `vllm-toy diff`. Implies a budget of 'all'.",
+        name="shadow_parity",
+        variable="VLLM_TOY_SHADOW_PARITY",
+        flag="--toy-shadow-parity",
+        metavar=None,
+        parser=_switch,
+        help="Keep the same rows on every machine, for `vllm-toy diff`. Implies a budget of 'all'.",
     ),
 )
 
@@ -142,13 +147,11 @@ VARIABLES = (*(option.variable for option in OPTIONS), FP32_SOFTMAX_VARIABLE)
 def parse_values(values: Mapping[str, object]) -> dict[str, Any]:
     """Validate settings that are given by name."""
     options = {option.name: option for option in OPTIONS}
-    if unknown := sorted(values.keys() - options.keys()):
+    unknown = sorted(values.keys() - options.keys())
+    if unknown:
         raise InputError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(options)}")
-    return {
-        name: options[name].parse(value, name)
-        for name, value in values.items()
-        if value is not None
-    }
+    given = {name: value for name, value in values.items() if value is not None}
+    return {name: options[name].parse(value, name) for name, value in given.items()}
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,8 @@ class Settings:
         """Read the environment for whatever `overrides` leaves open."""
         values = parse_values(overrides)
         for option in OPTIONS:
-            if option.name not in values and (text := os.environ.get(option.variable)):
+            text = os.environ.get(option.variable)
+            if text and option.name not in values:
                 values[option.name] = option.parse(text, option.variable)
         if values.get("shadow_parity"):
             values["shadow_budget"] = "all"
@@ -177,7 +181,9 @@ class Settings:
 
     def keeps_tensors(self, layer: str) -> bool:
         patterns = self.shadow_tensors.split(",") if self.shadow_tensors else []
-        return any(p == "all" or fnmatch.fnmatchcase(layer, p.strip()) for p in patterns)
+        if "all" in patterns:
+            return True
+        return any(fnmatch.fnmatchcase(layer, pattern.strip()) for pattern in patterns)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

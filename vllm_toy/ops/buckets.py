@@ -3,8 +3,10 @@
 
 def bucket_for(num_patches: int) -> int:
     """Round up to 128 patches at first, and from 2,048 on to eight steps per doubling."""
-    step = max(128, 2 ** ((num_patches - 1).bit_length() - 4))
-    return -(-num_patches // step) * step
+    next_power_of_two = 2 ** (num_patches - 1).bit_length()
+    step = max(128, next_power_of_two // 16)
+    num_steps = (num_patches + step - 1) // step
+    return num_steps * step
 
 
 def buckets_up_to(max_patches: int) -> list[int]:

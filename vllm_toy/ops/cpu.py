@@ -15,19 +15,22 @@ MAX_PATCHES: int | None = 2048  # So do the others, and memory does not grow wit
 @functools.cache
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return float32 for a 16-bit dtype that this CPU would have to emulate."""
-    native = {
+    is_supported = {
         torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported,
         torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported,
     }
-    return torch.float32 if dtype in native and not native[dtype]() else dtype
+    is_emulated = dtype in is_supported and not is_supported[dtype]()
+    return torch.float32 if is_emulated else dtype
 
 
 def _rotate_pairs(x: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
     # A complex view makes the rotation one vectorised pass. It needs aligned pairs.
     wide = x.to(turn.real.dtype)
-    if wide.stride(-1) != 1 or any(n % 2 for n in (wide.storage_offset(), *wide.stride()[:-1])):
+    offsets = (wide.storage_offset(), *wide.stride()[:-1])
+    if wide.stride(-1) != 1 or any(offset % 2 for offset in offsets):
         wide = wide.clone(memory_format=torch.contiguous_format)
     pairs = torch.view_as_complex(wide.unflatten(-1, (-1, 2)))
+    # The caller's tensor stays as it is, but our own copy can be turned in place.
     turned = pairs * turn if wide is x else pairs.mul_(turn)
     return torch.view_as_real(turned).flatten(-2).to(x.dtype)
 
@@ -66,8 +69,10 @@ def _sdpa(
 def _flash(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
 ) -> torch.Tensor:
-    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    return native.flash(q, k, v, scale).transpose(0, 1)[None]
+    """Tensors and the result are `[1, H, L, D]`."""
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    output = native.flash(query, key, value, scale)
+    return output.transpose(0, 1)[None]
 
 
 def attend(

@@ -32,10 +32,10 @@ def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tu
         return portable.rotate_both(query, key, cos_sin, interleaved)
     mode = RotaryPosEmbeddingMode.PAIRWISE if interleaved else RotaryPosEmbeddingMode.BLOCKWISE
     # Full-width [N, 1, D] tables. In float32 they make the kernel work in float32 too.
-    cos, sin = (
-        torch.stack([half, half], dim=-1 if interleaved else -2).flatten(-2)
-        for half in cos_sin.float()[:, None].chunk(2, dim=-1)
-    )
+    cos, sin = cos_sin.float()[:, None].chunk(2, dim=-1)
+    pair_axis = -1 if interleaved else -2
+    cos = torch.stack([cos, cos], dim=pair_axis).flatten(-2)
+    sin = torch.stack([sin, sin], dim=pair_axis).flatten(-2)
     return (
         apply_rotary_pos_emb(query, cos, sin, None, 0, mode).to(query.dtype),
         apply_rotary_pos_emb(key, cos, sin, None, 0, mode).to(key.dtype),
@@ -45,26 +45,30 @@ def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tu
 def _fused_sdpa(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None = None
 ) -> Tensor:
+    """Tensors and the result are `[1, H, L, D]`."""
     try:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
     except ImportError as error:
         raise _missing(error) from None
-    dtype, mode = query.dtype, "None"
+    dtype = query.dtype
+    softmax_mode = "None"
     needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
     if fp32_softmax_vision() and dtype == torch.bfloat16 and not needs_gradient:
-        mode = "fp32"  # Accepted for nothing else.
+        softmax_mode = "fp32"  # Accepted for nothing else.
     elif fp32_softmax_vision() or dtype == torch.float16:  # The vendor does not test float16.
         query, key, value = query.float(), key.float(), value.float()
-    step = query.shape[2]
+    tile_rows = query.shape[2]
     if mask is not None:
-        step = max(1, _MAX_PLANE_BYTES // (key.shape[2] * query.element_size()))
+        bytes_per_row = key.shape[2] * query.element_size()
+        tile_rows = max(1, _MAX_PLANE_BYTES // bytes_per_row)
     # Positional, and only the eight arguments that every known release takes:
     # query, key, value, mask, dropout, is_causal, scale, softmax mode.
     tiles = [
-        FusedSDPA.apply(q, key, value, mask, 0.0, False, scale, mode)
-        for q in query.split(step, dim=2)
+        FusedSDPA.apply(rows, key, value, mask, 0.0, False, scale, softmax_mode)
+        for rows in query.split(tile_rows, dim=2)
     ]
-    return (tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=2)).to(dtype)
+    output = tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=2)
+    return output.to(dtype)
 
 
 def attend(
@@ -79,7 +83,8 @@ def attend_padded(query: Tensor, key: Tensor, value: Tensor, is_real: Tensor) ->
     Padding queries see the real keys like any other, so that no row is fully masked.
     """
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    return _fused_sdpa(query, key, value, None, is_real.view(1, 1, 1, -1))[0].transpose(0, 1)
+    output = _fused_sdpa(query, key, value, scale=None, mask=is_real.view(1, 1, 1, -1))
+    return output[0].transpose(0, 1)
 
 
 def end_graph() -> None:

@@ -52,7 +52,8 @@ def precompute_freqs_real_2d(dim: int, height: int, width: int, theta: float) ->
     if height <= 0 or width <= 0 or not theta > 0:
         raise InputError(f"height, width and theta must be positive: {height}, {width}, {theta}")
     # Built on the CPU whatever the default device is: an HPU has no float64.
-    frequencies = theta ** -(torch.arange(0, dim, 2, dtype=torch.float64, device="cpu") / dim)
+    exponents = torch.arange(0, dim, 2, dtype=torch.float64, device="cpu") / dim
+    frequencies = theta**-exponents
     steps = torch.arange(max(height, width), dtype=torch.float64, device="cpu")
     by_row = steps[:height, None, None] * frequencies[0::2]
     by_column = steps[None, :width, None] * frequencies[1::2]

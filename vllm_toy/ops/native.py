@@ -8,7 +8,6 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,10 @@ _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
 # Sums may be reordered. Unlike -ffast-math, this keeps NaN, infinity and subnormals.
 _FLAGS += ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
 _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
-_SCALARS: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_double}
+_SCALARS: dict[type, type[ctypes.c_int64 | ctypes.c_double]] = {
+    int: ctypes.c_int64,
+    float: ctypes.c_double,
+}
 
 
 @functools.cache
@@ -34,17 +36,19 @@ def library() -> ctypes.CDLL | None:
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
             return ctypes.CDLL(target)
     except (OSError, subprocess.CalledProcessError) as error:
+        reason = getattr(error, "stderr", None) or str(error)
         logger.warning(
             "vllm_toy could not build its CPU kernels with %r, and uses slower torch ops: %s",
             compiler,
-            (getattr(error, "stderr", None) or str(error)).strip()[-300:],
+            reason.strip()[-300:],
         )
         return None
 
 
 def accepts(*tensors: Tensor) -> bool:
     """Whether the kernels can take these tensors. Autograd and tracers cannot see into them."""
-    if torch.compiler.is_compiling() or (dtype := tensors[0].dtype) not in _DTYPES:
+    dtype = tensors[0].dtype
+    if torch.compiler.is_compiling() or dtype not in _DTYPES:
         return False
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     plain = all(type(x) is Tensor and x.is_cpu and x.dtype == dtype for x in tensors)
@@ -55,22 +59,26 @@ def accepts(*tensors: Tensor) -> bool:
 def _kernel(name: str, dtype: torch.dtype, *kinds: type) -> Callable[..., None]:
     built = library()
     assert built is not None
-    prototype = ctypes.CFUNCTYPE(None, *(_SCALARS.get(kind, ctypes.c_void_p) for kind in kinds))
+    c_types = [_SCALARS.get(kind, ctypes.c_void_p) for kind in kinds]
+    prototype = ctypes.CFUNCTYPE(None, *c_types)
     return prototype.in_dll(built, f"{name}_{_DTYPES[dtype]}")
 
 
 def _run(name: str, x: Tensor, *arguments: Tensor | int | float) -> Tensor:
     """Every kernel takes an input, an output of its shape, and then `arguments`."""
-    arguments = (x, output := x.new_empty(x.shape), *arguments)
-    _kernel(name, x.dtype, *map(type, arguments))(
-        *(each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
-    )
+    output = x.new_empty(x.shape)
+    arguments = (x, output, *arguments)
+    kernel = _kernel(name, x.dtype, *map(type, arguments))
+    values = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    kernel(*values)
     return output
 
 
 def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     """`x` is `[..., N, H, D]` and `cos_sin` `[N, D]`, in float32."""
-    rows = (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -3)
+    if x.stride(-1) != 1:
+        x = x.contiguous()
+    rows = x.flatten(0, -3)
     name = "rotate_pairs" if interleaved else "rotate_halves"
     sizes = (*rows.shape, *rows.stride()[:2], len(cos_sin))
     return _run(name, rows, cos_sin.contiguous(), *sizes).view(x.shape)
@@ -82,12 +90,18 @@ def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return fits and accepts(query, key, value) and hasattr(library(), "flash_bfloat16")
 
 
+def _with_dense_rows(x: Tensor) -> Tensor:
+    """Rows of `[N, H, D]` may lie apart, as in a fused QKV, but each must be in one piece."""
+    return x if x.stride()[1:] == (x.shape[-1], 1) else x.contiguous()
+
+
 def flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Full attention within one image. Tensors and the result are `[N, H, D]`."""
-    size = query.shape[-1]
-    q, k, v = (x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (query, key, value))
-    strides, scale = (x.stride(0) for x in (q, k, v)), size**-0.5 if scale is None else scale
-    return _run("flash", q, k, v, *q.shape, *strides, float(scale))
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    query, key, value = (_with_dense_rows(x) for x in (query, key, value))
+    row_strides = (query.stride(0), key.stride(0), value.stride(0))
+    return _run("flash", query, key, value, *query.shape, *row_strides, float(scale))
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -102,7 +116,9 @@ def attend(query: Tensor, entries: Tensor, rows: Tensor, visible: Tensor, scale:
     `entries` is `[..., 2 * D]`, each a key and its value. `rows`, int64 `[B, kv_heads, S]`,
     picks among them, and `visible` is a boolean `[B, 1, L, S]`.
     """
-    (batch, kv_heads, keys), (_, heads, size) = rows.shape, query.shape
-    tensors = (x.contiguous() for x in (query, entries, rows, visible))
-    sizes = (batch, visible.shape[2], heads, kv_heads, keys, size)
-    return _run("attend", next(tensors), *tensors, *sizes, float(scale))
+    batch, num_kv_heads, num_keys = rows.shape
+    _, num_heads, head_size = query.shape
+    num_queries = visible.shape[2]
+    sizes = (batch, num_queries, num_heads, num_kv_heads, num_keys, head_size)
+    query, entries, rows, visible = (x.contiguous() for x in (query, entries, rows, visible))
+    return _run("attend", query, entries, rows, visible, *sizes, float(scale))

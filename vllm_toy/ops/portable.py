@@ -12,7 +12,8 @@ def _rotate(x: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> torch.
     """Rotate `x`, `[..., N, H, D]`, in the table's precision, and round once."""
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     pair_axis = -1 if interleaved else -2
-    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_axis)
+    pair_shape = (-1, 2) if interleaved else (2, -1)
+    first, second = x.unflatten(-1, pair_shape).unbind(pair_axis)
     turned = (first * cos - second * sin, second * cos + first * sin)
     return torch.stack(turned, dim=pair_axis).flatten(-2).to(x.dtype)
 
@@ -40,6 +41,12 @@ def per_image(
     scale: float | None,
 ) -> torch.Tensor:
     """Call `kernel` once per image, without a mask, on `[1, H, L, D]` views of `[N, H, D]`."""
-    images = (x.transpose(0, 1)[None].split(seq_lens, dim=2) for x in (query, key, value))
-    outputs = [kernel(q, k, v, scale)[0].transpose(0, 1) for q, k, v in zip(*images, strict=True)]
+
+    def by_image(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return x.transpose(0, 1)[None].split(seq_lens, dim=2)
+
+    outputs = []
+    for q, k, v in zip(by_image(query), by_image(key), by_image(value), strict=True):
+        output = kernel(q, k, v, scale)
+        outputs.append(output[0].transpose(0, 1))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
