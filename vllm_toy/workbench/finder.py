@@ -3,237 +3,169 @@
 Each tensor on the way from Q times K to the output is tagged with the formula so far.
 """
 
-import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.workbench import formula
+from vllm_toy.workbench.formula import AtenCall, Logits
 from vllm_toy.workbench.tape import Node
 
 _MATMULS = ("matmul", "bmm")
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
-# They change the dtype or the leading axes at most.
-_NEUTRAL = (
-    "to",
-    "_to_copy",
-    "type_as",
-    "contiguous",
-    "clone",
-    "detach",
-    "alias",
-    "dropout",
-    "view",
-    "reshape",
-    "_unsafe_view",
-)
-_HIDING = -1e4
+_SDPA_POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 @dataclass(frozen=True)
-class Call:
-    """One attention call. Tensors are `[B, H, L, D]`, or missing for an unknown formula."""
+class Operands:
+    """What an attention call got and gave, each `[B, H, L, D]`, and the formula between them."""
 
-    node: Node
-    tensors: dict[str, Tensor]
-    sources: dict[str, Node]
-    spec: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _Logits:
     query: Tensor
     key: Tensor
-    sources: dict[str, Node]
-    leading: torch.Size  # The batch and head axes, as last seen with both.
-    scale: float = 1.0
-    cap: float | None = None  # The factor outside a tanh.
-    bias: Tensor | None = None
-    sinks: Tensor | None = None
+    value: Tensor
+    output: Tensor
+    makers: dict[str, Node]  # Of "query", "key" and "value".
+    spec: AttentionSpec
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {"query": self.query, "key": self.key, "value": self.value, "output": self.output}
+
+
+class FoundCall(NamedTuple):
+    node: Node  # The op that made its output.
+    operands: Operands | None  # None for an unknown formula.
 
 
 @dataclass(frozen=True)
 class _Weights:
-    logits: _Logits | None
+    """The result of a softmax over the last axis."""
+
+    logits: Logits | None  # None for an unknown formula.
 
 
-def _number(x: Any) -> float | None:
-    return (
-        float(x)
-        if isinstance(x, int | float) or (isinstance(x, Tensor) and x.numel() == 1)
-        else None
+_Tag = Logits | _Weights
+
+
+def _as_bhld(x: Tensor, leading: torch.Size | None = None) -> Tensor:
+    """`leading` are the batch and head axes that `x` has, broadcasts to or has merged."""
+    if leading is None:
+        leading = x.shape[:-2]
+    matrix = x.shape[-2:]
+    if x.ndim != len(leading) + 2 and x.shape[:-2].numel() == leading.numel():
+        x = x.reshape(*leading, *matrix)
+    num_heads = leading[-1] if leading else 1
+    return x.expand(*leading, *matrix).reshape(-1, num_heads, *matrix)
+
+
+def _fused_operands(call: AtenCall) -> Operands:
+    given = {**dict(zip(_SDPA_POSITIONAL, call.args, strict=False)), **call.kwargs}
+    spec = AttentionSpec(
+        attn_mask=given.get("attn_mask"),
+        is_causal=given.get("is_causal", False),
+        scale=given.get("scale"),
+    )
+    return Operands(
+        query=_as_bhld(given["query"]),
+        key=_as_bhld(given["key"]),
+        value=_as_bhld(given["value"]),
+        output=_as_bhld(call.result.clone()),
+        makers={name: call.maker_of(given[name]) for name in ("query", "key", "value")},
+        spec=spec,
     )
 
 
-def _as_bhld(x: Tensor, leading: torch.Size) -> Tensor:
-    if x.ndim != len(leading) + 2 and x.shape[:-2].numel() == leading.numel():
-        x = x.reshape(*leading, *x.shape[-2:])
-    x = x.expand(*leading, *x.shape[-2:])
-    return x.reshape(-1, leading[-1] if leading else 1, *x.shape[-2:])
+def _mask_of(logits: Logits) -> Tensor | None:
+    if logits.bias is None:
+        return None
+    if logits.bias.ndim == 4 and len(logits.leading) == 2:
+        return logits.bias  # It broadcasts as it is.
+    return _as_bhld(torch.atleast_2d(logits.bias), logits.leading)
 
 
-def _step(
-    op: str, tag: _Logits, x: Tensor, args: tuple[Any, ...], result: Tensor
-) -> _Logits | None:
-    """The formula after `op`, whose argument `x` had `tag`. None if we cannot follow."""
-    other = next((arg for arg in args if arg is not x), None)
-    number, hide = _number(other), None
-    if op in _NEUTRAL and result.shape[-2:] == x.shape[-2:]:
-        if tag.bias is not None and result.shape != x.shape:
-            tag = dataclasses.replace(tag, bias=tag.bias.expand(x.shape).reshape(result.shape))
-        return dataclasses.replace(tag, leading=max(tag.leading, result.shape[:-2], key=len))
-    if op in ("mul", "div") and number and tag.sinks is None and (op == "mul" or args[0] is x):
-        factor = number if op == "mul" else 1 / number
-        scaled: dict[str, Any] = (
-            {"scale": tag.scale * factor} if tag.cap is None else {"cap": tag.cap * factor}
-        )
-        return dataclasses.replace(
-            tag, bias=None if tag.bias is None else tag.bias * factor, **scaled
-        )
-    if op == "tanh" and tag.cap is None and tag.bias is None:
-        return dataclasses.replace(tag, cap=1.0)
-    if op == "sub" and args[0] is x and isinstance(other, Tensor) and other.shape[-1:] == (1,):
-        return tag  # A softmax does not see a shift of its row.
-    if op == "add" and isinstance(other, Tensor) and tag.sinks is None:
-        return dataclasses.replace(
-            tag, bias=other if tag.bias is None else tag.bias.double() + other
-        )
-    if op == "masked_fill" and (_number(args[2]) or 0) <= _HIDING:
-        hide = args[1]
-    if op == "where" and args[1] is x and (_number(args[2]) or 0) <= _HIDING:
-        hide = ~args[0]
-    if hide is not None:
-        return dataclasses.replace(
-            tag, bias=torch.where(hide, -torch.inf, 0.0 if tag.bias is None else tag.bias)
-        )
+def _eager_operands(logits: Logits, call: AtenCall) -> Operands:
+    """`call` multiplies the softmax of `logits` by the values."""
+    value = call.args[1]
+    spec = AttentionSpec(
+        attn_mask=_mask_of(logits),
+        scale=logits.scale * (logits.cap or 1),  # A softcap divides by the cap inside its tanh.
+        softcap=logits.cap,
+        sinks=logits.sinks,
+    )
+    return Operands(
+        query=_as_bhld(logits.query, logits.leading),
+        key=_as_bhld(logits.key, logits.leading),
+        value=_as_bhld(value, logits.leading),
+        output=_as_bhld(call.result.clone(), logits.leading),
+        makers={
+            "query": logits.query_maker,
+            "key": logits.key_maker,
+            "value": call.maker_of(value),
+        },
+        spec=spec,
+    )
+
+
+def _weights_after(weights: _Weights, call: AtenCall) -> _Weights | None:
+    has_sinks = weights.logits is not None and weights.logits.sinks is not None
+    drops_sinks = has_sinks and call.op == "slice"
+    if call.op in formula.NEUTRAL_OPS or drops_sinks:
+        return weights
+    if call.result.shape == call.args[0].shape:
+        return _Weights(logits=None)
     return None
 
 
 class Finder:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[FoundCall] = []
         self._tags = WeakIdKeyDictionary()
 
-    def observe(
-        self,
-        node: Node,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        result: Any,
-        source: Callable[[Any], Node],
-    ) -> None:
-        """`source` gives the node that made one of the arguments."""
-        op = node.op.removesuffix("_")
-        if not isinstance(result, Tensor) or result.ndim < 3 or not result.is_floating_point():
+    def observe(self, call: AtenCall) -> None:
+        if call.result.ndim < 3 or not call.result.is_floating_point():
             return
-        if op == "scaled_dot_product_attention":
-            self._fused(node, args, kwargs, result, source)
+        found = self._attention_ending_in(call)
+        if found is not None:
+            self.calls.append(found)
             return
-        x = next((arg for arg in args if isinstance(arg, Tensor) and arg in self._tags), None)
-        tag = None if x is None else self._tags[x]
-        new: _Logits | _Weights | None = None
-        if op in _MATMULS and isinstance(tag, _Weights) and x is args[0]:
-            self._eager(node, tag.logits, args[1], result, source)
-        elif op in (*_MATMULS, "baddbmm"):
-            new = self._product(op, args, kwargs, result, source)
-        elif op in _SOFTMAXES and args[1] in (-1, result.ndim - 1):
-            new = _Weights(tag if isinstance(tag, _Logits) else None)
-        elif isinstance(tag, _Weights):
-            drops_sink = op == "slice" and tag.logits is not None and tag.logits.sinks is not None
-            new = (
-                tag
-                if op in _NEUTRAL or drops_sink
-                else _Weights(None)
-                if result.shape == args[0].shape
-                else None
-            )
-        elif isinstance(tag, _Logits) and x is not None:
-            new = _step(op, tag, x, args, result)
-        elif (
-            op == "cat"
-            and len(args[0]) == 2
-            and isinstance(first := self._tags.get(args[0][0]), _Logits)
-        ):
-            is_sink = result.ndim == 4 and result.shape[-1] == args[0][0].shape[-1] + 1
-            new = dataclasses.replace(first, sinks=args[0][1][0, :, 0, 0]) if is_sink else None
-        if new is not None:
-            self._tags[result] = new
+        tag = self._tag_of_result(call)
+        if tag is None:
+            self._tags.pop(call.result, None)  # An op in place leaves the old tag wrong.
         else:
-            self._tags.pop(result, None)  # An op in place leaves the old tag wrong.
+            self._tags[call.result] = tag
 
-    def _product(
-        self,
-        op: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        result: Tensor,
-        source: Callable[[Any], Node],
-    ) -> _Logits | None:
-        query, key = args[-2:]
-        if min(query.ndim, key.ndim) < 3:
+    def _attention_ending_in(self, call: AtenCall) -> FoundCall | None:
+        if call.op == "scaled_dot_product_attention":
+            return FoundCall(call.node, _fused_operands(call))
+        if call.op not in _MATMULS:
             return None
-        logits = _Logits(
-            query, key.mT, {"query": source(query), "key": source(key)}, result.shape[:-2]
-        )
-        if op != "baddbmm":
-            return logits
-        beta = kwargs.get("beta", 1)
-        return dataclasses.replace(
-            logits, scale=float(kwargs.get("alpha", 1)), bias=beta * args[0] if beta else None
-        )
+        weights = self._tags.get(call.args[0])
+        if not isinstance(weights, _Weights):
+            return None
+        if weights.logits is None:
+            return FoundCall(call.node, operands=None)
+        return FoundCall(call.node, _eager_operands(weights.logits, call))
 
-    def _fused(
-        self,
-        node: Node,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        result: Tensor,
-        source: Callable[[Any], Node],
-    ) -> None:
-        names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-        given = dict(zip(names, args, strict=False)) | kwargs
-        tensors = {name: given[name] for name in names[:3]} | {"output": result.clone()}
-        spec = {
-            name: given[name]
-            for name in ("attn_mask", "is_causal", "scale")
-            if given.get(name) is not None
-        }
-        tensors = {name: _as_bhld(x, x.shape[:-2]) for name, x in tensors.items()}
-        self.calls.append(
-            Call(node, tensors, {name: source(given[name]) for name in names[:3]}, spec)
-        )
+    def _tag_of_result(self, call: AtenCall) -> _Tag | None:
+        if call.op in _MATMULS:
+            return formula.from_product(call)
+        if call.op == "baddbmm":
+            return formula.from_baddbmm(call)
+        if call.op == "cat" and len(call.args[0]) == 2:
+            first = self._tags.get(call.args[0][0])
+            return formula.with_sinks(first, call) if isinstance(first, Logits) else None
 
-    def _eager(
-        self,
-        node: Node,
-        logits: _Logits | None,
-        value: Tensor,
-        result: Tensor,
-        source: Callable[[Any], Node],
-    ) -> None:
-        if logits is None:
-            self.calls.append(Call(node, {}, {}, {}))
-            return
-        tensors = {
-            "query": logits.query,
-            "key": logits.key,
-            "value": value,
-            "output": result.clone(),
-        }
-        spec: dict[str, Any] = {
-            "scale": logits.scale * (logits.cap or 1),
-            "softcap": logits.cap,
-            "sinks": logits.sinks,
-        }
-        if (bias := logits.bias) is not None:
-            spec["attn_mask"] = (
-                bias
-                if bias.ndim == 4 == len(logits.leading) + 2
-                else _as_bhld(torch.atleast_2d(bias), logits.leading)
-            )
-        tensors = {name: _as_bhld(x, logits.leading) for name, x in tensors.items()}
-        spec = {name: x for name, x in spec.items() if x is not None}
-        self.calls.append(Call(node, tensors, logits.sources | {"value": source(value)}, spec))
+        tagged = (arg for arg in call.args if isinstance(arg, Tensor) and arg in self._tags)
+        x = next(tagged, None)
+        tag = None if x is None else self._tags[x]
+        if call.op in _SOFTMAXES and call.args[1] in (-1, call.result.ndim - 1):
+            return _Weights(tag if isinstance(tag, Logits) else None)
+        if isinstance(tag, _Weights):
+            return _weights_after(tag, call)
+        if isinstance(tag, Logits) and x is not None:
+            return formula.after(tag, x, call)
+        return None

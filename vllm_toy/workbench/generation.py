@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,8 +11,13 @@ from vllm_toy.compare.limits import fresh_limit, roundoff
 from vllm_toy.errors import InputError
 from vllm_toy.workbench.evaluation import Evaluation, evaluate
 from vllm_toy.workbench.finder import Finder
-from vllm_toy.workbench.running import Hooked, for_inspection
+from vllm_toy.workbench.hooked import Hooked
+from vllm_toy.workbench.inspection import Inputs, for_inspection
 from vllm_toy.workbench.tape import Tape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.modeling_outputs import CausalLMOutputWithPast
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,54 +31,86 @@ class GenerationStep:
     mismatch: str | None  # The first place where that is more than rounding explains.
 
 
+@dataclass(frozen=True)
+class _Snapshot:
+    """What a forward pass left behind."""
+
+    keys: list[Tensor]  # By block, [kv_heads, tokens, D].
+    values: list[Tensor]
+    logits: Tensor  # [1, 1, vocabulary], of the last token.
+
+    @classmethod
+    def of(cls, output: "CausalLMOutputWithPast") -> "_Snapshot":
+        blocks = output.past_key_values.layers
+        return cls(
+            keys=[block.keys[0].clone() for block in blocks],
+            values=[block.values[0].clone() for block in blocks],
+            logits=output.logits[:, -1:],
+        )
+
+    def by_place(self) -> dict[str, Tensor]:
+        """In the order in which the model computes them."""
+        places = {}
+        for block in range(len(self.keys)):
+            places[f"the keys of block {block}"] = self.keys[block]
+            places[f"the values of block {block}"] = self.values[block]
+        places["the logits"] = self.logits
+        return places
+
+
 def _difference(cached: Tensor, full: Tensor) -> float:
     """In the token where it is largest. Tensors are `[heads, tokens, D]`."""
     if cached.shape != full.shape:
         return torch.inf
-    error, size = (
-        torch.linalg.vector_norm(x, dim=(0, 2))
-        for x in (cached.double() - full.double(), full.double())
-    )
-    return float((error / size.clamp(min=1e-30)).nan_to_num(torch.inf).max())
+    error = torch.linalg.vector_norm(cached.double() - full.double(), dim=(0, 2))
+    size = torch.linalg.vector_norm(full.double(), dim=(0, 2))
+    relative = error / size.clamp(min=1e-30)
+    return float(relative.nan_to_num(torch.inf).max())
 
 
-def _cache_tensors(output: Any) -> dict[str, Tensor]:
-    layers = output.past_key_values.layers
-    return {
-        f"the {kind} of block {n}": getattr(layer, kind)[0].clone()
-        for n, layer in enumerate(layers)
-        for kind in ("keys", "values")
-    }
+def _differences(cached: _Snapshot, full: _Snapshot) -> dict[str, float]:
+    held = cached.by_place()
+    return {place: _difference(held[place], x) for place, x in full.by_place().items()}
 
 
-def follow(model: Any, input_ids: Tensor, max_new_tokens: int) -> Iterator[GenerationStep]:
+def _recompute(model: "PreTrainedModel", tokens: Tensor) -> _Snapshot:
+    with for_inspection(model), torch.inference_mode():
+        output = model(input_ids=tokens, use_cache=True)
+    return _Snapshot.of(output)
+
+
+def follow(
+    model: "PreTrainedModel", input_ids: Tensor, max_new_tokens: int
+) -> Iterator[GenerationStep]:
     if input_ids.ndim != 2 or len(input_ids) != 1 or not input_ids.numel():
         raise InputError(f"input_ids must be [1, tokens], not {list(input_ids.shape)}")
-    if not getattr(model, "can_generate", lambda: False)():
+    if not (hasattr(model, "can_generate") and model.can_generate()):
         raise InputError(
             f"{type(model).__name__} cannot generate; load it with AutoModelForCausalLM"
         )
-    tokens, fresh, cache = input_ids, input_ids, None
+    tokens = input_ids
+    new_tokens = input_ids  # Those that the cache does not hold yet.
+    cache = None
     for _ in range(max_new_tokens):
-        inputs, finder = {"input_ids": fresh, "past_key_values": cache, "use_cache": True}, Finder()
-        output = Hooked(model)((), inputs, Tape((), 0), finder)
-        with for_inspection(model), torch.inference_mode():
-            again = model(input_ids=tokens, use_cache=True)
-        cached, full = (
-            _cache_tensors(x) | {"the logits": x.logits[:, -1:]} for x in (output, again)
-        )
-        differences = {place: _difference(cached[place], full[place]) for place in full}
-        limit = fresh_limit(roundoff(model.dtype), len(full) // 2)
-        held = list(cached.values())[:-1]
-        fresh, cache = output.logits[:, -1:].argmax(dim=-1), output.past_key_values
+        inputs = Inputs((), {"input_ids": new_tokens, "past_key_values": cache, "use_cache": True})
+        finder = Finder()
+        tape = Tape(keep=(), max_bytes=0)
+        output: CausalLMOutputWithPast = Hooked(model).run(inputs, tape, finder)
+        cache = output.past_key_values
+        cached = _Snapshot.of(output)
+        full = _recompute(model, tokens)
+
+        differences = _differences(cached, full)
+        limit = fresh_limit(roundoff(model.dtype), len(full.keys))
+        mismatches = (place for place, difference in differences.items() if difference > limit)
+        nodes = [evaluate(call, padding=None, is_causal=True) for call in finder.calls]
+        new_tokens = cached.logits.argmax(dim=-1)
         yield GenerationStep(
-            token=int(fresh),
-            keys=held[0::2],
-            values=held[1::2],
-            evaluation=Evaluation([evaluate(call, None, is_causal=True) for call in finder.calls]),
+            token=int(new_tokens),
+            keys=cached.keys,
+            values=cached.values,
+            evaluation=Evaluation(nodes),
             difference=max(differences.values()),
-            mismatch=next(
-                (place for place, difference in differences.items() if difference > limit), None
-            ),
+            mismatch=next(mismatches, None),
         )
-        tokens = torch.cat([tokens, fresh], dim=1)
+        tokens = torch.cat([tokens, new_tokens], dim=1)

@@ -3,132 +3,115 @@
 import dataclasses
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.finding import Numbering
-from vllm_toy.trace.cases import Case
-from vllm_toy.trace.parity import image_key, image_rows, token_rows
+from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.op import Case
 from vllm_toy.trace.recorder import Recorder, installed_versions
-from vllm_toy.trace.schema import Kind, Layer, Manifest, Record, RowKey
+from vllm_toy.trace.schema import Kind, Layer, Manifest, Record
 from vllm_toy.trace.writer import TraceWriter
 from vllm_toy.workbench.evaluation import UNRECOGNISED, AttentionNode, Evaluation
+from vllm_toy.workbench.rows import Prompt
+
+if TYPE_CHECKING:
+    from transformers import BatchFeature, PreTrainedModel
 
 _MAX_BYTES = 2**32
 
 
-class _Inputs:
-    """What the rows of each attention call stand for."""
+def _layer(node: AttentionNode, kind: Kind, index: int) -> Layer:
+    notes = node.warnings
+    if node.origin is not None:
+        notes += (str(node.origin),)
+    if node.case is None:
+        return Layer(node.module, kind, index, unchecked=UNRECOGNISED, notes=notes)
+    num_heads = node.case.tensors["query"].shape[1]
+    return Layer(node.module, kind, index, num_heads, notes=notes)
 
-    def __init__(self, inputs: dict[str, Any], config: Any) -> None:
-        self.tokens = inputs["input_ids"][0].tolist() if "input_ids" in inputs else []
-        pixels = inputs.get("pixel_values")
-        crops = (
-            [] if pixels is None else list(pixels.flatten(0, -4)) if pixels.ndim >= 4 else [pixels]
+
+def _layers(nodes: Iterable[AttentionNode], prompt: Prompt) -> tuple[Layer, ...]:
+    """One for each module, as its first call shows it."""
+    layers: dict[str, Layer] = {}
+    counts: Counter[Kind] = Counter()
+    for node in nodes:
+        if node.module not in layers:
+            kind = prompt.kind_of(node.module)
+            layers[node.module] = _layer(node, kind, index=counts[kind])
+            counts[kind] += 1
+    return tuple(layers.values())
+
+
+def _mask_of_entry(mask: Tensor | None, batch: int) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.ndim == 4:
+        mask = mask[0 if len(mask) == 1 else batch]
+    return mask.cpu()
+
+
+def _entry(
+    whole: Case[AttentionSpec], batch: int, extras: Mapping[str, Tensor]
+) -> Case[AttentionSpec]:
+    """One batch entry, as `[N, H, D]` on the host."""
+    tensors = {name: x[batch].transpose(0, 1).cpu() for name, x in whole.tensors.items()}
+    sinks = whole.spec.sinks
+    spec = dataclasses.replace(
+        whole.spec,
+        layout="NHD",
+        query_offset=0,
+        attn_mask=_mask_of_entry(whole.spec.attn_mask, batch),
+        sinks=None if sinks is None else sinks.cpu(),
+    )
+    return dataclasses.replace(whole, tensors={**tensors, **extras}, spec=spec)
+
+
+def _record(recorder: Recorder, node: AttentionNode, prompt: Prompt) -> None:
+    """One record for each batch entry."""
+    if node.case is None:
+        return
+    query, key = node.case.pick("query", "key")
+    batch_size, _, length, _ = query.shape
+    is_self_attention = key.shape[2] == length
+    kind = prompt.kind_of(node.module)
+    extras = {}
+    if kind == "vision" and prompt.grids:
+        extras["grids"] = torch.tensor(prompt.grids)
+    for batch in range(batch_size):
+        case = _entry(node.case, batch, extras)
+        finding = node.finding if batch_size == 1 else case.judge()
+        if node.origin is not None:
+            finding = dataclasses.replace(finding, evidence=(*finding.evidence, str(node.origin)))
+        record = Record(
+            layer=node.module,
+            kind=kind,
+            stage=case.op.name,
+            phase="vision" if kind == "vision" else "prefill",
+            finding=finding,
         )
-        self.grids = []
-        if (
-            getattr(vision := getattr(config, "vision_config", config), "model_type", "")
-            == "pixtral"
-        ):
-            # The processor pads images to one size, and the tower packs them without that padding.
-            sizes = torch.as_tensor(inputs["image_sizes"]).tolist() if crops else []
-            crops = [
-                crop[:, :height, :width] for crop, (height, width) in zip(crops, sizes, strict=True)
-            ]
-            self.grids = [
-                (height // vision.patch_size, width // vision.patch_size) for height, width in sizes
-            ]
-        self.keys = [image_key(crop) for crop in crops]
-
-    def kind(self, node: AttentionNode) -> Kind:
-        return (
-            "vision"
-            if not self.tokens or "vision" in node.module or "visual" in node.module
-            else "decoder"
-        )
-
-    def parity(self, kind: Kind, batch: int, length: int) -> dict[int, RowKey]:
-        if kind == "decoder":
-            return (
-                token_rows(self.tokens, length, self.keys, range(length))
-                if length == len(self.tokens)
-                else {}
-            )
-        if self.grids:
-            lengths = [rows * columns for rows, columns in self.grids]
-            return (
-                image_rows(zip(self.keys, lengths, strict=True)) if sum(lengths) == length else {}
-            )
-        return image_rows([(key, length) for key in self.keys[batch : batch + 1]])
-
-
-def _case(node: AttentionNode, batch: int, extras: dict[str, Tensor]) -> Case:
-    """One batch entry, as `[N, H, D]`."""
-    tensors = {name: x[batch].transpose(0, 1) for name, x in node.tensors.items()} | extras
-    spec: dict[str, Any] = {"layout": "NHD", "query_offset": 0}
-    for name, x in node.spec.items():
-        if not isinstance(x, Tensor):
-            spec[name] = x
-        else:
-            tensors[name] = x[min(batch, len(x) - 1)] if name == "attn_mask" and x.ndim == 4 else x
-    return Case("attention", {name: x.cpu() for name, x in tensors.items()}, spec, Numbering())
+        row_keys = prompt.row_keys(kind, batch, length) if is_self_attention else None
+        recorder.add(record, case, keep=True, parity=row_keys)
 
 
 def write_trace(
-    folder: str, name: str, model: Any, inputs: dict[str, Any], evaluation: Evaluation
+    folder: str, name: str, model: "PreTrainedModel", inputs: "BatchFeature", evaluation: Evaluation
 ) -> str:
     """Return the run's directory."""
-    rows, counts, layers = _Inputs(inputs, model.config), Counter[str](), dict[str, Layer]()
-    for node in evaluation.nodes:
-        if node.module not in layers:
-            kind, notes = (
-                rows.kind(node),
-                (*node.warnings, *([str(node.origin)] if node.origin else [])),
-            )
-            heads, unchecked = (
-                (node.tensors["query"].shape[1], None) if node.tensors else (0, UNRECOGNISED)
-            )
-            layers[node.module] = Layer(
-                node.module, kind, counts[kind], heads, unchecked=unchecked, notes=notes
-            )
-            counts[kind] += 1
-    dtype, settings = (
-        str(model.dtype).removeprefix("torch."),
-        {"attn_implementation": model.config._attn_implementation},
-    )
+    prompt = Prompt(inputs, model.config)
     manifest = Manifest(
-        name,
-        f"{model.device.type} (transformers)",
-        dtype,
-        tuple(layers.values()),
-        0,
-        installed_versions(),
-        settings,
-        time.time(),
+        model=name,
+        device=f"{model.device.type} (transformers)",
+        dtype=str(model.dtype).removeprefix("torch."),
+        layers=_layers(evaluation.nodes, prompt),
+        versions=installed_versions(),
+        settings={"attn_implementation": model.config._attn_implementation},
+        started=time.time(),
     )
     recorder = Recorder(TraceWriter(folder, manifest, _MAX_BYTES))
-    for node in (node for node in evaluation.nodes if node.tensors):
-        kind, (batch_size, _, length, _) = layers[node.module].kind, node.tensors["query"].shape
-        for batch in range(batch_size):
-            case = _case(
-                node,
-                batch,
-                {"grids": torch.tensor(rows.grids)} if kind == "vision" and rows.grids else {},
-            )
-            finding = node.finding if batch_size == 1 else case.check()
-            if node.origin is not None:
-                finding = dataclasses.replace(
-                    finding, evidence=(*finding.evidence, str(node.origin))
-                )
-            record = Record(
-                node.module, kind, "attention", "vision" if kind == "vision" else "prefill", finding
-            )
-            is_self_attention = node.tensors["key"].shape[2] == length
-            recorder.add(
-                record, case, True, rows.parity(kind, batch, length) if is_self_attention else None
-            )
+    for node in evaluation.nodes:
+        _record(recorder, node, prompt)
     recorder.writer.write_status(recorder.status)
     return str(recorder.writer.path)

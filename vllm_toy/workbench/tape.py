@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from vllm_toy.workbench.signals import Signal
+from vllm_toy.workbench.signals import Signal, tensors_in
+
+
+class NamedParameter(NamedTuple):
+    path: str
+    value: Tensor
 
 
 @dataclass(eq=False)
@@ -22,7 +27,7 @@ class Node:
     carries_signal: bool = field(default=False, repr=False)
     signal: Signal | None = field(default=None, repr=False)
     # The one parameter that it is computed from, if nothing else goes into it.
-    parameter: tuple[str, Tensor] | None = field(default=None, repr=False)
+    parameter: NamedParameter | None = field(default=None, repr=False)
 
 
 class NodeIO(NamedTuple):
@@ -34,13 +39,25 @@ class NodeIO(NamedTuple):
 Filter = str | Sequence[str] | Callable[[Node], bool] | None
 
 
+def op_name(target: object) -> str:
+    """Without the overload: "add" for `aten.add.Tensor`."""
+    full_name = getattr(target, "__name__", str(target))
+    return full_name.partition(".")[0]
+
+
 def _passes(node: Node, keep: Filter) -> bool:
-    if keep is None or callable(keep):
-        return keep is None or keep(node)
+    if keep is None:
+        return True
+    if callable(keep):
+        return keep(node)
     patterns = [keep] if isinstance(keep, str) else keep
-    return any(
-        fnmatch.fnmatchcase(text, p) for p in patterns for text in (node.name, node.op, node.module)
-    )
+    labels = (node.name, node.op, node.module)
+    return any(fnmatch.fnmatchcase(label, pattern) for pattern in patterns for label in labels)
+
+
+def _copy_to_host(value: object) -> object:
+    """A copy even of what is there already, because a later op may write in place."""
+    return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), value)
 
 
 class Tape:
@@ -48,29 +65,32 @@ class Tape:
         self.nodes: list[Node] = []
         self.values: dict[str, NodeIO] = {}
         self.skipped: list[str] = []  # Nodes that passed the filter but not the cap.
-        self._keep, self._room = keep, max_bytes
-        self._copies: dict[Node, Any] = {}
+        self._keep = keep
+        self._room = max_bytes
+        self._copies: dict[Node, object] = {}
 
-    def source(self, name: str, op: str, value: Any, path: str = "") -> Node:
+    def source(self, name: str, op: str, value: object, path: str = "") -> Node:
         """An input, or the parameter or buffer at `path`."""
-        is_float = isinstance(value, Tensor) and value.is_floating_point()
-        node = Node(name, op, path.rpartition(".")[0], carries_signal=is_float and op != "buffer")
-        if op == "parameter":
-            node.parameter = (path, value.detach())
-        elif node.carries_signal:
-            node.signal = Signal.of(value)
+        node = Node(name, op, module=path.rpartition(".")[0])
+        if isinstance(value, Tensor):
+            node.carries_signal = value.is_floating_point() and op != "buffer"
+            if op == "parameter":
+                node.parameter = NamedParameter(path, value.detach())
+            elif node.carries_signal:
+                node.signal = Signal.of(value)
         self._copies[node] = value
         self.nodes.append(node)
         return node
 
-    def add(self, name: str, op: str, module: str, inputs: Mapping[Node, Any], output: Any) -> Node:
-        node = Node(
-            name, op, module, list(inputs), carries_signal=any(p.carries_signal for p in inputs)
-        )
-        for parent in inputs:
+    def add(
+        self, name: str, op: str, module: str, inputs: Mapping[Node, object], output: object
+    ) -> Node:
+        node = Node(name, op, module, parents=list(inputs))
+        for parent in node.parents:
             parent.children.append(node)
-        if len(inputs) == 1:
+        if len(node.parents) == 1:
             node.parameter = node.parents[0].parameter
+        node.carries_signal = any(parent.carries_signal for parent in node.parents)
         if node.carries_signal:
             node.signal = Signal.of(output)
         self.nodes.append(node)
@@ -78,25 +98,18 @@ class Tape:
             self._store(node, inputs, output)
         return node
 
-    def _store(self, node: Node, inputs: Mapping[Node, Any], output: Any) -> None:
-        new = {
-            source: x
-            for source, x in {**inputs, node: output}.items()
-            if source not in self._copies
-        }
-        size = sum(x.nbytes for x in tree_leaves(list(new.values())) if isinstance(x, Tensor))
+    def _store(self, node: Node, inputs: Mapping[Node, object], output: object) -> None:
+        needed = {**inputs, node: output}
+        missing = {maker: value for maker, value in needed.items() if maker not in self._copies}
+        size = sum(x.nbytes for x in tensors_in(list(missing.values())))
         if size > self._room:
             self.skipped.append(node.name)
             return
         self._room -= size
-        # Copies, because a later op may write in place.
-        self._copies |= {
-            source: tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), x)
-            for source, x in new.items()
-        }
-        self.values[node.name] = NodeIO(
-            node, {p.name: self._copies[p] for p in inputs}, self._copies[node]
-        )
+        for maker, value in missing.items():
+            self._copies[maker] = _copy_to_host(value)
+        kept_inputs = {parent.name: self._copies[parent] for parent in inputs}
+        self.values[node.name] = NodeIO(node, kept_inputs, self._copies[node])
 
 
 @dataclass(frozen=True, eq=False)

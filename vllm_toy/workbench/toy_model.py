@@ -1,19 +1,40 @@
 """`ToyModel`: the workbench's front door."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from vllm_toy.errors import InputError
+from vllm_toy.workbench.custom import CustomAttention
 from vllm_toy.workbench.evaluation import Evaluation, evaluate
-from vllm_toy.workbench.finder import Finder
+from vllm_toy.workbench.exported import DynamicShapes, Exported
+from vllm_toy.workbench.finder import Finder, FoundCall
 from vllm_toy.workbench.generation import GenerationStep, follow
-from vllm_toy.workbench.running import Exported, Hooked
+from vllm_toy.workbench.hooked import Hooked
+from vllm_toy.workbench.inspection import Inputs
 from vllm_toy.workbench.tape import Filter, Node, Prediction, Tape
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_position")
+
+
+class _Run(NamedTuple):
+    nodes: list[Node]
+    calls: list[FoundCall]
+    padding: Tensor | None  # The `attention_mask` among the inputs.
+
+
+def _positional_names(model: nn.Module) -> list[str]:
+    """GPT-2 takes its cache before its mask, but (input_ids, attention_mask) should still work."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+    return [name for name in names if name not in _CACHE_ARGUMENTS]
+
+
+def _causal_modules(model: nn.Module) -> set[str]:
+    modules = model.named_modules()
+    return {path for path, module in modules if getattr(module, "is_causal", False) is True}
 
 
 class ToyModel:
@@ -26,8 +47,8 @@ class ToyModel:
     def __init__(
         self,
         model: nn.Module,
-        example_inputs: Any,
-        dynamic_shapes: Any = None,
+        example_inputs: Tensor | Iterable[object] | Mapping[str, object],
+        dynamic_shapes: DynamicShapes = None,
         *,
         mode: Literal["export", "hooks"] = "export",
         keep: Filter = None,
@@ -35,76 +56,69 @@ class ToyModel:
     ) -> None:
         if mode not in ("export", "hooks"):
             raise InputError(f"mode must be 'export' or 'hooks', not {mode!r}")
-        self._model, self._keep, self._max_bytes = model, keep, max_bytes
-        parameters = inspect.signature(model.forward).parameters.values()
-        # GPT-2 takes its cache before its mask, but (input_ids, attention_mask) should still work.
-        self._names = [
-            p.name
-            for p in parameters
-            if p.kind == p.POSITIONAL_OR_KEYWORD and p.name not in _CACHE_ARGUMENTS
-        ]
+        self._model = model
+        self._keep = keep
+        self._max_bytes = max_bytes
+        self._names = _positional_names(model)
         if isinstance(example_inputs, Mapping):
             self._example = self._bind((), dict(example_inputs))
+        elif isinstance(example_inputs, Tensor):
+            self._example = self._bind((example_inputs,), {})
         else:
-            self._example = self._bind(
-                (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs),
-                {},
-            )
-        self._run = (
-            Hooked(model) if mode == "hooks" else Exported(model, *self._example, dynamic_shapes)
-        )
-        self._last: tuple[Tape, Finder, Any] | None = None
+            self._example = self._bind(tuple(example_inputs), {})
+        self._runner: Hooked | Exported
+        if mode == "hooks":
+            self._runner = Hooked(model)
+        else:
+            self._runner = Exported(model, self._example, dynamic_shapes)
+        self._last: _Run | None = None
 
-    def _bind(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Inputs:
         """By name where possible, so that inputs may come either way."""
-        return (
-            (args, kwargs)
-            if len(args) > len(self._names)
-            else ((), dict(zip(self._names, args, strict=False)) | kwargs)
-        )
+        if len(args) > len(self._names):
+            return Inputs(args, kwargs)
+        named = dict(zip(self._names, args, strict=False))
+        return Inputs((), named | kwargs)
 
-    def predict(self, *inputs: Any, **keyword_inputs: Any) -> Prediction:
+    def predict(self, *inputs: object, **keyword_inputs: object) -> Prediction:
         """Run the model. Later calls of `evaluation` are about this run."""
-        args, kwargs = self._bind(inputs, keyword_inputs)
-        tape, finder, self._last = Tape(self._keep, self._max_bytes), Finder(), None
-        output = self._run(args, kwargs, tape, finder)
-        self._last = (tape, finder, kwargs.get("attention_mask"))
+        bound = self._bind(inputs, keyword_inputs)
+        self._last = None  # If this run fails, the one before must not stand in for it.
+        tape = Tape(self._keep, self._max_bytes)
+        finder = Finder()
+        output = self._runner.run(bound, tape, finder)
+        mask = bound.kwargs.get("attention_mask")
+        padding = mask if isinstance(mask, Tensor) else None
+        self._last = _Run(tape.nodes, finder.calls, padding)
         return Prediction(output, tape.values, tape.skipped)
 
-    def _last_run(self) -> tuple[Tape, Finder, Any]:
+    def _last_run(self) -> _Run:
         if self._last is None:
-            self.predict(*self._example[0], **self._example[1])
+            self.predict(*self._example.args, **self._example.kwargs)
         assert self._last is not None
         return self._last
 
     @property
     def nodes(self) -> list[Node]:
         """Every node of the last run, in order."""
-        return self._last_run()[0].nodes
+        return self._last_run().nodes
 
     def evaluation(
-        self, attention: Callable[..., Any] | None = None, *, as_numpy: bool = False
+        self, attention: Callable[..., object] | None = None, *, as_numpy: bool = False
     ) -> Evaluation:
         """Judge each attention call of the last run, or of the example inputs.
 
         `attention(query, key, value, ...)` is judged on the same inputs, as `custom_finding`.
         It gets those of `attn_mask` (or `mask`), `scale`, `softcap` and `sinks` that it names.
         """
-        _, finder, padding = self._last_run()
-        causal = {
-            path
-            for path, module in self._model.named_modules()
-            if getattr(module, "is_causal", False) is True
-        }
-        padding = padding if isinstance(padding, Tensor) else None
-        return Evaluation(
-            [
-                evaluate(call, padding, call.node.module in causal, attention, as_numpy)
-                for call in finder.calls
-            ]
-        )
+        run = self._last_run()
+        causal = _causal_modules(self._model)
+        custom = None if attention is None else CustomAttention(attention, as_numpy)
+        nodes = []
+        for call in run.calls:
+            is_causal = call.node.module in causal
+            nodes.append(evaluate(call, run.padding, is_causal, custom))
+        return Evaluation(nodes)
 
     def generate(self, input_ids: Tensor, max_new_tokens: int = 8) -> Iterator[GenerationStep]:
         """Decode greedily with the model's cache, one step at a time. It does not use the graph."""
