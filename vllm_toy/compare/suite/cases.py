@@ -7,14 +7,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from vllm_toy.oracle.rope.spec import Grid
+
 THETA = 10000.0
 _UNEQUAL = ((9, 14), (1, 1), (23, 5), (16, 16), (3, 40))
+_BUCKET_EDGES = ((1, 127), (8, 16), (3, 43), (32, 64), (3, 683))
 
 
 @dataclass(frozen=True)
 class ParityCase:
     label: str
-    grids: tuple[tuple[int, int], ...]
+    grids: tuple[Grid, ...]
     dtype: torch.dtype = torch.bfloat16
     head_size: int = 64
     num_heads: int = 4
@@ -34,30 +37,37 @@ class ParityCase:
     def seq_lens(self) -> list[int]:
         return [rows * columns for rows, columns in self.grids]
 
+    @property
+    def num_patches(self) -> int:
+        return sum(self.seq_lens)
+
     def random(self, what: str, *shape: int) -> Tensor:
         """Unit variance, from integers: torch's normal samples differ between CPUs."""
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.name} {what}".encode()))
-        return torch.randint(-(2**14), 2**14, (3, *shape), generator=generator).sum(dim=0) / 2**14
+        seed = zlib.crc32(f"{self.name} {what}".encode())
+        generator = torch.Generator().manual_seed(seed)
+        uniform = torch.randint(-(2**14), 2**14, (3, *shape), generator=generator)
+        return uniform.sum(dim=0) / 2**14
 
 
 CASES = (
     *(
         ParityCase("unequal images", _UNEQUAL, dtype, head_size, interleaved=interleaved)
         for dtype in (torch.float32, torch.bfloat16, torch.float16)
-        for head_size, interleaved in ((64, True), (64, False), (104, True), (104, False))
+        for head_size in (64, 104)
+        for interleaved in (True, False)
     ),
     ParityCase("one patch", ((1, 1),)),
     ParityCase("one patch, as in a tower", ((1, 1),), route="tower"),
     *(
         ParityCase(f"bucket edge, {rows * columns} patches", ((rows, columns),), route="tower")
-        for rows, columns in ((1, 127), (8, 16), (3, 43), (32, 64), (3, 683))
+        for rows, columns in _BUCKET_EDGES
     ),
     ParityCase("12,100 patches", ((110, 110),), num_heads=2, route="tower"),
     ParityCase(
         "12,100 patches",
         ((110, 110),),
         torch.float32,
-        104,
+        head_size=104,
         num_heads=1,
         interleaved=False,
         route="tower",

@@ -2,7 +2,9 @@
 
 import importlib
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +12,17 @@ from torch import Tensor
 from vllm_toy.compare.suite.cases import CASES, THETA, ParityCase
 from vllm_toy.compare.suite.routes import prepare
 from vllm_toy.ops import hpu
+from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.problem import sample_rows
+from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
+from vllm_toy.oracle.op import Case
+from vllm_toy.oracle.rope.op import ROPE, rope_tensors
+from vllm_toy.oracle.rope.spec import RopeSpec
 from vllm_toy.settings import Settings
-from vllm_toy.trace.cases import Case, rope_tensors
 from vllm_toy.trace.parity import digest, image_rows
 from vllm_toy.trace.recorder import Recorder, installed_versions
-from vllm_toy.trace.schema import Layer, Manifest, Record, Stage
+from vllm_toy.trace.schema import Layer, Manifest, Record, RowKey
 from vllm_toy.trace.writer import TraceWriter
 
 _CHECKED_ROWS = 1024
@@ -26,14 +32,21 @@ _CHECKED_ROWS = 1024
 class Result:
     name: str
     seconds: float = 0.0  # Of the second run. The first may compile.
-    findings: dict[Stage, Finding] = field(default_factory=dict)
+    findings: dict[str, Finding] = field(default_factory=dict)  # By the op's name.
     error: str | None = None
 
     @property
     def verdict(self) -> Verdict:
-        # A stage that could not be judged must not hide behind the other.
         verdicts = [finding.verdict for finding in self.findings.values()]
-        return Verdict.BUG if self.error or Verdict.UNCHECKED in verdicts else worst_of(verdicts)
+        # An op that could not be judged must not hide behind the other.
+        if self.error or Verdict.UNCHECKED in verdicts:
+            return Verdict.BUG
+        return worst_of(verdicts)
+
+
+class _Run(NamedTuple):
+    tensors: dict[str, Tensor]  # The intermediates by name, on the host.
+    seconds: float
 
 
 def why_absent(device: str) -> str | None:
@@ -56,69 +69,81 @@ def describe(device: torch.device) -> str:
 
 
 def recorder_for(directory: str, device: torch.device) -> Recorder:
-    layers = tuple(
-        Layer(case.name, "vision", index, case.num_heads) for index, case in enumerate(CASES)
-    )
+    layers = [Layer(case.name, "vision", index, case.num_heads) for index, case in enumerate(CASES)]
     manifest = Manifest(
-        "parity suite",
-        describe(device),
-        "several dtypes",
-        layers,
+        model="parity suite",
+        device=describe(device),
+        dtype="several dtypes",
+        layers=tuple(layers),
         versions=installed_versions(),
         started=time.time(),
     )
     return Recorder(TraceWriter(directory, manifest, Settings.shadow_max_size))
 
 
-def _timed(case: ParityCase, device: torch.device) -> tuple[dict[str, Tensor], float]:
+def _run_timed(case: ParityCase, device: torch.device) -> _Run:
     compute = prepare(case, device)
     for _ in range(2):
         start = time.perf_counter()
-        tensors = compute()
+        intermediates = compute()
         if device.type == "hpu":
             hpu.end_graph()
         torch.get_device_module(device).synchronize()
         seconds = time.perf_counter() - start
-    return {name: x.cpu() for name, x in tensors.items()}, seconds
+    tensors = {name: x.cpu() for name, x in intermediates._asdict().items()}
+    return _Run(tensors, seconds)
+
+
+def _rope_check(case: ParityCase, tensors: Mapping[str, Tensor]) -> Case[RopeSpec]:
+    spec = RopeSpec(grids=case.grids, theta=THETA, interleaved=case.interleaved)
+    return Case(ROPE, rope_tensors(tensors, case.num_patches), spec, Numbering())
+
+
+def _attention_check(case: ParityCase, tensors: Mapping[str, Tensor]) -> Case[AttentionSpec]:
+    # Padding is one more sequence, none of whose rows is checked.
+    num_padding = len(tensors["query"]) - case.num_patches
+    seq_lens = [*case.seq_lens, num_padding] if num_padding else case.seq_lens
+    spec = AttentionSpec(
+        layout="NHD",
+        seq_lens=torch.tensor(seq_lens),
+        rows=sample_rows(case.seq_lens, _CHECKED_ROWS),
+    )
+    return Case(ATTENTION, tensors, spec, Numbering())
+
+
+def _row_keys(case: ParityCase) -> dict[int, RowKey]:
+    """A case has no pixels, so its name and an image's number stand for them."""
+    keys = [digest(f"{case.name} {image}".encode()) for image in range(len(case.grids))]
+    return image_rows(zip(keys, case.seq_lens, strict=True))
+
+
+def _record(case: ParityCase, check: Case, finding: Finding) -> Record:
+    return Record(case.name, kind="vision", stage=check.op.name, phase="vision", finding=finding)
+
+
+def _raised(case: ParityCase, error: Exception, recorder: Recorder | None) -> Result:
+    result = Result(case.name, error=f"{type(error).__name__}: {error}")
+    if recorder is not None:
+        finding = Finding(Verdict.BUG, ("unexplained",), evidence=(f"It raised {result.error}",))
+        empty = Case(ATTENTION, {}, AttentionSpec())
+        recorder.add(_record(case, empty, finding), empty)
+    return result
 
 
 @torch.inference_mode()
 def run_case(case: ParityCase, device: torch.device, recorder: Recorder | None = None) -> Result:
     try:
-        tensors, seconds = _timed(case, device)
+        run = _run_timed(case, device)
     except Exception as error:  # One case that a kernel rejects should not hide the others.
-        result = Result(case.name, error=f"{type(error).__name__}: {error}")
+        return _raised(case, error, recorder)
+    result = Result(case.name, run.seconds)
+
+    def judge(check: Case, parity: Mapping[int, RowKey] | None = None) -> None:
+        finding = check.judge()
+        result.findings[check.op.name] = finding
         if recorder is not None:
-            finding = Finding(
-                Verdict.BUG, ("unexplained",), evidence=(f"It raised {result.error}",)
-            )
-            recorder.add(
-                Record(case.name, "vision", "attention", "vision", finding), Case("attention", {})
-            )
-        return result
-    lengths = case.seq_lens
-    padding = len(tensors["query"]) - sum(lengths)
-    rope = {"grids": case.grids, "theta": THETA, "interleaved": case.interleaved}
-    spec = {
-        "seq_lens": torch.tensor([*lengths, padding] if padding else lengths),
-        "rows": sample_rows(lengths, _CHECKED_ROWS),
-    }
-    result = Result(case.name, seconds)
-    for check, keys in (
-        (Case("rope", rope_tensors(tensors, sum(lengths)), rope, Numbering()), []),
-        (
-            Case("attention", tensors | spec, {"layout": "NHD"}, Numbering()),
-            [
-                (digest(f"{case.name} {image}".encode()), length)
-                for image, length in enumerate(lengths)
-            ],
-        ),
-    ):
-        result.findings[check.stage] = finding = check.check()
-        if recorder is not None:
-            recorder.add(
-                Record(case.name, "vision", check.stage, "vision", finding),
-                check,
-                parity=image_rows(keys),
-            )
+            recorder.add(_record(case, check, finding), check, parity=parity)
+
+    judge(_rope_check(case, run.tensors))
+    judge(_attention_check(case, run.tensors), parity=_row_keys(case))
     return result
