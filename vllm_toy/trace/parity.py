@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_toy.trace.schema import RowKey
 
 _ROWS_PER_IMAGE = 16
+_FIRST_TOKENS = 4
 _FIRST_GENERATED = 16
 
 
@@ -18,15 +19,18 @@ def digest(data: bytes) -> str:
 
 def image_key(pixels: Tensor) -> str:
     """Hash the signs of normalised pixels, which rounding to another dtype keeps."""
-    return digest((pixels.cpu() > 0).numpy().tobytes())
+    signs = pixels.cpu() > 0
+    return digest(signs.numpy().tobytes())
 
 
 def image_rows(images: Iterable[tuple[str, int]]) -> dict[int, RowKey]:
     """By packed row, for images given as (key, number of patches)."""
-    rows, start = {}, 0
+    rows = {}
+    start = 0
     for key, length in images:
-        for patch in torch.linspace(0, length - 1, _ROWS_PER_IMAGE).long().tolist():
-            rows[start + patch] = RowKey(key, patch, key)
+        patches = torch.linspace(0, length - 1, _ROWS_PER_IMAGE).long()
+        for patch in patches.tolist():
+            rows[start + patch] = RowKey(source=key, position=patch, prefix=key)
         start += length
     return rows
 
@@ -37,12 +41,17 @@ def token_rows(
     """By offset in `positions`. `images` are the keys of all the prompt's images."""
 
     def prefix(length: int) -> str:
-        return digest(repr((list(tokens[:length]), list(images))).encode())
+        inputs = (list(tokens[:length]), list(images))
+        return digest(repr(inputs).encode())
 
     def is_kept(position: int) -> bool:
         near_the_answer = -1 <= position - prompt_length < _FIRST_GENERATED
-        return position < 4 or position.bit_count() == 1 or near_the_answer
+        is_power_of_two = position.bit_count() == 1
+        return position < _FIRST_TOKENS or is_power_of_two or near_the_answer
 
     kept = [position for position in positions if is_kept(position)]
     source = prefix(prompt_length) if kept else ""
-    return {p - positions.start: RowKey(source, p, prefix(p + 1)) for p in kept}
+    return {
+        position - positions.start: RowKey(source, position, prefix(position + 1))
+        for position in kept
+    }

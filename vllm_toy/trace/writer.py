@@ -41,16 +41,19 @@ class TraceWriter:
 
     def __init__(self, root: str | os.PathLike[str], manifest: Manifest, max_bytes: int) -> None:
         prepare_directory(root)
-        prefix = f"run-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(manifest.started))}"
+        started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(manifest.started))
+        prefix = f"run-{started}-rank{manifest.rank}-"
         # mkdtemp never reuses a name, and makes the directory private.
-        self.path = Path(tempfile.mkdtemp(prefix=f"{prefix}-rank{manifest.rank}-", dir=root))
+        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=root))
         self._max_bytes = max_bytes
         self._files = 0
         self._replace(MANIFEST, to_line(manifest))
         self._measure()
 
     def _measure(self) -> None:
-        self._used, self._unmeasured, self._measured_at = 0, 0, time.monotonic()
+        self._used = 0
+        self._unmeasured = 0
+        self._measured_at = time.monotonic()
         for file in self.path.parent.glob("run-*/*"):
             with contextlib.suppress(FileNotFoundError):  # Other workers replace their status.
                 self._used += file.stat().st_size
@@ -79,7 +82,8 @@ class TraceWriter:
         self._unmeasured += len(data)
 
     def _replace(self, name: str, data: bytes) -> None:
-        with open(draft := self.path / f"{name}.part", "wb", opener=_private) as file:
+        draft = self.path / f"{name}.part"
+        with open(draft, "wb", opener=_private) as file:
             file.write(data)
         draft.replace(self.path / name)
 
@@ -88,13 +92,17 @@ class TraceWriter:
         if not self.has_room(len(data), priority):
             return None
         self._files += 1
-        self._append(name := f"{self._files:06}-{label}.safetensors", data)
+        name = f"{self._files:06}-{label}.safetensors"
+        self._append(name, data)
         return name
 
     def add_record(self, record: Record, priority: Priority) -> bool:
-        if fits := self.has_room(len(line := to_line(record)), priority):
-            self._append(RECORDS, line)
-        return fits
+        """Return whether there was room for it."""
+        line = to_line(record)
+        if not self.has_room(len(line), priority):
+            return False
+        self._append(RECORDS, line)
+        return True
 
     def write_status(self, status: Status) -> None:
         self._replace(STATUS, to_line(status))
