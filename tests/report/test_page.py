@@ -1,5 +1,6 @@
 """The HTML report, in a real browser."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from tests.support.traces import toy
 from tests.trace import samples
 from vllm_toy import html_report
 from vllm_toy.oracle.finding import Finding, Location, Verdict
-from vllm_toy.trace.cases import Case
 from vllm_toy.trace.schema import Layer, Record
 
 STORED = Path(__file__).parents[1] / "trace" / "version_1"
@@ -104,14 +104,10 @@ def test_names_and_tokens_are_never_markup(visit, tmp_path):
 
 def test_an_image_is_shown_over_its_patch_grid(visit, tmp_path):
     sample = samples.case(length=6 + 20)
-    sample = Case(
-        "attention",
-        sample.tensors | {"grids": torch.tensor([[2, 3], [4, 5]])},
-        sample.spec,
-        sample.numbering,
-    )
+    grids = torch.tensor([[2, 3], [4, 5]])
+    sample = dataclasses.replace(sample, tensors={**sample.tensors, "grids": grids})
     recorder(tmp_path / "trace", [Layer("tower", "vision", 0, 4)]).add(
-        Record("tower", "vision", "attention", "vision", sample.check()), sample, keep=True
+        Record("tower", "vision", "attention", "vision", sample.judge()), sample, keep=True
     )
     page = visit("report", tmp_path / "trace")
     for row, size in (("25", ["4", "5"]), ("2", ["2", "3"])):

@@ -15,18 +15,18 @@ from vllm_toy.demo import scenes
 from vllm_toy.demo.picture import house
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report.json_output import summary_json
 from vllm_toy.report.terminal import print_summary, say
 from vllm_toy.trace.reader import load_trace
 from vllm_toy.trace.summary import Summary, summarise
+from vllm_toy.trace.verdict import ExitCode, conclude
 
 
 def _play(scene: str, folder: Path, title: str) -> None:
     """Run a scene in a process of its own, whose logs go to a file."""
-    console, log, start = (
-        Console(stderr=True, highlight=False, soft_wrap=True),
-        folder / f"{scene}.log",
-        time.monotonic(),
-    )
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    log = folder / f"{scene}.log"
+    start = time.monotonic()
     console.print(f"{title} ...")
     with (
         log.open("wb") as output,
@@ -36,10 +36,18 @@ def _play(scene: str, folder: Path, title: str) -> None:
         failed = subprocess.run(command, stdout=output, stderr=subprocess.STDOUT).returncode
     if failed:
         errors = [line for line in log.read_text(errors="replace").splitlines() if "Error" in line]
-        raise UnsupportedError(
-            f"vLLM stopped: {(errors or ['no reason given'])[-1].strip()} (the log is {log})"
-        )
+        reason = errors[-1].strip() if errors else "no reason given"
+        raise UnsupportedError(f"vLLM stopped: {reason} (the log is {log})")
     console.print(f"Done in {time.monotonic() - start:.0f} s.\n")
+
+
+def _blames_the_planted_fault(summary: Summary) -> bool:
+    blamed = {each.layer.name: each.causes[0] for each in summary.layers_with(Verdict.BUG)}
+    return blamed == {scenes.FAULTY_LAYER: "mask_dropped"}
+
+
+def _passes(summary: Summary) -> bool:
+    return conclude(summary.results).exit_code == ExitCode.PASSED
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,10 +57,11 @@ def run(args: argparse.Namespace) -> int:
     summaries: dict[str, Summary] = {}
 
     def show(trace: str, *introduction: str) -> None:
-        summaries[trace] = summarise(load_trace(folder / trace))
+        summary = summarise(load_trace(folder / trace))
+        summaries[trace] = summary
         if not args.json:
             say(*introduction, "")
-            print_summary(summaries[trace])
+            print_summary(summary, summary.verdict)
             say("")
 
     _play("smolvlm", folder, f"1/3 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
@@ -65,30 +74,16 @@ def run(args: argparse.Namespace) -> int:
         f"3/3 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_LAYER}:",
         "patches there attend across image boundaries.",
     )
-    blamed = {
-        each.layer.name: each.causes[0]
-        for each in summaries["planted"].layers
-        if each.verdict == Verdict.BUG
-    }
-    caught = blamed == {scenes.FAULTY_LAYER: "mask_dropped"}
-    sound = all(
-        summaries[name].verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS)
-        for name in ("smolvlm", "pixtral")
-    )
+
+    caught = _blames_the_planted_fault(summaries["planted"])
+    sound = _passes(summaries["smolvlm"]) and _passes(summaries["pixtral"])
     if args.json:
-        print_json(
-            {
-                "answer": answer,
-                "caught": caught,
-                "traces": str(folder),
-                **{name: s.to_json() for name, s in summaries.items()},
-            }
-        )
+        reports = {name: summary_json(each, each.verdict) for name, each in summaries.items()}
+        print_json({"answer": answer, "caught": caught, "traces": str(folder), **reports})
     else:
-        say(
-            "The planted fault was caught, in that layer alone."
-            if caught
-            else "The planted fault was NOT blamed correctly."
-        )
+        if caught:
+            say("The planted fault was caught, in that layer alone.")
+        else:
+            say("The planted fault was NOT blamed correctly.")
         say(f"The traces and vLLM's logs are in {folder}")
-    return int(not (caught and sound))
+    return ExitCode.PASSED if caught and sound else ExitCode.FAILED

@@ -2,19 +2,20 @@
 
 import argparse
 
-from vllm_toy.cli.outcome import exit_code, print_json
+from vllm_toy.cli.outcome import outcome_of, print_json
 from vllm_toy.compare.diff import compare
-from vllm_toy.report.page import diff_page
-from vllm_toy.report.terminal import print_diff
+from vllm_toy.report.diff import diff_json, diff_page, print_diff
 from vllm_toy.trace.reader import load_trace
 
 
 def run(args: argparse.Namespace) -> int:
-    diff = compare(*map(load_trace, args.traces))
+    first, second = args.traces
+    diff = compare(load_trace(first), load_trace(second))
+    outcome = outcome_of(diff.results, args)
     if args.html is not None:
-        diff_page(diff).save(args.html)
+        diff_page(diff, outcome.verdict).save(args.html)
     if args.json:
-        print_json(diff.to_json())
+        print_json(diff_json(diff, outcome.verdict))
     else:
-        print_diff(diff)
-    return exit_code(diff.verdict, args)
+        print_diff(diff, outcome.verdict)
+    return outcome.exit_code

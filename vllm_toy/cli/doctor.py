@@ -7,8 +7,10 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -19,125 +21,166 @@ from vllm_toy.ops.interface import BACKENDS
 from vllm_toy.report.terminal import say
 from vllm_toy.settings import PLUGIN_NAME, Settings
 from vllm_toy.trace.recorder import installed_versions
+from vllm_toy.trace.verdict import ExitCode
 
-Conflict = tuple[str, str]  # A problem and its fix.
+
+class Conflict(NamedTuple):
+    problem: str
+    fix: str
 
 
-def _plugins() -> list[dict[str, str]]:
+@dataclass(frozen=True)
+class _Plugin:
+    group: str
+    name: str
+    target: str
+
+
+@dataclass(frozen=True)
+class _Platform:
+    name: str = "none"  # Of its class.
+    device: str = ""
+
+
+@dataclass(frozen=True)
+class _Facts:
+    versions: dict[str, str]
+    plugins: list[_Plugin]
+    platform: str
+    backend: str
+    conflicts: list[Conflict]
+
+
+def _plugins() -> list[_Plugin]:
     return [
-        {"group": group, "name": entry.name, "target": entry.value}
+        _Plugin(group, entry.name, entry.value)
         for group in ("platform", "general")
         for entry in entry_points(group=f"vllm.{group}_plugins")
     ]
 
 
-def _platform() -> tuple[str, str]:
-    """The class that vLLM would choose, and its device type."""
+def _chosen_platform() -> _Platform:
     with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to standard output.
         from vllm.platforms import current_platform
 
     kind = type(current_platform)
-    return f"{kind.__module__}.{kind.__name__}", current_platform.device_type
+    return _Platform(f"{kind.__module__}.{kind.__name__}", current_platform.device_type)
 
 
 def version_conflicts(versions: dict[str, str]) -> Iterator[Conflict]:
     release = {name: Version(text).release[:2] for name, text in versions.items()}
     if "vllm" not in release:
-        yield (
+        yield Conflict(
             "vLLM is not installed, so only check, report, diff and parity work.",
             "Install vllm 0.35.0, or 0.26.0 on Gaudi.",
         )
         return
     if release["vllm"] not in TESTED:
-        yield (
+        yield Conflict(
             f"vllm_toy is not tested with vLLM {versions['vllm']}.",
             "Use vllm 0.35.0, or 0.26.0 on Gaudi.",
         )
     if release["vllm"] <= (0, 26) and release.get("transformers", (0,)) >= (5, 17):
-        yield (
+        yield Conflict(
             "vLLM 0.26 imports Pixtral classes that transformers 5.17 renamed.",
             "pip install 'transformers<5.17'",
         )
     if "vllm_gaudi" in release and release["vllm_gaudi"] <= (0, 26) and release["vllm"] >= (0, 35):
-        yield (
+        yield Conflict(
             "vllm-gaudi 0.26 imports position_meshgrid, which vLLM 0.35 removed.",
             "Use vllm 0.26.0.",
         )
 
 
-def _set_up_conflicts(
-    versions: dict[str, str], plugins: list[dict[str, str]], device: str
-) -> Iterator[Conflict]:
-    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
-        needed = [p["name"] for p in plugins if p["target"].startswith((PLUGIN_NAME, "vllm_gaudi"))]
-        if missing := [name for name in dict.fromkeys(needed) if name not in allowed.split(",")]:
-            yield (
-                f"VLLM_PLUGINS leaves out {', '.join(missing)}, so vLLM will not load that.",
-                "Add it to the list, or unset VLLM_PLUGINS.",
-            )
+def _allowlist_conflicts(plugins: list[_Plugin]) -> Iterator[Conflict]:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is None:
+        return
+    packages = (PLUGIN_NAME, "vllm_gaudi")
+    needed = [plugin.name for plugin in plugins if plugin.target.startswith(packages)]
+    missing = [name for name in dict.fromkeys(needed) if name not in allowed.split(",")]
+    if missing:
+        yield Conflict(
+            f"VLLM_PLUGINS leaves out {', '.join(missing)}, so vLLM will not load that.",
+            "Add it to the list, or unset VLLM_PLUGINS.",
+        )
+
+
+def _device_conflicts(versions: dict[str, str], device: str) -> Iterator[Conflict]:
     has_habana = find_spec("habana_frameworks") is not None
     if has_habana and "vllm_gaudi" not in versions:
-        yield (
+        yield Conflict(
             "Habana's bridge is installed, but vllm-gaudi, which owns the HPU platform, is not.",
             "Install vllm-gaudi.",
         )
     if "vllm_gaudi" in versions and not has_habana:
-        yield (
+        yield Conflict(
             "vllm-gaudi claims this machine, but Habana's PyTorch bridge is missing.",
             "Use Habana's image, or uninstall vllm-gaudi.",
         )
-    if device == "cpu" and (
-        cards := glob.glob("/dev/nvidia[0-9]*") + glob.glob("/dev/accel/accel*")
-    ):
-        yield (
+    cards = glob.glob("/dev/nvidia[0-9]*") + glob.glob("/dev/accel/accel*")
+    if device == "cpu" and cards:
+        yield Conflict(
             f"{cards[0]} exists, but vLLM would serve on the CPU.",
             "Check the driver, and the variables that select visible devices.",
         )
     if "vllm" in versions and not device:
-        yield (
+        yield Conflict(
             "vLLM finds no platform.",
             "Without an accelerator, use vllm 0.35.0 and let it load vllm_toy.",
         )
+
+
+def _settings_conflicts() -> Iterator[Conflict]:
     try:
         Settings.resolve({})
     except InputError as error:
-        yield f"{error}.", "Correct or unset it."
+        yield Conflict(f"{error}.", "Correct or unset it.")
+
+
+def _examine() -> _Facts:
+    versions = installed_versions()
+    plugins = _plugins()
+    chosen = _Platform()
+    conflicts = []
+    try:
+        if "vllm" in versions:
+            chosen = _chosen_platform()
+    except Exception as error:  # A broken installation is what this command is for.
+        problem = f"Choosing a platform fails: {error}"
+        conflicts.append(Conflict(problem, "Keep one platform plugin, and check that it imports."))
+    conflicts += version_conflicts(versions)
+    conflicts += _allowlist_conflicts(plugins)
+    conflicts += _device_conflicts(versions, chosen.device)
+    conflicts += _settings_conflicts()
+    device = chosen.device
+    return _Facts(
+        versions={"python": platform.python_version(), **versions},
+        plugins=plugins,
+        platform=chosen.name,
+        backend=f"{device} ({BACKENDS[device].DESCRIPTION})" if device in BACKENDS else "none",
+        conflicts=conflicts,
+    )
+
+
+def _print(facts: _Facts) -> None:
+    say("Versions")
+    for package, version in facts.versions.items():
+        say(f"  {package} {version}")
+    say("Plugins")
+    for plugin in facts.plugins:
+        say(f"  {plugin.name} ({plugin.group}): {plugin.target}")
+    say(f"Platform: {facts.platform}", f"Back end: {facts.backend}")
+    say("Conflicts" if facts.conflicts else "No known conflicts.")
+    for conflict in facts.conflicts:
+        say(f"  {conflict.problem} Fix: {conflict.fix}")
 
 
 def run(args: argparse.Namespace) -> int:
-    versions, plugins, conflicts = installed_versions(), _plugins(), []
-    name, device = "none", ""
-    try:
-        if "vllm" in versions:
-            name, device = _platform()
-    except Exception as error:  # A broken installation is what this command is for.
-        conflicts.append(
-            (
-                f"Choosing a platform fails: {error}",
-                "Keep one platform plugin, and check that it imports.",
-            )
-        )
-    conflicts += [*version_conflicts(versions), *_set_up_conflicts(versions, plugins, device)]
-    backend = f"{device} ({BACKENDS[device].DESCRIPTION})" if device in BACKENDS else "none"
-    versions = {"python": platform.python_version(), **versions}
+    facts = _examine()
     if args.json:
-        found = [{"problem": problem, "fix": fix} for problem, fix in conflicts]
-        print_json(
-            {
-                "versions": versions,
-                "plugins": plugins,
-                "platform": name,
-                "backend": backend,
-                "conflicts": found,
-            }
-        )
+        conflicts = [conflict._asdict() for conflict in facts.conflicts]
+        print_json({**vars(facts), "conflicts": conflicts})
     else:
-        say("Versions", *(f"  {package} {version}" for package, version in versions.items()))
-        say("Plugins", *(f"  {p['name']} ({p['group']}): {p['target']}" for p in plugins))
-        say(
-            f"Platform: {name}",
-            f"Back end: {backend}",
-            "Conflicts" if conflicts else "No known conflicts.",
-        )
-        say(*(f"  {problem} Fix: {fix}" for problem, fix in conflicts))
-    return int(bool(conflicts))
+        _print(facts)
+    return ExitCode.FAILED if facts.conflicts else ExitCode.PASSED

@@ -30,9 +30,10 @@ def run(args: argparse.Namespace) -> int:
             f"{type(model).__name__} does not run on these inputs: {error}"
         ) from None
     folder = args.save or tempfile.mkdtemp(prefix="vllm-toy-inspect-")
-    trace = load_trace(write_trace(folder, args.model, model, inputs, evaluation))
+    run_folder = write_trace(folder, args.model, model, inputs, evaluation)
     ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else []
-    code = present(trace, args, [processor.decode([token]) for token in ids], trace_path=folder)
+    tokens = [processor.decode([token]) for token in ids]
+    outcome = present(load_trace(run_folder), args, tokens, trace_path=folder)
     if not args.json:
         say(f"The trace is in {folder}")
-    return code
+    return outcome.exit_code

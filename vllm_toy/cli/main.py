@@ -1,160 +1,32 @@
-"""Parses the command line, and turns refusals into one line and an exit code."""
+"""Runs a command, and turns refusals into one line and an exit code."""
 
-import argparse
 import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NoReturn
 
-from vllm_toy import __version__
+from vllm_toy.cli.arguments import BAD_INPUT, parser
 from vllm_toy.errors import ToyError
 from vllm_toy.text import printable
 
-_EXIT_CODES = "Exit codes: 0 no bug, 1 a bug, 2 bad usage or input, 3 nothing was checked."
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
-
-
-def lengths(text: str) -> list[int]:
-    return [int(part) for part in text.replace(",", " ").split()]
-
-
-def numbers(text: str) -> list[float]:
-    return [float(part) for part in text.replace(",", " ").split()]
-
-
-def _add_check_arguments(check: argparse.ArgumentParser) -> None:
-    check.add_argument(
-        "file",
-        type=Path,
-        metavar="FILE",
-        help="a .safetensors, .npz or .pt file with query, key, value and output",
-    )
-    spec = check.add_argument_group(
-        "what attention was meant to compute",
-        "Masks and indices go in the file, as attn_mask and key_indices.",
-    )
-    spec.add_argument(
-        "--layout", help="BHLD (default), BLHD, BLD (default for three axes) or packed NHD"
-    )
-    spec.add_argument(
-        "--causal",
-        "--is-causal",
-        dest="is_causal",
-        action=argparse.BooleanOptionalAction,
-        help="a query sees only keys up to its position",
-    )
-    spec.add_argument(
-        "--query-offset", type=int, metavar="N", help="the position of the first query"
-    )
-    spec.add_argument(
-        "--window", type=int, metavar="N", help="a query sees only keys fewer than N positions away"
-    )
-    spec.add_argument("--scale", type=float, help="default: head size ** -0.5")
-    spec.add_argument("--softcap", type=float, help="the cap on logits")
-    spec.add_argument("--seq-lens", type=lengths, metavar="N,N", help="lengths of packed sequences")
-    spec.add_argument("--sinks", type=numbers, metavar="X,X", help="one logit per head")
-    spec.add_argument("--alibi-slopes", type=numbers, metavar="X,X", help="one slope per head")
-    check.add_argument(
-        "--dtype", help="what the kernel worked in, if the tensors were widened since"
-    )
-    check.add_argument(
-        "--max-rows", type=int, metavar="N", help="check a seeded sample of N query rows"
-    )
-
-
-def _add_inspect_arguments(inspect: argparse.ArgumentParser) -> None:
-    inspect.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-    inspect.add_argument("--prompt", help="taken as it is, without a chat template")
-    inspect.add_argument(
-        "--image", type=Path, action="append", default=[], metavar="FILE", help="may be repeated"
-    )
-    inspect.add_argument(
-        "--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto"
-    )
-    inspect.add_argument("--device", default="cpu", help="as torch names it (default: cpu)")
-    inspect.add_argument(
-        "--attn-implementation", choices=("sdpa", "eager"), help="default: the model's"
-    )
-    inspect.add_argument(
-        "--trust-remote-code", action="store_true", help="run the checkpoint's own code"
-    )
-    inspect.add_argument(
-        "--save", metavar="DIR", help="where the trace goes (default: a temporary directory)"
-    )
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="vllm-toy", description="Is this attention right, up to rounding?", epilog=_EXIT_CODES
-    )
-    parser.add_argument("--version", action="version", version=f"vllm-toy {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, text: str, judges: bool = True) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            name, help=text, description=text, epilog=_EXIT_CODES if judges else None
-        )
-        sub.add_argument(
-            "--json", action="store_true", help="print one JSON object and nothing else"
-        )
-        if judges:
-            sub.add_argument(
-                "--fail-on",
-                choices=("bug", "precision_loss"),
-                default="bug",
-                help="the mildest verdict that exits with 1",
-            )
-        return sub
-
-    demo = command(
-        "demo",
-        "Serve two small models through vLLM, check them, and catch a planted fault.",
-        judges=False,
-    )
-    demo.add_argument("--image", type=Path, metavar="FILE", help="your own picture")
-    report = command("report", "Sum up a trace by layer.")
-    report.add_argument("trace", metavar="TRACE", help="the directory given to --toy-shadow")
-    _add_check_arguments(command("check", "Judge one attention call from saved tensors."))
-    diff = command("diff", "Find the layer where two machines part.")
-    diff.add_argument(
-        "traces",
-        nargs=2,
-        metavar="TRACE",
-        help="recorded with --toy-shadow-parity or parity --save",
-    )
-    inspect = command("inspect", "Check every attention layer of a transformers model.")
-    _add_inspect_arguments(inspect)
-    for sub in (report, diff, inspect):
-        sub.add_argument(
-            "--html", type=Path, metavar="FILE", help="also write a self-contained page"
-        )
-    parity = command("parity", "Run this package's ops on a device, and judge every result.")
-    parity.add_argument(
-        "--device", choices=("hpu", "cuda", "cpu"), help="default: the accelerator if there is one"
-    )
-    parity.add_argument("--save", metavar="DIR", help="write a trace, for vllm-toy diff")
-    command("doctor", "Show versions, plugins, the platform and known conflicts.", judges=False)
-    return parser
+# As a shell reports a process that these signals ended.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = _parser().parse_args(argv)
+    args = parser().parse_args(argv)
     try:
-        return importlib.import_module(f"vllm_toy.cli.{args.command}").run(args)
+        command = importlib.import_module(f"vllm_toy.cli.{args.command}")
+        return command.run(args)
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _BROKEN_PIPE
     except (ToyError, OSError) as error:
         print(f"vllm-toy: error: {printable(error)}", file=sys.stderr)
-        return 2
+        return BAD_INPUT
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED

@@ -1,28 +1,32 @@
-"""What commands share: JSON output, progress on standard error, and exit codes."""
+"""What commands share: JSON output, progress on standard error, and the way to their outcome."""
 
 import argparse
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.schema import plain
+from vllm_toy.trace.verdict import Outcome, Results, conclude
 
 _QUIET_SECONDS = 2.0
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(plain(value), indent=2))
 
 
+def outcome_of(results: Results, args: argparse.Namespace) -> Outcome:
+    """Hand the command's flags to the rule."""
+    return conclude(results, fail_on=Verdict(args.fail_on))
+
+
 def exit_code(verdict: Verdict, args: argparse.Namespace) -> int:
-    if verdict == Verdict.UNCHECKED:
-        return 3
-    return int(verdict.severity >= Verdict(args.fail_on).severity)
+    """Of a run that is a single check."""
+    return outcome_of(Results([verdict]), args).exit_code
 
 
 @contextlib.contextmanager
@@ -30,14 +34,16 @@ def progress(title: str) -> Iterator[Callable[[int, int], None]]:
     """Yield a function of (done, total). Without a terminal, slow work prints a line per tenth."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, shown = bar.add_task(title), 0
+        task = bar.add_task(title)
+        tenths_shown = 0
 
         def update(done: int, total: int) -> None:
-            nonlocal shown
+            nonlocal tenths_shown
             bar.update(task, completed=done, total=total)
-            tenths, slow = 10 * done // total, (bar.tasks[0].elapsed or 0) > _QUIET_SECONDS
-            if slow and tenths > shown and not console.is_terminal:
-                shown = tenths
+            tenths = 10 * done // total
+            is_slow = (bar.tasks[0].elapsed or 0) > _QUIET_SECONDS
+            if is_slow and tenths > tenths_shown and not console.is_terminal:
+                tenths_shown = tenths
                 console.print(f"{title}: {10 * tenths}%", highlight=False)
 
         yield update

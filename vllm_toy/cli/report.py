@@ -3,26 +3,35 @@
 import argparse
 from collections.abc import Sequence
 
-from vllm_toy.cli.outcome import exit_code, print_json
+from vllm_toy.cli.outcome import outcome_of, print_json
+from vllm_toy.report.json_output import summary_json
 from vllm_toy.report.page import summary_page
 from vllm_toy.report.terminal import print_summary
 from vllm_toy.trace.reader import Trace, load_trace
 from vllm_toy.trace.summary import summarise
+from vllm_toy.trace.verdict import Outcome
 
 
-def present(trace: Trace, args: argparse.Namespace, tokens: Sequence[str] = (), **more: str) -> int:
-    """`more` goes into the JSON."""
-    if args.html is None:
-        summary = summarise(trace)
-    else:
-        summary, page = summary_page(trace, tokens)
-        page.save(args.html)
+def present(
+    trace: Trace,
+    args: argparse.Namespace,
+    tokens: Sequence[str] = (),
+    trace_path: str | None = None,
+) -> Outcome:
+    """`tokens` label keys on the page. `trace_path` goes into the JSON."""
+    summary = summarise(trace, by_head=args.html is not None)
+    outcome = outcome_of(summary.results, args)
+    if args.html is not None:
+        summary_page(summary, outcome.verdict, tokens).save(args.html)
     if args.json:
-        print_json(summary.to_json() | more)
+        report = summary_json(summary, outcome.verdict)
+        if trace_path is not None:
+            report["trace_path"] = trace_path
+        print_json(report)
     else:
-        print_summary(summary)
-    return exit_code(summary.verdict, args)
+        print_summary(summary, outcome.verdict)
+    return outcome
 
 
 def run(args: argparse.Namespace) -> int:
-    return present(load_trace(args.trace), args)
+    return present(load_trace(args.trace), args).exit_code

@@ -9,7 +9,7 @@ from vllm_toy.oracle.precision import TF32
 # In float32, the order of summation matters more than the format.
 _SMALLEST_ROUNDOFF = 2.0**-20
 _FRESH_ERROR = 4.0
-GROWTH_BETWEEN_LAYERS = 3.0
+_GROWTH_BETWEEN_LAYERS = 3.0
 _GROWTH_IN_ATTENTION = 6.0
 
 
@@ -23,10 +23,20 @@ def fresh_limit(unit: float, depth: int) -> float:
     return _FRESH_ERROR * unit * math.sqrt(depth + 1)
 
 
+def input_limit(unit: float, depth: int, earlier: float) -> float:
+    """`earlier` is the largest difference in the `depth` layers before this one."""
+    return max(fresh_limit(unit, depth), _GROWTH_BETWEEN_LAYERS * earlier)
+
+
 def growth_in_attention(query: torch.Tensor, key: torch.Tensor) -> float:
     """How much attention magnifies a relative difference, from some `[rows, D]` of one head.
 
     The weights move by that difference times a typical logit, here at the usual scale.
     """
-    sizes = [x.double().nan_to_num(0, 0, 0).norm(dim=1).median() for x in (query, key)]
-    return max(_GROWTH_IN_ATTENTION, float(sizes[0] * sizes[1]) / query.shape[1])
+    typical_logit = float(_typical_norm(query) * _typical_norm(key)) / query.shape[1]
+    return max(_GROWTH_IN_ATTENTION, typical_logit)
+
+
+def _typical_norm(rows: torch.Tensor) -> torch.Tensor:
+    finite = rows.double().nan_to_num(0, 0, 0)
+    return finite.norm(dim=1).median()

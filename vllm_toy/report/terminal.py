@@ -1,7 +1,7 @@
 """Prints reports. Whatever comes from a trace goes through `printable`, and never as markup."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -9,11 +9,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report import summary_wording, wording
 from vllm_toy.text import printable
-from vllm_toy.trace.summary import LayerSummary, Summary, reproduction
-
-if TYPE_CHECKING:
-    from vllm_toy.compare.diff import Diff
+from vllm_toy.trace.summary import Failure, LayerSummary, Summary
 
 _STYLES = {
     Verdict.UNCHECKED: "dim",
@@ -21,6 +19,7 @@ _STYLES = {
     Verdict.PRECISION_LOSS: "yellow",
     Verdict.BUG: "bold red",
 }
+_COLUMNS = ("layer", ">checks", ">heads", "covered", ">error/budget", "verdict", "causes, health")
 _EXAMPLES = 5
 
 
@@ -32,104 +31,72 @@ def _console() -> Console:
 
 
 def say(*lines: object, verdict: Verdict | None = None) -> None:
+    style = _STYLES[verdict] if verdict else ""
     for line in lines:
-        _console().print(Text(printable(line), _STYLES[verdict] if verdict else ""), soft_wrap=True)
+        _console().print(Text(printable(line), style), soft_wrap=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A name that starts with ">" makes its column right-aligned."""
-    columns = (
-        Column(
-            name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold"
-        )
-        for name in header
-    )
+    columns = [_column(name) for name in header]
     grid = Table(
         *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
     )
     for row in rows:
-        grid.add_row(
-            *(Text(printable(x), _STYLES[x] if isinstance(x, Verdict) else "") for x in row)
-        )
+        grid.add_row(*(_cell(value) for value in row))
     _console().print(grid)
 
 
+def _column(name: str) -> Column:
+    is_number = name.startswith(">")
+    return Column(name.lstrip(">"), justify="right" if is_number else "left", overflow="fold")
+
+
+def _cell(value: object) -> Text:
+    style = _STYLES[value] if isinstance(value, Verdict) else ""
+    return Text(printable(value), style)
+
+
+def print_summary(summary: Summary, verdict: Verdict) -> None:
+    for model in dict.fromkeys(manifest.model for manifest in summary.manifests):
+        manifests = [manifest for manifest in summary.manifests if manifest.model == model]
+        say(*wording.titles(manifests), "")
+        table(_COLUMNS, [_layer_row(layer) for layer in summary.layers if layer.model == model])
+    _print_failures(summary)
+    caveats = summary_wording.caveats(summary)
+    if caveats:
+        say("", *caveats)
+    say("", f"{verdict}: {summary_wording.headline(summary, verdict)}", verdict=verdict)
+
+
 def _layer_row(summary: LayerSummary) -> list[object]:
-    coverage = [*sorted(summary.phases, reverse=True), *(["rope"] if summary.rope_checks else [])]
+    covered = sorted(summary.phases, reverse=True) + summary.inner_ops
     return [
         summary.layer.name,
         f"{summary.checks:,}",
         f"{len(summary.head_ratios)}/{summary.num_heads}" if summary.num_heads else "",
-        " ".join(coverage),
+        " ".join(covered),
         f"{summary.budget_ratio:.3g}" if summary.checks else "",
         summary.verdict,
-        ", ".join([*summary.causes, *summary.health]),
+        ", ".join(summary.causes + summary.health),
     ]
 
 
+class _Example(NamedTuple):
+    layer: LayerSummary
+    failure: Failure
+
+
 def _print_failures(summary: Summary) -> None:
-    examples = [(layer, kind) for layer in summary.layers for kind in layer.ranked_failures]
-    examples.sort(key=lambda example: -example[1][0].severity)
-    for layer, kind in examples[:_EXAMPLES]:
-        record = layer.examples[kind]
-        say(
-            "",
-            f"{record.place} ({layer.failures[kind]:,} of {layer.checks:,} checks)",
-            verdict=kind[0],
-        )
-        say(*(f"  {line.strip()}" for line in str(record.finding).split("\n")))
+    examples = [_Example(layer, failure) for layer in summary.layers for failure in layer.failures]
+    examples.sort(key=lambda example: -example.failure.verdict.severity)
+    for layer, failure in examples[:_EXAMPLES]:
+        record = failure.example
+        share = f"{failure.count:,} of {layer.checks:,} checks"
+        say("", f"{record.place} ({share})", verdict=failure.verdict)
+        for line in str(record.finding).split("\n"):
+            say(f"  {line.strip()}")
         if record.case:
-            say(f"  Reproduce it: {reproduction(record)}")
+            say(f"  Reproduce it: {wording.reproduction(record)}")
     if len(examples) > _EXAMPLES:
         say("", f"--json lists the other {len(examples) - _EXAMPLES} failures.")
-
-
-def print_summary(summary: Summary) -> None:
-    for model in dict.fromkeys(manifest.model for manifest in summary.manifests):
-        say(*dict.fromkeys(m.title for m in summary.manifests if m.model == model), "")
-        rows = (_layer_row(layer) for layer in summary.layers if layer.model == model)
-        table(
-            ("layer", ">checks", ">heads", "covered", ">error/budget", "verdict", "causes, health"),
-            rows,
-        )
-    _print_failures(summary)
-    if lines := summary.caveats:
-        say("", *lines)
-    say("", f"{summary.verdict}: {summary.headline}", verdict=summary.verdict)
-
-
-def print_diff(diff: "Diff") -> None:
-    say(f"A: {diff.sides[0]}", f"B: {diff.sides[1]}", "")
-    if diff.layers:
-        rows = (
-            [
-                layer.name,
-                layer.rows,
-                *(
-                    f"{x:.1e}"
-                    for x in (
-                        layer.inputs,
-                        layer.input_limit,
-                        layer.differences["output"],
-                        layer.output_limit,
-                    )
-                ),
-                layer.origin or "",
-            ]
-            for layer in diff.layers
-        )
-        table(
-            (
-                "layer",
-                ">rows",
-                ">inputs differ",
-                ">limit",
-                ">outputs differ",
-                ">limit",
-                "exceeded by",
-            ),
-            rows,
-        )
-        say("")
-    say(*diff.caveats)
-    say(f"{diff.verdict}: {diff.headline}", verdict=diff.verdict)

@@ -1,78 +1,96 @@
-"""What the page shows of each head, gathered in one pass over the records."""
+"""Sums up a layer's records by head, in memory that does not grow with their number."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace.schema import Record
 
 
-def short(number: float) -> float:
-    """Three digits, and finite, for JSON."""
-    return float(f"{min(number, 1e30):.3g}")
+class RowSpan(NamedTuple):
+    first: int
+    last: int
+    ratio: float  # The worst error over budget in these rows.
+
+
+class _Badness(NamedTuple):
+    severity: int
+    ratio: float
 
 
 @dataclass
-class LayerDetail:
-    # By head: its worst ratio in rows 0, 1, 2-3, 4-7 and so on, where a record says so.
-    by_row: dict[int, dict[int, float]] = field(default_factory=dict)
-    failures: dict[int, tuple[tuple[int, float], Record]] = field(default_factory=dict)
-    with_tensors: dict[int, Record] = field(default_factory=dict)
+class HeadSummary:
+    failure: Record | None = None  # The worst one.
+    with_tensors: Record | None = None  # The most telling check of the output that kept them.
+    # The worst ratio in rows 0, 1, 2-3, 4-7 and so on, where a record says so.
+    by_bucket: dict[int, float] = field(default_factory=dict)
+    _badness: _Badness | None = None
 
-    def add(self, record: Record) -> None:
-        finding, first = record.finding, record.first_head
-        if finding.worst is None:
-            return
-        heads = range(first, first + len(finding.head_ratios))
-        # A record names one row. It speaks for every head only if that is all it checked.
-        bucket = max(0, finding.worst.row).bit_length()
-        for head in (
-            heads
-            if finding.rows == len(heads)
-            else [h for h in (finding.worst.head,) if h in heads]
-        ):
-            rows = self.by_row.setdefault(head, {})
-            if (ratio := finding.head_ratios[head - first]) > rows.get(bucket, -1):
-                rows[bucket] = ratio
-        if record.failed:
-            for head in _failing(finding, heads):
-                rank = (finding.verdict.severity, finding.head_ratios[head - first])
-                if head not in self.failures or rank > self.failures[head][0]:
-                    self.failures[head] = (rank, record)
-        if record.tensors and record.stage == "attention":
-            for head in heads:
-                held = self.with_tensors.get(head)
-                if held is None or _interest(record) > _interest(held):
-                    self.with_tensors[head] = record
+    @property
+    def verdict(self) -> Verdict:
+        """Of a head that was checked."""
+        return Verdict.ROUNDING if self.failure is None else self.failure.finding.verdict
 
-    def head(
-        self, head: int, ratio: float | None, notes: dict[tuple[str, ...], int]
-    ) -> dict[str, Any]:
-        """Explanations go into `notes`, because many heads share one."""
-        if ratio is None:
-            return {"verdict": Verdict.UNCHECKED}
-        spans = [
-            [2**bucket // 2, 2**bucket - 1, short(x)]
-            for bucket, x in sorted(self.by_row.get(head, {}).items())
-        ]
-        result = {"verdict": Verdict.ROUNDING, "ratio": short(ratio), "rows": spans}
-        if head in self.failures:
-            record = self.failures[head][1]
-            lines = (
-                record.place,
-                *(line.strip()[:400] for line in str(record.finding).split("\n")),
-            )
-            result |= {
-                "verdict": record.finding.verdict,
-                "note": notes.setdefault(lines, len(notes)),
-            }
-        return result
+    @property
+    def spans(self) -> list[RowSpan]:
+        buckets = sorted(self.by_bucket.items())
+        return [RowSpan(2**bucket // 2, 2**bucket - 1, ratio) for bucket, ratio in buckets]
 
+    def add_failure(self, record: Record, ratio: float) -> None:
+        badness = _Badness(record.finding.verdict.severity, ratio)
+        if self._badness is None or badness > self._badness:
+            self._badness = badness
+            self.failure = record
 
-def _failing(finding: Finding, heads: range) -> list[int]:
-    over = [head for head, ratio in zip(heads, finding.head_ratios, strict=True) if ratio > 1]
-    return over or list(heads)  # A quantised cache fails without passing its own budget.
+    def add_tensors(self, record: Record) -> None:
+        if self.with_tensors is None or _interest(record) > _interest(self.with_tensors):
+            self.with_tensors = record
 
 
 def _interest(record: Record) -> tuple[int, int]:
+    """A sort key: failures first, then the check of the most rows."""
     return record.finding.verdict.severity, record.finding.rows
+
+
+class Heads:
+    """One layer's heads, by global number."""
+
+    def __init__(self) -> None:
+        self._heads: defaultdict[int, HeadSummary] = defaultdict(HeadSummary)
+
+    def __getitem__(self, head: int) -> HeadSummary:
+        return self._heads[head]
+
+    @property
+    def with_tensors(self) -> dict[int, Record]:
+        heads = self._heads.items()
+        return {number: head.with_tensors for number, head in heads if head.with_tensors}
+
+    def add(self, record: Record) -> None:
+        finding = record.finding
+        worst = finding.worst
+        if worst is None:
+            return
+        ratios = dict(enumerate(finding.head_ratios, record.first_head))
+        # A record names one row. It speaks for every head only if that is all it checked.
+        if finding.rows == len(ratios):
+            self._add_row(worst.row, ratios)
+        elif worst.head in ratios:
+            self._add_row(worst.row, {worst.head: ratios[worst.head]})
+        if record.failed:
+            over_budget = [head for head, ratio in ratios.items() if ratio > 1]
+            # A quantised cache fails without passing its own budget.
+            for head in over_budget or ratios:
+                self._heads[head].add_failure(record, ratios[head])
+        if record.tensors and OPS[record.stage].is_layer_output:
+            for head in ratios:
+                self._heads[head].add_tensors(record)
+
+    def _add_row(self, row: int, ratios: dict[int, float]) -> None:
+        bucket = max(0, row).bit_length()
+        for head, ratio in ratios.items():
+            by_bucket = self._heads[head].by_bucket
+            if ratio > by_bucket.get(bucket, -1):
+                by_bucket[bucket] = ratio

@@ -7,10 +7,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.oracle.registry import OPS
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -19,9 +20,12 @@ STATUS = "status.json"
 # The worker method that answers with a `Status`.
 STATUS_METHOD = "vllm_toy_status"
 
-Kind = Literal["vision", "decoder"]
-Stage = Literal["attention", "rope"]
-Phase = Literal["vision", "prefill", "decode"]
+# Open sets, so that a reader keeps a trace that holds a value which it has not met.
+Kind = str  # Of a layer: "vision" or "decoder".
+Stage = str  # The name of an op in `oracle.registry`.
+Phase = str  # "vision", "prefill" or "decode".
+
+FAILURES = (Verdict.PRECISION_LOSS, Verdict.BUG)
 
 
 class Skip(enum.StrEnum):
@@ -58,6 +62,11 @@ class Layer:
     design: str | None = None  # How its back end is coarse on purpose. Checks allow for that.
 
 
+def running_order(kind: Kind, index: int) -> tuple[bool, Kind, int]:
+    """A key that sorts layers as a model runs them: the tower first."""
+    return kind != "vision", kind, index
+
+
 @dataclass(frozen=True)
 class Manifest:
     model: str
@@ -66,7 +75,7 @@ class Manifest:
     layers: tuple[Layer, ...]
     rank: int = 0
     versions: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     started: float = 0.0
     format_version: int = FORMAT_VERSION
 
@@ -108,16 +117,20 @@ class Record:
 
     @property
     def failed(self) -> bool:
-        return self.finding.verdict in (Verdict.PRECISION_LOSS, Verdict.BUG)
+        return self.finding.verdict in FAILURES
 
     @property
     def place(self) -> str:
         """Where the worst row is, in words."""
-        parts = [self.layer, f"{self.phase} {'RoPE' if self.stage == 'rope' else self.stage}"]
-        if (worst := self.finding.worst) is not None:
+        label = OPS[self.stage].label if self.stage in OPS else self.stage
+        parts = [self.layer, f"{self.phase} {label}"]
+        worst = self.finding.worst
+        if worst is not None:
             parts += [f"head {worst.head}", f"row {worst.row}"]
         parts.append(f"rank {self.rank}")
-        return ", ".join(parts if self.request is None else [*parts, f"request {self.request}"])
+        if self.request is not None:
+            parts.append(f"request {self.request}")
+        return ", ".join(parts)
 
 
 @dataclass
@@ -162,10 +175,13 @@ class Status:
 
 
 def _added(counts: Iterable[dict[str, int]]) -> dict[str, int]:
-    return dict(sum(map(Counter, counts), Counter[str]()))
+    total: Counter[str] = Counter()
+    for part in counts:
+        total += Counter(part)
+    return dict(total)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     """Turn dataclasses into what strict JSON can hold. Infinity becomes the string "inf"."""
     if dataclasses.is_dataclass(value):
         value = {item.name: getattr(value, item.name) for item in dataclasses.fields(value)}
@@ -173,10 +189,12 @@ def plain(value: Any) -> Any:
         return {name: plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
 
 
-def to_line(value: Any) -> bytes:
+def to_line(value: object) -> bytes:
     return json.dumps(plain(value), separators=(",", ":")).encode() + b"\n"
 
 

@@ -1,17 +1,40 @@
 """Sums up a trace by layer, in memory that does not grow with the number of findings."""
 
-import shlex
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from vllm_toy.oracle.finding import HEALTH, Verdict, worst_of
-from vllm_toy.trace.reader import Trace, file_of
-from vllm_toy.trace.schema import SKIP_REASONS, Layer, Manifest, Record, Status
+from vllm_toy.oracle.registry import OPS
+from vllm_toy.trace.heads import Heads
+from vllm_toy.trace.reader import Trace
+from vllm_toy.trace.schema import Layer, Manifest, Phase, Record, Stage, Status, running_order
+from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
+from vllm_toy.trace.verdict import Results, conclude
 
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.
 _ONLY_IF_EVERYWHERE = ("dead_query", "dead_key", "dead_value", "many_zeros", "uniform_attention")
+_NO_CAUSE = "unexplained"
+
+
+class _FailureKind(NamedTuple):
+    verdict: Verdict
+    cause: str  # The likeliest.
+
+
+@dataclass
+class Failure:
+    """A layer's failed checks with one verdict and one likeliest cause."""
+
+    verdict: Verdict
+    cause: str
+    example: Record  # The first with a saved case, or else the first.
+    count: int = 0
+
+
+def _urgency(failure: Failure) -> tuple[int, bool, int]:
+    """A sort key: bugs first, and named causes before `unexplained`."""
+    return -failure.verdict.severity, failure.cause == _NO_CAUSE, -failure.count
 
 
 @dataclass
@@ -22,39 +45,46 @@ class LayerSummary:
     rows: int = 0
     from_cache: int = 0
     verdicts: Counter[Verdict] = field(default_factory=Counter)
-    phases: Counter[str] = field(default_factory=Counter)  # Attention checks only.
-    rope_checks: int = 0
+    checks_by_op: Counter[Stage] = field(default_factory=Counter)
+    phases: Counter[Phase] = field(default_factory=Counter)  # Checks of the layer's output only.
     head_ratios: dict[int, float] = field(default_factory=dict)  # By global head.
-    # By verdict and likeliest cause: how often, and the record that shows it best.
-    failures: Counter[tuple[Verdict, str]] = field(default_factory=Counter)
-    examples: dict[tuple[Verdict, str], Record] = field(default_factory=dict)
+    heads: Heads = field(default_factory=Heads)  # Empty, unless the summary is by head.
+    _failures: dict[_FailureKind, Failure] = field(default_factory=dict)
     _flags: Counter[str] = field(default_factory=Counter)
 
     def add(self, record: Record) -> None:
         finding = record.finding
         self.verdicts[finding.verdict] += 1
-        self._flags.update(finding.health)
+        for flag in finding.health:
+            self._flags[flag] += 1
         if finding.verdict == Verdict.UNCHECKED:
             return
         self.rows += finding.rows
         self.from_cache += record.history == "cache"
-        if record.stage == "rope":
-            self.rope_checks += 1
-        else:
+        self.checks_by_op[record.stage] += 1
+        if OPS[record.stage].is_layer_output:
             self.phases[record.phase] += 1
         ratios = self.head_ratios
         for head, ratio in enumerate(finding.head_ratios, record.first_head):
             if ratio > ratios.get(head, -1):
                 ratios[head] = ratio
         if record.failed:
-            kind = (finding.verdict, finding.causes[0] if finding.causes else "unexplained")
-            self.failures[kind] += 1
-            if kind not in self.examples or (record.case and not self.examples[kind].case):
-                self.examples[kind] = record
+            self._add_failure(record)
+
+    def _add_failure(self, record: Record) -> None:
+        finding = record.finding
+        cause = finding.causes[0] if finding.causes else _NO_CAUSE
+        kind = _FailureKind(finding.verdict, cause)
+        if kind not in self._failures:
+            self._failures[kind] = Failure(finding.verdict, cause, record)
+        failure = self._failures[kind]
+        failure.count += 1
+        if record.case and not failure.example.case:
+            failure.example = record
 
     @property
     def checks(self) -> int:
-        return self.verdicts.total() - self.verdicts[Verdict.UNCHECKED]
+        return self.checks_by_op.total()
 
     @property
     def verdict(self) -> Verdict:
@@ -65,66 +95,34 @@ class LayerSummary:
         return max(self.head_ratios.values(), default=0.0)
 
     @property
-    def ranked_failures(self) -> list[tuple[Verdict, str]]:
-        """Bugs first, and named causes before `unexplained`."""
-        return sorted(
-            self.failures,
-            key=lambda kind: (-kind[0].severity, kind[1] == "unexplained", -self.failures[kind]),
-        )
+    def inner_ops(self) -> list[Stage]:
+        """The ops that were checked on the way to the layer's output."""
+        checked = [op for op in OPS.values() if self.checks_by_op[op.name]]
+        return [op.name for op in checked if not op.is_layer_output]
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The most urgent first."""
+        return sorted(self._failures.values(), key=_urgency)
 
     @property
     def causes(self) -> list[str]:
-        return list(dict.fromkeys(cause for _, cause in self.ranked_failures))
+        return list(dict.fromkeys(failure.cause for failure in self.failures))
 
     @property
     def health(self) -> list[str]:
         needed = dict.fromkeys(_ONLY_IF_EVERYWHERE, max(1, self.phases.total()))
         return [flag for flag in HEALTH if self._flags[flag] >= needed.get(flag, 1)]
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "name": self.layer.name,
-            "kind": self.layer.kind,
-            "index": self.layer.index,
-            "model": self.model,
-            "verdict": self.verdict,
-            "causes": self.causes,
-            "checks": self.checks,
-            "rows": self.rows,
-            "budget_ratio": self.budget_ratio,
-            "health": self.health,
-            "heads": self.num_heads,
-            "heads_checked": len(self.head_ratios),
-            "phases": dict(self.phases),
-            "rope_checks": self.rope_checks,
-            "checks_with_cached_history": self.from_cache,
-            "unchecked": self.layer.unchecked,
-            "notes": self.layer.notes,
-            "failures": [
-                {"count": self.failures[kind], **_example(self.examples[kind])}
-                for kind in self.ranked_failures
-            ],
-        }
 
-
-def reproduction(record: Record) -> str:
-    return f"vllm-toy check {shlex.quote(str(file_of(record, record.case or '')))}"
-
-
-def _example(record: Record) -> dict[str, Any]:
-    finding, worst = record.finding, record.finding.worst
-    return {
-        "verdict": finding.verdict,
-        "causes": finding.causes,
-        "stage": record.stage,
-        "phase": record.phase,
-        "head": worst and worst.head,
-        "row": worst and worst.row,
-        "rank": record.rank,
-        "request": record.request,
-        "evidence": finding.evidence,
-        "case": record.case and str(file_of(record, record.case)),
-    }
+@dataclass(frozen=True)
+class Coverage:
+    layers: int
+    layers_checked: int
+    heads: int
+    heads_checked: int
+    phases: set[Phase]
+    inner_ops: set[Stage]
 
 
 @dataclass
@@ -132,82 +130,44 @@ class Summary:
     manifests: list[Manifest]
     layers: list[LayerSummary]
     status: Status
+    unknown_ops: dict[Stage, UnknownOp]
+
+    @property
+    def results(self) -> Results:
+        parts = [layer.verdict for layer in self.layers]
+        return Results(parts, self.status, self.unknown_ops.values())
+
+    @property
+    def verdict(self) -> Verdict:
+        """For callers that have no flags to pass to `conclude`."""
+        return conclude(self.results).verdict
 
     @property
     def checks(self) -> int:
         return sum(layer.checks for layer in self.layers)
 
     @property
-    def verdict(self) -> Verdict:
-        # A failure that a full disk kept out of the records is still a failure.
-        counted = [v for v in (Verdict.PRECISION_LOSS, Verdict.BUG) if self.status.verdicts.get(v)]
-        return worst_of([*(layer.verdict for layer in self.layers), *counted])
+    def checks_from_cache(self) -> int:
+        return sum(layer.from_cache for layer in self.layers)
 
     @property
-    def headline(self) -> str:
-        verdict = self.verdict
-        if verdict == Verdict.UNCHECKED:
-            return "Nothing was checked, so this is not a pass."
-        if verdict == Verdict.ROUNDING:
-            sick = (
-                f", but the model looks unhealthy from {first.layer.name} on"
-                if (first := self._unhealthy)
-                else ""
-            )
-            skipped = sum(self.status.skipped.values())
-            more = f" Another {skipped:,} were planned and not made." if skipped else ""
-            return f"All {self.checks:,} checks are within what rounding explains{sick}.{more}"
-        worst = [layer for layer in self.layers if layer.verdict == verdict]
-        what = "A bug" if verdict == Verdict.BUG else "No bug, but precision is lost"
-        if not worst:
-            return f"{what}: counted, but its record did not reach the disk. See the server's log."
-        others = (
-            f", and in {len(worst) - 1} more of {len(self.layers)} layers" if len(worst) > 1 else ""
-        )
-        return f"{what} in {worst[0].layer.name} ({worst[0].causes[0]}){others}."
+    def checks_without_rows(self) -> int:
+        return sum(layer.verdicts[Verdict.UNCHECKED] for layer in self.layers)
 
     @property
-    def _unhealthy(self) -> LayerSummary | None:
-        # Padding leaves rows without keys in healthy models too.
-        return next((layer for layer in self.layers if set(layer.health) - {"empty_rows"}), None)
+    def rows(self) -> int:
+        return sum(layer.rows for layer in self.layers)
 
     @property
-    def advice(self) -> str:
-        verdict = self.verdict
-        if verdict == Verdict.UNCHECKED:
-            return "Send a request, or see below why the layers cannot be checked."
-        if verdict == Verdict.ROUNDING and (sick := self._unhealthy):
-            symptom = HEALTH[sick.health[0]]
-            return f"The kernels are right. Look at what feeds {sick.layer.name}: {symptom}"
-        if (
-            worst := next(
-                (each for each in self.layers if each.failures and each.verdict == verdict), None
-            )
-        ) is None:
-            return (
-                "Nothing in these layers needs fixing."
-                if verdict == Verdict.ROUNDING
-                else "Read the server's log."
-            )
-        record = worst.examples[worst.ranked_failures[0]]
-        steps = [f"Start with {worst.layer.name}.", *record.finding.evidence[:1]]
-        if record.case:
-            steps.append(f"Reproduce it without the model: {reproduction(record)}")
-        return " ".join(steps)
-
-    @property
-    def coverage(self) -> str:
+    def coverage(self) -> Coverage:
         checked = [layer for layer in self.layers if layer.checks]
-        heads, covered = (
-            sum(each.num_heads for each in self.layers),
-            sum(len(each.head_ratios) for each in checked),
-        )
-        phases = sorted({phase for layer in checked for phase in layer.phases}, reverse=True)
-        rope = "with" if any(layer.rope_checks for layer in checked) else "without"
-        return (
-            f"Checked: {len(checked)} of {len(self.layers)} layers "
-            f"and {covered:,} of {heads:,} heads, in "
-            f"{self.checks:,} checks ({', '.join(phases) or 'no phase'}; {rope} RoPE)."
+        return Coverage(
+            layers=len(self.layers),
+            layers_checked=len(checked),
+            heads=sum(layer.num_heads for layer in self.layers),
+            heads_checked=sum(len(layer.head_ratios) for layer in checked),
+            phases={phase for layer in checked for phase in layer.phases},
+            inner_ops={op for layer in checked for op in layer.inner_ops},
         )
 
     @property
@@ -216,83 +176,39 @@ class Summary:
         return Counter(each.layer.design for each in self.layers if each.layer.design)
 
     @property
-    def caveats(self) -> list[str]:
-        """What was not checked, or not fully, and what is amiss besides the verdict."""
-        counts: Counter[str] = Counter()
-        for each in self.layers:
-            if each.layer.unchecked:
-                counts[f"unchecked, because {each.layer.unchecked}"] += 1
-            else:
-                counts.update(each.layer.notes)
-                counts["unchecked, because no row has been checked yet"] += not each.checks
-            counts.update(f"{flag}: {HEALTH[flag]}" for flag in each.health)
-        for design, count in self.designs.items():
-            counts[f"by design, {design}; the checks allow for it"] = count
-        lines = [
-            f"{count} {'layer' if count == 1 else 'layers'}: {text}"
-            for text, count in counts.items()
-            if count
-        ]
-        totals = {
-            "Checks that took earlier keys from the cache, and so trust it": sum(
-                each.from_cache for each in self.layers
-            ),
-            **{
-                f"Checks not made, because {SKIP_REASONS.get(reason, reason)}": count
-                for reason, count in self.status.skipped.items()
-            },
-            "Checks in which no row could be judged": sum(
-                each.verdicts[Verdict.UNCHECKED] for each in self.layers
-            ),
-            "Checks dropped because the queue was full": self.status.dropped,
-            "Findings lost to the size cap or a disk error": self.status.unrecorded,
-            "Errors in shadow mode itself, which the server's log describes": self.status.errors,
-        }
-        return [*lines, *(f"{text}: {count:,}" for text, count in totals.items() if count)]
+    def first_unhealthy(self) -> LayerSummary | None:
+        # Padding leaves rows without keys in healthy models too.
+        return next((layer for layer in self.layers if set(layer.health) - {"empty_rows"}), None)
 
-    def to_json(self) -> dict[str, Any]:
-        runs = [
-            {
-                name: getattr(m, name)
-                for name in ("model", "device", "dtype", "rank", "versions", "settings")
-            }
-            for m in self.manifests
-        ]
-        return {
-            "verdict": self.verdict,
-            "checks": self.checks,
-            "rows": sum(layer.rows for layer in self.layers),
-            "dropped": self.status.dropped,
-            "skipped": self.status.skipped,
-            "by_design": [
-                {"description": design, "layers": count} for design, count in self.designs.items()
-            ],
-            "unrecorded": self.status.unrecorded,
-            "errors": self.status.errors,
-            "runs": runs,
-            "layers": [layer.to_json() for layer in self.layers],
-        }
+    def layers_with(self, verdict: Verdict) -> list[LayerSummary]:
+        return [layer for layer in self.layers if layer.verdict == verdict]
 
 
-def summarise(trace: Trace, observe: Callable[[str, Record], None] | None = None) -> Summary:
-    """`observe` sees each record with its model's name, which saves a second pass."""
-    layers: dict[tuple[str, str], LayerSummary] = {}
+def summarise(trace: Trace, by_head: bool = False) -> Summary:
+    """`by_head` also fills each layer's `heads`, which takes longer."""
+    by_model: dict[str, dict[str, LayerSummary]] = defaultdict(dict)
+    unknown_ops: dict[Stage, UnknownOp] = defaultdict(UnknownOp)
     for run in trace.runs:
         model = run.manifest.model
+        layers = by_model[model]
         for layer in run.manifest.layers:
-            summary = layers.setdefault((model, layer.name), LayerSummary(model, layer))
+            summary = layers.setdefault(layer.name, LayerSummary(model, layer))
             # A rank whose files were not copied in shows as heads without checks.
-            summary.num_heads = max(
-                summary.num_heads, layer.total_heads, layer.first_head + layer.num_heads
-            )
+            heads_to_here = layer.first_head + layer.num_heads
+            summary.num_heads = max(summary.num_heads, layer.total_heads, heads_to_here)
         for record in run.records():
-            layers[model, record.layer].add(record)
-            if observe is not None:
-                observe(model, record)
-    models = list(dict.fromkeys(model for model, _ in layers))
-    ordered = sorted(
-        layers.values(),
-        key=lambda s: (models.index(s.model), s.layer.kind != "vision", s.layer.index),
-    )
+            if isinstance(record, UnknownRecord):
+                unknown_ops[record.stage].add(record)
+                continue
+            summary = layers[record.layer]
+            summary.add(record)
+            if by_head:
+                summary.heads.add(record)
+    ordered = []
+    for layers in by_model.values():
+        ordered += sorted(
+            layers.values(), key=lambda each: running_order(each.layer.kind, each.layer.index)
+        )
+    manifests = [run.manifest for run in trace.runs]
     status = Status.total(run.status for run in trace.runs)
-    return Summary([run.manifest for run in trace.runs], ordered, status)
+    return Summary(manifests, ordered, status, dict(unknown_ops))

@@ -1,0 +1,98 @@
+"""`trace.verdict.conclude` alone gives a run's verdict and exit code."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import vllm_toy
+from tests.support.checkpoints import write_decoder
+from tests.support.traces import toy, toy_json
+from vllm_toy.cli import parity
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.trace import verdict
+from vllm_toy.trace.schema import Status
+from vllm_toy.trace.verdict import Outcome, Results, conclude
+
+SOURCE = Path(vllm_toy.__file__).parent
+STORED = Path(__file__).parents[1] / "trace" / "version_1"
+JUDGING_COMMANDS = ("report", "inspect", "diff", "parity", "check")
+UNCHECKED, ROUNDING, PRECISION_LOSS, BUG = Verdict
+
+
+@pytest.mark.parametrize(
+    ("results", "fail_on", "expected"),
+    [
+        (Results([]), BUG, Outcome(UNCHECKED, 3)),
+        (Results([UNCHECKED]), PRECISION_LOSS, Outcome(UNCHECKED, 3)),
+        (Results([ROUNDING, UNCHECKED]), PRECISION_LOSS, Outcome(ROUNDING, 0)),
+        (Results([ROUNDING, PRECISION_LOSS]), BUG, Outcome(PRECISION_LOSS, 0)),
+        (Results([ROUNDING, PRECISION_LOSS]), PRECISION_LOSS, Outcome(PRECISION_LOSS, 1)),
+        (Results([BUG, PRECISION_LOSS]), BUG, Outcome(BUG, 1)),
+        (Results([ROUNDING], Status({"bug": 1})), BUG, Outcome(BUG, 1)),
+        (Results([UNCHECKED], Status({"rounding": 1})), BUG, Outcome(UNCHECKED, 3)),
+    ],
+)
+def test_the_rule(results, fail_on, expected):
+    assert conclude(results, fail_on) == expected
+
+
+@pytest.fixture
+def _another_rule(monkeypatch):
+    """Whatever was found, the rule gives what no command would come to by itself."""
+    monkeypatch.setattr(verdict, "Outcome", lambda *_: Outcome(UNCHECKED, 42))
+
+
+@pytest.mark.usefixtures("_another_rule")
+@pytest.mark.parametrize("command", ["report", "inspect", "diff", "parity"])
+def test_every_output_of_a_command_follows_the_rule(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(parity, "CASES", parity.CASES[:1])
+    if command == "inspect":
+        write_decoder(tmp_path / "model", "mistral")
+    page = tmp_path / "page.html"
+    arguments = {
+        "report": [STORED, "--html", page],
+        "inspect": [tmp_path / "model", "--prompt", "one two", "--save", tmp_path / "trace"],
+        "diff": [STORED, STORED, "--html", page],
+        "parity": ["--device", "cpu"],
+    }[command]
+
+    code, printed = toy_json(command, *arguments)
+    assert code == 42
+    assert printed["verdict"] == "unchecked"
+    code, out, _ = toy(command, *arguments)
+    assert code == 42
+    assert "\nunchecked: " in out
+    if page in arguments:
+        assert "<title>unchecked: " in page.read_text("utf-8")
+
+
+@pytest.mark.usefixtures("_another_rule")
+def test_check_and_an_absent_device_follow_the_rule(monkeypatch):
+    assert toy("check", next(STORED.glob("*/*-case.safetensors")))[0] == 42
+    monkeypatch.setattr(parity.runner, "why_absent", lambda device: "it was unplugged")
+    assert toy("parity", "--device", "cuda")[0] == 42
+
+
+def nodes(path):
+    return list(ast.walk(ast.parse(path.read_text("utf-8"))))
+
+
+def test_nothing_that_shows_results_has_the_means_to_decide():
+    for path in [*SOURCE.glob("report/**/*.py"), *SOURCE.glob("cli/**/*.py")]:
+        calls = [node for node in nodes(path) if isinstance(node, ast.Call)]
+        called = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
+        assert not called & {"worst_of", "Outcome", "ExitCode"}, path
+        attributes = {node.attr for node in nodes(path) if isinstance(node, ast.Attribute)}
+        assert "fail_on" not in attributes or path.name == "outcome.py", path
+
+
+@pytest.mark.parametrize("command", JUDGING_COMMANDS)
+def test_a_command_returns_no_exit_code_of_its_own(command):
+    functions = nodes(SOURCE / "cli" / f"{command}.py")
+    run = next(node for node in functions if getattr(node, "name", None) == "run")
+    returned = [node.value for node in ast.walk(run) if isinstance(node, ast.Return)]
+    assert returned
+    for value in returned:
+        source = value.func if isinstance(value, ast.Call) else value
+        assert ast.unparse(source).rpartition(".")[2] == "exit_code"

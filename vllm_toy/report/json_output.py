@@ -1,0 +1,100 @@
+"""A trace's summary as JSON, and what the other JSON output shares with it."""
+
+from collections.abc import Mapping
+
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.trace.reader import file_of
+from vllm_toy.trace.schema import Manifest, Stage
+from vllm_toy.trace.summary import Failure, LayerSummary, Summary
+from vllm_toy.trace.unknown_ops import UnknownOp
+
+JsonObject = dict[str, object]
+
+
+def summary_json(summary: Summary, verdict: Verdict) -> JsonObject:
+    designs = summary.designs.items()
+    return {
+        "verdict": verdict,
+        "checks": summary.checks,
+        "rows": summary.rows,
+        "dropped": summary.status.dropped,
+        "skipped": summary.status.skipped,
+        "by_design": [{"description": design, "layers": count} for design, count in designs],
+        "unrecorded": summary.status.unrecorded,
+        "errors": summary.status.errors,
+        "not_understood": unknown_ops_json(summary.unknown_ops),
+        "runs": [_run(manifest) for manifest in summary.manifests],
+        "layers": [_layer(layer) for layer in summary.layers],
+    }
+
+
+def unknown_ops_json(ops: Mapping[Stage, UnknownOp]) -> list[JsonObject]:
+    return [
+        {
+            "op": name,
+            "records": op.records,
+            "failures": op.failures,
+            "first_failing_layer": op.first_failing_layer,
+            "without_verdict": op.without_verdict,
+        }
+        for name, op in ops.items()
+    ]
+
+
+def _run(manifest: Manifest) -> JsonObject:
+    return {
+        "model": manifest.model,
+        "device": manifest.device,
+        "dtype": manifest.dtype,
+        "rank": manifest.rank,
+        "versions": manifest.versions,
+        "settings": manifest.settings,
+    }
+
+
+def _layer(summary: LayerSummary) -> JsonObject:
+    layer = summary.layer
+    return {
+        "name": layer.name,
+        "kind": layer.kind,
+        "index": layer.index,
+        "model": summary.model,
+        "verdict": summary.verdict,
+        "causes": summary.causes,
+        "checks": summary.checks,
+        "rows": summary.rows,
+        "budget_ratio": summary.budget_ratio,
+        "health": summary.health,
+        "heads": summary.num_heads,
+        "heads_checked": len(summary.head_ratios),
+        "phases": summary.phases,
+        "checks_by_op": summary.checks_by_op,
+        "rope_checks": summary.checks_by_op["rope"],
+        "checks_with_cached_history": summary.from_cache,
+        "unchecked": layer.unchecked,
+        "notes": layer.notes,
+        "failures": [_failure(failure) for failure in summary.failures],
+    }
+
+
+def _failure(failure: Failure) -> JsonObject:
+    record = failure.example
+    finding = record.finding
+    return {
+        "count": failure.count,
+        "verdict": finding.verdict,
+        "causes": finding.causes,
+        "stage": record.stage,
+        "phase": record.phase,
+        "head": finding.worst and finding.worst.head,
+        "row": finding.worst and finding.worst.row,
+        "rank": record.rank,
+        "request": record.request,
+        "evidence": finding.evidence,
+        "case": record.case and str(file_of(record, record.case)),
+    }
+
+
+def short(number: float) -> float:
+    """Three digits, and finite."""
+    return float(f"{min(number, 1e30):.3g}")

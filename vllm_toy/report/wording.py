@@ -1,0 +1,49 @@
+"""Words that the report of a trace and that of a diff share."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.trace.reader import file_of
+from vllm_toy.trace.schema import Manifest, Record, Stage
+from vllm_toy.trace.unknown_ops import UnknownOp
+
+NOTHING_TO_FIX = "Nothing in these layers needs fixing."
+UNKNOWN_OP_ADVICE = "Open the trace with the release of vllm_toy, and the ops, that wrote it."
+
+
+def titles(manifests: Iterable[Manifest]) -> list[str]:
+    return list(dict.fromkeys(manifest.title for manifest in manifests))
+
+
+def reproduction(record: Record) -> str:
+    path = file_of(record, record.case or "")
+    return f"vllm-toy check {shlex.quote(str(path))}"
+
+
+def failure_in_words(verdict: Verdict) -> str:
+    return "A bug" if verdict == Verdict.BUG else "No bug, but precision is lost"
+
+
+def unknown_op_headline(ops: Mapping[Stage, UnknownOp], verdict: Verdict) -> str | None:
+    """A headline, if the records of an unknown op account for this verdict."""
+    for name, op in ops.items():
+        if op.failures[verdict]:
+            return f"{failure_in_words(verdict)} in the op {name!r}, which is not understood."
+        if op.without_verdict and verdict == Verdict.UNCHECKED:
+            return f"The op {name!r} is not understood and may have failed, so this is not a pass."
+    return None
+
+
+def unknown_op_caveats(ops: Mapping[Stage, UnknownOp]) -> list[str]:
+    return [_unknown_op_caveat(name, op) for name, op in ops.items()]
+
+
+def _unknown_op_caveat(name: Stage, op: UnknownOp) -> str:
+    parts = [f"Records of the op {name!r}, which is not understood: {op.records:,}"]
+    parts += [f"{count:,} with the verdict {verdict}" for verdict, count in op.failures.items()]
+    if op.first_failing_layer:
+        parts.append(f"the first failure is in {op.first_failing_layer}")
+    if op.without_verdict:
+        parts.append(f"{op.without_verdict:,} with no readable verdict, which rules out a pass")
+    return "; ".join(parts)
