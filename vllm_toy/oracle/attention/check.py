@@ -9,15 +9,15 @@ import torch
 from vllm_toy.oracle import pattern
 from vllm_toy.oracle.attention.call import Call, build_call
 from vllm_toy.oracle.attention.comparison.scan import Progress, Scan
+from vllm_toy.oracle.attention.comparison.unexercised import not_exercised
 from vllm_toy.oracle.attention.diagnosis import wrong_arguments
 from vllm_toy.oracle.attention.diagnosis.cache_faults import cache_faults
 from vllm_toy.oracle.attention.diagnosis.causes import Explanation
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
 from vllm_toy.oracle.attention.reference import turn_tail
-from vllm_toy.oracle.attention.rounding.budget import Arithmetic
+from vllm_toy.oracle.attention.rounding.tight_budget import Arithmetic
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, AttentionSpec
-from vllm_toy.oracle.attention.unexercised import not_exercised
 from vllm_toy.oracle.finding import Finding, Location, Numbering, Verdict
 from vllm_toy.oracle.keywords import parse_keywords, refuse_unknown
 from vllm_toy.oracle.precision import working_precision

@@ -11,7 +11,7 @@ from torch.linalg import vector_norm
 from vllm_toy.oracle.attention.exact.blocks import Block, collect
 from vllm_toy.oracle.attention.problem import Cells, Problem
 from vllm_toy.oracle.attention.rounding import emulation
-from vllm_toy.oracle.attention.rounding.budget import (
+from vllm_toy.oracle.attention.rounding.tight_budget import (
     Arithmetic,
     Exposure,
     error_after_gain,

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.cells import Comparison, distance
+from vllm_toy.oracle.attention.comparison.health import HealthMonitor
 from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.health import HealthMonitor
 from vllm_toy.oracle.attention.problem import Cells, Problem
-from vllm_toy.oracle.attention.rounding.budget import Arithmetic, tight_budget
+from vllm_toy.oracle.attention.rounding.tight_budget import Arithmetic, tight_budget
 from vllm_toy.oracle.finding import Location
 from vllm_toy.oracle.precision import FLOAT16
 

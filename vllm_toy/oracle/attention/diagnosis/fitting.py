@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm_toy.oracle.attention.comparison.cells import Comparison, distance
 from vllm_toy.oracle.attention.diagnosis.faults import Fault, other_kv_heads
 from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.rounding.budget import error_after_gain
+from vllm_toy.oracle.attention.rounding.tight_budget import error_after_gain
 
 
 def _describe_scale(fitted: float, intended: float, head_size: int) -> str:

@@ -12,7 +12,7 @@ from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.diagnosis.causes import Explanation
 from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.attention.reference import turn_tail
-from vllm_toy.oracle.attention.rounding.budget import Arithmetic
+from vllm_toy.oracle.attention.rounding.tight_budget import Arithmetic
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, TF32
 from vllm_toy.oracle.tensors import LAYOUTS, as_float_tensor, to_bhld
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.exact.blocks import Block
-from vllm_toy.oracle.attention.rounding.budget import Arithmetic
+from vllm_toy.oracle.attention.rounding.tight_budget import Arithmetic
 from vllm_toy.oracle.precision import Precision
 
 _STRETCHES = (1.0, 0.93, 0.81, 0.71, 0.62, 0.55)
