@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.support.checkpoints import TEXT, VISION, randomise
 from tests.workbench.models import any_length, batch, gemma3, llama
-from vllm_toy import ToyModel
+from vllm_toy import ToyModel, check_attention
 from vllm_toy.errors import InputError, UnsupportedError
 
 
@@ -177,6 +177,26 @@ class Careless(nn.Module):
     def forward(self, input_ids, attention_mask):
         x = self.embed(input_ids)[:, None]
         return self.attend(x, attention_mask[:, None, None])
+
+
+@pytest.mark.parametrize(
+    ("attend", "keywords"),
+    [
+        (lambda x, mask: F.scaled_dot_product_attention(x, x, x), {}),
+        (
+            lambda x, mask: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.5),
+            {"is_causal": True, "scale": 0.5},
+        ),
+        (
+            lambda x, mask: ((x @ x.mT / 8).tanh() * 2).softmax(-1) @ x,
+            {"scale": 0.25, "softcap": 2.0},
+        ),
+    ],
+)
+def test_a_nodes_spec_holds_the_keywords_that_repeat_its_check(attend, keywords):
+    (node,) = ToyModel(Careless(attend), batch(8), mode="hooks").evaluation().nodes
+    assert node.spec == keywords
+    assert check_attention(*node.tensors.values(), **node.spec).verdict == "rounding"
 
 
 def test_a_mask_that_hides_nothing_and_the_keys_that_it_lets_through_are_warned_of():

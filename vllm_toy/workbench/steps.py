@@ -19,7 +19,9 @@ class Step(np.ndarray):
     def range(self) -> tuple[float, float]:
         """Of the finite elements, like `norm`. Hidden logits are minus infinity."""
         finite = self._finite
-        return (float(finite.min()), float(finite.max())) if finite.size else (np.nan, np.nan)
+        if not finite.size:
+            return np.nan, np.nan
+        return float(finite.min()), float(finite.max())
 
     @property
     def norm(self) -> float:
@@ -39,17 +41,19 @@ class Step(np.ndarray):
 class Steps(Mapping[str, Step]):
     def __init__(self, problem: Problem | None) -> None:
         self._problem = problem
+        self._names = () if problem is None else intermediates.NAMES
 
     def __getitem__(self, name: str) -> Step:
-        if self._problem is None or name not in intermediates.NAMES:
+        if self._problem is None or name not in self._names:
             raise KeyError(f"{name!r}; the steps are: {', '.join(self) or 'none'}")
-        return intermediates.compute(self._problem, name).cpu().numpy().view(Step)
+        step = intermediates.compute(self._problem, name)
+        return step.cpu().numpy().view(Step)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(() if self._problem is None else intermediates.NAMES)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(list(iter(self)))
+        return len(self._names)
 
     def __repr__(self) -> str:
         return "\n".join(f"{name:17} {step.summary}" for name, step in self.items())
