@@ -10,13 +10,12 @@ from tests.support.modules import pixels, stock_tower
 from tests.support.shadows import shadow_context
 from tests.support.traces import blamed
 from vllm_toy import load_trace
-from vllm_toy.integration.requests import Image
+from vllm_toy.integration.requests import Crop, Image
 from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
-from vllm_toy.shadow.jobs import Crop
 from vllm_toy.shadow.survey import Survey
-from vllm_toy.shadow.vision import tap as vision
+from vllm_toy.shadow.vision.planner import plan_vision
 
 GRIDS = [(6, 11), (14, 3), (9, 17)]
 
@@ -31,7 +30,8 @@ def shadowed(tmp_path, vllm_config):
         survey.install(context)
         images = [Image(str(n), [Crop(f"request {n}", None)]) for n in range(len(grids))]
         for _ in range(steps):
-            vision.plan(survey.vision, images, context)
+            context.budget.earn(60)  # Or a busy machine would run out of it.
+            plan_vision(survey.vision, images, context.budget)
             tower(pixels(grids, dtype=tower.patch_conv.weight.dtype))
             context.checker.flush(60)
         assert not context.checker.status.errors
@@ -91,7 +91,7 @@ def test_a_dropped_padding_mask_is_blamed_on_the_right_request(shadowed, monkeyp
 
 
 def test_sampling_takes_a_few_rows_and_turns_through_the_heads(shadowed, monkeypatch):
-    monkeypatch.setattr(vision, "_TENSOR_BYTES", 1)
+    monkeypatch.setattr("vllm_toy.shadow.vision.tap._TENSOR_BYTES", 1)
     records = [
         record
         for record in shadowed(stock_tower("hf"), budget=1.0, steps=4)

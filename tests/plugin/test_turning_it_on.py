@@ -128,6 +128,21 @@ def test_vllm_knows_our_variables(parser):
     } <= envs.environment_variables.keys()
 
 
+def test_a_new_trace_directory_finds_the_same_compiled_code(parser, monkeypatch):
+    from vllm import envs
+
+    def key(directory):
+        monkeypatch.setenv("VLLM_TOY_SHADOW", directory)
+        with vllm_context() as built:
+            built.additional_config = {"vllm_toy": {"shadow": directory}}
+            factors = getattr(built, "compile_factors", None) or built.compute_hash
+            found = (factors(), envs.compile_factors())
+        assert config.overrides(built) == {"shadow": directory}
+        return found
+
+    assert key("monday") == key("tuesday") != key("")
+
+
 @pytest.mark.parametrize(
     ("others", "claims"),
     [([lambda: None, lambda: 1 / 0], True), ([lambda: None, lambda: "a.Platform"], False)],

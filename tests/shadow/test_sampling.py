@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from tests.support.shadows import shadow_context
 from vllm_toy import load_trace
 from vllm_toy.integration.requests import Request, Segment
+from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow import checker
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.decoder import planner
-from vllm_toy.shadow.jobs import VisionJob
+from vllm_toy.shadow.vision.job import VisionJob
 from vllm_toy.trace.schema import Layer
 
 LAYER = Layer("layer", "vision", 0, 1)
@@ -88,7 +89,7 @@ def job():
         phase="vision",
         numbering=Numbering(),
         tensors=tensors,
-        spec={},
+        spec=AttentionSpec(layout="NHD"),
         crops=[],
         max_rows=None,
         seed=0,

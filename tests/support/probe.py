@@ -32,12 +32,14 @@ class Probe:
 
     def break_the_checker(self):
         self.planted.enter_context(
-            mock.patch("vllm_toy.trace.cases.examine", side_effect=ZeroDivisionError("planted"))
+            mock.patch("vllm_toy.oracle.op.Case.judge", side_effect=ZeroDivisionError("planted"))
         )
 
     def break_the_taps(self):
         self.planted.enter_context(
-            mock.patch("vllm_toy.shadow.decoder.tap.to_host", side_effect=MemoryError("planted"))
+            mock.patch(
+                "vllm_toy.integration.capture.in_python.to_host", side_effect=MemoryError("planted")
+            )
         )
 
     def use_the_hpu_back_end(self):

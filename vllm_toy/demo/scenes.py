@@ -53,9 +53,11 @@ def smolvlm(folder: Path) -> None:
 
 
 def _plant_fault(model: Any) -> None:
-    kernel = model.get_submodule(FAULTY_LAYER).attn
-    sound = kernel.forward
-    kernel.forward = lambda query, key, value, images: sound(query, key, value, [len(query)])
+    def as_one_image(kernel: object, args: tuple[Any, ...]) -> tuple[object, ...]:
+        query, key, value, _ = args
+        return query, key, value, [len(query)]
+
+    model.get_submodule(FAULTY_LAYER).attn.register_forward_pre_hook(as_one_image)
 
 
 def pixtral(folder: Path) -> None:

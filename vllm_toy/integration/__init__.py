@@ -1,1 +1,5 @@
-"""What differs between vLLM versions, and the one way in which vLLM is patched."""
+"""The border with vLLM and vllm-gaudi. Only this package and `host/` know their private names.
+
+`runners/`, `caches/`, `capture/` and `towers/` each have a base class and a registry, so that a
+new case is one file and one line.
+"""

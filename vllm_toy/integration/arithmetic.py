@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from vllm_toy.integration.protocols import DecoderAttention
+from vllm_toy.oracle.attention.spec import AttentionSpec
+
 
 @dataclass(frozen=True)
 class Design:
-    description: str
-    spec: dict[str, Any]  # What it adds to each check.
+    description: str | None  # None for a back end that is as exact as its dtype.
+    spec: AttentionSpec  # What each of its checks starts from.
 
 
-_COARSE = {"coarse_by_design": True}
-_TF32 = {"dtype": "tf32"}
+_COARSE = AttentionSpec(layout="NHD", coarse_by_design=True)
+_TF32 = AttentionSpec(layout="NHD", dtype="tf32")
 
+_ORDINARY = Design(None, AttentionSpec(layout="NHD"))
 _GAUDI_DECODER = Design(
     "vllm-gaudi's decoder attention rounds scaled queries, logits and softmax sums to bfloat16 "
     "(VLLM_FP32_SOFTMAX=1 avoids part of that)",
@@ -35,27 +39,27 @@ _TORCH = Design(
 )
 
 
-def _on_tensor_cores(backend: str, dtype: torch.dtype) -> Design | None:
+def _on_tensor_cores(backend: str, dtype: torch.dtype) -> Design:
     has_tf32 = current_platform.is_cuda() and current_platform.has_device_capability(80)
     if dtype != torch.float32 or not has_tf32:
-        return None
+        return _ORDINARY
     if backend == "TRITON_ATTN" and os.environ.get("TRITON_F32_DEFAULT") != "ieee":
         return _TRITON
     follows_torch = backend in ("FLEX_ATTENTION", "TORCH_SDPA")
     if follows_torch and torch.get_float32_matmul_precision() != "highest":
         return _TORCH
-    return None
+    return _ORDINARY
 
 
-def design_of_decoder(layer: Any, dtype: torch.dtype) -> Design | None:
+def design_of_decoder(layer: DecoderAttention, dtype: torch.dtype) -> Design:
     if type(layer.impl).__name__ == "HPUAttentionImpl":
         return _GAUDI_DECODER
     return _on_tensor_cores(layer.attn_backend.get_name(), dtype)
 
 
-def design_of_encoder(kernel: Any) -> Design | None:
+def design_of_encoder(kernel: Any) -> Design:
     """`kernel` is a vision layer's attention module, or None if it has no such child."""
     if type(kernel).__name__ == "HpuMMEncoderAttention":
         return _GAUDI_ENCODER
     backend = getattr(kernel, "attn_backend", None)
-    return None if backend is None else _on_tensor_cores(backend.name, kernel.dtype)
+    return _ORDINARY if backend is None else _on_tensor_cores(backend.name, kernel.dtype)

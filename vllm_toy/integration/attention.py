@@ -1,5 +1,6 @@
 """What a model asked of each of vLLM's decoder attention layers, and whether we can check it."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,10 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from vllm_toy.integration import coverage
+from vllm_toy.integration.arithmetic import Design
 from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.version import vllm_release
+from vllm_toy.oracle.attention.spec import AttentionSpec
 
 _ARGUMENTS = "_vllm_toy_arguments"
 # Arguments for the back end that do not change the formula, or that we follow.
@@ -30,41 +35,42 @@ def remember_arguments() -> None:
     wrap(Attention, "__init__", _remember, "self", "num_heads", "head_size", "scale")
 
 
+def decoder_layers(vllm_config: Any) -> dict[str, Any]:
+    """Every layer that attends or keeps a state in its place, by the name that vLLM gave it."""
+    registered = vllm_config.compilation_config.static_forward_context
+    return {name: x for name, x in registered.items() if isinstance(x, AttentionLayerBase)}
+
+
 @dataclass(frozen=True)
 class Formula:
-    """Keywords for `check_attention`."""
+    """What a layer should compute."""
 
-    spec: dict[str, Any]
-    per_head: dict[str, Tensor]  # Each [H], on the CPU.
+    spec: AttentionSpec  # For all of this rank's heads, and without any call's positions.
     dtype: torch.dtype
-    cache_dtype: str | None  # If quantised.
 
 
-def formula(layer: Any, model_config: Any, by_design: dict[str, Any]) -> Formula:
-    """`by_design` holds the keywords that allow for the back end's arithmetic."""
+def _per_head(values: Tensor | list[float] | None) -> Tensor | None:
+    """`[H]`, on the CPU."""
+    return None if values is None else torch.as_tensor(values).detach().cpu().double()
+
+
+def formula(layer: DecoderAttention, model_config: Any, design: Design) -> Formula:
     given = getattr(layer, _ARGUMENTS)
+    scale = given["scale"]
     if vllm_release() < (0, 35) and model_config.using_transformers_backend():
         # There, the model states its scale only by writing it to the back end, from warm-up on.
-        given = given | {"scale": layer.impl.scale}
-    spec = {
-        "scale": float(given["scale"]),
-        "softcap": given["logits_soft_cap"] or None,
-        "window": layer.sliding_window,
-    }
-    per_head = {
-        "alibi_slopes": given["alibi_slopes"],
-        "sinks": given["extra_impl_args"].get("sinks"),
-    }
-    return Formula(
-        {name: x for name, x in spec.items() if x is not None} | by_design,
-        {
-            name: torch.as_tensor(x).detach().cpu().double()
-            for name, x in per_head.items()
-            if x is not None
-        },
-        model_config.dtype,
-        coverage.FLOAT8_CACHES.get(layer.kv_cache_dtype),
+        scale = layer.impl.scale
+    spec = dataclasses.replace(
+        design.spec,
+        is_causal=True,
+        scale=float(scale),
+        softcap=given["logits_soft_cap"] or None,
+        window=layer.sliding_window,
+        alibi_slopes=_per_head(given["alibi_slopes"]),
+        sinks=_per_head(given["extra_impl_args"].get("sinks")),
+        cache_dtype=coverage.FLOAT8_CACHES.get(layer.kv_cache_dtype),
     )
+    return Formula(spec, model_config.dtype)
 
 
 def why_unchecked(layer: Any) -> str | None:
@@ -81,6 +87,7 @@ def why_unchecked(layer: Any) -> str | None:
         for name, x in given["extra_impl_args"].items()
         if x is not None and name not in _KNOWN_EXTRAS
     ]
+    has_odd_cache = layer.kv_cache_dtype not in coverage.KNOWN_CACHES
     reasons = {
         f"its attention type is {layer.attn_type}": layer.attn_type != "decoder",
         "it reads another layer's KV cache": layer.kv_sharing_target_layer_name,
@@ -88,8 +95,7 @@ def why_unchecked(layer: Any) -> str | None:
         "it gives FlexAttention a mask of its own": getattr(layer, "logical_mask_mod", None),
         "its ALiBi uses square roots": given.get("use_alibi_sqrt"),
         "its queries arrive quantised": given.get("query_pre_quantized"),
-        f"its KV cache is {layer.kv_cache_dtype}": layer.kv_cache_dtype
-        not in coverage.KNOWN_CACHES,
+        f"its KV cache is {layer.kv_cache_dtype}": has_odd_cache,
         f"its back end takes {', '.join(extras)}, which the reference lacks": extras,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

@@ -20,32 +20,28 @@ BIDIRECTIONAL_IMAGES = "image tokens attend in both directions"
 
 def why_decoder_unchecked(config: Any) -> str | None:
     """Why no decoder layer of this engine can be checked, if so."""
-    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    model = config.model_config
+    parallel = config.parallel_config
+    cache = config.cache_config
     splits = ("decode_context_parallel_size", "prefill_context_parallel_size")
-    has_odd_cache = cache.cache_dtype not in KNOWN_CACHES
+    splits_context = any(getattr(parallel, name, 1) > 1 for name in splits)
+    is_diffusion = getattr(model, "is_diffusion", False)
+    denies_causality = getattr(model.hf_text_config, "is_causal", True) is False
+    is_bidirectional = denies_causality or model.attn_type == "encoder_only"
+    is_fused = getattr(config.compilation_config.pass_config, "fuse_attn_quant", False)
+    has_odd_cache = cache.cache_dtype not in KNOWN_CACHES and not cache.kv_cache_dtype_skip_layers
     reasons = {
-        "a diffusion model's tokens attend in both directions": getattr(
-            model, "is_diffusion", False
-        ),
-        "the model's configuration says that attention is not causal": (
-            getattr(model.hf_text_config, "is_causal", True) is False
-            or model.attn_type == "encoder_only"
-        ),
+        "a diffusion model's tokens attend in both directions": is_diffusion,
+        "the model's configuration says that attention is not causal": is_bidirectional,
         "speculative decoding moves positions after a step is scheduled": config.speculative_config,
-        "context parallelism splits the keys between ranks": any(
-            getattr(parallel, name, 1) > 1 for name in splits
-        ),
+        "context parallelism splits the keys between ranks": splits_context,
         "micro-batching splits a step": getattr(parallel, "use_ubatching", False),
-        "attention is fused with quantisation": getattr(
-            config.compilation_config.pass_config, "fuse_attn_quant", False
-        ),
+        "attention is fused with quantisation": is_fused,
         "the model has a window of its own kind": getattr(model, "rswa_window", None),
         MLA: model.use_mla,
         STATE_SPACE: model.is_attention_free,
         BIDIRECTIONAL_IMAGES: model.is_mm_prefix_lm,
-        f"its KV cache is {cache.cache_dtype}": (
-            has_odd_cache and not cache.kv_cache_dtype_skip_layers
-        ),
+        f"its KV cache is {cache.cache_dtype}": has_odd_cache,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 

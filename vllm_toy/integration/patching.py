@@ -36,7 +36,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -
     declared = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
     if isinstance(declared, classmethod):
         original = declared.__func__
-    identity = getattr(wrapper, "func", wrapper).__code__
+    identity = wrapper.__code__
     applied = getattr(original, _MARK, ())
     if identity in applied:
         return
@@ -47,11 +47,8 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -
         # Looked up per call, so that a later patch of the class still takes effect.
         return getattr(type(owner), name)(owner, *args, **kwargs)
 
-    inner = (
-        inherited
-        if inspect.ismethod(original) and name not in vars(owner) and original.__self__ is owner
-        else original
-    )
+    is_bound = inspect.ismethod(original) and original.__self__ is owner
+    inner = inherited if is_bound and name not in vars(owner) else original
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -2,16 +2,24 @@
 
 import collections
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.shadow.jobs import Crop
 from vllm_toy.trace.parity import image_key, token_rows
-from vllm_toy.trace.schema import Phase, RowKey
+from vllm_toy.trace.schema import RowKey
+
+DecoderPhase = Literal["prefill", "decode"]
 
 _REMEMBERED_IMAGES = 4096
 _MAX_ID_LENGTH = 200  # Clients can choose a request's id.
+
+
+class Crop(NamedTuple):
+    """One sequence of a vision call: an image, or a tile of one."""
+
+    request: str
+    key: str | None  # Only for parity.
 
 
 class Image(NamedTuple):
@@ -46,10 +54,9 @@ class Segment(NamedTuple):
         return self.start + self.length
 
     @property
-    def phase(self) -> Phase:
-        return (
-            "decode" if self.length == 1 and self.start >= self.request.prompt_length else "prefill"
-        )
+    def phase(self) -> DecoderPhase:
+        is_decode = self.length == 1 and self.start >= self.request.prompt_length
+        return "decode" if is_decode else "prefill"
 
     def parity_rows(self) -> dict[int, RowKey]:
         request = self.request
@@ -63,7 +70,8 @@ def _pixels(feature: Any) -> list[Tensor]:
     for name in ("pixel_values", "images"):
         if feature.data is not None and name in feature.data:
             pixels = feature.data[name].data
-            return [pixels] if isinstance(pixels, Tensor) and pixels.ndim < 4 else list(pixels)
+            is_one_crop = isinstance(pixels, Tensor) and pixels.ndim < 4
+            return [pixels] if is_one_crop else list(pixels)
     return []
 
 
@@ -91,21 +99,12 @@ class Requests:
             self._requests.pop(request_id, None)
         starts = {}
         for new in scheduled.scheduled_new_reqs:
-            self._requests[new.req_id], starts[new.req_id] = (
-                self._admit(new),
-                new.num_computed_tokens,
-            )
+            self._requests[new.req_id] = self._admit(new)
+            starts[new.req_id] = new.num_computed_tokens
             self.ended.add(new.req_id)  # The id may have been in use.
         cached = scheduled.scheduled_cached_reqs
-        resumed = getattr(cached, "resumed_req_ids", ())
-        for request_id, blocks, start in zip(
-            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
-        ):
-            request, starts[request_id] = self._requests[request_id], start
-            if request_id in resumed:
-                request.blocks = [[] for _ in request.blocks]
-            for table, added in zip(request.blocks, blocks or (), strict=False):
-                table.extend(added)
+        self._add_blocks(cached)
+        starts.update(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         self.segments = {
             request_id: Segment(self._requests[request_id], starts[request_id], length)
             for request_id, length in scheduled.num_scheduled_tokens.items()
@@ -114,9 +113,19 @@ class Requests:
             images = self._requests[request_id].images
             self.images += [images[index] for index in indices]
 
+    def _add_blocks(self, cached: Any) -> None:
+        resumed = getattr(cached, "resumed_req_ids", ())
+        for request_id, new_blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            request = self._requests[request_id]
+            if request_id in resumed:
+                request.blocks = [[] for _ in request.blocks]
+            for table, added in zip(request.blocks, new_blocks or (), strict=False):
+                table.extend(added)
+
     def _admit(self, new: Any) -> Request:
         prompt = new.prompt_embeds if new.prompt_token_ids is None else new.prompt_token_ids
-        request = Request(new.req_id, len(prompt), [list(table) for table in new.block_ids], [])
+        blocks = [list(table) for table in new.block_ids]
+        request = Request(new.req_id, len(prompt), blocks, images=[])
         for feature in new.mm_features:
             crops = [Crop(request.label, key) for key in self._keys(feature)]
             request.images.append(Image(feature.identifier, crops))
@@ -129,9 +138,8 @@ class Requests:
         if not self._parity:
             return [None] * len(pixels)
         # An image inside a cached prefix comes without its pixels, but has come before.
-        keys = self._image_keys.pop(feature.identifier, None) or [
-            image_key(crop) for crop in pixels
-        ]
+        remembered = self._image_keys.pop(feature.identifier, None)
+        keys = remembered or [image_key(crop) for crop in pixels]
         self._image_keys[feature.identifier] = keys
         if len(self._image_keys) > _REMEMBERED_IMAGES:
             self._image_keys.popitem(last=False)

@@ -4,8 +4,6 @@ vLLM builds the modules and loads their weights. These classes then take their p
 have no constructors, and the annotations list the children that they inherit.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -28,8 +26,9 @@ class Kernel(nn.Module):
 
 
 class Attention(nn.Module):
-    qkv_proj: Any
-    o_proj: Any
+    # vLLM's linear layers return their bias too.
+    qkv_proj: nn.Module
+    o_proj: nn.Module
     n_heads: int  # On this rank.
     head_dim: int
     attn: Kernel
@@ -40,7 +39,8 @@ class Attention(nn.Module):
         qkv, _ = self.qkv_proj(x)
         query, key, value = qkv.view(-1, 3, self.n_heads, self.head_dim).unbind(1)
         query, key = ops.apply_rotary_emb_vit(query, key, cos_sin, self.interleaved)
-        output, _ = self.o_proj(self.attn(query, key, value, images).flatten(1)[None])
+        attended = self.attn(query, key, value, images)
+        output, _ = self.o_proj(attended.flatten(1)[None])
         return output
 
 
@@ -53,8 +53,6 @@ class Block(nn.Module):
     def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cos_sin, images)
         rows = backend_for(x.device).MLP_ROWS
-        parts = [
-            part + self.feed_forward(self.ffn_norm(part))
-            for part in (x.split(rows, dim=1) if rows else [x])
-        ]
+        inputs = x.split(rows, dim=1) if rows else [x]
+        parts = [part + self.feed_forward(self.ffn_norm(part)) for part in inputs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

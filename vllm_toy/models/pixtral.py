@@ -7,12 +7,13 @@ and does not depend on whether vllm-gaudi registered its Pixtral before or after
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.models import pixtral as stock
 from vllm.model_executor.models.vision import resolve_visual_encoder_outputs
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.integration.towers import pixtral as compat
+from vllm_toy.integration.replacing import recast
+from vllm_toy.integration.towers.pixtral import blocks_of, geometry_of
 from vllm_toy.models.layers import Attention, Block, Kernel
 from vllm_toy.models.tower import Tower
 
@@ -30,7 +31,7 @@ class HFTower(Tower, stock.PixtralHFVisionModel):
         pixel_values: list[Tensor],
         *,
         select_layers: list[int] | None = None,
-        feature_select_strategy: Any = None,
+        feature_select_strategy: object = None,
     ) -> tuple[Tensor, ...]:
         if feature_select_strategy not in (None, "full"):
             raise UnsupportedError(
@@ -47,24 +48,28 @@ class HFTower(Tower, stock.PixtralHFVisionModel):
         return self.encode(pixel_values, None if select_layers is None else select)
 
 
-def replace_tower(tower: Any) -> None:
+def replace_tower(tower: nn.Module) -> Tower:
+    """Return the same object."""
     if isinstance(tower, Tower):
-        return
+        return tower
     kind = type(tower)
+    is_stock = kind in (stock.VisionTransformer, stock.PixtralHFVisionModel)
     # Another subclass may compute something else.
-    if kind not in (stock.VisionTransformer, stock.PixtralHFVisionModel) and (
-        kind.__name__ != "HPUVisionTransformer"
-    ):
+    if not is_stock and kind.__name__ != "HPUVisionTransformer":
         raise UnsupportedError(
             f"vllm_toy cannot replace {kind.__name__}, a variant of Pixtral's tower"
         )
-    geometry = compat.geometry(tower)
+    geometry = geometry_of(tower)
     if geometry.head_size % 4:
         raise UnsupportedError(
             f"2D RoPE needs a head size divisible by 4, not {geometry.head_size}"
         )
-    for block in compat.blocks(tower):
-        block.__class__, block.attention.__class__ = Block, Attention
-        block.attention.attn, block.attention.interleaved = Kernel(), geometry.interleaved
-    tower.__class__ = MistralTower if isinstance(tower, stock.VisionTransformer) else HFTower
-    tower.geometry = geometry
+    for stock_block in blocks_of(tower):
+        block = recast(stock_block, Block)
+        attention = recast(block.attention, Attention)
+        attention.attn = Kernel()
+        attention.interleaved = geometry.interleaved
+    is_mistral_format = isinstance(tower, stock.VisionTransformer)
+    ours = recast(tower, MistralTower if is_mistral_format else HFTower)
+    ours.geometry = geometry
+    return ours

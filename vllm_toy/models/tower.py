@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from vllm_toy import ops
-from vllm_toy.integration.towers.pixtral import Geometry, Grid
+from vllm_toy.integration.towers import Grid
+from vllm_toy.integration.towers.pixtral import Geometry
 from vllm_toy.models.layers import Images
 from vllm_toy.ops import hpu
 from vllm_toy.ops.buckets import bucket_for, buckets_up_to
@@ -30,7 +31,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 class Tower(nn.Module):
-    patch_conv: Any
+    patch_conv: nn.Conv2d  # vLLM's own class, of which only the weight is used.
     ln_pre: nn.Module
     transformer: Any
     geometry: Geometry
@@ -42,7 +43,8 @@ class Tower(nn.Module):
     def passes(self, grids: Sequence[Grid]) -> list[slice]:
         """Which images go through the blocks together."""
         limit = backend_for(self.patch_conv.weight.device).MAX_PATCHES
-        starts, patches = [0], 0
+        starts = [0]
+        patches = 0
         for index, (rows, columns) in enumerate(grids):
             if index and limit is not None and patches + rows * columns > limit:
                 starts.append(index)
@@ -52,7 +54,8 @@ class Tower(nn.Module):
 
     def encode(self, images: Sequence[Tensor], select: Select | None = None) -> tuple[Tensor, ...]:
         """Turn `[C, height, width]` images into one `[patches, hidden]` tensor each."""
-        grids, outputs = self.geometry.grids(images), list[Tensor]()
+        grids = self.geometry.grids(images)
+        outputs: list[Tensor] = []
         for part in self.passes(grids):
             patches = _joined(list(map(self._patches, images[part], grids[part])))
             cos_sin = _joined([self._cos_sin(grid) for grid in grids[part]])
@@ -67,7 +70,8 @@ class Tower(nn.Module):
     def warm_up(self) -> None:
         """Compile every bucket now, so that no request has to wait for one."""
         buckets = buckets_up_to(self.geometry.max_side**2)
-        config, weight = torch._dynamo.config, self.patch_conv.weight
+        weight = self.patch_conv.weight
+        config = torch._dynamo.config
         # Past these limits torch stops compiling a function, and only logs a warning.
         config.recompile_limit += 2 * len(buckets)
         config.accumulated_recompile_limit += 2 * len(buckets)
@@ -80,7 +84,9 @@ class Tower(nn.Module):
 
     def _patches(self, image: Tensor, grid: Grid) -> Tensor:
         """`[patches, C * patch_size ** 2]`, row by row."""
-        (rows, columns), size, weight = grid, self.geometry.patch_size, self.patch_conv.weight
+        rows, columns = grid
+        size = self.geometry.patch_size
+        weight = self.patch_conv.weight
         cropped = to_device(image, weight.device)[:, : rows * size, : columns * size]
         tiles = cropped.unflatten(2, (columns, size)).unflatten(1, (rows, size))
         patches = tiles.permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
@@ -90,14 +96,18 @@ class Tower(nn.Module):
 
     def _cos_sin(self, grid: Grid) -> Tensor:
         geometry = self.geometry
-        side = max(geometry.max_side, *grid)
+        rows, columns = grid
+        side = max(geometry.max_side, rows, columns)
         table = _rope_table(geometry.head_size, side, side, geometry.theta)
-        return table[: grid[0], : grid[1]].flatten(0, 1)
+        return table[:rows, :columns].flatten(0, 1)
 
     def _run_padded(self, patches: Tensor, cos_sin: Tensor, select: Select | None) -> Tensor:
-        count, size = len(patches), bucket_for(len(patches))
+        count = len(patches)
+        size = bucket_for(count)
         is_real = (torch.arange(size, device="cpu") < count).to(patches.device)
-        patches, cos_sin = (F.pad(x, (0, 0, 0, size - count)) for x in (patches, cos_sin))
+        padding = (0, 0, 0, size - count)
+        patches = F.pad(patches, padding)
+        cos_sin = F.pad(cos_sin, padding)
         return self._run(patches, cos_sin, is_real, select)[:count]
 
     def _run(
@@ -105,11 +115,14 @@ class Tower(nn.Module):
     ) -> Tensor:
         cos_sin = to_device(cos_sin, patches.device)
         # With its stride equal to its kernel, the convolution is a matrix product.
-        states = [self.ln_pre(F.linear(patches, self.patch_conv.weight.flatten(1))[None])]
+        kernel = self.patch_conv.weight.flatten(1)
+        states = [self.ln_pre(F.linear(patches, kernel)[None])]
         for block in self.transformer.layers:
             if self.pads_images:
                 hpu.end_graph()
+            # Only `select` needs the earlier states, so otherwise each is freed at once.
             states.append(block(states[-1] if select else states.pop(), cos_sin, images))
         if self.pads_images:
             hpu.end_graph()
-        return (select(states) if select else states[-1])[0]
+        output = select(states) if select else states[-1]
+        return output[0]

@@ -1,12 +1,10 @@
 """vLLM's entry points into the package, and `enable`."""
 
-import functools
 import os
 import sys
-from typing import Any
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.settings import DEFAULT_BUDGET, PLUGIN_NAME, VARIABLES, Budget, parse_values
+from vllm_toy.settings import DEFAULT_BUDGET, PLUGIN_NAME, Budget, parse_values
 
 
 class _Default(float):
@@ -15,7 +13,7 @@ class _Default(float):
 
 _DEFAULT_BUDGET = _Default(DEFAULT_BUDGET)
 # What `enable` asked for. It applies to every engine that this process creates afterwards.
-enabled: dict[str, Any] = {}
+enabled: dict[str, object] = {}
 
 
 def enable(
@@ -23,7 +21,7 @@ def enable(
     replace: bool = True,
     shadow: str | os.PathLike[str] | None = None,
     shadow_budget: Budget = _DEFAULT_BUDGET,
-    **more: Any,
+    **more: object,
 ) -> None:
     """Turn the plugin on for engines created from now on. docs/settings.md lists `more`.
 
@@ -48,10 +46,6 @@ def excluded_by_allowlist() -> bool:
 
 def register() -> None:
     """The general plugin. Its hooks do nothing to an engine that has not asked for them."""
-    from vllm import envs
-
     from vllm_toy.plugin import hooks
 
-    for name in VARIABLES:
-        envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
     hooks.install(enabled)

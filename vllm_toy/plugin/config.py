@@ -1,10 +1,17 @@
 """Puts our settings into vLLM's configuration, which reaches every worker under any executor."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from vllm_toy.errors import InputError, ToyError
+from vllm_toy.integration.engine import (
+    Build,
+    EngineArgs,
+    VllmConfig,
+    change_arguments,
+    is_from_command_line,
+)
 from vllm_toy.integration.version import warn_if_untested
 from vllm_toy.log import logger
 from vllm_toy.plugin.engine_settings import build_config
@@ -12,8 +19,8 @@ from vllm_toy.settings import PLUGIN_NAME, Settings
 from vllm_toy.trace.writer import prepare_directory
 
 
-def overrides(holder: Any) -> dict[str, Any]:
-    """Our entry in the `additional_config` of engine arguments or of a configuration."""
+def overrides(holder: EngineArgs | VllmConfig) -> dict[str, Any]:
+    """Our entry in `additional_config`."""
     extra = holder.additional_config
     entry = extra.get(PLUGIN_NAME, {}) if isinstance(extra, dict) else {}
     if not isinstance(entry, dict):
@@ -21,13 +28,11 @@ def overrides(holder: Any) -> dict[str, Any]:
     return entry
 
 
-def override(engine_args: Any, values: Mapping[str, Any]) -> None:
+def override(engine_args: EngineArgs, values: Mapping[str, object]) -> None:
     if values:
         entry = {**overrides(engine_args), **values}
-        engine_args.additional_config = {
-            **(engine_args.additional_config or {}),
-            PLUGIN_NAME: entry,
-        }
+        extra = engine_args.additional_config or {}
+        change_arguments(engine_args, additional_config={**extra, PLUGIN_NAME: entry})
 
 
 def exit_with(error: ToyError) -> SystemExit:
@@ -35,25 +40,20 @@ def exit_with(error: ToyError) -> SystemExit:
     return SystemExit(2)
 
 
-def create(
-    enabled: Mapping[str, Any],
-    original: Callable[..., Any],
-    engine_args: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def create(enabled: Mapping[str, object], build: Build, engine_args: EngineArgs) -> VllmConfig:
     try:
         settings = Settings.resolve({**enabled, **overrides(engine_args)})
         if settings.shadow is None and settings != Settings(settings.replace):
             logger.warning("Shadow settings have no effect without a directory (--toy-shadow DIR).")
         if not settings.active:
-            return original(engine_args, *args, **kwargs)
+            return build(engine_args)
         warn_if_untested()
         override(engine_args, settings.to_dict())
         if settings.shadow is not None:
             prepare_directory(settings.shadow)
-        return build_config(lambda given: original(given, *args, **kwargs), engine_args, settings)
+        return build_config(build, engine_args, settings)
     except ToyError as error:
-        if getattr(engine_args, "toy_exits_on_error", False):
+        # On a command line, a refusal is one line and not a traceback.
+        if is_from_command_line(engine_args):
             raise exit_with(error) from None
         raise

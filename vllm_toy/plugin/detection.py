@@ -4,11 +4,16 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 
 from vllm_toy.integration.version import HOST_PLATFORM_NEEDS, vllm_release
 from vllm_toy.log import logger
 from vllm_toy.settings import PLUGIN_NAME
+
+
+def _detect_with(entry: EntryPoint) -> str | None:
+    detect = entry.load()
+    return detect()
 
 
 def _other_detectors() -> Iterator[Callable[[], str | None]]:
@@ -19,7 +24,7 @@ def _other_detectors() -> Iterator[Callable[[], str | None]]:
     allowed = envs.VLLM_PLUGINS
     for entry in entry_points(group="vllm.platform_plugins"):
         if entry.name != PLUGIN_NAME and (allowed is None or entry.name in allowed):
-            yield lambda entry=entry: entry.load()()  # type: ignore[misc]
+            yield functools.partial(_detect_with, entry)
 
 
 def _claims(detect: Callable[[], str | None]) -> bool:

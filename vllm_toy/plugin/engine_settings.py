@@ -5,21 +5,26 @@ as the user asked. The changes go into the arguments, and vLLM builds and valida
 """
 
 import copy
-from collections.abc import Callable
-from typing import Any
 
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
 from vllm_toy.integration import coverage
-from vllm_toy.integration.towers.pixtral import is_pixtral
+from vllm_toy.integration.engine import (
+    Build,
+    EngineArgs,
+    VllmConfig,
+    change_arguments,
+    changed_compilation,
+)
+from vllm_toy.integration.towers import has_known_tower
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 
 _UNBUDGETED = "The shadow budget does not include this slowdown."
 
 
-def _for_parity(engine_args: Any) -> None:
+def _for_parity(engine_args: EngineArgs) -> None:
     reasons = {
         "async_scheduling": "rows are filed under their tokens, which must be known",
         "mm_device_do_normalize": "images are recognised by their normalised pixels",
@@ -28,10 +33,10 @@ def _for_parity(engine_args: Any) -> None:
         if hasattr(engine_args, name):
             if getattr(engine_args, name):
                 logger.warning("Parity mode turns off %s: %s.", name, reason)
-            setattr(engine_args, name, False)
+            change_arguments(engine_args, **{name: False})
 
 
-def _for_hpu(config: Any, settings: Settings) -> dict[str, Any]:
+def _for_hpu(config: VllmConfig, settings: Settings) -> dict[str, object]:
     if settings.shadow is None or config.model_config.enforce_eager:
         return {}
     if coverage.why_decoder_unchecked(config) and not coverage.may_have_tower(config):
@@ -44,13 +49,13 @@ def _for_hpu(config: Any, settings: Settings) -> dict[str, Any]:
     return {"enforce_eager": True}
 
 
-def _for_encoder(config: Any, settings: Settings) -> dict[str, Any]:
+def _for_encoder(config: VllmConfig, settings: Settings) -> dict[str, object]:
     if not coverage.may_have_tower(config):
         return {}
-    if settings.shadow is None and not is_pixtral(config.model_config):
+    if settings.shadow is None and not has_known_tower(config.model_config):
         return {}
     bypassed = "shadow mode's taps" if settings.shadow else "the replaced attention"
-    changes = {}
+    changes: dict[str, object] = {}
     for name in ("compile_mm_encoder", "cudagraph_mm_encoder"):
         if getattr(config.compilation_config, name, False):
             logger.warning("vllm_toy turns off %s, which would bypass %s.", name, bypassed)
@@ -58,7 +63,7 @@ def _for_encoder(config: Any, settings: Settings) -> dict[str, Any]:
     return changes
 
 
-def _for_graphs(config: Any, settings: Settings) -> dict[str, Any]:
+def _for_graphs(config: VllmConfig, settings: Settings) -> dict[str, object]:
     if settings.shadow is None or coverage.why_decoder_unchecked(config):
         return {}
     compilation = config.compilation_config
@@ -77,8 +82,7 @@ def _for_graphs(config: Any, settings: Settings) -> dict[str, Any]:
     return {"cudagraph_mode": mode}
 
 
-def build_config(build: Callable[[Any], Any], engine_args: Any, settings: Settings) -> Any:
-    """`build` turns engine arguments into a `VllmConfig`."""
+def build_config(build: Build, engine_args: EngineArgs, settings: Settings) -> VllmConfig:
     if settings.shadow is not None and settings.shadow_parity:
         _for_parity(engine_args)
     untouched = copy.copy(engine_args)  # Building fills in defaults.
@@ -86,9 +90,8 @@ def build_config(build: Callable[[Any], Any], engine_args: Any, settings: Settin
     changes = _for_hpu(config, settings) if current_platform.device_type == "hpu" else {}
     in_compilation = _for_encoder(config, settings) | _for_graphs(config, settings)
     if in_compilation:
-        changes["compilation_config"] = copy.deepcopy(engine_args.compilation_config)
-        vars(changes["compilation_config"]).update(in_compilation)
+        changes["compilation_config"] = changed_compilation(engine_args, in_compilation)
     if not changes:
         return config
-    vars(untouched).update(changes)
+    change_arguments(untouched, **changes)
     return build(untouched)

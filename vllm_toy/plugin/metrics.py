@@ -1,7 +1,7 @@
 """Adds shadow mode's counters to the API server's own `/metrics`."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -15,6 +15,8 @@ from vllm_toy.trace.schema import STATUS_METHOD, Skip, Status
 # Workers answer between steps. A scrape does not wait out a long one, and gets older numbers.
 _PATIENCE_SECONDS = 2.0
 
+_Headers = list[tuple[bytes, bytes]]
+
 
 async def _ask_workers(client: Any) -> list[Status]:
     core = client.engine_core
@@ -26,26 +28,35 @@ async def _ask_workers(client: Any) -> list[Status]:
     return msgspec.convert(answers, list[Status], strict=False)  # So that "inf" is a number.
 
 
-def _families(status: Status) -> Iterator[Metric]:
-    def by_label(name: str, text: str, label: str, values: Any, counts: dict[str, int]) -> Metric:
-        family = CounterMetricFamily(f"vllm_toy_shadow_{name}", text, labels=[label])
-        # Every series exists from the start, or `increase` would miss its first step.
-        for value in values:
-            family.add_metric([str(value)], counts.get(value, 0))
-        return family
+def _counter(name: str, text: str, value: int) -> Metric:
+    return CounterMetricFamily(f"vllm_toy_shadow_{name}", text, value)
 
-    yield by_label("checks", "Checks, by verdict.", "verdict", Verdict, status.verdicts)
-    yield by_label("causes", "Failed checks, by likeliest cause.", "cause", CAUSES, status.causes)
+
+def _by_label(
+    name: str, text: str, label: str, values: Iterable[str], counts: dict[str, int]
+) -> Metric:
+    family = CounterMetricFamily(f"vllm_toy_shadow_{name}", text, labels=[label])
+    # Every series exists from the start, or `increase` would miss its first step.
+    for value in values:
+        family.add_metric([str(value)], counts.get(value, 0))
+    return family
+
+
+def _families(status: Status) -> Iterator[Metric]:
+    yield _by_label("checks", "Checks, by verdict.", "verdict", Verdict, status.verdicts)
+    yield _by_label("causes", "Failed checks, by likeliest cause.", "cause", CAUSES, status.causes)
     text = "Checks that were planned and not made, by reason."
-    yield by_label("skipped", text, "reason", Skip, status.skipped)
-    for name, text in (
-        ("dropped", "Checks dropped because the queue was full."),
-        ("unrecorded", "Findings that the disk cap or a disk error kept out of the trace."),
-        ("errors", "Errors inside shadow mode itself."),
-    ):
-        yield CounterMetricFamily(f"vllm_toy_shadow_{name}", text, getattr(status, name))
+    yield _by_label("skipped", text, "reason", Skip, status.skipped)
+    yield _counter("dropped", "Checks dropped because the queue was full.", status.dropped)
+    text = "Findings that the disk cap or a disk error kept out of the trace."
+    yield _counter("unrecorded", text, status.unrecorded)
+    yield _counter("errors", "Errors inside shadow mode itself.", status.errors)
     text = "The largest error of any row, over its rounding budget."
     yield GaugeMetricFamily("vllm_toy_shadow_worst_budget_ratio", text, status.worst_ratio)
+
+
+def _without(headers: _Headers, *names: bytes) -> _Headers:
+    return [(name, value) for name, value in headers if name.lower() not in names]
 
 
 class MetricsMiddleware:
@@ -78,13 +89,11 @@ class MetricsMiddleware:
 
         async def append(message: dict[str, Any]) -> None:
             if "headers" in message:
-                message["headers"] = [
-                    h for h in message["headers"] if h[0].lower() != b"content-length"
-                ]
+                message["headers"] = _without(message["headers"], b"content-length")
             elif not message.get("more_body"):
                 message["body"] = message.get("body", b"") + ours
             await send(message)
 
         # Only plain, uncompressed text can be appended to.
-        headers = [h for h in scope["headers"] if h[0] not in (b"accept", b"accept-encoding")]
+        headers = _without(scope["headers"], b"accept", b"accept-encoding")
         await self._app({**scope, "headers": headers}, receive, append)

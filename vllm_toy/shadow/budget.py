@@ -1,5 +1,6 @@
 """The time that shadow mode may spend, kept in one account per activity."""
 
+import math
 import threading
 from typing import Literal
 
@@ -16,9 +17,8 @@ _SAVING_SECONDS = 10.0
 class TimeBudget:
     def __init__(self, share: Budget) -> None:
         self.unlimited = share == "all"
-        self._rates = {
-            name: part * (1 if share == "all" else share) for name, part in _SHARES.items()
-        }
+        total = 1.0 if share == "all" else share
+        self._rates = {name: part * total for name, part in _SHARES.items()}
         self._credit = {name: rate * _SAVING_SECONDS for name, rate in self._rates.items()}
         self._typical_check = dict.fromkeys(_SHARES, 0.005)
         self._lock = threading.Lock()
@@ -26,9 +26,8 @@ class TimeBudget:
     def earn(self, serving_seconds: float) -> None:
         with self._lock:
             for name, rate in self._rates.items():
-                self._credit[name] = min(
-                    self._credit[name] + rate * serving_seconds, rate * _SAVING_SECONDS
-                )
+                earned = self._credit[name] + rate * serving_seconds
+                self._credit[name] = min(earned, rate * _SAVING_SECONDS)
 
     def spend(self, account: Account, seconds: float) -> None:
         with self._lock:
@@ -38,16 +37,17 @@ class TimeBudget:
         return self.unlimited or self._credit[account] > 0
 
     def is_overdrawn(self, account: Account) -> bool:
-        return (
-            not self.unlimited and self._credit[account] < -self._rates[account] * _SAVING_SECONDS
-        )
+        limit = self._rates[account] * _SAVING_SECONDS
+        return not self.unlimited and self._credit[account] < -limit
 
     def affordable_checks(self, account: Account) -> int:
-        return int(-(-max(0, self._credit[account]) // self._typical_check[account]))
+        credit = max(0, self._credit[account])
+        return math.ceil(credit / self._typical_check[account])
 
     def reserve(self, account: Account) -> float:
         """Pay for a check in advance, since its real cost is known only once it has run."""
-        self.spend(account, estimate := self._typical_check[account])
+        estimate = self._typical_check[account]
+        self.spend(account, estimate)
         return estimate
 
     def settle(self, account: Account, estimate: float, seconds: float) -> None:

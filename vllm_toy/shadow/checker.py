@@ -5,16 +5,17 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from vllm_toy.integration.copies import fence
 from vllm_toy.log import logger
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.registry import OPS
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import TimeBudget
-from vllm_toy.shadow.jobs import Job
+from vllm_toy.shadow.jobs import Checked, Job
 from vllm_toy.text import printable
 from vllm_toy.trace.recorder import Recorder, failure_kind
 from vllm_toy.trace.schema import SKIP_REASONS, Record, Skip
@@ -43,14 +44,18 @@ class Checker:
     ) -> None:
         self.status = recorder.status
         self.suspects: set[str] = set()  # Layers with a bug that no cause explained.
-        self._recorder, self._settings, self._budget = recorder, settings, budget
-        self._device, self._rank = device, rank
+        self._recorder = recorder
+        self._settings = settings
+        self._budget = budget
+        self._device = device
+        self._rank = rank
         self._queue: collections.deque[_Queued] = collections.deque()
         self._queued_bytes = 0
         self._changed = threading.Condition()
-        self._logged: set[Any] = set()
+        self._logged: set[object] = set()
         self._status_lock = threading.Lock()
-        self._written = (self.status.copy(), 0.0)
+        self._written = self.status.copy()
+        self._written_at = 0.0
         self._started = threading.Event()
         threads = torch.get_num_threads()
         threading.Thread(target=self._work, name="vllm_toy checker", daemon=True).start()
@@ -59,18 +64,21 @@ class Checker:
 
     @contextlib.contextmanager
     def contained(self) -> Iterator[None]:
-        """Count any error, and log the first of its kind."""
         try:
             yield
         except Exception as error:
-            with self._changed:
-                self.status.errors += 1
-            if self._is_new((type(error), getattr(error, "errno", None))):
-                logger.error(
-                    "Shadow mode hit an error, and serving goes on. Repeats are only counted. %s",
-                    printable(f"{type(error).__name__}: {error}"),
-                    exc_info=not isinstance(error, OSError),
-                )
+            self.count_error(error)
+
+    def count_error(self, error: Exception) -> None:
+        """The first of its kind is logged too."""
+        with self._changed:
+            self.status.errors += 1
+        if self._is_new((type(error), getattr(error, "errno", None))):
+            logger.error(
+                "Shadow mode hit an error, and serving goes on. Repeats are only counted. %s",
+                printable(f"{type(error).__name__}: {error}"),
+                exc_info=None if isinstance(error, OSError) else error,
+            )
 
     def skip(self, reason: Skip) -> None:
         """Count a check that was planned and could not be made."""
@@ -85,11 +93,13 @@ class Checker:
     def admits(self, nbytes: int) -> bool:
         """Whether a job of this size fits now. If not, it counts as dropped."""
         fits = self._budget.unlimited or self._queued_bytes + nbytes <= QUEUE_BYTES
-        self.status.dropped += not fits
+        if not fits:
+            self.status.dropped += 1
         return fits
 
     def submit(self, job: Job) -> bool:
-        if not self.admits(nbytes := job.nbytes):
+        nbytes = job.nbytes
+        if not self.admits(nbytes):
             return False
         entry = _Queued(job, nbytes, fence(self._device), self._budget.reserve(job.phase))
         with self._changed:
@@ -126,51 +136,54 @@ class Checker:
             self._write_status(_STATUS_SECONDS)
 
     def _run(self, entry: _Queued) -> None:
-        job, start = entry.job, time.perf_counter()
-        is_done = False
-        with self.contained(), torch.inference_mode():
-            entry.wait_for_copies()
-            start = time.perf_counter()
-            for record, case, parity in job.run():
-                record.rank = self._rank
-                keep = record.stage == "attention" and self._settings.keeps_tensors(record.layer)
-                with self.contained():
-                    self._recorder.add(record, case, keep, parity)
-                if record.finding.verdict == Verdict.BUG:
-                    self._announce(record)
-            is_done = True
-        if not is_done:
+        start = time.perf_counter()
+        try:
+            with torch.inference_mode():
+                entry.wait_for_copies()
+                start = time.perf_counter()  # Waiting costs the server nothing.
+                for checked in entry.job.run():
+                    self._record(checked)
+        except Exception as error:
+            self.count_error(error)
             self.skip(Skip.ERROR)
+        seconds = time.perf_counter() - start
         weight = _CPU_CONTENTION if self._device.type == "cpu" else 1
-        self._budget.settle(job.phase, entry.estimate, weight * (time.perf_counter() - start))
+        self._budget.settle(entry.job.phase, entry.estimate, weight * seconds)
+
+    def _record(self, checked: Checked) -> None:
+        record = checked.record
+        record.rank = self._rank
+        keep = OPS[record.stage].is_layer_output and self._settings.keeps_tensors(record.layer)
+        with self.contained():
+            self._recorder.add(record, checked.case, keep, checked.parity)
+        if record.finding.verdict == Verdict.BUG:
+            self._announce(record)
 
     def _announce(self, record: Record) -> None:
         if record.finding.causes == ("unexplained",):
             self.suspects.add(record.layer)
-        if self._is_new(failure_kind(record)):
-            case = (
-                record.case
-                and f"\n  Reproduce it: vllm-toy check {self._recorder.writer.path / record.case}"
-            )
-            logger.error(
-                "Shadow mode found a bug in %s.\n  %s%s",
-                printable(record.place),
-                record.finding,
-                case or "",
-            )
+        if not self._is_new(failure_kind(record)):
+            return
+        hint = ""
+        if record.case:
+            hint = f"\n  Reproduce it: vllm-toy check {self._recorder.writer.path / record.case}"
+        place = printable(record.place)
+        logger.error("Shadow mode found a bug in %s.\n  %s%s", place, record.finding, hint)
 
-    def _is_new(self, kind: Any) -> bool:
+    def _is_new(self, kind: object) -> bool:
         is_new = kind not in self._logged
         self._logged.add(kind)
         return is_new
 
     def _write_status(self, min_age: float) -> None:
         with self._status_lock:
-            status, when = self._written
-            if self.status != status and time.monotonic() - when >= min_age:
-                status = self.status.copy()
-                with self.contained():
-                    self._recorder.writer.write_status(status)
-                # A failed write must not itself call for another.
-                status.errors = self.status.errors
-                self._written = (status, time.monotonic())
+            age = time.monotonic() - self._written_at
+            if self.status == self._written or age < min_age:
+                return
+            status = self.status.copy()
+            with self.contained():
+                self._recorder.writer.write_status(status)
+            # A failed write must not itself call for another.
+            status.errors = self.status.errors
+            self._written = status
+            self._written_at = time.monotonic()

@@ -4,12 +4,15 @@ import atexit
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+
+import torch
+from vllm.platforms import current_platform
 
 from vllm_toy.integration.attention import remember_arguments
-from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Image, Requests
 from vllm_toy.integration.runners import runner_for
+from vllm_toy.integration.worker import after_first_warm_up, before_shutdown, expose, follow_steps
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import Account, TimeBudget
@@ -17,9 +20,10 @@ from vllm_toy.shadow.checker import Checker
 from vllm_toy.shadow.decoder.planner import Planner
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
-from vllm_toy.shadow.vision import tap as vision
+from vllm_toy.shadow.vision.planner import plan_vision
+from vllm_toy.text import printable
 from vllm_toy.trace.recorder import Recorder, installed_versions
-from vllm_toy.trace.schema import STATUS_METHOD, Manifest, plain
+from vllm_toy.trace.schema import STATUS_METHOD, Layer, Manifest, Status, plain
 from vllm_toy.trace.writer import TraceWriter
 
 # vLLM kills a worker a few seconds after asking it to stop.
@@ -30,51 +34,45 @@ _MAX_GAP_SECONDS = 0.1
 
 
 class Session:
-    def __init__(self, worker: Any, settings: Settings) -> None:
+    def __init__(self, worker: Worker, settings: Settings) -> None:
         assert settings.shadow is not None
-        runner, config, model = worker.model_runner, worker.vllm_config, worker.get_model()
+        config = worker.vllm_config
+        model = worker.get_model()
         device = next(model.parameters()).device
         self.requests = Requests(settings.shadow_parity)
-        self._runner = runner_for(runner, self.requests)
-        self._survey = survey = Survey.of(model, config, self._runner)
-        manifest = Manifest(
-            model=config.model_config.served_model_name,
-            device=_describe(device),
-            dtype=str(config.model_config.dtype).removeprefix("torch."),
-            layers=tuple(survey.layers),
-            rank=worker.rank,
-            versions=installed_versions(),
-            settings={name: x for name, x in settings.to_dict().items() if name != "shadow"}
-            | {"tensor_parallel_size": config.parallel_config.tensor_parallel_size},
-            started=time.time(),
-        )
+        self._runner = runner_for(worker.model_runner, self.requests)
+        self._survey = Survey.of(model, config, self._runner)
+
+        manifest = _manifest(worker, settings, device, self._survey.layers)
         writer = TraceWriter(settings.shadow, manifest, settings.shadow_max_size)
         budget = TimeBudget(settings.shadow_budget)
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
+        self.planner = Planner(self._survey.decoder, budget, self.checker.skip)
         self._context = Context(budget, self.checker)
-        self.planner = Planner(survey.decoder, budget, self.checker.skip)
-        self._begin = self._context.guard(self._plan)
         self._is_in_step = False
-        self._end = self._context.guard(self._settle)
         self._left_at = time.perf_counter()
-        self._splits_images = (
-            getattr(config.model_config.multimodal_config, "mm_encoder_tp_mode", None) == "data"
-        )
+        multimodal = config.model_config.multimodal_config
+        self._splits_images = getattr(multimodal, "mm_encoder_tp_mode", None) == "data"
 
-        survey.install(self._context)
-        if self._runner is not None and survey.decoder:
-            self._runner.follow_calls(self._context)
-        if self._runner is not None and survey.vision:
-            self._runner.follow_images(self._context, self._plan_vision)
-        wrap(runner, "execute_model", self._execute_model)
-        wrap(runner, "sample_tokens", self._sample_tokens)
-        wrap(worker, "shutdown", self._shutdown)
-        atexit.register(self.checker.flush, _SHUTDOWN_SECONDS)
-        setattr(worker, STATUS_METHOD, lambda: plain(self.checker.status.copy()))
-        worker.vllm_toy_flush = lambda: self.checker.flush(_FLUSH_SECONDS)
-        self._announce(manifest, writer, settings)
+        self._install(worker)
+        self._announce(writer, settings)
 
-    def _announce(self, manifest: Manifest, writer: TraceWriter, settings: Settings) -> None:
+    def _install(self, worker: Worker) -> None:
+        guard = self._context.guard
+        self._survey.install(self._context)
+        if self._runner is not None and self._survey.decoder:
+            self._runner.follow_calls(guard)
+        if self._runner is not None and self._survey.vision:
+            self._runner.follow_images(guard, self._plan_vision)
+        before_shutdown(worker, self._flush_briefly)
+        atexit.register(self._flush_briefly)
+        # Last, because no hook acts outside a step: a start that fails leaves them all idle.
+        follow_steps(worker, self._serving, guard(self._plan), guard(self._settle))
+
+    def _flush_briefly(self) -> None:
+        self.checker.flush(_SHUTDOWN_SECONDS)
+
+    def _announce(self, writer: TraceWriter, settings: Settings) -> None:
         logger.info(
             "Shadow mode checks %d vision and %d decoder layers, with a budget of %s, into %s.",
             len(self._survey.vision),
@@ -82,45 +80,26 @@ class Session:
             settings.shadow_budget,
             writer.path,
         )
-        for reason in dict.fromkeys(
-            layer.unchecked for layer in manifest.layers if layer.unchecked
-        ):
+        reasons = [layer.unchecked for layer in self._survey.layers if layer.unchecked]
+        for reason in dict.fromkeys(reasons):
             logger.warning("Shadow mode leaves layers unchecked: %s.", reason)
-        for design in dict.fromkeys(layer.design for layer in manifest.layers if layer.design):
+        designs = [layer.design for layer in self._survey.layers if layer.design]
+        for design in dict.fromkeys(designs):
             logger.info("Shadow mode allows for a back end's design: %s.", design)
-
-    def _execute_model(
-        self, original: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if kwargs.get("dummy_run") or kwargs.get("warmup_mode"):
-            return original(scheduler_output, *args, **kwargs)
-
-        with self._serving():
-            self._begin(scheduler_output)
-            output = original(scheduler_output, *args, **kwargs)
-            if output is not None:  # Otherwise the step goes on in `sample_tokens`.
-                self._end()
-        return output
-
-    def _sample_tokens(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._serving():  # vllm-gaudi runs the model here.
-            output = original(*args, **kwargs)
-            self._end()
-        return output
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
-        context, start = self._context, time.perf_counter()
-        context.serving = True
+        start = time.perf_counter()
+        gap = min(start - self._left_at, _MAX_GAP_SECONDS)
+        self._context.serving = True
         try:
             yield
         finally:
-            context.serving = False
-            gap = start - self._left_at
+            self._context.serving = False
             self._left_at = time.perf_counter()
-            context.budget.earn(self._left_at - start + min(gap, _MAX_GAP_SECONDS))
+            self._context.budget.earn(self._left_at - start + gap)
 
-    def _plan(self, scheduler_output: Any) -> Account:
+    def _plan(self, scheduler_output: object) -> Account:
         self._settle()  # In case the last step had no `sample_tokens`.
         self._is_in_step = True
         try:
@@ -136,7 +115,7 @@ class Session:
         return "history"
 
     def _plan_vision(self, images: list[Image]) -> None:
-        vision.plan(self._survey.vision, images, self._context, self._splits_images)
+        plan_vision(self._survey.vision, images, self._context.budget, self._splits_images)
 
     def _settle(self) -> Account | None:
         """Account for everything that the step was to compute, and that we were to check."""
@@ -152,26 +131,50 @@ class Session:
             vision_tap.settle()
         return "history"
 
-    def _shutdown(self, original: Callable[[], None]) -> None:
-        self.checker.flush(_SHUTDOWN_SECONDS)
-        original()
+
+def _manifest(
+    worker: Worker, settings: Settings, device: torch.device, layers: list[Layer]
+) -> Manifest:
+    config = worker.vllm_config
+    recorded = {name: x for name, x in settings.to_dict().items() if name != "shadow"}
+    recorded["tensor_parallel_size"] = config.parallel_config.tensor_parallel_size
+    return Manifest(
+        model=config.model_config.served_model_name,
+        device=_describe(device),
+        dtype=str(config.model_config.dtype).removeprefix("torch."),
+        layers=tuple(layers),
+        rank=worker.rank,
+        versions=installed_versions(),
+        settings=recorded,
+        started=time.time(),
+    )
 
 
-def _describe(device: Any) -> str:
-    from vllm.platforms import current_platform
-
+def _describe(device: torch.device) -> str:
     return f"cuda ({current_platform.get_device_name()})" if device.type == "cuda" else device.type
 
 
-def attach(wrapper: Any, settings: Settings) -> None:
+def _answer_calls(worker: Worker, status: Status, flush: Callable[[], None]) -> None:
+    expose(worker, STATUS_METHOD, lambda: plain(status.copy()))
+    expose(worker, "vllm_toy_flush", flush)
+
+
+def _start(worker: Worker, settings: Settings) -> None:
+    try:
+        session = Session(worker, settings)
+    except Exception as error:
+        logger.error(
+            "Shadow mode could not start, and serving goes on unchecked. %s",
+            printable(f"{type(error).__name__}: {error}"),
+            exc_info=True,
+        )
+        _answer_calls(worker, Status(errors=1), lambda: None)
+        return
+    expose(worker, "vllm_toy_session", session)
+    _answer_calls(worker, session.checker.status, lambda: session.checker.flush(_FLUSH_SECONDS))
+
+
+def attach(worker: Worker, settings: Settings) -> None:
     """Call before the model is built. Taps go in after warm-up, and so never see it."""
-    worker = wrapper.worker
     remember_arguments()
-
-    def warm_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if not hasattr(worker, "vllm_toy_session"):
-            worker.vllm_toy_session = Session(worker, settings)
-        return result
-
-    wrap(worker, "compile_or_warm_up_model", warm_up)
+    after_first_warm_up(worker, lambda: _start(worker, settings))

@@ -1,12 +1,12 @@
 """What every tap shares: the session's state, a guard for its hooks, and the turns of heads."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
@@ -14,6 +14,9 @@ from vllm_toy.shadow.checker import Checker
 # Query rows in a sampled check.
 SAMPLED_ROWS = 32
 _PROJECTIONS = ("o_proj", "out_proj", "c_proj", "proj", "dense", "wo")
+
+# vLLM's linear layers return their bias too.
+LinearOutput = Tensor | tuple[Tensor, object]
 
 
 @dataclass
@@ -26,12 +29,16 @@ class Context:
         """Run `hook` in real steps only, contain its errors, and charge the account it returns."""
 
         @functools.wraps(hook)
-        def guarded(*args: Any, **kwargs: Any) -> None:
-            if self.serving:
-                start = time.perf_counter()
-                with self.checker.contained():
-                    if (account := hook(*args, **kwargs)) is not None:
-                        self.budget.spend(account, time.perf_counter() - start)
+        def guarded(*args: object, **kwargs: object) -> None:
+            if not self.serving:
+                return
+            start = time.perf_counter()
+            try:  # Cheaper than `Checker.contained`, and some hooks run in every layer.
+                account = hook(*args, **kwargs)
+                if account is not None:
+                    self.budget.spend(account, time.perf_counter() - start)
+            except Exception as error:
+                self.checker.count_error(error)
 
         return guarded
 
@@ -39,10 +46,21 @@ class Context:
 def turn_of(total: int, at_most: int, turn: int) -> slice:
     """Cut `range(total)` into runs of `at_most`, but at least one, and pick each in turn."""
     size = max(1, at_most)
-    start = turn % -(-total // size) * size
+    num_runs = math.ceil(total / size)
+    start = turn % num_runs * size
     return slice(start, min(total, start + size))
 
 
-def output_projection(parent: nn.Module) -> Any:
+def parent_of(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def output_projection(parent: nn.Module) -> nn.Module | None:
     found = (getattr(parent, name, None) for name in _PROJECTIONS)
     return next((module for module in found if isinstance(module, nn.Module)), None)
+
+
+def projected_rows(output: LinearOutput) -> Tensor:
+    """`[tokens, hidden]`."""
+    projected = output[0] if isinstance(output, tuple) else output
+    return projected.flatten(0, -2)

@@ -1,4 +1,4 @@
-"""Reads a layer's KV cache, in the layouts that we know."""
+"""What shadow mode asks of a KV cache."""
 
 import abc
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.copies import to_host
-from vllm_toy.ops.transfer import to_device
+from vllm_toy.integration.protocols import DecoderAttention
 
 
 class KV(NamedTuple):
@@ -22,15 +22,23 @@ def dequantise(x: Tensor, scales: Tensor, num_heads: int, heads: slice) -> Tenso
 
     `scales` has one entry, or one for each equal run of the layer's `num_heads` heads.
     """
-    by_head = scales.reshape(-1, 1, 1).expand(-1, num_heads // scales.numel(), 1).flatten(0, 1)
+    heads_per_scale = num_heads // scales.numel()
+    by_head = scales.reshape(-1, 1, 1).expand(-1, heads_per_scale, 1).flatten(0, 1)
     return x.float() * by_head[heads]
 
 
 class Cache(abc.ABC):
-    def __init__(self, layer: Any, dtype: torch.dtype, float8: str | None) -> None:
+    """Reads one layer's cache. `storage` is whatever its kernel is given as the cache."""
+
+    def __init__(self, layer: DecoderAttention, dtype: torch.dtype, float8: str | None) -> None:
         self._layer = layer
         self._dtype = dtype
         self._float8 = float8
+
+    @classmethod
+    @abc.abstractmethod
+    def fits(cls, layer: DecoderAttention) -> bool:
+        """Whether the layer's back end keeps its cache in this layout."""
 
     @abc.abstractmethod
     def _entries(self, storage: Any, slots: Tensor, heads: slice) -> KV:
@@ -38,6 +46,10 @@ class Cache(abc.ABC):
 
     @abc.abstractmethod
     def stored_dtype(self, storage: Any) -> torch.dtype: ...
+
+    def block_size(self, storage: Any) -> int | None:
+        """The kernel's, which may divide the scheduler's. None if the layout has no blocks."""
+        return None
 
     def read(self, storage: Any, slots: Tensor, heads: slice) -> KV:
         """What `slots`, `[tokens]`, hold for these KV heads: on the host, in the model's dtype."""
@@ -48,30 +60,3 @@ class Cache(abc.ABC):
             key = dequantise(key.view(float8), layer._k_scale, layer.num_kv_heads, heads)
             value = dequantise(value.view(float8), layer._v_scale, layer.num_kv_heads, heads)
         return KV(to_host(key.to(self._dtype)), to_host(value.to(self._dtype)))
-
-
-class PagedCache(Cache):
-    """One tensor, `[blocks, kv_heads, block_size, K then V]`."""
-
-    def stored_dtype(self, storage: Tensor) -> torch.dtype:
-        return storage.dtype
-
-    def _entries(self, storage: Tensor, slots: Tensor, heads: slice) -> KV:
-        num_blocks, _, block_size, _ = storage.shape
-        slots = to_device(slots, storage.device)
-        blocks = (slots // block_size).clamp(0, num_blocks - 1)
-        entries = storage[blocks, heads, slots % block_size]
-        head_size = self._layer.head_size
-        return KV(entries[..., :head_size], entries[..., head_size:])
-
-
-class GaudiCache(Cache):
-    """A tuple that begins with K and V, each `[slots, kv_heads, D]`."""
-
-    def stored_dtype(self, storage: tuple[Tensor, ...]) -> torch.dtype:
-        return storage[0].dtype
-
-    def _entries(self, storage: tuple[Tensor, ...], slots: Tensor, heads: slice) -> KV:
-        keys, values = storage[:2]
-        slots = to_device(slots.clamp(0, len(keys) - 1), keys.device)
-        return KV(keys.index_select(0, slots)[:, heads], values.index_select(0, slots)[:, heads])

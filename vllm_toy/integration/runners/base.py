@@ -5,6 +5,7 @@ attention metadata is under test, and is read only to be compared with those.
 """
 
 import abc
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.attention import cache_groups
-from vllm_toy.integration.caches.base import Cache
+from vllm_toy.integration.caches import Cache, layout_for
+from vllm_toy.integration.protocols import DecoderAttention, Guard
 from vllm_toy.integration.requests import Image, Requests, Segment
-from vllm_toy.shadow.tap import Context
 
 OnImages = Callable[[list[Image]], None]
 
@@ -32,8 +33,8 @@ class Reading(NamedTuple):
 
 
 def slots_of(blocks: Tensor, block_size: int, length: int) -> Tensor:
-    """The slots of the first `length` tokens in `blocks`."""
-    needed = blocks[: -(-length // block_size)].long()
+    """The slots, `[length]`, of the first tokens in `blocks`, `[n]`."""
+    needed = blocks[: math.ceil(length / block_size)].long()
     offsets = torch.arange(block_size, device=blocks.device)
     return (needed[:, None] * block_size + offsets).flatten()[:length]
 
@@ -48,12 +49,17 @@ class Runner(abc.ABC):
         # Those that some call of this step held. None until the runner has prepared its calls.
         self._arrived: set[str] | None = None
 
+    @classmethod
     @abc.abstractmethod
-    def follow_calls(self, context: Context) -> None:
+    def fits(cls, model_runner: object) -> bool:
+        """Whether this class knows how `model_runner` lays out its calls."""
+
+    @abc.abstractmethod
+    def follow_calls(self, guard: Guard) -> None:
         """From now on, keep track of the requests in each call."""
 
     @abc.abstractmethod
-    def follow_images(self, context: Context, on_images: OnImages) -> None:
+    def follow_images(self, guard: Guard, on_images: OnImages) -> None:
         """From now on, tell `on_images` what the encoder is about to get, in order."""
 
     def begin_step(self, scheduler_output: Any) -> None:  # noqa: B027
@@ -65,7 +71,8 @@ class Runner(abc.ABC):
 
     def end_step(self) -> list[Segment]:
         """Return the segments that were scheduled, and that no call held."""
-        arrived, self._arrived = self._arrived, None
+        arrived = self._arrived
+        self._arrived = None
         self._placements = {}
         if arrived is None:
             return []
@@ -75,34 +82,38 @@ class Runner(abc.ABC):
         """The id of the token that a decode segment feeds in."""
         return self._runner.requests[segment.request.id].get_token_id(segment.start)
 
-    def block_size(self, layer: Any) -> int:
+    def block_size(self, layer: DecoderAttention) -> int:
         return self._groups[layer.layer_name].block_size
 
-    def _blocks(self, segment: Segment, layer: Any) -> list[int]:
+    def _blocks(self, segment: Segment, layer: DecoderAttention) -> list[int]:
         return segment.request.blocks[self._groups[layer.layer_name].number]
 
-    def scheduled_slots(self, segment: Segment, layer: Any) -> Tensor:
+    def scheduled_slots(self, segment: Segment, layer: DecoderAttention) -> Tensor:
         """Where the scheduler put the request's tokens, up to the segment's end."""
         blocks = torch.tensor(self._blocks(segment, layer))
         return slots_of(blocks, self.block_size(layer), segment.end)
 
-    @abc.abstractmethod
-    def cache_layout(self, layer: Any) -> type[Cache] | None:
+    def cache_layout(self, layer: DecoderAttention) -> type[Cache] | None:
         """None if we cannot read this layer's cache."""
+        return layout_for(layer)
 
     @abc.abstractmethod
-    def slot_mapping(self, layer: Any, metadata: Any) -> Tensor | None:
+    def slot_mapping(self, layer: DecoderAttention, metadata: Any) -> Tensor | None:
         """Where the call is told to write each of its flattened tokens."""
 
     @abc.abstractmethod
     def readings(
-        self, segment: Segment, layer: Any, storage: Any, metadata: Any
+        self,
+        segment: Segment,
+        layer: DecoderAttention,
+        metadata: Any,
+        kernel_block_size: int | None,
     ) -> Iterator[Reading]:
         """Where the kernel may have read the request's history, one slot for each position.
 
         The likeliest comes first.
         """
 
-    def listing(self, segment: Segment, layer: Any, metadata: Any) -> Reading | None:
+    def listing(self, segment: Segment, layer: DecoderAttention, metadata: Any) -> Reading | None:
         """The slots that a decode kernel is told to attend to, if they are not the right ones."""
         return None

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.integration.caches.base import Cache, GaudiCache
+from vllm_toy.integration.caches import Cache
 from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.protocols import DecoderAttention, Guard
 from vllm_toy.integration.requests import Segment
 from vllm_toy.integration.runners.base import OnImages, Placement, Reading, Runner, slots_of
-from vllm_toy.shadow.tap import Context
 
 _OTHER_BLOCKS = "The metadata's {} names other blocks than the scheduler gave the request."
 
@@ -24,15 +24,18 @@ class _Call(NamedTuple):
 class GaudiRunner(Runner):
     _calls: Sequence[_Call] = ()
 
-    def follow_calls(self, context: Context) -> None:
+    @classmethod
+    def fits(cls, model_runner: object) -> bool:
+        return hasattr(model_runner, "_resolve_block")
+
+    def follow_calls(self, guard: Guard) -> None:
         runner = self._runner
-        note_generation = context.guard(self._note_generation)
-        note_pooling = context.guard(self._note_pooling)
-        enter = context.guard(self._enter)
+        note_calls = guard(self._note_pooling if runner.is_pooling_model else self._note_generation)
+        enter = guard(self._enter)
 
         def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             prepared = original(*args, **kwargs)
-            (note_pooling if runner.is_pooling_model else note_generation)(prepared)
+            note_calls(prepared)
             return prepared
 
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -79,8 +82,8 @@ class GaudiRunner(Runner):
             self._placements[request_id] = Placement(row, offset)
             offset += self._requests.segments[request_id].length if is_merged else width
 
-    def follow_images(self, context: Context, on_images: OnImages) -> None:
-        @context.guard
+    def follow_images(self, guard: Guard, on_images: OnImages) -> None:
+        @guard
         def announce(request_ids: list[str]) -> None:
             # Whatever was scheduled, it encodes every image of these requests that it lacks.
             held = self._runner.encoder_cache
@@ -93,25 +96,28 @@ class GaudiRunner(Runner):
 
         wrap(self._runner, "_execute_mm_encoder", encode, "scheduler_output", "req_ids")
 
-    def _blocks(self, segment: Segment, layer: Any) -> list[int]:
+    def _blocks(self, segment: Segment, layer: DecoderAttention) -> list[int]:
         # Defragmenting moves blocks.
         return [self._runner._resolve_block(block) for block in super()._blocks(segment, layer)]
 
-    def cache_layout(self, layer: Any) -> type[Cache] | None:
-        is_unknown = layer.kv_cache_dtype == "fp8_inc" or self._runner.is_pooling_model
-        return None if is_unknown else GaudiCache
+    def cache_layout(self, layer: DecoderAttention) -> type[Cache] | None:
+        return None if self._runner.is_pooling_model else super().cache_layout(layer)
 
-    def slot_mapping(self, layer: Any, metadata: Any) -> Tensor | None:
+    def slot_mapping(self, layer: DecoderAttention, metadata: Any) -> Tensor | None:
         # A pooling model never reads what it writes, and is not given the scheduler's slots.
         return None if self._runner.is_pooling_model else metadata.slot_mapping.flatten()
 
     def readings(
-        self, segment: Segment, layer: Any, storage: Any, metadata: Any
+        self,
+        segment: Segment,
+        layer: DecoderAttention,
+        metadata: Any,
+        kernel_block_size: int | None,
     ) -> Iterator[Reading]:
         scheduled = self.scheduled_slots(segment, layer)
         has_context = metadata.is_prompt and segment.start and metadata.block_list is not None
         # Gemma 4's window layers get only the last of their blocks.
-        if has_context and not (layer.sliding_window and metadata.window_block_list is not None):
+        if has_context and not _listed_window(layer, metadata):
             # A request with a context has its call to itself.
             context = slots_of(metadata.block_list.cpu(), self.block_size(layer), segment.start)
             slots = torch.cat([context, scheduled[segment.start :]])
@@ -119,11 +125,11 @@ class GaudiRunner(Runner):
                 yield Reading(slots, (_OTHER_BLOCKS.format("block_list"),))
         yield Reading(scheduled)
 
-    def listing(self, segment: Segment, layer: Any, metadata: Any) -> Reading | None:
+    def listing(self, segment: Segment, layer: DecoderAttention, metadata: Any) -> Reading | None:
         if metadata.is_prompt:
             return None
-        has_window = bool(layer.sliding_window) and metadata.window_block_list is not None
-        prefix = "window_" if has_window else ""
+        window = _listed_window(layer, metadata)
+        prefix = "window_" if window else ""
         block_size = self.block_size(layer)
         row = self._placements[segment.request.id].batch_row
         is_ours = getattr(metadata, f"{prefix}block_groups").cpu() == row
@@ -133,12 +139,13 @@ class GaudiRunner(Runner):
         listed = slots_of(blocks, block_size, is_used.numel())[is_used.flatten()]
 
         scheduled = self.scheduled_slots(segment, layer)
-        visible = scheduled[-layer.sliding_window :] if has_window else scheduled
+        visible = scheduled[-window:] if window else scheduled
         if _are_same(listed, visible):
             return None
         last_blocks = scheduled[::block_size][-len(blocks) :] // block_size
         last_slots = scheduled[torch.isin(scheduled // block_size, last_blocks)]
-        if not _are_same(blocks, last_blocks) or not (has_window or len(last_slots) == segment.end):
+        lacks_blocks = not window and len(last_slots) != segment.end
+        if lacks_blocks or not _are_same(blocks, last_blocks):
             evidence = _OTHER_BLOCKS.format(f"{prefix}block_list")
         elif not _are_same(listed, last_slots):
             evidence = (
@@ -151,6 +158,13 @@ class GaudiRunner(Runner):
                 f"{block_size} slots hold {len(listed)} keys, and the window is {len(visible)}."
             )
         return Reading(listed, (evidence,))
+
+
+def _listed_window(layer: DecoderAttention, metadata: Any) -> int | None:
+    """The layer's window, if the metadata lists its blocks apart from the others."""
+    if layer.sliding_window and metadata.window_block_list is not None:
+        return layer.sliding_window
+    return None
 
 
 def _are_same(numbers: Tensor, others: Tensor) -> bool:

@@ -7,27 +7,22 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
-from vllm_toy.integration.caches.base import Cache, PagedCache
 from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.protocols import DecoderAttention, Guard
 from vllm_toy.integration.requests import Segment
 from vllm_toy.integration.runners.base import OnImages, Placement, Reading, Runner, slots_of
-from vllm_toy.shadow.tap import Context
-
-_PAGED_IMPLS = {
-    "HostAttention",
-    "FlashAttentionImpl",
-    "FlashInferImpl",
-    "FlexAttentionImpl",
-    "TritonAttentionImpl",
-}
 
 
 class PackedRunner(Runner):
     _batch: Any = None  # Only the V2 runner makes one for each step.
     _on_images: OnImages | None = None
 
-    def follow_calls(self, context: Context) -> None:
-        place = context.guard(self._place)
+    @classmethod
+    def fits(cls, model_runner: object) -> bool:
+        return type(model_runner).__module__.startswith("vllm.v1.worker.")
+
+    def follow_calls(self, guard: Guard) -> None:
+        place = guard(self._place)
 
         def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             prepared = original(*args, **kwargs)
@@ -46,7 +41,7 @@ class PackedRunner(Runner):
             offset += self._requests.segments[request_id].length
         self._arrived = set(self._placements)
 
-    def follow_images(self, context: Context, on_images: OnImages) -> None:
+    def follow_images(self, guard: Guard, on_images: OnImages) -> None:
         self._on_images = on_images
 
     def begin_step(self, scheduler_output: Any) -> None:
@@ -63,17 +58,17 @@ class PackedRunner(Runner):
         offset = self._placements[segment.request.id].offset
         return int(self._batch.input_ids[offset])
 
-    def cache_layout(self, layer: Any) -> type[Cache] | None:
-        ancestry = {kind.__name__ for kind in type(layer.impl).__mro__}
-        return PagedCache if ancestry & _PAGED_IMPLS else None
-
-    def slot_mapping(self, layer: Any, metadata: Any) -> Tensor | None:
+    def slot_mapping(self, layer: DecoderAttention, metadata: Any) -> Tensor | None:
         return get_forward_context().slot_mapping.get(layer.layer_name)
 
     def readings(
-        self, segment: Segment, layer: Any, storage: Tensor, metadata: Any
+        self,
+        segment: Segment,
+        layer: DecoderAttention,
+        metadata: Any,
+        kernel_block_size: int | None,
     ) -> Iterator[Reading]:
-        block_size = storage.shape[2]  # The kernel's, which may divide the scheduler's.
+        block_size = kernel_block_size or self.block_size(layer)
         table = getattr(metadata, "block_table", None)
         if table is None:  # FlashInfer keeps its tables inside its planned wrappers.
             yield Reading(self.scheduled_slots(segment, layer))

@@ -1,18 +1,18 @@
-"""What the rest of the package needs to know about vLLM's Pixtral towers, on every version."""
+"""vLLM's Pixtral towers, in the Mistral and the Hugging Face format, on every version."""
 
+import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.integration.patching import require
-
-Grid = tuple[int, int]
+from vllm_toy.integration.patching import require, wrap
+from vllm_toy.integration.protocols import Guard
+from vllm_toy.integration.towers.base import Grid, LayerListener, OnCalls, Tower, TowerLayer
+from vllm_toy.oracle.rope.spec import RopeSpec
 
 
 @dataclass(frozen=True)
@@ -25,58 +25,142 @@ class Geometry:
     theta: float
     interleaved: bool
 
-    def grids(self, images: Sequence[torch.Tensor]) -> list[Grid]:
-        return [(x.shape[-2] // self.patch_size, x.shape[-1] // self.patch_size) for x in images]
+    def grids(self, images: Sequence[Tensor]) -> list[Grid]:
+        """Images are `[C, height, width]`."""
+        size = self.patch_size
+        return [(image.shape[-2] // size, image.shape[-1] // size) for image in images]
 
 
-def is_pixtral(model_config: Any) -> bool:
-    vision = getattr(model_config.hf_config, "vision_config", None)
-    in_hf_format = getattr(vision, "model_type", None) == "pixtral"
-    return in_hf_format or "PixtralForConditionalGeneration" in model_config.architectures
-
-
-def find_towers(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    # A model that holds a tower has imported its module. Others need not pay for the import.
-    if (stock := sys.modules.get("vllm.model_executor.models.pixtral")) is not None:
-        require(stock, "VisionTransformer", "PixtralHFVisionModel")
-        for name, module in model.named_modules():
-            if isinstance(module, stock.VisionTransformer | stock.PixtralHFVisionModel):
-                yield name, module
-
-
-def geometry(tower: Any) -> Geometry:
-    mistral_format = hasattr(tower, "args")
-    config = tower.args if mistral_format else tower.config
+def geometry_of(tower: Any) -> Geometry:
+    is_mistral_format = hasattr(tower, "args")
+    config = tower.args if is_mistral_format else tower.config
     rope = getattr(config, "rope_parameters", None) or {"rope_theta": config.rope_theta}
     return Geometry(
         patch_size=config.patch_size,
         max_side=config.image_size // config.patch_size,
         head_size=config.hidden_size // config.num_attention_heads,
         theta=float(rope["rope_theta"]),
-        interleaved=mistral_format,
+        interleaved=is_mistral_format,
     )
 
 
-def blocks(tower: Any) -> list[Any]:
+def blocks_of(tower: Any) -> list[Any]:
     """The tower's blocks, out of the `torch.compile` wrappers that vllm-gaudi puts them in."""
     require(tower, "patch_conv", "ln_pre", "transformer")
     require(tower.transformer, "layers")
-    found = [getattr(block, "_orig_mod", block) for block in tower.transformer.layers]
-    for block in found:
+    blocks = [getattr(block, "_orig_mod", block) for block in tower.transformer.layers]
+    for block in blocks:
         require(block, "attention", "attention_norm", "feed_forward", "ffn_norm")
         require(block.attention, "qkv_proj", "o_proj", "n_heads", "head_dim")
-    return found
+    return blocks
 
 
-def rotation_function(attention: nn.Module, interleaved: bool) -> tuple[ModuleType, str]:
-    """Where a 0.26-style attention module, which has no kernel child, gets its rotated Q and K."""
+class PixtralTower(Tower):
+    family = "Pixtral"
+
+    @classmethod
+    def is_in(cls, model_config: Any) -> bool:
+        vision = getattr(model_config.hf_config, "vision_config", None)
+        in_hf_format = getattr(vision, "model_type", None) == "pixtral"
+        return in_hf_format or "PixtralForConditionalGeneration" in model_config.architectures
+
+    @classmethod
+    def fits(cls, module: nn.Module) -> bool:
+        # A model that holds a tower has imported its module. Others need not pay for the import.
+        stock = sys.modules.get("vllm.model_executor.models.pixtral")
+        if stock is None:
+            return False
+        require(stock, "VisionTransformer", "PixtralHFVisionModel")
+        return isinstance(module, stock.VisionTransformer | stock.PixtralHFVisionModel)
+
+    @functools.cached_property
+    def _geometry(self) -> Geometry:
+        return geometry_of(self.module)
+
+    def layers(self) -> list[TowerLayer]:
+        return [
+            TowerLayer(
+                name=f"{self.name}.transformer.layers.{index}.attention",
+                attention=block.attention,
+                num_heads=block.attention.n_heads,
+                head_size=self._geometry.head_size,
+                kernel=getattr(block.attention, "attn", None),
+                projection=block.attention.o_proj,
+            )
+            for index, block in enumerate(blocks_of(self.module))
+        ]
+
+    def seq_lens(self, grids: Sequence[Grid]) -> list[int]:
+        return [rows * columns for rows, columns in grids]
+
+    def rope(self, grids: Sequence[Grid]) -> RopeSpec:
+        geometry = self._geometry
+        return RopeSpec(grids=tuple(grids), theta=geometry.theta, interleaved=geometry.interleaved)
+
+    def follow_images(self, guard: Guard, on_calls: OnCalls) -> None:
+        keyword = "images" if self._geometry.interleaved else "pixel_values"
+
+        def announce(tower: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+            images = args[0] if args else kwargs[keyword]
+            grids = self._geometry.grids(images)
+            # Only our replacement takes several passes.
+            passes = tower.passes(grids) if hasattr(tower, "passes") else [slice(None)]
+            return on_calls([grids[part] for part in passes])
+
+        self.module.register_forward_pre_hook(guard(announce), with_kwargs=True)
+
+    def follow_layer(self, layer: TowerLayer, guard: Guard, listener: LayerListener) -> None:
+        interleaved = self._geometry.interleaved
+
+        @guard
+        def after_rotation(rotated: Sequence[Tensor]) -> object:
+            if not interleaved:  # The Hugging Face format rotates [1, H, N, D].
+                rotated = [x.transpose(1, 2) for x in rotated]
+            return listener.on_rotated(*rotated)
+
+        @guard
+        def after_qkv(module: nn.Module, args: object, output: tuple[Tensor, object]) -> object:
+            if layer.kernel is None:
+                _awaiting_rotation[:] = [after_rotation]
+            qkv = output[0].reshape(-1, 3, layer.num_heads, layer.head_size)
+            return listener.on_projected(*qkv.unbind(1))
+
+        @guard
+        def before_kernel(module: nn.Module, args: tuple[Tensor, ...]) -> object:
+            return listener.on_rotated(*args[:2])
+
+        @guard
+        def before_projection(module: nn.Module, args: tuple[Tensor, ...]) -> object:
+            return listener.on_attended(args[0])
+
+        # Stock blocks call `attention.forward` directly, so only its children's hooks fire.
+        layer.attention.get_submodule("qkv_proj").register_forward_hook(after_qkv)
+        layer.projection.register_forward_pre_hook(before_projection)
+        if layer.kernel is None:
+            _follow_rotations(layer.attention, interleaved)
+        else:
+            layer.kernel.register_forward_pre_hook(before_kernel)
+
+
+# In vLLM 0.26 a layer has no kernel child, so rotated Q and K show only in a function that all
+# layers share. This holds the hook of the layer whose turn it is.
+_awaiting_rotation: list[Callable[[Sequence[Tensor]], None]] = []
+
+
+def _rotate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    rotated = original(*args, **kwargs)
+    if _awaiting_rotation:
+        hook = _awaiting_rotation.pop()
+        hook(rotated)
+    return rotated
+
+
+def _follow_rotations(attention: nn.Module, interleaved: bool) -> None:
     home = sys.modules[type(attention).__module__]
-    names = (
-        ("apply_hpu_rotary_emb_vit", "apply_rotary_emb_vit")
-        if interleaved
-        else ("apply_rotary_pos_emb",)
-    )
+    names = ["apply_rotary_pos_emb"]
+    if interleaved:
+        names = ["apply_hpu_rotary_emb_vit", "apply_rotary_emb_vit"]
     for name in names:
         if hasattr(home, name):
-            return home, name
+            return wrap(home, name, _rotate)
     raise UnsupportedError(f"vllm_toy relies on {home.__name__}.{names[-1]}, which is not there")

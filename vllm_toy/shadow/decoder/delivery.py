@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_toy.integration.caches.base import KV
+from vllm_toy.integration.caches import KV
 from vllm_toy.oracle.finding import Finding, Location, Verdict
 from vllm_toy.oracle.pattern import spans
 
@@ -52,6 +52,12 @@ class Mapped:
         return _bug(("wrong_slot",), evidence, heads, self.start + first)
 
 
+def _differs(stored: Tensor, received: Tensor) -> Tensor:
+    """`[tokens]`, from two `[tokens, kv_heads, D]`."""
+    is_same = torch.isclose(stored, received, rtol=0, atol=0, equal_nan=True)
+    return ~is_same.flatten(1).all(dim=1)
+
+
 @dataclass(frozen=True)
 class Written:
     """Some new tokens' K and V, and what their scheduled slots held after the call."""
@@ -61,11 +67,10 @@ class Written:
     stored: KV
 
     def check(self, heads: range) -> Finding | None:
-        differs = [
-            ~torch.isclose(stored, received, rtol=0, atol=0, equal_nan=True).flatten(1).all(dim=1)
-            for stored, received in zip(self.stored, self.received, strict=True)
-        ]
-        positions = (torch.logical_or(*differs).nonzero().flatten() + self.start).tolist()
+        lacks_key = _differs(self.stored.key, self.received.key)
+        lacks_value = _differs(self.stored.value, self.received.value)
+        wrong = (lacks_key | lacks_value).nonzero().flatten()
+        positions = (wrong + self.start).tolist()
         if not positions:
             return None
         evidence = (

@@ -2,9 +2,11 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
+from vllm_toy.integration.caches import KV
 from vllm_toy.integration.requests import Segment
 
 
@@ -20,11 +22,11 @@ class History:
     keys: list[Tensor] = field(default_factory=list)
     values: list[Tensor] = field(default_factory=list)
 
-    def append(self, key: Tensor, value: Tensor) -> None:
-        self.keys.append(key)
-        self.values.append(value)
-        self.length += len(key)
-        self.nbytes += key.nbytes + value.nbytes
+    def append(self, piece: KV) -> None:
+        self.keys.append(piece.key)
+        self.values.append(piece.value)
+        self.length += len(piece.key)
+        self.nbytes += piece.key.nbytes + piece.value.nbytes
 
 
 class Progress(enum.Enum):
@@ -43,3 +45,21 @@ class Task:
     kv_heads: slice = field(default_factory=lambda: slice(0))  # Those whose query heads to check.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     progress: Progress = Progress.PLANNED
+
+
+class Located(NamedTuple):
+    """A task whose tokens are in the call under way."""
+
+    task: Task
+    offset: int  # Of its segment, among the call's flattened tokens.
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.offset, self.offset + self.task.segment.length)
+
+    @property
+    def rows(self) -> slice:
+        """The tokens to check."""
+        rows = self.task.rows
+        assert rows is not None
+        return slice(self.offset + rows.start, self.offset + rows.stop)

@@ -1,35 +1,18 @@
 """The tap on a decoder's rotary layers, in eager mode. One such module serves many layers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from vllm_toy.integration.copies import to_host
+from vllm_toy.integration.rotary import Rotary
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.history import Progress
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import Context
 
-# Other subclasses scale, offset or split their positions.
-_PLAIN = ("RotaryEmbedding", "HPURotaryEmbedding")
-_OWN_FREQUENCIES = ("Llama3RotaryEmbedding", "HPULlama3RotaryEmbedding")
-
-
-def rotary_beside(parent: nn.Module, head_size: int) -> Any:
-    """The rotary layer among an attention layer's siblings, if it is one that we can check."""
-    found: list[Any] = [
-        m for m in parent.children() if type(m).__name__ in _PLAIN + _OWN_FREQUENCIES
-    ]
-    return found[0] if len(found) == 1 and found[0].head_size == head_size else None
-
-
-def _spec(rotary: Any) -> dict[str, Any]:
-    spec = {"interleaved": not rotary.is_neox_style}
-    if type(rotary).__name__ in _OWN_FREQUENCIES:
-        return spec | {"inv_freq": rotary._compute_inv_freq(rotary.base).tolist()}
-    return spec | {"theta": float(rotary.base), "rotary_dim": rotary.rotary_dim}
+_Tensors = Sequence[Tensor | None]
 
 
 class RotaryTap:
@@ -38,52 +21,57 @@ class RotaryTap:
     Its hooks are in place only just before a layer that is to be checked, so others pay nothing.
     """
 
-    def __init__(
-        self, taps: Sequence[DecoderTap], rotaries: Mapping[DecoderTap, Any], context: Context
-    ) -> None:
-        self._rotaries, self._first = rotaries, taps[0]
-        self._after = dict(zip(taps, [*taps[1:], taps[0]], strict=True))
-        self._upcoming, self._hooks = taps[0], list[RemovableHandle]()
-        self._on_inputs, self._on_outputs = (
-            context.guard(self._copy_inputs),
-            context.guard(self._copy_outputs),
-        )
-        for tap in taps:
-            tap.on_call = lambda tap: self._expect(self._after[tap])
-            tap.rope = _spec(rotaries[tap]) if tap in rotaries else None
+    def __init__(self, taps: Sequence[DecoderTap], rotaries: Mapping[DecoderTap, Rotary]) -> None:
+        self._taps = taps
+        self._rotaries = rotaries
+        self._next = dict(zip(taps, [*taps[1:], taps[0]], strict=True))
+        self._upcoming = taps[0]
+        self._hooks: list[RemovableHandle] = []
+
+    def install(self, context: Context) -> None:
+        self._on_inputs = context.guard(self._copy_inputs)
+        self._on_outputs = context.guard(self._copy_outputs)
+        on_call = context.guard(self._move_past)
+        for tap in self._taps:
+            tap.on_call = on_call
+        for tap, rotary in self._rotaries.items():
+            tap.rope = rotary.spec
 
     def begin_step(self) -> None:
-        self._expect(self._first)
+        self._move_past(self._taps[-1])
 
-    def _expect(self, tap: DecoderTap) -> None:
+    def _move_past(self, previous: DecoderTap) -> None:
+        tap = self._next[previous]
         self._upcoming = tap
         while self._hooks:
             self._hooks.pop().remove()
         if tap.tasks and tap in self._rotaries and any(task.rows for task in tap.tasks.values()):
-            rotary = self._rotaries[tap]
+            module = self._rotaries[tap].module
             # The rotation may be in place, so its inputs are copied beforehand.
             self._hooks = [
-                rotary.register_forward_pre_hook(self._on_inputs),
-                rotary.register_forward_hook(self._on_outputs),
+                module.register_forward_pre_hook(self._on_inputs),
+                module.register_forward_hook(self._on_outputs),
             ]
 
-    def _copy_inputs(self, rotary: Any, args: tuple[Any, ...]) -> Account | None:
+    def _copy_inputs(self, module: nn.Module, args: _Tensors) -> Account | None:
         return self._copy("before", args[1:3])
 
-    def _copy_outputs(self, rotary: Any, args: tuple[Any, ...], rotated: Any) -> Account | None:
-        return self._copy("after", rotated if len(args) >= 3 else ())
+    def _copy_outputs(self, module: nn.Module, args: _Tensors, rotated: _Tensors) -> Account | None:
+        return self._copy("after", rotated) if len(args) >= 3 else None
 
-    def _copy(self, when: str, pair: Sequence[Any]) -> Account | None:
-        tap, account = self._upcoming, None
-        if len(pair) != 2 or pair[1] is None:
+    def _copy(self, when: str, pair: _Tensors) -> Account | None:
+        """`pair` is Q and K, each `[..., H, D]` or `[..., H * D]`."""
+        if len(pair) != 2 or pair[0] is None or pair[1] is None:
             return None
-        module = tap.module
-        query = pair[0].reshape(-1, module.num_heads, module.head_size)
-        key = pair[1].reshape(-1, module.num_kv_heads, module.head_size)
+        tap = self._upcoming
+        query = pair[0].reshape(-1, tap.module.num_heads, tap.module.head_size)
+        key = pair[1].reshape(-1, tap.module.num_kv_heads, tap.module.head_size)
+        account = None
         for place in tap.located():
             task = place.task
             if task.rows is not None and task.progress is Progress.PLANNED:
-                rows, account = place.rows, task.segment.phase
-                task.tensors[f"query_{when}_rope"] = to_host(query[rows, tap.query_heads(task)])
-                task.tensors[f"key_{when}_rope"] = to_host(key[rows, task.kv_heads])
+                heads = tap.query_heads(task)
+                task.tensors[f"query_{when}_rope"] = to_host(query[place.rows, heads])
+                task.tensors[f"key_{when}_rope"] = to_host(key[place.rows, task.kv_heads])
+                account = task.segment.phase
         return account

@@ -1,0 +1,68 @@
+"""What shadow mode asks of a way to capture calls."""
+
+import abc
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from vllm_toy.integration.caches import KV
+from vllm_toy.integration.protocols import DecoderAttention
+
+
+class Call(Protocol):
+    """One call of a layer's kernel. Slices count its flattened tokens and this rank's heads.
+
+    Copies are `[tokens, heads, D]` on the host, and may be read only after a later `fence`.
+    """
+
+    @property
+    def num_tokens(self) -> int: ...
+
+    @property
+    def has_keys(self) -> bool:
+        """False if a fused kernel has written K and V to the cache, and passes none."""
+
+    @property
+    def storage(self) -> Any:
+        """The layer's cache, for a `Cache` to read."""
+
+    @property
+    def metadata(self) -> Any:
+        """The back end's attention metadata, for a `Runner` to read."""
+
+    def copy_query(self, tokens: slice, heads: slice) -> Tensor: ...
+
+    def copy_new_kv(self, tokens: slice, kv_heads: slice) -> KV | None: ...
+
+    def copy_output(self, tokens: slice, heads: slice) -> Tensor: ...
+
+
+class Listener(Protocol):
+    """A capture calls these on the serving thread, so none of them may raise."""
+
+    def wants_call(self) -> bool:
+        """Asked once for every call. If not, the other two are left out."""
+
+    def on_inputs(self, call: Call) -> None:
+        """The query and the new K and V can be copied, as the kernel receives them."""
+
+    def on_output(self, call: Call) -> None:
+        """The output can be copied, and the cache holds what the call has written."""
+
+
+class Capture(abc.ABC):
+    """Captures the calls of one layer, whose activations are in `dtype`."""
+
+    def __init__(self, layer: DecoderAttention, dtype: torch.dtype) -> None:
+        self._layer = layer
+        self._dtype = dtype
+
+    @classmethod
+    @abc.abstractmethod
+    def fits(cls, vllm_config: Any) -> bool:
+        """Whether it works in an engine with this configuration."""
+
+    @abc.abstractmethod
+    def install(self, listener: Listener) -> None:
+        """From now on, tell `listener` of the layer's calls."""

@@ -1,0 +1,78 @@
+"""Hooks into how vLLM reads its arguments and builds an engine's configuration."""
+
+import argparse
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from vllm_toy.integration.patching import wrap
+
+# vLLM's `EngineArgs` and `VllmConfig`. Their fields differ between versions.
+EngineArgs = Any
+VllmConfig = Any
+Build = Callable[[EngineArgs], VllmConfig]
+
+_FROM_COMMAND_LINE = "toy_exits_on_error"
+
+
+def declare_variables(names: Iterable[str]) -> None:
+    """vLLM warns of any `VLLM_` variable that it does not know."""
+    from vllm import envs
+
+    for name in names:
+        envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
+
+
+def on_parser(add_flags: Callable[[argparse.ArgumentParser], None]) -> None:
+    """Call `add_flags` for the parser of every command that takes engine arguments."""
+    from vllm.engine import arg_utils
+
+    def add_cli_args(original: Callable[..., Any], parser: Any) -> Any:
+        parser = original(parser)
+        add_flags(parser)
+        return parser
+
+    wrap(arg_utils.EngineArgs, "add_cli_args", add_cli_args, "parser")
+
+
+def on_parsed(read_flags: Callable[[argparse.Namespace, EngineArgs], None]) -> None:
+    """Call `read_flags` whenever a command line has been turned into engine arguments."""
+    from vllm.engine import arg_utils
+
+    def from_cli_args(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+        engine_args = original(cls, args)
+        setattr(engine_args, _FROM_COMMAND_LINE, True)
+        read_flags(args, engine_args)
+        return engine_args
+
+    wrap(arg_utils.EngineArgs, "from_cli_args", from_cli_args, "cls", "args")
+
+
+def is_from_command_line(engine_args: EngineArgs) -> bool:
+    return getattr(engine_args, _FROM_COMMAND_LINE, False)
+
+
+def around_configuration(create: Callable[[Build, EngineArgs], VllmConfig]) -> None:
+    """Let `create` make each engine's configuration, given vLLM's own way to build one."""
+    from vllm.engine import arg_utils
+
+    def create_engine_config(
+        original: Callable[..., Any], engine_args: EngineArgs, *args: Any, **kwargs: Any
+    ) -> VllmConfig:
+        return create(lambda given: original(given, *args, **kwargs), engine_args)
+
+    wrap(arg_utils.EngineArgs, "create_engine_config", create_engine_config, "self")
+
+
+def change_arguments(engine_args: EngineArgs, **changes: object) -> None:
+    for name, value in changes.items():
+        setattr(engine_args, name, value)
+
+
+def changed_compilation(engine_args: EngineArgs, changes: Mapping[str, object]) -> object:
+    """A copy of the arguments' `compilation_config`, so that the caller's stays as it is."""
+    compilation = copy.deepcopy(engine_args.compilation_config)
+    vars(compilation).update(changes)
+    return compilation

@@ -1,0 +1,85 @@
+"""Hooks into the life of a worker: its start, its steps and its end."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.protocols import Worker
+
+
+def on_worker_start(prepare: Callable[[Worker], None]) -> None:
+    """Call `prepare` in every worker, once it has its device and before it builds the model."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def init_device(original: Callable[[Any], None], wrapper: Any) -> None:
+        original(wrapper)
+        prepare(wrapper.worker)
+
+    # Plugins load inside `init_worker`, so this is the first call that a worker's plugin sees.
+    wrap(WorkerWrapperBase, "init_device", init_device, "self")
+
+
+def after_loading(worker: Worker, callback: Callable[[], None]) -> None:
+    def load_model(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        callback()
+
+    wrap(worker, "load_model", load_model)
+
+
+def after_first_warm_up(worker: Worker, callback: Callable[[], None]) -> None:
+    is_first = True
+
+    def warm_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_first
+        result = original(*args, **kwargs)
+        if is_first:
+            is_first = False
+            callback()
+        return result
+
+    wrap(worker, "compile_or_warm_up_model", warm_up)
+
+
+def before_shutdown(worker: Worker, callback: Callable[[], None]) -> None:
+    def shutdown(original: Callable[[], None]) -> None:
+        callback()
+        original()
+
+    wrap(worker, "shutdown", shutdown)
+
+
+def expose(worker: Worker, name: str, value: object) -> None:
+    """Add an attribute to the worker. `collective_rpc` can call a function by this name."""
+    setattr(worker, name, value)
+
+
+def follow_steps(
+    worker: Worker,
+    serving: Callable[[], AbstractContextManager[None]],
+    begin: Callable[[Any], None],
+    end: Callable[[], None],
+) -> None:
+    """Run each part of a real step inside `serving()`. `begin` is given its `SchedulerOutput`."""
+
+    def execute_model(
+        original: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if kwargs.get("dummy_run") or kwargs.get("warmup_mode"):
+            return original(scheduler_output, *args, **kwargs)
+        with serving():
+            begin(scheduler_output)
+            output = original(scheduler_output, *args, **kwargs)
+            if output is not None:  # Otherwise the step goes on in `sample_tokens`.
+                end()
+        return output
+
+    def sample_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with serving():  # vllm-gaudi runs the model here.
+            output = original(*args, **kwargs)
+            end()
+        return output
+
+    wrap(worker.model_runner, "execute_model", execute_model)
+    wrap(worker.model_runner, "sample_tokens", sample_tokens)

@@ -1,0 +1,25 @@
+"""Chooses which vision layers to check when images arrive."""
+
+from collections.abc import Sequence
+
+from vllm_toy.integration.requests import Image
+from vllm_toy.shadow.budget import TimeBudget
+from vllm_toy.shadow.vision.tap import VisionTap
+
+_CHECKS_PER_STEP = 4
+
+
+def plan_vision(
+    taps: Sequence[VisionTap], images: list[Image], budget: TimeBudget, is_split: bool = False
+) -> None:
+    """The least-checked layers go first. Every layer's first check is paid for later.
+
+    If ranks split the images between them, we cannot tell which ones this rank gets.
+    """
+    if not images:
+        return
+    crops = [] if is_split else [crop for image in images for crop in image.crops]
+    affordable = min(_CHECKS_PER_STEP, budget.affordable_checks("vision"))
+    for index, tap in enumerate(sorted(taps, key=lambda tap: tap.turns)):
+        is_wanted = budget.unlimited or index < affordable or not tap.turns
+        tap.expect(is_wanted, crops)
