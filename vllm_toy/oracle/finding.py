@@ -2,7 +2,7 @@
 
 import enum
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +36,39 @@ class Numbering(NamedTuple):
     head: int = 0
     kv_head: int = 0
     row: int = 0
+
+    def locate(self, local: Location) -> Location:
+        """Where a cell of the slices lies in the larger tensors."""
+        return Location(local.batch, self.head + local.head, self.row + local.row)
+
+
+class Explanation(NamedTuple):
+    cause: str  # One of `CAUSES`.
+    evidence: str
+
+
+class Diagnosis(NamedTuple):
+    verdict: Verdict
+    explanations: Sequence[Explanation] = ()  # Best first.
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        return tuple(self._best_by_cause())
+
+    @property
+    def evidence(self) -> tuple[str, ...]:
+        """One sentence for each of `causes`."""
+        return tuple(self._best_by_cause().values())
+
+    def _best_by_cause(self) -> dict[str, str]:
+        best: dict[str, str] = {}
+        for explanation in self.explanations:
+            best.setdefault(explanation.cause, explanation.evidence)
+        return best
+
+
+JUST_ROUNDING = Diagnosis(Verdict.ROUNDING)
+NO_KNOWN_FAULT = Explanation("unexplained", "No known fault matches.")
 
 
 CAUSES = (

@@ -9,6 +9,7 @@ import torch
 from vllm_toy.errors import InputError
 
 _EXPONENT_BITS = 0x7FF << 52
+_SAMPLE_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,15 @@ class Precision:
         power_of_two = (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
         gap = power_of_two.clamp_(self.tiny, 1e300).mul_(self.epsilon)
         steps = x / gap
-        return (steps.trunc_() if truncate else steps.round_()).mul_(gap)
+        whole_steps = steps.trunc_() if truncate else steps.round_()
+        return whole_steps.mul_(gap)
 
     def holds(self, x: torch.Tensor) -> bool:
         """Whether the finite values in a spread-out sample of `x` are exact in this format."""
         if of_dtype(x.dtype).name == self.name:
             return True
-        sample = x[..., :: max(1, x.numel() // 2**16), :].double().nan_to_num(0, 0, 0)
+        step = max(1, x.numel() // _SAMPLE_ELEMENTS)
+        sample = x[..., ::step, :].double().nan_to_num(0, 0, 0)
         return torch.equal(self.round(sample), sample)
 
 
@@ -59,8 +62,17 @@ BFLOAT16 = of_dtype(torch.bfloat16)
 # Kernels either round their float32 operands to TF32 or just drop the low bits.
 TF32 = Precision("tf32", FLOAT16.epsilon, FLOAT32.tiny, truncates=True)
 
-_DTYPES = (torch.float64, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
-_BY_NAME = {p.name: p for p in (FLOAT32, TF32, FLOAT16, BFLOAT16, *map(of_dtype, _DTYPES))}
+_FORMATS = (
+    FLOAT32,
+    TF32,
+    FLOAT16,
+    BFLOAT16,
+    of_dtype(torch.float64),
+    of_dtype(torch.float8_e4m3fn),
+    of_dtype(torch.float8_e5m2),
+    of_dtype(torch.float8_e4m3fnuz),
+)
+_BY_NAME = {precision.name: precision for precision in _FORMATS}
 _ALIASES = {
     "fp64": "float64",
     "fp32": "float32",
@@ -73,13 +85,19 @@ _ALIASES = {
 }
 
 
+def _named(declared: object) -> Precision:
+    """`declared` is a torch or NumPy dtype, or a name."""
+    name = np.dtype(declared).name if isinstance(declared, type) else str(declared)
+    name = name.lower().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in _BY_NAME:
+        raise InputError(f"dtype must be one of {', '.join(_BY_NAME)}, not {declared!r}")
+    return _BY_NAME[name]
+
+
 def working_precision(declared: object, tensors: Iterable[torch.Tensor]) -> Precision:
     """Return the coarsest of the tensors' formats and the one that the caller declared."""
     formats = [of_dtype(tensor.dtype) for tensor in tensors]
     if declared is not None:
-        name = np.dtype(declared).name if isinstance(declared, type) else str(declared)
-        name = name.lower().removeprefix("torch.")
-        if (name := _ALIASES.get(name, name)) not in _BY_NAME:
-            raise InputError(f"dtype must be one of {', '.join(_BY_NAME)}, not {declared!r}")
-        formats.insert(0, _BY_NAME[name])
+        formats.insert(0, _named(declared))
     return max(formats, key=lambda precision: precision.roundoff)

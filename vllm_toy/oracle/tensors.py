@@ -1,7 +1,5 @@
 """Turning what callers pass into torch tensors laid out as `[B, H, L, D]`."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -10,7 +8,7 @@ from vllm_toy.errors import InputError
 LAYOUTS = ("BHLD", "BLHD", "BLD", "NHD")
 
 
-def as_tensor(name: str, x: Any) -> torch.Tensor:
+def as_tensor(name: str, x: object) -> torch.Tensor:
     """Return `x` as a tensor on CUDA or the CPU. An HPU would turn float64 into float32."""
     if isinstance(x, torch.Tensor):
         return x.detach() if x.is_cuda else x.detach().cpu()
@@ -18,25 +16,18 @@ def as_tensor(name: str, x: Any) -> torch.Tensor:
         array = np.asarray(x)
         if array.dtype.name == "bfloat16":  # From JAX or ml_dtypes.
             return torch.from_numpy(array.astype(np.float32)).bfloat16()
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
+        # Torch takes only writable arrays in this machine's byte order, without negative strides.
+        native = array.dtype.newbyteorder("=")
+        return torch.from_numpy(np.require(array, native, ("C", "W")))
     except (TypeError, ValueError):
         raise InputError(f"{name} must be a torch tensor or a NumPy array of numbers") from None
 
 
-def as_float_tensor(name: str, x: Any) -> torch.Tensor:
+def as_float_tensor(name: str, x: object) -> torch.Tensor:
     tensor = as_tensor(name, x)
     if not tensor.is_floating_point():
         raise InputError(f"{name} must hold floating-point numbers, not {tensor.dtype}")
     return tensor
-
-
-def choose_layout(layout: object, query: torch.Tensor) -> str:
-    if layout is None:
-        return "BLD" if query.ndim == 3 else "BHLD"
-    letters = "".join(filter(str.isalpha, str(layout).upper()))
-    if letters not in LAYOUTS:
-        raise InputError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
-    return letters
 
 
 def to_bhld(name: str, x: torch.Tensor, layout: str) -> torch.Tensor:

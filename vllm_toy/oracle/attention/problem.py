@@ -5,52 +5,74 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from vllm_toy.oracle.finding import Numbering
+
+
+def indexable(x: Tensor) -> Tensor:
+    """Torch cannot index float8, and float16 holds it exactly."""
+    return x.half() if x.element_size() == 1 else x
+
+
+class Tensors(NamedTuple):
+    """A call's tensors as they were passed: torch or NumPy, in the spec's layout."""
+
+    query: object
+    key: object
+    value: object
+    output: object
 
 
 class Cells(NamedTuple):
     """Some heads and query rows of one batch entry. A cell is one (head, row) pair."""
 
     batch: int
-    heads: torch.Tensor  # [h]
-    rows: torch.Tensor  # [r], ascending
+    heads: Tensor  # [h]
+    rows: Tensor  # [r], ascending
 
-    def of(self, x: torch.Tensor) -> torch.Tensor:
+    def of(self, x: Tensor) -> Tensor:
         """Pick `[h, r, ...]` from `[B, H, L, ...]`, as float64."""
-        x = x[self.batch]
-        if x.element_size() == 1:  # Torch cannot index float8.
-            x = x.half()
-        return x[self.heads[:, None], self.rows].double()
+        entry = indexable(x[self.batch])
+        return entry[self.heads[:, None], self.rows].double()
 
 
-# Maps cells and key indices [c] to a boolean or additive [h or 1, r, c].
-MaskFunction = Callable[[Cells, torch.Tensor], torch.Tensor]
+# Maps cells and key indices [c] to a boolean or additive [h or 1, r, c]. A fault's mask takes this
+# form so that it is only ever built for the few cells on which it is tried.
+MaskFunction = Callable[[Cells, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Problem:
     """Validated inputs. Fields mean what the keywords of `check_attention` mean."""
 
-    query: torch.Tensor  # [B, H, L, D]
-    key: torch.Tensor  # [B, Hkv, S, D]
-    value: torch.Tensor  # [B, Hkv, S, Dv]
-    kv_heads: torch.Tensor  # [H]: the key and value head of each query head
+    query: Tensor  # [B, H, L, D]
+    key: Tensor  # [B, Hkv, S, D]
+    value: Tensor  # [B, Hkv, S, Dv]
+    kv_heads: Tensor  # [H]: the key and value head of each query head
     scale: float
     numbering: Numbering
-    attn_mask: torch.Tensor | MaskFunction | None = None  # [B, H or 1, L, S]
+    attn_mask: Tensor | MaskFunction | None = None  # [B, H or 1, L, S]
     is_causal: bool = False
     query_offset: int = 0
     window: int | None = None
     softcap: float | None = None
-    sinks: torch.Tensor | None = None  # [H]
-    alibi_slopes: torch.Tensor | None = None  # [B, H]
+    sinks: Tensor | None = None  # [H]
+    alibi_slopes: Tensor | None = None  # [B, H]
     seq_lens: tuple[int, ...] | None = None
-    key_indices: torch.Tensor | None = None  # [B, L, topk]
+    key_indices: Tensor | None = None  # [B, L, topk]
+
+    @property
+    def batch_size(self) -> int:
+        return self.query.shape[0]
 
     @property
     def num_heads(self) -> int:
         return self.query.shape[1]
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.key.shape[1]
 
     @property
     def num_rows(self) -> int:
@@ -61,21 +83,55 @@ class Problem:
         return self.key.shape[2]
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        return (*self.query.shape[:3], self.value.shape[3])
+    def head_size(self) -> int:
+        return self.query.shape[3]
 
-    def sample_rows(self, count: int | None) -> torch.Tensor:
+    @property
+    def value_size(self) -> int:
+        return self.value.shape[3]
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.batch_size, self.num_heads, self.num_rows, self.value_size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.query.device
+
+    def tiled_kv_heads(self) -> Tensor | None:
+        """`kv_heads` in the order 0, 1, 0, 1, or None unless heads are shared in groups."""
+        if not 1 < self.num_kv_heads < self.num_heads:
+            return None
+        return torch.arange(self.num_heads) % self.num_kv_heads
+
+    def cells(self, batch: int, rows: Tensor | None = None) -> Cells:
+        """Every head of one batch entry, at `rows` or at every row."""
+        if rows is None:
+            rows = torch.arange(self.num_rows)
+        return Cells(batch, torch.arange(self.num_heads), rows)
+
+    def empty(self, cells: Cells, *tail: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Room for a result `[h, r, *tail]`, to be filled block by block."""
+        shape = (len(cells.heads), len(cells.rows), *tail)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def sample_rows(self, count: int | None) -> Tensor:
         return sample_rows(self.seq_lens or (self.num_rows,), count)
 
 
-def sample_rows(seq_lens: Sequence[int], count: int | None, seed: int = 0) -> torch.Tensor:
+def sample_rows(seq_lens: Sequence[int], count: int | None, seed: int = 0) -> Tensor:
     """A seeded sample that always has the first and last row of every sequence."""
     total = sum(seq_lens)
     if count is None or count >= total:
         return torch.arange(total)
-    lengths = torch.tensor([n for n in seq_lens if n])
+    lengths = torch.tensor([length for length in seq_lens if length])
+    ends = lengths.cumsum(0)
     chosen = torch.zeros(total, dtype=torch.bool)
-    chosen[lengths.cumsum(0) - 1] = chosen[lengths.cumsum(0) - lengths] = True
-    order = torch.randperm(total, generator=torch.Generator().manual_seed(seed))
-    chosen[order[~chosen[order]][: max(0, count - int(chosen.sum()))]] = True
+    chosen[ends - lengths] = True
+    chosen[ends - 1] = True
+
+    shuffled = torch.randperm(total, generator=torch.Generator().manual_seed(seed))
+    others = shuffled[~chosen[shuffled]]
+    num_missing = max(0, count - int(chosen.sum()))
+    chosen[others[:num_missing]] = True
     return chosen.nonzero().flatten()

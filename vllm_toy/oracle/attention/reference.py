@@ -1,33 +1,33 @@
-"""The float64 reference."""
+"""The float64 reference, as users call it."""
 
-from typing import Any
+from typing import overload
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from vllm_toy.oracle.attention.call import build_call
-from vllm_toy.oracle.attention.exact.blocks import Block, collect
-from vllm_toy.oracle.attention.problem import Cells
+from vllm_toy.oracle.attention.exact import intermediates
+from vllm_toy.oracle.attention.exact.inverse_rope import apply_inverse_rope
 from vllm_toy.oracle.attention.spec import FORMULA_KEYWORDS, AttentionSpec
 from vllm_toy.oracle.keywords import parse_keywords, refuse_unknown
 from vllm_toy.oracle.tensors import from_bhld
 
 
-def turn_tail(x: torch.Tensor, cos_sin: torch.Tensor, inverse: bool) -> torch.Tensor:
-    """Rotate adjacent pairs of the last `R` channels of `x` by the table `[..., R]`."""
-    width = cos_sin.shape[-1]
-    turn = torch.complex(*cos_sin.chunk(2, dim=-1)).conj()
-    tail = torch.complex(x[..., -width::2].double(), x[..., 1 - width :: 2].double())
-    # Dividing undoes the inverse rotation exactly, even if the table was rounded.
-    tail = tail * turn if inverse else tail / turn
-    return torch.cat([x[..., :-width].double(), torch.view_as_real(tail).flatten(-2)], dim=-1)
+@overload
+def reference_attention(query: Tensor, key: object, value: object, **spec: object) -> Tensor: ...
 
 
-def _output(block: Block) -> list[torch.Tensor]:
-    return [block.softmax().output.masked_fill_(block.poisoned[..., None], torch.nan)]
+@overload
+def reference_attention(
+    query: np.ndarray, key: object, value: object, **spec: object
+) -> np.ndarray: ...
 
 
 @torch.no_grad()
-def reference_attention(query: Any, key: Any, value: Any, **spec: Any) -> Any:
+def reference_attention(
+    query: object, key: object, value: object, **spec: object
+) -> Tensor | np.ndarray:
     """Compute attention in float64. NumPy inputs give a NumPy result.
 
     A query that sees no key gives zeros, and one that sees NaN or infinity gives NaN. Hidden
@@ -36,12 +36,11 @@ def reference_attention(query: Any, key: Any, value: Any, **spec: Any) -> Any:
     refuse_unknown(spec, FORMULA_KEYWORDS)
     call = build_call(query, key, value, parse_keywords(AttentionSpec, spec))
     problem = call.problem
-    output = torch.zeros(problem.output_shape, dtype=torch.float64, device=problem.query.device)
+    output = torch.zeros(problem.output_shape, dtype=torch.float64, device=problem.device)
     if output.numel() and problem.num_keys:
-        heads, rows = torch.arange(problem.num_heads), torch.arange(problem.num_rows)
-        for batch in range(len(output)):
-            output[batch] = collect(problem, Cells(batch, heads, rows), _output)[0]
+        for batch in range(problem.batch_size):
+            output[batch] = intermediates.output(problem, problem.cells(batch))
     if call.inverse_rope is not None:
-        output = turn_tail(output, call.inverse_rope, inverse=True)
+        output = apply_inverse_rope(output, call.inverse_rope)
     output = from_bhld(output, call.layout)
-    return output if isinstance(query, torch.Tensor) else output.numpy()
+    return output if isinstance(query, Tensor) else output.numpy()

@@ -74,4 +74,5 @@ def row_ratios(case: Case, head: int) -> RowRatios:
         ratio = comparison.error / comparison.tight_with_emulation
     if (ratio > 1).any() and call.spec.coarse_by_design:
         ratio = ratio.where(ratio <= 1, comparison.coarse_ratio)
-    return RowRatios(cells.rows + call.problem.numbering.row, ratio.nan_to_num(0, torch.inf)[0])
+    positions = cells.rows + call.problem.numbering.row
+    return RowRatios(positions, ratio.nan_to_num(0, torch.inf)[0])

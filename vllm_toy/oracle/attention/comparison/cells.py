@@ -1,28 +1,27 @@
-"""A kernel's output beside what a problem expects, on some cells."""
+"""A close look at some cells: a kernel's output beside the exact result and both budgets."""
 
-import functools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
-from vllm_toy.oracle.attention.exact.blocks import Block, collect
+from vllm_toy.oracle.attention.comparison.errors import distance, error_after_gain
+from vllm_toy.oracle.attention.exact.blocks import blocks
 from vllm_toy.oracle.attention.problem import Cells, Problem
-from vllm_toy.oracle.attention.rounding import emulation
-from vllm_toy.oracle.attention.rounding.tight_budget import (
-    Arithmetic,
-    Exposure,
-    error_after_gain,
-    exposure,
-    tight_budget,
-)
+from vllm_toy.oracle.attention.rounding import coarse_budget, emulation
+from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
+from vllm_toy.oracle.attention.rounding.tight_budget import tight_budget
+from vllm_toy.oracle.precision import Precision
 
 
-def distance(a: Tensor, b: Tensor) -> Tensor:
-    """The norm of each row's difference; infinite where a value is not finite."""
-    return vector_norm(a - b, dim=-1).nan_to_num_(torch.inf, torch.inf)
+class _Expectation(NamedTuple):
+    output: Tensor  # [h, r, Dv]
+    tight: Tensor  # [h, r], like the rest
+    checkable: Tensor
+    log_sum: Tensor
+    num_visible: Tensor
 
 
 @dataclass(frozen=True)
@@ -34,72 +33,93 @@ class Comparison:
     output: Tensor  # [h, r, Dv] float64
     arithmetic: Arithmetic
 
-    def collect(self, measure: Callable[[Block], Iterable[Tensor]]) -> list[Tensor]:
-        return collect(self.problem, self.cells, lambda block: list(measure(block)))
+    def against(self, problem: Problem) -> "Comparison":
+        """The same output, compared with the exact result of another problem."""
+        return replace(self, problem=problem)
 
-    @functools.cached_property
-    def _exact(self) -> list[Tensor]:
-        def measure(block: Block) -> list[Tensor]:
-            softmax = block.softmax()
-            budget, _ = tight_budget(block, softmax, self.arithmetic)
-            return [softmax.output, budget, block.checkable, softmax.log_sum, block.num_visible]
+    def at_rows(self, places: Tensor) -> "Comparison":
+        """The comparison of fewer rows, given by their ascending places in `cells.rows`."""
+        cells = self.cells._replace(rows=self.cells.rows[places.cpu()])
+        return replace(self, cells=cells, output=self.output[:, places])
 
-        return self.collect(measure)
+    @property
+    def precision(self) -> Precision:
+        return self.arithmetic.precision
+
+    @cached_property
+    def _expectation(self) -> _Expectation:
+        problem = self.problem
+        whole = _Expectation(
+            output=problem.empty(self.cells, problem.value_size),
+            tight=problem.empty(self.cells),
+            checkable=problem.empty(self.cells, dtype=torch.bool),
+            log_sum=problem.empty(self.cells),
+            num_visible=problem.empty(self.cells, dtype=torch.long),
+        )
+        for block in blocks(problem, self.cells):
+            exact = block.softmax()
+            whole.output[block.place] = exact.output
+            whole.tight[block.place] = tight_budget(block, exact, self.arithmetic).allowed
+            whole.checkable[block.place] = block.checkable
+            whole.log_sum[block.place] = exact.log_sum
+            whole.num_visible[block.place] = block.num_visible
+        return whole
 
     @property
     def expected(self) -> Tensor:
         """`[h, r, Dv]`."""
-        return self._exact[0]
+        return self._expectation.output
 
     @property
     def tight(self) -> Tensor:
-        return self._exact[1]
+        return self._expectation.tight
 
     @property
     def checkable(self) -> Tensor:
-        return self._exact[2]
+        return self._expectation.checkable
 
     @property
     def log_sum(self) -> Tensor:
-        return self._exact[3]
+        return self._expectation.log_sum
 
     @property
     def num_visible(self) -> Tensor:
-        return self._exact[4]
+        return self._expectation.num_visible
 
-    @functools.cached_property
+    @cached_property
     def error(self) -> Tensor:
         return distance(self.output, self.expected).where(self.checkable, 0)
 
-    def _worst_of(self, kernels: Callable[[Block, Arithmetic], Iterable[Tensor]]) -> Tensor:
-        outputs = self.collect(lambda block: kernels(block, self.arithmetic))
-        return distance(torch.stack(outputs), self.expected).amax(dim=0)
+    @property
+    def beyond_tight(self) -> Tensor:
+        return self.error > self.tight
 
-    @functools.cached_property
+    @cached_property
     def tight_with_emulation(self) -> Tensor:
         """The tight budget, raised where sound kernels' errors add up instead of cancelling."""
-        return self.tight.maximum(self.tight / 2 + 2 * self._worst_of(emulation.sound_outputs))
+        outputs = emulation.sound_outputs(self.problem, self.cells, self.arithmetic)
+        return self.tight.maximum(self.tight / 2 + 2 * self._worst_error(outputs))
 
-    @functools.cached_property
-    def exposure(self) -> Exposure:
-        return Exposure(*self.collect(lambda b: exposure(b, b.softmax(), self.arithmetic)))
+    @cached_property
+    def exposure(self) -> coarse_budget.Exposure:
+        return coarse_budget.exposure(self.problem, self.cells, self.precision)
 
-    @functools.cached_property
+    @cached_property
     def coarse(self) -> Tensor:
-        logits, operands, totals, _ = self.exposure
-        return self.tight + totals + logits.hypot(operands)
+        return self.tight + self.exposure.totals + self.exposure.through_logits
 
-    @functools.cached_property
+    @cached_property
     def coarse_error(self) -> Tensor:
         """The error that counts against the coarse budget."""
         error = error_after_gain(self.output, self.expected, self.exposure.log_gain)
         return error.where(self.checkable, 0)
 
-    @functools.cached_property
+    @cached_property
     def emulated_coarse_error(self) -> Tensor:
-        return self._worst_of(emulation.coarse_outputs)
+        outputs = emulation.coarse_outputs(self.problem, self.cells, self.precision)
+        return self._worst_error(outputs)
 
-    @functools.cached_property
+    @cached_property
     def coarse_ratio(self) -> Tensor:
         """The error over the coarse budget, which rises where coarse kernels' errors add up."""
         budget = self.coarse
@@ -112,3 +132,6 @@ class Comparison:
     def beyond_coarse(self) -> Tensor:
         """Cells that no coarse kernel explains."""
         return self.coarse_ratio > 1
+
+    def _worst_error(self, outputs: list[Tensor]) -> Tensor:
+        return distance(torch.stack(outputs), self.expected).amax(dim=0)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.blocks import Block, Softmax
-from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.problem import Problem, indexable
 from vllm_toy.oracle.finding import HEALTH
 
 # The quietest layers of trained models have a root mean square of a few hundredths.
@@ -21,43 +21,62 @@ class HealthMonitor:
 
     def __init__(self, problem: Problem, works_in_float16: bool) -> None:
         self._problem = problem
-        # In float16, kernels that multiply before scaling overflow first.
-        unscaled = works_in_float16 and not problem.softcap
-        self._logit_limit = _OVERFLOW * (min(1, abs(problem.scale)) if unscaled else 1)
-        self._seen = torch.zeros(len(problem.query), problem.num_keys, dtype=torch.bool)
+        self._logit_limit = _OVERFLOW
+        if works_in_float16 and not problem.softcap:
+            # Kernels that multiply before scaling overflow first.
+            self._logit_limit *= min(1, abs(problem.scale))
+        self._seen_keys = torch.zeros(problem.batch_size, problem.num_keys, dtype=torch.bool)
         self._flags: set[str] = set()
         self._unevenness = 0.0
 
-    def observe(self, batch: int, block: Block, softmax: Softmax, square_sum: Tensor) -> None:
-        hidden = block.hidden
-        self._seen[batch, block.keys] |= True if hidden is None else ~hidden.all(1).all(0).cpu()
+    def observe(self, block: Block, softmax: Softmax, weight_squares: Tensor) -> None:
+        """`weight_squares`, `[h, r]`, is the sum of each row's squared weights."""
+        seen = True if block.hidden is None else ~block.hidden.all(1).all(0).cpu()
+        self._seen_keys[block.cells.batch, block.keys] |= seen
         if block.poisoned.any():
             self._flags.add("non_finite_input")
         if (block.num_visible == 0).any():
             self._flags.add("empty_rows")
         if (softmax.top_logit.abs() > self._logit_limit).any():
             self._flags.add("overflow_risk")
-        if block.sinks is not None:
-            square_sum = square_sum / (block.sinks - softmax.log_sum).expm1().square()
-        has_choice = block.checkable & (block.num_visible > 1)
-        unevenness = (square_sum * block.num_visible).where(has_choice, 0).nan_to_num_(0)
-        self._unevenness = max(self._unevenness, float(unevenness.max()))
+        self._unevenness = max(self._unevenness, _unevenness(block, softmax, weight_squares))
 
     def flags(self) -> tuple[str, ...]:
-        problem, flags = self._problem, set(self._flags)
+        problem = self._problem
+        flags = set(self._flags)
         if 0 < self._unevenness < _UNIFORM:
             flags.add("uniform_attention")
-        every_query = torch.ones(len(problem.query), problem.num_rows, dtype=torch.bool)
-        for name, used in (("query", every_query), ("key", self._seen), ("value", self._seen)):
-            # Hidden keys are often zero padding or garbage, and say nothing about the model.
-            picks = used.nonzero()
-            picks = picks[:: max(1, len(picks) // _SAMPLE_ROWS)]
-            x = getattr(problem, name)
-            sample = (x.half() if x.element_size() == 1 else x)[
-                picks[:, 0], :, picks[:, 1]
-            ].double()
-            if len(sample) and sample.square().mean(dim=(0, 2)).sqrt().max() < DEAD_RMS:
-                flags.add(f"dead_{name}")
-            if len(sample) and (sample == 0).double().mean() >= MANY_ZEROS:
-                flags.add("many_zeros")
+        every_query = torch.ones(problem.batch_size, problem.num_rows, dtype=torch.bool)
+        flags |= _input_flags("query", problem.query, every_query)
+        # Hidden keys are often zero padding or garbage, and say nothing about the model.
+        flags |= _input_flags("key", problem.key, self._seen_keys)
+        flags |= _input_flags("value", problem.value, self._seen_keys)
         return tuple(flag for flag in HEALTH if flag in flags)
+
+
+def _unevenness(block: Block, softmax: Softmax, weight_squares: Tensor) -> float:
+    """That of the block's least even row, or 0 if no row has keys to choose from."""
+    if block.sinks is not None:
+        share_of_keys = -(block.sinks - softmax.log_sum).expm1()
+        weight_squares = weight_squares / share_of_keys.square()
+    has_choice = block.checkable & (block.num_visible > 1)
+    by_row = (weight_squares * block.num_visible).where(has_choice, 0)
+    return float(by_row.nan_to_num_(0).max())
+
+
+def _input_flags(name: str, x: Tensor, used: Tensor) -> set[str]:
+    """Flags for `x`, `[B, H, n, D]`, from a sample of the positions that are `used`, `[B, n]`."""
+    picks = used.nonzero()
+    if not len(picks):
+        return set()
+    step = max(1, len(picks) // _SAMPLE_ROWS)
+    batches, positions = picks[::step].unbind(dim=1)
+    sample = indexable(x)[batches, :, positions].double()  # [sample, H, D]
+
+    flags = set()
+    rms_by_head = sample.square().mean(dim=(0, 2)).sqrt()
+    if rms_by_head.max() < DEAD_RMS:
+        flags.add(f"dead_{name}")
+    if (sample == 0).double().mean() >= MANY_ZEROS:
+        flags.add("many_zeros")
+    return flags

@@ -1,20 +1,32 @@
-"""The pass over all rows: each row's error against its budgets."""
+"""The pass over all rows: each row's error against its budget."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison, distance
+from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.errors import distance
 from vllm_toy.oracle.attention.comparison.health import HealthMonitor
 from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.formula import Block
 from vllm_toy.oracle.attention.problem import Cells, Problem
-from vllm_toy.oracle.attention.rounding.tight_budget import Arithmetic, tight_budget
+from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
+from vllm_toy.oracle.attention.rounding.tight_budget import tight_budget
 from vllm_toy.oracle.finding import Location
 from vllm_toy.oracle.precision import FLOAT16
 
+# Called with the cells that are done, and with their total.
 Progress = Callable[[int, int], None]
+
+
+class Offenders(NamedTuple):
+    """Some rows of one head that lie outside the tight budget."""
+
+    comparison: Comparison  # Of [1, n] cells.
+    places: Tensor  # [n]: where the rows stand in `Scan.rows`
 
 
 @dataclass
@@ -26,7 +38,8 @@ class Scan:
     ratio: Tensor  # [B, H, r] on the CPU: error over tight budget, 0 where not checkable
     num_checked: int = 0
     max_abs_error: float = 0.0
-    relative_error: float = 0.0
+    error_squares: float = 0.0
+    expected_squares: float = 0.0
     health: tuple[str, ...] = ()
 
     @classmethod
@@ -38,96 +51,89 @@ class Scan:
         rows: Tensor,
         progress: Progress | None = None,
     ) -> "Scan":
-        ratio = torch.zeros(len(output), problem.num_heads, len(rows), dtype=torch.float64)
+        """Take steps 1 to 3 a block at a time, since all the logits would not fit in memory."""
+        ratio = torch.zeros(problem.batch_size, problem.num_heads, len(rows), dtype=torch.float64)
         scan = cls(problem, output, arithmetic, rows, ratio)
-        monitor = HealthMonitor(problem, arithmetic.precision == FLOAT16)
-        heads = torch.arange(problem.num_heads)
-        error_squares = expected_squares = 0.0
-        done = 0
-        for batch in range(len(output)):
-            for block in blocks(problem, Cells(batch, heads, rows)):
-                softmax, checkable = block.softmax(), block.checkable
-                budget, square_sum = tight_budget(block, softmax, arithmetic)
-                monitor.observe(batch, block, softmax, square_sum)
-                got = Cells(batch, heads[block.place[0]], rows[block.place[1]]).of(output)
-                error = distance(got, softmax.output).where(checkable, 0)
-                ratio[batch][block.place] = (error / budget).nan_to_num_(0, torch.inf).cpu()
-                largest = (got - softmax.output).abs_().amax(-1).nan_to_num_(torch.inf, torch.inf)
-                scan.max_abs_error = max(
-                    scan.max_abs_error, float(largest.where(checkable, 0).max())
-                )
-                scan.num_checked += int(checkable.sum())
-                error_squares += float(error.square().sum())
-                expected_squares += float(softmax.output[checkable].square().sum())
+        monitor = HealthMonitor(problem, works_in_float16=arithmetic.precision == FLOAT16)
+        num_done = 0
+        for batch in range(problem.batch_size):
+            for block in blocks(problem, problem.cells(batch, rows)):
+                exact = block.softmax()
+                budget = tight_budget(block, exact, arithmetic)
+                scan._compare_block(block, exact.output, budget.allowed)
+                monitor.observe(block, exact, budget.weight_squares)
+                num_done += block.num_visible.numel()
                 if progress is not None:
-                    progress(done := done + checkable.numel(), ratio.numel())
-        if error_squares:
-            scan.relative_error = (
-                (error_squares / expected_squares) ** 0.5 if expected_squares else torch.inf
-            )
+                    progress(num_done, ratio.numel())
         scan.health = monitor.flags()
         scan._excuse_correlated_rounding()
         return scan
 
-    def locate(self, flat_index: int) -> Location:
-        rest, row = divmod(flat_index, len(self.rows))
-        return Location(*divmod(rest, self.problem.num_heads), int(self.rows[row]))
+    def _compare_block(self, block: Block, expected: Tensor, budget: Tensor) -> None:
+        checkable = block.checkable
+        got = block.cells.of(self.output)
+        error = distance(got, expected).where(checkable, 0)
+        ratio = (error / budget).nan_to_num_(0, torch.inf)
+        self.ratio[block.cells.batch][block.place] = ratio.cpu()
+
+        largest = (got - expected).abs_().amax(-1).nan_to_num_(torch.inf, torch.inf)
+        self.max_abs_error = max(self.max_abs_error, float(largest.where(checkable, 0).max()))
+        self.num_checked += int(checkable.sum())
+        self.error_squares += float(error.square().sum())
+        self.expected_squares += float(expected[checkable].square().sum())
+
+    @property
+    def is_within_budget(self) -> bool:
+        return bool(self.ratio.max() <= 1)
+
+    @property
+    def relative_error(self) -> float:
+        if not self.error_squares:
+            return 0.0
+        if not self.expected_squares:
+            return torch.inf
+        return (self.error_squares / self.expected_squares) ** 0.5
 
     @property
     def worst(self) -> Location:
-        return self.locate(int(self.ratio.argmax()))
+        rest, place = divmod(int(self.ratio.argmax()), len(self.rows))
+        batch, head = divmod(rest, self.problem.num_heads)
+        return Location(batch, head, int(self.rows[place]))
 
     def compare(self, cells: Cells) -> Comparison:
         return Comparison(self.problem, cells, cells.of(self.output), self.arithmetic)
 
-    def _offenders(self) -> Iterator[tuple[Comparison, Tensor]]:
-        """Cells outside the tight budget, worst first, with their places in `self.rows`."""
-        by_head = self.ratio.amax(dim=-1)
-        for index in by_head.flatten().argsort(descending=True)[: int((by_head > 1).sum())]:
+    def offenders(self) -> Iterator[Offenders]:
+        """Every cell outside the tight budget, worst first."""
+        for index in _above_one(self.ratio.amax(dim=-1).flatten()):
             batch, head = divmod(int(index), self.problem.num_heads)
-            ratio = self.ratio[batch, head]
-            order = ratio.argsort(descending=True)[: int((ratio > 1).sum())]
+            order = _above_one(self.ratio[batch, head])
             # A few rows first: one of them usually settles the matter.
-            for places in (order[:8], *order[8:].split(256)):
-                if len(places := places.sort().values):
-                    yield (
-                        self.compare(Cells(batch, torch.tensor([head]), self.rows[places])),
-                        places,
-                    )
+            for group in (order[:8], *order[8:].split(256)):
+                if len(group):
+                    places = group.sort().values
+                    cells = Cells(batch, torch.tensor([head]), self.rows[places])
+                    yield Offenders(self.compare(cells), places)
 
     def _excuse_correlated_rounding(self) -> None:
-        for comparison, places in self._offenders():
-            ratio = (comparison.error / comparison.tight_with_emulation)[0].cpu()
-            self.ratio[comparison.cells.batch, comparison.cells.heads[0], places] = ratio
+        for offenders in self.offenders():
+            comparison = offenders.comparison
+            ratio = comparison.error / comparison.tight_with_emulation
+            self._revise(offenders, ratio)
             if ratio.max() > 1:
                 return
 
     def excuse_coarse_rounding(self) -> None:
         """Measure the cells outside the tight budget against the coarse one."""
-        for comparison, places in list(self._offenders()):
-            batch, heads, _ = comparison.cells
-            self.ratio[batch, heads[0], places] = comparison.coarse_ratio[0].cpu()
+        for offenders in list(self.offenders()):
+            self._revise(offenders, offenders.comparison.coarse_ratio)
 
-    def first_beyond_coarse(self) -> Location | None:
-        """Return a cell that no coarse kernel explains, if there is one."""
-        for comparison, _ in self._offenders():
-            if comparison.beyond_coarse.any():
-                batch, heads, rows = comparison.cells
-                excess = (comparison.coarse_error / comparison.coarse).where(
-                    comparison.beyond_coarse, 0
-                )
-                return Location(batch, int(heads[0]), int(rows[int(excess.argmax())]))
-        return None
+    def _revise(self, offenders: Offenders, ratio: Tensor) -> None:
+        cells = offenders.comparison.cells
+        self.ratio[cells.batch, cells.heads[0], offenders.places] = ratio[0].cpu()
 
-    def probe(self, focus: Location, num_rows: int, max_elements: int) -> Comparison:
-        """A small comparison around `focus`: its head first, the worst rows, and a fair sample."""
-        ratio = self.ratio[focus.batch]
-        num_heads = max(2, max_elements // (num_rows * self.problem.num_keys))
-        heads = ratio.amax(dim=-1).argsort(descending=True, stable=True)
-        heads = torch.cat([torch.tensor([focus.head]), heads[heads != focus.head]])[:num_heads]
-        worst = ratio[focus.head].argsort(descending=True)[: num_rows // 4]
-        spread = torch.linspace(0, len(self.rows) - 1, num_rows * 3 // 4).round().long()
-        if len(self.rows) <= num_rows:
-            spread = torch.arange(len(self.rows))
-        rows = torch.cat([torch.tensor([focus.row]), self.rows[worst], self.rows[spread]]).unique()
-        return self.compare(Cells(focus.batch, heads, rows))
+
+def _above_one(ratio: Tensor) -> Tensor:
+    """The indices at which `ratio`, `[n]`, is above 1, largest first."""
+    count = int((ratio > 1).sum())
+    return ratio.argsort(descending=True)[:count]

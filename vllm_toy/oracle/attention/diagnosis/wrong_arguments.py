@@ -1,100 +1,128 @@
 """Mix-ups in how the check was called, which look like bugs until they are undone."""
 
-import contextlib
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.call import Call, build_call
 from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.diagnosis.causes import Explanation
-from vllm_toy.oracle.attention.problem import Problem
-from vllm_toy.oracle.attention.reference import turn_tail
-from vllm_toy.oracle.attention.rounding.tight_budget import Arithmetic
+from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse
+from vllm_toy.oracle.attention.exact.inverse_rope import apply_inverse_rope
+from vllm_toy.oracle.attention.problem import Problem, Tensors
+from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
+from vllm_toy.oracle.finding import Explanation
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, TF32
 from vllm_toy.oracle.tensors import LAYOUTS, as_float_tensor, to_bhld
 
 _ROWS = 32
 
 
-def _sample(problem: Problem, output: torch.Tensor, arithmetic: Arithmetic) -> Scan:
+class _Reading(NamedTuple):
+    """Another way to read the caller's tensors."""
+
+    problem: Problem
+    output: Tensor  # [B, H, L, Dv]
+    explanation: Explanation
+
+
+def other_reading(tensors: Tensors, call: Call, scan: Scan) -> Explanation | None:
+    """A reading of the same memory under which the output is right."""
+    for reading in _readings(tensors, call, scan.output):
+        if _fits(reading, scan.arithmetic):
+            return reading.explanation
+    return None
+
+
+def _readings(tensors: Tensors, call: Call, output: Tensor) -> Iterator[_Reading]:
+    yield from _other_layouts(tensors, call)
+
+    batch, num_heads, num_rows, width = output.shape
+    swapped = Explanation(
+        "layout",
+        "Matches if the output's head and row axes are swapped in memory, "
+        "as after a reshape where a transpose was needed.",
+    )
+    reshaped_first = output.reshape(batch, num_rows, num_heads, width).transpose(1, 2)
+    yield _Reading(call.problem, reshaped_first, swapped)
+    transposed_first = output.transpose(1, 2).reshape(output.shape)
+    yield _Reading(call.problem, transposed_first, swapped)
+
+    if call.inverse_rope is not None:
+        once = apply_inverse_rope(output, call.inverse_rope)
+        missing = Explanation("rope_missing", "Matches if the inverse rotation was not applied.")
+        yield _Reading(call.problem, once, missing)
+        twice = apply_inverse_rope(once, call.inverse_rope)
+        turned = Explanation("unexplained", "Matches if the inverse rotation turned the wrong way.")
+        yield _Reading(call.problem, twice, turned)
+
+
+def _other_layouts(tensors: Tensors, call: Call) -> Iterator[_Reading]:
+    for layout in LAYOUTS:
+        if layout == call.layout or len(layout) != len(call.layout):
+            continue
+        spec = replace(call.spec, layout=layout)
+        try:
+            problem = build_call(tensors.query, tensors.key, tensors.value, spec).problem
+        except InputError:
+            continue
+        output = to_bhld("output", as_float_tensor("output", tensors.output), layout)
+        evidence = (
+            f"Matches if all tensors are [{', '.join(layout)}], not "
+            f"[{', '.join(call.layout)}]. Pass layout={layout!r} (--layout {layout})."
+        )
+        yield _Reading(problem, output, Explanation("layout", evidence))
+
+
+def _scan_sample(problem: Problem, output: Tensor, arithmetic: Arithmetic) -> Scan:
     return Scan.run(problem, output, arithmetic, problem.sample_rows(_ROWS))
 
 
-def _fits(problem: Problem, output: torch.Tensor, arithmetic: Arithmetic) -> bool:
-    if tuple(output.shape) != problem.output_shape:
+def _fits(reading: _Reading, arithmetic: Arithmetic) -> bool:
+    if tuple(reading.output.shape) != reading.problem.output_shape:
         return False
-    scan = _sample(problem, output, arithmetic)
+    scan = _scan_sample(reading.problem, reading.output, arithmetic)
+    if not scan.num_checked:
+        return False
+    if scan.is_within_budget:
+        return True
     # Large logits make the coarse budget wide, so a loose match must also be close.
-    close = scan.ratio.max() <= 1 or (scan.relative_error < 0.1 and not scan.first_beyond_coarse())
-    return bool(scan.num_checked and close)
-
-
-def other_layouts(
-    query: object, key: object, value: object, given_output: object, call: Call, scan: Scan
-) -> Iterator[Explanation]:
-    """Readings of the same memory under which the output is right."""
-    problem, output, arithmetic = scan.problem, scan.output, scan.arithmetic
-    for layout in LAYOUTS:
-        if layout != call.layout and len(layout) == len(call.layout):
-            with contextlib.suppress(InputError):
-                spec = dataclasses.replace(call.spec, layout=layout)
-                other = build_call(query, key, value, spec).problem
-                if _fits(
-                    other,
-                    to_bhld("output", as_float_tensor("output", given_output), layout),
-                    arithmetic,
-                ):
-                    yield Explanation(
-                        "layout",
-                        f"Matches if all tensors are [{', '.join(layout)}], not "
-                        f"[{', '.join(call.layout)}]. Pass layout={layout!r} (--layout {layout}).",
-                    )
-    batch, num_heads, num_rows, width = output.shape
-    for reading in (
-        output.reshape(batch, num_rows, num_heads, width).transpose(1, 2),
-        output.transpose(1, 2).reshape(output.shape),
-    ):
-        if _fits(problem, reading, arithmetic):
-            yield Explanation(
-                "layout",
-                "Matches if the output's head and row axes are swapped in memory, "
-                "as after a reshape where a transpose was needed.",
-            )
-    if call.inverse_rope is not None:
-        for times, what in ((1, "was not applied"), (2, "turned the wrong way")):
-            output = turn_tail(output, call.inverse_rope, inverse=True)
-            if _fits(problem, output, arithmetic):
-                cause = "rope_missing" if times == 1 else "unexplained"
-                yield Explanation(cause, f"Matches if the inverse rotation {what}.")
+    return scan.relative_error < 0.1 and first_beyond_coarse(scan) is None
 
 
 def narrower_dtype(scan: Scan) -> str | None:
     """Advice for a result that a format other than the assumed one would explain."""
-    problem, precision = scan.problem, scan.arithmetic.precision
-    inputs = (problem.query, problem.key, problem.value)
+    return _widened_output(scan) or _narrow_products(scan)
+
+
+def _widened_output(scan: Scan) -> str | None:
+    # An output of zeros and ones is exact in any format, and gives nothing away.
+    last_rows = scan.output[0, 0, -8:]
+    if len(last_rows.float().unique()) <= 3:
+        return None
     for narrow in (BFLOAT16, FLOAT16):
-        # An output of zeros and ones is exact in any format, and gives nothing away.
-        varied = len(scan.output[0, 0, -8:].float().unique()) > 3
-        if narrow.roundoff > precision.roundoff and varied and narrow.holds(scan.output):
+        if narrow.roundoff > scan.arithmetic.precision.roundoff and narrow.holds(scan.output):
             return (
                 f"Every output value is exact in {narrow.name}, so it was probably widened. "
                 f"If the kernel worked in {narrow.name}, pass dtype={narrow.name!r} "
                 f"(--dtype {narrow.name})."
             )
-    if precision.roundoff < FLOAT16.roundoff and scan.relative_error < 0.05:
-        for narrow in (TF32, BFLOAT16):
-            rounds_inputs = not all(narrow.holds(x) for x in inputs)
-            arithmetic = dataclasses.replace(
-                scan.arithmetic, precision=narrow, rounds_inputs=rounds_inputs
+    return None
+
+
+def _narrow_products(scan: Scan) -> str | None:
+    is_wide = scan.arithmetic.precision.roundoff < FLOAT16.roundoff
+    # The coarser format must be needed everywhere, not just cover one wrong row.
+    is_widespread = (scan.ratio > 1).double().mean() > 0.5
+    if not (is_wide and is_widespread and scan.relative_error < 0.05):
+        return None
+    for narrow in (TF32, BFLOAT16):
+        arithmetic = Arithmetic.of(scan.problem, narrow, scan.arithmetic.output_roundings)
+        if _scan_sample(scan.problem, scan.output, arithmetic).is_within_budget:
+            return (
+                f"The error is within {narrow.name} rounding. If the kernel multiplies in "
+                f"{narrow.name}, pass dtype={narrow.name!r} (--dtype {narrow.name})."
             )
-            # The coarser format must be needed everywhere, not just cover one wrong row.
-            widespread = (scan.ratio > 1).double().mean() > 0.5
-            if widespread and _sample(problem, scan.output, arithmetic).ratio.max() <= 1:
-                return (
-                    f"The error is within {narrow.name} rounding. If the kernel multiplies in "
-                    f"{narrow.name}, pass dtype={narrow.name!r} (--dtype {narrow.name})."
-                )
     return None

@@ -1,12 +1,15 @@
-"""The reference's intermediate results, in full."""
+"""The exact result and the steps that lead to it, in full.
 
-import dataclasses
-from collections.abc import Callable
+A row that sees NaN or infinity gives NaN in all of them.
+"""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.blocks import Block, blocks, collect
+from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.formula import Block
 from vllm_toy.oracle.attention.problem import Cells, Problem
 
 NAMES = (
@@ -19,45 +22,59 @@ NAMES = (
 )
 
 
-def weights(problem: Problem, cells: Cells) -> Tensor:
-    """`[h, r, keys]`. A row that sees NaN or infinity gives NaN."""
-    return _by_key(problem, cells, lambda block: block.softmax().weights, 0.0)
-
-
-def _by_key(
-    problem: Problem, cells: Cells, measure: Callable[[Block], Tensor], hidden: float
-) -> Tensor:
-    shape = (len(cells.heads), len(cells.rows), problem.num_keys)
-    result = torch.full(shape, hidden, dtype=torch.float64, device=problem.query.device)
+def logits(problem: Problem, cells: Cells) -> Tensor:
+    """`[h, r, S]`."""
+    result = problem.empty(cells, problem.num_keys).fill_(-torch.inf)
     for block in blocks(problem, cells):
-        part, keys = (
-            measure(block).masked_fill_(block.poisoned[..., None], torch.nan),
-            block.keys.to(result.device),
-        )
-        result[block.place].index_copy_(2, keys, part)
+        _put_by_key(result, block, block.logits())
+    return result
+
+
+def weights(problem: Problem, cells: Cells) -> Tensor:
+    """`[h, r, S]`."""
+    result = problem.empty(cells, problem.num_keys).zero_()
+    for block in blocks(problem, cells):
+        _put_by_key(result, block, block.softmax().weights)
+    return result
+
+
+def output(problem: Problem, cells: Cells) -> Tensor:
+    """`[h, r, Dv]`."""
+    result = problem.empty(cells, problem.value_size)
+    for block in blocks(problem, cells):
+        result[block.place] = _mark_poisoned(block, block.softmax().output)
     return result
 
 
 def compute(problem: Problem, name: str) -> Tensor:
-    """`[B, H, L, keys]`, or `[B, H, L, Dv]` for the output."""
-    if name in NAMES[:3]:
-        fields = ("attn_mask", "window", "seq_lens", "key_indices", "alibi_slopes")
-        problem = dataclasses.replace(problem, is_causal=False, **dict.fromkeys(fields))  # type: ignore[arg-type]
-    if name == "qk_products":
-        problem = dataclasses.replace(problem, scale=1.0, softcap=None)
+    """One of `NAMES`: `[B, H, L, S]`, or `[B, H, L, Dv]` for the output."""
+    unmasked = replace(
+        problem,
+        attn_mask=None,
+        is_causal=False,
+        window=None,
+        seq_lens=None,
+        key_indices=None,
+        alibi_slopes=None,
+    )
+    unscaled = replace(unmasked, scale=1.0, softcap=None)
+    step, variant = {
+        "qk_products": (logits, unscaled),
+        "scaled_logits": (logits, unmasked),
+        "unmasked_weights": (weights, unmasked),
+        "masked_logits": (logits, problem),
+        "masked_weights": (weights, problem),
+        "output": (output, problem),
+    }[name]
+    entries = [step(variant, variant.cells(batch)) for batch in range(variant.batch_size)]
+    return torch.stack(entries)
 
-    def of(cells: Cells) -> Tensor:
-        if name == "output":
-            return collect(
-                problem,
-                cells,
-                lambda b: [b.softmax().output.masked_fill_(b.poisoned[..., None], torch.nan)],
-            )[0]
-        return (
-            weights(problem, cells)
-            if "weights" in name
-            else _by_key(problem, cells, Block.logits, -torch.inf)
-        )
 
-    heads, rows = torch.arange(problem.num_heads), torch.arange(problem.num_rows)
-    return torch.stack([of(Cells(batch, heads, rows)) for batch in range(len(problem.query))])
+def _mark_poisoned(block: Block, part: Tensor) -> Tensor:
+    return part.masked_fill_(block.poisoned[..., None], torch.nan)
+
+
+def _put_by_key(result: Tensor, block: Block, part: Tensor) -> None:
+    """Write `part`, `[h, r, c]`, to the columns of the block's keys."""
+    columns = block.keys.to(result.device)
+    result[block.place].index_copy_(2, columns, _mark_poisoned(block, part))

@@ -1,6 +1,10 @@
 """Which keys each query sees, and what is added to its logits."""
 
+import functools
+from typing import NamedTuple
+
 import torch
+from torch import Tensor
 
 from vllm_toy.oracle.attention.problem import Cells, Problem
 
@@ -8,13 +12,26 @@ from vllm_toy.oracle.attention.problem import Cells, Problem
 HIDING_BIAS = -6e4
 
 
-def _key_range(problem: Problem, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first key and one past the last that each row may see, each `[r]`."""
-    first, end = torch.zeros_like(rows), torch.full_like(rows, problem.num_keys)
+class Masking(NamedTuple):
+    """Each is `[h or 1, r, c]`, or None for nothing."""
+
+    hidden: Tensor | None
+    bias: Tensor | None
+
+
+class _KeyRange(NamedTuple):
+    first: Tensor  # [r]: the first key that each row may see
+    end: Tensor  # [r]: one past the last
+
+
+def _key_range(problem: Problem, rows: Tensor) -> _KeyRange:
+    first = torch.zeros_like(rows)
+    end = torch.full_like(rows, problem.num_keys)
     if problem.seq_lens is not None:
         lengths = torch.tensor(problem.seq_lens)
-        sequence = torch.bucketize(rows, lengths.cumsum(0), right=True)
-        end = lengths.cumsum(0)[sequence]
+        ends = lengths.cumsum(0)
+        sequence = torch.bucketize(rows, ends, right=True)
+        end = ends[sequence]
         first = end - lengths[sequence]
     position = rows + problem.query_offset
     if problem.is_causal:
@@ -22,7 +39,7 @@ def _key_range(problem: Problem, rows: torch.Tensor) -> tuple[torch.Tensor, torc
     if problem.window is not None:
         first = first.maximum(position - problem.window + 1)
         end = end.minimum(position + problem.window)
-    return first, end
+    return _KeyRange(first, end)
 
 
 def keys_per_row(problem: Problem) -> int:
@@ -37,51 +54,67 @@ def keys_per_row(problem: Problem) -> int:
     return max(1, min(bounds))
 
 
-def candidate_keys(problem: Problem, cells: Cells) -> torch.Tensor:
+def candidate_keys(problem: Problem, cells: Cells) -> Tensor:
     """Ascending indices, at least one, that include every key which these rows see."""
     if problem.key_indices is not None:
         keys = problem.key_indices[cells.batch, cells.rows].unique()
         keys = keys[keys >= 0]
     else:
-        first, end = _key_range(problem, cells.rows)
-        keys = torch.arange(int(first.min()), max(int(first.min()), int(end.max())))
+        allowed = _key_range(problem, cells.rows)
+        first = int(allowed.first.min())
+        end = int(allowed.end.max())
+        keys = torch.arange(first, max(first, end))
     return keys if len(keys) else torch.zeros(1, dtype=torch.long)
 
 
-def mask_of(problem: Problem, cells: Cells, keys: torch.Tensor) -> torch.Tensor | None:
+def mask_of(problem: Problem, cells: Cells, keys: Tensor) -> Tensor | None:
     """`attn_mask` for these cells and keys, `[h or 1, r, c]`."""
     mask = problem.attn_mask
-    if not isinstance(mask, torch.Tensor):
-        return None if mask is None else mask(cells, keys)
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor):
+        return mask(cells, keys)
     heads = cells.heads if mask.shape[1] > 1 else torch.zeros(1, dtype=torch.long)
     return mask[cells.batch][heads[:, None, None], cells.rows[:, None], keys]
 
 
-def hidden_and_bias(
-    problem: Problem, cells: Cells, keys: torch.Tensor
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """Return what is hidden and what is added, each `[h or 1, r, c]`, or None for nothing."""
-    device = problem.query.device
-    hidden, biases = [], []
-    first, end = _key_range(problem, cells.rows)
-    if first.max() > keys[0] or end.min() <= keys[-1]:
-        hidden.append(((keys < first[:, None]) | (keys >= end[:, None]))[None].to(device))
+def _times_gathered(picks: Tensor, keys: Tensor) -> Tensor:
+    """How often each row of `picks`, `[r, topk]`, names each of `keys`: `[r, c]` float64."""
+    counts = torch.zeros(len(picks), len(keys), dtype=torch.float64)
+    return counts.scatter_add_(1, torch.searchsorted(keys, picks), (picks >= 0).double())
+
+
+def hidden_and_bias(problem: Problem, cells: Cells, keys: Tensor) -> Masking:
+    """What is hidden from these cells among ascending `keys`, `[c]`, and what is added."""
+    device = problem.device
+    hidden = []
+    biases = []
+
+    allowed = _key_range(problem, cells.rows)
+    if allowed.first.max() > keys[0] or allowed.end.min() <= keys[-1]:
+        outside = (keys < allowed.first[:, None]) | (keys >= allowed.end[:, None])
+        hidden.append(outside[None].to(device))
+
     if problem.key_indices is not None:
-        picks = problem.key_indices[cells.batch, cells.rows]
-        counts = torch.zeros(len(picks), len(keys), dtype=torch.float64)
-        counts.scatter_add_(1, torch.searchsorted(keys, picks), (picks >= 0).double())
+        counts = _times_gathered(problem.key_indices[cells.batch, cells.rows], keys)
         hidden.append((counts == 0)[None].to(device))
         # A key that is gathered n times weighs n times as much.
         biases.append(counts.clamp_(min=1).log_()[None].to(device))
-    if (mask := mask_of(problem, cells, keys)) is not None:
-        if mask.dtype == torch.bool:
-            hidden.append(~mask)
-        else:
-            hidden.append(mask <= HIDING_BIAS)
-            biases.append(mask.double().masked_fill(hidden[-1], 0))
+
+    mask = mask_of(problem, cells, keys)
+    if mask is not None and mask.dtype == torch.bool:
+        hidden.append(~mask)
+    elif mask is not None:
+        hiding = mask <= HIDING_BIAS
+        hidden.append(hiding)
+        biases.append(mask.double().masked_fill(hiding, 0))
+
     if problem.alibi_slopes is not None:
+        slopes = problem.alibi_slopes[cells.batch, cells.heads, None, None]
         distance = (cells.rows[:, None] + problem.query_offset - keys).abs().to(device)
-        biases.append(-problem.alibi_slopes[cells.batch, cells.heads, None, None] * distance)
-    while len(hidden) > 1:
-        hidden.append(hidden.pop() | hidden.pop())
-    return (hidden[0] if hidden else None), (sum(biases[1:], biases[0]) if biases else None)
+        biases.append(-slopes * distance)
+
+    return Masking(
+        hidden=functools.reduce(torch.logical_or, hidden) if hidden else None,
+        bias=functools.reduce(torch.add, biases) if biases else None,
+    )

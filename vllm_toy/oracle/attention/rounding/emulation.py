@@ -5,90 +5,137 @@ tiny weights all underflow to zero. An emulated kernel suffers the same. Each on
 stretched grid, so that no value is exact by luck.
 """
 
-from collections.abc import Callable, Iterator
+import enum
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.blocks import Block
-from vllm_toy.oracle.attention.rounding.tight_budget import Arithmetic
+from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.problem import Cells, Problem
+from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
 from vllm_toy.oracle.precision import Precision
 
 _STRETCHES = (1.0, 0.93, 0.81, 0.71, 0.62, 0.55)
+# A kernel may put part of the scale on Q and part on K. Any factors that round will do.
+_QUERY_FACTOR = 0.77
+_KEY_FACTOR = 0.87
 
 
-def _round(x: Tensor, precision: Precision, stretch: float, truncate: bool) -> Tensor:
-    return precision.round(x * stretch, truncate).div_(stretch)
+class Shortcut(enum.Enum):
+    """The usual ways in which logits lose precision, with what to say about each."""
+
+    PRODUCTS = "Q times K is rounded to {dtype}, then scaled"
+    SCALED = "the logits are rounded to {dtype}"
+    QUERY = "Q is scaled in {dtype} before the product"
+
+    def describe(self, precision: Precision) -> str:
+        return self.value.format(dtype=precision.result.name)
 
 
-def sound_outputs(block: Block, arithmetic: Arithmetic) -> Iterator[Tensor]:
-    """Outputs of kernels that keep logits in float32 and round the weights."""
+class _Grid(NamedTuple):
+    """The numbers that one emulated kernel rounds to."""
+
+    precision: Precision
+    stretch: float = 1.0
+    truncate: bool = False
+
+    def round(self, x: Tensor) -> Tensor:
+        return self.precision.round(x * self.stretch, self.truncate).div_(self.stretch)
+
+
+def sound_outputs(problem: Problem, cells: Cells, arithmetic: Arithmetic) -> list[Tensor]:
+    """Outputs, each `[h, r, Dv]`, of kernels that keep logits in float32 and round the weights."""
     precision = arithmetic.precision
-    for index, stretch in enumerate(_STRETCHES):
-        truncate = precision.truncates and index < 2
-        query, key, value = block.query, block.key, block.value
-        if arithmetic.rounds_inputs:
-            query, key, value = (
-                _round(x, precision, stretch, truncate) for x in (query, key, value)
-            )
-        logits = _finish_logits(block, query @ key.mT * block.scale, lambda x: x)
-        softmax = block.softmax(logits)
-        # Fused kernels round weights relative to the largest; others after normalising, which
-        # float8 has no range for.
-        unit = (softmax.top_logit - softmax.log_sum).exp().clamp_(min=1e-300)[..., None]
-        if index % 2 and precision.result is precision:
-            unit = torch.ones_like(unit)
-        yield (_round(softmax.weights / unit, precision, stretch, truncate) @ value) * unit
-
-
-def _finish_logits(block: Block, scores: Tensor, rounded: Callable[[Tensor], Tensor]) -> Tensor:
-    if block.softcap:
-        scores = rounded(rounded(rounded(scores / block.softcap).tanh()) * block.softcap)
-    if block.bias is not None:
-        scores = rounded(scores + rounded(block.bias))
-    return block.hide(scores)
-
-
-def rounded_logits(
-    block: Block, precision: Precision, where: str, stretch: float = 1.0, truncate: bool = False
-) -> Tensor:
-    """Logits with the roundings that `where` names, one of `SHORTCUTS` or "everywhere"."""
-
-    def rounded(x: Tensor) -> Tensor:
-        return _round(x, precision, stretch, truncate)
-
-    query, key, scale = block.query, block.key, block.scale
-    match where:
-        case "query":
-            return _finish_logits(block, rounded(query * scale) @ key.mT, lambda x: x)
-        case "scaled":
-            scores = rounded(query @ key.mT * scale)
-        case "products":
-            scores = rounded(rounded(query @ key.mT) * scale)
-        case _:
-            scores = rounded(
-                rounded(rounded(query * 0.77) @ rounded(key * 0.87).mT) * (scale / 0.77 / 0.87)
-            )
-    return _finish_logits(block, scores, rounded)
-
-
-# The usual ways in which logits lose precision, with what to say about each.
-SHORTCUTS = {
-    "products": "Q times K is rounded to {dtype}, then scaled",
-    "scaled": "the logits are rounded to {dtype}",
-    "query": "Q is scaled in {dtype} before the product",
-}
+    outputs = [problem.empty(cells, problem.value_size) for _ in _STRETCHES]
+    for block in blocks(problem, cells):
+        for index, stretch in enumerate(_STRETCHES):
+            grid = _Grid(precision, stretch, truncate=precision.truncates and index < 2)
+            # Fused kernels round weights relative to the largest; others after normalising,
+            # which float8 has no range for.
+            is_fused = index % 2 == 0 or precision.result is not precision
+            output = _sound_output(block, grid, arithmetic.rounds_inputs, is_fused)
+            outputs[index][block.place] = output
+    return outputs
 
 
 def coarse_outputs(
-    block: Block, arithmetic: Arithmetic, truncating: bool = True
-) -> Iterator[Tensor]:
-    """Outputs of kernels that round every intermediate."""
-    precision = arithmetic.precision
-    variants = [(stretch, False) for stretch in _STRETCHES]
+    problem: Problem, cells: Cells, precision: Precision, truncating: bool = True
+) -> list[Tensor]:
+    """Outputs, each `[h, r, Dv]`, of kernels that round every intermediate."""
+    grids = [_Grid(precision.result, stretch) for stretch in _STRETCHES]
     if truncating:
-        variants += [(stretch, True) for stretch in _STRETCHES[::2]]
-    for stretch, truncate in variants:
-        logits = rounded_logits(block, precision.result, "everywhere", stretch, truncate)
-        weights = block.softmax(logits).weights
-        yield _round(weights, precision.result, stretch, truncate) @ block.value
+        grids += [_Grid(precision.result, stretch, truncate=True) for stretch in _STRETCHES[::2]]
+    outputs = [problem.empty(cells, problem.value_size) for _ in grids]
+    for block in blocks(problem, cells):
+        for grid, output in zip(grids, outputs, strict=True):
+            output[block.place] = _coarse_output(block, grid)
+    return outputs
+
+
+def shortcut_output(
+    problem: Problem, cells: Cells, precision: Precision, shortcut: Shortcut | None
+) -> Tensor:
+    """The output, `[h, r, Dv]`, of a kernel that is exact but for `shortcut`."""
+    output = problem.empty(cells, problem.value_size)
+    for block in blocks(problem, cells):
+        output[block.place] = shortcut_softmax(block, precision, shortcut).output
+    return output
+
+
+def shortcut_softmax(block: Block, precision: Precision, shortcut: Shortcut | None) -> Softmax:
+    grid = _Grid(precision.result)
+    match shortcut:
+        case None:
+            logits = block.logits()
+        case Shortcut.PRODUCTS:
+            products = grid.round(block.query @ block.key.mT)
+            logits = _rounded_logits(block, grid.round(products * block.scale), grid)
+        case Shortcut.SCALED:
+            scores = grid.round(block.query @ block.key.mT * block.scale)
+            logits = _rounded_logits(block, scores, grid)
+        case Shortcut.QUERY:
+            query = grid.round(block.query * block.scale)
+            logits = _exact_logits(block, query @ block.key.mT)
+    return block.softmax(logits)
+
+
+def _sound_output(block: Block, grid: _Grid, rounds_inputs: bool, is_fused: bool) -> Tensor:
+    query = grid.round(block.query) if rounds_inputs else block.query
+    key = grid.round(block.key) if rounds_inputs else block.key
+    value = grid.round(block.value) if rounds_inputs else block.value
+    softmax = block.softmax(_exact_logits(block, query @ key.mT * block.scale))
+    if not is_fused:
+        return grid.round(softmax.weights) @ value
+    top_weight = (softmax.top_logit - softmax.log_sum).exp().clamp_(min=1e-300)[..., None]
+    return (grid.round(softmax.weights / top_weight) @ value) * top_weight
+
+
+def _coarse_output(block: Block, grid: _Grid) -> Tensor:
+    query = grid.round(block.query * _QUERY_FACTOR)
+    key = grid.round(block.key * _KEY_FACTOR)
+    rest_of_scale = block.scale / _QUERY_FACTOR / _KEY_FACTOR
+    scores = grid.round(query @ key.mT)
+    scores = grid.round(scores * rest_of_scale)
+    softmax = block.softmax(_rounded_logits(block, scores, grid))
+    return grid.round(softmax.weights) @ block.value
+
+
+def _exact_logits(block: Block, scores: Tensor) -> Tensor:
+    """Cap, bias and mask scaled products, `[h, r, c]`, in place."""
+    if block.softcap:
+        scores.div_(block.softcap).tanh_().mul_(block.softcap)
+    if block.bias is not None:
+        scores.add_(block.bias)
+    return block.hide(scores)
+
+
+def _rounded_logits(block: Block, scores: Tensor, grid: _Grid) -> Tensor:
+    """Like `_exact_logits`, with a rounding after every step."""
+    if block.softcap:
+        scores = grid.round(scores / block.softcap)
+        scores = grid.round(scores.tanh())
+        scores = grid.round(scores * block.softcap)
+    if block.bias is not None:
+        scores = grid.round(scores + grid.round(block.bias))
+    return block.hide(scores)

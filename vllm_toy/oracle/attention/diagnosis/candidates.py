@@ -1,0 +1,35 @@
+"""The known faults that need no fitting."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.mask_faults import mask_faults
+from vllm_toy.oracle.attention.problem import Problem
+
+
+def candidates(problem: Problem, batch: int) -> Iterator[Fault]:
+    """Of two with the same output, the first reads better."""
+    yield from mask_faults(problem, batch)
+    tiled = problem.tiled_kv_heads()
+    if tiled is not None:
+        used = _first_heads(problem, tiled)
+        meant = _first_heads(problem, problem.kv_heads)
+        condition = f"query heads use KV heads [{used}, ...], not [{meant}, ...]"
+        yield Fault("gqa_order", condition, replace(problem, kv_heads=tiled))
+    if problem.softcap is not None:
+        condition = f"the softcap of {problem.softcap:g} is ignored"
+        yield Fault("softcap_dropped", condition, replace(problem, softcap=None), min_cells=4)
+    if problem.sinks is not None:
+        condition = "the sinks are ignored"
+        yield Fault("sinks_dropped", condition, replace(problem, sinks=None), min_cells=4)
+    if problem.alibi_slopes is not None:
+        condition = "ALiBi is ignored"
+        yield Fault("alibi_dropped", condition, replace(problem, alibi_slopes=None), min_cells=4)
+
+
+def _first_heads(problem: Problem, kv_heads: Tensor) -> str:
+    numbers = kv_heads[:8] + problem.numbering.kv_head
+    return ", ".join(map(str, numbers.tolist()))

@@ -1,0 +1,87 @@
+"""Decides whether one fault explains a probe's output."""
+
+import math
+
+from torch import Tensor
+
+from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.errors import energy
+from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.rounding import emulation
+
+# A fault has to remove three quarters of the squared error that it claims to explain.
+REMAINING_ENERGY = 0.25
+# Or, under coarse rounding noise, stand this many standard errors clear over this many cells.
+_STANDARD_ERRORS = 8
+_EFFECTIVE_CELLS = 8
+
+
+class Trial:
+    """One fault, compared with the output. Each `scope`, `[h, r]`, marks the cells that count."""
+
+    def __init__(self, fault: Fault, probe: Comparison, is_known_bug: bool) -> None:
+        self.fault = fault
+        self._probe = probe
+        self._is_known_bug = is_known_bug
+        # Where the fault leaves a row without keys, any output fits: its error counts as zero.
+        self._faulty = probe.against(fault.problem)
+
+    def remaining(self, scope: Tensor) -> float:
+        """The share of the offending cells' squared error that the fault leaves."""
+        offending = scope & self._probe.beyond_tight
+        if not (offending & self._faulty.checkable).any():
+            return math.inf
+        budget = self._probe.tight[offending]
+        before = energy(self._probe.error[offending], budget)
+        after = energy(self._faulty.error[offending], budget)
+        return after / before
+
+    def matches_tightly(self, scope: Tensor) -> bool:
+        faulty = self._faulty
+        if self.remaining(scope) > REMAINING_ENERGY:
+            return False
+        if self.fault.min_cells > 1 and not self._is_known_bug:
+            num_telling_cells = int((scope & (faulty.num_visible > 1)).sum())
+            if num_telling_cells < self.fault.min_cells:
+                return False
+        return bool((faulty.error <= faulty.tight)[scope].all())
+
+    def matches_coarsely(self, scope: Tensor) -> bool:
+        faulty = self._faulty
+        remaining = self.remaining(scope)
+        if remaining >= 1:
+            return False
+        removes_most = self._is_known_bug and remaining <= REMAINING_ENERGY
+        if not (removes_most or self._stands_out(scope)):
+            return False
+        if faulty.beyond_coarse[scope].any():
+            return False
+        # A wrong fault can hide in the coarse budget's allowance for rescaled rows.
+        is_close = faulty.error <= 2 * faulty.coarse
+        return bool(is_close[scope].double().mean() > 0.9)
+
+    def _stands_out(self, scope: Tensor) -> bool:
+        """Whether the error follows the fault's direction far more than noise would."""
+        probe = self._probe
+        scope = scope & self._faulty.checkable
+        noise = probe.coarse[scope][:, None]
+        shift = (self._faulty.expected - probe.expected)[scope] / noise
+        strengths = shift.square().sum(-1)
+        total = strengths.sum()
+        if not total > 0 or total.square() < _EFFECTIVE_CELLS * strengths.square().sum():
+            return False
+
+        def alignment(output: Tensor) -> Tensor:
+            error = (output - probe.expected)[scope] / noise
+            return (error * shift).sum(-1)
+
+        terms = alignment(probe.output)
+        share = terms.sum() / total
+        standard_error = (terms - share * strengths).norm() / total
+        if not (0.7 < share < 1.3 and share > _STANDARD_ERRORS * standard_error):
+            return False
+        # Rows with alike logits round alike, which can look systematic.
+        emulated = emulation.coarse_outputs(
+            probe.problem, probe.cells, probe.precision, truncating=False
+        )
+        return all(abs(alignment(output).sum() / total) < 0.4 for output in emulated)

@@ -1,0 +1,20 @@
+"""What a sound kernel is entitled to round."""
+
+from dataclasses import dataclass
+
+from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.precision import Precision
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    precision: Precision
+    rounds_inputs: bool = False  # The inputs are finer than the format that it worked in.
+    output_roundings: int = 1
+
+    @classmethod
+    def of(cls, problem: Problem, precision: Precision, output_roundings: int = 1) -> "Arithmetic":
+        """That of a kernel which solves `problem` in `precision`."""
+        inputs = (problem.query, problem.key, problem.value)
+        holds_inputs = all(precision.holds(x) for x in inputs)
+        return cls(precision, rounds_inputs=not holds_inputs, output_roundings=output_roundings)
