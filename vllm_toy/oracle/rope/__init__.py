@@ -1,1 +1,1 @@
-"""Judges a rotary position embedding."""
+"""Judges a rotary position embedding: exact result, budget, comparison, on failure diagnosis."""

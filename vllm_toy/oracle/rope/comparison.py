@@ -1,0 +1,96 @@
+"""Step 3: the kernel's rows against the exact rotation and the budget."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.precision import Precision
+from vllm_toy.oracle.rope.budget import COARSE_MARGIN, TIGHT_MARGIN, budget
+from vllm_toy.oracle.rope.exact import Rotation
+
+
+def side_by_side(query: Tensor, key: Tensor) -> Tensor:
+    """Query heads, then key heads: two `[..., N, heads, D]` as one float64 `[B, N, H, D]`."""
+    parts = [x.cpu().double().reshape(-1, *x.shape[-3:]) for x in (query, key)]
+    return torch.cat(parts, dim=2)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each property is `[B, N, H]` unless it says otherwise."""
+
+    rotation: Rotation
+    before: Tensor  # [B, N, H, D], from `side_by_side`
+    after: Tensor
+    num_query_heads: int
+    precision: Precision
+
+    def against(self, rotation: Rotation) -> "Comparison":
+        """The same rows, compared with another rotation."""
+        return replace(self, rotation=rotation)
+
+    @cached_property
+    def checkable(self) -> Tensor:
+        return self.before.isfinite().all(dim=-1)
+
+    @cached_property
+    def expected(self) -> Tensor:
+        """`[B, N, H, D]`."""
+        return self.rotation.apply(self.before)
+
+    @cached_property
+    def ratio(self) -> Tensor:
+        """Each row's error over its tight budget."""
+        return self._ratio(self.after, TIGHT_MARGIN)
+
+    @property
+    def query_ratio(self) -> Tensor:
+        return self.ratio[..., : self.num_query_heads]
+
+    @property
+    def key_ratio(self) -> Tensor:
+        return self.ratio[..., self.num_query_heads :]
+
+    @property
+    def ratio_by_head(self) -> Tensor:
+        """`[B, query heads, N]`: the worse of each query head and its key head."""
+        group = self.num_query_heads // self.key_ratio.shape[-1]
+        key_ratio = self.key_ratio.repeat_interleave(group, dim=-1)
+        return self.query_ratio.maximum(key_ratio).transpose(1, 2)
+
+    @property
+    def is_within_budget(self) -> bool:
+        return bool(self.ratio.max() <= 1)
+
+    @property
+    def is_within_coarse_budget(self) -> bool:
+        return bool(self._ratio(self.after, COARSE_MARGIN).max() <= 1)
+
+    @property
+    def is_exercised(self) -> bool:
+        """Whether a kernel that rotated nothing would fail."""
+        return bool(self._ratio(self.before, TIGHT_MARGIN).max() > 1)
+
+    def _ratio(self, output: Tensor, margin: float) -> Tensor:
+        error = (output - self.expected).norm(dim=-1)
+        allowed = budget(self.before, self.rotation, self.precision, margin)
+        ratio = (error / allowed).nan_to_num_(torch.inf, torch.inf)
+        return ratio.where(self.checkable, 0)
+
+
+def excuse_constant_shift(comparison: Comparison) -> Comparison:
+    """Allow each whole sequence a constant phase, if that is all that is off.
+
+    Attention cannot see such a phase. The result's rotation has one only if it was needed.
+    """
+    rotation = comparison.rotation
+    if comparison.is_within_budget or not rotation.seq_lens:
+        return comparison
+    agreement = rotation.pairs(comparison.after) * rotation.pairs(comparison.expected).conj()
+    by_row = agreement.nan_to_num_(0, 0, 0).sum(dim=(0, 2))  # [N, pairs]
+    by_sequence = torch.stack([part.sum(dim=0) for part in by_row.split(rotation.seq_lens)])
+    phase = by_sequence.angle().repeat_interleave(torch.tensor(rotation.seq_lens), dim=0)
+    shifted = comparison.against(replace(rotation, phase=phase))
+    return shifted if shifted.is_within_budget else comparison

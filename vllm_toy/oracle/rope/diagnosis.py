@@ -1,0 +1,77 @@
+"""Step 4, only on failure: lost precision or a bug, and which."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Diagnosis, Explanation, Verdict
+from vllm_toy.oracle.precision import BFLOAT16, FLOAT16
+from vllm_toy.oracle.rope.comparison import Comparison
+from vllm_toy.oracle.rope.exact import Rotation, RoundedParts
+from vllm_toy.oracle.rope.faults import candidates
+
+_TRUNCATION = Explanation(
+    "rope_low_precision",
+    "The error is of the size that truncation gives. Rotate in float32 and round once.",
+)
+
+
+def diagnose(comparison: Comparison) -> Diagnosis:
+    bugs = list(_bugs(comparison))
+    rounded = _rounded_angles(comparison)
+    if bugs and rounded is not None:
+        return Diagnosis(Verdict.BUG, [*bugs, *rounded.explanations])
+    if bugs:
+        return Diagnosis(Verdict.BUG, bugs)
+    if rounded is not None:
+        return rounded
+    if comparison.is_within_coarse_budget:
+        return Diagnosis(Verdict.PRECISION_LOSS, [_TRUNCATION])
+    return Diagnosis(Verdict.BUG, [NO_KNOWN_FAULT])
+
+
+def _matches(comparison: Comparison, other: Rotation) -> bool:
+    """Whether `other` brings the wrong rows inside their budget."""
+    wrong = comparison.ratio > 1
+    return bool(comparison.against(other).ratio[wrong].max() <= 1)
+
+
+def _bugs(comparison: Comparison) -> Iterator[Explanation]:
+    for fault in candidates(comparison.rotation):
+        if _matches(comparison, fault.rotation):
+            yield Explanation(fault.cause, f"Matches within rounding if {fault.condition}.")
+    wrong_rows = comparison.after[comparison.ratio > 1]
+    if not wrong_rows.any():
+        yield Explanation("rope_missing", "The wrong rows are zero, as from a table never filled.")
+    if not wrong_rows.isfinite().all():
+        evidence = "The output holds NaN or infinity where the input is finite."
+        yield Explanation("non_finite", evidence)
+
+
+def _rounded_angles(comparison: Comparison) -> Diagnosis | None:
+    """The first way of computing the angles in half precision that matches."""
+    rotation = comparison.rotation
+    for precision in (BFLOAT16, FLOAT16):
+        everything = RoundedParts(precision, positions=True, frequencies=True, angles=True)
+        ways = {
+            "positions, frequencies and angles": everything,
+            "angles": RoundedParts(precision, angles=True),
+            "frequencies": RoundedParts(precision, frequencies=True),
+            "positions": RoundedParts(precision, positions=True),
+        }
+        for words, parts in ways.items():
+            if _matches(comparison, replace(rotation, rounded=parts)):
+                return _judge_rounding(rotation, parts, words)
+    return None
+
+
+def _judge_rounding(rotation: Rotation, parts: RoundedParts, words: str) -> Diagnosis:
+    holds_positions = torch.equal(parts.precision.round(rotation.positions), rotation.positions)
+    merges_positions = (parts.positions or parts.angles) and not holds_positions
+    evidence = f"Matches within rounding if {words} are rounded to {parts.precision.name}"
+    if merges_positions:
+        evidence += ", which cannot tell neighbouring positions apart"
+    evidence += ". Compute the angles in float32."
+    verdict = Verdict.BUG if merges_positions else Verdict.PRECISION_LOSS
+    return Diagnosis(verdict, [Explanation("rope_low_precision", evidence)])
