@@ -1,26 +1,11 @@
-"""How far two sound runs of one model drift apart. docs/parity.md has the measurements."""
-
-import math
+"""How far a difference may grow between layers and in attention. See docs/parity.md."""
 
 import torch
 
-from vllm_toy.oracle.precision import TF32
+from vllm_toy.workbench.limits import fresh_limit
 
-# In float32, the order of summation matters more than the format.
-_SMALLEST_ROUNDOFF = 2.0**-20
-_FRESH_ERROR = 4.0
 _GROWTH_BETWEEN_LAYERS = 3.0
 _GROWTH_IN_ATTENTION = 6.0
-
-
-def roundoff(*dtypes: torch.dtype, uses_tf32: bool = False) -> float:
-    smallest = TF32.roundoff if uses_tf32 else _SMALLEST_ROUNDOFF
-    return max(smallest, *(torch.finfo(dtype).eps / 2 for dtype in dtypes))
-
-
-def fresh_limit(unit: float, depth: int) -> float:
-    """The relative difference that `depth` layers' roundings explain, as a random walk."""
-    return _FRESH_ERROR * unit * math.sqrt(depth + 1)
 
 
 def input_limit(unit: float, depth: int, earlier: float) -> float:
