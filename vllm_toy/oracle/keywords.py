@@ -22,11 +22,15 @@ Spec = TypeVar("Spec", bound="DataclassInstance")
 Value = TypeVar("Value")
 
 _PARSER = "parser"
+_ALWAYS_STATED = "always stated"
 
 
-def keyword(parser: Callable[[str, object], Value], default: Value) -> Value:
+def keyword(
+    parser: Callable[[str, object], Value], default: Value, always_stated: bool = False
+) -> Value:
     """A field of a spec. `parser` gets the keyword's name and what the user gave."""
-    return dataclasses.field(default=default, metadata={_PARSER: parser})
+    metadata = {_PARSER: parser, _ALWAYS_STATED: always_stated}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def keywords_of(spec_type: "type[DataclassInstance]") -> list[str]:
@@ -55,11 +59,12 @@ def parse_keywords(spec_type: type[Spec], given: Mapping[str, object]) -> Spec:
 
 
 def as_keywords(spec: "DataclassInstance") -> dict[str, object]:
-    """The fields that are not at their default."""
+    """Fields at their default are left out, unless they are always stated."""
     keywords = {}
     for field in dataclasses.fields(spec):
         value = getattr(spec, field.name)
-        if isinstance(value, Tensor) or value != field.default:
+        is_default = not isinstance(value, Tensor) and value == field.default
+        if not is_default or field.metadata.get(_ALWAYS_STATED):
             keywords[field.name] = value
     return keywords
 

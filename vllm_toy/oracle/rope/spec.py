@@ -36,8 +36,8 @@ def _frequencies(name: str, value: object) -> tuple[float, ...]:
 class RopeSpec:
     positions: tuple[float, ...] | None = keyword(_positions, None)  # For 1D RoPE: one per row.
     grids: tuple[Grid, ...] | None = keyword(_grids, None)  # For 2D RoPE: one per packed image.
-    theta: float = keyword(positive_real, 10000.0)
-    interleaved: bool = keyword(flag, True)
+    theta: float = keyword(positive_real, 10000.0, always_stated=True)
+    interleaved: bool = keyword(flag, True, always_stated=True)
     rotary_dim: int | None = keyword(_rotary_dim, None)
     inv_freq: tuple[float, ...] | None = keyword(_frequencies, None)  # Overrides theta and width.
     dtype: str | None = keyword(number_format, None)
