@@ -11,39 +11,54 @@ import vllm_toy
 
 SOURCE = Path(vllm_toy.__file__).parent
 # A package may import those after it.
-ORDER = [
-    *(
-        "cli",
-        "demo",
-        "report",
-        "parity",
-        "plugin",
-        "workbench",
-        "shadow",
-        "models",
-        "host",
-        "compat",
-    ),
-    *("trace", "oracle", "ops", "settings", "errors", "log", "text"),
+PACKAGES = [
+    *("cli", "demo", "report", "compare", "workbench", "plugin", "shadow", "models", "host"),
+    *("integration", "trace", "oracle", "ops", "settings", "errors", "log", "text"),
 ]
+# The same, within the oracle for attention.
+STEPS = ["check", "diagnosis", "comparison", "rounding", "exact"]
 
 
-def imported_packages(path):
+def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for parts in ((prefix + alias.name).split(".") for alias in node.names):
-                if parts[0] == "vllm_toy" and len(parts) > 1 and parts[1] in ORDER:
-                    yield parts[1]
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def imports_among(root, parts):
+    """Pairs of the part of `root` that imports, and the part that it imports."""
+    prefix = ".".join(root.relative_to(SOURCE.parent).parts) + "."
+    for path in root.rglob("*.py"):
+        importer = path.relative_to(root).parts[0].removesuffix(".py")
+        for name in imports_of(path):
+            imported = name.removeprefix(prefix).partition(".")[0]
+            if name.startswith(prefix) and importer in parts and imported in parts:
+                yield importer, imported
+
+
+def upward(root, order):
+    pairs = set(imports_among(root, order))
+    assert pairs
+    return {pair for pair in pairs if order.index(pair[0]) > order.index(pair[1])}
+
+
+def test_every_package_has_its_place():
+    present = {path.relative_to(SOURCE).parts[0] for path in SOURCE.rglob("*.py")}
+    assert {name.removesuffix(".py") for name in present} == {*PACKAGES, "__init__"}
 
 
 def test_imports_point_down():
-    for path in SOURCE.rglob("*.py"):
-        if (package := path.relative_to(SOURCE).parts[0].removesuffix(".py")) != "__init__":
-            allowed = set(ORDER[ORDER.index(package) :]) - (
-                {"ops"} if package == "oracle" else set()
-            )
-            assert set(imported_packages(path)) <= allowed, path
+    assert not upward(SOURCE, PACKAGES)
+
+
+def test_the_oracle_shares_no_code_with_the_ops():
+    assert ("oracle", "ops") not in set(imports_among(SOURCE, PACKAGES))
+
+
+def test_a_tensor_goes_one_way_through_the_oracle():
+    assert not upward(SOURCE / "oracle" / "attention", STEPS)
 
 
 @pytest.mark.parametrize(

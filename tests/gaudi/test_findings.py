@@ -10,7 +10,7 @@ from tests.gaudi import bed
 from tests.support.inputs import messages, noise_images, random_tokens
 from tests.support.traces import toy, toy_json
 from vllm_toy import load_trace
-from vllm_toy.trace.files import load_case
+from vllm_toy.trace.case_files import load_case
 
 LAYERS = [f"model.layers.{index}.self_attn.attn" for index in range(2)]
 

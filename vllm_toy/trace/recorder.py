@@ -1,12 +1,13 @@
 """Decides what to keep of each check, and keeps the counters."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from importlib.metadata import distributions
-from typing import Any
+from typing import NamedTuple
 
 from vllm_toy import __version__
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.op import Case
 from vllm_toy.trace.case_files import to_bytes
 from vllm_toy.trace.schema import Record, RowKey, Status
@@ -22,15 +23,24 @@ def installed_versions() -> dict[str, str]:
     return {"vllm_toy": __version__, **found}
 
 
-def failure_kind(record: Record) -> tuple[Any, ...]:
-    return (record.kind, record.stage, record.finding.verdict, record.finding.causes[:1])
+class FailureKind(NamedTuple):
+    layer_kind: str
+    op: str
+    verdict: Verdict
+    likeliest_cause: str | None
+
+
+def failure_kind(record: Record) -> FailureKind:
+    finding = record.finding
+    return FailureKind(record.kind, record.stage, finding.verdict, next(iter(finding.causes), None))
 
 
 class Recorder:
     def __init__(self, writer: TraceWriter) -> None:
         self.writer = writer
         self.status = Status()
-        self._failures: Counter[tuple[Any, ...]] = Counter()
+        # By kind, how often each layer has failed in that way.
+        self._failures: defaultdict[FailureKind, Counter[str]] = defaultdict(Counter)
 
     def add(
         self,
@@ -42,7 +52,8 @@ class Recorder:
         """`keep` asks for the tensors even of a pass. `parity` maps query rows to their keys."""
         record.time = round(time.time(), 3)
         self.status.count(record.finding)
-        priority, written = Priority.ROUTINE, False
+        priority = Priority.ROUTINE
+        written = False
         try:
             if record.failed:
                 priority = self._save_failure(record, case)
@@ -63,10 +74,10 @@ class Recorder:
 
     def _save_failure(self, record: Record, case: Case | None) -> Priority:
         """Return the priority of the record itself."""
-        kind = failure_kind(record)
-        self._failures.update([kind, (record.layer, *kind)])
-        is_first, in_layer = self._failures[kind] == 1, self._failures[record.layer, *kind]
-        priority = Priority.FIRST_FAILURE if is_first else Priority.EXTRA
+        by_layer = self._failures[failure_kind(record)]
+        by_layer[record.layer] += 1
+        in_layer = by_layer[record.layer]
+        priority = Priority.FIRST_FAILURE if by_layer.total() == 1 else Priority.EXTRA
         if case and in_layer <= _SAVED_PER_LAYER_AND_KIND and self.writer.has_room(0, priority):
             record.case = self._save("case", case.shrunk(record.finding), priority)
             record.tensors = self._save("tensors", case, Priority.EXTRA)

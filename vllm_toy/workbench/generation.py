@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.between_runs import fresh_limit, roundoff
 from vllm_toy.workbench.evaluation import Evaluation, evaluate
 from vllm_toy.workbench.finder import Finder
 from vllm_toy.workbench.hooked import Hooked
 from vllm_toy.workbench.inspection import Inputs, for_inspection
-from vllm_toy.workbench.limits import fresh_limit, roundoff
 from vllm_toy.workbench.tape import Tape
 
 if TYPE_CHECKING:
