@@ -2,9 +2,8 @@
 
 import argparse
 import collections
-import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.progress import track
@@ -19,45 +18,44 @@ def _share(flags: Iterable[bool]) -> str:
     return f"{sum(flags)}/{len(flags)} ({sum(flags) / max(1, len(flags)):.1%})"
 
 
-def _named(outcomes: Iterable[Outcome]) -> list[bool]:
-    return [o.fault.cause in o.finding.causes[:2] for o in outcomes if o.fault and o.fault.cause]
+def _causes_named(outcomes: Iterable[Outcome]) -> Iterator[bool]:
+    for outcome in outcomes:
+        if outcome.fault and outcome.fault.cause:
+            yield outcome.fault.cause in outcome.finding.causes[:2]
+
+
+def _print_rules(sound: list[Outcome], faulty: list[Outcome]) -> None:
+    rows = []
+    for dtype in ("all", "float32", "float16", "bfloat16"):
+        clean = [o for o in sound if dtype in ("all", o.dtype)]
+        broken = [o for o in faulty if dtype in ("all", o.dtype)]
+        for rule in sound[0].alarms:
+            false_alarms = _share(o.alarms[rule] for o in clean)
+            caught = _share(o.alarms[rule] for o in broken)
+            named = _share(_causes_named(broken)) if rule == OURS else "-"
+            rows.append([dtype, rule, false_alarms, caught, named])
+    print_table(["dtype", "Rule", "False alarms", "Faults caught", "Cause named"], rows)
+
+
+def _print_missed(faulty: list[Outcome]) -> None:
+    missed = collections.Counter()
+    for o in faulty:
+        if o.fault and not o.alarms[OURS]:
+            kernel = "coarse" if o.kernel in kernels.COARSE else "fine"
+            missed[o.fault.name, o.extent, o.dtype, kernel, o.finding.verdict] += 1
+    rows = [[*key, str(count)] for key, count in sorted(missed.items())]
+    print_table(["Missed fault", "Where", "dtype", "Kernel", "Verdict", "Cases"], rows)
 
 
 def report(outcomes: list[Outcome]) -> None:
     sound = [o for o in outcomes if o.fault is None]
     faulty = [o for o in outcomes if o.counts]
-    rows = []
-    for dtype, rule in itertools.product(
-        ("all", "float32", "float16", "bfloat16"), sound[0].alarms
-    ):
-        clean, broken = (
-            [o for o in group if dtype in ("all", o.dtype)] for group in (sound, faulty)
-        )
-        named = _share(_named(broken)) if rule == OURS else "-"
-        rows.append(
-            [dtype, rule, *(_share(o.alarms[rule] for o in g) for g in (clean, broken)), named]
-        )
-    print_table(["dtype", "Rule", "False alarms", "Faults caught", "Cause named"], rows)
-
-    fine = (o.finding.verdict == "rounding" for o in sound if o.kernel in kernels.FINE)
-    print(f"Kernels with float32 logits that got `rounding`: {_share(fine)}")
-    below = (o.alarms[OURS] for o in outcomes if o.fault and not o.counts)
-    print(
-        f"Faults below rounding, which do not count, called a bug all the same: {_share(below)}\n"
-    )
-    missed = collections.Counter(
-        (
-            o.fault.name,
-            o.extent,
-            o.dtype,
-            "coarse" if o.kernel in kernels.COARSE else "fine",
-            o.finding.verdict,
-        )
-        for o in faulty
-        if o.fault and not o.alarms[OURS]
-    )
-    rows = [[*key, str(count)] for key, count in sorted(missed.items())]
-    print_table(["Missed fault", "Where", "dtype", "Kernel", "Verdict", "Cases"], rows)
+    _print_rules(sound, faulty)
+    fine = _share(o.finding.verdict == "rounding" for o in sound if o.kernel in kernels.FINE)
+    print(f"Kernels with float32 logits that got `rounding`: {fine}")
+    below = _share(o.alarms[OURS] for o in outcomes if o.fault and not o.counts)
+    print(f"Faults below rounding, which do not count, called a bug all the same: {below}\n")
+    _print_missed(faulty)
 
 
 def main() -> None:
@@ -72,7 +70,8 @@ def main() -> None:
     args = parser.parse_args()
     names = activations.HELD_OUT if args.held_out else activations.TUNING
     models = [activations.record(name) for name in names.values()]
-    sound, faulty = trials.sound(models, args.seed), trials.faulty(models, args.seed)
+    sound = trials.sound(models, args.seed)
+    faulty = trials.faulty(models, args.seed)
     outcomes = []
     for _ in track(range(args.cases), "Judging", console=Console(file=sys.stderr), transient=True):
         outcomes += [trials.judge(next(sound)), trials.judge(next(faulty))]

@@ -35,7 +35,8 @@ def draw(layer: Layer, dtype: torch.dtype, feature: str, rng: random.Random) -> 
     first = rng.randrange(layer.key.shape[1] - count + 1)
     length = layer.key.shape[2] if feature == "long_window" else rng.randint(32, 192)
     query = layer.query[:, first * group : (first + count) * group, :length].to(dtype)
-    key, value = (x[:, first : first + count, :length].to(dtype) for x in (layer.key, layer.value))
+    key = layer.key[:, first : first + count, :length].to(dtype)
+    value = layer.value[:, first : first + count, :length].to(dtype)
     spec: Spec = {"is_causal": layer.is_causal}
     cut = rng.randint(4, length - 4)
     match feature:
@@ -82,10 +83,11 @@ def _causal(was: bool) -> Callable[[Case, random.Random], Spec | None]:
 
 
 def _tiled_heads(case: Case, rng: random.Random) -> Spec | None:
-    num_heads, num_kv_heads = case.query.shape[1], case.key.shape[1]
-    return (
-        {"kv_heads": torch.arange(num_heads) % num_kv_heads} if num_kv_heads < num_heads else None
-    )
+    num_heads = case.query.shape[1]
+    num_kv_heads = case.key.shape[1]
+    if num_kv_heads == num_heads:
+        return None
+    return {"kv_heads": torch.arange(num_heads) % num_kv_heads}
 
 
 def _skipped_key(case: Case, rng: random.Random) -> Spec:
@@ -132,7 +134,8 @@ def region(case: Case, extent: str, rng: random.Random) -> Tensor:
     _, num_heads, num_rows, _ = case.query.shape
     struck = torch.zeros(1, num_heads, num_rows, 1, dtype=torch.bool)
     heads = rng.randrange(num_heads) if extent == "one head" else slice(None)
-    struck[:, heads, rng.randrange(num_rows) if extent == "one row" else slice(None)] = True
+    rows = rng.randrange(num_rows) if extent == "one row" else slice(None)
+    struck[:, heads, rows] = True
     return struck
 
 

@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,11 +28,14 @@ def dense_bias(num_rows: int, num_keys: int, spec: dict[str, Any]) -> Tensor:
         bias.masked_fill_(ahead.abs() >= spec["window"], -math.inf)
     if spec.get("seq_lens"):
         bias += torch.block_diag(*(torch.ones(n, n) for n in spec["seq_lens"])).log()
-    if (indices := spec.get("key_indices")) is not None:
+    indices = spec.get("key_indices")
+    if indices is not None:
         bias += F.one_hot(indices + 1, num_keys + 1).sum(dim=-2)[..., 1:].double().log()
-    if (slopes := spec.get("alibi_slopes")) is not None:
+    slopes = spec.get("alibi_slopes")
+    if slopes is not None:
         bias = bias - slopes.double()[:, None, None] * ahead.abs()
-    if (mask := spec.get("attn_mask")) is not None:
+    mask = spec.get("attn_mask")
+    if mask is not None:
         bias = bias + (mask.double().log() if mask.dtype == torch.bool else mask.double())
     return bias
 
@@ -113,28 +116,36 @@ def flex(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
         return flex_attention(query, x.key, x.value, modify, scale=x.scale)
 
 
-def _online(
-    x: Inputs, keys: range, tile: int, keep: Callable[[Tensor], Tensor] = lambda t: t
-) -> tuple[Tensor, Tensor]:
-    """Return the float32 output over `keys` and its log-sum. `keep` rounds the running state."""
+class _Partial(NamedTuple):
+    """Float32 attention over some of the keys."""
+
+    output: Tensor  # [B, H, L, Dv]
+    log_sum: Tensor  # [B, H, L, 1]
+
+
+def _online(x: Inputs, keys: range, tile: int, state: torch.dtype = torch.float32) -> _Partial:
+    """The running sum and output are rounded to `state` after every tile."""
     top = torch.full((*x.query.shape[:3], 1), -1e30)
-    total, output = torch.zeros_like(top), torch.zeros(*top.shape[:3], x.value.shape[3])
+    total = torch.zeros_like(top)
+    output = torch.zeros(*top.shape[:3], x.value.shape[3])
     for start in keys[::tile]:
         part = slice(start, min(start + tile, keys.stop))
         logits = x.logits(torch.float32, part)
-        previous, top = top, top.maximum(logits.amax(dim=-1, keepdim=True))
-        weights, decay = (logits - top).exp(), (previous - top).exp()
-        total = keep(total * decay + weights.sum(dim=-1, keepdim=True))
-        output = keep(
-            output * decay + weights.to(x.value.dtype).float() @ x.value[:, :, part].float()
-        )
-    return (output / total).nan_to_num(0), top + total.log()
+        previous_top = top
+        top = top.maximum(logits.amax(dim=-1, keepdim=True))
+        decay = (previous_top - top).exp()
+        weights = (logits - top).exp()
+        weighted_values = weights.to(x.value.dtype).float() @ x.value[:, :, part].float()
+        total = (total * decay + weights.sum(dim=-1, keepdim=True)).to(state).float()
+        output = (output * decay + weighted_values).to(state).float()
+    return _Partial((output / total).nan_to_num(0), top + total.log())
 
 
-def _merge(x: Inputs, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
-    outputs, log_sums = zip(*parts, strict=True)
-    shares = x.softmax(torch.cat(log_sums, dim=-1))
-    return (torch.stack(outputs, dim=-1) * shares[..., None, :]).sum(dim=-1)
+def _merge(x: Inputs, parts: list[_Partial]) -> Tensor:
+    outputs = torch.stack([part.output for part in parts], dim=-1)
+    log_sums = torch.cat([part.log_sum for part in parts], dim=-1)
+    shares = x.softmax(log_sums)
+    return (outputs * shares[..., None, :]).sum(dim=-1)
 
 
 def tiled(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
@@ -145,15 +156,17 @@ def tiled(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
 
 def split_kv(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
     """Four ranges of keys, merged by their log-sums, as in flash decoding."""
-    x, size = Inputs.of(query, key, value, spec), -(-key.shape[2] // 4)
+    x = Inputs.of(query, key, value, spec)
     keys = range(key.shape[2])
-    return _merge(x, [_online(x, keys[i : i + size], 128) for i in keys[::size]]).to(query.dtype)
+    size = math.ceil(len(keys) / 4)
+    parts = [_online(x, keys[start : start + size], 128) for start in keys[::size]]
+    return _merge(x, parts).to(query.dtype)
 
 
 def rounded_statistics(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
     """Online softmax whose running sum and output are kept in the inputs' dtype."""
     x = Inputs.of(query, key, value, spec)
-    part = _online(x, range(key.shape[2]), 128, lambda t: t.to(query.dtype).float())
+    part = _online(x, range(key.shape[2]), 128, state=query.dtype)
     return _merge(x, [part]).to(query.dtype)
 
 

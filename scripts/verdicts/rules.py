@@ -7,10 +7,10 @@ from torch import Tensor, allclose, testing
 
 
 def _three_way(output: Tensor, reference: Tensor, plain: Tensor) -> bool:
-    error, baseline = output - reference, plain - reference
-    return bool(
-        error.abs().max() < 1.5 * baseline.abs().max() and error.norm() < 1.5 * baseline.norm()
-    )
+    error = output - reference
+    baseline = plain - reference
+    largest_is_close = error.abs().max() < 1.5 * baseline.abs().max()
+    return bool(largest_is_close and error.norm() < 1.5 * baseline.norm())
 
 
 def _flash_attention(output: Tensor, reference: Tensor, plain: Tensor) -> bool:

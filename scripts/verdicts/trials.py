@@ -36,6 +36,11 @@ class Outcome:
     alarms: dict[str, bool]
 
 
+def _pick_layer(models: list[list[Layer]], rng: random.Random) -> Layer:
+    model = rng.choice(models)
+    return rng.choice(model)
+
+
 def _pick_kernel(case: cases.Case, rng: random.Random) -> str:
     return rng.choice([name for name in kernels.SOUND if kernels.supports(name, case.spec)])
 
@@ -44,30 +49,39 @@ def sound(models: list[list[Layer]], seed: int) -> Iterator[Trial]:
     rng = random.Random(seed)
     while True:
         for dtype in DTYPES:
-            case = cases.draw(
-                rng.choice(rng.choice(models)), dtype, rng.choice(cases.FEATURES), rng
-            )
+            layer = _pick_layer(models, rng)
+            case = cases.draw(layer, dtype, rng.choice(cases.FEATURES), rng)
             kernel = _pick_kernel(case, rng)
             yield Trial(case, case.run(kernels.SOUND[kernel]), kernel)
+
+
+def _run_with_fault(
+    case: cases.Case,
+    kernel: kernels.Kernel,
+    fault: cases.Fault,
+    changes: cases.Spec,
+    struck: torch.Tensor,
+) -> torch.Tensor:
+    spoilt = fault.spoil(case.run(kernel, **changes))
+    return spoilt.where(struck, case.run(kernel))
 
 
 def faulty(models: list[list[Layer]], seed: int) -> Iterator[Trial]:
     """Faults are planted in all the sound kernels, the coarse ones too."""
     rng = random.Random(seed)
     while True:
-        fault, dtype, extent = (
-            rng.choice(cases.FAULTS),
-            rng.choice(DTYPES),
-            rng.choice(cases.EXTENTS),
-        )
-        case = cases.draw(rng.choice(rng.choice(models)), dtype, rng.choice(fault.features), rng)
-        if (changes := fault.changes(case, rng)) is None:
+        fault = rng.choice(cases.FAULTS)
+        dtype = rng.choice(DTYPES)
+        extent = rng.choice(cases.EXTENTS)
+        layer = _pick_layer(models, rng)
+        case = cases.draw(layer, dtype, rng.choice(fault.features), rng)
+        changes = fault.changes(case, rng)
+        if changes is None:
             continue
-        name, struck = _pick_kernel(case, rng), cases.region(case, extent, rng)
-        output, exact = (
-            fault.spoil(case.run(kernel, **changes)).where(struck, case.run(kernel))
-            for kernel in (kernels.SOUND[name], kernels.exact)
-        )
+        name = _pick_kernel(case, rng)
+        struck = cases.region(case, extent, rng)
+        output = _run_with_fault(case, kernels.SOUND[name], fault, changes, struck)
+        exact = _run_with_fault(case, kernels.exact, fault, changes, struck)
         counts = cases.counts(case.run(kernels.exact), exact, dtype)
         yield Trial(case, output, name, fault, extent, counts)
 
@@ -75,7 +89,8 @@ def faulty(models: list[list[Layer]], seed: int) -> Iterator[Trial]:
 def judge(trial: Trial) -> Outcome:
     case = trial.case
     finding = vllm_toy.check_attention(case.query, case.key, case.value, trial.output, **case.spec)
-    reference, plain = case.run(kernels.exact), case.run(kernels.eager)
+    reference = case.run(kernels.exact)
+    plain = case.run(kernels.eager)
     alarms = {OURS: finding.verdict == "bug"}
     alarms |= {name: not passes(trial.output, reference, plain) for name, passes in RULES.items()}
     dtype = str(case.query.dtype).removeprefix("torch.")

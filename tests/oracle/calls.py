@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 
 def qkv(dtype=torch.bfloat16, rows=16, keys=None, heads=4, kv_heads=None, size=32, gain=1.0):
-    keys, kv_heads = keys or rows, kv_heads or heads
-    query, key = torch.randn(1, heads, rows, size), torch.randn(1, kv_heads, keys, size)
-    return (query * gain).to(dtype), (key * gain).to(dtype), torch.randn_like(key).to(dtype)
+    query = torch.randn(1, heads, rows, size) * gain
+    key = torch.randn(1, kv_heads or heads, keys or rows, size) * gain
+    value = torch.randn_like(key)
+    return query.to(dtype), key.to(dtype), value.to(dtype)
 
 
 @st.composite
@@ -21,10 +22,14 @@ def any_call(draw, dtypes=(torch.float32, torch.float16, torch.bfloat16)):
     def maybe():
         return pick(False, False, True)
 
-    batch, kv_heads, size = pick(1, 2), pick(1, 2), pick(8, 64, 104)
-    heads, rows = kv_heads * pick(1, 3), pick(17, 1, 2, 70)
+    batch = pick(1, 2)
+    kv_heads = pick(1, 2)
+    size = pick(8, 64, 104)
+    heads = kv_heads * pick(1, 3)
+    rows = pick(17, 1, 2, 70)
     keys = rows + pick(0, 0, 5, 300)
-    gain, shift = pick(1, 0.05, 2, 5, 20), pick(0, 0, 0, 3, 30)
+    gain = pick(1, 0.05, 2, 5, 20)
+    shift = pick(0, 0, 0, 3, 30)
     query = torch.randn(batch, heads, rows, size) * gain
     key = torch.randn(batch, kv_heads, keys, size) * gain + shift
     value = torch.randn(batch, kv_heads, keys, pick(size, 24)) * pick(1, 0.01, 100) + pick(0, 0, 5)

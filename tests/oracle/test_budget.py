@@ -90,7 +90,8 @@ def test_a_long_float32_sequence_is_rounding_for_sdpa_and_for_plain_softmax():
 
 @pytest.mark.parametrize("row", [0, 299, 300, 999])
 def test_samples_include_the_ends_of_every_sequence(row):
-    tensors, spec = qkv(rows=1000), {"seq_lens": [300, 700]}
+    tensors = qkv(rows=1000)
+    spec = {"seq_lens": [300, 700]}
     output = kernels.tiled(*tensors, **spec)
     assert check_attention(*tensors, output, max_rows=8, **spec).rows == 8 * 4
     output[0, 2, row] += 1

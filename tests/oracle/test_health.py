@@ -29,7 +29,8 @@ def test_one_quiet_head_is_normal():
 
 @pytest.mark.parametrize("filler", [torch.nan, 0.0, 0.5])
 def test_empty_rows_are_reported_and_left_out(filler):
-    tensors, spec = qkv(), {"is_causal": True, "attn_mask": torch.arange(16) >= 4}
+    tensors = qkv()
+    spec = {"is_causal": True, "attn_mask": torch.arange(16) >= 4}
     output = kernels.tiled(*tensors, **spec)
     output[:, :, :4] = filler
     finding = check_attention(*tensors, output, **spec)

@@ -87,15 +87,16 @@ def test_hidden_keys_may_hold_anything(spec, garbage):
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 def test_compressed_cache_form(phase):
     """One shared KV head: a window, then compressed rows, under one index."""
-    tokens, size, sinks = (8 if phase == "prefill" else 1), 32, torch.randn(4)
-    q, window, compressed = (
-        torch.randn(tokens, 4, size),
-        torch.randn(8, 1, size),
-        torch.randn(5, 1, size),
-    )
+    tokens = 8 if phase == "prefill" else 1
+    size = 32
+    sinks = torch.randn(4)
+    q = torch.randn(tokens, 4, size)
+    window = torch.randn(8, 1, size)
+    compressed = torch.randn(5, 1, size)
     recent = torch.arange(8).expand(8, 8).masked_fill(~torch.ones(8, 8).tril().bool(), -1)
     if phase == "decode":  # A ring that has wrapped, with a slot that was never written.
-        recent, window[2] = torch.tensor([[5, 6, 7, 0, 1, -1, -1, -1]]), torch.nan
+        recent = torch.tensor([[5, 6, 7, 0, 1, -1, -1, -1]])
+        window[2] = torch.nan
     indices = torch.cat([recent, torch.randint(8, 13, (tokens, 3))], dim=1)
     gathered = torch.cat([window, compressed])[indices, 0]
     logits = (q @ gathered.mT * size**-0.5).masked_fill(indices[:, None] < 0, -torch.inf)
@@ -109,7 +110,8 @@ def test_compressed_cache_form(phase):
     )
     after = torch.cat([before[..., :-8], torch.view_as_real(tail).flatten(-2)], dim=-1)
 
-    tensors, table = (q, window, window), torch.cat([angles.cos(), angles.sin()], dim=-1)
+    tensors = (q, window, window)
+    table = torch.cat([angles.cos(), angles.sin()], dim=-1)
     spec = {"layout": "NHD", "compressed_key": compressed, "key_indices": indices, "sinks": sinks}
     torch.testing.assert_close(reference_attention(*tensors, **spec).float(), before)
     torch.testing.assert_close(

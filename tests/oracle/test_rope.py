@@ -11,7 +11,8 @@ FREQUENCIES = 10000.0 ** -(torch.arange(0, 32, 2) / 32)
 
 def rotate(x, angles, interleaved=True):
     """In the dtype of `x`, as transformers does."""
-    cos, sin = angles.cos().to(x.dtype)[:, None], angles.sin().to(x.dtype)[:, None]
+    cos = angles.cos().to(x.dtype)[:, None]
+    sin = angles.sin().to(x.dtype)[:, None]
     a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
     parts = a * cos - b * sin, a * sin + b * cos
     return torch.stack(parts, dim=-1).flatten(-2) if interleaved else torch.cat(parts, dim=-1)
@@ -28,7 +29,8 @@ def grid_angles(*grids, axes=(0, 1), parities=(0, 1), shift=0):
 
 
 def check(angles, pairs_adjacent=True, dtype=torch.bfloat16, **spec):
-    q, k = torch.randn(len(angles), 4, 32).to(dtype), torch.randn(len(angles), 2, 32).to(dtype)
+    q = torch.randn(len(angles), 4, 32).to(dtype)
+    k = torch.randn(len(angles), 2, 32).to(dtype)
     return check_rope(q, k, *(rotate(x, angles, pairs_adjacent) for x in (q, k)), **spec)
 
 
