@@ -1,5 +1,6 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -40,6 +41,16 @@ def test_links_lead_somewhere():
                 assert anchor in [
                     re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
                 ], (path.name, anchor)
+
+
+def test_the_map_of_the_code_names_what_exists():
+    text = page("code.md")
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", text)
+    homes = (ROOT, ROOT / "vllm_toy", ROOT / "vllm_toy/oracle/attention")
+    assert paths
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []
+    for name in re.findall(r"`(vllm_toy\.[\w.]+)`", text):
+        assert pkgutil.resolve_name(name)
 
 
 def test_every_setting_cause_and_flag_is_documented():

@@ -26,7 +26,7 @@ def test_a_failure_is_saved_whole_and_shrunk_to_one_head(tmp_path, fault):
     small = load_case(file_of(read, read.case))
     assert small.tensors["query"].shape[0] <= 16
     assert small.tensors["query"].shape[1] == small.tensors["key"].shape[1] == 1
-    assert (small.judge().causes[0], small.check().worst.head) == (fault, record.finding.worst.head)
+    assert (small.judge().causes[0], small.judge().worst.head) == (fault, record.finding.worst.head)
 
 
 def test_a_pass_keeps_no_tensors_and_says_how_to_get_them(tmp_path):
