@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from vllm_toy.oracle.attention.health import DEAD_RMS, MANY_ZEROS
+from vllm_toy.oracle.attention.comparison.health import DEAD_RMS, MANY_ZEROS
 from vllm_toy.oracle.pattern import spans
 
 Symptom = Literal["non_finite", "dead", "many_zeros"]
