@@ -80,9 +80,10 @@ def test_bfloat16_logits_are_reported_once_and_not_for_each_check(decoder):
 def test_those_checks_do_need_the_allowance(windowed):
     with windowed.recording() as records:
         windowed.server.complete(random_tokens(20, 8), max_tokens=12, ignore_eos=True)
-    cases = [load_case(Path(record.run, record.tensors)) for record in attention(records)]
-    assert {case.check().verdict for case in cases} == {"rounding"}
-    assert "precision_loss" in {case.check(coarse_by_design=False).verdict for case in cases}
+    paths = [Path(record.run, record.tensors) for record in attention(records)]
+    assert {load_case(path).judge().verdict for path in paths} == {"rounding"}
+    strict = [load_case(path, {"coarse_by_design": False}) for path in paths]
+    assert "precision_loss" in {case.judge().verdict for case in strict}
 
 
 def test_the_decode_window_in_whole_blocks_is_named_with_the_keys_it_misses(windowed):
