@@ -38,6 +38,7 @@ fi
 
 mkdir -p "$bed"
 (cd "$root" && flock "$bed/lock" tests/beds/gaudi/set_up.sh </dev/null >&2)
+unset VLLM_GAUDI_SOURCE # vLLM warns of variables that start with its name.
 
 # All of the bed travels in the environment, so the command's subprocesses are on it too.
 export PATH=$root/.venv-0.26/bin:$PATH
