@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_toy.oracle.causes import CAUSES as CAUSES
+
 
 class Verdict(enum.StrEnum):
     """Listed from least to most severe."""
@@ -69,38 +71,6 @@ class Diagnosis(NamedTuple):
 
 JUST_ROUNDING = Diagnosis(Verdict.ROUNDING)
 NO_KNOWN_FAULT = Explanation("unexplained", "No known fault matches.")
-
-
-CAUSES = (
-    "mask_dropped",
-    "mask_inverted",
-    "mask_added_as_number",
-    "causal_dropped",
-    "causal_spurious",
-    "causal_misaligned",
-    "window_dropped",
-    "window_off_by_one",
-    "scale",
-    "softcap_dropped",
-    "sinks_dropped",
-    "alibi_dropped",
-    "gqa_order",
-    "output_unwritten",
-    "non_finite",
-    "layout",
-    "logits_low_precision",
-    "softmax_low_precision",
-    "rope_pairing",
-    "rope_grid",
-    "rope_missing",
-    "rope_low_precision",
-    "kv_history",
-    "kv_quantised",
-    "wrong_keys",
-    "wrong_slot",
-    "tokens_dropped",
-    "unexplained",
-)
 
 HEALTH = {
     "dead_query": "the queries are nearly zero in every head; did the weights load?",
