@@ -1,5 +1,6 @@
 """Small checkpoints in the Hugging Face format, with real weight files and sharp attention."""
 
+import copy
 import json
 
 import tokenizers
@@ -39,23 +40,137 @@ VISION = {
     "patch_size": 14,
     "hidden_act": "silu",
 }
+_WINDOW = {"sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 256,
+}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def _text_without(*names):
+    return {name: value for name, value in TEXT.items() if name not in names}
+
+
+# By family: the model type and its settings. Every size suits tensor parallel 2.
+DECODERS = {
+    "gemma2": (
+        "gemma2",
+        TEXT | _WINDOW | {"attn_logit_softcapping": 4.0, "query_pre_attn_scalar": 24},
+    ),
+    "granite": ("granite_swa", TEXT | _WINDOW | {"attention_multiplier": 32**-0.5}),
+    "bloom": ("bloom", {"vocab_size": VOCABULARY, "hidden_size": 128, "n_layer": 2, "n_head": 4}),
+    "mistral": ("mistral", TEXT | {"sliding_window": None, "rope_parameters": _LLAMA3}),
+    "llama": ("llama", TEXT),
+    "qwen3": ("qwen3", TEXT),
+    "qwen3_moe": ("qwen3_moe", TEXT | _EXPERTS | {"norm_topk_prob": True}),
+    "mixtral": ("mixtral", TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gemma3": (
+        "gemma3_text",
+        TEXT | {"sliding_window": 24, "sliding_window_pattern": 2, "query_pre_attn_scalar": 24},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _text_without("head_dim")
+        | {
+            "num_key_value_heads": 4,
+            "q_lora_rank": 96,
+            "kv_lora_rank": 64,
+            "qk_nope_head_dim": 32,
+            "qk_rope_head_dim": 16,
+            "v_head_dim": 32,
+            "rope_parameters": _YARN,
+            "first_k_dense_replace": 1,
+            "moe_intermediate_size": 64,
+            "n_routed_experts": 16,
+            "n_shared_experts": 1,
+            "n_group": 4,
+            "topk_group": 2,
+            "num_experts_per_tok": 3,
+            "routed_scaling_factor": 2.5,
+            # transformers assumes these two, and vLLM reads them from released configurations.
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+        },
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        TEXT
+        | _EXPERTS
+        | {
+            "num_hidden_layers": 4,
+            "shared_expert_intermediate_size": 64,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+        },
+    ),
+    "granite_scaled": (
+        "granite",
+        TEXT
+        | {
+            "embedding_multiplier": 12.0,
+            "attention_multiplier": 0.125,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 2.0,
+        },
+    ),
+    "olmo2": ("olmo2", _text_without("head_dim")),
+    "phi3": ("phi3", _text_without("head_dim") | {"original_max_position_embeddings": 2048}),
+    "qwen2": ("qwen2", _text_without("head_dim")),
+    "gpt_neox": (
+        "gpt_neox",
+        _text_without("head_dim", "num_key_value_heads") | {"use_parallel_residual": True},
+    ),
+    "cohere": ("cohere", _text_without("head_dim") | {"logit_scale": 0.5}),
+    "opt": (
+        "opt",
+        _text_without("head_dim", "num_key_value_heads", "intermediate_size") | {"ffn_dim": 192},
+    ),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _text_without("head_dim") | _EXPERTS | {"shared_expert_intermediate_size": 96},
+    ),
+}
 
 
 @torch.no_grad()
-def randomise(model):
+def randomise(model, seed=0):
     """Unit-gain weights, with Q and K scaled so that logits have a deviation near LOGIT_STD."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if "sinks" in name:
             weight.copy_(3 + noise)
+        elif name.endswith(("A_log", "dt_bias")):  # A recurrent state lasts for tens of tokens.
+            weight.copy_(noise - 1.5)
         elif weight.ndim == 1:
             weight.add_(0.1 * noise)
+        elif ".experts." in name:  # [experts, out, in]
+            weight.copy_(noise * weight.shape[-1] ** -0.5)
         else:
             sharp = any(
                 part in name for part in ("q_proj", "k_proj", "qkv_proj", "query_key_value")
             )
             weight.copy_(noise * weight[0].numel() ** -0.5 * (LOGIT_STD**0.5 if sharp else 1))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.1 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 
@@ -74,27 +189,11 @@ def _byte_tokenizer():
     return tf.PreTrainedTokenizerFast(tokenizer_object=core, extra_special_tokens=images, **names)
 
 
-def write_decoder(folder, family):
-    window = {"sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]}
-    llama3 = {
-        "rope_type": "llama3",
-        "rope_theta": 5e5,
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 256,
-    }
-    config = {
-        "gemma2": lambda: tf.Gemma2Config(
-            **TEXT, **window, attn_logit_softcapping=4.0, query_pre_attn_scalar=24
-        ),
-        "granite": lambda: tf.GraniteSWAConfig(**TEXT, **window, attention_multiplier=32**-0.5),
-        "bloom": lambda: tf.BloomConfig(
-            vocab_size=VOCABULARY, hidden_size=128, n_layer=2, n_head=4
-        ),
-        "mistral": lambda: tf.MistralConfig(**TEXT, sliding_window=None, rope_parameters=llama3),
-    }[family]()
-    randomise(tf.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+def write_decoder(folder, family, seed=0, **config_overrides):
+    """Write one of `DECODERS`, with weights named as in that family's released checkpoints."""
+    model_type, settings = DECODERS[family]
+    config = tf.AutoConfig.for_model(model_type, **copy.deepcopy(settings | config_overrides))
+    randomise(tf.AutoModelForCausalLM.from_config(config), seed).save_pretrained(folder)
     _byte_tokenizer().save_pretrained(folder)
 
 
