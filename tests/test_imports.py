@@ -12,8 +12,8 @@ import vllm_toy
 SOURCE = Path(vllm_toy.__file__).parent
 # A package may import those after it.
 PACKAGES = [
-    *("cli", "demo", "report", "compare", "workbench", "plugin", "shadow", "models", "host"),
-    *("integration", "trace", "oracle", "ops", "settings", "errors", "log", "text"),
+    *("cli", "demo", "report", "verify", "compare", "workbench", "plugin", "shadow", "models"),
+    *("host", "integration", "trace", "oracle", "ops", "settings", "errors", "log", "text"),
 ]
 # The same, within the oracle for attention.
 STEPS = ["check", "diagnosis", "comparison", "rounding", "exact"]

@@ -1,0 +1,22 @@
+"""Where a checkpoint is, and how a device was told to run it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Source:
+    model: str  # A hub name or a folder.
+    revision: str | None = None
+    overrides: dict[str, object] = field(default_factory=dict)  # Of the configuration, nested.
+    trust_remote_code: bool = False
+    max_model_len: int | None = None  # vLLM picks LongRoPE's factors by it, once.
+    processor_options: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Formats:
+    """The number formats that the device declares, as torch names them."""
+
+    dtype: str
+    kv_cache: str | None = None  # If it is float8.
+    linear: str | None = None  # If linear layers quantise their operands to float8.

@@ -1,0 +1,70 @@
+"""What `verify` found. It needs no torch, and goes through JSON unchanged."""
+
+from dataclasses import dataclass
+
+from vllm_toy.oracle.finding import Finding, Verdict
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # Its module's path in transformers, or "logits".
+    kind: str  # One of `oracle.parts.layout.Kind`.
+    finding: Finding
+    layer: str | None = None  # The path of the layer that holds it.
+    # Where it went wrong. All are empty for a part that did not.
+    ranks: tuple[int, ...] = ()
+    phases: tuple[str, ...] = ()
+    requests: tuple[str, ...] = ()
+    case: str | None = None  # The file that `vllm-toy check` replays, if one was saved.
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that was left out."""
+
+    what: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.why}"
+
+
+@dataclass(frozen=True)
+class RequestResult:
+    """The logprobs of one request against the reference's."""
+
+    name: str
+    verdict: Verdict
+    prompt_length: int
+    traits: tuple[str, ...]  # What the request went through, such as "a cached prefix".
+    positions: tuple[int, ...] = ()  # Of the tokens whose successors were scored.
+    ratios: tuple[float, ...] = ()  # Each one's error over its noise.
+
+
+@dataclass(frozen=True)
+class Verification:
+    model: str
+    device: str
+    dtype: str
+    verdict: Verdict
+    outputs: Finding  # On the logprobs, as the engine is configured.
+    requests: tuple[RequestResult, ...] = ()
+    parts: tuple[Part, ...] = ()  # In the order of the forward pass.
+    unchecked: tuple[Gap, ...] = ()
+    notes: tuple[str, ...] = ()  # Such as what the failing requests share.
+
+    @property
+    def first(self) -> Part | None:
+        """The first part with a bug."""
+        return next((part for part in self.parts if part.finding.verdict == Verdict.BUG), None)
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict}: {self.model} on {self.device}, in {self.dtype}."]
+        if self.first is not None:
+            lines.append(f"The first wrong part is {self.first.name}: {self.first.finding}")
+        lines.append(f"Outputs: {self.outputs}")
+        num_checked = sum(part.finding.verdict != Verdict.UNCHECKED for part in self.parts)
+        lines.append(f"Checked {num_checked} of {len(self.parts)} parts.")
+        lines += self.notes
+        lines += [f"Left out, {gap}" for gap in self.unchecked]
+        return "\n".join(lines)
