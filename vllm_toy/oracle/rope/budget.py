@@ -20,7 +20,7 @@ def budget(before: Tensor, rotation: Rotation, precision: Precision, margin: flo
     from_products = margin * result.roundoff * size
     drift = rotation.pairs(before).abs() * _angle_sizes(rotation)[:, None]
     from_angles = _ANGLE_ERROR * precision.accumulator_roundoff * drift.norm(dim=-1)
-    return from_products + from_angles
+    return max(1.0, rotation.gain) * (from_products + from_angles)
 
 
 def _angle_sizes(rotation: Rotation) -> Tensor:

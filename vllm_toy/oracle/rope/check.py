@@ -11,6 +11,7 @@ from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Finding, Location,
 from vllm_toy.oracle.keywords import parse_keywords
 from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.rope.comparison import Comparison, excuse_constant_shift, side_by_side
+from vllm_toy.oracle.rope.config import head_size_in, keywords_in, text_fields
 from vllm_toy.oracle.rope.diagnosis import diagnose
 from vllm_toy.oracle.rope.exact import rotation_of
 from vllm_toy.oracle.rope.spec import RopeSpec
@@ -27,8 +28,11 @@ def check_rope(
     *,
     positions: object = None,
     grids: Sequence[Sequence[int]] | None = None,
-    theta: float = 10000.0,
-    interleaved: bool = True,
+    config: object = None,
+    layer: int | str | None = None,
+    seq_len: int | None = None,
+    theta: float | None = None,
+    interleaved: bool | None = None,
     rotary_dim: int | None = None,
     inv_freq: object = None,
     dtype: object = None,
@@ -36,20 +40,66 @@ def check_rope(
 ) -> Finding:
     """Say whether a rotation differs from the exact one by rounding or by a bug, and why.
 
-    Tensors are `[..., N, H, D]`. Give `positions`, `[N]`, for 1D RoPE, or `grids`, the (rows,
-    columns) of each packed image, for Pixtral's 2D RoPE.
+    Tensors are `[..., N, H, D]`. Give `positions`, `[N]` or for M-RoPE `[3, N]`, or `grids`, the
+    (rows, columns) of each packed image, for Pixtral's 2D RoPE.
+
+    `config`, a transformers configuration or its dict, states theta, the rotary width, the pairing
+    and the scaling; other keywords override it. `layer`, an index or a layer type, is needed where
+    its layers differ. Without it, theta is 10,000 and adjacent channels are paired.
     """
     keywords = {
         "positions": positions,
         "grids": grids,
         "theta": theta,
-        "interleaved": bool(interleaved),
+        "interleaved": None if interleaved is None else bool(interleaved),
+        "seq_len": seq_len,
         "rotary_dim": rotary_dim,
         "inv_freq": inv_freq,
         "dtype": dtype,
     }
+    if config is not None:
+        keywords = _with_config(keywords, config, layer, as_float_tensor("query", query))
+    elif layer is not None or seq_len is not None:
+        raise InputError("layer and seq_len mean something only with a config")
     spec = parse_keywords(RopeSpec, keywords)
     return examine(query, key, rotated_query, rotated_key, spec, numbering)
+
+
+def _with_config(
+    keywords: dict[str, object], config: object, layer: int | str | None, query: Tensor
+) -> dict[str, object]:
+    given = {name: x for name, x in keywords.items() if x is not None}
+    for name in ("grids", "inv_freq"):
+        if name in given:
+            raise InputError(f"give either config or {name}: a config states a text model's RoPE")
+    fields = text_fields(config)
+    channels = query.shape[-1] if query.ndim else 0
+    head_size = head_size_in(fields) or channels
+    stated = keywords_in(fields, layer, head_size)
+    if "rotary_dim" not in given and channels not in (head_size, stated["rotary_dim"]):
+        raise InputError(
+            f"the config's heads have {head_size} channels, of which {stated['rotary_dim']} are "
+            f"rotated, and the tensors' have {channels}; they must be [..., N, H, D]"
+        )
+    return stated | given
+
+
+def closest(tensors: Sequence[Tensor], specs: Sequence[RopeSpec]) -> RopeSpec:
+    """Of several rotations that would all be right, the one that the kernel came nearest to.
+
+    `tensors` are the first four arguments of `check_rope`.
+    """
+    if len(specs) == 1:
+        return specs[0]
+    before = side_by_side(*tensors[:2])
+    after = side_by_side(*tensors[2:])
+    _, num_rows, _, head_size = before.shape
+
+    def distance(spec: RopeSpec) -> float:
+        expected = rotation_of(spec, num_rows, head_size).apply(before)
+        return float((after - expected).nan_to_num(0, 0, 0).norm())
+
+    return min(specs, key=distance)
 
 
 @torch.no_grad()
@@ -87,7 +137,7 @@ def examine(
     comparison = excuse_constant_shift(comparison)
 
     # Step 4, diagnosis.py: only on failure.
-    diagnosis = JUST_ROUNDING if comparison.is_within_budget else diagnose(comparison)
+    diagnosis = JUST_ROUNDING if comparison.is_within_budget else diagnose(comparison, spec)
     return _finding(comparison, diagnosis, numbering or Numbering())
 
 

@@ -41,9 +41,18 @@ class Comparison:
         return self.rotation.apply(self.before)
 
     @cached_property
+    def error(self) -> Tensor:
+        return (self.after - self.expected).norm(dim=-1)
+
+    @cached_property
     def ratio(self) -> Tensor:
         """Each row's error over its tight budget."""
-        return self._ratio(self.after, TIGHT_MARGIN)
+        return self._ratio(self.error, TIGHT_MARGIN)
+
+    @property
+    def in_wrong_heads(self) -> Tensor:
+        """Which rows can be checked and lie in a head that has a wrong row."""
+        return self.checkable & (self.ratio > 1).any(dim=1, keepdim=True)
 
     @property
     def query_ratio(self) -> Tensor:
@@ -66,15 +75,15 @@ class Comparison:
 
     @property
     def is_within_coarse_budget(self) -> bool:
-        return bool(self._ratio(self.after, COARSE_MARGIN).max() <= 1)
+        return bool(self._ratio(self.error, COARSE_MARGIN).max() <= 1)
 
     @property
     def is_exercised(self) -> bool:
         """Whether a kernel that rotated nothing would fail."""
-        return bool(self._ratio(self.before, TIGHT_MARGIN).max() > 1)
+        change = (self.before - self.expected).norm(dim=-1)
+        return bool(self._ratio(change, TIGHT_MARGIN).max() > 1)
 
-    def _ratio(self, output: Tensor, margin: float) -> Tensor:
-        error = (output - self.expected).norm(dim=-1)
+    def _ratio(self, error: Tensor, margin: float) -> Tensor:
         allowed = budget(self.before, self.rotation, self.precision, margin)
         ratio = (error / allowed).nan_to_num_(torch.inf, torch.inf)
         return ratio.where(self.checkable, 0)

@@ -1,24 +1,31 @@
 """Step 4, only on failure: lost precision or a bug, and which."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
 
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16
+from vllm_toy.oracle.rope import table_faults
 from vllm_toy.oracle.rope.comparison import Comparison
 from vllm_toy.oracle.rope.exact import Rotation, RoundedParts
-from vllm_toy.oracle.rope.faults import candidates
+from vllm_toy.oracle.rope.faults import Fault, candidates
+from vllm_toy.oracle.rope.fitting import measure
+from vllm_toy.oracle.rope.spec import RopeSpec
 
 _TRUNCATION = Explanation(
     "rope_low_precision",
     "The error is of the size that truncation gives. Rotate in float32 and round once.",
 )
+# A wrong table has to divide the squared error by this. Some table always lowers it a little.
+_LEAST_IMPROVEMENT = 4.0
 
 
-def diagnose(comparison: Comparison) -> Diagnosis:
+def diagnose(comparison: Comparison, spec: RopeSpec) -> Diagnosis:
+    measured = measure(comparison)
     bugs = list(_bugs(comparison))
+    bugs += _decisive(comparison, table_faults.listed(measured, spec))
     rounded = _rounded_angles(comparison)
     if bugs and rounded is not None:
         return Diagnosis(Verdict.BUG, [*bugs, *rounded.explanations])
@@ -26,6 +33,10 @@ def diagnose(comparison: Comparison) -> Diagnosis:
         return Diagnosis(Verdict.BUG, bugs)
     if rounded is not None:
         return rounded
+    for faults in table_faults.fitted(measured, spec):
+        explanations = _decisive(comparison, faults)
+        if explanations:
+            return Diagnosis(Verdict.BUG, explanations)
     if comparison.is_within_coarse_budget:
         return Diagnosis(Verdict.PRECISION_LOSS, [_TRUNCATION])
     return Diagnosis(Verdict.BUG, [NO_KNOWN_FAULT])
@@ -37,10 +48,27 @@ def _matches(comparison: Comparison, other: Rotation) -> bool:
     return bool(comparison.against(other).ratio[wrong].max() <= 1)
 
 
+def _decisive(comparison: Comparison, faults: Iterable[Fault]) -> list[Explanation]:
+    """Those of `faults` that explain all rows of the wrong heads, and far better than no fault."""
+    rows = comparison.in_wrong_heads
+    error = comparison.error[rows].square().sum()
+    explanations = []
+    for fault in faults:
+        other = comparison.against(fault.rotation)
+        is_far_better = _LEAST_IMPROVEMENT * other.error[rows].square().sum() < error
+        if is_far_better and other.ratio[rows].max() <= 1:
+            explanations.append(_explanation(fault))
+    return explanations
+
+
+def _explanation(fault: Fault) -> Explanation:
+    return Explanation(fault.cause, f"Matches within rounding if {fault.condition}.")
+
+
 def _bugs(comparison: Comparison) -> Iterator[Explanation]:
     for fault in candidates(comparison.rotation):
         if _matches(comparison, fault.rotation):
-            yield Explanation(fault.cause, f"Matches within rounding if {fault.condition}.")
+            yield _explanation(fault)
     wrong_rows = comparison.after[comparison.ratio > 1]
     if not wrong_rows.any():
         yield Explanation("rope_missing", "The wrong rows are zero, as from a table never filled.")

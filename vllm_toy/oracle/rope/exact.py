@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.precision import Precision
+from vllm_toy.oracle.rope import scaling
+from vllm_toy.oracle.rope.scaling import Knobs
 from vllm_toy.oracle.rope.spec import Grid, RopeSpec
 
 
@@ -32,7 +34,7 @@ class _Channels(NamedTuple):
 class Rotation:
     """Pair `i` of row `n` turns by `positions[n, axes[i]] * frequencies[i]`."""
 
-    positions: Tensor  # [N, 1 or 2]
+    positions: Tensor  # [N, 1 to 3]
     frequencies: Tensor  # [pairs]
     axes: Tensor  # [pairs]
     interleaved: bool
@@ -40,6 +42,7 @@ class Rotation:
     seq_lens: Sequence[int] = ()  # Whole sequences, within which a constant shift is harmless.
     phase: Tensor | None = None  # [N, pairs]
     rounded: RoundedParts | None = None
+    gain: float = 1.0  # Of the rotated channels: a scaling's attention factor.
 
     def angles(self) -> Tensor:
         """`[N, pairs]`."""
@@ -62,7 +65,7 @@ class Rotation:
 
     def apply(self, x: Tensor) -> Tensor:
         """Rotate float64 `[..., N, H, D]`."""
-        turn = (1j * self.angles()).exp()
+        turn = self.gain * (1j * self.angles()).exp()
         turned = self.pairs(x) * turn[:, None]
         channels = self._channels()
         result = x.clone()
@@ -81,18 +84,38 @@ def rotation_of(spec: RopeSpec, num_rows: int, head_size: int) -> Rotation:
     """Hold `spec` against the tensors' shapes, and return what it asks for."""
     if (spec.positions is None) == (spec.grids is None):
         raise InputError("give either positions (1D RoPE) or grids (2D RoPE)")
-    frequencies = _frequencies(spec, head_size)
+    width = _width(spec, head_size)
     if spec.grids is not None:
         num_patches = sum(rows * columns for rows, columns in spec.grids)
-        if num_patches != num_rows or len(frequencies) % 2:
+        if num_patches != num_rows or width % 4:
             raise InputError(
                 f"grids must cover the {num_rows} patches, and 4 must divide the head size"
             )
+    frequencies = frequencies_of(spec, width, Knobs.of(spec))
+    if not frequencies.isfinite().all():
+        raise InputError("theta, inv_freq or the scaling gives frequencies that are not finite")
+    if spec.grids is not None:
         return _for_images(spec.grids, frequencies, spec.interleaved)
-    positions = torch.tensor(spec.positions, dtype=torch.float64)
-    if len(positions) != num_rows:
-        raise InputError(f"positions must be [{num_rows}], not {list(positions.shape)}")
-    return _for_positions(positions, frequencies, spec.interleaved)
+    return _for_positions(spec, frequencies, num_rows)
+
+
+def frequencies_of(spec: RopeSpec, width: int, knobs: Knobs) -> Tensor:
+    """`[..., pairs]`. An image's rows take every other frequency, and its columns the rest."""
+    frequencies = scaling.frequencies(spec, width, knobs)
+    if spec.grids is None:
+        return frequencies
+    return torch.cat([frequencies[..., 0::2], frequencies[..., 1::2]], dim=-1)
+
+
+def mrope_axes(sections: Sequence[int], is_interleaved: bool) -> Tensor:
+    """The axis that each pair follows, `[pairs]`."""
+    sizes = torch.tensor(sections)
+    if not is_interleaved:
+        return torch.repeat_interleave(sizes)
+    # The axes take turns, and time takes over from one whose section is used up.
+    pairs = torch.arange(sum(sections))
+    axes = pairs % len(sizes)
+    return axes.where(pairs // len(sizes) < sizes[axes], 0)
 
 
 def patch_coordinates(counts: Sequence[int], widths: Sequence[int]) -> Tensor:
@@ -102,17 +125,15 @@ def patch_coordinates(counts: Sequence[int], widths: Sequence[int]) -> Tensor:
     return torch.stack([index // width, index % width], dim=1).double()
 
 
-def _frequencies(spec: RopeSpec, head_size: int) -> Tensor:
+def _width(spec: RopeSpec, head_size: int) -> int:
+    width = spec.rotary_dim or head_size
     if spec.inv_freq is not None:
-        frequencies = torch.tensor(spec.inv_freq, dtype=torch.float64)
-    else:
-        width = spec.rotary_dim or head_size
-        if width % 2:
-            raise InputError(f"RoPE needs an even number of channels, not {width}")
-        frequencies = spec.theta ** -(torch.arange(0, width, 2).double() / width)
-    if not 0 < 2 * len(frequencies) <= head_size:
-        raise InputError(f"{len(frequencies)} frequencies do not fit a head size of {head_size}")
-    return frequencies
+        width = 2 * len(spec.inv_freq)
+    if width % 2:
+        raise InputError(f"RoPE needs an even number of channels, not {width}")
+    if not 0 < width <= head_size:
+        raise InputError(f"{width // 2} frequencies do not fit a head size of {head_size}")
+    return width
 
 
 def _for_images(grids: Sequence[Grid], frequencies: Tensor, interleaved: bool) -> Rotation:
@@ -120,7 +141,7 @@ def _for_images(grids: Sequence[Grid], frequencies: Tensor, interleaved: bool) -
     widths = [columns for _, columns in grids]
     return Rotation(
         positions=patch_coordinates(counts, widths),
-        frequencies=torch.cat([frequencies[0::2], frequencies[1::2]]),
+        frequencies=frequencies,
         axes=torch.arange(2).repeat_interleave(len(frequencies) // 2),
         interleaved=interleaved,
         grids=grids,
@@ -128,14 +149,29 @@ def _for_images(grids: Sequence[Grid], frequencies: Tensor, interleaved: bool) -
     )
 
 
-def _for_positions(positions: Tensor, frequencies: Tensor, interleaved: bool) -> Rotation:
+def _for_positions(spec: RopeSpec, frequencies: Tensor, num_rows: int) -> Rotation:
+    positions = spec.coordinates
+    if len(positions) != num_rows:
+        raise InputError(f"positions must be given for {num_rows} rows, not {len(positions)}")
     # A part of a sequence has to agree with keys that were rotated earlier.
-    from_zero = torch.arange(len(positions)).double()
-    is_whole_sequence = len(positions) > 1 and torch.equal(positions, from_zero)
+    from_zero = torch.arange(num_rows).double()[:, None]
+    is_whole_sequence = num_rows > 1 and torch.equal(positions, from_zero)
     return Rotation(
-        positions=positions[:, None],
+        positions=positions,
         frequencies=frequencies,
-        axes=torch.zeros(len(frequencies), dtype=torch.long),
-        interleaved=interleaved,
-        seq_lens=[len(positions)] if is_whole_sequence else [],
+        axes=_axes(spec, positions, len(frequencies)),
+        interleaved=spec.interleaved,
+        seq_lens=[num_rows] if is_whole_sequence else [],
+        gain=scaling.attention_factor(spec),
     )
+
+
+def _axes(spec: RopeSpec, positions: Tensor, num_pairs: int) -> Tensor:
+    if positions.shape[1] == 1:  # Under M-RoPE this is text, whose three positions are the same.
+        return torch.zeros(num_pairs, dtype=torch.long)
+    sections = spec.mrope_section
+    if sections is None:
+        raise InputError("positions of shape [3, N] need a config with an mrope_section")
+    if sum(sections) != num_pairs:
+        raise InputError(f"mrope_section {list(sections)} must add up to the {num_pairs} pairs")
+    return mrope_axes(sections, spec.mrope_interleaved)

@@ -35,7 +35,7 @@ def candidates(rotation: Rotation) -> Iterator[Fault]:
     backwards = replace(rotation, frequencies=-rotation.frequencies)
     yield Fault("unexplained", "the rotation runs the other way", backwards)
 
-    if not rotation.grids:
+    if rotation.positions.shape[1] == 1:
         start = int(rotation.positions[0])
         for shift in (-start, -1, 1):
             shifted = replace(rotation, positions=rotation.positions + shift)

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm_toy.oracle.finding import Finding, Location, Numbering
 from vllm_toy.oracle.op import Case, Op, Progress, runs_around
 from vllm_toy.oracle.rope.check import examine
-from vllm_toy.oracle.rope.spec import RopeSpec
+from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
 
 ROPE_TENSORS = ("query_before_rope", "key_before_rope", "query_after_rope", "key_after_rope")
 
@@ -38,8 +38,12 @@ def _parts(spec: RopeSpec, row: int) -> Iterator[_Part]:
             yield _Part(slice(start, end), dataclasses.replace(spec, grids=((rows, columns),)))
         start = end
     if spec.positions is not None:
-        for run in runs_around(row, len(spec.positions)):
-            yield _Part(run, dataclasses.replace(spec, positions=spec.positions[run]))
+        coordinates = spec.coordinates
+        # The frequencies may depend on the length, which fewer rows would not tell.
+        seq_len = None if spec.scaling is None else spec.length
+        for run in runs_around(row, len(coordinates)):
+            positions = as_positions("positions", coordinates[run].T)
+            yield _Part(run, dataclasses.replace(spec, positions=positions, seq_len=seq_len))
     yield _Part(slice(0, None), spec)
 
 

@@ -1,0 +1,199 @@
+"""Tables of angles that a kernel may have built wrongly: from another theta, scaling or axis."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.rope.exact import Rotation, frequencies_of, mrope_axes, rotation_of
+from vllm_toy.oracle.rope.faults import Fault
+from vllm_toy.oracle.rope.fitting import Measured, fit_axes, fit_frequencies, fit_number
+from vllm_toy.oracle.rope.scaling import Knobs
+from vllm_toy.oracle.rope.spec import MROPE_AXES, RopeSpec
+
+# The range in which each of `Knobs` is looked for.
+_RANGES = {"theta": (2.0, 1e10), "factor": (1 / 256, 1024.0), "original_length": (8.0, 2.0**24)}
+_KNOBS_OF_SCALING = {
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "original_length"),
+    "yarn": ("factor", "original_length"),
+}
+_WORDS = {"theta": "theta", "factor": "the factor", "original_length": "the original length"}
+_LARGEST_SHIFT = 2**14
+
+
+def listed(measured: Measured, spec: RopeSpec) -> Iterator[Fault]:
+    """Those that need no search."""
+    right = measured.rotation
+    if measured.gain != right.gain:
+        yield Fault("rope_scaling", _gain_in_words(measured), measured.with_gain(right))
+    if spec.scaling is not None:
+        unscaled = _rotation(measured, _unscaled(spec))
+        yield Fault("rope_scaling", f"the {spec.scaling} scaling is left out", unscaled)
+        yield _with_gain(measured, f"the frequencies lack the {spec.scaling} scaling", unscaled)
+    if spec.scaling == "longrope":
+        yield _other_longrope_factors(measured, spec)
+    if spec.scaling == "yarn":
+        other = _rotation(measured, replace(spec, truncate=not spec.truncate))
+        yield _with_gain(measured, f"YaRN's truncate is {not spec.truncate}", other)
+    if right.positions.shape[1] == len(MROPE_AXES):
+        yield from _section_faults(right, spec)
+    elif spec.positions is not None and spec.inv_freq is None and spec.scaling != "longrope":
+        yield from _width_faults(measured, spec)
+
+
+def fitted(measured: Measured, spec: RopeSpec) -> Iterator[list[Fault]]:
+    """Groups of faults, from the fewest fitted numbers to the most."""
+    right = measured.rotation
+    knobs = [] if spec.inv_freq is not None else ["theta"]
+    knobs += _KNOBS_OF_SCALING.get(spec.scaling or "", ())
+    faults = [_wrong_knob(measured, spec, knob) for knob in knobs]
+    if spec.scaling not in ("linear", "dynamic"):
+        faults.append(_stretched(measured))
+    if right.positions.shape[1] == 1:
+        faults.append(_shifted(measured))
+    yield faults
+
+    if spec.scaling is not None:
+        fault = _wrong_knob(measured, _unscaled(spec), "theta")
+        yield [fault._replace(condition=f"the scaling is left out and {fault.condition}")]
+    if right.positions.shape[1] == len(MROPE_AXES):
+        yield [_wrong_axes(measured)]
+    frequencies = fit_frequencies(measured)
+    if frequencies is not None:
+        yield [_wrong_frequencies(measured, frequencies)]
+
+
+def _unscaled(spec: RopeSpec) -> RopeSpec:
+    return replace(spec, scaling=None, attention_factor=1.0)
+
+
+def _rotation(measured: Measured, spec: RopeSpec) -> Rotation:
+    return rotation_of(spec, len(measured.turns), measured.head_size)
+
+
+def _gain_in_words(measured: Measured) -> str:
+    right = measured.rotation.gain
+    words = f"the rotated channels are multiplied by {measured.gain:.4g}, not {right:.4g}"
+    if right == 1:
+        return words
+    for power, how in ((0, "left out"), (2, "applied twice")):
+        if abs(math.log(max(measured.gain, 1e-9), right) - power) < 0.1:
+            return f"the attention factor is {how}: {words}"
+    return words
+
+
+def _with_gain(measured: Measured, condition: str, rotation: Rotation) -> Fault:
+    """A wrong scaling often brings its own attention factor."""
+    if measured.gain != measured.rotation.gain:
+        condition += f", and {_gain_in_words(measured)}"
+    return Fault("rope_scaling", condition, measured.with_gain(rotation))
+
+
+def _other_longrope_factors(measured: Measured, spec: RopeSpec) -> Fault:
+    original = spec.original_length
+    if spec.uses_long_factors:
+        condition = f"LongRoPE's short factors are used past its original length of {original}"
+        return _with_gain(measured, condition, _rotation(measured, replace(spec, seq_len=original)))
+    condition = (
+        f"LongRoPE's long factors are used within its original length of {original} "
+        "(if that is meant, as in vLLM, give the longest sequence as seq_len)"
+    )
+    return _with_gain(measured, condition, _rotation(measured, replace(spec, seq_len=original + 1)))
+
+
+def _width_faults(measured: Measured, spec: RopeSpec) -> Iterator[Fault]:
+    right = 2 * len(measured.rotation.frequencies)
+    for quarters in (4, 3, 2, 1):
+        width = measured.head_size * quarters // 4
+        if width not in (0, right) and width % 2 == 0:
+            rotation = _rotation(measured, replace(spec, rotary_dim=width))
+            yield Fault("rope_scaling", f"{width} channels are rotated, not {right}", rotation)
+
+
+def _section_faults(right: Rotation, spec: RopeSpec) -> Iterator[Fault]:
+    assert spec.mrope_section is not None
+    layouts = ["end to end", "interleaved"]
+    wrong_layout = layouts.pop(not spec.mrope_interleaved)
+    axes = mrope_axes(spec.mrope_section, not spec.mrope_interleaved)
+    condition = f"M-RoPE's sections are {wrong_layout}, not {layouts[0]}"
+    yield Fault("rope_grid", condition, replace(right, axes=axes))
+
+    for axis, name in enumerate(MROPE_AXES):
+        axes = torch.full_like(right.axes, axis)
+        yield Fault("rope_grid", f"every pair follows the {name}", replace(right, axes=axes))
+    for order in list(itertools.permutations(range(len(MROPE_AXES))))[1:]:
+        names = ", ".join(MROPE_AXES[axis] for axis in order)
+        reordered = replace(right, positions=right.positions[:, order])
+        yield Fault("rope_grid", f"the positions come in the order {names}", reordered)
+    in_line = right.positions[:1] + torch.arange(len(right.positions))[:, None]
+    yield Fault("rope_grid", "all tokens are numbered as text", replace(right, positions=in_line))
+
+
+def _wrong_axes(measured: Measured) -> Fault:
+    axes = fit_axes(measured)
+    parts = []
+    for axis, name in enumerate(MROPE_AXES):
+        pairs = (axes == axis).nonzero().flatten().tolist()
+        if pairs:
+            parts.append(f"pairs {spans(pairs)} follow the {name}")
+    return Fault("rope_grid", "; ".join(parts), replace(measured.rotation, axes=axes))
+
+
+def _wrong_knob(measured: Measured, spec: RopeSpec, knob: str) -> Fault:
+    width = 2 * len(measured.rotation.frequencies)
+    knobs = Knobs.of(spec)
+
+    def frequencies_at(logarithm: Tensor) -> Tensor:
+        return frequencies_of(spec, width, knobs._replace(**{knob: logarithm.exp()}))
+
+    low, high = map(math.log, _RANGES[knob])
+    best = fit_number(measured, lambda guess, at: at * frequencies_at(guess), low, high)
+    frequencies = frequencies_at(torch.tensor(best, dtype=torch.float64))
+    condition = (
+        f"{_WORDS[knob]} is about {_rounded(math.exp(best))}, not {getattr(spec, knob):,.10g}"
+    )
+    return _with_gain(measured, condition, replace(measured.rotation, frequencies=frequencies))
+
+
+def _stretched(measured: Measured) -> Fault:
+    right = measured.rotation
+    low, high = map(math.log, _RANGES["factor"])
+    best = fit_number(measured, lambda guess, at: at * right.frequencies / guess.exp(), low, high)
+    factor = math.exp(best)
+    stretched = replace(right, frequencies=right.frequencies / factor)
+    return _with_gain(measured, f"positions are divided by about {_rounded(factor)}", stretched)
+
+
+def _shifted(measured: Measured) -> Fault:
+    """In a single row, a shift cannot be told from a stretch."""
+    right = measured.rotation
+    low = -float(right.positions.max())
+    best = fit_number(
+        measured, lambda guess, at: (at + guess) * right.frequencies, low, _LARGEST_SHIFT
+    )
+    shift = round(best)
+    shifted = replace(right, positions=right.positions + shift)
+    return Fault("unexplained", f"positions are off by {shift:+d}", shifted)
+
+
+def _wrong_frequencies(measured: Measured, frequencies: Tensor) -> Fault:
+    right = measured.rotation
+    # Slow pairs hardly turn at low positions, so their frequencies are mostly noise.
+    drift = (frequencies - right.frequencies).abs() * right.positions.max()
+    pair = int(drift.argmax())
+    pairs = (drift >= min(0.05, float(drift[pair]))).nonzero().flatten().tolist()
+    condition = (
+        f"pairs {spans(pairs)} have other frequencies: that of pair {pair} is about "
+        f"{frequencies[pair]:.4g}, not {right.frequencies[pair]:.4g}"
+    )
+    return _with_gain(measured, condition, replace(right, frequencies=frequencies))
+
+
+def _rounded(number: float) -> str:
+    return f"{float(f'{number:.4g}'):,.12g}"
