@@ -11,3 +11,25 @@ class InputError(ToyError, ValueError):
 
 class UnsupportedError(ToyError, RuntimeError):
     """The request is sound, but this platform or this vLLM version cannot meet it."""
+
+
+# Torch's allocators, C++, the loader and the system each have their own words for it.
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "outofmemory",
+    "allocate memory",
+    "bad_alloc",
+    "failed to map segment",
+)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether memory ran out, also if that has since been wrapped in another error."""
+    while error is not None:
+        text = f"{type(error).__name__} {error}".lower()
+        # Our own messages quote the user's text.
+        says_so = not isinstance(error, ToyError) and any(x in text for x in _OUT_OF_MEMORY)
+        if says_so or isinstance(error, MemoryError):
+            return True
+        error = error.__context__
+    return False

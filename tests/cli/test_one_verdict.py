@@ -12,12 +12,13 @@ from vllm_toy.cli import parity
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace import verdict
 from vllm_toy.trace.schema import Status
-from vllm_toy.trace.verdict import Outcome, Results, conclude
+from vllm_toy.trace.verdict import Demands, Gap, Outcome, Results, conclude
 
 SOURCE = Path(vllm_toy.__file__).parent
 STORED = Path(__file__).parents[1] / "trace" / "version_1"
 JUDGING_COMMANDS = ("report", "inspect", "diff", "parity", "check")
 UNCHECKED, ROUNDING, PRECISION_LOSS, BUG = Verdict
+ONE_ERROR_IN_101 = Status({"rounding": 100}, errors=1, skipped={"error": 1})
 
 
 @pytest.mark.parametrize(
@@ -31,10 +32,22 @@ UNCHECKED, ROUNDING, PRECISION_LOSS, BUG = Verdict
         (Results([BUG, PRECISION_LOSS]), BUG, Outcome(BUG, 1)),
         (Results([ROUNDING], Status({"bug": 1})), BUG, Outcome(BUG, 1)),
         (Results([UNCHECKED], Status({"rounding": 1})), BUG, Outcome(UNCHECKED, 3)),
+        (Results([ROUNDING, UNCHECKED, UNCHECKED]), BUG, Outcome(UNCHECKED, 3)),
+        (Results([PRECISION_LOSS, UNCHECKED, UNCHECKED]), BUG, Outcome(PRECISION_LOSS, 3)),
+        (Results([BUG, UNCHECKED, UNCHECKED], Status(errors=9)), BUG, Outcome(BUG, 1)),
+        (Results([ROUNDING], Status(errors=1), checks=99), BUG, Outcome(UNCHECKED, 3)),
+        (Results([ROUNDING], Status(errors=1), checks=100), BUG, Outcome(ROUNDING, 0)),
+        (Results([ROUNDING], ONE_ERROR_IN_101), BUG, Outcome(ROUNDING, 0)),
+        (Results([ROUNDING], gaps=[Gap("a line")]), BUG, Outcome(ROUNDING, 0)),
+        (Results([ROUNDING], gaps=[Gap("a rank", True)]), BUG, Outcome(UNCHECKED, 3)),
     ],
 )
 def test_the_rule(results, fail_on, expected):
     assert conclude(results, fail_on) == expected
+
+
+def test_no_demand_is_so_low_that_nothing_passes():
+    assert conclude(Results([UNCHECKED]), BUG, Demands(0, 1, True)).exit_code == 3
 
 
 @pytest.fixture

@@ -90,7 +90,8 @@ def test_a_verdict_that_cannot_be_read_rules_out_a_pass(tmp_path, finding, known
 def test_a_diff_keeps_the_rest_and_hides_no_failure(tmp_path, unknown):
     run = shutil.copytree(next(STORED.iterdir()), tmp_path / "run")
     passes = [plain(each) for each in load_trace(run) if not each.failed]
-    (run / RECORDS).unlink()
+    for file in (run / RECORDS, run / "status.json", *run.glob("*-case.safetensors")):
+        file.unlink()
     append(run, *passes, unknown("rounding"))
     code, diff = toy_json("diff", run, run)
     assert code == 0

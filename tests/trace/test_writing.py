@@ -91,7 +91,7 @@ def test_a_live_trace_can_be_reported_and_kill_9_loses_at_most_the_last_record(t
     ) as process:
         try:
             counts = [process.stdout.readline() for _ in range(50)]
-            assert toy("report", tmp_path)[0] == 0
+            assert toy("report", tmp_path, "--min-coverage", 0.3)[0] == 0
         finally:
             process.send_signal(signal.SIGKILL)
         written = int([*counts, *process.stdout][-1])

@@ -6,9 +6,13 @@ from typing import NoReturn
 
 from vllm_toy import __version__
 from vllm_toy.text import printable
+from vllm_toy.trace.verdict import DEFAULT_DEMANDS
 
 BAD_INPUT = 2
-_EXIT_CODES = "Exit codes: 0 no bug, 1 a bug, 2 bad usage or input, 3 nothing was checked."
+_EXIT_CODES = (
+    "Exit codes: 0 no bug, 1 a bug, 2 no verdict (bad usage or input, or an error), "
+    "3 too little was checked to say."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,6 +26,37 @@ def lengths(text: str) -> list[int]:
 
 def numbers(text: str) -> list[float]:
     return [float(part) for part in text.replace(",", " ").split()]
+
+
+def share(text: str) -> float:
+    value = float(text)
+    if not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a share from 0 to 1")
+    return value
+
+
+def add_coverage_arguments(command: argparse.ArgumentParser) -> None:
+    """One for each field of `Demands`."""
+    group = command.add_argument_group("what a pass needs", "With less, the exit code is 3.")
+    group.add_argument(
+        "--min-coverage",
+        type=share,
+        default=DEFAULT_DEMANDS.min_coverage,
+        metavar="SHARE",
+        help="checks in this share of the layers that ran (default: %(default)s)",
+    )
+    group.add_argument(
+        "--max-errors",
+        type=share,
+        default=DEFAULT_DEMANDS.max_errors,
+        metavar="SHARE",
+        help="errors in under this share of the planned checks (default: %(default)s)",
+    )
+    group.add_argument(
+        "--allow-incomplete",
+        action="store_true",
+        help="accept a trace that lacks a part which may hold a failure, such as a rank",
+    )
 
 
 def _add_check_arguments(check: argparse.ArgumentParser) -> None:
@@ -121,6 +156,7 @@ def parser() -> argparse.ArgumentParser:
                 default="bug",
                 help="the mildest verdict that exits with 1",
             )
+            sub.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
         return sub
 
     demo = command(
@@ -142,6 +178,7 @@ def parser() -> argparse.ArgumentParser:
     _add_inspect_arguments(inspect)
     _add_parity_arguments(parity)
     for sub in (report, diff, inspect):
+        add_coverage_arguments(sub)
         sub.add_argument(
             "--html", type=Path, metavar="FILE", help="also write a self-contained page"
         )

@@ -2,10 +2,12 @@
 
 import argparse
 
-from vllm_toy.cli.outcome import exit_code, print_json, progress
+from vllm_toy.cli.outcome import outcome_of, print_json, progress, write_junit
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
-from vllm_toy.report.terminal import say
+from vllm_toy.oracle.registry import OPS
+from vllm_toy.report.finding import finding_case, finding_json, finding_statement, print_finding
 from vllm_toy.trace.case_files import load_case
+from vllm_toy.trace.verdict import Results
 
 
 def run(args: argparse.Namespace) -> int:
@@ -15,11 +17,12 @@ def run(args: argparse.Namespace) -> int:
     case = load_case(args.file, flags)
     with progress("Checking") as update:
         finding = case.judge(update)
+    outcome = outcome_of(Results([finding.verdict]), args)
+    is_sample = "max_rows" in flags or "rows" in case.stored_tensors
+    statement = finding_statement(finding, OPS[case.op.name].label, is_sample, outcome)
+    write_junit(args, [finding_case(str(args.file), finding)], statement)
     if args.json:
-        worst = None if finding.worst is None else finding.worst._asdict()
-        print_json({**vars(finding), "worst": worst})
+        print_json(finding_json(finding, statement))
     else:
-        headline, *details = str(finding).split("\n")
-        say(headline, verdict=finding.verdict)
-        say(*details)
-    return exit_code(finding.verdict, args)
+        print_finding(finding, statement)
+    return outcome.exit_code

@@ -15,11 +15,13 @@ from vllm_toy.demo import scenes
 from vllm_toy.demo.picture import house
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report import summary_wording
 from vllm_toy.report.json_output import summary_json
+from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import print_summary, say
 from vllm_toy.trace.reader import load_trace
 from vllm_toy.trace.summary import Summary, summarise
-from vllm_toy.trace.verdict import ExitCode, conclude
+from vllm_toy.trace.verdict import ExitCode
 
 
 def _play(scene: str, folder: Path, title: str) -> None:
@@ -47,7 +49,11 @@ def _blames_the_planted_fault(summary: Summary) -> bool:
 
 
 def _passes(summary: Summary) -> bool:
-    return conclude(summary.results).exit_code == ExitCode.PASSED
+    return summary.outcome.exit_code == ExitCode.PASSED
+
+
+def _statement(summary: Summary) -> Statement:
+    return summary_wording.statement(summary, summary.outcome)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -61,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         summaries[trace] = summary
         if not args.json:
             say(*introduction, "")
-            print_summary(summary, summary.verdict)
+            print_summary(summary, _statement(summary))
             say("")
 
     _play("smolvlm", folder, f"1/3 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
@@ -78,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     caught = _blames_the_planted_fault(summaries["planted"])
     sound = _passes(summaries["smolvlm"]) and _passes(summaries["pixtral"])
     if args.json:
-        reports = {name: summary_json(each, each.verdict) for name, each in summaries.items()}
+        reports = {name: summary_json(each, _statement(each)) for name, each in summaries.items()}
         print_json({"answer": answer, "caught": caught, "traces": str(folder), **reports})
     else:
         if caught:

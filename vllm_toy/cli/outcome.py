@@ -1,16 +1,19 @@
-"""What commands share: JSON output, progress on standard error, and the way to their outcome."""
+"""What commands share: JSON and XML output, progress, and the way to their outcome."""
 
 import argparse
 import contextlib
+import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console
 from rich.progress import Progress
 
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report import junit
+from vllm_toy.report.statement import Statement
 from vllm_toy.trace.schema import plain
-from vllm_toy.trace.verdict import Outcome, Results, conclude
+from vllm_toy.trace.verdict import Demands, Outcome, Results, conclude
 
 _QUIET_SECONDS = 2.0
 
@@ -19,14 +22,18 @@ def print_json(value: object) -> None:
     print(json.dumps(plain(value), indent=2))
 
 
+def write_junit(
+    args: argparse.Namespace, cases: Iterable[junit.Case], statement: Statement
+) -> None:
+    if args.junit is not None:
+        junit.write(args.junit, f"vllm-toy {args.command}", cases, statement)
+
+
 def outcome_of(results: Results, args: argparse.Namespace) -> Outcome:
-    """Hand the command's flags to the rule."""
-    return conclude(results, fail_on=Verdict(args.fail_on))
-
-
-def exit_code(verdict: Verdict, args: argparse.Namespace) -> int:
-    """Of a run that is a single check."""
-    return outcome_of(Results([verdict]), args).exit_code
+    """Hand the command's flags to the rule. A command of one check has no flags for coverage."""
+    names = {field.name for field in dataclasses.fields(Demands)}
+    demands = Demands(**{name: value for name, value in vars(args).items() if name in names})
+    return conclude(results, Verdict(args.fail_on), demands)
 
 
 @contextlib.contextmanager

@@ -5,10 +5,11 @@ import sys
 
 import torch
 
-from vllm_toy.cli.outcome import outcome_of, print_json, progress
+from vllm_toy.cli.outcome import outcome_of, print_json, progress, write_junit
 from vllm_toy.compare.suite import runner
 from vllm_toy.compare.suite.cases import CASES
-from vllm_toy.report.parity import parity_json, print_parity
+from vllm_toy.report.parity import parity_case, parity_json, parity_statement, print_parity
+from vllm_toy.report.statement import Statement
 from vllm_toy.text import printable
 from vllm_toy.trace.verdict import Results
 
@@ -33,15 +34,19 @@ def run(args: argparse.Namespace) -> int:
     if reason is not None:
         outcome = outcome_of(Results(parts=[]), args)
         print(f"vllm-toy: nothing was checked: {printable(reason)}", file=sys.stderr)
+        statement = Statement(outcome, "", "Checked: nothing.", [f"Not checked: {reason}."])
+        write_junit(args, [], statement)
         if args.json:
-            print_json({"verdict": outcome.verdict, "device": name, "reason": reason, "cases": []})
+            print_json({**statement.as_json(), "device": name, "reason": reason, "cases": []})
         return outcome.exit_code
 
     device = torch.device(name)
     results = _run_cases(device, args.save)
     outcome = outcome_of(Results([result.verdict for result in results]), args)
+    statement = parity_statement(device, results, outcome)
+    write_junit(args, map(parity_case, results), statement)
     if args.json:
-        print_json(parity_json(device, results, outcome.verdict))
+        print_json(parity_json(device, results, statement))
     else:
-        print_parity(device, results, outcome.verdict)
+        print_parity(device, results, statement)
     return outcome.exit_code

@@ -3,9 +3,11 @@
 import argparse
 from collections.abc import Sequence
 
-from vllm_toy.cli.outcome import outcome_of, print_json
+from vllm_toy.cli.outcome import outcome_of, print_json, write_junit
+from vllm_toy.report import summary_wording
 from vllm_toy.report.json_output import summary_json
 from vllm_toy.report.page import summary_page
+from vllm_toy.report.summary_cases import summary_cases
 from vllm_toy.report.terminal import print_summary
 from vllm_toy.trace.reader import Trace, load_trace
 from vllm_toy.trace.summary import summarise
@@ -21,15 +23,17 @@ def present(
     """`tokens` label keys on the page. `trace_path` goes into the JSON."""
     summary = summarise(trace, by_head=args.html is not None)
     outcome = outcome_of(summary.results, args)
+    statement = summary_wording.statement(summary, outcome)
+    write_junit(args, summary_cases(summary), statement)
     if args.html is not None:
-        summary_page(summary, outcome.verdict, tokens).save(args.html)
+        summary_page(summary, statement, tokens).save(args.html)
     if args.json:
-        report = summary_json(summary, outcome.verdict)
+        report = summary_json(summary, statement)
         if trace_path is not None:
             report["trace_path"] = trace_path
         print_json(report)
     else:
-        print_summary(summary, outcome.verdict)
+        print_summary(summary, statement)
     return outcome
 
 

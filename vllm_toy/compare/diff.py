@@ -1,91 +1,72 @@
-"""Judges, layer by layer, whether two traces differ by more than their precisions explain."""
+"""Compares two traces layer by layer, each launch of one with each launch of the other."""
 
-import enum
-from dataclasses import dataclass
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from vllm_toy.compare import limits
-from vllm_toy.compare.measure import INPUTS, Measurement, measure
-from vllm_toy.compare.sides import Place, Side
-from vllm_toy.oracle.finding import Verdict, worst_of
-from vllm_toy.oracle.registry import OPS
+from vllm_toy.compare.layer import LayerDiff
+from vllm_toy.compare.measure import measure
+from vllm_toy.compare.sides import OwnFailure, Place, Recording, Rows, Side
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.schema import Manifest, Record, Stage, running_order
+from vllm_toy.trace.schema import Stage, Status, running_order
 from vllm_toy.trace.unknown_ops import UnknownOp
-from vllm_toy.trace.verdict import Results
-
-SIDE_LABELS = ("A", "B")
-
-
-class Origin(enum.StrEnum):
-    """Where in a layer the two sides part."""
-
-    INPUTS = "inputs"
-    ATTENTION = "attention"
-
-
-class OwnFailure(NamedTuple):
-    """A check that one side failed, whatever the other did."""
-
-    side: str
-    record: Record
+from vllm_toy.trace.verdict import Gap, Results
 
 
 @dataclass(frozen=True)
-class LayerDiff:
+class LeftOut:
+    """A layer that ran on either side, and could not be compared."""
+
     name: str
     place: Place
-    measured: Measurement
-    input_limit: float
-    own_failures: list[OwnFailure]
-
-    @property
-    def output_limit(self) -> float:
-        measured = self.measured
-        return measured.growth * (measured.inputs + measured.roundoff)
-
-    @property
-    def differing_inputs(self) -> list[str]:
-        return [name for name in INPUTS if self.measured.differences[name] > self.input_limit]
-
-    @property
-    def suspect_input(self) -> str:
-        """The input that differs most. Within the limit, a failed rotation points at Q or K."""
-        suspects = self.differing_inputs or ["query", "key"]
-        return max(suspects, key=lambda name: self.measured.differences[name])
-
-    @property
-    def origin(self) -> Origin | None:
-        records = [failure.record for failure in self.own_failures]
-        bugs = [record for record in records if record.finding.verdict == Verdict.BUG]
-        output_has_bug = any(OPS[record.stage].is_layer_output for record in bugs)
-        if self.differing_inputs or (bugs and not output_has_bug):
-            return Origin.INPUTS
-        if output_has_bug or self.measured.output > self.output_limit:
-            return Origin.ATTENTION
-        return None
+    reason: str
+    bugs: list[OwnFailure]
 
     @property
     def verdict(self) -> Verdict:
-        if self.origin is None:
-            return Verdict.ROUNDING
-        own = worst_of(failure.record.finding.verdict for failure in self.own_failures)
-        return Verdict.PRECISION_LOSS if own == Verdict.PRECISION_LOSS else Verdict.BUG
+        return Verdict.BUG if self.bugs else Verdict.UNCHECKED
 
 
-@dataclass(frozen=True)
+@dataclass
 class Diff:
-    sides: list[list[Manifest]]  # Each side's runs.
-    layers: list[LayerDiff]
-    left_out: int  # Layers of either side that could not be compared.
-    diverged: dict[str, int]  # By prompt hash: the first position whose token differs.
+    sides: tuple[Side, Side]
     unknown_ops: dict[Stage, UnknownOp]  # Of both sides.
+    layers: list[LayerDiff] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    unmatched_rows: int = 0  # In the layers that were compared, those that only one side has.
+    unmatched_runs: list[str] = field(default_factory=list)
+    # By prompt hash: the first position whose token differs.
+    diverged: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def status(self) -> Status:
+        return Status.total(side.status for side in self.sides)
+
+    @property
+    def gaps(self) -> list[Gap]:
+        gaps = [gap for side in self.sides for gap in side.gaps]
+        for side in self.sides:
+            # A side may lack a whole tower, if it got no image. It may not lack some layers.
+            kinds = {place.kind for place in side.layers}
+            absent = [each.place for each in self.left_out if each.place not in side.layers]
+            count = sum(place.kind in kinds for place in absent)
+            if count:
+                description = f"in {side.label}, {count} of the other side's layers"
+                gaps.append(Gap(description, may_hide_a_failure=True))
+        return gaps
 
     @property
     def results(self) -> Results:
-        compared = [layer.verdict for layer in self.layers]
-        parts = compared + [Verdict.UNCHECKED] * self.left_out
-        return Results(parts, unknown_ops=self.unknown_ops.values())
+        parts = [layer.verdict for layer in self.layers]
+        parts += [layer.verdict for layer in self.left_out]
+        status = self.status
+        # A side that loses precision is no finding of a diff, unless the two part there.
+        status.verdicts[Verdict.ROUNDING] = status.verdicts.get(Verdict.ROUNDING, 0)
+        status.verdicts[Verdict.ROUNDING] += status.verdicts.pop(Verdict.PRECISION_LOSS, 0)
+        checks = sum(side.checks for side in self.sides)
+        return Results(parts, status, self.unknown_ops.values(), checks, self.gaps)
 
     @property
     def first(self) -> LayerDiff | None:
@@ -94,40 +75,99 @@ class Diff:
         return max(parted, key=lambda layer: layer.verdict.severity, default=None)
 
 
+class _Pairing:
+    """A launch of each side, followed through the layers."""
+
+    def __init__(self, sides: tuple[Side, Side], a: Recording, b: Recording) -> None:
+        self.a = a
+        self.b = b
+        self._labels = [side.label for side in sides]
+        self._largest_so_far = 0.0
+
+    def compare(
+        self, name: str, place: Place, depth: int, takes: dict[Recording, list[Rows]]
+    ) -> list[LayerDiff]:
+        a = self.a
+        b = self.b
+        own_failures = []
+        for label, recording in zip(self._labels, (a, b), strict=True):
+            own_failures += [OwnFailure(label, record) for record in recording.failures(place)]
+        found = []
+        for of_a, of_b in _against_the_first(takes[a], takes[b]):
+            measured = measure(name, of_a, of_b, a.uses_tf32 or b.uses_tf32)
+            if measured is not None:
+                limit = limits.input_limit(measured.roundoff, depth, self._largest_so_far)
+                runs = (a.name, b.name)
+                found.append(LayerDiff(name, place, measured, limit, own_failures, runs))
+        for layer in found:
+            self._largest_so_far = max(self._largest_so_far, *layer.measured.differences.values())
+        return found
+
+
+def _against_the_first(a: list[Rows], b: list[Rows]) -> Iterator[tuple[Rows, Rows]]:
+    """A first take has every row, so this compares all takes in linear time."""
+    if a and b:
+        yield from ((take, b[0]) for take in a)
+        yield from ((a[0], take) for take in b[1:])
+
+
 def compare(first: Trace, second: Trace) -> Diff:
     unknown_ops: dict[Stage, UnknownOp] = {}
-    a = Side(first, unknown_ops)
-    b = Side(second, unknown_ops)
-    layers = _compare_layers(a, b)
-    return Diff(
-        sides=[a.manifests, b.manifests],
-        layers=layers,
-        left_out=len(a.names.keys() | b.names.keys()) - len(layers),
-        diverged=_diverged(a, b),
-        unknown_ops=unknown_ops,
-    )
-
-
-def _compare_layers(a: Side, b: Side) -> list[LayerDiff]:
-    uses_tf32 = a.uses_tf32 or b.uses_tf32
-    shared = a.places_with_rows & b.places_with_rows
-    layers: list[LayerDiff] = []
-    largest_so_far = 0.0
-    for place in sorted(shared, key=lambda place: running_order(place.kind, place.index)):
-        name = a.names[place]
-        measured = measure(name, a.rows(place), b.rows(place), uses_tf32)
-        if measured is None:
+    a = Side("A", first, unknown_ops)
+    b = Side("B", second, unknown_ops)
+    diff = Diff((a, b), unknown_ops)
+    recordings = a.recordings + b.recordings
+    pairings = [_Pairing((a, b), *pair) for pair in itertools.product(a.recordings, b.recordings)]
+    matched: set[str] = set()
+    for depth, place in enumerate(_places_that_ran(a, b)):
+        name = (a.layers.get(place) or b.layers[place]).name
+        takes = {recording: recording.takes(place) for recording in recordings}
+        found = [each for pair in pairings for each in pair.compare(name, place, depth, takes)]
+        failures = a.failures(place) + b.failures(place)
+        bugs = [each for each in failures if each.record.finding.verdict == Verdict.BUG]
+        if not found:
+            diff.left_out.append(LeftOut(name, place, _why_left_out(place, a, b), bugs))
             continue
-        input_limit = limits.input_limit(measured.roundoff, len(layers), largest_so_far)
-        own_failures = []
-        for label, side in zip(SIDE_LABELS, (a, b), strict=True):
-            own_failures += [OwnFailure(label, record) for record in side.failures(place)]
-        layers.append(LayerDiff(name, place, measured, input_limit, own_failures))
-        largest_so_far = max(largest_so_far, *measured.differences.values())
-    return layers
+        matched.update(run for layer in found for run in layer.runs)
+        diff.layers.append(_worst(found, bugs))
+        diff.unmatched_rows += len(a.row_keys(place) ^ b.row_keys(place))
+    diff.unmatched_runs = [each.name for each in recordings if each.name not in matched]
+    for pairing in pairings:
+        diff.diverged |= _diverged(pairing.a, pairing.b)
+    return diff
 
 
-def _diverged(a: Side, b: Side) -> dict[str, int]:
+def _worst(found: list[LayerDiff], bugs: list[OwnFailure]) -> LayerDiff:
+    """`bugs` include those of launches that share no row with the other side."""
+    worst = max(found, key=lambda layer: (layer.verdict.severity, layer.excess))
+    if bugs and worst.verdict != Verdict.BUG:
+        return replace(worst, own_failures=bugs)
+    return worst
+
+
+def _places_that_ran(a: Side, b: Side) -> list[Place]:
+    """All but a tower in which neither side checked anything."""
+    places = a.layers.keys() | b.layers.keys()
+    if "vision" not in a.kinds_checked | b.kinds_checked:
+        unwatched = {place for side in (a, b) for place, x in side.layers.items() if x.unchecked}
+        places = {place for place in places if place.kind != "vision" or place in unwatched}
+    return sorted(places, key=lambda place: running_order(place.kind, place.index))
+
+
+def _why_left_out(place: Place, a: Side, b: Side) -> str:
+    for side in (a, b):
+        if place not in side.layers:
+            return f"missing from {side.label}"
+    for side in (a, b):
+        if side.layers[place].unchecked:
+            return f"unchecked in {side.label}, because {side.layers[place].unchecked}"
+    for side in (a, b):
+        if not side.row_keys(place):
+            return f"its rows are missing from {side.label}"
+    return "the two sides share no row"
+
+
+def _diverged(a: Recording, b: Recording) -> dict[str, int]:
     diverged: dict[str, int] = {}
     for token in sorted(a.prefixes.keys() & b.prefixes.keys()):
         if a.prefixes[token].isdisjoint(b.prefixes[token]):

@@ -6,11 +6,18 @@ from vllm_toy.oracle.between_runs import fresh_limit
 
 _GROWTH_BETWEEN_LAYERS = 3.0
 _GROWTH_IN_ATTENTION = 6.0
+# A finding's error is over all its rows and heads, and a diff takes the worst head of a few rows.
+_WORST_OVER_TYPICAL = 4.0
 
 
 def input_limit(unit: float, depth: int, earlier: float) -> float:
     """`earlier` is the largest difference in the `depth` layers before this one."""
     return max(fresh_limit(unit, depth), _GROWTH_BETWEEN_LAYERS * earlier)
+
+
+def lost_precision(relative_error: float) -> float:
+    """The difference that a check with this error and the verdict `precision_loss` explains."""
+    return _WORST_OVER_TYPICAL * relative_error
 
 
 def growth_in_attention(query: torch.Tensor, key: torch.Tensor) -> float:

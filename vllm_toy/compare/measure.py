@@ -44,7 +44,8 @@ class _Cell(NamedTuple):
 
 def measure(name: str, a: Rows, b: Rows, uses_tf32: bool) -> Measurement | None:
     """None if the two sides of the layer `name` share no head of any row."""
-    shared = [key for key in a if key in b]
+    fewer, more = sorted((a, b), key=len)
+    shared = [key for key in fewer if key in more]
     cells = []
     for row, key in enumerate(shared):
         cells += [_Cell(row, head, a[key][head], b[key][head]) for head in a[key] if head in b[key]]
@@ -61,7 +62,8 @@ def measure(name: str, a: Rows, b: Rows, uses_tf32: bool) -> Measurement | None:
         of_b = [getattr(cell.b, tensor) for cell in cells]
         if len({x.shape for x in of_a + of_b}) > 1:
             raise InputError(
-                f"the traces come from different models: the head sizes of {name} differ"
+                f"the traces come from different models: the head sizes of {name} differ. "
+                "If a directory holds runs of several models, name one run in it"
             )
         dtypes |= {x.dtype for x in of_a + of_b}
         by_head = _difference_by_head(torch.stack(of_a), torch.stack(of_b), rows, heads)

@@ -9,9 +9,11 @@ from torch import Tensor
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.op import ATTENTION_TENSORS
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.trace.audit import Audit
 from vllm_toy.trace.case_files import load_case
+from vllm_toy.trace.launches import launches
 from vllm_toy.trace.reader import Trace, file_of
-from vllm_toy.trace.schema import Kind, Record, RowKey, Stage
+from vllm_toy.trace.schema import Kind, Layer, Record, RowKey, Stage, Status
 from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
 
 
@@ -37,6 +39,13 @@ class HeadRow(NamedTuple):
     output: Tensor
 
 
+class OwnFailure(NamedTuple):
+    """A check that one side failed, whatever the other did."""
+
+    side: str
+    record: Record
+
+
 class _FailureKind(NamedTuple):
     verdict: Verdict
     stage: Stage
@@ -45,50 +54,86 @@ class _FailureKind(NamedTuple):
 Rows = dict[RowKey, dict[int, HeadRow]]  # By row and global head.
 
 
-class Side:
-    def __init__(self, trace: Trace, unknown_ops: dict[Stage, UnknownOp]) -> None:
-        """Records of unknown ops are counted in `unknown_ops`, which both sides share."""
-        self.manifests = [run.manifest for run in trace.runs]
-        self.names: dict[Place, str] = {}
-        self.prefixes: dict[Token, set[str]] = defaultdict(set)
+class Recording:
+    """What one start of an engine kept, over all its ranks."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.uses_tf32 = False  # Its float32 tensors are then less exact than they look.
+        self.prefixes: dict[Token, set[str]] = defaultdict(set)
         self._with_rows: dict[Place, list[Record]] = defaultdict(list)
         self._failures: dict[Place, dict[_FailureKind, Record]] = defaultdict(dict)
-        for run in trace.runs:
-            places = {layer.name: Place(layer.kind, layer.index) for layer in run.manifest.layers}
-            self.names |= {place: name for name, place in places.items()}
-            for record in run.records():
-                if isinstance(record, UnknownRecord):
-                    unknown_ops.setdefault(record.stage, UnknownOp()).add(record)
-                else:
-                    self._add(record, places[record.layer])
 
-    def _add(self, record: Record, place: Place) -> None:
-        self.uses_tf32 |= record.finding.dtype == "tf32"
+    def add(self, record: Record, place: Place) -> None:
+        finding = record.finding
+        self.uses_tf32 |= finding.dtype == "tf32"
         if record.parity:
             self._with_rows[place].append(record)
             for row in record.parity_rows:
                 self.prefixes[Token(row.source, row.position)].add(row.prefix)
         if record.failed:
-            kind = _FailureKind(record.finding.verdict, record.stage)
-            self._failures[place].setdefault(kind, record)
-
-    @property
-    def places_with_rows(self) -> set[Place]:
-        return set(self._with_rows)
+            kind = _FailureKind(finding.verdict, record.stage)
+            known = self._failures[place].setdefault(kind, record)
+            is_coarser = finding.relative_error > known.finding.relative_error
+            if finding.verdict == Verdict.PRECISION_LOSS and is_coarser:
+                self._failures[place][kind] = record
 
     def failures(self, place: Place) -> list[Record]:
-        """The first of each verdict and op."""
+        """Of each op, the first bug and the largest loss of precision."""
         return list(self._failures[place].values())
 
-    def rows(self, place: Place) -> Rows:
-        rows: Rows = defaultdict(dict)
+    def row_keys(self, place: Place) -> set[RowKey]:
+        return {key for record in self._with_rows[place] for key in record.parity_rows}
+
+    def takes(self, place: Place) -> list[Rows]:
+        """Every row as it was first computed, then as it was computed a second time, and so on."""
+        takes: list[Rows] = []
+        seen: dict[tuple[RowKey, int], int] = defaultdict(int)
         for record in self._with_rows[place]:
             tensors = _parity_tensors(record)
             for key, *row in zip(record.parity_rows, *tensors, strict=True):
                 for head, parts in enumerate(zip(*row, strict=True), record.first_head):
-                    rows[key].setdefault(head, HeadRow(*parts))
-        return rows
+                    take = seen[key, head]
+                    seen[key, head] += 1
+                    if take == len(takes):
+                        takes.append(defaultdict(dict))
+                    takes[take][key][head] = HeadRow(*parts)
+        return takes
+
+
+class Side:
+    def __init__(self, label: str, trace: Trace, unknown_ops: dict[Stage, UnknownOp]) -> None:
+        """Records of unknown ops are counted in `unknown_ops`, which both sides share."""
+        self.label = label
+        self.manifests = [run.manifest for run in trace.runs]
+        self.status = Status.total(run.status for run in trace.runs)
+        self.copies = trace.copies
+        self.checks = 0
+        self.layers: dict[Place, Layer] = {}
+        self.kinds_checked: set[Kind] = set()
+        self.recordings: list[Recording] = []
+        audit = Audit(trace)
+        for launch in launches(trace.runs):
+            recording = Recording(launch.name)
+            self.recordings.append(recording)
+            for run in launch.runs:
+                places = {each.name: Place(each.kind, each.index) for each in run.manifest.layers}
+                self.layers |= {places[layer.name]: layer for layer in run.manifest.layers}
+                for record in audit.records(run):
+                    if isinstance(record, UnknownRecord):
+                        unknown_ops.setdefault(record.stage, UnknownOp()).add(record)
+                        continue
+                    recording.add(record, places[record.layer])
+                    self.checks += 1
+                    self.kinds_checked.add(places[record.layer].kind)
+        self.gaps = audit.gaps
+
+    def failures(self, place: Place) -> list[OwnFailure]:
+        records = [record for each in self.recordings for record in each.failures(place)]
+        return [OwnFailure(self.label, record) for record in records]
+
+    def row_keys(self, place: Place) -> set[RowKey]:
+        return {key for each in self.recordings for key in each.row_keys(place)}
 
 
 def _parity_tensors(record: Record) -> list[Tensor]:

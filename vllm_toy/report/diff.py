@@ -1,12 +1,13 @@
-"""Shows a diff: in the terminal, as JSON and as a page."""
+"""Shows a diff: in the terminal, as JSON, as JUnit cases and as a page."""
 
-from vllm_toy.compare.diff import Diff, LayerDiff
-from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import diff_wording
+from vllm_toy.compare.diff import Diff, LeftOut
+from vllm_toy.compare.layer import LayerDiff
+from vllm_toy.report import diff_wording, junit
 from vllm_toy.report.diff_plot import plot
 from vllm_toy.report.json_output import JsonObject, unknown_ops_json
 from vllm_toy.report.page import Page, render
-from vllm_toy.report.terminal import say, table
+from vllm_toy.report.statement import Statement
+from vllm_toy.report.terminal import print_statement, say, table
 
 _COLUMNS = (
     "layer",
@@ -19,26 +20,35 @@ _COLUMNS = (
 )
 
 
-def print_diff(diff: Diff, verdict: Verdict) -> None:
+def print_diff(diff: Diff, statement: Statement) -> None:
     say(*diff_wording.labelled_sides(diff), "")
     if diff.layers:
         table(_COLUMNS, [diff_wording.table_row(layer) for layer in diff.layers])
-        say("")
-    say(*diff_wording.caveats(diff))
-    say(f"{verdict}: {diff_wording.headline(diff, verdict)}", verdict=verdict)
+    print_statement(statement)
 
 
-def diff_json(diff: Diff, verdict: Verdict) -> JsonObject:
+def diff_json(diff: Diff, statement: Statement) -> JsonObject:
     first = diff.first
     return {
-        "verdict": verdict,
+        **statement.as_json(),
         "first_layer": first and first.name,
         "origin": first and first.origin,
-        "summary": diff_wording.headline(diff, verdict),
         "sides": diff_wording.sides(diff),
         "diverged": diff.diverged,
         "not_understood": unknown_ops_json(diff.unknown_ops),
         "layers": [_layer_json(layer) for layer in diff.layers],
+        "layers_left_out": [_left_out_json(layer) for layer in diff.left_out],
+        "missing": [gap.description for gap in diff.gaps],
+    }
+
+
+def _left_out_json(layer: LeftOut) -> JsonObject:
+    return {
+        "name": layer.name,
+        "kind": layer.place.kind,
+        "index": layer.place.index,
+        "verdict": layer.verdict,
+        "reason": layer.reason,
     }
 
 
@@ -57,16 +67,27 @@ def _layer_json(layer: LayerDiff) -> JsonObject:
         "verdict": layer.verdict,
         "origin": layer.origin,
         "explanation": diff_wording.explanation(layer),
+        "runs": layer.runs,
     }
 
 
-def diff_page(diff: Diff, verdict: Verdict) -> Page:
-    compared = f"Compared: {len(diff.layers)} layers, on the rows that both traces kept."
+def diff_cases(diff: Diff) -> list[junit.Case]:
+    compared = [
+        junit.Case(layer.name, layer.verdict, diff_wording.explanation(layer))
+        for layer in diff.layers
+    ]
+    left_out = [
+        junit.Case(layer.name, layer.verdict, diff_wording.why_left_out(layer))
+        for layer in diff.left_out
+    ]
+    return compared + left_out
+
+
+def diff_page(diff: Diff, statement: Statement) -> Page:
     return render(
-        verdict=verdict,
-        headline=diff_wording.headline(diff, verdict),
-        advice=diff_wording.advice(diff, verdict),
+        statement,
+        advice=diff_wording.advice(diff, statement.outcome),
         runs=diff_wording.labelled_sides(diff),
-        scope=[compared, *diff_wording.caveats(diff)],
         plot=plot(diff) if diff.layers else None,
+        not_compared={layer.name: diff_wording.why_left_out(layer) for layer in diff.left_out},
     )

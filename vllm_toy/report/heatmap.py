@@ -40,11 +40,13 @@ def _layer(summary: LayerSummary, notes: _Notes, picture_bytes: int) -> JsonObje
     heads = [_head(summary, head, notes) for head in range(max(1, summary.num_heads))]
     if summary.heads.with_tensors:
         _add_pictures(heads, summary, picture_bytes)
+    unexercised = [f"Not exercised: {feature}" for feature in summary.not_exercised]
+    remarks = (layer.unchecked, *layer.notes, *unexercised)
     return {
         "name": printable(layer.name),
         "kind": layer.kind,
         "health": summary_wording.health(summary),
-        "notes": [printable(note) for note in (layer.unchecked, *layer.notes) if note],
+        "notes": [printable(note) for note in remarks if note],
         "heads": heads,
     }
 

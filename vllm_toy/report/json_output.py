@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report.statement import Statement
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Manifest, Stage
 from vllm_toy.trace.summary import Failure, LayerSummary, Summary
@@ -11,10 +11,15 @@ from vllm_toy.trace.unknown_ops import UnknownOp
 JsonObject = dict[str, object]
 
 
-def summary_json(summary: Summary, verdict: Verdict) -> JsonObject:
+def summary_json(summary: Summary, statement: Statement) -> JsonObject:
     designs = summary.designs.items()
+    results = summary.results
     return {
-        "verdict": verdict,
+        **statement.as_json(),
+        "layers_that_ran": len(results.parts),
+        "layers_checked": results.parts_checked,
+        "planned_checks": results.planned_checks,
+        "missing": [gap.description for gap in summary.gaps],
         "checks": summary.checks,
         "rows": summary.rows,
         "dropped": summary.status.dropped,
@@ -73,6 +78,7 @@ def _layer(summary: LayerSummary) -> JsonObject:
         "checks_with_cached_history": summary.from_cache,
         "unchecked": layer.unchecked,
         "notes": layer.notes,
+        "not_exercised": summary.not_exercised,
         "failures": [_failure(failure) for failure in summary.failures],
     }
 

@@ -3,7 +3,7 @@
 import html
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import summary_wording, wording
 from vllm_toy.report.heatmap import heatmap
 from vllm_toy.report.json_output import JsonObject
+from vllm_toy.report.statement import Statement
 from vllm_toy.text import printable
 from vllm_toy.trace.reader import Trace, load_trace
 from vllm_toy.trace.summary import Summary, summarise
@@ -43,15 +43,14 @@ def _asset(name: str) -> str:
 
 
 def render(
-    verdict: Verdict,
-    headline: str,
+    statement: Statement,
     advice: str,
     runs: Sequence[str],
-    scope: Sequence[str],
     data: JsonObject | None = None,
     plot: "Plot | None" = None,
+    not_compared: Mapping[str, str] | None = None,
 ) -> Page:
-    """`scope` says what was and was not checked. `data` is for the script's heatmap."""
+    """`data` is for the script's heatmap. `not_compared` gives a reason for each layer."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -62,25 +61,24 @@ def render(
     text = template.render(
         style=_asset("page.css"),
         script=_asset("page.js"),
-        verdict=verdict,
-        headline=headline,
+        verdict=statement.outcome.verdict,
+        headline=statement.headline,
         advice=advice,
         runs=runs,
-        scope=scope,
+        scope=statement.scope,
         data=data,
         plot=plot,
+        not_compared=not_compared,
     )
     return Page(text)
 
 
-def summary_page(summary: Summary, verdict: Verdict, tokens: Sequence[str] = ()) -> Page:
+def summary_page(summary: Summary, statement: Statement, tokens: Sequence[str] = ()) -> Page:
     """Of a summary by head. `tokens` label the keys of decoder layers."""
     return render(
-        verdict=verdict,
-        headline=summary_wording.headline(summary, verdict),
-        advice=summary_wording.advice(summary, verdict),
+        statement,
+        advice=summary_wording.advice(summary, statement.outcome),
         runs=wording.titles(summary.manifests),
-        scope=[summary_wording.coverage(summary), *summary_wording.caveats(summary)],
         data=heatmap(summary, tokens),
     )
 
@@ -90,4 +88,4 @@ def html_report(trace: Trace | str | os.PathLike[str]) -> Page:
     if not isinstance(trace, Trace):
         trace = load_trace(trace)
     summary = summarise(trace, by_head=True)
-    return summary_page(summary, summary.verdict)
+    return summary_page(summary, summary_wording.statement(summary, summary.outcome))

@@ -1,30 +1,56 @@
-"""Shows the results of the parity suite, in the terminal and as JSON."""
+"""Shows the results of the parity suite, in the terminal, as JSON and as JUnit cases."""
 
 from collections.abc import Sequence
 
 import torch
 
-from vllm_toy.compare.suite.runner import Result, describe
+from vllm_toy.compare.suite.runner import CHECKED_ROWS, Result, describe
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report import junit
 from vllm_toy.report.json_output import JsonObject
-from vllm_toy.report.terminal import say, table
+from vllm_toy.report.statement import Statement
+from vllm_toy.report.terminal import print_statement, say, table
+from vllm_toy.trace.verdict import Outcome
 
 _COLUMNS = ("case", ">ms", ">RoPE error/budget", ">attention error/budget", "verdict")
 
 
-def parity_json(device: torch.device, results: Sequence[Result], verdict: Verdict) -> JsonObject:
+def parity_statement(
+    device: torch.device, results: Sequence[Result], outcome: Outcome
+) -> Statement:
+    passed = sum(result.verdict == Verdict.ROUNDING for result in results)
+    return Statement(
+        outcome,
+        finding=f"{passed} of {len(results)} cases are within rounding on {device.type}.",
+        covered=f"Checked: vllm_toy's own RoPE and attention, in {len(results)} seeded cases.",
+        left_out=[
+            f"Not checked: attention beyond a sample of {CHECKED_ROWS:,} rows in each case.",
+            "Not checked: vLLM's kernels, or any model.",
+        ],
+    )
+
+
+def parity_json(
+    device: torch.device, results: Sequence[Result], statement: Statement
+) -> JsonObject:
     cases = [{**vars(result), "verdict": result.verdict} for result in results]
-    return {"verdict": verdict, "device": describe(device), "cases": cases}
+    return {**statement.as_json(), "device": describe(device), "cases": cases}
 
 
-def print_parity(device: torch.device, results: Sequence[Result], verdict: Verdict) -> None:
+def parity_case(result: Result) -> junit.Case:
+    causes = [cause for finding in result.findings.values() for cause in finding.causes]
+    details = []
+    for stage, finding in result.findings.items():
+        details += f"{stage}: {finding}".split("\n")
+    return junit.Case(result.name, result.verdict, result.error or ", ".join(causes), details)
+
+
+def print_parity(device: torch.device, results: Sequence[Result], statement: Statement) -> None:
     say(f"{describe(device)}, torch {torch.__version__}", "")
     table(_COLUMNS, [_row(result) for result in results])
     for result in results:
         _print_failures(result)
-    passed = sum(result.verdict == Verdict.ROUNDING for result in results)
-    headline = f"{passed} of {len(results)} cases are within rounding on {device.type}."
-    say("", f"{verdict}: {headline}", verdict=verdict)
+    print_statement(statement)
 
 
 def _row(result: Result) -> list[object]:

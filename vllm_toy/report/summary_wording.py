@@ -1,20 +1,32 @@
 """The sentences of a trace's report, for the terminal and the page."""
 
-from collections import Counter
+from collections import defaultdict
 
 from vllm_toy.oracle.finding import HEALTH, Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.report import wording
-from vllm_toy.trace.schema import SKIP_REASONS
+from vllm_toy.report.statement import Statement
+from vllm_toy.trace.schema import SKIP_REASONS, Status
 from vllm_toy.trace.summary import LayerSummary, Summary
+from vllm_toy.trace.verdict import ExitCode, Outcome
+
+_OUT_OF_SCOPE = (
+    "Not checked: anything but {ops}, such as weights, projections, norms, MLPs and logits."
+)
 
 
-def headline(summary: Summary, verdict: Verdict) -> str:
+def statement(summary: Summary, outcome: Outcome) -> Statement:
+    return Statement(
+        outcome, _finding(summary, outcome.verdict), _covered(summary), _left_out(summary)
+    )
+
+
+def _finding(summary: Summary, verdict: Verdict) -> str:
     if verdict == Verdict.ROUNDING:
         return _passing_headline(summary)
     unknown = wording.unknown_op_headline(summary.unknown_ops, verdict)
     if verdict == Verdict.UNCHECKED:
-        return unknown or "Nothing was checked, so this is not a pass."
+        return unknown or ""
     what = wording.failure_in_words(verdict)
     failing = summary.layers_with(verdict)
     if not failing:
@@ -29,16 +41,22 @@ def headline(summary: Summary, verdict: Verdict) -> str:
 
 def _passing_headline(summary: Summary) -> str:
     text = f"All {summary.checks:,} checks are within what rounding explains"
+    covered = summary.coverage
+    if covered.layers_checked < covered.layers:
+        text += f", in {covered.layers_checked} of {covered.layers} layers"
     unhealthy = summary.first_unhealthy
     if unhealthy is not None:
         text += f", but the model looks unhealthy from {unhealthy.layer.name} on"
     skipped = sum(summary.status.skipped.values())
     if skipped:
         text += f". Another {skipped:,} were planned and not made"
+    if summary.gaps:
+        text += ". Parts of the trace are missing"
     return f"{text}."
 
 
-def advice(summary: Summary, verdict: Verdict) -> str:
+def advice(summary: Summary, outcome: Outcome) -> str:
+    verdict = outcome.verdict
     if verdict == Verdict.ROUNDING:
         return _passing_advice(summary)
     failing = [layer for layer in summary.layers_with(verdict) if layer.failures]
@@ -46,8 +64,8 @@ def advice(summary: Summary, verdict: Verdict) -> str:
         return _first_steps(failing[0])
     if wording.unknown_op_headline(summary.unknown_ops, verdict):
         return wording.UNKNOWN_OP_ADVICE
-    if verdict == Verdict.UNCHECKED:
-        return "Send a request, or see below why the layers cannot be checked."
+    if outcome.exit_code == ExitCode.UNCHECKED:
+        return "Send more requests, or raise --toy-shadow-budget. The list says what was left out."
     return "Read the server's log."
 
 
@@ -67,7 +85,7 @@ def _first_steps(failing: LayerSummary) -> str:
     return " ".join(steps)
 
 
-def coverage(summary: Summary) -> str:
+def _covered(summary: Summary) -> str:
     covered = summary.coverage
     phases = ", ".join(sorted(covered.phases, reverse=True)) or "no phase"
     inner_ops = [
@@ -86,43 +104,64 @@ def health(layer: LayerSummary) -> list[str]:
     return [f"{flag}: {HEALTH[flag]}" for flag in layer.health]
 
 
-def caveats(summary: Summary) -> list[str]:
+def why_unchecked(layer: LayerSummary) -> str:
+    if not layer.has_run:
+        return "the trace has no sign that an image reached the tower"
+    return layer.layer.unchecked or "no row has been checked yet"
+
+
+def _left_out(summary: Summary) -> list[str]:
     """What was not checked, or not fully, and what is amiss besides the verdict."""
+    ran = {op for layer in summary.layers for op in layer.checks_by_op}
+    ops = [op.label for op in OPS.values() if op.name in ran or op.is_layer_output]
     return [
+        _OUT_OF_SCOPE.format(ops=" and ".join(ops)),
         *_layer_caveats(summary),
         *_check_caveats(summary),
+        *status_caveats(summary.status),
         *wording.unknown_op_caveats(summary.unknown_ops),
+        *wording.missing(summary.gaps),
+        *summary.copies,
     ]
 
 
+def notes(layer: LayerSummary) -> list[str]:
+    """What a layer's checks leave out, and its health."""
+    unexercised = [
+        f"{feature} not exercised; a kernel that ignored it would pass on these inputs too"
+        for feature in layer.not_exercised
+    ]
+    return [*layer.layer.notes, *unexercised, *health(layer)]
+
+
 def _layer_caveats(summary: Summary) -> list[str]:
-    layers: Counter[str] = Counter()
+    layers: dict[str, int] = defaultdict(int)
     for each in summary.layers:
-        if each.layer.unchecked:
-            layers[f"unchecked, because {each.layer.unchecked}"] += 1
-        else:
-            layers.update(each.layer.notes)
-            layers["unchecked, because no row has been checked yet"] += not each.checks
-        layers.update(health(each))
+        if not each.checks:
+            layers[f"unchecked, because {why_unchecked(each)}"] += 1
+        if not each.layer.unchecked:
+            for note in notes(each):
+                layers[note] += 1
     for design, count in summary.designs.items():
         layers[f"by design, {design}; the checks allow for it"] = count
-    return [f"{_layers(count)}: {text}" for text, count in layers.items() if count]
-
-
-def _layers(count: int) -> str:
-    return "1 layer" if count == 1 else f"{count} layers"
+    return [f"{wording.counted(count, 'layer')}: {text}" for text, count in layers.items()]
 
 
 def _check_caveats(summary: Summary) -> list[str]:
-    status = summary.status
+    totals = {
+        "Checks that took earlier keys from the cache, and so trust it": summary.checks_from_cache,
+        "Checks in which no row could be judged": summary.checks_without_rows,
+    }
+    return [f"{text}: {count:,}" for text, count in totals.items() if count]
+
+
+def status_caveats(status: Status) -> list[str]:
     skipped = {
         f"Checks not made, because {SKIP_REASONS.get(reason, reason)}": count
         for reason, count in status.skipped.items()
     }
     totals = {
-        "Checks that took earlier keys from the cache, and so trust it": summary.checks_from_cache,
         **skipped,
-        "Checks in which no row could be judged": summary.checks_without_rows,
         "Checks dropped because the queue was full": status.dropped,
         "Findings lost to the size cap or a disk error": status.unrecorded,
         "Errors in shadow mode itself, which the server's log describes": status.errors,

@@ -9,7 +9,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import summary_wording, wording
+from vllm_toy.report import wording
+from vllm_toy.report.statement import Statement
 from vllm_toy.text import printable
 from vllm_toy.trace.summary import Failure, LayerSummary, Summary
 
@@ -57,16 +58,20 @@ def _cell(value: object) -> Text:
     return Text(printable(value), style)
 
 
-def print_summary(summary: Summary, verdict: Verdict) -> None:
+def print_statement(statement: Statement) -> None:
+    """How a command's output ends."""
+    verdict = statement.outcome.verdict
+    say("", *statement.scope)
+    say("", f"{verdict}: {statement.headline}", verdict=verdict)
+
+
+def print_summary(summary: Summary, statement: Statement) -> None:
     for model in dict.fromkeys(manifest.model for manifest in summary.manifests):
         manifests = [manifest for manifest in summary.manifests if manifest.model == model]
         say(*wording.titles(manifests), "")
         table(_COLUMNS, [_layer_row(layer) for layer in summary.layers if layer.model == model])
     _print_failures(summary)
-    caveats = summary_wording.caveats(summary)
-    if caveats:
-        say("", *caveats)
-    say("", f"{verdict}: {summary_wording.headline(summary, verdict)}", verdict=verdict)
+    print_statement(statement)
 
 
 def _layer_row(summary: LayerSummary) -> list[object]:

@@ -1,15 +1,31 @@
 """Words that the report of a trace and that of a diff share."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Manifest, Record, Stage
 from vllm_toy.trace.unknown_ops import UnknownOp
+from vllm_toy.trace.verdict import Gap
 
 NOTHING_TO_FIX = "Nothing in these layers needs fixing."
 UNKNOWN_OP_ADVICE = "Open the trace with the release of vllm_toy, and the ops, that wrote it."
+_MAX_NAMES = 6
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(names: Sequence[str]) -> str:
+    """The JSON has all of them."""
+    shown = ", ".join(names[:_MAX_NAMES])
+    return shown if len(names) <= _MAX_NAMES else f"{shown} and {len(names) - _MAX_NAMES:,} more"
+
+
+def missing(gaps: Iterable[Gap]) -> list[str]:
+    return [f"Missing: {gap.description}." for gap in gaps]
 
 
 def titles(manifests: Iterable[Manifest]) -> list[str]:
@@ -31,7 +47,7 @@ def unknown_op_headline(ops: Mapping[Stage, UnknownOp], verdict: Verdict) -> str
         if op.failures[verdict]:
             return f"{failure_in_words(verdict)} in the op {name!r}, which is not understood."
         if op.without_verdict and verdict == Verdict.UNCHECKED:
-            return f"The op {name!r} is not understood and may have failed, so this is not a pass."
+            return f"The op {name!r} is not understood and may have failed."
     return None
 
 

@@ -14,6 +14,8 @@ from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.registry import OPS
 
 FORMAT_VERSION = 1
+# Of a case that a reader of format 1 would misread. Other cases keep the older version.
+NEWEST_CASE_FORMAT = 2
 MANIFEST = "manifest.json"
 RECORDS = "records.jsonl"
 STATUS = "status.json"
@@ -35,6 +37,8 @@ class Skip(enum.StrEnum):
     NOT_CALLED = "not_called"
     CALLED_AGAIN = "called_again"
     NO_TOKENS = "no_tokens"
+    NO_ROTATION = "no_rotation"
+    NO_POSITIONS = "no_positions"
     ERROR = "error"
 
 
@@ -43,6 +47,12 @@ SKIP_REASONS: dict[str, str] = {
     Skip.NOT_CALLED: "the step did not call the layer's attention where it is tapped",
     Skip.CALLED_AGAIN: "the layer was called again for the same tokens",
     Skip.NO_TOKENS: "its tokens were in no call",
+    Skip.NO_ROTATION: (
+        "the layer called no rotary function that can be tapped, so only its attention was checked"
+    ),
+    Skip.NO_POSITIONS: (
+        "the M-RoPE positions of its video or audio are unknown, so only its attention was checked"
+    ),
     Skip.ERROR: "shadow mode hit an error",
 }
 
@@ -205,9 +215,9 @@ class Versioned:
     format_version: int
 
 
-def require_known_format(source: object, stored: Versioned) -> None:
-    if stored.format_version > FORMAT_VERSION:
+def require_known_format(source: object, stored: Versioned, newest: int = FORMAT_VERSION) -> None:
+    if stored.format_version > newest:
         raise InputError(
             f"{source} has format version {stored.format_version}, and this vllm_toy reads up to "
-            f"{FORMAT_VERSION}; upgrade vllm_toy to open it"
+            f"{newest}; upgrade vllm_toy to open it"
         )

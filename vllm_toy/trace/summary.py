@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 from vllm_toy.oracle.finding import HEALTH, Verdict, worst_of
 from vllm_toy.oracle.registry import OPS
+from vllm_toy.trace.audit import Audit
 from vllm_toy.trace.heads import Heads
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.schema import Layer, Manifest, Phase, Record, Stage, Status, running_order
+from vllm_toy.trace.schema import Layer, Manifest, Phase, Record, Skip, Stage, Status, running_order
 from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
-from vllm_toy.trace.verdict import Results, conclude
+from vllm_toy.trace.verdict import Gap, Outcome, Results, conclude
 
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.
 _ONLY_IF_EVERYWHERE = ("dead_query", "dead_key", "dead_value", "many_zeros", "uniform_attention")
+# Every call of a layer has these or none has, so its checks can be counted against each other.
+_FEATURES_OF_A_LAYER = ("window", "softcap", "sinks", "alibi_slopes", "rotation")
 _NO_CAUSE = "unexplained"
 
 
@@ -42,6 +45,7 @@ class LayerSummary:
     model: str
     layer: Layer
     num_heads: int = 0  # Over all ranks.
+    has_run: bool = True  # As far as the trace can tell.
     rows: int = 0
     from_cache: int = 0
     verdicts: Counter[Verdict] = field(default_factory=Counter)
@@ -51,6 +55,7 @@ class LayerSummary:
     heads: Heads = field(default_factory=Heads)  # Empty, unless the summary is by head.
     _failures: dict[_FailureKind, Failure] = field(default_factory=dict)
     _flags: Counter[str] = field(default_factory=Counter)
+    _idle_features: Counter[tuple[Stage, str]] = field(default_factory=Counter)
 
     def add(self, record: Record) -> None:
         finding = record.finding
@@ -62,6 +67,8 @@ class LayerSummary:
         self.rows += finding.rows
         self.from_cache += record.history == "cache"
         self.checks_by_op[record.stage] += 1
+        for feature in finding.not_exercised:
+            self._idle_features[record.stage, feature] += 1
         if OPS[record.stage].is_layer_output:
             self.phases[record.phase] += 1
         ratios = self.head_ratios
@@ -101,6 +108,15 @@ class LayerSummary:
         return [op.name for op in checked if not op.is_layer_output]
 
     @property
+    def not_exercised(self) -> list[str]:
+        """Features that no check could tell from their absence."""
+        return [
+            feature
+            for (op, feature), count in self._idle_features.items()
+            if feature in _FEATURES_OF_A_LAYER and count >= self.checks_by_op[op]
+        ]
+
+    @property
     def failures(self) -> list[Failure]:
         """The most urgent first."""
         return sorted(self._failures.values(), key=_urgency)
@@ -131,16 +147,26 @@ class Summary:
     layers: list[LayerSummary]
     status: Status
     unknown_ops: dict[Stage, UnknownOp]
+    gaps: list[Gap]
+    copies: tuple[str, ...]
+
+    @property
+    def layers_that_ran(self) -> list[LayerSummary]:
+        return [layer for layer in self.layers if layer.has_run]
 
     @property
     def results(self) -> Results:
-        parts = [layer.verdict for layer in self.layers]
-        return Results(parts, self.status, self.unknown_ops.values())
+        parts = [layer.verdict for layer in self.layers_that_ran]
+        return Results(parts, self.status, self.unknown_ops.values(), self.checks, self.gaps)
+
+    @property
+    def outcome(self) -> Outcome:
+        """For callers that have no flags to pass to `conclude`."""
+        return conclude(self.results)
 
     @property
     def verdict(self) -> Verdict:
-        """For callers that have no flags to pass to `conclude`."""
-        return conclude(self.results).verdict
+        return self.outcome.verdict
 
     @property
     def checks(self) -> int:
@@ -161,10 +187,11 @@ class Summary:
     @property
     def coverage(self) -> Coverage:
         checked = [layer for layer in self.layers if layer.checks]
+        ran = self.layers_that_ran
         return Coverage(
-            layers=len(self.layers),
+            layers=len(ran),
             layers_checked=len(checked),
-            heads=sum(layer.num_heads for layer in self.layers),
+            heads=sum(layer.num_heads for layer in ran),
             heads_checked=sum(len(layer.head_ratios) for layer in checked),
             phases={phase for layer in checked for phase in layer.phases},
             inner_ops={op for layer in checked for op in layer.inner_ops},
@@ -184,10 +211,19 @@ class Summary:
         return [layer for layer in self.layers if layer.verdict == verdict]
 
 
+def _got_no_image(tower: list[LayerSummary], status: Status) -> bool:
+    """A tower's first call is always checked. If that left no trace, there was no such call."""
+    lost = status.dropped + status.unrecorded + status.errors
+    may_have_missed_it = lost or status.skipped.get(Skip.NOT_CALLED)
+    is_watched = any(not each.layer.unchecked for each in tower)
+    return is_watched and not may_have_missed_it and not any(each.verdicts for each in tower)
+
+
 def summarise(trace: Trace, by_head: bool = False) -> Summary:
     """`by_head` also fills each layer's `heads`, which takes longer."""
     by_model: dict[str, dict[str, LayerSummary]] = defaultdict(dict)
     unknown_ops: dict[Stage, UnknownOp] = defaultdict(UnknownOp)
+    audit = Audit(trace)
     for run in trace.runs:
         model = run.manifest.model
         layers = by_model[model]
@@ -196,7 +232,7 @@ def summarise(trace: Trace, by_head: bool = False) -> Summary:
             # A rank whose files were not copied in shows as heads without checks.
             heads_to_here = layer.first_head + layer.num_heads
             summary.num_heads = max(summary.num_heads, layer.total_heads, heads_to_here)
-        for record in run.records():
+        for record in audit.records(run):
             if isinstance(record, UnknownRecord):
                 unknown_ops[record.stage].add(record)
                 continue
@@ -204,11 +240,15 @@ def summarise(trace: Trace, by_head: bool = False) -> Summary:
             summary.add(record)
             if by_head:
                 summary.heads.add(record)
+    status = Status.total(run.status for run in trace.runs)
     ordered = []
     for layers in by_model.values():
+        tower = [each for each in layers.values() if each.layer.kind == "vision"]
+        if _got_no_image(tower, status):
+            for each in tower:
+                each.has_run = False
         ordered += sorted(
             layers.values(), key=lambda each: running_order(each.layer.kind, each.layer.index)
         )
     manifests = [run.manifest for run in trace.runs]
-    status = Status.total(run.status for run in trace.runs)
-    return Summary(manifests, ordered, status, dict(unknown_ops))
+    return Summary(manifests, ordered, status, dict(unknown_ops), audit.gaps, trace.copies)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_toy.compare.suite.cases import CASES, THETA, ParityCase
 from vllm_toy.compare.suite.routes import prepare
+from vllm_toy.errors import is_out_of_memory
 from vllm_toy.ops import hpu
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.problem import sample_rows
@@ -25,7 +26,7 @@ from vllm_toy.trace.recorder import Recorder, installed_versions
 from vllm_toy.trace.schema import Layer, Manifest, Record, RowKey
 from vllm_toy.trace.writer import TraceWriter
 
-_CHECKED_ROWS = 1024
+CHECKED_ROWS = 1024
 
 
 @dataclass
@@ -106,7 +107,7 @@ def _attention_check(case: ParityCase, tensors: Mapping[str, Tensor]) -> Case[At
     spec = AttentionSpec(
         layout="NHD",
         seq_lens=torch.tensor(seq_lens),
-        rows=sample_rows(case.seq_lens, _CHECKED_ROWS),
+        rows=sample_rows(case.seq_lens, CHECKED_ROWS),
     )
     return Case(ATTENTION, tensors, spec, Numbering())
 
@@ -135,6 +136,8 @@ def run_case(case: ParityCase, device: torch.device, recorder: Recorder | None =
     try:
         run = _run_timed(case, device)
     except Exception as error:  # One case that a kernel rejects should not hide the others.
+        if is_out_of_memory(error):  # That says nothing about the kernel.
+            raise
         return _raised(case, error, recorder)
     result = Result(case.name, run.seconds)
 

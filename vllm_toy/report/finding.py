@@ -1,0 +1,42 @@
+"""Shows the finding of a single call, as `vllm-toy check` gives it."""
+
+from vllm_toy.oracle.finding import Finding
+from vllm_toy.report import junit
+from vllm_toy.report.json_output import JsonObject
+from vllm_toy.report.statement import Statement
+from vllm_toy.report.terminal import say
+from vllm_toy.trace.verdict import Outcome
+
+_ROWS_LEFT_OUT = {
+    "non_finite_input": "Not checked: rows that see NaN or infinity in their inputs.",
+    "empty_rows": "Not checked: queries that see no key.",
+}
+
+
+def finding_statement(finding: Finding, op: str, is_sample: bool, outcome: Outcome) -> Statement:
+    """`op` is the label of the call's op."""
+    left_out = ["Not checked: whether this call was given the right inputs."]
+    if is_sample:
+        left_out.append("Not checked: the rows outside the sample.")
+    left_out += [text for flag, text in _ROWS_LEFT_OUT.items() if flag in finding.health]
+    if finding.not_exercised:
+        left_out.append(f"Not checked, as not exercised: {', '.join(finding.not_exercised)}.")
+    headline = str(finding).partition("\n")[0]
+    covered = f"Checked: one call of {op}, in {finding.rows:,} rows over all heads."
+    return Statement(outcome, headline, covered, left_out)
+
+
+def finding_json(finding: Finding, statement: Statement) -> JsonObject:
+    worst = None if finding.worst is None else finding.worst._asdict()
+    return {**vars(finding), "worst": worst, **statement.as_json()}
+
+
+def finding_case(name: str, finding: Finding) -> junit.Case:
+    headline, *details = str(finding).split("\n")
+    return junit.Case(name, finding.verdict, headline, [line.strip() for line in details])
+
+
+def print_finding(finding: Finding, statement: Statement) -> None:
+    headline, *details = str(finding).split("\n")
+    say(headline, verdict=finding.verdict)
+    say(*details, *statement.scope)

@@ -1,0 +1,70 @@
+"""JUnit XML, for CI. A file holds a failure or an error exactly if the exit code is not 0."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report.statement import Statement
+from vllm_toy.text import printable
+from vllm_toy.trace.verdict import ExitCode, Outcome
+
+_WHOLE_RUN = "verdict"
+_MARK_OF_RUN = {ExitCode.FAILED: "failure", ExitCode.UNCHECKED: "error"}
+_COUNTERS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A layer, or another part that has a verdict of its own."""
+
+    name: str
+    verdict: Verdict
+    message: str = ""  # One line. For `unchecked`, the reason.
+    details: Sequence[str] = ()  # Lines.
+
+
+def write(path: Path, suite: str, cases: Iterable[Case], statement: Statement) -> None:
+    """After `cases` comes one for the whole run, with what it covered and left out."""
+    outcome = statement.outcome
+    elements = [_test_case(suite, case, _mark(case.verdict, outcome)) for case in cases]
+    whole = Case(_WHOLE_RUN, outcome.verdict, statement.headline, statement.scope)
+    elements.append(_test_case(suite, whole, _MARK_OF_RUN.get(outcome.exit_code)))
+    _save(path, suite, elements)
+
+
+def write_error(path: Path, suite: str, message: str) -> None:
+    """For a command that came to no verdict."""
+    whole = Case(_WHOLE_RUN, Verdict.UNCHECKED, message)
+    _save(path, suite, [_test_case(suite, whole, "error")])
+
+
+def _mark(verdict: Verdict, outcome: Outcome) -> str | None:
+    if verdict == Verdict.UNCHECKED:
+        return "skipped"
+    return "failure" if verdict in outcome.failing else None
+
+
+def _test_case(suite: str, case: Case, mark: str | None) -> Element:
+    element = Element("testcase", classname=printable(suite), name=printable(case.name))
+    headline = f"{case.verdict}: {case.message}" if case.message else case.verdict
+    # XML cannot hold most control characters, even escaped.
+    text = "\n".join(printable(line) for line in (headline, *case.details))
+    if mark is None:
+        SubElement(element, "system-out").text = text
+    else:
+        message = printable(case.message)
+        SubElement(element, mark, type=str(case.verdict), message=message).text = text
+    return element
+
+
+def _save(path: Path, suite: str, cases: Sequence[Element]) -> None:
+    counts = {"tests": str(len(cases))}
+    for counter, mark in _COUNTERS.items():
+        counts[counter] = str(sum(case.find(mark) is not None for case in cases))
+    root = Element("testsuites", counts)
+    SubElement(root, "testsuite", counts, name=printable(suite)).extend(cases)
+    indent(root)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)

@@ -1,0 +1,68 @@
+"""Runs that were copied in more than once. A copy is set aside only if it adds nothing."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_toy.trace.run import Run
+from vllm_toy.trace.schema import RECORDS, Status, to_line
+
+_CHUNK_BYTES = 2**20
+
+
+class Distinct(NamedTuple):
+    runs: list[Run]
+    notes: list[str]  # What was done about each copy.
+
+
+def without_copies(runs: Iterable[Run]) -> Distinct:
+    by_identity: dict[tuple[bytes, str], list[Run]] = defaultdict(list)
+    for run in runs:
+        # The time of its start tells a run from all others, under any name.
+        name = "" if run.manifest.started else run.path.name
+        by_identity[to_line(run.manifest), name].append(run)
+    distinct = Distinct([], [])
+    for copies in by_identity.values():
+        if len(copies) > 1:
+            copies.sort(key=_extent, reverse=True)
+        fullest, *others = copies
+        distinct.runs.append(fullest)
+        for copy in others:
+            if _is_within(copy, fullest):
+                fate = "it adds nothing, and counts once"
+            else:
+                fate = "they differ, so both are used, and what they share counts twice"
+                distinct.runs.append(copy)
+            distinct.notes.append(f"{copy.path} is a copy of {fullest.path}; {fate}.")
+    return distinct
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _counters(status: Status) -> Counter[str]:
+    counters = Counter(dropped=status.dropped, unrecorded=status.unrecorded, errors=status.errors)
+    return counters + Counter(status.verdicts) + Counter(status.skipped)
+
+
+def _extent(run: Run) -> tuple[int, int, int]:
+    """A sort key: a run only grows."""
+    return _size(run.path / RECORDS), _counters(run.status).total(), len(run.tensor_files())
+
+
+def _is_within(part: Run, whole: Run) -> bool:
+    return (
+        _counters(part.status) <= _counters(whole.status)
+        and part.tensor_files() <= whole.tensor_files()
+        and _starts_with(whole.path / RECORDS, part.path / RECORDS)
+    )
+
+
+def _starts_with(whole: Path, part: Path) -> bool:
+    if not _size(part):
+        return True
+    with whole.open("rb") as longer, part.open("rb") as shorter:
+        chunks = iter(lambda: shorter.read(_CHUNK_BYTES), b"")
+        return all(longer.read(len(chunk)) == chunk for chunk in chunks)

@@ -1,0 +1,47 @@
+"""Groups runs into launches: the ranks that one start of an engine wrote."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from vllm_toy.trace.run import Run
+from vllm_toy.trace.schema import Manifest
+
+
+@dataclass
+class Launch:
+    runs: list[Run]  # One for each rank.
+
+    @property
+    def name(self) -> str:
+        return str(self.runs[0].path)
+
+    @property
+    def ranks(self) -> set[int]:
+        return {run.manifest.rank for run in self.runs}
+
+    @property
+    def world_size(self) -> int:
+        """At least this many. Not every manifest counts the stages of a pipeline."""
+        settings = self.runs[0].manifest.settings
+        stated = [settings.get(name) for name in ("world_size", "tensor_parallel_size")]
+        sizes = [size for size in stated if isinstance(size, int)]
+        return max([*sizes, max(self.ranks) + 1])
+
+
+def _engine(manifest: Manifest) -> str:
+    return repr((manifest.model, manifest.dtype, manifest.settings))
+
+
+def launches(runs: Iterable[Run]) -> list[Launch]:
+    """`runs` are in the order of their starts. Each joins the last launch that lacks its rank."""
+    by_engine: dict[str, list[Launch]] = defaultdict(list)
+    for run in runs:
+        alike = by_engine[_engine(run.manifest)]
+        lacking = (each for each in reversed(alike) if run.manifest.rank not in each.ranks)
+        launch = next(lacking, None)
+        if launch is None:
+            alike.append(Launch([run]))
+        else:
+            launch.runs.append(run)
+    return [launch for alike in by_engine.values() for launch in alike]
