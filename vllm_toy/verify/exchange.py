@@ -20,6 +20,7 @@ class Request:
     scores_prompt: bool = True  # Asking for `prompt_logprobs` skips the prefix cache.
     images: tuple["Image", ...] = ()
     traits: tuple[str, ...] = ()  # The paths that it is meant to take.
+    joins_late: bool = False  # It is sent once another of its wave has finished.
 
 
 # Requests that are sent together. The next wave waits for them to finish.

@@ -39,6 +39,7 @@ class RequestResult:
     traits: tuple[str, ...]  # What the request went through, such as "a cached prefix".
     positions: tuple[int, ...] = ()  # Of the tokens whose successors were scored.
     ratios: tuple[float, ...] = ()  # Each one's error over its noise.
+    wrong_positions: tuple[int, ...] = ()  # Those that noise cannot explain.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,152 @@
+"""The built-in workload: few tokens, along the paths where ports break.
+
+Most requests run alone, so that a failure can be tied to the one thing that sets them apart.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from vllm_toy.verify import material, traits
+from vllm_toy.verify.drafting import Drafter, with_trait
+from vllm_toy.verify.exchange import Request
+from vllm_toy.verify.result import Gap
+
+# A wave, or the reason why there is none.
+Step = list[Request] | Gap
+
+_USUAL_BLOCK = 16
+_USUAL_EDGE = 128  # The tile of most attention kernels, and Gaudi's smallest prompt bucket.
+_LARGE_BLOCK = 256  # A hybrid model's blocks are so large that only the shared prefix fills one.
+# The reference makes several passes over every token, on the CPU.
+_MAX_LENGTH = 8500
+_MAX_LENGTH_FOR_CHUNKING = 2048
+_OVERSHOOT = 21  # More than a usual block, and no multiple of anything.
+
+
+def steps(drafter: Drafter) -> Iterator[Step]:
+    yield from _shared_prefix(drafter)
+    yield _alone(drafter, "one token", 1, max_tokens=12)
+    yield from _mixed_batch(drafter)
+    yield from _bucket_edge(drafter)
+    yield from _long_request(drafter)
+    if drafter.reads_images:
+        yield from _images(drafter)
+
+
+def _too_long(drafter: Drafter, what: str, length: int) -> Gap:
+    limit = drafter.limits.max_model_len
+    return Gap(what, f"it needs over {length:,} tokens, and --max-model-len is {limit:,}")
+
+
+def _text(drafter: Drafter, name: str, length: int, max_tokens: int) -> Request | None:
+    return drafter.request(name, drafter.tokens(length, seed=name), max_tokens)
+
+
+def _alone(drafter: Drafter, name: str, length: int, max_tokens: int) -> Step:
+    request = _text(drafter, name, length, max_tokens)
+    return _too_long(drafter, name, length) if request is None else [request]
+
+
+def _shared_prefix(drafter: Drafter) -> Iterator[Step]:
+    block_size = drafter.limits.block_size
+    length = block_size * (2 if block_size <= 2 * _USUAL_BLOCK else 1)
+    if not drafter.limits.has_prefix_cache:
+        gap = Gap(traits.CACHED_PREFIX, "prefix caching is off (--enable-prefix-caching)")
+    elif length > _MAX_LENGTH:
+        gap = Gap(traits.CACHED_PREFIX, f"a block of {length:,} tokens takes too long to judge")
+    else:
+        start = drafter.tokens(length + 5, seed="prefix")
+        other_end = drafter.tokens(10, seed="suffix")[1:]
+        first = drafter.request("new prefix", start, 12)
+        second = drafter.request("shared prefix", start[:length] + other_end, 12)
+        if first is not None and second is not None:
+            second = replace(second, salt=first.salt, scores_prompt=False)
+            yield [first]
+            yield [with_trait(second, traits.CACHED_PREFIX)]
+            return
+        gap = _too_long(drafter, traits.CACHED_PREFIX, length + len(other_end))
+    yield gap
+    yield _alone(drafter, "plain", min(37, drafter.limits.max_model_len // 2), max_tokens=24)
+
+
+def _mixed_batch(drafter: Drafter) -> Iterator[Step]:
+    block = max(drafter.limits.block_size, _USUAL_BLOCK)
+    if block > _LARGE_BLOCK:
+        yield Gap("lengths at a block's edge", f"blocks of {block:,} tokens take too long to judge")
+        block = _USUAL_BLOCK
+    # The middle one ends first. That leaves a hole in the batch, and lets the last one in.
+    early = [
+        _text(drafter, f"batched, {length} tokens", length, max_tokens)
+        for length, max_tokens in ((block - 1, 20), (block, 4), (block + 1, 16))
+    ]
+    late = _text(drafter, "joining the batch", 27, 12)
+    wave = [request for request in early if request is not None]
+    if len(wave) < len(early):
+        yield _too_long(drafter, "lengths at a block's edge", block + 1)
+    if drafter.limits.max_num_seqs == 1:
+        yield Gap(traits.BATCHING, "--max-num-seqs is 1")
+    elif wave and late is not None:
+        wave.append(with_trait(replace(late, joins_late=True), traits.JOINING))
+    else:
+        yield _too_long(drafter, traits.JOINING, 27)
+    if wave:
+        yield wave
+
+
+def _bucket_edge(drafter: Drafter) -> Iterator[Step]:
+    room = min(_USUAL_EDGE, drafter.limits.max_model_len - 2)
+    edges = [edge for edge in drafter.limits.edges if _USUAL_BLOCK <= edge <= room]
+    powers_of_two = [edge for edge in (32, 64, _USUAL_EDGE) if edge <= room]
+    edge = max(edges or powers_of_two, default=32)
+    yield _alone(drafter, f"a full bucket, {edge} tokens", edge, max_tokens=4)
+    yield _alone(drafter, f"past a bucket, {edge + 1} tokens", edge + 1, max_tokens=6)
+
+
+def _long_request(drafter: Drafter) -> Iterator[Step]:
+    """One request passes every threshold that is within reach."""
+    limits = drafter.limits
+    within_reach: dict[str, int] = {}
+    for trait, threshold in drafter.thresholds.items():
+        if trait == traits.CHUNKING:
+            continue
+        if threshold + 2 > limits.max_model_len:
+            yield _too_long(drafter, trait, threshold)
+        elif threshold > _MAX_LENGTH:
+            why = f"it needs over {threshold:,} tokens, which is slow to judge; add such a prompt"
+            yield Gap(trait, why)
+        else:
+            within_reach[trait] = threshold
+
+    chunk_size = drafter.thresholds.get(traits.CHUNKING)
+    affordable = max([_MAX_LENGTH_FOR_CHUNKING, *within_reach.values()])
+    if not limits.has_chunked_prefill:
+        yield Gap(traits.CHUNKING, "it is off (--enable-chunked-prefill)")
+    elif chunk_size is None:
+        why = "a server does not tell its --max-num-batched-tokens; add a prompt longer than that"
+        yield Gap(traits.CHUNKING, why)
+    elif chunk_size > min(affordable, limits.max_model_len - 2):
+        why = f"chunks hold {chunk_size:,} tokens; --max-num-batched-tokens 256 would reach it"
+        yield Gap(traits.CHUNKING, why)
+    else:
+        within_reach[traits.CHUNKING] = chunk_size
+
+    if within_reach:
+        threshold = max(within_reach.values())
+        length = max(threshold + 1, min(threshold + _OVERSHOOT, limits.max_model_len - 8))
+        yield _alone(drafter, f"long, {length} tokens", length, max_tokens=8)
+
+
+def _images(drafter: Drafter) -> Iterator[Step]:
+    max_images = drafter.limits.max_images
+    if max_images == 0:
+        yield Gap(traits.IMAGES, "none can be sent to this engine")
+        return
+    if max_images == 1:
+        yield Gap("unequal images in one request", "--limit-mm-per-prompt allows only one")
+    images = [material.picture(*size) for size in material.PICTURE_SIZES[:max_images]]
+    prompt = drafter.question_about(images)
+    request = drafter.request("images", prompt, 8, images)
+    if request is None:
+        yield _too_long(drafter, traits.IMAGES, drafter.length_of(prompt, images))
+    else:
+        yield [request]

@@ -1,0 +1,87 @@
+"""Turns the prompts and images that users bring into requests."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+
+from PIL.Image import Image
+
+from vllm_toy.errors import InputError
+from vllm_toy.verify.drafting import Drafter
+from vllm_toy.verify.exchange import Request
+from vllm_toy.verify.result import Gap
+
+# Text, token ids, or one of vLLM's prompt dictionaries.
+Prompt = str | Sequence[int] | Mapping[str, object]
+
+_MAX_TOKENS = 16
+
+
+def as_list(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
+    """Like `LLM.generate`, take one prompt or several."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    listed: list = list(prompts)
+    is_one = bool(listed) and isinstance(listed[0], numbers.Integral)
+    return [listed] if is_one else listed
+
+
+def from_prompt(drafter: Drafter, name: str, prompt: Prompt) -> Request | Gap:
+    if not isinstance(prompt, Mapping):
+        return _request(drafter, name, prompt, [])
+    if prompt.get("prompt_embeds") is not None:
+        return Gap(name, "the reference cannot be given prompt embeddings")
+    if prompt.get("mm_processor_kwargs"):
+        return Gap(name, "the reference knows only the engine's own mm_processor_kwargs")
+    data = prompt.get("multi_modal_data") or {}
+    if not isinstance(data, Mapping):
+        raise InputError(f"the multi_modal_data of {name} is not a dictionary")
+    given = data.get("image", [])
+    images = list(given) if isinstance(given, list | tuple) else [given]
+    if set(data) - {"image"} or not all(isinstance(image, Image) for image in images):
+        return Gap(name, "the reference reads only text and PIL images")
+    return _request(drafter, name, prompt.get("prompt_token_ids", prompt.get("prompt")), images)
+
+
+def from_image(drafter: Drafter, name: str, image: Image) -> Request:
+    if not isinstance(image, Image):
+        raise InputError(f"{name} is a {type(image).__name__}, not a PIL image")
+    _require_room(drafter, name, [image])
+    return _request(drafter, name, drafter.question_about([image]), [image])
+
+
+def _require_room(drafter: Drafter, name: str, images: Sequence[Image]) -> None:
+    if images and not drafter.reads_images:
+        raise InputError(f"{name} cannot be used: this model reads no images")
+    if len(images) > drafter.limits.max_images:
+        raise InputError(
+            f"{name} cannot be used: the engine takes {drafter.limits.max_images} images "
+            "in a request (--limit-mm-per-prompt)"
+        )
+
+
+def _token_ids(drafter: Drafter, name: str, content: object) -> tuple[int, ...]:
+    if isinstance(content, str):
+        content = drafter.encode(content)
+    tokens = list(content) if isinstance(content, Iterable) else [content]
+    if not all(isinstance(token, numbers.Integral) for token in tokens):
+        raise InputError(f"{name} is neither text nor a list of token ids")
+    if not tokens:
+        raise InputError(f"{name} is empty")
+    for token in tokens:
+        if not 0 <= token < drafter.vocab_size:
+            raise InputError(
+                f"{name} has the token {token}, outside the vocabulary of {drafter.vocab_size:,}"
+            )
+    return tuple(int(token) for token in tokens)
+
+
+def _request(drafter: Drafter, name: str, content: object, images: Sequence[Image]) -> Request:
+    _require_room(drafter, name, images)
+    prompt = content if images and isinstance(content, str) else _token_ids(drafter, name, content)
+    request = drafter.request(name, prompt, _MAX_TOKENS, images)
+    if request is None:
+        raise InputError(
+            f"{name} has {drafter.length_of(prompt, images):,} tokens, which leaves no room "
+            f"under the engine's {drafter.limits.max_model_len:,} (--max-model-len)"
+        )
+    return request

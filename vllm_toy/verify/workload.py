@@ -1,0 +1,73 @@
+"""What `verify` asks of an engine: the built-in requests, and the user's."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from PIL.Image import Image
+
+from vllm_toy.errors import InputError
+from vllm_toy.verify import built_in, traits, user_prompts
+from vllm_toy.verify.drafting import Drafter, with_trait
+from vllm_toy.verify.exchange import Request, Wave
+from vllm_toy.verify.limits import Limits
+from vllm_toy.verify.result import Gap
+from vllm_toy.verify.user_prompts import Prompt
+
+if TYPE_CHECKING:
+    from vllm_toy.oracle.parts.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Workload:
+    waves: tuple[Wave, ...]
+    left_out: tuple[Gap, ...]  # The paths that no request takes.
+
+
+def build_workload(
+    checkpoint: "Checkpoint",
+    limits: Limits,
+    prompts: Prompt | Iterable[Prompt] | None = None,
+    images: Sequence[Image] = (),
+    also_built_in: bool = False,
+) -> Workload:
+    """`prompts` replace the built-in requests, unless `also_built_in`. `images` only add."""
+    drafter = Drafter(checkpoint, limits)
+    listed = [] if prompts is None else user_prompts.as_list(prompts)
+    steps = list(_users_steps(drafter, listed, images))
+    if prompts is None or also_built_in:
+        steps = [*built_in.steps(drafter), *steps]
+    if not steps:
+        raise InputError("there are no prompts. Pass None for the built-in ones")
+
+    waves: list[Wave] = []
+    for wave in steps:
+        if isinstance(wave, Gap):
+            continue
+        if len(wave) > 1 and limits.max_num_seqs > 1:
+            wave = [with_trait(request, traits.BATCHING) for request in wave]
+        if waves:
+            wave = [with_trait(request, traits.REUSED_SLOT) for request in wave]
+        waves.append(tuple(wave))
+    taken = {trait for wave in waves for request in wave for trait in request.traits}
+    gaps = [step for step in steps if isinstance(step, Gap) and step.what not in taken]
+    return Workload(tuple(waves), tuple(gaps))
+
+
+def _users_steps(
+    drafter: Drafter, prompts: Sequence[Prompt], images: Sequence[Image]
+) -> Iterator[built_in.Step]:
+    """Texts go as one batch. A request with images goes alone."""
+    texts: list[Request] = []
+    for number, prompt in enumerate(prompts, 1):
+        request = user_prompts.from_prompt(drafter, f"prompt {number}", prompt)
+        if isinstance(request, Gap):
+            yield request
+        elif request.images:
+            yield [request]
+        else:
+            texts.append(request)
+    if texts:
+        yield texts
+    for number, image in enumerate(images, 1):
+        yield [user_prompts.from_image(drafter, f"image {number}", image)]
