@@ -24,6 +24,13 @@ class HostMetadata:
     # By window size. The step's first layer makes the plan and the others reuse it.
     plans: dict[int | None, list[paged.Piece]] = field(default_factory=dict)
 
+    def pieces(self, window: int | None, cache: torch.Tensor) -> list[paged.Piece]:
+        if window not in self.plans:
+            starts = self.query_start_loc.tolist()
+            lengths = self.seq_lens.tolist()
+            self.plans[window] = paged.plan(starts, lengths, self.block_table, window, cache)
+        return self.plans[window]
+
 
 class HostMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # Abstract in the base class.
@@ -94,16 +101,7 @@ class HostAttention(AttentionImpl):
         """`query` and `output` are `[tokens, H, D]`. Keys and values come from the cache."""
         if attn_metadata is None:  # A warm-up run, before the cache exists.
             return output.zero_()
-        window = self.sliding_window
-        if window not in attn_metadata.plans:
-            attn_metadata.plans[window] = paged.plan(
-                attn_metadata.query_start_loc.tolist(),
-                attn_metadata.seq_lens.tolist(),
-                attn_metadata.block_table,
-                window,
-                kv_cache,
-            )
-        for piece in attn_metadata.plans[window]:
+        for piece in attn_metadata.pieces(self.sliding_window, kv_cache):
             output[piece.tokens] = paged.attend(
                 query,
                 kv_cache,

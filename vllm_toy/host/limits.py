@@ -7,6 +7,14 @@ from vllm_toy.errors import UnsupportedError
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_QWEN_LINEAR_ATTENTION = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+
+
+def refuse(asked_for: dict[str, object]) -> None:
+    """Fail, naming each feature whose value is true."""
+    if refused := [name for name, wanted in asked_for.items() if wanted]:
+        raise UnsupportedError(f"the host platform does not support {', '.join(refused)}")
+
 
 def check_config(config: "VllmConfig") -> None:
     model, parallel = config.model_config, config.parallel_config
@@ -20,9 +28,13 @@ def check_config(config: "VllmConfig") -> None:
             not in ("auto", "fp8", "fp8_e4m3", str(model.dtype).split(".")[-1])
         ),
         f"the attention back end {getattr(backend, 'name', backend)}": backend,
-        "mixture-of-experts models": model.is_moe,
-        "multi-head latent attention (MLA)": model.use_mla,
-        "state-space and linear-attention layers": model.is_hybrid or model.is_attention_free,
+        "sparse attention": hasattr(model.hf_text_config, "index_topk"),
+        "state-space layers, or linear attention other than Qwen's": (
+            (model.is_hybrid or model.is_attention_free)
+            and model.hf_text_config.model_type not in _QWEN_LINEAR_ATTENTION
+        ),
+        "--use-replayssm": config.cache_config.use_replayssm,
+        "expert load balancing": parallel.enable_eplb,
         "encoder-decoder models": model.is_encoder_decoder,
         "pooling models": model.runner_type == "pooling",
         "bidirectional attention over image tokens": model.is_mm_prefix_lm,
@@ -33,8 +45,7 @@ def check_config(config: "VllmConfig") -> None:
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
     }
-    if refused := [name for name, wanted in asked_for.items() if wanted]:
-        raise UnsupportedError(f"the host platform does not support {', '.join(refused)}")
+    refuse(asked_for)
 
 
 def check_request(params: Any) -> None:

@@ -46,6 +46,14 @@ def write(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     cache[slots // cache.shape[2], :, slots % cache.shape[2]] = entries
 
 
+def read(cache: Tensor, piece: Piece) -> Tensor:
+    """The entries that `piece` may see, `[B, kv_heads, S, 2 * D]`, in float32."""
+    entries = cache.view(-1, cache.shape[-1]).index_select(0, piece.cache_rows.flatten())
+    if cache.dtype == torch.uint8:
+        entries = entries.view(torch.float8_e4m3fn)
+    return entries.unflatten(0, piece.cache_rows.shape).float()
+
+
 def plan(
     starts: list[int], seq_lens: list[int], block_table: Tensor, window: int | None, cache: Tensor
 ) -> list[Piece]:
@@ -105,10 +113,7 @@ def attend(
     if is_plain and is_small and cache.shape[-1] == 2 * head_size and native.accepts(query, cache):
         return native.attend(query[piece.tokens], cache, piece.cache_rows, piece.visible, scale)
 
-    entries = cache.view(-1, cache.shape[-1]).index_select(0, piece.cache_rows.flatten())
-    if cache.dtype == torch.uint8:
-        entries = entries.view(torch.float8_e4m3fn)
-    entries = entries.unflatten(0, piece.cache_rows.shape).float()
+    entries = read(cache, piece)
     key, value = entries[..., :head_size], entries[..., head_size:]
     query = query[piece.tokens].unflatten(0, (len(key), -1)).transpose(1, 2).float()
     batch, num_heads = query.shape[:2]

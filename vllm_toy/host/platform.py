@@ -91,13 +91,22 @@ class HostPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         from vllm_toy.host.attention import HostAttentionBackend
+        from vllm_toy.host.latent import LatentBackend
 
-        reasons = HostAttentionBackend.validate_configuration(
+        backend = LatentBackend if attn_selector_config.use_mla else HostAttentionBackend
+        reasons = backend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         )
         if reasons:
             raise UnsupportedError(f"the host platform cannot run this model: {'; '.join(reasons)}")
-        return "vllm_toy.host.attention.HostAttentionBackend"
+        return f"{backend.__module__}.{backend.__name__}"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
+        from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+
+        # Each MLA layer builds one, though our back end never calls it.
+        return MLAPrefillBackendEnum.CPU.get_class()
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

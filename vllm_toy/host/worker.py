@@ -9,17 +9,20 @@ import psutil
 import torch
 from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.host import linear, norm, runner_ops
+from vllm_toy.host import experts, linear, norm, recurrent, runner_ops
 from vllm_toy.log import logger
 from vllm_toy.ops import native
 
 _GIB = 2**30
 _USUAL_CACHE_BYTES = 2 * _GIB
+# A recurrent layer keeps a request's present state, and the one at its last block boundary.
+_RECURRENT_BLOCKS = 2
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -37,6 +40,8 @@ class HostWorker(CPUWorker):
         # CPUWorker's own constructor only binds NUMA memory, with a kernel that is not there.
         Worker.__init__(self, *args, **kwargs)
         runner_ops.register()
+        experts.register()
+        recurrent.register()
         native.library()  # Built now, so that no request waits for it.
 
     def init_device(self) -> None:
@@ -77,13 +82,13 @@ class HostWorker(CPUWorker):
 
     def _useful_cache_bytes(self) -> int:
         """The usual size, but room for the longest request, and no more than could be filled."""
-        layers = self.compilation_config.static_forward_context.values()
-        per_token = self.model_config.dtype.itemsize * sum(
-            layer.num_kv_heads * (layer.head_size + layer.head_size_v) for layer in layers
-        )
-        # Two spare blocks: vLLM reserves a null block, and the last block is partly filled.
-        per_request = per_token * (
-            self.model_config.max_model_len + 2 * self.cache_config.block_size
-        )
+        per_request = 0
+        for layer in self.model_runner.get_kv_cache_layer_configs().values():
+            if isinstance(layer.spec, MambaSpec):
+                blocks = _RECURRENT_BLOCKS
+            else:
+                blocks = self.model_config.max_model_len // layer.spec.block_size
+            # Two spare blocks: vLLM reserves a null block, and the last block is partly filled.
+            per_request += (blocks + 2) * layer.spec.page_size_bytes
         fillable = per_request * self.scheduler_config.max_num_seqs
         return min(fillable, max(per_request, _USUAL_CACHE_BYTES))

@@ -1,0 +1,93 @@
+"""Qwen's linear attention: vLLM's layer and its paged states around `delta_rule`."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
+
+from vllm_toy.host import delta_rule
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One request's part of a step."""
+
+    tokens: slice
+    block: int  # Holds its states.
+    is_first: bool  # If so, the block still holds another request's.
+
+
+@dataclass
+class RecurrentMetadata:
+    segments: list[Segment]
+
+
+class RecurrentMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # Abstract in the base class.
+        super().__init__(*args, **kwargs)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> RecurrentMetadata:
+        common = common_attn_metadata
+        segments = []
+        for request, (start, end) in enumerate(itertools.pairwise(common.query_start_loc.tolist())):
+            length = int(common.seq_lens[request])
+            # The runner has moved the states to the block of the step's last token.
+            column = (length - 1) // self.kv_cache_spec.block_size
+            block = int(common.block_table_tensor[request, column])
+            segments.append(Segment(slice(start, end), block, is_first=length == end - start))
+        return RecurrentMetadata(segments)
+
+
+class RecurrentBackend(GDNAttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[RecurrentMetadataBuilder]:
+        return RecurrentMetadataBuilder
+
+
+class HostGatedDeltaNet(QwenGatedDeltaNetAttention):
+    def get_attn_backend(self) -> type[RecurrentBackend]:
+        return RecurrentBackend
+
+    def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+        """`mixed_qkv` is `[tokens, C]`, `b` and `a` `[tokens, H]`, the output `[tokens, H, Dv]`."""
+        metadata = get_forward_context().attn_metadata
+        if metadata is None:  # A warm-up run, before the cache exists.
+            core_attn_out.zero_()
+            return
+        histories, states = self.kv_cache
+        if is_conv_state_dim_first():
+            histories = histories.mT
+        rate = self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias.float())
+        decay = torch.exp(-rate)
+        beta = b.float().sigmoid() * self.beta_scale
+        for segment in metadata[self.prefix].segments:
+            tokens = segment.tokens
+            history = histories[segment.block]
+            state = states[segment.block]
+            if segment.is_first:
+                history.zero_()
+                state.zero_()
+            convolved = delta_rule.convolve(mixed_qkv[tokens], self.conv1d.weight[:, 0], history)
+            query, key, value = (x[0] for x in self.rearrange_mixed_qkv(convolved))
+            core_attn_out[tokens] = delta_rule.recur(
+                query, key, value, decay[tokens], beta[tokens], state
+            )
+
+
+@functools.cache  # vLLM accepts each replacement once.
+def register() -> None:
+    QwenGatedDeltaNetAttention.register_oot(HostGatedDeltaNet)
