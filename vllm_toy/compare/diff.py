@@ -10,7 +10,7 @@ from vllm_toy.compare.measure import measure
 from vllm_toy.compare.sides import OwnFailure, Place, Recording, Rows, Side
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.schema import Stage, Status, running_order
+from vllm_toy.trace.schema import RowKey, Stage, Status, running_order
 from vllm_toy.trace.unknown_ops import UnknownOp
 from vllm_toy.trace.verdict import Gap, Results
 
@@ -35,7 +35,7 @@ class Diff:
     unknown_ops: dict[Stage, UnknownOp]  # Of both sides.
     layers: list[LayerDiff] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
-    unmatched_rows: int = 0  # In the layers that were compared, those that only one side has.
+    unmatched_rows: int = 0  # In the layers that were compared, those that a side lacks a head of.
     unmatched_runs: list[str] = field(default_factory=list)
     # By prompt hash: the first position whose token differs.
     diverged: dict[str, int] = field(default_factory=dict)
@@ -130,11 +130,17 @@ def compare(first: Trace, second: Trace) -> Diff:
             continue
         matched.update(run for layer in found for run in layer.runs)
         diff.layers.append(_worst(found, bugs))
-        diff.unmatched_rows += len(a.row_keys(place) ^ b.row_keys(place))
+        diff.unmatched_rows += len({key for key, _ in _cells(a, takes) ^ _cells(b, takes)})
     diff.unmatched_runs = [each.name for each in recordings if each.name not in matched]
     for pairing in pairings:
         diff.diverged |= _diverged(pairing.a, pairing.b)
     return diff
+
+
+def _cells(side: Side, takes: dict[Recording, list[Rows]]) -> set[tuple[RowKey, int]]:
+    """Each row and head that the side has of a layer."""
+    first_takes = [takes[each][0] for each in side.recordings if takes[each]]
+    return {(key, head) for rows in first_takes for key, heads in rows.items() for head in heads}
 
 
 def _worst(found: list[LayerDiff], bugs: list[OwnFailure]) -> LayerDiff:
@@ -162,7 +168,7 @@ def _why_left_out(place: Place, a: Side, b: Side) -> str:
         if side.layers[place].unchecked:
             return f"unchecked in {side.label}, because {side.layers[place].unchecked}"
     for side in (a, b):
-        if not side.row_keys(place):
+        if not side.has_rows(place):
             return f"its rows are missing from {side.label}"
     return "the two sides share no row"
 

@@ -95,4 +95,5 @@ def _difference_by_head(a: Tensor, b: Tensor, rows: Tensor, heads: Tensor) -> Te
     squares = (a - b).square().sum(dim=1).nan_to_num_(math.inf, math.inf)
     relative = (squares / typical[rows].maximum(sizes)).nan_to_num_(0, math.inf)
     mean = heads.bincount(relative) / heads.bincount().clamp(min=1)
-    return mean.sqrt()
+    # A head that the two sides do not share must never be the worst.
+    return mean.sqrt().where(heads.bincount() > 0, -1)

@@ -82,8 +82,8 @@ class Recording:
         """Of each op, the first bug and the largest loss of precision."""
         return list(self._failures[place].values())
 
-    def row_keys(self, place: Place) -> set[RowKey]:
-        return {key for record in self._with_rows[place] for key in record.parity_rows}
+    def has_rows(self, place: Place) -> bool:
+        return bool(self._with_rows[place])
 
     def takes(self, place: Place) -> list[Rows]:
         """Every row as it was first computed, then as it was computed a second time, and so on."""
@@ -99,6 +99,16 @@ class Recording:
                         takes.append(defaultdict(dict))
                     takes[take][key][head] = HeadRow(*parts)
         return takes
+
+
+def _places(layers: tuple[Layer, ...]) -> dict[str, Place]:
+    """By name. A state-space layer may run beside attention, in the same block."""
+    taken = {(layer.kind, layer.index) for layer in layers if not layer.unchecked}
+    places = {}
+    for layer in layers:
+        is_beside = layer.unchecked and (layer.kind, layer.index) in taken
+        places[layer.name] = Place(f"{layer.kind} mixer" if is_beside else layer.kind, layer.index)
+    return places
 
 
 class Side:
@@ -117,7 +127,7 @@ class Side:
             recording = Recording(launch.name)
             self.recordings.append(recording)
             for run in launch.runs:
-                places = {each.name: Place(each.kind, each.index) for each in run.manifest.layers}
+                places = _places(run.manifest.layers)
                 self.layers |= {places[layer.name]: layer for layer in run.manifest.layers}
                 for record in audit.records(run):
                     if isinstance(record, UnknownRecord):
@@ -132,8 +142,8 @@ class Side:
         records = [record for each in self.recordings for record in each.failures(place)]
         return [OwnFailure(self.label, record) for record in records]
 
-    def row_keys(self, place: Place) -> set[RowKey]:
-        return {key for each in self.recordings for key in each.row_keys(place)}
+    def has_rows(self, place: Place) -> bool:
+        return any(each.has_rows(place) for each in self.recordings)
 
 
 def _parity_tensors(record: Record) -> list[Tensor]:

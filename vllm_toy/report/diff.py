@@ -38,6 +38,7 @@ def diff_json(diff: Diff, statement: Statement) -> JsonObject:
         "not_understood": unknown_ops_json(diff.unknown_ops),
         "layers": [_layer_json(layer) for layer in diff.layers],
         "layers_left_out": [_left_out_json(layer) for layer in diff.left_out],
+        "unmatched_rows": diff.unmatched_rows,
         "missing": [gap.description for gap in diff.gaps],
     }
 

@@ -90,7 +90,9 @@ def _left_out(diff: Diff) -> list[str]:
         layers = wording.counted(len(names), "layer")
         lines.append(f"{layers} not compared ({reason}): {wording.listed(names)}")
     if diff.unmatched_rows:
-        lines.append(f"Rows missing from one side, over all layers: {diff.unmatched_rows:,}")
+        lines.append(
+            f"Rows missing from one side, whole or in part, in all layers: {diff.unmatched_rows:,}"
+        )
     for prompt, position in diff.diverged.items():
         lines.append(
             f"Prompt {prompt}: tokens differ at position {position}; later rows are left out."

@@ -1,6 +1,6 @@
 """The sentences of a trace's report, for the terminal and the page."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from vllm_toy.oracle.finding import HEALTH, Verdict
 from vllm_toy.oracle.registry import OPS
@@ -65,6 +65,8 @@ def advice(summary: Summary, outcome: Outcome) -> str:
     if wording.unknown_op_headline(summary.unknown_ops, verdict):
         return wording.UNKNOWN_OP_ADVICE
     if outcome.exit_code == ExitCode.UNCHECKED:
+        if any(each.layer.unchecked for each in summary.layers):
+            return "See why layers cannot be checked. --min-coverage sets how many have to be."
         return "Send more requests, or raise --toy-shadow-budget. The list says what was left out."
     return "Read the server's log."
 
@@ -135,16 +137,20 @@ def notes(layer: LayerSummary) -> list[str]:
 
 
 def _layer_caveats(summary: Summary) -> list[str]:
-    layers: dict[str, int] = defaultdict(int)
+    unchecked: dict[str, list[str]] = defaultdict(list)
+    layers: Counter[str] = Counter()
     for each in summary.layers:
         if not each.checks:
-            layers[f"unchecked, because {why_unchecked(each)}"] += 1
+            unchecked[why_unchecked(each)].append(each.layer.name)
         if not each.layer.unchecked:
-            for note in notes(each):
-                layers[note] += 1
+            layers.update(notes(each))
     for design, count in summary.designs.items():
         layers[f"by design, {design}; the checks allow for it"] = count
-    return [f"{wording.counted(count, 'layer')}: {text}" for text, count in layers.items()]
+    lines = []
+    for reason, names in unchecked.items():
+        count_in_words = wording.counted(len(names), "layer")
+        lines.append(f"{count_in_words}: unchecked, because {reason} ({wording.listed(names)})")
+    return lines + [f"{wording.counted(count, 'layer')}: {text}" for text, count in layers.items()]
 
 
 def _check_caveats(summary: Summary) -> list[str]:

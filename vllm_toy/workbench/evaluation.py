@@ -2,9 +2,11 @@
 
 import functools
 import html
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from vllm_toy.oracle.attention.call import build_call
 from vllm_toy.oracle.attention.op import ATTENTION
@@ -13,16 +15,20 @@ from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
 from vllm_toy.oracle.keywords import as_keywords, parse_keywords
 from vllm_toy.oracle.op import Case
 from vllm_toy.text import printable
+from vllm_toy.trace.verdict import Results, conclude
 from vllm_toy.workbench.custom import CustomAttention
+from vllm_toy.workbench.declared import Declared
 from vllm_toy.workbench.finder import FoundCall
 from vllm_toy.workbench.masks import mask_warnings
 from vllm_toy.workbench.origin import Origin, find_origin
 from vllm_toy.workbench.steps import Steps
 from vllm_toy.workbench.tape import Node
+from vllm_toy.workbench.unseen import UnseenLayer, modules_that_ran, unseen_layers
 
 UNRECOGNISED = (
     "what happens between Q times K and the product with V is not a formula that the oracle knows"
 )
+_NO_SOFTCAP = "The layer has a softcap, and this call applies none; eager attention would."
 
 
 @dataclass(eq=False)
@@ -57,6 +63,8 @@ class AttentionNode:
         ]
         if finding.verdict != Verdict.ROUNDING or finding.health:
             lines += str(finding).split("\n")
+        elif finding.not_exercised:
+            lines.append(f"Not exercised: {', '.join(finding.not_exercised)}.")
         lines += self.warnings
         if self.origin is not None:
             lines.append(str(self.origin))
@@ -70,19 +78,38 @@ class AttentionNode:
 @dataclass(eq=False)
 class Evaluation:
     nodes: list[AttentionNode]
+    # Layers that ran, and mix tokens in a way that cannot be checked.
+    unchecked: list[UnseenLayer] = field(default_factory=list)
+    modules: list[str] = field(default_factory=list, repr=False)  # All that ran, in order.
+
+    @property
+    def _results(self) -> Results:
+        by_module = defaultdict(list)
+        for node in self.nodes:
+            by_module[node.module].append(node.finding.verdict)
+        parts = [worst_of(verdicts) for verdicts in by_module.values()]
+        return Results(parts + [Verdict.UNCHECKED] * len(self.unchecked))
 
     @property
     def verdict(self) -> Verdict:
-        return worst_of(node.finding.verdict for node in self.nodes)
+        """It is `unchecked` if nothing failed, but under half of the layers were checked."""
+        return conclude(self._results).verdict
 
     def __str__(self) -> str:
+        lines = [str(node) for node in self.nodes]
+        for layer in self.unchecked:
+            lines.append(printable(f"{layer.module}: unchecked, because {layer.reason}"))
         if not self.nodes:
-            return "unchecked: no attention was found in this run."
-        headline = f"{self.verdict}: {len(self.nodes)} attention nodes."
+            return "\n".join([*lines, "unchecked: no attention was found in this run."])
+        results = self._results
+        headline = (
+            f"{self.verdict}: {len(self.nodes)} attention nodes. Checked: attention only, "
+            f"in {results.parts_checked} of {len(results.parts)} layers."
+        )
         origins = [node.origin for node in self.nodes if node.origin is not None]
         if origins:
             headline += f" The model is unhealthy. {printable(origins[0])}"
-        return "\n".join([*map(str, self.nodes), headline])
+        return "\n".join([*lines, headline])
 
     __repr__ = __str__
 
@@ -90,10 +117,37 @@ class Evaluation:
         return f"<pre>{html.escape(str(self))}</pre>"
 
 
-def evaluate(
-    call: FoundCall, padding: Tensor | None, is_causal: bool, custom: CustomAttention | None = None
+def evaluate_run(
+    model: nn.Module,
+    tape: Sequence[Node],
+    calls: Sequence[FoundCall],
+    padding: Tensor | None = None,
+    custom: CustomAttention | None = None,
+) -> Evaluation:
+    """`padding` is the model's `attention_mask`."""
+    modules = dict(model.named_modules())
+    nodes = []
+    for call in calls:
+        declared = Declared.by(modules.get(call.node.module))
+        nodes.append(_evaluate(call, padding, declared, custom))
+    ran = modules_that_ran(tape)
+    return Evaluation(nodes, unseen_layers(model, ran, {node.module for node in nodes}), ran)
+
+
+def _not_exercised(case: Case[AttentionSpec], declared: Declared, num_keys: int) -> tuple[str, ...]:
+    features = []
+    if declared.window is not None and num_keys <= declared.window:
+        features.append("window")
+    if case.spec.softcap is not None or case.spec.sinks is not None:
+        # Without a numbering, the oracle also tries the call without each feature.
+        idle = replace(case, numbering=None).judge().not_exercised
+        features += [feature for feature in idle if feature in ("softcap", "sinks")]
+    return tuple(features)
+
+
+def _evaluate(
+    call: FoundCall, padding: Tensor | None, declared: Declared, custom: CustomAttention | None
 ) -> AttentionNode:
-    """`padding` is the model's `attention_mask`. `is_causal` is what the layer says of itself."""
     node, operands = call
     if operands is None:
         return AttentionNode(
@@ -109,6 +163,11 @@ def evaluate(
     problem = build_call(operands.query, operands.key, operands.value, spec).problem
     case = Case(ATTENTION, operands.tensors, spec, Numbering())
     finding = case.judge()
+    if finding.verdict != Verdict.BUG:
+        finding = replace(finding, not_exercised=_not_exercised(case, declared, problem.num_keys))
+    warnings = mask_warnings(problem, padding, declared)
+    if declared.has_softcap and spec.softcap is None:
+        warnings += (_NO_SOFTCAP,)
     parents = [*operands.makers.values(), *node.parents]
     return AttentionNode(
         name=node.name,
@@ -118,7 +177,7 @@ def evaluate(
         finding=finding,
         steps=Steps(problem),
         origin=find_origin(node, operands, finding),
-        warnings=mask_warnings(problem, padding, is_causal),
+        warnings=warnings,
         custom_finding=None if custom is None else custom.judge(problem),
         case=case,
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.between_runs import fresh_limit, roundoff
-from vllm_toy.workbench.evaluation import Evaluation, evaluate
+from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
 from vllm_toy.workbench.finder import Finder
 from vllm_toy.workbench.hooked import Hooked
 from vllm_toy.workbench.inspection import Inputs, for_inspection
@@ -103,13 +103,12 @@ def follow(
         differences = _differences(cached, full)
         limit = fresh_limit(roundoff(model.dtype), len(full.keys))
         mismatches = (place for place, difference in differences.items() if difference > limit)
-        nodes = [evaluate(call, padding=None, is_causal=True) for call in finder.calls]
         new_tokens = cached.logits.argmax(dim=-1)
         yield GenerationStep(
             token=int(new_tokens),
             keys=cached.keys,
             values=cached.values,
-            evaluation=Evaluation(nodes),
+            evaluation=evaluate_run(model, tape.nodes, finder.calls),
             difference=max(differences.values()),
             mismatch=next(mismatches, None),
         )

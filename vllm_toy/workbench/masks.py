@@ -5,6 +5,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.exact.visibility import HIDING_BIAS
 from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.workbench.declared import Declared
 
 
 def visible_keys(problem: Problem) -> Tensor:
@@ -20,8 +21,8 @@ def visible_keys(problem: Problem) -> Tensor:
     return visible.tril() if problem.is_causal else visible
 
 
-def mask_warnings(problem: Problem, padding: Tensor | None, is_causal: bool) -> tuple[str, ...]:
-    """`padding` is the model's `attention_mask`. `is_causal` is what the layer says of itself."""
+def mask_warnings(problem: Problem, padding: Tensor | None, declared: Declared) -> tuple[str, ...]:
+    """`padding` is the model's `attention_mask`."""
     warnings = []
     visible = visible_keys(problem)
     if padding is not None and problem.attn_mask is not None and visible.all():
@@ -34,6 +35,9 @@ def mask_warnings(problem: Problem, padding: Tensor | None, is_causal: bool) -> 
         if (visible & ~is_real[:, None, None]).any():
             warnings.append("Padded keys get weight.")
     num_earlier_keys = problem.num_keys - problem.num_rows
-    if is_causal and visible.triu(num_earlier_keys + 1).any():
+    if declared.is_causal and visible.triu(num_earlier_keys + 1).any():
         warnings.append("Future keys get weight, though the layer is causal.")
+    window = declared.window
+    if declared.is_causal and window and visible.tril(num_earlier_keys - window).any():
+        warnings.append(f"Keys outside the layer's window of {window} get weight.")
     return tuple(warnings)

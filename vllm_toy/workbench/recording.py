@@ -2,8 +2,8 @@
 
 import dataclasses
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,26 +23,41 @@ if TYPE_CHECKING:
 _MAX_BYTES = 2**32
 
 
-def _layer(node: AttentionNode, kind: Kind, index: int) -> Layer:
+def _layer(node: AttentionNode, kind: Kind) -> Layer:
     notes = node.warnings
     if node.origin is not None:
         notes += (str(node.origin),)
     if node.case is None:
-        return Layer(node.module, kind, index, unchecked=UNRECOGNISED, notes=notes)
+        return Layer(node.module, kind, 0, unchecked=UNRECOGNISED, notes=notes)
     num_heads = node.case.tensors["query"].shape[1]
-    return Layer(node.module, kind, index, num_heads, notes=notes)
+    return Layer(node.module, kind, 0, num_heads, notes=notes)
 
 
-def _layers(nodes: Iterable[AttentionNode], prompt: Prompt) -> tuple[Layer, ...]:
+def _layers(evaluation: Evaluation, prompt: Prompt) -> tuple[Layer, ...]:
     """One for each module, as its first call shows it."""
     layers: dict[str, Layer] = {}
-    counts: Counter[Kind] = Counter()
-    for node in nodes:
-        if node.module not in layers:
-            kind = prompt.kind_of(node.module)
-            layers[node.module] = _layer(node, kind, index=counts[kind])
-            counts[kind] += 1
-    return tuple(layers.values())
+    for node in evaluation.nodes:
+        layers.setdefault(node.module, _layer(node, prompt.kind_of(node.module)))
+    for module, reason in evaluation.unchecked:
+        layers[module] = Layer(module, prompt.kind_of(module), 0, unchecked=reason)
+    by_kind: dict[Kind, list[Layer]] = defaultdict(list)
+    for module in ("", *evaluation.modules):
+        if module in layers:
+            by_kind[layers[module].kind].append(layers[module])
+    return tuple(layer for alike in by_kind.values() for layer in _numbered(alike))
+
+
+def _numbered(layers: list[Layer]) -> list[Layer]:
+    """By their blocks' numbers, as shadow mode does, if those tell the checked layers apart."""
+    numbers = [[part for part in layer.name.split(".") if part.isdecimal()] for layer in layers]
+    indices = list(range(len(layers)))
+    if all(len(found) == 1 for found in numbers):
+        depths = [int(found[0]) for found in numbers]
+        checked = [x for x, layer in zip(depths, layers, strict=True) if not layer.unchecked]
+        if len(set(checked)) == len(checked):
+            indices = depths
+    pairs = zip(layers, indices, strict=True)
+    return [dataclasses.replace(layer, index=index) for layer, index in pairs]
 
 
 def _mask_of_entry(mask: Tensor | None, batch: int) -> Tensor | None:
@@ -83,6 +98,7 @@ def _record(recorder: Recorder, node: AttentionNode, prompt: Prompt) -> None:
     for batch in range(batch_size):
         case = _entry(node.case, batch, extras)
         finding = node.finding if batch_size == 1 else case.judge()
+        finding = dataclasses.replace(finding, not_exercised=node.finding.not_exercised)
         if node.origin is not None:
             finding = dataclasses.replace(finding, evidence=(*finding.evidence, str(node.origin)))
         record = Record(
@@ -105,7 +121,7 @@ def write_trace(
         model=name,
         device=f"{model.device.type} (transformers)",
         dtype=str(model.dtype).removeprefix("torch."),
-        layers=_layers(evaluation.nodes, prompt),
+        layers=_layers(evaluation, prompt),
         versions=installed_versions(),
         settings={"attn_implementation": model.config._attn_implementation},
         started=time.time(),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vllm_toy.errors import InputError
 from vllm_toy.workbench.custom import CustomAttention
-from vllm_toy.workbench.evaluation import Evaluation, evaluate
+from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
 from vllm_toy.workbench.exported import DynamicShapes, Exported
 from vllm_toy.workbench.finder import Finder, FoundCall
 from vllm_toy.workbench.generation import GenerationStep, follow
@@ -30,11 +30,6 @@ def _positional_names(model: nn.Module) -> list[str]:
     parameters = inspect.signature(model.forward).parameters.values()
     names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
     return [name for name in names if name not in _CACHE_ARGUMENTS]
-
-
-def _causal_modules(model: nn.Module) -> set[str]:
-    modules = model.named_modules()
-    return {path for path, module in modules if getattr(module, "is_causal", False) is True}
 
 
 class ToyModel:
@@ -112,13 +107,8 @@ class ToyModel:
         It gets those of `attn_mask` (or `mask`), `scale`, `softcap` and `sinks` that it names.
         """
         run = self._last_run()
-        causal = _causal_modules(self._model)
         custom = None if attention is None else CustomAttention(attention, as_numpy)
-        nodes = []
-        for call in run.calls:
-            is_causal = call.node.module in causal
-            nodes.append(evaluate(call, run.padding, is_causal, custom))
-        return Evaluation(nodes)
+        return evaluate_run(self._model, run.nodes, run.calls, run.padding, custom)
 
     def generate(self, input_ids: Tensor, max_new_tokens: int = 8) -> Iterator[GenerationStep]:
         """Decode greedily with the model's cache, one step at a time. It does not use the graph."""
