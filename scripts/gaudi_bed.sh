@@ -47,6 +47,7 @@ export GAUDI_BED_LIBRARY=$bed/device.so
 export PYTEST_ADDOPTS="-p no:vllm_gaudi_compat ${PYTEST_ADDOPTS:-}"
 export VLLM_SKIP_WARMUP=${VLLM_SKIP_WARMUP:-true}
 export VLLM_NO_USAGE_STATS=${VLLM_NO_USAGE_STATS:-1}
+export HUMMING_DISABLE_PARALLEL_BUILD=1 # Or each engine starts to compile a launcher for CUDA.
 export VLLM_HOST_IP=${VLLM_HOST_IP:-127.0.0.1}
 export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
 exec "$@"

@@ -9,6 +9,8 @@ import torch
 from vllm_toy.compare.suite.runner import why_absent
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+# Or each engine starts to compile a CUDA launcher, which vLLM imports and no test uses.
+os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"
 # Workers that vLLM spawns must find the tests' probe.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
