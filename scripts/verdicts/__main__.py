@@ -1,16 +1,19 @@
-"""Prints false alarms, faults caught and causes named, for our verdict and for other rules."""
+"""Prints how often our verdict and other rules reject sound, coarse and faulty kernels."""
 
 import argparse
 import collections
+import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.progress import track
 
 from scripts.measuring import print_hardware, print_table
-from scripts.verdicts import activations, kernels, trials
-from scripts.verdicts.trials import OURS, Outcome
+from scripts.verdicts import activations, trials
+from scripts.verdicts.trials import GROUPS, OUR_BUG, Outcome, Source, Suite
+
+Outcomes = dict[str, list[Outcome]]  # By group.
 
 
 def _share(flags: Iterable[bool]) -> str:
@@ -18,68 +21,74 @@ def _share(flags: Iterable[bool]) -> str:
     return f"{sum(flags)}/{len(flags)} ({sum(flags) / max(1, len(flags)):.1%})"
 
 
-def _causes_named(outcomes: Iterable[Outcome]) -> Iterator[bool]:
-    for outcome in outcomes:
-        if outcome.fault and outcome.fault.cause:
-            yield outcome.fault.cause in outcome.finding.causes[:2]
+def is_named(outcome: Outcome) -> bool:
+    return bool(set(outcome.fault.causes) & set(outcome.finding.causes[:2]))
 
 
-def _print_rules(sound: list[Outcome], faulty: list[Outcome]) -> None:
+def _print_rules(outcomes: Outcomes) -> None:
     rows = []
-    for dtype in ("all", "float32", "float16", "bfloat16"):
-        clean = [o for o in sound if dtype in ("all", o.dtype)]
-        broken = [o for o in faulty if dtype in ("all", o.dtype)]
-        for rule in sound[0].alarms:
-            false_alarms = _share(o.alarms[rule] for o in clean)
-            caught = _share(o.alarms[rule] for o in broken)
-            named = _share(_causes_named(broken)) if rule == OURS else "-"
-            rows.append([dtype, rule, false_alarms, caught, named])
-    print_table(["dtype", "Rule", "False alarms", "Faults caught", "Cause named"], rows)
+    for rule in outcomes["sound"][0].alarms:
+        rows.append([rule, *(_share(o.alarms[rule] for o in outcomes[group]) for group in GROUPS)])
+    print_table(["Alarms", *GROUPS], rows)
 
 
-def _print_missed(faulty: list[Outcome]) -> None:
-    missed = collections.Counter()
-    for o in faulty:
-        if o.fault and not o.alarms[OURS]:
-            kernel = "coarse" if o.kernel in kernels.COARSE else "fine"
-            missed[o.fault.name, o.extent, o.dtype, kernel, o.finding.verdict] += 1
-    rows = [[*key, str(count)] for key, count in sorted(missed.items())]
-    print_table(["Missed fault", "Where", "dtype", "Kernel", "Verdict", "Cases"], rows)
+def _print_faults(faulty: list[Outcome], suite: Suite) -> None:
+    subsets = {
+        "kinds named by fitting": [o for o in faulty if o.fault in suite.fitted_faults],
+        "other kinds": [o for o in faulty if o.fault in suite.other_faults],
+        "in a sound kernel": [o for o in faulty if o.kernel in suite.fine],
+        "in a coarse kernel": [o for o in faulty if o.kernel in suite.coarse],
+    }
+    by_dtype = collections.defaultdict(list)
+    by_fault = collections.defaultdict(list)
+    for outcome in faulty:
+        by_dtype[outcome.dtype].append(outcome)
+        by_fault[outcome.fault.name].append(outcome)
+
+    rows = []
+    for name, subset in (subsets | by_dtype | dict(sorted(by_fault.items()))).items():
+        caught = _share(o.alarms[OUR_BUG] for o in subset)
+        named = _share(is_named(o) for o in subset if o.fault.causes)
+        rows.append([name, caught, named if any(o.fault.causes for o in subset) else "-"])
+    print_table(["Faults", "`bug`", "Cause among the first two"], rows)
 
 
-def report(outcomes: list[Outcome]) -> None:
-    sound = [o for o in outcomes if o.fault is None]
-    faulty = [o for o in outcomes if o.counts]
-    _print_rules(sound, faulty)
-    fine = _share(o.finding.verdict == "rounding" for o in sound if o.kernel in kernels.FINE)
-    print(f"Kernels with float32 logits that got `rounding`: {fine}")
-    below = _share(o.alarms[OURS] for o in outcomes if o.fault and not o.counts)
-    print(f"Faults below rounding, which do not count, called a bug all the same: {below}\n")
-    _print_missed(faulty)
+def run(source: Source, num_cases: int) -> Outcomes:
+    outcomes = {}
+    for group in GROUPS:
+        count = num_cases if group == "faulty" else num_cases // 2
+        drawn = itertools.islice(source.trials(group), count)
+        shown = track(drawn, group, count, console=Console(file=sys.stderr), transient=True)
+        outcomes[group] = [trials.judge(trial) for trial in shown]
+    return outcomes
+
+
+def report(source: Source, outcomes: Outcomes) -> None:
+    print("Single decode rows in bfloat16\n" if source.decode else "Calls of any shape and dtype\n")
+    _print_rules(outcomes)
+    _print_faults(outcomes["faulty"], source.suite)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--cases", type=int, default=1500, help="sound cases, and faulty ones that count"
+        "--cases", type=int, default=1000, help="faulty cases; half as many are sound, and coarse"
     )
     parser.add_argument(
-        "--held-out", action="store_true", help="use the models that nothing was tuned on"
+        "--held-out",
+        action="store_true",
+        help="use the models, kernels and faults that nothing was tuned on",
     )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     names = activations.HELD_OUT if args.held_out else activations.TUNING
+    suite = trials.HELD_OUT if args.held_out else trials.TUNING
     models = [activations.record(name) for name in names.values()]
-    sound = trials.sound(models, args.seed)
-    faulty = trials.faulty(models, args.seed)
-    outcomes = []
-    for _ in track(range(args.cases), "Judging", console=Console(file=sys.stderr), transient=True):
-        outcomes += [trials.judge(next(sound)), trials.judge(next(faulty))]
-        while not outcomes[-1].counts:
-            outcomes.append(trials.judge(next(faulty)))
     print_hardware()
     print(f"Activations: {', '.join(names)}\n")
-    report(outcomes)
+    for decode in (False, True):
+        source = Source(models, suite, decode, args.seed)
+        report(source, run(source, args.cases))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,9 @@ def _listing_fault(problem: Problem, listing: Listing) -> Fault:
     if num_foreign:
         slots = "1 slot is" if num_foreign == 1 else f"{num_foreign} slots are"
         parts.append(f"{slots} read that the request never wrote")
-    as_listed = replace(problem, key=listing.key, value=listing.value, is_causal=False, window=None)
+    as_listed = replace(
+        problem.without_window(), key=listing.key, value=listing.value, is_causal=False
+    )
     is_swap = num_foreign > 0 and len(missed) > 0
     return Fault("kv_history" if is_swap else "wrong_keys", " and ".join(parts), as_listed)
 

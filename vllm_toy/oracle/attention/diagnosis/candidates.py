@@ -7,12 +7,16 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.diagnosis.mask_faults import mask_faults
-from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.diagnosis.scale_faults import scale_faults
+from vllm_toy.oracle.attention.diagnosis.storage_faults import storage_faults
+from vllm_toy.oracle.attention.problem import Cells, Problem
 
 
-def candidates(problem: Problem, batch: int) -> Iterator[Fault]:
+def candidates(problem: Problem, cells: Cells) -> Iterator[Fault]:
     """Of two with the same output, the first reads better."""
-    yield from mask_faults(problem, batch)
+    yield from storage_faults(problem)
+    yield from mask_faults(problem, cells.batch)
+    yield from scale_faults(problem, cells)
     tiled = problem.tiled_kv_heads()
     if tiled is not None:
         used = _first_heads(problem, tiled)
@@ -28,6 +32,9 @@ def candidates(problem: Problem, batch: int) -> Iterator[Fault]:
     if problem.alibi_slopes is not None:
         condition = "ALiBi is ignored"
         yield Fault("alibi_dropped", condition, replace(problem, alibi_slopes=None), min_cells=4)
+    if problem.score_mod is not None:
+        condition = "score_mod is ignored"
+        yield Fault("score_mod_dropped", condition, replace(problem, score_mod=None), min_cells=4)
 
 
 def _first_heads(problem: Problem, kv_heads: Tensor) -> str:

@@ -1,36 +1,82 @@
 """Tries candidate faults on a probe and keeps those that explain the output."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.errors import energy
-from vllm_toy.oracle.attention.diagnosis import fitting
+from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.fits.catalogue import FITS, Fit
+from vllm_toy.oracle.attention.diagnosis.fits.kv_heads import fit_kv_heads
+from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.significance import CoarseNoise
 from vllm_toy.oracle.attention.diagnosis.trial import REMAINING_ENERGY, Trial
 from vllm_toy.oracle.finding import Explanation
 
+# With more wrong cells than this, two unrelated faults do not give the same output.
+_FEW_CELLS = 32
+# Each fitted value, up to this many, has to halve the squared error to rank as high.
+_MAX_HANDICAP = 4
 
-@dataclass(frozen=True)
+
 class _Scope:
     """The part of a probe that a fault has to explain."""
 
-    probe: Comparison
-    cells: Tensor  # [h, r]
-    words: str  # Follow "matches within rounding".
-    is_known_bug: bool
+    def __init__(self, sample: Sample, where: str, noise: CoarseNoise, is_known_bug: bool) -> None:
+        self.sample = sample
+        self.where = where  # Follows "Cause".
+        self._noise = noise
+        self._is_known_bug = is_known_bug
+        self._fitted: dict[Fit, Iterator[Trial]] = {}
 
-    @cached_property
-    def fitted_trials(self) -> list[Trial]:
-        scale = fitting.fit_scale(self.probe, self.cells)
-        gain = fitting.fit_gain(self.probe, self.cells)
-        fitted = [fault for fault in (scale, gain) if fault is not None]
-        return [Trial(fault, self.probe, self.is_known_bug) for fault in fitted]
+    def matching(self, trials: Iterable[Trial], tightly: bool) -> Iterator[Trial]:
+        cells = self.sample.scope
+        for trial in trials:
+            if trial.matches_tightly(cells) if tightly else trial.matches_coarsely(cells):
+                yield trial
+
+    def with_fitted(self, listed: Iterable[Trial], tightly: bool) -> list[Trial]:
+        """The listed faults that match, and the simplest of each fit that does."""
+        found = list(self.matching(listed, tightly))
+        sample = self.sample
+        num_wrong = int((sample.excess > 1).sum())
+        if not num_wrong or not sample.probe.output[sample.scope].isfinite().all():
+            return found
+        for fit in FITS:
+            restated = [trial for trial in found if trial.fault.cause in fit.restates]
+            is_settled = bool(restated or (found and fit.is_search and num_wrong > _FEW_CELLS))
+            if tightly and is_settled:
+                continue
+            trial = next(self.matching(self._trials_of(fit), tightly), None)
+            if trial is not None and all(self.rank(trial) < self.rank(t) for t in restated):
+                found.append(trial)
+        return found
+
+    def explanations(self, found: Iterable[Trial], tightly: bool) -> list[Explanation]:
+        # Faults that fit about equally well keep their order.
+        faults = [trial.fault for trial in sorted(found, key=self.rank)]
+        return wording.explanations(faults, self.where, tightly)
+
+    def rank(self, trial: Trial) -> int:
+        halvings = round(math.log2(trial.remaining(self.sample.scope) + 1e-30))
+        return halvings + min(trial.fault.num_fitted, _MAX_HANDICAP)
+
+    def _trials_of(self, fit: Fit) -> Iterator[Trial]:
+        """Each is fitted when it is first asked for, and only once."""
+        if fit not in self._fitted:
+            # A search thins the rows itself, and a fault that may be rounding needs them all.
+            is_thinned = self._is_known_bug and not fit.is_search
+            faults = fit.faults(self.sample.few_rows if is_thinned else self.sample)
+            probe = self.sample.probe
+            self._fitted[fit] = (Trial(f, probe, self._noise, self._is_known_bug) for f in faults)
+        self._fitted[fit], trials = itertools.tee(self._fitted[fit])
+        return trials
 
 
 def explain(probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()) -> list[Explanation]:
@@ -40,51 +86,40 @@ def explain(probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()) -
     evidence of a bug by itself. `suspects` are further faults that the caller knows to try.
     """
     is_known_bug = bool(proven.any())
-    faults = [*suspects, *candidates(probe.problem, probe.cells.batch)]
-    mixed_up_heads = fitting.fit_kv_heads(probe) if is_known_bug else None
+    faults = [*suspects, *candidates(probe.problem, probe.cells)]
+    mixed_up_heads = fit_kv_heads(probe) if is_known_bug else None
     if mixed_up_heads is not None:
         faults.append(mixed_up_heads)
-    trials = [Trial(fault, probe, is_known_bug) for fault in faults]
-    scopes = _scopes(probe, proven, is_known_bug)
+    noise = CoarseNoise(probe)
+    listed = [Trial(fault, probe, noise, is_known_bug) for fault in faults]
+    scopes = [
+        _Scope(Sample(probe, cells), where, noise, is_known_bug)
+        for where, cells in _parts(probe, proven).items()
+    ]
 
     unwritten = _unwritten(probe, is_known_bug)
     if unwritten is not None:
         # A faulty mask that empties rows also leaves zeros, and says more.
-        return [*_matching(trials, scopes[0], tightly=True), unwritten]
+        whole = scopes[0]
+        return [*whole.explanations(whole.matching(listed, tightly=True), tightly=True), unwritten]
     for tightly in (True, False):
         for scope in scopes:
-            found = _matching(trials, scope, tightly)
-            if not found:  # Fitting is slow, and can mimic a simpler fault.
-                found = _matching(scope.fitted_trials, scope, tightly)
+            found = scope.with_fitted(listed, tightly)
             if found:
-                return found
+                return scope.explanations(found, tightly)
     return []
 
 
-def _scopes(probe: Comparison, proven: Tensor, is_known_bug: bool) -> list[_Scope]:
-    """The whole probe, then its parts."""
-    scopes = [_Scope(probe, probe.checkable, "", is_known_bug)]
-    if len(probe.cells.heads) > 1:
-        first_head = probe.checkable.clone()
-        first_head[1:] = False
-        number = probe.problem.numbering.head + int(probe.cells.heads[0])
-        scopes.append(_Scope(probe, first_head, f" in head {number}", is_known_bug))
-    if is_known_bug:
-        scopes.append(_Scope(probe, proven, " in the wrong rows", is_known_bug))
-    return scopes
-
-
-def _matching(trials: list[Trial], scope: _Scope, tightly: bool) -> list[Explanation]:
-    if tightly:
-        found = [trial for trial in trials if trial.matches_tightly(scope.cells)]
-        opening = f"Matches within rounding{scope.words}"
-    else:
-        found = [trial for trial in trials if trial.matches_coarsely(scope.cells)]
-        opening = f"Matches within coarse rounding{scope.words}"
-    # Faults that fit about equally well keep their order.
-    found.sort(key=lambda trial: round(math.log2(trial.remaining(scope.cells) + 1e-30)))
-    faults = [trial.fault for trial in found]
-    return [Explanation(fault.cause, f"{opening} if {fault.condition}.") for fault in faults]
+def _parts(probe: Comparison, proven: Tensor) -> dict[str, Tensor]:
+    """The whole probe, then its parts, `[h, r]`, each under the words for it."""
+    parts = {"": probe.checkable}
+    first_head = probe.checkable.clone()
+    first_head[1:] = False
+    number = probe.problem.numbering.head + int(probe.cells.heads[0])
+    for where, cells in {f" in head {number}": first_head, " in the wrong rows": proven}.items():
+        if cells.any() and not any(cells.equal(other) for other in parts.values()):
+            parts[where] = cells
+    return parts
 
 
 def _unwritten(probe: Comparison, is_known_bug: bool) -> Explanation | None:

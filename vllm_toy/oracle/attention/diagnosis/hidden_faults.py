@@ -1,18 +1,16 @@
 """Finds small faults that hide in a coarse kernel's noise, by emulating that noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.errors import distance
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
-from vllm_toy.oracle.attention.diagnosis.faults import Fault
-from vllm_toy.oracle.attention.exact import visibility
+from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_run_weighted
 from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.problem import Cells, Problem
+from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.attention.rounding.emulation import (
     Shortcut,
     shortcut_output,
@@ -59,7 +57,7 @@ def explain(probe: Comparison, suspects: Sequence[Fault] = ()) -> list[Explanati
         return []
     for residue in residues:
         worst = residue.worst_rows()
-        faults = [*suspects, *candidates(probe.problem, probe.cells.batch)]
+        faults = [*suspects, *candidates(probe.problem, probe.cells)]
         skipped_key = _fit_skipped_key(worst)
         if skipped_key is not None:
             faults.append(skipped_key)
@@ -96,18 +94,9 @@ def _fit_skipped_key(residue: _Residue) -> Fault | None:
     without_each_key = (softmax.output[0] - weights * block.value[0]) / (1 - weights)  # [c, Dv]
     best = int(distance(without_each_key, probe.output[head, row]).argmin())
     key = int(block.keys[best])
-    return Fault("unexplained", f"key {key} is skipped", _without_key(probe.problem, key))
-
-
-def _without_key(problem: Problem, key: int) -> Problem:
-    def mask(cells: Cells, keys: Tensor) -> Tensor:
-        kept = (keys != key).to(problem.device).expand(1, len(cells.rows), -1)
-        given = visibility.mask_of(problem, cells, keys)
-        if given is None:
-            return kept
-        return given & kept if given.dtype == torch.bool else given.where(kept, -torch.inf)
-
-    return replace(problem, attn_mask=mask)
+    return Fault(
+        "wrong_keys", f"key {key} is skipped", with_run_weighted(probe.problem, key, key + 1, 0)
+    )
 
 
 def _explains(fault: Fault, residue: _Residue) -> bool:
@@ -122,11 +111,11 @@ def _explains(fault: Fault, residue: _Residue) -> bool:
     explained = residue.trusted & fits & improves & is_visible
     matching = fits | (residue.error <= budget)
     matching_share = float(matching[probe.checkable].double().mean())
-    return int(explained.sum()) >= fault.min_cells and matching_share >= _MATCHING_SHARE
+    return int(explained.sum()) >= (fault.min_cells or 1) and matching_share >= _MATCHING_SHARE
 
 
 def _explanation(fault: Fault, residue: _Residue) -> Explanation:
     condition = fault.condition
     if residue.shortcut is not None:
         condition += f", and {residue.shortcut.describe(residue.probe.precision)}"
-    return Explanation(fault.cause, f"The worst rows match within rounding if {condition}.")
+    return Explanation(fault.cause, f"Cause in the worst rows: {condition}.")

@@ -32,8 +32,8 @@ def match_shortcut(probe: Comparison) -> ShortcutMatch:
     if energy(errors[best], budget) < energy(probe.error[offending], budget) / 2:
         # The kernel's float32 products differ from ours enough to flip a rare rounding.
         is_exact = bool((errors[best] <= budget).double().mean() >= 0.95)
-        opening = "Matches within rounding" if is_exact else "Most of the error goes away"
-        evidence = f"{opening} if {best.describe(probe.precision)}. {_KEEP_LOGITS}"
+        opening = "Cause" if is_exact else "Cause of most of the error"
+        evidence = f"{opening}: {best.describe(probe.precision)}. {_KEEP_LOGITS}"
         return ShortcutMatch(Explanation("logits_low_precision", evidence), is_exact)
     if (probe.coarse_error <= probe.tight + probe.exposure.totals).all():
         return ShortcutMatch(Explanation("softmax_low_precision", _SOFTMAX_ADVICE), is_exact=False)

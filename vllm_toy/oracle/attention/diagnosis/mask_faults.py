@@ -1,5 +1,6 @@
 """Faults in which keys a query sees: the window, the mask and the causal triangle."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,6 +10,9 @@ from torch import Tensor
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.exact import visibility
 from vllm_toy.oracle.attention.problem import Cells, MaskFunction, Problem
+
+# A lookahead of this many keys or more stands for none.
+_NO_LIMIT = 2**31
 
 
 def mask_faults(problem: Problem, batch: int) -> Iterator[Fault]:
@@ -29,7 +33,8 @@ def mask_faults(problem: Problem, batch: int) -> Iterator[Fault]:
 def _spelt_out(problem: Problem, batch: int) -> Problem | None:
     """Restate a mask that amounts to a causal band and key padding in those terms."""
     mask = problem.attn_mask
-    if not isinstance(mask, Tensor) or problem.is_causal or problem.window or mask.stride(2) == 0:
+    has_band = problem.is_causal or problem.window or problem.lookahead is not None
+    if not isinstance(mask, Tensor) or has_band or mask.stride(2) == 0:
         return None
     plane = mask[batch, 0]
     visible = plane if plane.dtype == torch.bool else plane > visibility.HIDING_BIAS
@@ -60,13 +65,41 @@ def _spelt_out(problem: Problem, batch: int) -> Problem | None:
 
 def _window_faults(problem: Problem) -> Iterator[Fault]:
     window = problem.window
-    if window is None:
+    if window is None and problem.lookahead is None:
         return
-    for size in (window + 1, window - 1):
-        condition = f"the window is {size}, not {window}"
-        yield Fault("window_off_by_one", condition, replace(problem, window=size))
-    condition = f"the window of {window} is ignored"
-    yield Fault("window_dropped", condition, replace(problem, window=None))
+    is_pair = problem.lookahead is not None
+    if window is not None and not is_pair:
+        for size in (window + 1, window - 1):
+            condition = f"the window is {size}, not {window}"
+            if problem.is_causal and size > 0:
+                condition += f" (as a pair, ({size - 1}, 0), not ({window - 1}, 0))"
+            yield Fault("window_off_by_one", condition, replace(problem, window=size))
+    if is_pair or not problem.is_causal:
+        yield from _window_pair_faults(problem)
+    condition = f"the window of {_as_pair(problem) if is_pair else window} is ignored"
+    yield Fault("window_dropped", condition, problem.without_window())
+
+
+def _as_pair(problem: Problem) -> tuple[int, int]:
+    """The keys that the window shows to the left and to the right; -1 is no limit."""
+    left = -1 if problem.window is None else problem.window - 1
+    if problem.lookahead is None:
+        return left, left
+    return left, problem.lookahead if problem.lookahead < _NO_LIMIT else -1
+
+
+def _window_pair_faults(problem: Problem) -> Iterator[Fault]:
+    left, right = _as_pair(problem)
+    for step in (1, -1):
+        lefts = (left, left + step) if left >= 0 and left + step >= 0 else (left,)
+        rights = (right, right + step) if right >= 0 and right + step >= 0 else (right,)
+        for pair in itertools.product(lefts, rights):
+            if pair != (left, right):
+                condition = f"the window is {pair}, not {(left, right)}"
+                window = None if pair[0] < 0 else pair[0] + 1
+                lookahead = _NO_LIMIT if pair[1] < 0 else pair[1]
+                faulty = replace(problem, window=window, lookahead=lookahead)
+                yield Fault("window_off_by_one", condition, faulty)
 
 
 def _causal_faults(problem: Problem) -> Iterator[Fault]:
@@ -83,7 +116,7 @@ def _causal_faults(problem: Problem) -> Iterator[Fault]:
     yield Fault("causal_dropped", "there is no causal mask", dropped)
     if problem.window:
         condition = "there is no causal mask and no window"
-        yield Fault("causal_dropped", condition, replace(dropped, window=None))
+        yield Fault("causal_dropped", condition, dropped.without_window())
     for shift in dict.fromkeys((0, at_end, offset - 1, offset + 1)):
         if shift == offset:
             continue
@@ -115,8 +148,8 @@ def _given_mask_faults(problem: Problem) -> Iterator[Fault]:
         return mask if mask.dtype == torch.bool else mask == 0
 
     unmasked = replace(problem, attn_mask=None)
-    yield Fault("mask_dropped", "attn_mask is ignored", unmasked)
-    yield from _misread(unmasked, attends, "attn_mask")
+    yield Fault("mask_dropped", f"{problem.mask_name} is ignored", unmasked)
+    yield from _misread(unmasked, attends, problem.mask_name)
 
 
 def _whole_mask_faults(problem: Problem) -> Iterator[Fault]:
@@ -131,7 +164,7 @@ def _whole_mask_faults(problem: Problem) -> Iterator[Fault]:
             return torch.ones(1, 1, len(keys), dtype=torch.bool, device=problem.device)
         return ~hidden
 
-    unmasked = replace(problem, attn_mask=None, is_causal=False, window=None, seq_lens=None)
+    unmasked = problem.unmasked()
     if problem.attn_mask is not None or problem.seq_lens is not None:
         yield Fault("mask_dropped", "there is no mask at all", unmasked)
     yield from _misread(unmasked, attends, "the mask")

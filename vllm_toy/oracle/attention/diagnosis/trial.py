@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.errors import energy
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.significance import CoarseNoise
 from vllm_toy.oracle.attention.rounding import emulation
 
 # A fault has to remove three quarters of the squared error that it claims to explain.
@@ -14,14 +15,19 @@ REMAINING_ENERGY = 0.25
 # Or, under coarse rounding noise, stand this many standard errors clear over this many cells.
 _STANDARD_ERRORS = 8
 _EFFECTIVE_CELLS = 8
+# With more fitted values, a fault can follow the noise itself.
+_MAX_FITTED = 2
 
 
 class Trial:
     """One fault, compared with the output. Each `scope`, `[h, r]`, marks the cells that count."""
 
-    def __init__(self, fault: Fault, probe: Comparison, is_known_bug: bool) -> None:
+    def __init__(
+        self, fault: Fault, probe: Comparison, noise: CoarseNoise, is_known_bug: bool
+    ) -> None:
         self.fault = fault
         self._probe = probe
+        self._noise = noise
         self._is_known_bug = is_known_bug
         # Where the fault leaves a row without keys, any output fits: its error counts as zero.
         self._faulty = probe.against(fault.problem)
@@ -40,11 +46,9 @@ class Trial:
         faulty = self._faulty
         if self.remaining(scope) > REMAINING_ENERGY:
             return False
-        if self.fault.min_cells > 1 and not self._is_known_bug:
-            num_telling_cells = int((scope & (faulty.num_visible > 1)).sum())
-            if num_telling_cells < self.fault.min_cells:
-                return False
-        return bool((faulty.error <= faulty.tight)[scope].all())
+        if not (faulty.error <= faulty.tight)[scope].all():
+            return False
+        return self._is_known_bug or self._has_enough_cells(scope) or self._beats_noise(scope)
 
     def matches_coarsely(self, scope: Tensor) -> bool:
         faulty = self._faulty
@@ -52,7 +56,7 @@ class Trial:
         if remaining >= 1:
             return False
         removes_most = self._is_known_bug and remaining <= REMAINING_ENERGY
-        if not (removes_most or self._stands_out(scope)):
+        if not (removes_most or self._stands_out(scope) or self._beats_noise(scope)):
             return False
         if faulty.beyond_coarse[scope].any():
             return False
@@ -60,8 +64,20 @@ class Trial:
         is_close = faulty.error <= 2 * faulty.coarse
         return bool(is_close[scope].double().mean() > 0.9)
 
+    def _has_enough_cells(self, scope: Tensor) -> bool:
+        needed = self.fault.min_cells
+        if needed is None:
+            return False
+        return needed == 1 or int((scope & (self._faulty.num_visible > 1)).sum()) >= needed
+
+    def _beats_noise(self, scope: Tensor) -> bool:
+        faulty = self._faulty
+        return self._noise.cannot_mimic(self.fault, faulty.expected, scope & faulty.checkable)
+
     def _stands_out(self, scope: Tensor) -> bool:
         """Whether the error follows the fault's direction far more than noise would."""
+        if self.fault.num_fitted > _MAX_FITTED:
+            return False
         probe = self._probe
         scope = scope & self._faulty.checkable
         noise = probe.coarse[scope][:, None]

@@ -13,6 +13,7 @@ from vllm_toy.oracle.attention.diagnosis.lost_precision import match_shortcut
 from vllm_toy.oracle.attention.diagnosis.outliers import first_outlier
 from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse, probe_around
 from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Diagnosis, Explanation, Location, Verdict
 from vllm_toy.oracle.precision import FLOAT16
 
@@ -78,4 +79,19 @@ def _non_finite(probe: Comparison) -> Explanation:
             f" Q times K reaches {largest:.3g} before scaling, past the largest float16: "
             "scale first, or multiply in float32."
         )
-    return Explanation("non_finite", evidence)
+    return Explanation("non_finite", evidence + _non_finite_past_the_end(probe.problem))
+
+
+def _non_finite_past_the_end(problem: Problem) -> str:
+    """A sentence to add if the rest of a paged sequence's last block holds NaN or infinity."""
+    origin = problem.origin
+    if origin is None or origin.block_table is None:
+        return ""
+    length = problem.num_keys
+    unused = origin.slots_of(origin.sequence, length + -length % origin.block_size)[length:]
+    if all(x.float().isfinite().all() for x in origin.stored(unused)):
+        return ""
+    return (
+        f" So does block {int(unused[0]) // origin.block_size} past the length of {length}: "
+        "a kernel must not read there, even with a weight of zero."
+    )

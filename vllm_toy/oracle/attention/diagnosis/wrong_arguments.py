@@ -42,7 +42,7 @@ def _readings(tensors: Tensors, call: Call, output: Tensor) -> Iterator[_Reading
     batch, num_heads, num_rows, width = output.shape
     swapped = Explanation(
         "layout",
-        "Matches if the output's head and row axes are swapped in memory, "
+        "Cause: the output's head and row axes are swapped in memory, "
         "as after a reshape where a transpose was needed.",
     )
     reshaped_first = output.reshape(batch, num_rows, num_heads, width).transpose(1, 2)
@@ -52,10 +52,10 @@ def _readings(tensors: Tensors, call: Call, output: Tensor) -> Iterator[_Reading
 
     if call.inverse_rope is not None:
         once = apply_inverse_rope(output, call.inverse_rope)
-        missing = Explanation("rope_missing", "Matches if the inverse rotation was not applied.")
+        missing = Explanation("rope_missing", "Cause: the inverse rotation was not applied.")
         yield _Reading(call.problem, once, missing)
         twice = apply_inverse_rope(once, call.inverse_rope)
-        turned = Explanation("unexplained", "Matches if the inverse rotation turned the wrong way.")
+        turned = Explanation("unexplained", "Cause: the inverse rotation turned the wrong way.")
         yield _Reading(call.problem, twice, turned)
 
 
@@ -70,7 +70,7 @@ def _other_layouts(tensors: Tensors, call: Call) -> Iterator[_Reading]:
             continue
         output = to_bhld("output", as_float_tensor("output", tensors.output), layout)
         evidence = (
-            f"Matches if all tensors are [{', '.join(layout)}], not "
+            f"Cause: all tensors are [{', '.join(layout)}], not "
             f"[{', '.join(call.layout)}]. Pass layout={layout!r} (--layout {layout})."
         )
         yield _Reading(problem, output, Explanation("layout", evidence))

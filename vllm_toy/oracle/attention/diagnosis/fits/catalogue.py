@@ -1,0 +1,47 @@
+"""Every fit, and when it is worth making."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.fits.alibi import fit_alibi
+from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.fits.scale import fit_gain, fit_kv_scales, fit_scale
+from vllm_toy.oracle.attention.diagnosis.fits.seen_keys import fit_seen_runs, fit_weighted_run
+from vllm_toy.oracle.attention.diagnosis.fits.sinks import fit_empty_slots, fit_sinks
+from vllm_toy.oracle.attention.diagnosis.fits.splits import fit_split_merge
+from vllm_toy.oracle.attention.diagnosis.fits.storage import fit_blocks, fit_extent
+
+_OTHER_KEYS = (
+    "mask_dropped",
+    "mask_inverted",
+    "causal_dropped",
+    "causal_spurious",
+    "causal_misaligned",
+    "window_dropped",
+    "window_off_by_one",
+    "kv_history",
+    "wrong_keys",
+)
+
+
+class Fit(NamedTuple):
+    faults: Callable[[Sample], Iterator[Fault]]
+    # Causes that are special cases of this fit. Once one matches, the fit only restates it.
+    restates: tuple[str, ...] = ()
+    is_search: bool = False  # Over all keys, which is slow.
+
+
+FITS = (
+    Fit(fit_kv_scales, restates=("kv_scale",)),
+    Fit(fit_scale),
+    Fit(fit_sinks, restates=("sinks_dropped",)),
+    Fit(fit_alibi, restates=("alibi_dropped",)),
+    Fit(fit_extent, restates=("kv_history", "wrong_keys"), is_search=True),
+    Fit(fit_blocks, restates=_OTHER_KEYS, is_search=True),
+    Fit(fit_empty_slots, restates=_OTHER_KEYS),
+    Fit(fit_seen_runs, restates=_OTHER_KEYS, is_search=True),
+    Fit(fit_weighted_run, restates=_OTHER_KEYS, is_search=True),
+    Fit(fit_split_merge, restates=_OTHER_KEYS, is_search=True),
+    Fit(fit_gain, restates=("kv_scale", "sinks_dropped", "sinks_wrong", "wrong_keys")),
+)

@@ -1,0 +1,94 @@
+"""Finds the run of keys that each row saw."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.attention.diagnosis.faults import given_bias
+from vllm_toy.oracle.attention.diagnosis.fits.terms import Terms
+from vllm_toy.oracle.attention.exact import visibility
+from vllm_toy.oracle.attention.problem import Cells, Problem
+
+# Misfits that differ by less than this are as good as each other.
+TIE = 0.1
+
+
+class Runs(NamedTuple):
+    first: Tensor  # [r]: the first key that each row sees
+    end: Tensor  # [r]: one past the last
+
+    def at(self, places: Tensor) -> "Runs":
+        return Runs(self.first[places], self.end[places])
+
+    def hold(self, keys: Tensor) -> Tensor:
+        """Which of `keys`, `[c]`, each run holds: `[r, c]`."""
+        return (keys >= self.first[:, None]) & (keys < self.end[:, None])
+
+
+def intended_runs(problem: Problem, cells: Cells) -> Runs:
+    """From the first to the last key that each row should see, in any head."""
+    num_keys = problem.num_keys
+    hidden = visibility.hidden_and_bias(problem, cells, torch.arange(num_keys)).hidden
+    visible = torch.ones(len(cells.rows), num_keys, dtype=torch.uint8)
+    if hidden is not None:
+        visible &= ~hidden.all(dim=0).cpu()
+    return Runs(visible.argmax(dim=1), num_keys - visible.flip(1).argmax(dim=1))
+
+
+def seeing(problem: Problem, rows: Tensor, intended: Runs, runs: Runs) -> Problem:
+    """`problem`, for `rows` alone, with other runs. The mask still acts within the intended."""
+
+    def mask(cells: Cells, keys: Tensor) -> Tensor:
+        places = torch.searchsorted(rows, cells.rows)
+        is_intended = intended.at(places).hold(keys).to(problem.device)
+        is_seen = runs.at(places).hold(keys).to(problem.device)
+        return given_bias(problem, cells, keys).where(is_intended, 0).where(is_seen, -torch.inf)
+
+    return replace(problem.unmasked(), attn_mask=mask)
+
+
+def misfit_by_first(terms: Terms, end: Tensor) -> Tensor:
+    """`[r, S]`: that of each first key, for runs that stop at `end`, `[r]`."""
+    keys = torch.arange(terms.logits.shape[-1])
+    return terms.misfit(terms.keys.times(keys < end[:, None]).onward())
+
+
+def misfit_by_last(terms: Terms, first: Tensor) -> Tensor:
+    """`[r, S]`: that of each last key, for runs that start at `first`, `[r]`."""
+    keys = torch.arange(terms.logits.shape[-1])
+    return terms.misfit(terms.keys.times(keys >= first[:, None]).up_to())
+
+
+def nearest_best(misfit: Tensor, preferred: Tensor) -> Tensor:
+    """For each row of `[r, S]`, the best place. Of equals, the nearest to `preferred`, `[r]`."""
+    is_good = misfit <= misfit.amin(dim=1, keepdim=True) + TIE
+    distance = (torch.arange(misfit.shape[1]) - preferred[:, None]).abs()
+    return distance.where(is_good, misfit.shape[1] + 1).argmin(dim=1)
+
+
+class FittedRuns(NamedTuple):
+    runs: Runs
+    misfit: Tensor  # [r]
+
+
+def fit_runs(terms: Terms, intended: Runs) -> FittedRuns:
+    """Move one end of each run at a time, starting from the intended run at either end."""
+
+    def best_first(end: Tensor) -> Tensor:
+        return nearest_best(misfit_by_first(terms, end), intended.first)
+
+    def with_best_end(first: Tensor) -> FittedRuns:
+        misfit = misfit_by_last(terms, first)
+        last = nearest_best(misfit, intended.end - 1)
+        return FittedRuns(Runs(first, last + 1), misfit.gather(1, last[:, None])[:, 0])
+
+    best = with_best_end(intended.first)
+    for end in (intended.end, best.runs.end):
+        other = with_best_end(best_first(end))
+        is_better = other.misfit < best.misfit - TIE
+        first = other.runs.first.where(is_better, best.runs.first)
+        better_end = other.runs.end.where(is_better, best.runs.end)
+        best = FittedRuns(Runs(first, better_end), other.misfit.where(is_better, best.misfit))
+    return best

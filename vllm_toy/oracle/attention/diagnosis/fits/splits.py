@@ -1,0 +1,226 @@
+"""Fits partial results over runs of keys that were merged with the wrong weights."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_bias
+from vllm_toy.oracle.attention.diagnosis.fits.descent import fit_one
+from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.fits.terms import (
+    Sums,
+    Terms,
+    affordable,
+    finite_logits,
+    is_promising,
+)
+from vllm_toy.oracle.attention.diagnosis.wording import run_of_keys
+from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.problem import Cells, Problem
+from vllm_toy.oracle.finding import Location
+
+_LOG2_E = 1 / math.log(2)
+# What a merge may multiply each part's log-sum-exp by, in place of 1.
+_KNOWN_FACTORS = {
+    _LOG2_E: "as when a base-2 log-sum-exp is read as natural",
+    1 / _LOG2_E: "as when a natural log-sum-exp is read as base 2",
+    0.0: "which is a plain mean",
+}
+_TILES = (16, 32, 64, 128, 256, 512, 1024, 2048)
+_NUM_SPLITS = (2, 3, 4, 5, 6, 7, 8, 16, 32)
+_MAX_PARTS = 64
+
+
+class _Split(NamedTuple):
+    words: str
+    part_of: Tensor  # [S]: the part that each key belongs to
+
+    @classmethod
+    def at(cls, cut: int, num_keys: int) -> "_Split":
+        words = f"{run_of_keys(0, cut)} and {run_of_keys(cut, num_keys)}"
+        return cls(words, (torch.arange(num_keys) >= cut).long())
+
+    @classmethod
+    def every(cls, size: int, num_keys: int) -> "_Split":
+        return cls(f"runs of {size} keys", torch.arange(num_keys) // size)
+
+    def sums(self, x: Tensor) -> Tensor:
+        """From `[h, r, S, ...]` to `[h, r, parts, ...]`."""
+        shape = (*x.shape[:2], int(self.part_of[-1]) + 1, *x.shape[3:])
+        return x.new_zeros(shape).index_add_(2, self.part_of.to(x.device), x)
+
+    def tops(self, logits: Tensor) -> Tensor:
+        """Each part's largest logit, `[h, r, parts]`, or 0 if it is hidden."""
+        index = self.part_of.to(logits.device).expand_as(logits)
+        lowest = logits.new_full((*logits.shape[:2], int(self.part_of[-1]) + 1), -torch.inf)
+        return lowest.scatter_reduce_(2, index, logits, "amax").nan_to_num_(neginf=0)
+
+    def log_sums(self, logits: Tensor) -> Tensor:
+        """Each part's log-sum-exp, `[h, r, parts]`, or 0 if it is hidden."""
+        tops = self.tops(logits)
+        sums = self.sums((logits - tops[..., self.part_of]).exp())
+        return sums.clamp_(min=1).log_() + tops
+
+
+class _Law(NamedTuple):
+    """A part's log weight is off by one fitted value times a statistic of the part."""
+
+    statistic: Callable[[_Split, Tensor], Tensor]  # Of logits [h, r, S]: [h, r, parts].
+    starts: tuple[float, ...]
+    describe: Callable[[float], str]
+
+
+def _describe_log_sum(value: float) -> str:
+    factor = 1 + value
+    known = [words for near, words in _KNOWN_FACTORS.items() if abs(factor - near) < 0.02]
+    return ", ".join([f"are weighted by exp({factor:.2f} * lse), not exp(lse)", *known])
+
+
+def _describe_top(value: float) -> str:
+    words = f"have weights that are off by exp({value:.2f} * their largest logit)"
+    return (
+        f"{words}, as when they are not rescaled to one maximum" if abs(value + 1) < 0.02 else words
+    )
+
+
+_LAWS = (
+    _Law(_Split.log_sums, (*(f - 1 for f in _KNOWN_FACTORS), 1.0, -2.0), _describe_log_sum),
+    _Law(_Split.tops, (-1.0,), _describe_top),
+)
+
+
+def fit_split_merge(sample: Sample) -> Iterator[Fault]:
+    """First with weights that follow a law, then with two parts and any weights."""
+    problem = sample.problem
+    if problem.num_keys < 4:
+        return
+    few = affordable(sample, problem)
+    terms = Terms.of(few, problem)
+    cuts = _Cuts(terms)
+    best_cuts = [cuts.best(cuts.shares_by_log_sum(factor)) for factor in _KNOWN_FACTORS]
+    free_cut = cuts.best(cuts.free_shares())
+    splits = [_Split.at(cut, problem.num_keys) for cut in dict.fromkeys([*best_cuts, free_cut])]
+    splits += _even_splits(problem.num_keys)
+
+    fits = []
+    for split in splits:
+        parts = Sums(split.sums(terms.keys.weight), split.sums(terms.keys.pull))
+        for law in _LAWS:
+            statistic = law.statistic(split, terms.logits)
+            for value in law.starts:
+                misfit = terms.misfit(parts.times((value * statistic).exp()).total())
+                fits.append((float(misfit.sum()), split, law))
+    misfit, split, law = min(fits, key=lambda fit: fit[0])
+    if is_promising(few, misfit):
+        yield _by_law(few, split, law)
+    if is_promising(few, float(cuts.misfit(cuts.free_shares())[free_cut - 1])):
+        yield _with_any_weights(sample, _Split.at(free_cut, problem.num_keys))
+
+
+def _even_splits(num_keys: int) -> list[_Split]:
+    sizes = [*_TILES, *(math.ceil(num_keys / count) for count in _NUM_SPLITS)]
+    usable = [size for size in sizes if max(4, num_keys / _MAX_PARTS) <= size < num_keys]
+    return [_Split.every(size, num_keys) for size in dict.fromkeys(usable)]
+
+
+class _Cuts:
+    """Every way to cut the keys in two. Tensors are `[h, r, S - 1]`, for cuts from 1 on."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        before = terms.keys.up_to()
+        after = terms.keys.onward()
+        weight_before = before.weight[:, :, :-1]
+        weight_after = after.weight[:, :, 1:]
+        # Each part's own result, less the output.
+        first = (before.pull[:, :, :-1] / weight_before[..., None]).nan_to_num_(0)
+        second = (after.pull[:, :, 1:] / weight_after[..., None]).nan_to_num_(0)
+        self._log_odds = (weight_before.log() - weight_after.log()).nan_to_num_(0, 1e9, -1e9)
+        self._first_square = first.square().sum(-1)
+        self._second_square = second.square().sum(-1)
+        self._product = (first * second).sum(-1)
+
+    def shares_by_log_sum(self, factor: float) -> Tensor:
+        """The first part's share of the result."""
+        return self._unless_hidden((factor * self._log_odds).sigmoid())
+
+    def free_shares(self) -> Tensor:
+        apart = self._first_square - 2 * self._product + self._second_square
+        shares = (self._second_square - self._product) / apart
+        return self._unless_hidden(shares.nan_to_num(0).clamp(0, 1))
+
+    def _unless_hidden(self, shares: Tensor) -> Tensor:
+        return shares.where(self._log_odds.abs() < 1e9, self._log_odds.sigmoid())
+
+    def misfit(self, shares: Tensor) -> Tensor:
+        """`[S - 1]`."""
+        rest = 1 - shares
+        squares = shares.square() * self._first_square + rest.square() * self._second_square
+        squares += 2 * shares * rest * self._product
+        return self._terms.misfit_of(squares.clamp_(min=0).sqrt_()).sum(dim=0)
+
+    def best(self, shares: Tensor) -> int:
+        return int(self.misfit(shares).argmin()) + 1
+
+
+def _by_law(sample: Sample, split: _Split, law: _Law) -> Fault:
+    problem = sample.problem
+
+    def statistic_by_key(cells: Cells) -> Tensor:
+        """`[h, r, S]`."""
+        return law.statistic(split, finite_logits(problem, cells))[..., split.part_of]
+
+    parts = list(blocks(problem, sample.cells))
+    statistic = statistic_by_key(sample.cells)
+
+    def model(values: Tensor) -> Tensor:
+        bias = values[:, None, None] * statistic
+        expected = torch.empty_like(sample.probe.output)
+        for block in parts:
+            logits = block.logits() + bias[block.place][..., block.keys]
+            expected[block.place] = block.softmax(logits).output
+        return expected
+
+    value = fit_one(model, sample, law.starts)
+    faulty = with_bias(problem, lambda cells, keys: value * statistic_by_key(cells)[..., keys])
+    condition = f"partial results over {split.words} {law.describe(value)}"
+    return Fault("split_merge", condition, faulty, min_cells=None, num_fitted=2)
+
+
+def _with_any_weights(sample: Sample, split: _Split) -> Fault:
+    """Two parts, merged in each cell by the weights that suit its output."""
+    problem = sample.problem
+    cells = sample.cells
+
+    def alone(part: int) -> Problem:
+        return with_bias(problem, lambda _, keys: (split.part_of[keys] == part).double().log())
+
+    first = sample.probe.against(alone(0))
+    second = sample.probe.against(alone(1))
+    apart = first.expected - second.expected
+    shares = ((sample.probe.output - second.expected) * apart).sum(-1) / apart.square().sum(-1)
+    shares = shares.nan_to_num(0.5).clamp(1e-12, 1 - 1e-12)
+    log_odds = first.log_sum - second.log_sum
+    has_both = first.checkable & second.checkable
+    shift = F.pad((shares.logit() - log_odds).where(has_both, 0)[..., None], (0, 1))  # [h, r, 2]
+
+    def bias(wanted: Cells, keys: Tensor) -> Tensor:
+        heads = (wanted.heads[:, None] == cells.heads).byte().argmax(dim=1)
+        rows = torch.searchsorted(cells.rows, wanted.rows)
+        return shift[heads][:, rows][..., split.part_of[keys]]
+
+    head, row = divmod(int(sample.excess.argmax()), len(cells.rows))
+    place = problem.numbering.locate(
+        Location(cells.batch, int(cells.heads[head]), int(cells.rows[row]))
+    )
+    condition = (
+        f"partial results over {split.words} are merged with the wrong weights: in head "
+        f"{place.head}, row {place.row}, the first has {float(shares[head, row]):.3g}, "
+        f"not {float(log_odds[head, row].sigmoid()):.3g}"
+    )
+    num_fitted = 2 + int((has_both & sample.scope).sum())
+    return Fault("split_merge", condition, with_bias(problem, bias), None, num_fitted)

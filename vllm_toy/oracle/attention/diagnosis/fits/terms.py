@@ -1,0 +1,135 @@
+"""What each key adds to a row's error. Sums of these terms try every run of keys at once.
+
+If a row weighs key `j` by `w_j`, it is off from the output `o` by `sum w_j (v_j - o) / sum w_j`.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.problem import Cells, Problem, indexable
+
+# Values are projected to fewer channels, but no fewer than these, to stay near this many terms.
+_MIN_CHANNELS = 16
+_CHEAP_ELEMENTS = 2**18
+# Past this many, rows and heads are left out as well.
+_MAX_ELEMENTS = 2**21
+_MAX_HEADS = 8
+_MAX_ROWS = 12
+# The misfit of a row whose weights are all zero: worse than any other.
+_NO_FIT = 200.0
+
+
+class Sums(NamedTuple):
+    """Sums over `n` sets of keys."""
+
+    weight: Tensor  # [h, r, n]
+    pull: Tensor  # [h, r, n, channels]: of weight times (value - output)
+
+    def plus(self, other: "Sums", times: float = 1.0) -> "Sums":
+        return Sums(self.weight + times * other.weight, self.pull + times * other.pull)
+
+    def times(self, factors: Tensor) -> "Sums":
+        """`factors` broadcasts to `[h, r, n]`."""
+        return Sums(self.weight * factors, self.pull * factors[..., None])
+
+    def total(self) -> "Sums":
+        return Sums(self.weight.sum(2, keepdim=True), self.pull.sum(2, keepdim=True))
+
+    def up_to(self) -> "Sums":
+        """Over each set and those before it."""
+        return Sums(self.weight.cumsum(2), self.pull.cumsum(2))
+
+    def onward(self) -> "Sums":
+        """Over each set and those after it."""
+        return Sums(self.weight.flip(2).cumsum(2).flip(2), self.pull.flip(2).cumsum(2).flip(2))
+
+
+def finite_logits(problem: Problem, cells: Cells) -> Tensor:
+    """`[h, r, S]`. A key or value that is not finite counts as zeros: unused slots hold such."""
+    logits = problem.empty(cells, problem.num_keys).fill_(-torch.inf)
+    for block in blocks(problem, cells):
+        logits[block.place].index_copy_(2, block.keys.to(logits.device), block.logits())
+    return logits
+
+
+def rows_that_fit(problem: Problem, num_heads: int) -> int:
+    """For how many rows the terms can be held at once."""
+    return max(1, _MAX_ELEMENTS // (num_heads * problem.num_keys * _MIN_CHANNELS))
+
+
+def affordable(sample: Sample, problem: Problem) -> Sample:
+    """The part of `sample` whose terms are quick to sum over the keys of `problem`."""
+    num_heads = min(_MAX_HEADS, len(sample.cells.heads), rows_that_fit(problem, 1))
+    return sample.thinned(num_heads, min(_MAX_ROWS, rows_that_fit(problem, num_heads)))
+
+
+@dataclass(frozen=True)
+class Terms:
+    """On the CPU."""
+
+    logits: Tensor  # [h, r, S]
+    top: Tensor  # [h, r, 1]: the logit that has a weight of 1
+    keys: Sums  # Of each key alone.
+    sink: Sums  # With n = 1.
+    noise: Tensor  # [h, r]
+
+    @classmethod
+    def of(
+        cls, sample: Sample, problem: Problem, in_full: bool = False, top: Tensor | None = None
+    ) -> "Terms":
+        """The terms of `problem`'s keys against the sample's output; `in_full`, unprojected."""
+        cells = sample.cells
+        logits = finite_logits(problem, cells).cpu()
+        if top is None:
+            top = logits.amax(dim=-1, keepdim=True).nan_to_num(neginf=0)
+        weights = (logits - top).clamp_(max=300).exp_()
+
+        projection = _projection(problem.value_size, 1 if in_full else logits.numel())
+        by_kv_head = indexable(problem.value[cells.batch])
+        values = [
+            by_kv_head[head].cpu().double() for head in problem.kv_heads[cells.heads].tolist()
+        ]
+        value = torch.stack([x.nan_to_num(0, 0, 0) @ projection for x in values])[:, None]
+        output = (sample.probe.output.cpu().nan_to_num(0, 0, 0) @ projection)[:, :, None]
+
+        sink = torch.zeros_like(top)
+        if problem.sinks is not None:
+            sink = (problem.sinks[cells.heads, None, None].cpu() - top).clamp(max=300).exp()
+        return cls(
+            logits=logits,
+            top=top,
+            keys=Sums(weights, (value - output).mul_(weights[..., None])),
+            sink=Sums(sink, -output * sink[..., None]),
+            noise=sample.noise.cpu(),
+        )
+
+    def misfit(self, sums: Sums) -> Tensor:
+        """How badly each row, `[r, n]`, fits if it sees each of the `n` sets, and the sink."""
+        if self.sink.weight.any():
+            sums = sums.plus(self.sink)
+        return self.misfit_of(vector_norm(sums.pull, dim=-1) / sums.weight.abs())
+
+    def misfit_of(self, error: Tensor) -> Tensor:
+        """`[r, n]` from errors `[h, r, n]`. Cells that fit badly are discounted."""
+        by_cell = (error / self.noise[..., None]).square_().log1p_().nan_to_num_(_NO_FIT, _NO_FIT)
+        return by_cell.where(self.noise[..., None].isfinite(), 0).sum(dim=0)
+
+
+def _projection(size: int, num_logits: int) -> Tensor:
+    """`[size, channels]`. It keeps the lengths of vectors, roughly."""
+    channels = max(_MIN_CHANNELS, _CHEAP_ELEMENTS // num_logits)
+    if channels >= size:
+        return torch.eye(size, dtype=torch.float64)
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(size, channels, generator=generator, dtype=torch.float64) / channels**0.5
+
+
+def is_promising(sample: Sample, misfit: float) -> bool:
+    """Whether a fit with this total misfit is worth a trial: it halves the squared errors."""
+    return misfit < float((sample.excess.square() / 2).log1p().sum())
