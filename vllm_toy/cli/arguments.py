@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -136,6 +137,52 @@ def _add_parity_arguments(parity: argparse.ArgumentParser) -> None:
     parity.add_argument("--save", metavar="DIR", help="write a trace, for vllm-toy diff")
 
 
+def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
+    verify.usage = "%(prog)s MODEL [options] [vLLM's engine flags]"
+    verify.allow_abbrev = False  # A flag of vLLM's may be the start of one of ours.
+    verify.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    verify.add_argument(
+        "--url", help="judge the outputs of this running server instead of starting an engine"
+    )
+    verify.add_argument(
+        "--narrow", action="store_true", help="on a bug, restart with one setting off at a time"
+    )
+    verify.add_argument(
+        "--save",
+        type=Path,
+        metavar="DIR",
+        help="where the cases of wrong parts go (default: beside vLLM's logs)",
+    )
+    own = verify.add_argument_group("your own requests", "Each adds to the built-in ones.")
+    own.add_argument(
+        "--prompt", action="append", default=[], metavar="TEXT", help="without a chat template"
+    )
+    own.add_argument(
+        "--prompts",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="text with a prompt on each line, or .json or .jsonl",
+    )
+    own.add_argument(
+        "--image", type=Path, action="append", default=[], metavar="FILE", help="a picture"
+    )
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """`verify` leaves the flags that it does not know to vLLM."""
+    root = parser()
+    args, others = root.parse_known_args(argv)
+    if args.command != "verify":
+        return root.parse_args(argv)
+    # Otherwise, the value of such a flag would have been taken for the model.
+    if others and others[0].startswith("-") and argv.index(others[0]) < argv.index(args.model):
+        root.error(f"MODEL must come before {others[0]}")
+    args.engine_flags = others
+    return args
+
+
 def parser() -> argparse.ArgumentParser:
     root = _Parser(
         prog="vllm-toy", description="Is this attention right, up to rounding?", epilog=_EXIT_CODES
@@ -164,6 +211,7 @@ def parser() -> argparse.ArgumentParser:
         "Serve two small models through vLLM, check them, and catch a planted fault.",
         judges=False,
     )
+    verify = command("verify", "Judge a whole model on this device, and name the first wrong part.")
     report = command("report", "Sum up a trace by layer.")
     check = command("check", "Judge one attention call from saved tensors.")
     diff = command("diff", "Find the layer where two machines part.")
@@ -173,11 +221,12 @@ def parser() -> argparse.ArgumentParser:
 
     demo.add_argument("--image", type=Path, metavar="FILE", help="your own picture")
     report.add_argument("trace", metavar="TRACE", help="the directory given to --toy-shadow")
+    _add_verify_arguments(verify)
     _add_check_arguments(check)
     _add_diff_arguments(diff)
     _add_inspect_arguments(inspect)
     _add_parity_arguments(parity)
-    for sub in (report, diff, inspect):
+    for sub in (verify, report, diff, inspect):
         add_coverage_arguments(sub)
         sub.add_argument(
             "--html", type=Path, metavar="FILE", help="also write a self-contained page"

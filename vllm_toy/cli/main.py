@@ -9,7 +9,8 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from vllm_toy.cli.arguments import BAD_INPUT, parser
+from vllm_toy.cli.arguments import BAD_INPUT, parse
+from vllm_toy.cli.native_exits import native_exits_as
 from vllm_toy.errors import ToyError, is_out_of_memory
 from vllm_toy.report import junit
 from vllm_toy.text import printable
@@ -17,6 +18,9 @@ from vllm_toy.text import printable
 # As a shell reports a process that these signals ended.
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
+_NATIVE_EXIT = (
+    "vllm-toy: error: a library ended the process, so there is no verdict. Did memory run out?"
+)
 _WITH_LESS_MEMORY = {
     "check": " --max-rows checks a sample of the rows.",
     "inspect": " Try a shorter prompt, or --dtype bfloat16.",
@@ -26,7 +30,7 @@ _WITH_LESS_MEMORY = {
 def _describe(error: BaseException, command: str) -> str:
     text = str(error).strip()
     if is_out_of_memory(error):
-        detail = f" ({text.splitlines()[0]})" if text else ""
+        detail = f" ({type(error).__name__}: {text.splitlines()[0]})" if text else ""
         advice = _WITH_LESS_MEMORY.get(command, "")
         return f"out of memory, so there is no verdict{detail}.{advice}"
     if isinstance(error, ToyError | OSError):
@@ -46,12 +50,13 @@ def _leave_no_verdict(args: argparse.Namespace, reason: str) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = parser().parse_args(argv)
+    args = parse(sys.argv[1:] if argv is None else argv)
     try:
         # If we are killed, an earlier run's XML must not stand in for this one.
         _leave_no_verdict(args, "the command did not finish")
-        command = importlib.import_module(f"vllm_toy.cli.{args.command}")
-        return command.run(args)
+        with native_exits_as(BAD_INPUT, _NATIVE_EXIT):
+            command = importlib.import_module(f"vllm_toy.cli.{args.command}")
+            return command.run(args)
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE

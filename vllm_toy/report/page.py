@@ -38,8 +38,18 @@ class Page:
         return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
-def _asset(name: str) -> str:
+def asset(name: str) -> str:
     return (_ASSETS / name).read_text("utf-8")
+
+
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["text"] = printable
+    environment.policies["json.dumps_function"] = json.dumps
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.from_string(asset(name))
 
 
 def render(
@@ -51,16 +61,9 @@ def render(
     not_compared: Mapping[str, str] | None = None,
 ) -> Page:
     """`data` is for the script's heatmap. `not_compared` gives a reason for each layer."""
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["text"] = printable
-    environment.policies["json.dumps_function"] = json.dumps
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    template = environment.from_string(_asset("page.html"))
-    text = template.render(
-        style=_asset("page.css"),
-        script=_asset("page.js"),
+    text = template("page.html").render(
+        style=asset("page.css"),
+        script=asset("page.js"),
         verdict=statement.outcome.verdict,
         headline=statement.headline,
         advice=advice,

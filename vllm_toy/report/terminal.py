@@ -14,7 +14,7 @@ from vllm_toy.report.statement import Statement
 from vllm_toy.text import printable
 from vllm_toy.trace.summary import Failure, LayerSummary, Summary
 
-_STYLES = {
+STYLES = {
     Verdict.UNCHECKED: "dim",
     Verdict.ROUNDING: "green",
     Verdict.PRECISION_LOSS: "yellow",
@@ -24,7 +24,7 @@ _COLUMNS = ("layer", ">checks", ">heads", "covered", ">error/budget", "verdict",
 _EXAMPLES = 5
 
 
-def _console() -> Console:
+def new_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000  # A pipe has no edge to fold at.
@@ -32,9 +32,9 @@ def _console() -> Console:
 
 
 def say(*lines: object, verdict: Verdict | None = None) -> None:
-    style = _STYLES[verdict] if verdict else ""
+    style = STYLES[verdict] if verdict else ""
     for line in lines:
-        _console().print(Text(printable(line), style), soft_wrap=True)
+        new_console().print(Text(printable(line), style), soft_wrap=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -45,7 +45,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     )
     for row in rows:
         grid.add_row(*(_cell(value) for value in row))
-    _console().print(grid)
+    new_console().print(grid)
 
 
 def _column(name: str) -> Column:
@@ -54,7 +54,7 @@ def _column(name: str) -> Column:
 
 
 def _cell(value: object) -> Text:
-    style = _STYLES[value] if isinstance(value, Verdict) else ""
+    style = STYLES[value] if isinstance(value, Verdict) else ""
     return Text(printable(value), style)
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from vllm_toy.oracle.finding import Finding, Verdict
 
+THE_PARTS = "the parts"  # A gap's `what`, if no part could be checked.
+
 
 @dataclass(frozen=True)
 class Part:
@@ -24,6 +26,7 @@ class Gap:
 
     what: str
     why: str
+    bars_a_pass: bool = False  # Without it, too little is known to say that the model is right.
 
     def __str__(self) -> str:
         return f"{self.what}: {self.why}"

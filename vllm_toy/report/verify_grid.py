@@ -1,0 +1,65 @@
+"""Lays a model's parts out as a picture: a row for each part of a layer, a column for each layer."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.verify.result import Part
+
+SYMBOLS = {
+    Verdict.ROUNDING: ".",
+    Verdict.PRECISION_LOSS: "~",
+    Verdict.BUG: "X",
+    Verdict.UNCHECKED: "?",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    cells: Sequence[Part | None]  # None where a layer has no such part.
+
+
+@dataclass(frozen=True)
+class Block:
+    """A stack of layers, or a run of parts that lie in none."""
+
+    stack: str | None
+    layers: Sequence[str]  # Their names within the stack.
+    rows: Sequence[Row]
+
+
+def blocks_of(parts: Sequence[Part]) -> Iterator[Block]:
+    for stack, group in itertools.groupby(parts, _stack_of):
+        if stack is None:
+            yield Block(None, (), [Row(part.name, [part]) for part in group])
+        else:
+            yield _stack(stack, list(group))
+
+
+def _stack_of(part: Part) -> str | None:
+    return None if part.layer is None else part.layer.rpartition(".")[0]
+
+
+def _stack(name: str, parts: Sequence[Part]) -> Block:
+    layers: dict[str, dict[str, Part]] = {}
+    labels: list[str] = []
+    for layer, group in itertools.groupby(parts, lambda part: part.layer or ""):
+        by_label = layers.setdefault(layer, {})
+        place = 0
+        for part in group:
+            label = _label(part, layer, by_label)
+            by_label[label] = part
+            # Where layers differ, a new row goes after the part before it.
+            if label not in labels:
+                labels.insert(place, label)
+            place = labels.index(label) + 1
+    rows = [Row(label, [each.get(label) for each in layers.values()]) for label in labels]
+    return Block(name, [layer.rpartition(".")[2] for layer in layers], rows)
+
+
+def _label(part: Part, layer: str, taken: dict[str, Part]) -> str:
+    label = part.name.removeprefix(layer).removeprefix(".") or f"({part.kind})"
+    others = (f"{label} #{number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([label], others) if each not in taken)

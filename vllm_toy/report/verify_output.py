@@ -1,0 +1,63 @@
+"""A `Verification` for programs: JSON, and the cases of JUnit's XML."""
+
+from collections.abc import Iterator
+
+from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.report import junit
+from vllm_toy.report import verify_wording as words
+from vllm_toy.report.json_output import JsonObject
+from vllm_toy.report.statement import Statement
+from vllm_toy.verify.restarts import Narrowed
+from vllm_toy.verify.result import Part, Verification
+
+
+def _finding_json(finding: Finding) -> JsonObject:
+    return {**vars(finding), "worst": None if finding.worst is None else finding.worst._asdict()}
+
+
+def _part_json(part: Part) -> JsonObject:
+    finding = part.finding
+    brief = {"verdict": finding.verdict, "causes": finding.causes}
+    return {**vars(part), **brief, "finding": _finding_json(finding)}
+
+
+def _narrowed_json(narrowed: Narrowed) -> JsonObject:
+    cures = [trial.switch for trial in narrowed.trials if trial.cures]
+    return {"command": narrowed.command, "cures": cures, "trials": narrowed.trials}
+
+
+def verification_json(
+    found: Verification, statement: Statement, narrowed: Narrowed | None = None
+) -> JsonObject:
+    return {
+        **statement.as_json(),
+        "model": found.model,
+        "device": found.device,
+        "dtype": found.dtype,
+        "first": None if found.first is None else found.first.name,
+        "outputs": _finding_json(found.outputs),
+        "notes": found.notes,
+        "narrowed": None if narrowed is None else _narrowed_json(narrowed),
+        "unchecked": found.unchecked,
+        "parts": [_part_json(part) for part in found.parts],
+        "requests": found.requests,
+    }
+
+
+def verification_cases(found: Verification, narrowed: Narrowed | None) -> Iterator[junit.Case]:
+    reasons = {gap.what: gap.why for gap in found.unchecked}
+    details = [*words.outputs_lines(found), *found.notes]
+    if narrowed is not None:
+        details += words.narrowing_lines(narrowed)
+    yield junit.Case(
+        "outputs", found.outputs.verdict, _message(found.outputs, reasons.get("outputs")), details
+    )
+    for part in found.parts:
+        message = _message(part.finding, reasons.get(part.name))
+        yield junit.Case(part.name, part.finding.verdict, message, words.part_lines(part))
+
+
+def _message(finding: Finding, reason: str | None) -> str:
+    if finding.verdict == Verdict.UNCHECKED:
+        return reason or " ".join(finding.evidence)
+    return ", ".join(finding.causes)

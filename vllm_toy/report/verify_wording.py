@@ -1,0 +1,155 @@
+"""Puts a `Verification` into words."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.report.statement import Statement
+from vllm_toy.report.wording import counted, listed
+from vllm_toy.trace.schema import FAILURES
+from vllm_toy.trace.verdict import ExitCode, Outcome
+from vllm_toy.verify.restarts import Narrowed, Trial
+from vllm_toy.verify.result import Gap, Part, Verification
+
+
+def title(found: Verification) -> str:
+    return f"{found.model} on {found.device}, in {found.dtype}"
+
+
+def statement(found: Verification, outcome: Outcome) -> Statement:
+    return Statement(
+        outcome, _headline(found, outcome), _covered(found), _left_out(found.unchecked)
+    )
+
+
+def failing_parts(found: Verification) -> list[Part]:
+    """Bugs first, each verdict in the order of the forward pass."""
+    failing = [part for part in found.parts if part.finding.verdict in FAILURES]
+    return sorted(failing, key=lambda part: -part.finding.verdict.severity)
+
+
+def _num_checked(found: Verification) -> int:
+    return sum(part.finding.verdict != Verdict.UNCHECKED for part in found.parts)
+
+
+def _causes(finding: Finding) -> str:
+    return f" ({', '.join(finding.causes)})" if finding.causes else ""
+
+
+def _headline(found: Verification, outcome: Outcome) -> str:
+    outputs = found.outputs
+    if found.first is not None:
+        return f"The first wrong part is {found.first.name}{_causes(found.first.finding)}."
+    if outputs.verdict == Verdict.BUG:
+        though = ", though no part that was checked is" if _num_checked(found) else ""
+        return f"The outputs are wrong{_causes(outputs)}{though}."
+    if coarse := failing_parts(found):
+        return f"No bug, but precision is lost, first in {coarse[0].name}."
+    if outputs.verdict == Verdict.PRECISION_LOSS:
+        return "No bug, but the outputs have lost precision."
+    if outcome.exit_code == ExitCode.UNCHECKED:
+        return ""
+    subjects = ["the outputs"] if outputs.verdict == Verdict.ROUNDING else []
+    if num_checked := _num_checked(found):
+        share = "all" if num_checked == len(found.parts) else f"{num_checked:,} of"
+        subjects.append(f"{share} {len(found.parts):,} parts")
+    subject = " and ".join(subjects).capitalize()
+    return f"{subject} match transformers, within what {found.dtype} rounding explains."
+
+
+def _covered(found: Verification) -> str:
+    judged = [request for request in found.requests if request.verdict != Verdict.UNCHECKED]
+    num_positions = sum(len(request.positions) for request in judged)
+    outputs = (
+        f"logprobs at {counted(num_positions, 'position')} of {counted(len(judged), 'request')}"
+    )
+    num_checked = _num_checked(found)
+    parts = f"{num_checked:,} of {len(found.parts):,} parts" if num_checked else "no parts"
+    return f"Checked: {outputs if judged else 'no outputs'}, and {parts}."
+
+
+def _left_out(gaps: Sequence[Gap]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for gap in dict.fromkeys(gaps):
+        by_reason.setdefault(gap.why, []).append(gap.what)
+    return [
+        f"Not checked: {listed(names)} ({why.rstrip('.')})." for why, names in by_reason.items()
+    ]
+
+
+def _details(finding: Finding) -> Iterator[str]:
+    yield from finding.evidence
+    yield from finding.warnings
+
+
+def outputs_lines(found: Verification) -> list[str]:
+    counts = Counter(request.verdict for request in found.requests)
+    lines = list(_details(found.outputs))
+    if 0 < counts[Verdict.BUG] < len(found.requests):
+        names = [request.name for request in found.requests if request.verdict == Verdict.BUG]
+        lines.append(f"Wrong: {listed([repr(name) for name in names])}.")
+    return lines
+
+
+def part_heading(part: Part) -> str:
+    return f"{part.name} [{part.kind}]: {part.finding.verdict}{_causes(part.finding)}"
+
+
+def part_lines(part: Part) -> list[str]:
+    finding = part.finding
+    lines = []
+    if finding.rows:
+        lines.append(
+            f"Worst of {counted(finding.rows, 'row')}: {finding.budget_ratio:.3g} times its "
+            f"budget. Relative error {finding.relative_error:.3g}."
+        )
+    places = {
+        "Rank": [str(rank) for rank in part.ranks],
+        "Phase": list(part.phases),
+        "Requests": [repr(name) for name in part.requests],
+    }
+    if where := [f"{label}: {listed(names)}." for label, names in places.items() if names]:
+        lines.append(" ".join(where))
+    lines += _details(finding)
+    if part.case is not None:
+        lines.append(f"Replay it: vllm-toy check {shlex.quote(part.case)}")
+    return lines
+
+
+def _trial_line(trial: Trial) -> str:
+    if trial.cures:
+        result = "CURED"
+    else:
+        result = "still fails" if trial.verdict == Verdict.BUG else "not known"
+    remark = f"; {trial.remark}" if trial.remark else ""
+    return f"Without {trial.switch} ({trial.change}): {result}{remark}."
+
+
+def narrowing_lines(narrowed: Narrowed) -> list[str]:
+    lines = [_trial_line(trial) for trial in narrowed.trials]
+    lines.append(f"The smallest command that still fails: {narrowed.command}")
+    if cures := [trial for trial in narrowed.trials if trial.cures]:
+        lines.append(f"What cures it: turning off {cures[0].switch} ({cures[0].change}).")
+    else:
+        lines.append("No setting that was tried cures it.")
+    return lines
+
+
+def advice(found: Verification, outcome: Outcome, narrowed: Narrowed | None) -> str:
+    if found.first is not None:
+        return (
+            f"Start with {found.first.name}. It was given the device's own input, "
+            "so the parts before it are not to blame."
+        )
+    if found.outputs.verdict == Verdict.BUG:
+        if narrowed is not None:
+            return "Debug with the smallest command that still fails, and attach it to a report."
+        if found.device.startswith("http"):
+            return "Run this on the server's machine with its flags and no --url, to find the part."
+        return "Add --narrow, to find the engine's setting that the fault depends on."
+    if outcome.verdict == Verdict.PRECISION_LOSS:
+        return "If you did not ask for a coarser format there, look at that kernel's dtypes."
+    if outcome.exit_code == ExitCode.UNCHECKED:
+        return "See what was not checked, and why."
+    return "Nothing that was checked needs fixing."

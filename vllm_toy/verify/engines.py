@@ -1,0 +1,82 @@
+"""The command's engines: one as configured, an eager one if that hid the parts, and restarts."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_toy.errors import ToyError
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.verify import switches
+from vllm_toy.verify.conclusion import concluded
+from vllm_toy.verify.exchange import Progress
+from vllm_toy.verify.job import EngineResult, Job
+from vllm_toy.verify.launching import run_job
+from vllm_toy.verify.restarts import Launch, Narrowed, narrow
+from vllm_toy.verify.result import THE_PARTS, Gap, Verification
+
+
+class Verified(NamedTuple):
+    found: Verification
+    narrowed: Narrowed | None = None
+
+
+def launcher(logs: Path, progress: Progress) -> Launch:
+    numbers = itertools.count(1)
+
+    def launch(job: Job, how: str) -> EngineResult:
+        progress(f"Starting vLLM {how}", 0, 0)
+        return run_job(job, logs / f"engine-{next(numbers)}.log", progress)
+
+    return launch
+
+
+def verify_in_engines(job: Job, launch: Launch, narrows: bool, extras: tuple[str, ...]) -> Verified:
+    """`extras` are the command's own flags for prompts and images."""
+    configured = launch(job, "as configured")
+    found = configured.found
+    part_job, part_result = job, configured
+    bypassing = [switch for switch in configured.switches if switch in switches.BYPASS_HOOKS]
+    if configured.why_no_parts is not None and bypassing and found.parts:
+        part_job = replace(job, flags=switches.eager(job.flags))
+        change = switches.difference(job.flags, part_job.flags)
+        try:
+            part_result = launch(part_job, "in eager mode, for the parts")
+        except ToyError as error:
+            found = _without_parts(found, f"a second engine ({change}) failed: {error}")
+        else:
+            found = _merged(found, part_result.found, change)
+
+    if not narrows or found.verdict != Verdict.BUG:
+        return Verified(found)
+    if found.outputs.verdict == Verdict.BUG:
+        return Verified(found, narrow(replace(job, check_parts=False), configured, launch, extras))
+    return Verified(found, narrow(replace(part_job, save=None), part_result, launch, extras))
+
+
+def _other_gaps(found: Verification) -> list[Gap]:
+    return [gap for gap in found.unchecked if gap.what != THE_PARTS]
+
+
+def _without_parts(found: Verification, why: str) -> Verification:
+    gap = Gap(THE_PARTS, why, bars_a_pass=True)
+    return concluded(replace(found, unchecked=(*_other_gaps(found), gap)))
+
+
+def _merged(configured: Verification, eager: Verification, change: str) -> Verification:
+    notes = [*configured.notes, f"The parts are those of a second engine ({change})."]
+    verdicts = (configured.outputs.verdict, eager.outputs.verdict)
+    if verdicts == (Verdict.BUG, Verdict.BUG):
+        notes.append("Its outputs are wrong too.")
+    elif verdicts == (Verdict.BUG, Verdict.ROUNDING):
+        notes.append("Its outputs are right, so the fault depends on what that turns off.")
+    gaps = [*_other_gaps(configured), *eager.unchecked]
+    if verdicts[1] == Verdict.BUG != verdicts[0]:
+        notes.append("Its outputs are wrong, unlike those of the engine as configured.")
+        if eager.first is None:
+            why = "its outputs are wrong, and no part explains that"
+            gaps.append(Gap("the second engine", why, bars_a_pass=True))
+    merged = replace(
+        configured, parts=eager.parts, unchecked=tuple(dict.fromkeys(gaps)), notes=tuple(notes)
+    )
+    return concluded(merged)

@@ -1,0 +1,171 @@
+"""`--url`: the outputs of a running server. It needs no vLLM."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from vllm_toy.errors import InputError
+from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
+from vllm_toy.oracle.parts.source import Formats, Source
+from vllm_toy.verify import traits
+from vllm_toy.verify.conclusion import concluded, nothing_checked
+from vllm_toy.verify.drafting import Drafter
+from vllm_toy.verify.exchange import Answer, Progress
+from vllm_toy.verify.judging import judge_answers
+from vllm_toy.verify.limits import NUM_LOGPROBS, Limits
+from vllm_toy.verify.result import Gap, Verification
+from vllm_toy.verify.server_client import ModelCard, Server, ServerClient
+from vllm_toy.verify.user_prompts import Prompt
+from vllm_toy.verify.workload import build_workload
+
+DTYPES = {
+    **{name: name for name in ("bfloat16", "float16", "float32")},
+    "half": "float16",
+    "float": "float32",
+}
+_FLOAT8_CACHES = {
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_inc": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
+_ASSUMED_MAX_MODEL_LEN = 1024
+_SMALL_FAULTS = "A small fault can hide in logprobs. Without --url, each part is checked too."
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    """Those of the server's flags that bear on the reference and the workload."""
+
+    served_model_name: str | None = None
+    dtype: str = "auto"
+    kv_cache_dtype: str | None = None
+    quantization: str | None = None
+    revision: str | None = None
+    hf_overrides: dict[str, object] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int | None = None
+
+
+def verify_server(
+    url: str, model: str, flags: ServerFlags, prompts: Sequence[Prompt], progress: Progress
+) -> Verification:
+    with contextlib.closing(Server(url)) as server:
+        card = _card(server.models(), model, flags.served_model_name)
+        try:
+            return _verify(server, card, model, flags, prompts, progress)
+        except NoReference as error:
+            return nothing_checked(model, server.address, flags.dtype, str(error))
+
+
+def _verify(
+    server: Server,
+    card: ModelCard,
+    model: str,
+    flags: ServerFlags,
+    prompts: Sequence[Prompt],
+    progress: Progress,
+) -> Verification:
+    if card.parent is not None:
+        raise NoReference(f"{card.id} is a LoRA adapter, whose weights the reference lacks")
+    max_model_len = card.max_model_len or flags.max_model_len
+    source = Source(
+        model, flags.revision, flags.hf_overrides, flags.trust_remote_code, max_model_len
+    )
+    checkpoint = Checkpoint(source)
+    cache = server.cache_settings()
+    formats = _formats(checkpoint, flags, cache)
+    limits = _limits(max_model_len or _ASSUMED_MAX_MODEL_LEN, flags, cache)
+    workload = build_workload(checkpoint, limits, prompts, also_built_in=True)
+
+    client = ServerClient(server, card.id, probe=Drafter(checkpoint, limits).tokens(3, "probe"))
+    answers: list[Answer] = []
+    for done, wave in enumerate(workload.waves):
+        progress("Asking the server", done, len(workload.waves))
+        answers += client.ask(wave)
+    found = judge_answers(source, formats, server.address, answers, progress)
+
+    notes = [*found.notes, *_assumptions(card, model, flags, formats, cache), _SMALL_FAULTS]
+    gaps = [*found.unchecked, *workload.left_out, *_gaps(client, answers)]
+    return concluded(replace(found, notes=tuple(notes), unchecked=tuple(gaps)))
+
+
+def _card(cards: Sequence[ModelCard], model: str, name: str | None) -> ModelCard:
+    bases = [card for card in cards if card.parent is None]
+    matches = [card for card in cards if card.id == (name or model)]
+    if name is None and not matches:
+        matches = [card for card in bases if card.root == model]
+        if not matches and len({card.root or card.id for card in bases}) == 1:
+            matches = bases
+    if not matches:
+        served = ", ".join(card.id for card in cards) or "none"
+        raise InputError(
+            f"the server has no model {name or model}; choose with --served-model-name "
+            f"among its models: {served}"
+        )
+    return matches[0]
+
+
+def _dtype(checkpoint: Checkpoint, stated: str) -> str:
+    if stated != "auto":
+        return DTYPES[stated]
+    stored = checkpoint.config.dtype or checkpoint.config.get_text_config().dtype
+    # vLLM narrows float32 to 16 bits. The coarser of the two can give no false alarm.
+    return "float16" if str(stored).endswith(".float16") else "bfloat16"
+
+
+def _formats(checkpoint: Checkpoint, flags: ServerFlags, cache: Mapping[str, str]) -> Formats:
+    cache_dtype = flags.kv_cache_dtype or cache.get("cache_dtype", "auto")
+    if cache_dtype not in ("auto", *DTYPES, *_FLOAT8_CACHES):
+        raise NoReference(f"its KV cache is {cache_dtype}, whose rounding we cannot imitate")
+    stored = getattr(checkpoint.config, "quantization_config", None) or {}
+    quantization = flags.quantization or stored.get("quant_method")
+    if quantization not in (None, "fp8", "inc"):
+        raise NoReference(f"it is quantised by {quantization}, which we cannot imitate")
+    return Formats(
+        dtype=_dtype(checkpoint, flags.dtype),
+        kv_cache=_FLOAT8_CACHES.get(cache_dtype),
+        linear="float8_e4m3fn" if quantization else None,
+    )
+
+
+def _limits(max_model_len: int, flags: ServerFlags, cache: Mapping[str, str]) -> Limits:
+    told = cache.get("block_size", "")
+    return Limits(
+        max_model_len=max_model_len,
+        block_size=flags.block_size or (told.isdecimal() and int(told)) or Limits.block_size,
+        max_num_batched_tokens=flags.max_num_batched_tokens,
+        has_prefix_cache=cache.get("enable_prefix_caching") != "False",
+    )
+
+
+def _assumptions(
+    card: ModelCard, model: str, flags: ServerFlags, formats: Formats, cache: Mapping[str, str]
+) -> Iterator[str]:
+    if model not in (card.id, card.root):
+        yield f"The server's model is {card.root or card.id}, which is taken to be {model}."
+    if flags.dtype == "auto":
+        yield (
+            f"A server does not tell its dtype. By the checkpoint, it is taken to be "
+            f"{formats.dtype} (--dtype)."
+        )
+    if "cache_dtype" not in cache and flags.kv_cache_dtype is None:
+        yield "The server's KV cache is taken to be unquantised (--kv-cache-dtype)."
+    if card.max_model_len is None and flags.max_model_len is None:
+        yield f"The server is taken to accept {_ASSUMED_MAX_MODEL_LEN:,} tokens (--max-model-len)."
+
+
+def _gaps(client: ServerClient, answers: Sequence[Answer]) -> Iterator[Gap]:
+    if client.num_logprobs < NUM_LOGPROBS:
+        what = f"logprobs beyond the top {client.num_logprobs}"
+        yield Gap(what, "the server gives no more; see its --max-logprobs")
+    if client.why_no_prompt_logprobs is not None:
+        yield Gap("the logprobs of prompts", client.why_no_prompt_logprobs)
+    if any(traits.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
+        if client.tells_cache_hits:
+            yield Gap(traits.CACHED_PREFIX, "the server did not use its cache")
+        else:
+            why = "the server says so only under --enable-prompt-tokens-details"
+            yield Gap("whether the shared prefix came from the cache", why)

@@ -1,0 +1,242 @@
+"""Asks a running server, through vLLM's completions API."""
+
+import math
+import os
+import re
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import TypeVar
+
+import httpx
+import msgspec
+
+from vllm_toy.errors import InputError, UnsupportedError
+from vllm_toy.verify.exchange import Answer, Request, Wave
+from vllm_toy.verify.limits import NUM_LOGPROBS
+
+T = TypeVar("T")
+
+_TIMEOUT = httpx.Timeout(600, connect=10)
+_MAX_CONNECTIONS = 32
+_MIN_LOGPROBS = 5
+_MINUS_INFINITY = -9999.0  # As the API spells it.
+_CAP = re.compile(r"logprobs.*max allowed: (\d+)")
+_CACHE_INFO = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
+# A server fills in whatever is left out from the model's generation_config.json.
+_GREEDY = {
+    "temperature": 0,
+    "top_p": 1,
+    "top_k": -1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "ignore_eos": True,
+}
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    id: str
+    root: str | None = None  # The checkpoint, as the server was given it.
+    parent: str | None = None  # Set for a LoRA adapter.
+    max_model_len: int | None = None
+
+
+@dataclass(frozen=True)
+class _Models:
+    data: list[ModelCard]
+
+
+@dataclass(frozen=True)
+class _Logprob:
+    logprob: float | None  # JSON has no NaN.
+
+
+@dataclass(frozen=True)
+class _Logprobs:
+    tokens: list[str]
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+
+@dataclass(frozen=True)
+class _Choice:
+    logprobs: _Logprobs | None = None
+    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
+
+
+@dataclass(frozen=True)
+class _PromptDetails:
+    cached_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class _Usage:
+    prompt_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+@dataclass(frozen=True)
+class _Completion:
+    choices: tuple[_Choice]
+    usage: _Usage | None = None
+
+
+class _Refused(UnsupportedError):
+    """The server answered with an error."""
+
+
+class Server:
+    def __init__(self, url: str) -> None:
+        try:
+            parsed = httpx.URL(url)
+        except httpx.InvalidURL as error:
+            raise InputError(f"--url is not an address: {error}") from None
+        if parsed.scheme not in ("http", "https") or not parsed.host:
+            raise InputError("--url must start with http:// or https://, and name a host")
+        root = re.sub(r"(/v1(/completions)?)?/*$", "", parsed.path, count=1)
+        base = parsed.copy_with(path=root or "/", query=None, fragment=None)
+        self.address = str(base.copy_with(userinfo=b"")).rstrip("/")  # Fit to go into a report.
+        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError("OPENAI_API_KEY has characters that a header cannot hold")
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._http = httpx.Client(base_url=base, headers=headers, timeout=_TIMEOUT)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def models(self) -> list[ModelCard]:
+        return self.call("/v1/models", _Models).data
+
+    def cache_settings(self) -> dict[str, str]:
+        """Empty if the server keeps its metrics to itself."""
+        found = _CACHE_INFO.search(self._send("/metrics").text)
+        return dict(re.findall(r'(\w+)="([^"]*)"', found[1])) if found else {}
+
+    def call(self, path: str, kind: type[T], body: dict[str, object] | None = None) -> T:
+        response = self._send(path, body)
+        if response.status_code in (401, 403):
+            advice = "it refused OPENAI_API_KEY" if self._key else "set OPENAI_API_KEY"
+            raise InputError(f"{self.address} answered {response.status_code}: {advice}")
+        if not response.is_success:
+            text = " ".join(response.text.split())[:400]
+            raise _Refused(f"{self.address}{path} answered {response.status_code}: {text}")
+        try:
+            return msgspec.json.decode(response.content, type=kind)
+        except msgspec.DecodeError as error:
+            raise UnsupportedError(
+                f"{self.address}{path} does not answer as vLLM does: {error}"
+            ) from None
+
+    def _send(self, path: str, body: dict[str, object] | None = None) -> httpx.Response:
+        try:
+            return self._http.request("GET" if body is None else "POST", path, json=body)
+        except httpx.RequestError as error:
+            reason = str(error) or type(error).__name__
+            raise UnsupportedError(f"no answer from {self.address}: {reason}") from None
+
+
+class ServerClient:
+    """Finds out with a few small requests how many logprobs the server gives, and where."""
+
+    def __init__(self, server: Server, model: str, probe: tuple[int, ...]) -> None:
+        self._server = server
+        self._model = model
+        self.num_logprobs = NUM_LOGPROBS
+        self.why_no_prompt_logprobs: str | None = None
+        self.tells_cache_hits = False
+        self._negotiate(probe)
+
+    def _negotiate(self, prompt: tuple[int, ...]) -> None:
+        plain = Request("probe", prompt, max_tokens=1, salt="probe", scores_prompt=False)
+        try:
+            answer = self._complete(plain)
+        except _Refused as refusal:
+            cap = _CAP.search(str(refusal))
+            if cap is None:
+                raise
+            self.num_logprobs = _enough(int(cap[1]))
+            answer = self._complete(plain)
+        given = len(answer.logprobs.get(len(prompt) - 1, ()))
+        self.num_logprobs = _enough(min(given, self.num_logprobs))
+        try:
+            answer = self._complete(Request("probe", prompt, max_tokens=1, salt="probe"))
+        except _Refused as refusal:
+            self.why_no_prompt_logprobs = str(refusal)
+        else:
+            if 0 not in answer.logprobs:
+                self.why_no_prompt_logprobs = "the server ignores prompt_logprobs"
+
+    def ask(self, wave: Wave) -> list[Answer]:
+        pool = ThreadPoolExecutor(_MAX_CONNECTIONS)
+        try:
+            futures = {r: pool.submit(self._complete, r) for r in wave if not r.joins_late}
+            wait(futures.values(), return_when=FIRST_COMPLETED)
+            futures |= {r: pool.submit(self._complete, r) for r in wave if r.joins_late}
+            return [futures[request].result() for request in wave]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _complete(self, request: Request) -> Answer:
+        if isinstance(request.prompt, str):
+            raise UnsupportedError("the completions API takes no images")
+        body: dict[str, object] = {
+            **_GREEDY,
+            "model": self._model,
+            "prompt": request.prompt,
+            "max_tokens": request.max_tokens,
+            "cache_salt": request.salt,
+            "logprobs": self.num_logprobs,
+            "return_tokens_as_token_ids": True,
+        }
+        if request.scores_prompt and self.why_no_prompt_logprobs is None:
+            body["prompt_logprobs"] = self.num_logprobs
+        completion = self._server.call("/v1/completions", _Completion, body)
+        usage = completion.usage or _Usage()
+        if usage.prompt_tokens not in (None, len(request.prompt)):
+            raise UnsupportedError(
+                f"the server ran {usage.prompt_tokens} tokens for a prompt of {len(request.prompt)}"
+            )
+        cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
+        self.tells_cache_hits |= cached is not None
+        return _answer(request, request.prompt, completion.choices[0], cached or 0)
+
+
+def _enough(num_logprobs: int) -> int:
+    if num_logprobs < _MIN_LOGPROBS:
+        raise UnsupportedError(
+            f"the server gives {num_logprobs} logprobs for a token, and judging takes "
+            f"{_MIN_LOGPROBS}. Start it with --max-logprobs {NUM_LOGPROBS}"
+        )
+    return num_logprobs
+
+
+def _token(text: str) -> int:
+    found = re.fullmatch(r"token_id:(\d+)", text, re.ASCII)
+    if found is None:
+        raise UnsupportedError(
+            "the server ignores return_tokens_as_token_ids, so its tokens cannot be told apart"
+        )
+    return int(found[1])
+
+
+def _number(logprob: float | None) -> float:
+    if logprob is None:
+        return math.nan
+    return -math.inf if logprob == _MINUS_INFINITY else logprob
+
+
+def _answer(request: Request, prompt: tuple[int, ...], choice: _Choice, num_cached: int) -> Answer:
+    if choice.logprobs is None or not choice.logprobs.top_logprobs:
+        raise UnsupportedError("the server returns no logprobs, so there is nothing to judge")
+    rows: dict[int, dict[int, float]] = {}
+    # The API files logprobs under the token that they predict; the first token has none.
+    for position, scored in enumerate(choice.prompt_logprobs or (), -1):
+        if scored:
+            rows[position] = {token: _number(entry.logprob) for token, entry in scored.items()}
+    for position, top in enumerate(choice.logprobs.top_logprobs, len(prompt) - 1):
+        if top:
+            rows[position] = {_token(text): _number(value) for text, value in top.items()}
+    generated = tuple(_token(text) for text in choice.logprobs.tokens)
+    return Answer(request, prompt, generated, rows, num_cached)
