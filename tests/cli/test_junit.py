@@ -1,5 +1,6 @@
 """The XML agrees with the exit code, and nothing but a verdict exits with 1."""
 
+import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -134,6 +135,15 @@ def test_whatever_stops_a_command_is_one_line_and_no_bug(stop, words, tmp_path, 
     assert (code, err.count("\n")) == (2, 1)
     assert words in err
     assert words in ElementTree.parse(tmp_path / "out.xml").find(".//error").get("message")
+
+
+def test_a_library_that_calls_exit_has_found_no_bug(tmp_path):
+    script = "import ctypes, sys; from vllm_toy.cli import main, report; "
+    script += "report.load_trace = lambda _: ctypes.CDLL(None).exit(1); main.main(sys.argv[1:])"
+    command = [sys.executable, "-c", script, "report", STORED, "--junit", tmp_path / "out.xml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, "no verdict" in result.stderr) == (2, True)
+    assert marks(tmp_path / "out.xml") == {"verdict": "error"}
 
 
 def test_a_kernel_that_runs_out_of_memory_has_no_bug(monkeypatch):
