@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_toy import ops
+    from vllm_toy import ops, verify
     from vllm_toy.oracle.attention.check import assert_attention_close, check_attention
     from vllm_toy.oracle.attention.reference import reference_attention
     from vllm_toy.oracle.finding import Finding, Verdict
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vllm_toy.plugin import enable
     from vllm_toy.report.page import html_report
     from vllm_toy.trace.reader import load_trace
+    from vllm_toy.verify.api import assert_model_close
     from vllm_toy.workbench.toy_model import ToyModel
 
 __version__ = "0.1.0"
@@ -24,6 +25,7 @@ __all__ = [
     "ToyModel",
     "Verdict",
     "assert_attention_close",
+    "assert_model_close",
     "check_attention",
     "check_rope",
     "enable",
@@ -31,6 +33,7 @@ __all__ = [
     "load_trace",
     "ops",
     "reference_attention",
+    "verify",
 ]
 
 _HOMES = {
@@ -38,6 +41,7 @@ _HOMES = {
     "ToyModel": "workbench.toy_model",
     "Verdict": "oracle.finding",
     "assert_attention_close": "oracle.attention.check",
+    "assert_model_close": "verify.api",
     "check_attention": "oracle.attention.check",
     "check_rope": "oracle.rope.check",
     "enable": "plugin",
@@ -48,8 +52,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module("vllm_toy.ops")
+    if name in ("ops", "verify"):
+        return importlib.import_module(f"vllm_toy.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"vllm_toy.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'vllm_toy' has no attribute {name!r}")

@@ -1,14 +1,19 @@
 """Wrapping vLLM's functions: safe to do twice, and loud when the target has changed."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
 
 from vllm_toy.errors import UnsupportedError
 
 _MARK = "_wrapped_by_vllm_toy"
+_UNDO: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar(
+    "undo", default=None
+)
 
 
 def _changed(owner: object, what: str) -> UnsupportedError:
@@ -25,6 +30,22 @@ def require(owner: object, *names: str) -> None:
             raise _changed(owner, name)
 
 
+@contextlib.contextmanager
+def undone_by(stack: contextlib.ExitStack) -> Iterator[None]:
+    """What is wrapped meanwhile goes on top of any earlier wrapper, until `stack` closes."""
+    token = _UNDO.set(stack)
+    try:
+        yield
+    finally:
+        _UNDO.reset(token)
+
+
+def _restorer(owner: object, name: str) -> Callable[[], None]:
+    if name in vars(owner):
+        return functools.partial(setattr, owner, name, vars(owner)[name])
+    return functools.partial(delattr, owner, name)
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -> None:
     """Make `owner.name(...)` call `wrapper(original, ...)`.
 
@@ -38,7 +59,8 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -
         original = declared.__func__
     identity = wrapper.__code__
     applied = getattr(original, _MARK, ())
-    if identity in applied:
+    undo = _UNDO.get()
+    if identity in applied and undo is None:
         return
     if tuple(inspect.signature(original).parameters)[: len(parameters)] != parameters:
         raise _changed(owner, f"{name}({', '.join(parameters)})")
@@ -54,6 +76,8 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str) -
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(inner, *args, **kwargs)
 
+    if undo is not None:
+        undo.callback(_restorer(owner, name))
     setattr(wrapped, _MARK, (*applied, identity))
     if isinstance(declared, classmethod | staticmethod):
         setattr(owner, name, type(declared)(wrapped))

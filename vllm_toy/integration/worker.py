@@ -7,6 +7,8 @@ from typing import Any
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Worker
 
+_AFTER_LOADING = "vllm_toy_after_loading"
+
 
 def on_worker_start(prepare: Callable[[Worker], None]) -> None:
     """Call `prepare` in every worker, once it has its device and before it builds the model."""
@@ -21,9 +23,13 @@ def on_worker_start(prepare: Callable[[Worker], None]) -> None:
 
 
 def after_loading(worker: Worker, callback: Callable[[], None]) -> None:
+    callbacks = vars(worker).setdefault(_AFTER_LOADING, [])
+    callbacks.append(callback)
+
     def load_model(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        callback()
+        for each in callbacks:
+            each()
 
     wrap(worker, "load_model", load_model)
 

@@ -35,3 +35,4 @@ def op_named(name: str) -> "Op":
 
 register(OpEntry("attention", "attention", "vllm_toy.oracle.attention.op:ATTENTION", True))
 register(OpEntry("rope", "RoPE", "vllm_toy.oracle.rope.op:ROPE"))
+register(OpEntry("part", "part", "vllm_toy.oracle.parts.op:PART"))

@@ -7,6 +7,7 @@ from torch import nn
 
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.towers import find_towers
+from vllm_toy.integration.verify_calls import answer_verify
 from vllm_toy.integration.worker import after_loading
 from vllm_toy.log import logger
 from vllm_toy.models.replacements import REPLACEMENTS, replace
@@ -74,6 +75,7 @@ def _replace(worker: Worker) -> None:
 
 def prepare(worker: Worker) -> None:
     settings = Settings(**config.overrides(worker.vllm_config))
+    answer_verify(worker)
     if settings.replace:
         after_loading(worker, lambda: _replace(worker))
     if settings.shadow is not None:

@@ -11,6 +11,7 @@ class Source:
     trust_remote_code: bool = False
     max_model_len: int | None = None  # vLLM picks LongRoPE's factors by it, once.
     processor_options: dict[str, object] = field(default_factory=dict)
+    download_dir: str | None = None
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,5 @@ class Formats:
     dtype: str
     kv_cache: str | None = None  # If it is float8.
     linear: str | None = None  # If linear layers quantise their operands to float8.
+    rounds_logits: bool = False  # Its attention keeps logits in bfloat16, by design.
+    uses_tf32: bool = False  # It multiplies float32 in TF32, by design.

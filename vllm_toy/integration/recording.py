@@ -1,0 +1,174 @@
+"""Puts what each layer and part of an eager model gets and returns on a tape, for `verify`."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vllm_toy.errors import UnsupportedError
+from vllm_toy.integration.attention import decoder_layers
+from vllm_toy.integration.patching import undone_by
+from vllm_toy.integration.protocols import Worker
+from vllm_toy.integration.requests import Requests
+from vllm_toy.integration.runners import runner_for
+from vllm_toy.integration.worker import follow_steps
+from vllm_toy.oracle.parts import layout
+from vllm_toy.trace.tape import Index, Span, TapeWriter
+
+
+def _is_activation(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1
+
+
+def _decoder_among(stacks: Mapping[str, nn.Module], vllm_config: Any) -> str:
+    attending = set(decoder_layers(vllm_config).values())
+    for path, stack in stacks.items():
+        if not attending.isdisjoint(stack.modules()):
+            return path
+    raise UnsupportedError("no list of decoder layers was found in the engine's model")
+
+
+class Recording:
+    """It lasts until `stop`, which leaves the worker as it was."""
+
+    def __init__(self, worker: Worker, folder: Path) -> None:
+        self._requests = Requests(parity=False)
+        runner = runner_for(worker.model_runner, self._requests)
+        if runner is None:
+            raise UnsupportedError(f"{type(worker.model_runner).__name__} is not a known runner")
+        self._runner = runner
+        model = worker.get_model()
+        stacks = layout.stacks_of(model)
+        decoder = _decoder_among(stacks, worker.vllm_config)
+        lengths = {path: len(layout.layers_of(stack, path)) for path, stack in stacks.items()}
+        norms = {path for path, module in model.named_modules() if layout.is_norm(module)}
+        self._tape = TapeWriter(folder, Index(worker.rank, decoder, lengths, norms))
+        self._decoder_prefix = f"{layout.parent_of(decoder)}."
+        self._error: str | None = None
+        self._spans: list[Span] = []
+
+        with contextlib.ExitStack() as undo:
+            with undone_by(undo):
+                runner.follow_calls(self._guard)
+                begin = self._guard(self._begin_step)
+                follow_steps(worker, contextlib.nullcontext, begin, self._guard(runner.end_step))
+            for stack_path, stack in stacks.items():
+                for path, layer in layout.layers_of(stack, stack_path).items():
+                    self._tap(path, layer, undo, is_layer=True)
+                    for part_path, part in layout.parts_of(layer, path).items():
+                        self._tap(part_path, part, undo)
+            for path, module in self._outer_parts(model).items():
+                self._tap(path, module, undo)
+            self._undo = undo.pop_all()
+
+    def stop(self) -> str | None:
+        """Return why the tape is incomplete, if it is."""
+        self._undo.close()
+        self._guard(self._tape.close)()
+        return self._error
+
+    @staticmethod
+    def _outer_parts(model: nn.Module) -> dict[str, nn.Module]:
+        """Norms, and tables of positions. The rest shows in what the next layer gets."""
+        outside = layout.outside_stacks(model)
+        tables = [path for path, module in outside.items() if layout.is_embedding(module)]
+        return {path: x for path, x in outside.items() if layout.is_norm(x) or path in tables[1:]}
+
+    def _guard(self, hook: Callable[..., Any]) -> Callable[..., None]:
+        """An error in a hook would end the engine."""
+
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            if self._error is not None:
+                return
+            try:
+                hook(*args, **kwargs)
+            except Exception as error:
+                self._error = f"{type(error).__name__}: {error}"
+
+        return guarded
+
+    def _begin_step(self, scheduler_output: Any) -> None:
+        self._runner.end_step()
+        self._requests.update(scheduler_output)
+        self._runner.begin_step(scheduler_output)
+
+    def _tap(
+        self, path: str, module: nn.Module, undo: contextlib.ExitStack, is_layer: bool = False
+    ) -> None:
+        # vLLM carries the residual beside the hidden states, and adds it inside the next norm.
+        names = list(inspect.signature(type(module).forward).parameters)[1:]
+        has_residual = is_layer or layout.is_norm(module)
+        before = self._guard(functools.partial(self._on_input, path, names, has_residual))
+        after = self._guard(functools.partial(self._on_output, path, is_layer))
+        # Outermost, so that what other hooks do counts as the module's doing.
+        undo.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+        undo.enter_context(module.register_forward_hook(after, with_kwargs=True))
+
+    def _on_input(
+        self,
+        path: str,
+        names: list[str],
+        has_residual: bool,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        named = dict(zip(names, args, strict=False)) | kwargs
+        others = [named.get("residual"), named.get("output")]
+        inputs = [x for x in (*args, *kwargs.values()) if _is_activation(x)]
+        if not inputs:
+            return
+        hidden = next((x for x in inputs if not any(x is other for other in others)), inputs[0])
+        self._write(path, "input", hidden)
+        # A fused norm takes `*args`, so its residual has no name.
+        residuals = [x for x in inputs if x is not hidden and x.shape == hidden.shape]
+        if has_residual and residuals:
+            self._write(path, "input_residual", residuals[0])
+
+    def _on_output(
+        self,
+        path: str,
+        is_layer: bool,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+    ) -> None:
+        if result is None:  # Some parts write into a buffer that they are given.
+            result = kwargs.get("output")
+        results = result if isinstance(result, tuple) else (result,)
+        outputs = [x for x in results if _is_activation(x)]
+        if not outputs:
+            return
+        self._write(path, "output", outputs[0])
+        if is_layer and len(outputs) > 1 and outputs[1].shape == outputs[0].shape:
+            self._write(path, "output_residual", outputs[1])
+
+    def _write(self, path: str, slot: str, x: Tensor) -> None:
+        rows = x.detach().to("cpu").reshape(-1, x.shape[-1])
+        segments = self._requests.segments
+        if not path.startswith(self._decoder_prefix):
+            # A tower's rows belong to no position, so a request with images has its step alone.
+            if len(segments) == 1:
+                self._append([Span(next(iter(segments)), 0, 0)], path, slot, rows)
+            return
+        spans = []
+        pieces = []
+        for request_id, segment in segments.items():
+            placement = self._runner.placement(segment)
+            if placement is not None and placement.offset + segment.length <= len(rows):
+                spans.append(Span(request_id, segment.start, segment.length))
+                pieces.append(rows[placement.offset : placement.offset + segment.length])
+        if spans:
+            self._append(spans, path, slot, torch.cat(pieces))
+
+    def _append(self, spans: list[Span], path: str, slot: str, rows: Tensor) -> None:
+        if spans != self._spans:
+            self._spans = spans
+            self._tape.begin_call(spans)
+        self._tape.write(path, slot, rows)

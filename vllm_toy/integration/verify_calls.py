@@ -1,0 +1,95 @@
+"""What `verify` asks of each worker. Only strings and plain values travel, so nothing is pickled.
+
+Until it is asked, a worker only notes whether its weights are still the checkpoint's.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_toy.errors import ToyError
+from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.protocols import Worker
+from vllm_toy.integration.worker import after_loading, expose
+
+if TYPE_CHECKING:
+    from vllm_toy.integration.recording import Recording
+
+DESCRIBE = "vllm_toy_describe"
+START_RECORDING = "vllm_toy_start_recording"
+STOP_RECORDING = "vllm_toy_stop_recording"
+
+
+@dataclass(frozen=True)
+class Description:
+    device: str
+    has_new_weights: bool
+    rounds_logits: bool
+    uses_tf32: bool
+
+
+class _Answers:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._has_new_weights = False
+        self._recording: Recording | None = None
+
+    def watch_weights(self) -> None:
+        def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._has_new_weights = True
+            return original(*args, **kwargs)
+
+        for owner in (self._worker, self._worker.get_model()):
+            for name in ("reload_weights", "update_weights", "load_weights"):
+                if hasattr(owner, name):
+                    wrap(owner, name, update)
+
+    def describe(self) -> dict[str, object]:
+        import torch
+        from vllm.platforms import current_platform
+
+        from vllm_toy.integration.arithmetic import design_of_decoder
+        from vllm_toy.integration.attention import decoder_layers
+
+        config = self._worker.vllm_config
+        dtype = config.model_config.dtype
+        layers = [x for x in decoder_layers(config).values() if hasattr(x, "attn_backend")]
+        designs = [design_of_decoder(layer, dtype).spec for layer in layers]
+        device = current_platform.device_type
+        allows_tf32 = device == "cuda" and torch.get_float32_matmul_precision() != "highest"
+        has_tf32_kernel = any(design.dtype == "tf32" for design in designs)
+        description = Description(
+            device=f"cuda ({current_platform.get_device_name()})" if device == "cuda" else device,
+            has_new_weights=self._has_new_weights,
+            rounds_logits=any(design.coarse_by_design for design in designs),
+            uses_tf32=dtype == torch.float32 and (allows_tf32 or has_tf32_kernel),
+        )
+        return vars(description)
+
+    def start_recording(self, folder: str) -> str | None:
+        """Return why it could not."""
+        from vllm_toy.integration.recording import Recording
+
+        self.stop_recording()
+        if not Path(folder).is_dir():
+            return f"rank {self._worker.rank} is on a machine that does not see {folder} (TMPDIR)"
+        try:
+            self._recording = Recording(self._worker, Path(folder))
+        except ToyError as error:
+            return str(error)
+        return None
+
+    def stop_recording(self) -> str | None:
+        """Return why the recording is incomplete."""
+        recording = self._recording
+        self._recording = None
+        return None if recording is None else recording.stop()
+
+
+def answer_verify(worker: Worker) -> None:
+    answers = _Answers(worker)
+    after_loading(worker, answers.watch_weights)
+    expose(worker, DESCRIBE, answers.describe)
+    expose(worker, START_RECORDING, answers.start_recording)
+    expose(worker, STOP_RECORDING, answers.stop_recording)

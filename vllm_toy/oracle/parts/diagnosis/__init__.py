@@ -1,0 +1,1 @@
+"""What fits a wrong part. It runs only on failure."""

@@ -1,0 +1,22 @@
+"""A part that is wrong on one request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.oracle.parts.rows import Rows
+from vllm_toy.oracle.parts.spec import PartSpec
+from vllm_toy.oracle.parts.trial import Meeting
+
+
+@dataclass(frozen=True)
+class Failure:
+    reference: Reference
+    spec: PartSpec
+    tensors: Mapping[str, Tensor]  # The case's.
+    meeting: Meeting
+    rows: Rows  # Those of the meeting that were judged.
+    wrong: Tensor  # A mask over `rows`.
+    may_rerun: bool  # Whether causes that cost further runs of the reference are worth trying.

@@ -1,0 +1,145 @@
+"""Disturbs each op of the reference by one rounding. A row's spread is then its budget."""
+
+import contextlib
+import functools
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from vllm_toy.oracle.parts.source import Formats
+
+# The root mean square of one rounding, relative to the value. That of float32 stands for a whole
+# op, since its sums are rounded as coarsely as its results.
+_ROUNDING = {
+    "float32": 4e-6,
+    "float16": 2.1e-4,
+    "bfloat16": 1.66e-3,
+    "float8_e4m3fn": 2.66e-2,
+    "float8_e5m2": 5.3e-2,
+}
+BFLOAT16 = _ROUNDING["bfloat16"]
+FLOAT16 = _ROUNDING["float16"]  # TF32 has the same bits.
+ANGLE_ROUNDING = 1.2e-7  # RoPE's angles are float32, whatever the dtype.
+
+_LINEAR = {"linear", "addmm", "grouped_mm"}
+_KERNELS = _LINEAR | {
+    *("matmul", "mm", "bmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d"),
+    *("layer_norm", "rms_norm", "scaled_dot_product_attention"),
+    *("silu", "gelu", "tanh", "sigmoid", "softplus"),
+}
+# Outside the layers, such arithmetic also works out masks and positions, which are not rounded.
+_ARITHMETIC = {"add", "radd", "iadd", "sub", "mul", "rmul", "imul", "div", "truediv", "index_add"}
+_POOL_SIZE = 2**19
+
+
+@dataclass(frozen=True)
+class Roundings:
+    """What a sound device rounds, and by how much."""
+
+    of_ops: float
+    of_linear: float
+    kv_cache: torch.dtype | None = None
+    rounds_logits: bool = False
+
+    @classmethod
+    def of(cls, formats: Formats) -> "Roundings":
+        of_ops = _ROUNDING["float16" if formats.uses_tf32 else formats.dtype]
+        if formats.rounds_logits:
+            of_ops = BFLOAT16
+        # Both operands are rounded, and each moves the result as one rounding would.
+        of_linear = math.sqrt(2) * _ROUNDING[formats.linear] if formats.linear else of_ops
+        kv_cache = getattr(torch, formats.kv_cache) if formats.kv_cache else None
+        return cls(of_ops, of_linear, kv_cache, formats.rounds_logits)
+
+    def coarser(self) -> "Roundings":
+        """The most that a kernel with the right formula may lose: bfloat16 throughout."""
+        of_linear = max(self.of_linear, BFLOAT16)
+        return replace(self, of_ops=BFLOAT16, of_linear=of_linear, rounds_logits=True)
+
+
+EXACT = Roundings(0.0, 0.0)
+
+
+class Choice(NamedTuple):
+    """A call of `topk`, as a router makes."""
+
+    scores: Tensor  # [..., candidates]
+    k: int
+
+
+@functools.cache
+def _pool() -> Tensor:
+    """Uniform, with a deviation of 1. Drawing anew for each op would cost more than the op."""
+    generator = torch.Generator().manual_seed(0)
+    return (torch.rand(2 * _POOL_SIZE, generator=generator) - 0.5) * math.sqrt(12)
+
+
+class Noise(TorchFunctionMode):
+    def __init__(self, roundings: Roundings, seed: int = 0) -> None:
+        super().__init__()
+        self.roundings = roundings
+        self.in_layer = False
+        self.choices: list[Choice] = []
+        self._fixed: float | None = None
+        self._random = random.Random(seed)
+
+    @contextlib.contextmanager
+    def at(self, rounding: float) -> Iterator[None]:
+        """Meanwhile every op rounds by this much, or at 0 not at all."""
+        before = self._fixed
+        self._fixed = min(rounding, self.roundings.of_ops)
+        try:
+            yield
+        finally:
+            self._fixed = before
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "").strip("_")
+        if isinstance(result, torch.return_types.topk) and self.in_layer and self._fixed is None:
+            assert isinstance(args[0], Tensor)
+            self.choices.append(Choice(args[0].clone(), result.indices.shape[-1]))
+        rounding = self._rounding_of(name)
+        if rounding and isinstance(result, Tensor) and result.is_floating_point():
+            self.disturb(result, rounding)
+        return result
+
+    def _rounding_of(self, name: str) -> float:
+        if name not in _KERNELS and name not in _ARITHMETIC:
+            return 0.0
+        if self._fixed is not None:
+            return self._fixed
+        if self.in_layer:
+            return self.roundings.of_linear if name in _LINEAR else self.roundings.of_ops
+        return self.roundings.of_ops if name in _KERNELS else 0.0
+
+    def disturb(self, x: Tensor, rounding: float) -> None:
+        """In place. Call it only where ops are not disturbed."""
+        dense = x.contiguous()
+        for piece in dense.view(-1).split(_POOL_SIZE):
+            start = self._random.randrange(_POOL_SIZE)
+            factors = _pool()[start : start + len(piece)].mul(rounding).add_(1)
+            piece.mul_(factors)  # Not x + x * noise, which makes NaN of a mask's infinity.
+        if dense is not x:
+            x.copy_(dense)
+
+    def through_cache(self, x: Tensor) -> Tensor:
+        """As a float8 cache would hold it, on a grid that differs from run to run."""
+        dtype = self.roundings.kv_cache
+        if dtype is None:
+            return x
+        shift = self._random.uniform(0.75, 1.0)
+        fits = x.abs() < torch.finfo(dtype).max
+        return torch.where(fits, (x * shift).to(dtype).float() / shift, x)

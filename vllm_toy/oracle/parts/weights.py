@@ -1,0 +1,156 @@
+"""Puts a checkpoint's weights into transformers' model, in float32 and one layer at a time."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import logging
+
+from vllm_toy.oracle.parts.checkpoint import NoReference
+from vllm_toy.oracle.parts.files import WeightFiles
+
+_HEAD_ELEMENTS = 2**20  # Of the output head, in float32 at a time.
+
+
+class Weights:
+    """Layers come and go. The two vocabulary tables stay in their files, and the rest is kept."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        files: WeightFiles,
+        layers: Collection[str],
+        dtype: torch.dtype,
+    ) -> None:
+        self._model = model
+        self._files = files
+        self._dtype = dtype
+        self._conversions = get_model_conversion_mapping(model)
+        self._layers = set(layers)
+        self._stored_as = self._find_stored_names()
+
+        tables = self._take_over_tables()
+        self._needed: dict[str | None, list[str]] = defaultdict(list)
+        for name in model.state_dict():
+            if name not in tables:
+                self._needed[self._layer_of(name)].append(name)
+        self._load(None)
+        for layer in layers:
+            self._unload(layer)
+
+    @contextlib.contextmanager
+    def loaded(self, layer: str) -> Iterator[None]:
+        try:
+            self._load(layer)
+            yield
+        finally:
+            self._unload(layer)
+
+    def _layer_of(self, name: str) -> str | None:
+        while name and name not in self._layers:
+            name = name.rpartition(".")[0]
+        return name or None
+
+    def _find_stored_names(self) -> dict[str, list[str]]:
+        """For each of the model's tensors, those in the files that it is made from."""
+        renamings = [x for x in self._conversions if isinstance(x, loading.WeightRenaming)]
+        converters = [x for x in self._conversions if isinstance(x, loading.WeightConverter)]
+        prefix = self._model.base_model_prefix
+        wanted = self._model.state_dict()
+        stored_as = defaultdict(list)
+        for stored in self._files.names:
+            name, _ = loading.rename_source_key(stored, renamings, converters, prefix, wanted)
+            if name not in wanted:
+                name, _ = loading.rename_source_key(stored, [], [], prefix, wanted)
+            stored_as[name].append(stored)
+        return stored_as
+
+    def _as_held(self, stored: Tensor) -> Tensor:
+        """An engine rounds matrices to its dtype. Vectors, such as a router's bias, it may not."""
+        is_matrix = stored.is_floating_point() and stored.ndim > 1
+        return stored.to(self._dtype) if is_matrix else stored
+
+    def _load(self, layer: str | None) -> None:
+        names = self._needed[layer]
+        stored = [stored for name in names for stored in self._stored_as[name]]
+        tensors = {name: self._as_held(self._files.read(name)) for name in stored}
+        config = LoadStateDictConfig(dtype=torch.float32, weight_mapping=self._conversions)
+        with _no_progress_bar():
+            info, _ = loading.convert_and_load_state_dict_in_model(self._model, tensors, config)
+        lacking = sorted(info.missing_keys.intersection(names))
+        if lacking:
+            raise NoReference(f"the checkpoint has no weights that fit {lacking[0]}")
+
+    def _unload(self, layer: str) -> None:
+        for module in self._model.get_submodule(layer).modules():
+            for name, weight in module.named_parameters(recurse=False):
+                setattr(module, name, _placeholder(weight))
+
+    def _take_over_tables(self) -> set[str]:
+        """Return the names of their weights."""
+        model = self._model
+        paths = {module: path for path, module in model.named_modules()}
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
+        if not isinstance(embedding, nn.Embedding) or not isinstance(head, nn.Linear):
+            raise NoReference("it is not a language model with one embedding and one output head")
+        embedding_name = f"{paths[embedding]}.weight"
+        head_name = f"{paths[head]}.weight"
+        if head.weight is embedding.weight:
+            embedding_table = self._table(embedding_name, head_name)
+            head_table = embedding_table
+        else:
+            embedding_table = self._table(embedding_name)
+            head_table = self._table(head_name)
+        self._fill_on_demand(embedding, embedding_table)
+        self._multiply_in_slices(head, head_table)
+        return {embedding_name, head_name}
+
+    def _table(self, *names: str) -> Tensor:
+        """`[vocabulary, hidden]`, from the first of these names that the checkpoint has."""
+        for name in names:
+            if self._stored_as[name]:
+                return self._files.read(self._stored_as[name][0])
+        raise NoReference(f"the checkpoint has no weights that fit {names[0]}")
+
+    def _fill_on_demand(self, embedding: nn.Embedding, table: Tensor) -> None:
+        # Rows that are never written take no memory.
+        embedding.weight = nn.Parameter(torch.empty(table.shape), requires_grad=False)
+
+        def fill(module: nn.Embedding, args: tuple[Tensor, ...]) -> None:
+            ids = args[0].unique()
+            module.weight[ids] = self._as_held(table[ids]).float()
+
+        embedding.register_forward_pre_hook(fill)
+
+    def _multiply_in_slices(self, head: nn.Linear, table: Tensor) -> None:
+        def forward(input: Tensor) -> Tensor:
+            slices = table.split(max(1, _HEAD_ELEMENTS // table.shape[1]))
+            logits = torch.cat([F.linear(input, self._as_held(x).float()) for x in slices], dim=-1)
+            return logits if head.bias is None else logits + head.bias
+
+        head.weight = _placeholder(table)
+        head.forward = forward  # type: ignore[method-assign]
+
+
+def _placeholder(weight: Tensor) -> nn.Parameter:
+    """It has the shape and no memory, and spoils any result that it enters by mistake."""
+    return nn.Parameter(torch.tensor(torch.nan).expand(weight.shape), requires_grad=False)
+
+
+@contextlib.contextmanager
+def _no_progress_bar() -> Iterator[None]:
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()

@@ -1,0 +1,85 @@
+"""What an engine's configuration says of its checkpoint, its formats and what can be checked."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_toy.integration import coverage
+from vllm_toy.integration.verify_calls import Description
+from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
+from vllm_toy.oracle.parts.source import Formats, Source
+
+NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
+_FLOAT8_METHODS = ("fp8", "inc")
+
+
+def source_of(model_config: Any, download_dir: str | None = None) -> Source:
+    multimodal = model_config.multimodal_config
+    overrides = model_config.hf_overrides
+    source = Source(
+        model=model_config.model,
+        revision=model_config.revision,
+        trust_remote_code=model_config.trust_remote_code,
+        max_model_len=model_config.max_model_len,
+        processor_options=dict(getattr(multimodal, "mm_processor_kwargs", None) or {}),
+        download_dir=download_dir,
+    )
+    if callable(overrides):
+        before = Checkpoint(source).config
+        after = overrides(copy.deepcopy(before))
+        overrides = _changes(before.to_dict(), after.to_dict())
+    source.overrides.update(overrides or {})
+    return source
+
+
+def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in after.items() if before.get(name) != value}
+
+
+def formats_of(vllm_config: Any, description: Description) -> Formats:
+    model = vllm_config.model_config
+    cache = vllm_config.cache_config.cache_dtype
+    if cache not in coverage.KNOWN_CACHES:
+        raise NoReference(f"its KV cache is {cache}, whose rounding we cannot imitate")
+    if model.quantization is not None and model.quantization not in _FLOAT8_METHODS:
+        raise NoReference(f"it is quantised by {model.quantization}, which we cannot imitate")
+    return Formats(
+        dtype=str(model.dtype).removeprefix("torch."),
+        kv_cache=coverage.FLOAT8_CACHES.get(cache),
+        linear="float8_e4m3fn" if model.quantization else None,
+        rounds_logits=description.rounds_logits,
+        uses_tf32=description.uses_tf32,
+    )
+
+
+def why_no_reference(vllm_config: Any, description: Description) -> str | None:
+    model = vllm_config.model_config
+    reasons = {
+        "its weights are dummies": vllm_config.load_config.load_format == "dummy",
+        "its weights were updated after they were loaded": description.has_new_weights,
+        "it does not generate text": model.runner_type != "generate",
+        "it is an encoder-decoder model": model.is_encoder_decoder,
+        "it gives fewer than five logprobs (--max-logprobs)": 0 <= model.max_logprobs < 5,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def why_no_parts(llm: Any) -> str | None:
+    """Why only this engine's outputs can be judged, if so."""
+    from vllm.platforms import current_platform
+
+    config = llm.llm_engine.vllm_config
+    parallel = config.parallel_config
+    is_eager = coverage.runs_eagerly(config.compilation_config)
+    if current_platform.device_type == "hpu":  # vllm-gaudi compiles by itself.
+        is_eager = config.model_config.enforce_eager
+    splits = ("decode_context_parallel_size", "prefill_context_parallel_size")
+    reasons = {
+        NOT_EAGER: not is_eager,
+        "speculative decoding moves positions after a step is scheduled": config.speculative_config,
+        "pipeline parallelism splits the layers": parallel.pipeline_parallel_size > 1,
+        "data parallelism splits the requests": parallel.data_parallel_size > 1,
+        "context parallelism splits the tokens": any(getattr(parallel, x, 1) > 1 for x in splits),
+        "micro-batching splits a step": getattr(parallel, "use_ubatching", False),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)

@@ -1,0 +1,187 @@
+"""Part by part: a guided pass over all requests, and a second look at whatever stands out."""
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.finding import JUST_ROUNDING, NO_KNOWN_FAULT, Diagnosis, Explanation, Verdict
+from vllm_toy.oracle.op import Case
+from vllm_toy.oracle.parts import findings
+from vllm_toy.oracle.parts.examination import Examination, Examined
+from vllm_toy.oracle.parts.layout import Kind, Point, parent_of
+from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.oracle.parts.rows import Rows, Suspects, find_suspects, has_gain
+from vllm_toy.oracle.parts.run import Run
+from vllm_toy.oracle.parts.spec import PartSpec
+from vllm_toy.oracle.parts.subject import Subject
+from vllm_toy.oracle.parts.trial import Trial
+from vllm_toy.trace.tape import Tape
+from vllm_toy.verify.cases import case_of, save_case
+from vllm_toy.verify.guide import Origin, TapeGuide
+from vllm_toy.verify.ledger import Entry, Ledger
+from vllm_toy.verify.matching import match_modules
+from vllm_toy.verify.result import Part
+
+_EXPLAINED_PARTS = 3  # Later ones get only the causes that cost no run, and no saved case.
+_ENOUGH_ROWS = 64
+_LONG_REQUEST = 512
+
+
+class Recorded(NamedTuple):
+    subject: Subject
+    origins: Sequence[Origin]
+
+
+class GuidedPass:
+    """`whole` names layers whose insides are not compared."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        tapes: Sequence[Tape],
+        requests: Sequence[Recorded],
+        whole: Collection[str] = (),
+    ) -> None:
+        self.reference = reference
+        self.ledger = Ledger(reference.roundings.of_ops)
+        matches = match_modules(reference, tapes[0].index)
+        matches = {ours: x for ours, x in matches.items() if parent_of(ours) not in whole}
+        self.subjects = {request.subject.number: request.subject for request in requests}
+        self.guides = {
+            request.subject.number: TapeGuide(reference, tapes, matches, request.origins)
+            for request in requests
+        }
+
+    def runs(self) -> Iterator[Run]:
+        for number, subject in self.subjects.items():
+            note = functools.partial(self.ledger.note, number)
+            yield from Trial(self.reference, subject, self.guides[number], note).runs()
+
+
+class _Lead(NamedTuple):
+    """Rows of one part that stand out, at one point."""
+
+    point: Point
+    rows: Rows
+    suspects: Suspects
+
+
+class _Settled(NamedTuple):
+    lead: _Lead
+    examined: Examined
+    case: Case[PartSpec]
+
+
+class PartJudge:
+    def __init__(self, guided: GuidedPass, names: Sequence[str], save: Path | None) -> None:
+        """`names` are the requests', by their numbers."""
+        self._guided = guided
+        self._reference = guided.reference
+        self._rounding = guided.reference.roundings.of_ops
+        self._names = names
+        self._save = save
+        self._num_bugs = 0
+        self.num_excused = 0  # Rows that another routing within rounding may explain.
+
+    def judge(self, entry: Entry) -> Part:
+        """Call it in the order of the forward pass."""
+        part = entry.part
+        dtype = self._reference.formats.dtype
+        leads = []
+        kept = []
+        for point, rows in entry.by_point().items():
+            suspects = find_suspects(rows, self._rounding)
+            self.num_excused += int(suspects.excused.sum())
+            kept.append(rows[~suspects.excused])
+            if suspects.wrong.any():
+                leads.append(_Lead(point, rows, suspects))
+        all_rows = Rows.joined(kept or [entry.rows()])
+        settled = self._settle(entry, leads)
+        if settled is None:
+            finding = findings.finding_of(all_rows, JUST_ROUNDING, dtype)
+            return Part(part.name, part.kind, finding, part.layer)
+
+        rows = settled.lead.rows
+        wrong = settled.lead.suspects.wrong
+        diagnosis = settled.examined.diagnosis
+        where = findings.where(rows, wrong, self._names)
+        failed = rows[wrong]
+        return Part(
+            name=part.name,
+            kind=part.kind,
+            finding=findings.finding_of(all_rows, diagnosis, dtype, where),
+            layer=part.layer,
+            ranks=settled.examined.ranks or tuple(failed.rank.unique().tolist()),
+            phases=findings.phases_of(failed),
+            requests=tuple(self._names[number] for number in failed.request.unique().tolist()),
+            case=self._saved(settled),
+        )
+
+    def _settle(self, entry: Entry, leads: Sequence[_Lead]) -> _Settled | None:
+        """The first bug among the leads, or failing that the first loss of precision."""
+        found: _Settled | None = None
+        for lead in leads:
+            settled = self._follow(entry, lead)
+            if settled is not None and settled.examined.diagnosis.verdict == Verdict.BUG:
+                self._num_bugs += 1
+                return settled
+            found = found or settled
+        return found
+
+    def _follow(self, entry: Entry, lead: _Lead) -> _Settled | None:
+        guided = self._guided
+        found: _Settled | None = None
+        for group in _by_strength(lead):
+            rows = lead.rows[group]
+            number = int(rows.request[0])
+            subject = guided.subjects[number]
+            met = guided.ledger.met[number]
+            guide = guided.guides[number]
+            case = case_of(self._reference, subject, guide, met, entry.part, lead.point, rows)
+            examination = Examination(self._reference, case.tensors, case.spec)
+            examined = examination.run(explains=self._num_bugs < _EXPLAINED_PARTS)
+            if not examined.wrong.any() and lead.suspects.together.any():
+                examined = examined._replace(diagnosis=self._across_requests(entry, lead))
+            if examined.diagnosis.verdict == Verdict.BUG:
+                return _Settled(lead, examined, case)
+            if examined.diagnosis.verdict == Verdict.PRECISION_LOSS:
+                found = found or _Settled(lead, examined, case)
+        return found
+
+    def _across_requests(self, entry: Entry, lead: _Lead) -> Diagnosis:
+        """For an error too small to show in any one request."""
+        gains = lead.rows.gain[lead.suspects.together]
+        if has_gain(gains, self._rounding):
+            evidence = f"Its output is {1 + gains.median():.4g} times the right one."
+            return Diagnosis(Verdict.BUG, [Explanation("gain", evidence)])
+        is_attention = entry.part.kind in (Kind.ATTENTION, Kind.MLA, Kind.LINEAR_ATTENTION)
+        if is_attention or self._reference.formats.dtype == "float32":
+            evidence = "Its error is a little over what rounding explains, in most rows."
+            return Diagnosis(Verdict.PRECISION_LOSS, [Explanation("coarser_dtype", evidence)])
+        return Diagnosis(Verdict.BUG, [NO_KNOWN_FAULT])
+
+    def _saved(self, settled: _Settled) -> str | None:
+        is_bug = settled.examined.diagnosis.verdict == Verdict.BUG
+        if self._save is None or not is_bug or self._num_bugs > _EXPLAINED_PARTS:
+            return None
+        return str(save_case(settled.case, self._save))
+
+
+def _by_strength(lead: _Lead) -> list[Tensor]:
+    """Masks over the rows: one for each request and rank with a suspect, clearest first."""
+    rows = lead.rows
+    wrong = lead.suspects.wrong
+    weight = wrong * (1 + rows.ratio().clamp(min=1, max=1e6).log())
+
+    def strength(group: Tensor) -> float:
+        # More rows than these add only time.
+        clearest = weight[group].sort(descending=True).values[:_ENOUGH_ROWS]
+        return float(clearest.sum()) / (1 + int(group.sum()) / _LONG_REQUEST)
+
+    places = torch.stack([rows.request, rows.rank], dim=1)[wrong].unique(dim=0)
+    groups = [(rows.request == request) & (rows.rank == rank) for request, rank in places]
+    return sorted(groups, key=strength, reverse=True)

@@ -1,0 +1,84 @@
+"""Turns an engine's answers into what the reference is fed."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference, first_line
+from vllm_toy.oracle.parts.subject import Scores, Subject
+from vllm_toy.verify.exchange import Answer
+
+_MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
+_MAX_TOP = 20
+_FLOOR = -9999.0  # What a server writes for minus infinity.
+
+
+def subject_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Subject:
+    inputs = {"input_ids": torch.tensor([answer.fed])}
+    if answer.request.images:
+        answer = _before_image_token(answer, checkpoint)
+        inputs = _image_inputs(answer, checkpoint) | {"input_ids": torch.tensor([answer.fed])}
+    return Subject(number, inputs, len(answer.prompt), _scores(answer))
+
+
+def _before_image_token(answer: Answer, checkpoint: Checkpoint) -> Answer:
+    """transformers would take a generated placeholder for one more image."""
+    placeholder = getattr(checkpoint.config, "image_token_id", None)
+    if placeholder not in answer.generated:
+        return answer
+    generated = answer.generated[: answer.generated.index(placeholder) + 1]
+    length = len(answer.prompt) + len(generated) - 1
+    logprobs = {position: x for position, x in answer.logprobs.items() if position < length}
+    return Answer(answer.request, answer.prompt, generated, logprobs, answer.num_cached)
+
+
+def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """From the pictures themselves, so that the engine's preprocessing is checked too."""
+    processor = checkpoint.processor
+    if processor is None:
+        raise NoReference("it has no vision tower in transformers")
+    try:
+        processed = processor(
+            text=[answer.request.prompt],
+            images=[list(answer.request.images)],
+            return_tensors="pt",
+            **checkpoint.source.processor_options,
+        )
+    except Exception as error:  # Each processor has its own errors.
+        raise NoReference(f"transformers cannot process the images: {first_line(error)}") from None
+    token_ids = processed.pop("input_ids")
+    processed.pop("attention_mask", None)
+    placeholder = getattr(checkpoint.config, "image_token_id", -1)
+    is_image = torch.tensor([answer.fed]) == placeholder
+    if is_image.sum() != (token_ids == placeholder).sum():
+        raise NoReference(
+            f"the engine made {int(is_image.sum())} tokens of the images, and transformers "
+            f"makes {int((token_ids == placeholder).sum())}"
+        )
+    inputs = {name: x for name, x in processed.items() if isinstance(x, Tensor)}
+    for name in inputs:
+        if name.endswith("token_type_ids"):  # They mark the images' tokens.
+            inputs[name] = is_image.to(inputs[name].dtype)
+    return inputs
+
+
+def _scores(answer: Answer) -> Scores:
+    positions = sorted(answer.logprobs)
+    if len(positions) > _MAX_SCORED:
+        half = _MAX_SCORED // 2
+        earlier = positions[:-half]
+        positions = earlier[:: math.ceil(len(earlier) / half)] + positions[-half:]
+    rows = [_likeliest(answer.logprobs[position]) for position in positions]
+    width = min(_MAX_TOP, *map(len, rows))
+    return Scores(
+        positions=torch.tensor(positions),
+        ids=torch.tensor([list(row)[:width] for row in rows]),
+        logprobs=torch.tensor([list(row.values())[:width] for row in rows]),
+    )
+
+
+def _likeliest(logprobs: dict[int, float]) -> dict[int, float]:
+    """Best first. A value that is not a number stays, to be found."""
+    tokens = sorted(logprobs, key=logprobs.__getitem__, reverse=True)
+    return {token: logprobs[token] if logprobs[token] > _FLOOR else math.nan for token in tokens}
