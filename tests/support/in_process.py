@@ -1,0 +1,33 @@
+"""Engines in the tests' own process, which start in a fraction of a second once vLLM is loaded."""
+
+import contextlib
+import gc
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.engines import offline
+
+
+def _load_model_class(folder):
+    """Otherwise vLLM inspects each new architecture in a subprocess, which imports all again."""
+    from vllm import ModelRegistry
+
+    (architecture,) = json.loads((Path(folder) / "config.json").read_text())["architectures"]
+    if entry := ModelRegistry.models.get(architecture):
+        ModelRegistry.register_model(architecture, entry.load_model_cls())
+
+
+@contextlib.contextmanager
+def in_process(folder, **options):
+    """A stock engine on the host, for a generated checkpoint. One at a time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        _load_model_class(folder)
+        gc.freeze()  # vLLM collects seven times as it starts, which is nearly all of the time.
+        try:
+            with offline(folder, **options) as llm:
+                yield llm
+        finally:
+            gc.unfreeze()
