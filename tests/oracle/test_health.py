@@ -27,7 +27,7 @@ def test_one_quiet_head_is_normal():
     assert health(*tensors) == set()
 
 
-@pytest.mark.parametrize("filler", [torch.nan, 0.0, 0.5])
+@pytest.mark.parametrize("filler", [0.0, 0.5])
 def test_empty_rows_are_reported_and_left_out(filler):
     tensors = qkv()
     spec = {"is_causal": True, "attn_mask": torch.arange(16) >= 4}
@@ -35,6 +35,22 @@ def test_empty_rows_are_reported_and_left_out(filler):
     output[:, :, :4] = filler
     finding = check_attention(*tensors, output, **spec)
     assert (finding.verdict, finding.health, finding.rows) == ("rounding", ("empty_rows",), 4 * 12)
+    assert finding.rows_without_keys == 4 * 4
+    assert "Left out of 64 rows: 16 without a key to see." in str(finding)
+
+
+@pytest.mark.parametrize("filler", [torch.nan, torch.inf])
+def test_an_empty_row_that_is_not_finite_is_a_bug(filler):
+    q, k, v = qkv()
+    spec = {"is_causal": True, "attn_mask": torch.arange(16) >= 3}
+    output = kernels.tiled(q, k, v, **spec)
+    output[:, 2, 1:3, 5] = filler
+    finding = check_attention(q, k, v, output, **spec)
+    assert (finding.verdict, finding.causes, finding.worst) == ("bug", ("non_finite",), (0, 2, 1))
+    assert "rows 1-2" in str(finding)
+
+    q[:, 2, 1:3] = torch.nan  # Then an earlier layer is to blame.
+    assert check_attention(q, k, v, output, **spec).verdict == "rounding"
 
 
 def test_non_finite_inputs_are_reported_and_left_out():

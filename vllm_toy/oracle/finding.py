@@ -105,6 +105,39 @@ class Finding:
     rows: int = 0  # (batch, head, row) triples that took part in the verdict.
     head_ratios: tuple[float, ...] = ()  # `budget_ratio` by head.
     dtype: str = ""
+    # The triples that did not, by reason.
+    rows_not_sampled: int = 0
+    rows_without_keys: int = 0
+    rows_non_finite: int = 0  # They see NaN or infinity in their inputs.
+    warnings: tuple[str, ...] = ()  # The check may not be the one that was meant.
+
+    def left_out(self) -> str | None:
+        """Which rows took no part in the verdict, in words."""
+        counts = {
+            "outside the sample": self.rows_not_sampled,
+            "without a key to see": self.rows_without_keys,
+            "with NaN or infinity in their inputs": self.rows_non_finite,
+        }
+        parts = [f"{count:,} {reason}" for reason, count in counts.items() if count]
+        if not parts:
+            return None
+        return f"Left out of {self.rows + sum(counts.values()):,} rows: {'; '.join(parts)}."
+
+    def caveats(self) -> list[str]:
+        """What a pass does not prove, though its caller may think so."""
+        caveats = list(self.warnings)
+        if self.not_exercised:
+            caveats.append(self._not_exercised())
+        if self.rows_non_finite:
+            count = f"{self.rows_non_finite:,}"
+            caveats.append(f"Rows with NaN or infinity in their inputs were left out: {count}.")
+        return caveats
+
+    def _not_exercised(self) -> str:
+        return (
+            f"Not exercised: {', '.join(self.not_exercised)}. "
+            "A kernel that ignored this would pass on these inputs too."
+        )
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(str(self))}</pre>"
@@ -121,10 +154,11 @@ class Finding:
                 f"relative error {self.relative_error:.3g}."
             )
         lines += self.evidence
+        left_out = self.left_out()
+        if left_out is not None:
+            lines.append(left_out)
         if self.not_exercised:
-            lines.append(
-                f"Not exercised: {', '.join(self.not_exercised)}. "
-                "A kernel that ignored this would pass on these inputs too."
-            )
+            lines.append(self._not_exercised())
+        lines += [f"Warning: {warning}" for warning in self.warnings]
         lines += [f"Health, {flag}: {HEALTH.get(flag, 'see the docs')}" for flag in self.health]
         return "\n  ".join(lines)

@@ -27,6 +27,10 @@ class Op(abc.ABC, Generic[Spec]):
         """Parts of a case around its worst cell, smallest first. `worst` counts within the case."""
         return iter(())
 
+    def case_format(self, spec: Spec) -> int:
+        """The oldest format whose readers either understand this spec or refuse it."""
+        return 1
+
     def parity_tensors(self, case: "Case[Spec]", rows: Sequence[int]) -> dict[str, Tensor]:
         """What `vllm-toy diff` keeps of these rows."""
         return {name: x[list(rows)] for name, x in case.tensors.items()}

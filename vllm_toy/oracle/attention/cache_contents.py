@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.call import Call
+from vllm_toy.oracle.attention.scales import dequantise
 
 
 class Listing(NamedTuple):
@@ -36,7 +37,12 @@ def _cached(call: Call, name: str, given: Tensor | None, history: Tensor) -> Ten
     cached = call.like_inputs(f"cached_{name}", given)
     if cached.shape != history.shape:
         raise InputError(f"cached_{name} must have the shape of {name}")
-    return cached
+    return _scaled(call, name, cached)
+
+
+def _scaled(call: Call, name: str, x: Tensor) -> Tensor:
+    scales = call.problem.kv_scales
+    return x if scales is None else dequantise(x, getattr(scales, name))
 
 
 def _listing(call: Call) -> Listing | None:
@@ -44,7 +50,7 @@ def _listing(call: Call) -> Listing | None:
     if spec.listed_key is None or spec.listed_value is None or spec.listed_positions is None:
         return None
     return Listing(
-        key=call.like_inputs("listed_key", spec.listed_key),
-        value=call.like_inputs("listed_value", spec.listed_value),
+        key=_scaled(call, "key", call.like_inputs("listed_key", spec.listed_key)),
+        value=_scaled(call, "value", call.like_inputs("listed_value", spec.listed_value)),
         positions=spec.listed_positions,
     )

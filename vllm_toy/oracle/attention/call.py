@@ -1,15 +1,20 @@
 """Holds a spec against the tensors' shapes, and builds the `Problem`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.problem import Problem
-from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.attention import flex, results
+from vllm_toy.oracle.attention.exact import visibility
+from vllm_toy.oracle.attention.origin import Origin
+from vllm_toy.oracle.attention.problem import MaskFunction, Problem, sample_rows
+from vllm_toy.oracle.attention.scales import dequantise, kv_scales
+from vllm_toy.oracle.attention.spec import END, AttentionSpec
 from vllm_toy.oracle.finding import Numbering
-from vllm_toy.oracle.tensors import as_float_tensor, from_bhld, to_bhld
+from vllm_toy.oracle.tensors import as_float_tensor, to_bhld
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Call:
     spec: AttentionSpec
     layout: str
     inverse_rope: Tensor | None  # [B, 1, L, R]: cosines, then sines
+    # The inputs whose formats the kernel worked in. Scaled keys and values are only stored so.
+    operands: tuple[Tensor, ...]
 
     def like_inputs(self, name: str, x: Tensor) -> Tensor:
         """`x`, in the caller's layout, as `[B, H, L, D]` on the problem's device."""
@@ -27,29 +34,24 @@ class Call:
 
     def read_output(self, output: object) -> Tensor:
         """The kernel's output, as `[B, H, L, Dv]`."""
-        output = as_float_tensor("output", output)
-        blank = torch.empty(self.problem.output_shape, device="meta")
-        shape = from_bhld(blank, self.layout).shape
-        if output.shape != shape:
-            hint = " (another layout of the same size)" if output.numel() == shape.numel() else ""
-            raise InputError(
-                f"output must be [{', '.join(self.layout)}] = {list(shape)}, "
-                f"not {list(output.shape)}{hint}"
-            )
-        return self.like_inputs("output", output)
+        output = results.read_output(output, self.problem.output_shape, self.layout)
+        return output.to(self.problem.device)
 
     def rows_to_check(self) -> Tensor:
         """Ascending query rows."""
-        problem = self.problem
-        if self.spec.rows is None:
-            return problem.sample_rows(self.spec.max_rows)
-        rows = _on_host(self.spec.rows).unique()
-        is_in_range = len(rows) > 0 and rows[0] >= 0 and rows[-1] < problem.num_rows
-        if self.spec.max_rows is not None or not is_in_range:
-            raise InputError(
-                f"rows must list query rows below {problem.num_rows}, without max_rows"
-            )
-        return rows
+        return chosen_rows(self.spec, self.problem.seq_lens or (self.problem.num_rows,))
+
+
+def chosen_rows(spec: AttentionSpec, seq_lens: Sequence[int]) -> Tensor:
+    """The ascending query rows that `rows` or `max_rows` choose among these sequences."""
+    if spec.rows is None:
+        return sample_rows(seq_lens, spec.max_rows)
+    rows = _on_host(spec.rows).unique()
+    num_rows = sum(seq_lens)
+    is_in_range = len(rows) > 0 and rows[0] >= 0 and rows[-1] < num_rows
+    if spec.max_rows is not None or not is_in_range:
+        raise InputError(f"rows must list query rows below {num_rows}, without max_rows")
+    return rows
 
 
 def _on_host(indices: Tensor) -> Tensor:
@@ -74,6 +76,18 @@ def _mask(mask: Tensor | None, query: Tensor, num_keys: int, layout: str) -> Ten
     is_shared = mask.ndim < 3 or mask.shape[-3] == 1
     mask = _broadcast("attn_mask", mask, (*query.shape[:3], num_keys), "[B, H, L, S]")
     return mask[:, :1] if is_shared else mask
+
+
+def _whole_mask(
+    spec: AttentionSpec, query: Tensor, num_keys: int, layout: str, first_batch: int
+) -> Tensor | MaskFunction | None:
+    """`attn_mask` and `mask_mod` together."""
+    mask = _mask(spec.attn_mask, query, num_keys, layout)
+    if spec.mask_mod is None:
+        return mask
+    shape = (*query.shape[:3], num_keys)
+    attends = flex.mask_function(spec.mask_mod, shape, first_batch, query.device)
+    return attends if mask is None else visibility.narrowed(mask, attends)
 
 
 def _seq_lens(lengths: Tensor | None, num_rows: int, num_keys: int) -> tuple[int, ...] | None:
@@ -109,7 +123,7 @@ def _kv_heads(heads: Tensor | None, num_heads: int, num_kv_heads: int) -> Tensor
     return heads
 
 
-def _per_head(
+def per_head(
     name: str, x: Tensor | None, shape: tuple[int, ...], device: torch.device
 ) -> Tensor | None:
     if x is None:
@@ -153,14 +167,28 @@ def _broken_rule(query: Tensor, key: Tensor, value: Tensor, has_head_map: bool) 
     return None
 
 
+def require_matching_shapes(
+    q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Tensor], layout: str, spec: AttentionSpec
+) -> None:
+    """`q`, `k` and `v` are the `given` tensors as `[B, H, L, D]`."""
+    rule = _broken_rule(q, k, v, has_head_map=spec.kv_heads is not None)
+    if rule is not None:
+        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in given.items())
+        cache = "" if spec.block_table is None else " and [blocks, block_size, kv_heads, D]"
+        raise InputError(f"{rule}, but read as [{', '.join(layout)}]{cache} they are {shapes}")
+
+
 def build_call(
     query: object,
     key: object,
     value: object,
     spec: AttentionSpec,
     numbering: Numbering | None = None,
+    origin: Origin | None = None,
 ) -> Call:
     """The tensors are torch or NumPy, in the spec's layout."""
+    if spec.is_ragged and origin is None:
+        raise InputError("a packed or paged call can only be checked as a whole")
     given = {
         "query": as_float_tensor("query", query),
         "key": as_float_tensor("key", key),
@@ -169,10 +197,7 @@ def build_call(
     default_layout = "BLD" if given["query"].ndim == 3 else "BHLD"
     layout = spec.layout or default_layout
     q, k, v = (to_bhld(name, x, layout) for name, x in given.items())
-    rule = _broken_rule(q, k, v, has_head_map=spec.kv_heads is not None)
-    if rule is not None:
-        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in given.items())
-        raise InputError(f"{rule}, but read as [{', '.join(layout)}] they are {shapes}")
+    require_matching_shapes(q, k, v, given, layout, spec)
     k = k.to(q.device)
     v = v.to(q.device)
 
@@ -186,21 +211,38 @@ def build_call(
 
     batch, num_heads, num_rows, head_size = q.shape
     _, num_kv_heads, num_keys, _ = k.shape
+    operands: tuple[Tensor, ...] = (q, k, v)
+    scales = kv_scales(spec, batch, num_kv_heads, q.device)
+    if scales is not None:
+        operands = (q, *(x for x in (k, v) if x.element_size() > 1))
+        k = dequantise(k, scales.key)
+        v = dequantise(v, scales.value)
+
+    first_batch = 0 if origin is None else origin.sequence
+    score_mod = None
+    if spec.score_mod is not None:
+        score_mod = flex.score_function(spec.score_mod, first_batch, q.device)
+    band = spec.band
     problem = Problem(
         query=q,
         key=k.expand(batch, -1, -1, -1),
         value=v.expand(batch, -1, -1, -1),
-        attn_mask=_mask(spec.attn_mask, q, num_keys, layout),
-        is_causal=spec.is_causal,
-        query_offset=spec.query_offset or 0,
-        window=spec.window,
+        attn_mask=_whole_mask(spec, q, num_keys, layout, first_batch),
+        mask_name="attn_mask" if spec.mask_mod is None else "mask_mod",
+        is_causal=band.is_causal,
+        query_offset=num_keys - num_rows if spec.query_offset == END else spec.query_offset or 0,
+        window=band.window,
+        lookahead=band.lookahead,
+        score_mod=score_mod,
         softcap=spec.softcap,
-        sinks=_per_head("sinks", spec.sinks, (num_heads,), q.device),
-        alibi_slopes=_per_head("alibi_slopes", spec.alibi_slopes, (batch, num_heads), q.device),
+        sinks=per_head("sinks", spec.sinks, (num_heads,), q.device),
+        alibi_slopes=per_head("alibi_slopes", spec.alibi_slopes, (batch, num_heads), q.device),
         seq_lens=_seq_lens(spec.seq_lens, num_rows, num_keys),
         key_indices=_key_indices(spec.key_indices, batch, num_rows, num_keys),
         kv_heads=_kv_heads(spec.kv_heads, num_heads, num_kv_heads),
         scale=head_size**-0.5 if spec.scale is None else spec.scale,
         numbering=numbering or Numbering(),
+        kv_scales=scales,
+        origin=origin,
     )
-    return Call(problem, spec, layout, _inverse_rope(spec.inverse_rope, problem))
+    return Call(problem, spec, layout, _inverse_rope(spec.inverse_rope, problem), operands)

@@ -1,25 +1,24 @@
 """The verdict on one attention call. `examine` leads its tensors through the four steps."""
 
+import warnings
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from vllm_toy.oracle import pattern
-from vllm_toy.oracle.attention.cache_contents import CacheContents, cache_contents
+from vllm_toy.errors import InputError
+from vllm_toy.oracle.attention import results
+from vllm_toy.oracle.attention.cache_contents import cache_contents
 from vllm_toy.oracle.attention.call import Call, build_call
-from vllm_toy.oracle.attention.comparison.scan import Progress, Scan
-from vllm_toy.oracle.attention.comparison.unexercised import not_exercised
+from vllm_toy.oracle.attention.comparison.scan import Progress
+from vllm_toy.oracle.attention.comparison.unexercised import Exercise
 from vllm_toy.oracle.attention.diagnosis import wrong_arguments
-from vllm_toy.oracle.attention.diagnosis.cache_faults import cache_faults
-from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
-from vllm_toy.oracle.attention.exact.inverse_rope import undo_inverse_rope
+from vllm_toy.oracle.attention.measurement import Measurement
 from vllm_toy.oracle.attention.problem import Tensors
-from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
-from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, AttentionSpec
-from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Finding, Numbering, Verdict
-from vllm_toy.oracle.keywords import parse_keywords, refuse_unknown
-from vllm_toy.oracle.precision import of_dtype, working_precision
+from vllm_toy.oracle.attention.ragged import examine_sequences
+from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, NO_LIMIT, AttentionSpec
+from vllm_toy.oracle.finding import Diagnosis, Finding, Numbering, Verdict
+from vllm_toy.oracle.keywords import flag, parse_keywords, refuse_unknown
+from vllm_toy.oracle.precision import of_dtype
 
 
 def check_attention(
@@ -33,8 +32,9 @@ def check_attention(
 ) -> Finding:
     """Say whether `output` differs from exact attention by rounding or by a bug, and why.
 
-    Tensors are torch or NumPy, `[B, H, L, D]` or `[B, L, D]`. `spec` states what attention was
-    meant to compute; docs/checking.md lists its keywords.
+    Tensors are torch or NumPy, `[B, H, L, D]` or `[B, L, D]`; packed and paged calls have
+    FlashAttention's layouts. `spec` states what attention was meant to compute;
+    docs/checking.md lists its keywords.
     """
     refuse_unknown(spec, [*CHECK_KEYWORDS, "progress"])
     tensors = Tensors(query, key, value, output)
@@ -48,13 +48,29 @@ def assert_attention_close(
     output: object,
     *,
     progress: Progress | None = None,
+    fail_on: str = "bug",
+    require_exercised: bool = False,
     **spec: object,
 ) -> None:
-    """Raise `AssertionError` if `check_attention` finds a bug, or cannot check anything."""
+    """Raise `AssertionError` if `check_attention` finds a bug, or cannot check anything.
+
+    `fail_on="precision_loss"` raises on that verdict too. A pass that proves less than it seems
+    to gives a warning; with `require_exercised`, a keyword that changes nothing raises instead.
+    """
     __tracebackhide__ = True  # Makes pytest point at the caller.
+    refuse_unknown(spec, [*CHECK_KEYWORDS, "progress", "fail_on", "require_exercised"])
+    if fail_on not in (Verdict.BUG, Verdict.PRECISION_LOSS):
+        raise InputError(f"fail_on must be 'bug' or 'precision_loss', not {fail_on!r}")
+    require_exercised = flag("require_exercised", require_exercised)
+
     finding = check_attention(query, key, value, output, progress=progress, **spec)
-    if finding.verdict in (Verdict.BUG, Verdict.UNCHECKED):
+    if finding.verdict in (Verdict.BUG, Verdict.UNCHECKED, fail_on):
         raise AssertionError(str(finding))
+    if require_exercised and finding.not_exercised:
+        names = ", ".join(finding.not_exercised)
+        raise AssertionError(f"These inputs do not exercise {names}.\n{finding}")
+    for caveat in finding.caveats():
+        warnings.warn(caveat, stacklevel=2)
 
 
 @torch.no_grad()
@@ -65,97 +81,70 @@ def examine(
     progress: Progress | None = None,
 ) -> Finding:
     """`check_attention`. Given a `numbering`, the caller is a program, and gets no advice."""
+    if spec.is_ragged:  # The same steps, a sequence at a time.
+        return examine_sequences(tensors, spec, progress)
+
     # Step 1, exact/: what should have been computed.
     call = build_call(tensors.query, tensors.key, tensors.value, spec, numbering)
     output = call.read_output(tensors.output)
+    lse = None if spec.lse is None else results.read_lse(spec.lse, output.shape[:3], call.layout)
     if not output.numel() or not call.problem.num_keys:
         return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
     cache = cache_contents(call)
 
-    # Step 2, rounding/: what a sound kernel may round, which sets each row's budget.
-    arithmetic = arithmetic_of(call, output)
-
-    # Step 3, comparison/: each row's error against its budget. The scan works out the exact rows
-    # and their budgets as it goes.
-    scan = _compare(call, output, arithmetic, progress)
-    if not scan.num_checked:
-        evidence = "No query sees a key with finite inputs."
-        return Finding(Verdict.UNCHECKED, health=scan.health, evidence=(evidence,))
+    # Steps 2 and 3, rounding/ and comparison/: each row's budget, and its error against that.
+    measurement = Measurement.take(call, output, lse, call.rows_to_check(), progress)
 
     # Step 4, diagnosis/: only on failure.
-    diagnosis = JUST_ROUNDING if scan.is_within_budget else _diagnose(scan, spec, cache)
+    finding = measurement.finding(measurement.diagnose_output(cache))
 
-    finding = _finding(scan, diagnosis)
     if numbering is None:
-        finding = _with_advice(finding, tensors, call, scan)
-    if spec.cache_dtype is not None and finding.verdict != Verdict.BUG:
-        finding = _as_quantised(finding, spec.cache_dtype, output.dtype)
+        finding = _with_advice(finding, tensors, measurement)
+    if spec.cache_dtype is not None and finding.verdict not in (Verdict.BUG, Verdict.UNCHECKED):
+        finding = _as_quantised(finding, spec, output.dtype)
     return finding
 
 
-def arithmetic_of(call: Call, output: Tensor) -> Arithmetic:
+def _with_advice(finding: Finding, tensors: Tensors, measurement: Measurement) -> Finding:
+    """For a person, who may have called the check wrongly or with inputs that prove little."""
+    call = measurement.call
+    if finding.causes == ("unexplained",):
+        mixup = wrong_arguments.other_reading(tensors, call, measurement.scan)
+        if mixup is not None:
+            finding = measurement.finding(Diagnosis(Verdict.BUG, [mixup]))
+    finding = measurement.with_dtype_advice(finding)
+    if finding.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS):
+        exercise = Exercise(call.spec)
+        exercise.observe(measurement.scan)
+        finding = replace(finding, not_exercised=exercise.missing)
+    return replace(finding, warnings=_alignment_warnings(call))
+
+
+def _alignment_warnings(call: Call) -> tuple[str, ...]:
+    spec = call.spec
     problem = call.problem
-    declared = call.spec.cache_dtype or call.spec.dtype
-    precision = working_precision(declared, (problem.query, problem.key, problem.value, output))
-    return Arithmetic.of(problem, precision)
-
-
-def _compare(call: Call, output: Tensor, arithmetic: Arithmetic, progress: Progress | None) -> Scan:
-    if call.inverse_rope is not None:
-        output = undo_inverse_rope(output, call.inverse_rope)
-        arithmetic = replace(arithmetic, output_roundings=2)
-    return Scan.run(call.problem, output, arithmetic, call.rows_to_check(), progress)
-
-
-def _diagnose(scan: Scan, spec: AttentionSpec, cache: CacheContents) -> Diagnosis:
-    suspects = list(cache_faults(scan.problem, cache))
-    diagnosis = diagnose(scan, suspects)
-    if diagnosis.verdict == Verdict.PRECISION_LOSS and spec.coarse_by_design:
-        scan.excuse_coarse_rounding()
-        return JUST_ROUNDING
-    return diagnosis
-
-
-def _finding(scan: Scan, diagnosis: Diagnosis) -> Finding:
-    numbering = scan.problem.numbering
-    evidence = diagnosis.evidence
-    if diagnosis.verdict == Verdict.BUG:
-        evidence += (pattern.describe(scan.ratio > 1, scan.rows, numbering),)
-    return Finding(
-        verdict=diagnosis.verdict,
-        causes=diagnosis.causes,
-        health=scan.health,
-        max_abs_error=scan.max_abs_error,
-        relative_error=scan.relative_error,
-        budget_ratio=float(scan.ratio.max()),
-        worst=numbering.locate(scan.worst),
-        evidence=evidence,
-        rows=scan.num_checked,
-        head_ratios=tuple(scan.ratio.amax(dim=(0, 2)).tolist()),
-        dtype=scan.arithmetic.precision.name,
+    has_sides = isinstance(spec.window, tuple) and spec.window != (NO_LIMIT, NO_LIMIT)
+    is_unstated = spec.query_offset is None and spec.compressed_key is None
+    if not ((spec.is_causal or has_sides) and is_unstated and problem.num_rows != problem.num_keys):
+        return ()
+    return (
+        f"The queries ({problem.num_rows:,}) and keys ({problem.num_keys:,}) differ in number, and "
+        "no query_offset is given, so the first query stands on the first key, as in SDPA. "
+        "FlashAttention aligns at the end: pass query_offset='end' for that, or 0 for this.",
     )
 
 
-def _with_advice(finding: Finding, tensors: Tensors, call: Call, scan: Scan) -> Finding:
-    """For a person, who may have called the check wrongly or with inputs that prove little."""
-    if finding.causes == ("unexplained",):
-        mixup = wrong_arguments.other_reading(tensors, call, scan)
-        if mixup is not None:
-            finding = _finding(scan, Diagnosis(Verdict.BUG, [mixup]))
-    if finding.causes and call.spec.dtype is None:
-        advice = wrong_arguments.narrower_dtype(scan)
-        if advice is not None:
-            finding = replace(finding, evidence=(advice, *finding.evidence))
-    if finding.verdict != Verdict.BUG:
-        finding = replace(finding, not_exercised=not_exercised(scan))
-    return finding
-
-
-def _as_quantised(finding: Finding, cache_dtype: str, output_dtype: torch.dtype) -> Finding:
-    """A result within a float8 cache's budget has still lost precision."""
+def _as_quantised(finding: Finding, spec: AttentionSpec, output_dtype: torch.dtype) -> Finding:
+    """A result that is right for a float8 cache has still lost precision."""
+    if spec.history_is_quantised:
+        if finding.verdict != Verdict.ROUNDING:
+            return finding
+        measure = ". The output is within rounding of attention over the quantised keys and values"
+    else:
+        measure = ", and the error is within that format's budget, to which the ratio refers"
     evidence = (
-        f"The KV cache is quantised to {cache_dtype}, and the error is within that format's "
-        "budget, to which the ratio refers. --kv-cache-dtype auto avoids the loss."
+        f"The KV cache is quantised to {spec.cache_dtype}{measure}. "
+        "--kv-cache-dtype auto avoids the loss."
     )
     return replace(
         finding,

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.check import Tensors, examine
-from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.attention.check import examine
+from vllm_toy.oracle.attention.problem import Tensors
+from vllm_toy.oracle.attention.spec import END, RAGGED_KEYWORDS, AttentionSpec
 from vllm_toy.oracle.finding import Finding, Location, Numbering
 from vllm_toy.oracle.op import Case, Op, Progress, runs_around
 
 ATTENTION_TENSORS = ("query", "key", "value", "output")
+# A reader of format 1 would take these tensors for extras, and judge without them.
+_SINCE_FORMAT_2 = (*RAGGED_KEYWORDS, "k_scale", "v_scale", "lse")
 
 
 class AttentionOp(Op[AttentionSpec]):
@@ -22,15 +25,21 @@ class AttentionOp(Op[AttentionSpec]):
         return examine(Tensors(*case.pick(*ATTENTION_TENSORS)), case.spec, case.numbering, progress)
 
     def cuts(self, case: Case[AttentionSpec], worst: Location) -> Iterator[Case[AttentionSpec]]:
+        if case.spec.is_ragged or case.spec.lse is not None:
+            return
         kv_head = _kv_head(case, worst.head)
         # A mix-up of heads can be named only with the other KV heads present.
         for kv_heads in (slice(kv_head, kv_head + 1), slice(0, None)):
             for rows in runs_around(worst.row, len(case.tensors["query"])):
                 yield _cut(case, worst.head, kv_heads, rows)
 
+    def case_format(self, spec: AttentionSpec) -> int:
+        is_newer = any(getattr(spec, name) is not None for name in _SINCE_FORMAT_2)
+        return 2 if is_newer else 1
+
     def parity_tensors(self, case: Case[AttentionSpec], rows: Sequence[int]) -> dict[str, Tensor]:
         query, key, value, output = case.pick(*ATTENTION_TENSORS)
-        positions = [(case.spec.query_offset or 0) + row for row in rows]
+        positions = [_first_position(case) + row for row in rows]
         # One K and V per query head, so that any split into ranks compares with any other.
         group = query.shape[1] // key.shape[1]
         return {
@@ -42,6 +51,14 @@ class AttentionOp(Op[AttentionSpec]):
 
 
 ATTENTION = AttentionOp()
+
+
+def _first_position(case: Case[AttentionSpec]) -> int:
+    offset = case.spec.query_offset
+    if offset == END:
+        query, key = case.pick("query", "key")
+        return len(key) - len(query)
+    return offset or 0
 
 
 def _kv_head(case: Case[AttentionSpec], head: int) -> int:
@@ -70,6 +87,9 @@ def _cut(case: Case[AttentionSpec], head: int, kv_heads: slice, rows: slice) -> 
     def of_kv_heads(x: Tensor | None) -> Tensor | None:
         return None if x is None else x[:, kv_heads]
 
+    def scale_of_kv_heads(x: Tensor | None) -> Tensor | None:
+        return x if x is None or x.numel() == 1 else x.flatten()[kv_heads]
+
     query, key, value, output = case.pick(*ATTENTION_TENSORS)
     tensors = {
         "query": query[rows, head : head + 1],
@@ -83,10 +103,12 @@ def _cut(case: Case[AttentionSpec], head: int, kv_heads: slice, rows: slice) -> 
         attn_mask=_mask_of(case, head, rows),
         seq_lens=None,
         rows=None,
-        query_offset=None if whole.query_offset is None else whole.query_offset + rows.start,
+        query_offset=None if whole.query_offset is None else _first_position(case) + rows.start,
         kv_heads=torch.tensor([_kv_head(case, head) - kv_heads.start]),
         sinks=of_head(whole.sinks),
         alibi_slopes=of_head(whole.alibi_slopes),
+        k_scale=scale_of_kv_heads(whole.k_scale),
+        v_scale=scale_of_kv_heads(whole.v_scale),
         cached_key=of_kv_heads(whole.cached_key),
         cached_value=of_kv_heads(whole.cached_value),
         listed_key=of_kv_heads(whole.listed_key),

@@ -1,12 +1,14 @@
 """One attention call, as it should have been computed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vllm_toy.oracle.attention.origin import Origin
+from vllm_toy.oracle.attention.scales import KvScales
 from vllm_toy.oracle.finding import Numbering
 
 
@@ -40,6 +42,8 @@ class Cells(NamedTuple):
 # Maps cells and key indices [c] to a boolean or additive [h or 1, r, c]. A fault's mask takes this
 # form so that it is only ever built for the few cells on which it is tried.
 MaskFunction = Callable[[Cells, Tensor], Tensor]
+# Maps scores [h, r, c], their cells and their key indices [c] to new scores.
+ScoreFunction = Callable[[Tensor, Cells, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,12 @@ class Problem:
     alibi_slopes: Tensor | None = None  # [B, H]
     seq_lens: tuple[int, ...] | None = None
     key_indices: Tensor | None = None  # [B, L, topk]
+    # The keys seen after a query's own position, where that is not what `window` says.
+    lookahead: int | None = None
+    mask_name: str = "attn_mask"  # What the caller calls `attn_mask`.
+    score_mod: ScoreFunction | None = None
+    kv_scales: KvScales | None = None  # `key` and `value` already include them.
+    origin: Origin | None = None  # Set for one sequence of a packed or paged call.
 
     @property
     def batch_size(self) -> int:
@@ -97,6 +107,13 @@ class Problem:
     @property
     def device(self) -> torch.device:
         return self.query.device
+
+    def without_window(self) -> "Problem":
+        return replace(self, window=None, lookahead=None)
+
+    def unmasked(self) -> "Problem":
+        """With no mask, causal triangle, window or sequence boundary."""
+        return replace(self.without_window(), attn_mask=None, is_causal=False, seq_lens=None)
 
     def tiled_kv_heads(self) -> Tensor | None:
         """`kv_heads` in the order 0, 1, 0, 1, or None unless heads are shared in groups."""

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.call import build_call
+from vllm_toy.oracle.attention.call import Call, build_call
 from vllm_toy.oracle.attention.exact import intermediates
 from vllm_toy.oracle.attention.exact.inverse_rope import apply_inverse_rope
+from vllm_toy.oracle.attention.sequences import RaggedCall, build_ragged_call
 from vllm_toy.oracle.attention.spec import FORMULA_KEYWORDS, AttentionSpec
 from vllm_toy.oracle.keywords import parse_keywords, refuse_unknown
 from vllm_toy.oracle.tensors import from_bhld
@@ -34,7 +35,22 @@ def reference_attention(
     keys have no effect, whatever they hold.
     """
     refuse_unknown(spec, FORMULA_KEYWORDS)
-    call = build_call(query, key, value, parse_keywords(AttentionSpec, spec))
+    parsed = parse_keywords(AttentionSpec, spec)
+    if parsed.is_ragged:
+        output = _of_sequences(build_ragged_call(query, key, value, parsed))
+    else:
+        output = _of_call(build_call(query, key, value, parsed))
+    return output if isinstance(query, Tensor) else output.numpy()
+
+
+def _of_sequences(ragged: RaggedCall) -> Tensor:
+    output = torch.zeros(ragged.output_shape, dtype=torch.float64, device=ragged.query.device)
+    for sequence in ragged.sequences(torch.arange(output.shape[2])):
+        sequence.place.of(output).copy_(_of_call(sequence.call))
+    return from_bhld(output, ragged.layout)
+
+
+def _of_call(call: Call) -> Tensor:
     problem = call.problem
     output = torch.zeros(problem.output_shape, dtype=torch.float64, device=problem.device)
     if output.numel() and problem.num_keys:
@@ -42,5 +58,4 @@ def reference_attention(
             output[batch] = intermediates.output(problem, problem.cells(batch))
     if call.inverse_rope is not None:
         output = apply_inverse_rope(output, call.inverse_rope)
-    output = from_bhld(output, call.layout)
-    return output if isinstance(query, Tensor) else output.numpy()
+    return from_bhld(output, call.layout)

@@ -1,7 +1,10 @@
 """What an attention call was meant to compute. docs/checking.md describes each field."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +21,34 @@ from vllm_toy.oracle.keywords import (
     real,
 )
 from vllm_toy.oracle.tensors import LAYOUTS, as_float_tensor, as_tensor
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
+END: Final = "end"
+NO_LIMIT = -1
+_ANY_DISTANCE = 2**40
+# Any of these splits a call into sequences, each with keys of its own.
+RAGGED_KEYWORDS = ("block_table", "cache_seqlens", "cu_seqlens_q", "cu_seqlens_k")
+
+# FlexAttention's functions: of (batch, head, row, key), and of the score and those.
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+class Sides(NamedTuple):
+    """The keys that a query sees on each side of its own position, or `NO_LIMIT`."""
+
+    left: int
+    right: int
+
+
+class Band(NamedTuple):
+    """Any window, in the terms of `Problem`."""
+
+    is_causal: bool
+    window: int | None = None
+    lookahead: int | None = None
 
 
 def _layout(name: str, value: object) -> str:
@@ -37,6 +68,45 @@ def _mask(name: str, value: object) -> Tensor:
     return mask
 
 
+def _query_offset(name: str, value: object) -> int | Literal["end"]:
+    if not isinstance(value, str):
+        return integer(name, value)
+    if value != END:
+        raise InputError(f"{name} must be a whole number or {END!r}, not {value!r}")
+    return END
+
+
+def _window(name: str, value: object) -> int | Sides:
+    if isinstance(value, Tensor | np.ndarray) and value.ndim:
+        value = value.tolist()
+        value = value[0] if len(value) == 1 else value
+    if not isinstance(value, list | tuple):
+        return count(name, value)
+    if len(value) != 2:
+        raise InputError(f"{name} must be a whole number or (left, right), not {value!r}")
+    return Sides(*(integer(f"each side of {name}", side, minimum=NO_LIMIT) for side in value))
+
+
+def _mask_mod(name: str, value: object) -> "MaskMod | BlockMask":
+    from torch.nn.attention.flex_attention import BlockMask  # It takes seconds to import.
+
+    if not (callable(value) or isinstance(value, BlockMask)):
+        raise InputError(
+            f"{name} must be a function of (b, h, q_idx, kv_idx) or a BlockMask, "
+            f"not a {type(value).__name__}"
+        )
+    return value
+
+
+def _score_mod(name: str, value: object) -> ScoreMod:
+    if not callable(value):
+        raise InputError(
+            f"{name} must be a function of (score, b, h, q_idx, kv_idx), "
+            f"not a {type(value).__name__}"
+        )
+    return value
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
     """Each field is valid by itself. `build_call` holds them against the tensors' shapes."""
@@ -45,8 +115,9 @@ class AttentionSpec:
     layout: str | None = keyword(_layout, None)
     attn_mask: Tensor | None = keyword(_mask, None)  # Broadcasts to [B, H, L, S].
     is_causal: bool = keyword(flag, False)
-    query_offset: int | None = keyword(integer, None)  # None: 0, and rows have no positions.
-    window: int | None = keyword(count, None)
+    # None: 0, and rows have no positions; but `END` for sequences with keys of their own.
+    query_offset: int | Literal["end"] | None = keyword(_query_offset, None)
+    window: int | Sides | None = keyword(_window, None)
     scale: float | None = keyword(real, None)
     softcap: float | None = keyword(positive_real, None)
     sinks: Tensor | None = keyword(as_tensor, None)  # [H]
@@ -57,6 +128,14 @@ class AttentionSpec:
     compressed_key: Tensor | None = keyword(as_float_tensor, None)  # Laid out as the key.
     compressed_value: Tensor | None = keyword(as_float_tensor, None)
     inverse_rope: Tensor | None = keyword(as_float_tensor, None)  # [L, R]
+    cu_seqlens_q: Tensor | None = keyword(indices, None)  # [sequences + 1]
+    cu_seqlens_k: Tensor | None = keyword(indices, None)
+    block_table: Tensor | None = keyword(indices, None)  # [sequences, max_blocks]
+    cache_seqlens: Tensor | None = keyword(indices, None)  # [sequences]
+    mask_mod: "MaskMod | BlockMask | None" = keyword(_mask_mod, None)
+    score_mod: ScoreMod | None = keyword(_score_mod, None)
+    k_scale: Tensor | None = keyword(as_tensor, None)  # [], [Hkv] or [B, Hkv]
+    v_scale: Tensor | None = keyword(as_tensor, None)
 
     # What a check needs beside it.
     dtype: str | None = keyword(number_format, None)
@@ -64,14 +143,33 @@ class AttentionSpec:
     rows: Tensor | None = keyword(indices, None)
     cached_key: Tensor | None = keyword(as_float_tensor, None)  # Shaped as the key.
     cached_value: Tensor | None = keyword(as_float_tensor, None)
+    lse: Tensor | None = keyword(as_float_tensor, None)  # The kernel's log-sum-exp, [B, H, L].
 
     # What only shadow mode knows.
     cache_dtype: str | None = keyword(number_format, None)  # If the cache is float8.
+    # The keys and values are already quantised as that cache does it, and multiplied back.
+    history_is_quantised: bool = keyword(flag, False)
     coarse_by_design: bool = keyword(flag, False)
     # All that a kernel with one query row was told to attend to, in any order.
     listed_key: Tensor | None = keyword(as_float_tensor, None)  # Laid out as the key.
     listed_value: Tensor | None = keyword(as_float_tensor, None)
     listed_positions: Tensor | None = keyword(indices, None)  # Of each among the keys, or -1.
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(getattr(self, name) is not None for name in RAGGED_KEYWORDS)
+
+    @property
+    def band(self) -> Band:
+        if not isinstance(self.window, tuple):
+            return Band(self.is_causal, self.window)
+        left, right = self.window
+        window = None if left == NO_LIMIT else left + 1
+        if self.is_causal or right == 0:
+            return Band(True, window)
+        if right == left:
+            return Band(False, window)
+        return Band(False, window, lookahead=_ANY_DISTANCE if right == NO_LIMIT else right)
 
 
 _FIELDS = keywords_of(AttentionSpec)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.call import Call, build_call
-from vllm_toy.oracle.attention.check import arithmetic_of
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.exact.intermediates import weights
+from vllm_toy.oracle.attention.measurement import arithmetic_of
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.op import Case

@@ -1,5 +1,7 @@
 """Signs that a model is broken although its kernel is right."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ MANY_ZEROS = 0.4
 _UNIFORM = 1.02
 _OVERFLOW = torch.finfo(torch.float16).max / 2
 _SAMPLE_ROWS = 256
+# One row raises these. The other flags describe all rows.
+_OF_ANY_ROW = ("non_finite_input", "empty_rows", "overflow_risk")
 
 
 class HealthMonitor:
@@ -52,6 +56,15 @@ class HealthMonitor:
         flags |= _input_flags("key", problem.key, self._seen_keys)
         flags |= _input_flags("value", problem.value, self._seen_keys)
         return tuple(flag for flag in HEALTH if flag in flags)
+
+
+def merged_flags(
+    every: Sequence[tuple[str, ...]], telling: Sequence[tuple[str, ...]]
+) -> tuple[str, ...]:
+    """A call's flags, from those of `every` sequence and of the ones with several keys."""
+    in_any = {flag for flags in every for flag in flags if flag in _OF_ANY_ROW}
+    in_all = set(HEALTH).intersection(*(telling or every))
+    return tuple(flag for flag in HEALTH if flag in in_any | in_all)
 
 
 def _unevenness(block: Block, softmax: Softmax, weight_squares: Tensor) -> float:

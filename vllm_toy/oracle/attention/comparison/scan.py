@@ -41,6 +41,10 @@ class Scan:
     error_squares: float = 0.0
     expected_squares: float = 0.0
     health: tuple[str, ...] = ()
+    num_without_keys: int = 0
+    num_poisoned: int = 0
+    # [B, H, r], if there are any: rows that see no key, and whose output is not finite.
+    spoilt: Tensor | None = None
 
     @classmethod
     def run(
@@ -78,9 +82,26 @@ class Scan:
 
         largest = (got - expected).abs_().amax(-1).nan_to_num_(torch.inf, torch.inf)
         self.max_abs_error = max(self.max_abs_error, float(largest.where(checkable, 0).max()))
-        self.num_checked += int(checkable.sum())
+        num_checkable = int(checkable.sum())
+        self.num_checked += num_checkable
         self.error_squares += float(error.square().sum())
         self.expected_squares += float(expected[checkable].square().sum())
+        if num_checkable < checkable.numel():
+            self._count_left_out(block, got)
+
+    def _count_left_out(self, block: Block, got: Tensor) -> None:
+        is_empty = block.num_visible == 0
+        is_finite_query = block.cells.of(self.problem.query).isfinite().all(dim=-1)
+        spoilt = is_empty & is_finite_query & ~got.isfinite().all(dim=-1)
+        num_spoilt = int(spoilt.sum())
+        self.num_poisoned += int(block.poisoned.sum())
+        self.num_without_keys += int(is_empty.sum()) - num_spoilt
+        if num_spoilt:
+            if self.spoilt is None:
+                self.spoilt = torch.zeros_like(self.ratio, dtype=torch.bool)
+            self.spoilt[block.cells.batch][block.place] = spoilt.cpu()
+            self.num_checked += num_spoilt
+            self.max_abs_error = torch.inf
 
     @property
     def is_within_budget(self) -> bool:
@@ -88,15 +109,15 @@ class Scan:
 
     @property
     def relative_error(self) -> float:
-        if not self.error_squares:
-            return 0.0
-        if not self.expected_squares:
-            return torch.inf
-        return (self.error_squares / self.expected_squares) ** 0.5
+        return relative_error(self.error_squares, self.expected_squares)
 
     @property
     def worst(self) -> Location:
-        rest, place = divmod(int(self.ratio.argmax()), len(self.rows))
+        return self.place_of_largest(self.ratio)
+
+    def place_of_largest(self, x: Tensor) -> Location:
+        """`x` is `[B, H, r]`."""
+        rest, place = divmod(int(x.argmax()), len(self.rows))
         batch, head = divmod(rest, self.problem.num_heads)
         return Location(batch, head, int(self.rows[place]))
 
@@ -131,6 +152,14 @@ class Scan:
     def _revise(self, offenders: Offenders, ratio: Tensor) -> None:
         cells = offenders.comparison.cells
         self.ratio[cells.batch, cells.heads[0], offenders.places] = ratio[0].cpu()
+
+
+def relative_error(error_squares: float, expected_squares: float) -> float:
+    if not error_squares:
+        return 0.0
+    if not expected_squares:
+        return torch.inf
+    return (error_squares / expected_squares) ** 0.5
 
 
 def _above_one(ratio: Tensor) -> Tensor:

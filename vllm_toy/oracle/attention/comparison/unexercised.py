@@ -8,26 +8,44 @@ from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.errors import distance
 from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.spec import END, AttentionSpec
 
 # A few rows settle most features, and then the larger sample is never computed.
 _SAMPLE_SIZES = (8, 256)
 
 
-def not_exercised(scan: Scan) -> tuple[str, ...]:
-    """Features whose absence moves no row past its budget, in up to 256 rows per batch entry."""
-    problem = scan.problem
-    remaining = _without_each_feature(problem)
-    counts = {min(size, len(scan.rows)) for size in _SAMPLE_SIZES}
-    for count in sorted(counts):
-        places = torch.linspace(0, len(scan.rows) - 1, count).round().long()
-        for batch in range(problem.batch_size):
-            if not remaining:
-                return ()
-            comparison = scan.compare(problem.cells(batch, scan.rows[places]))
-            for feature, without in list(remaining.items()):
-                if _differs(comparison, without):
-                    del remaining[feature]
-    return tuple(remaining)
+class Exercise:
+    """Collects the features that were asked for, over the scans of one call."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        self._spec = spec
+        self._is_exercised: dict[str, bool] = {}
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        return tuple(name for name, is_exercised in self._is_exercised.items() if not is_exercised)
+
+    def observe(self, scan: Scan) -> None:
+        """Mark the features whose absence moves a row past its budget, in up to 256 per entry."""
+        problem = scan.problem
+        if not scan.num_checked or scan.spoilt is not None:
+            return
+        remaining = {
+            name: without
+            for name, without in _without_each_feature(problem, self._spec).items()
+            if not self._is_exercised.setdefault(name, False)
+        }
+        counts = {min(size, len(scan.rows)) for size in _SAMPLE_SIZES}
+        for count in sorted(counts):
+            places = torch.linspace(0, len(scan.rows) - 1, count).round().long()
+            for batch in range(problem.batch_size):
+                if not remaining:
+                    return
+                comparison = scan.compare(problem.cells(batch, scan.rows[places]))
+                for name, without in list(remaining.items()):
+                    if _differs(comparison, without):
+                        self._is_exercised[name] = True
+                        del remaining[name]
 
 
 def _differs(comparison: Comparison, other: Problem) -> bool:
@@ -35,17 +53,21 @@ def _differs(comparison: Comparison, other: Problem) -> bool:
     return bool((shift > comparison.tight)[comparison.checkable].any())
 
 
-def _without_each_feature(problem: Problem) -> dict[str, Problem]:
+def _without_each_feature(problem: Problem, spec: AttentionSpec) -> dict[str, Problem]:
     """Each requested feature, with the problem that results from ignoring it."""
     without = {}
     if problem.attn_mask is not None:
-        without["attn_mask"] = replace(problem, attn_mask=None)
-    if problem.is_causal:
+        without[problem.mask_name] = replace(problem, attn_mask=None)
+    # A lone query that is asked to stand on the last key has no later key, whatever the input.
+    is_at_end = spec.query_offset == END or (spec.is_ragged and spec.query_offset is None)
+    if spec.is_causal and not (is_at_end and problem.num_rows == 1):
         without["is_causal"] = replace(problem, is_causal=False)
-    if problem.query_offset:
+    if problem.query_offset and spec.query_offset is not None:
         without["query_offset"] = replace(problem, query_offset=0)
-    if problem.window is not None:
-        without["window"] = replace(problem, window=None)
+    if problem.window is not None or problem.lookahead is not None:
+        without["window"] = problem.without_window()
+    if problem.score_mod is not None:
+        without["score_mod"] = replace(problem, score_mod=None)
     if problem.softcap is not None:
         without["softcap"] = replace(problem, softcap=None)
     if problem.sinks is not None:

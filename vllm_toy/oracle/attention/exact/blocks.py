@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.exact import visibility
 from vllm_toy.oracle.attention.exact.formula import Block, Place
+from vllm_toy.oracle.attention.exact.score_mod import with_score_mod
 from vllm_toy.oracle.attention.problem import Cells, Problem
 
 # Elements in one block's logits (32 MiB), and in the keys and values that are widened at once.
@@ -45,7 +46,8 @@ def blocks(problem: Problem, cells: Cells) -> Iterator[Block]:
         value = _zero_non_finite(_widen(problem.value[cells.batch], kv_heads))
         for row_place in _slices(len(cells.rows), size.rows):
             part = Cells(cells.batch, heads, cells.rows[row_place])
-            yield _block(problem, part, Place(head_place, row_place), key, value)
+            block = _block(problem, part, Place(head_place, row_place), key, value)
+            yield block if problem.score_mod is None else with_score_mod(block, problem.score_mod)
 
 
 def _slices(total: int, step: int) -> list[slice]:
@@ -98,14 +100,25 @@ def _position_bias(problem: Problem, cells: Cells) -> Tensor | None:
     return (slopes * positions).abs()
 
 
+def _seen_by_any(hidden: Tensor) -> Tensor:
+    """Ascending places, at least one, that include every key not always `hidden`, `[h, r, c]`."""
+    seen = (~hidden.all(dim=1).all(dim=0)).nonzero().flatten()
+    return seen if len(seen) else seen.new_zeros(1)
+
+
 def _block(
     problem: Problem, cells: Cells, place: Place, every_key: _Vectors, every_value: _Vectors
 ) -> Block:
     keys = visibility.candidate_keys(problem, cells)
+    hidden, bias = visibility.hidden_and_bias(problem, cells, keys)
+    if callable(problem.attn_mask) and hidden is not None:  # Such masks are often sparse.
+        seen = _seen_by_any(hidden)
+        keys = keys[seen.cpu()]
+        hidden = hidden[..., seen]
+        bias = None if bias is None else bias[..., seen]
     query = _zero_non_finite(cells.of(problem.query))
     key = every_key.at(keys)
     value = every_value.at(keys)
-    hidden, bias = visibility.hidden_and_bias(problem, cells, keys)
 
     non_finite = (key.non_finite | value.non_finite)[:, None]  # [h, 1 or r, c]
     if bias is not None and not bias.sum().isfinite():

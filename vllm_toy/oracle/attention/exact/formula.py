@@ -1,5 +1,6 @@
 """The formula of attention, in float64, on one block of heads and rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,17 +45,26 @@ class Block:
     position_bias: Tensor | None  # [h, r]: ALiBi's size in kernels that add slope * position
     num_visible: Tensor  # [h, r]
     poisoned: Tensor  # [h, r]: sees NaN or infinity
+    score_mod: Callable[[Tensor], Tensor] | None = None  # Of [h, r, c], with a finite result.
+    score_gain: Tensor | None = None  # [h, r]: by how much `score_mod` can magnify an error
 
     @property
     def checkable(self) -> Tensor:
         return (self.num_visible > 0) & ~self.poisoned
 
-    def scores(self) -> Tensor:
-        """Scaled and capped products, `[h, r, c]`, before any bias or mask."""
+    def products(self) -> Tensor:
+        """Scaled and capped products, `[h, r, c]`."""
         scores = (self.query * self.scale) @ self.key.mT
         if self.softcap:
             scores.div_(self.softcap).tanh_().mul_(self.softcap)
         return scores
+
+    def modify(self, products: Tensor) -> Tensor:
+        return products if self.score_mod is None else self.score_mod(products)
+
+    def scores(self) -> Tensor:
+        """The logits, `[h, r, c]`, before any bias or mask."""
+        return self.modify(self.products())
 
     def hide(self, logits: Tensor) -> Tensor:
         """Set the logits of hidden keys to minus infinity, in place."""

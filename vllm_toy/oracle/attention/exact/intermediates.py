@@ -48,15 +48,7 @@ def output(problem: Problem, cells: Cells) -> Tensor:
 
 def compute(problem: Problem, name: str) -> Tensor:
     """One of `NAMES`: `[B, H, L, S]`, or `[B, H, L, Dv]` for the output."""
-    unmasked = replace(
-        problem,
-        attn_mask=None,
-        is_causal=False,
-        window=None,
-        seq_lens=None,
-        key_indices=None,
-        alibi_slopes=None,
-    )
+    unmasked = replace(problem.unmasked(), key_indices=None, alibi_slopes=None, score_mod=None)
     unscaled = replace(unmasked, scale=1.0, softcap=None)
     step, variant = {
         "qk_products": (logits, unscaled),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.problem import Cells, Problem
+from vllm_toy.oracle.attention.problem import Cells, MaskFunction, Problem
 
 # An additive mask at or below this hides its key. Float16's lowest number is -65504.
 HIDING_BIAS = -6e4
@@ -38,6 +38,9 @@ def _key_range(problem: Problem, rows: Tensor) -> _KeyRange:
         end = end.minimum(position + 1)
     if problem.window is not None:
         first = first.maximum(position - problem.window + 1)
+    if problem.lookahead is not None:
+        end = end.minimum(position + problem.lookahead + 1)
+    elif problem.window is not None:
         end = end.minimum(position + problem.window)
     return _KeyRange(first, end)
 
@@ -48,7 +51,7 @@ def keys_per_row(problem: Problem) -> int:
     if problem.seq_lens is not None:
         bounds.append(max(problem.seq_lens))
     if problem.window is not None:
-        bounds.append(2 * problem.window)
+        bounds.append(problem.window + (problem.lookahead or problem.window))
     if problem.key_indices is not None:
         bounds.append(problem.key_indices.shape[-1])
     return max(1, min(bounds))
@@ -74,6 +77,20 @@ def mask_of(problem: Problem, cells: Cells, keys: Tensor) -> Tensor | None:
         return None
     if not isinstance(mask, Tensor):
         return mask(cells, keys)
+    return _part_of(mask, cells, keys)
+
+
+def narrowed(mask: Tensor, attends: MaskFunction) -> MaskFunction:
+    """`mask`, `[B, H or 1, L, S]`, which also hides what the boolean `attends` hides."""
+
+    def both(cells: Cells, keys: Tensor) -> Tensor:
+        hiding = False if mask.dtype == torch.bool else -torch.inf
+        return _part_of(mask, cells, keys).where(attends(cells, keys), hiding)
+
+    return both
+
+
+def _part_of(mask: Tensor, cells: Cells, keys: Tensor) -> Tensor:
     heads = cells.heads if mask.shape[1] > 1 else torch.zeros(1, dtype=torch.long)
     return mask[cells.batch][heads[:, None, None], cells.rows[:, None], keys]
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.precision import Precision
 
@@ -15,6 +17,9 @@ class Arithmetic:
     @classmethod
     def of(cls, problem: Problem, precision: Precision, output_roundings: int = 1) -> "Arithmetic":
         """That of a kernel which solves `problem` in `precision`."""
-        inputs = (problem.query, problem.key, problem.value)
+        inputs: tuple[Tensor, ...] = (problem.query, problem.key, problem.value)
+        if problem.kv_scales is not None and precision.result is not precision:
+            # A float8 product takes the stored keys and values as they are, and scales after.
+            inputs = (problem.query,)
         holds_inputs = all(precision.holds(x) for x in inputs)
         return cls(precision, rounds_inputs=not holds_inputs, output_roundings=output_roundings)

@@ -36,18 +36,21 @@ def exposure(problem: Problem, cells: Cells, precision: Precision) -> Exposure:
     log_gain = problem.empty(cells)
     for block in blocks(problem, cells):
         softmax = block.softmax()
-        logits[block.place] = swing(block, softmax, _logit_noise(block, softmax).mul_(u))
+        logits[block.place] = swing(block, softmax, logit_noise(block, softmax).mul_(u))
         operands[block.place] = swing(block, softmax, operand_noise(block).mul_(u))
         totals[block.place] = _from_totals(block, softmax, precision)
         log_gain[block.place] = u * _statistics_noise(block, softmax)
     return Exposure(logits, operands, totals, log_gain)
 
 
-def _logit_noise(block: Block, softmax: Softmax) -> Tensor:
+def logit_noise(block: Block, softmax: Softmax) -> Tensor:
     """The size of each logit's error, `[h, r, c]` in units of roundoff, if it is rounded."""
-    squares = block.scores().square_()
+    squares = block.products().square_()
     if block.softcap:
         squares *= 2.5
+    if block.score_gain is not None:
+        squares *= block.score_gain.square()[..., None]
+        squares += block.scores().square_()
     if block.bias is not None:
         squares += block.bias.square()
     # Subtracting the top logit rounds too.

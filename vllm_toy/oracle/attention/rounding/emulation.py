@@ -125,6 +125,7 @@ def _exact_logits(block: Block, scores: Tensor) -> Tensor:
     """Cap, bias and mask scaled products, `[h, r, c]`, in place."""
     if block.softcap:
         scores.div_(block.softcap).tanh_().mul_(block.softcap)
+    scores = block.modify(scores)
     if block.bias is not None:
         scores.add_(block.bias)
     return block.hide(scores)
@@ -136,6 +137,8 @@ def _rounded_logits(block: Block, scores: Tensor, grid: _Grid) -> Tensor:
         scores = grid.round(scores / block.softcap)
         scores = grid.round(scores.tanh())
         scores = grid.round(scores * block.softcap)
+    if block.score_mod is not None:
+        scores = grid.round(block.score_mod(scores))
     if block.bias is not None:
         scores = grid.round(scores + grid.round(block.bias))
     return block.hide(scores)

@@ -14,8 +14,10 @@ def operand_noise(block: Block) -> Tensor:
     noise = block.query.square() @ block.key.square().mT
     noise.sqrt_().mul_(abs(block.scale))
     if block.softcap:
-        slope_of_cap = 1 - (block.scores() / block.softcap).square_()
+        slope_of_cap = 1 - (block.products() / block.softcap).square_()
         noise.mul_(slope_of_cap)
+    if block.score_gain is not None:
+        noise.mul_(block.score_gain[..., None])
     return noise
 
 

@@ -100,6 +100,8 @@ def _logit_errors(
     # The error of logit j is per_key * norm(k_j) + per_row.
     head_size = block.query.shape[-1]
     per_key = vector_norm(block.query, dim=-1) * abs(block.scale) * head_size**0.5
+    if block.score_gain is not None:
+        per_key = per_key * block.score_gain
     per_row = 2 * softmax.top_logit.abs() + _EXP_ERROR
     if block.position_bias is not None:
         per_row = per_row + block.position_bias

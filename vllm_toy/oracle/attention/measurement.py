@@ -1,0 +1,143 @@
+"""One plain call with its errors measured, and the finding that follows from them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle import pattern
+from vllm_toy.oracle.attention.cache_contents import CacheContents
+from vllm_toy.oracle.attention.call import Call
+from vllm_toy.oracle.attention.comparison.lse import LseScan
+from vllm_toy.oracle.attention.comparison.scan import Progress, Scan
+from vllm_toy.oracle.attention.diagnosis import wrong_arguments
+from vllm_toy.oracle.attention.diagnosis.cache_faults import cache_faults
+from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
+from vllm_toy.oracle.attention.exact.inverse_rope import undo_inverse_rope
+from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
+from vllm_toy.oracle.finding import (
+    JUST_ROUNDING,
+    Diagnosis,
+    Explanation,
+    Finding,
+    Verdict,
+    worst_of,
+)
+from vllm_toy.oracle.precision import working_precision
+
+_NON_FINITE_WITHOUT_KEYS = Explanation(
+    "non_finite",
+    "The output holds NaN or infinity in rows that see no key. The next layer spreads that to "
+    "every row, masked or not; write zeros there.",
+)
+
+
+def arithmetic_of(call: Call, output: Tensor) -> Arithmetic:
+    spec = call.spec
+    declared = spec.dtype if spec.history_is_quantised else spec.cache_dtype or spec.dtype
+    precision = working_precision(declared, (*call.operands, output))
+    if spec.history_is_quantised and precision.result is not precision:
+        return Arithmetic(precision)  # Q, K and V are exact in float8, but for their scales.
+    return Arithmetic.of(call.problem, precision)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    call: Call
+    scan: Scan
+    lse: LseScan | None
+
+    @classmethod
+    def take(
+        cls,
+        call: Call,
+        output: Tensor,
+        lse: Tensor | None,
+        rows: Tensor,
+        progress: Progress | None = None,
+    ) -> "Measurement":
+        """`output` is `[B, H, L, Dv]` and `lse` is `[B, H, L]`. `rows` ascend."""
+        arithmetic = arithmetic_of(call, output)
+        if call.inverse_rope is not None:
+            output = undo_inverse_rope(output, call.inverse_rope)
+            arithmetic = replace(arithmetic, output_roundings=2)
+        scan = Scan.run(call.problem, output, arithmetic, rows, progress)
+        lse_scan = None if lse is None else LseScan.run(call.problem, lse, arithmetic, rows)
+        return cls(call, scan, lse_scan)
+
+    def diagnose_output(self, cache: CacheContents) -> Diagnosis:
+        """That of the rows which see keys."""
+        scan = self.scan
+        if scan.is_within_budget:
+            return JUST_ROUNDING
+        diagnosis = diagnose(scan, list(cache_faults(scan.problem, cache)))
+        if diagnosis.verdict == Verdict.PRECISION_LOSS and self.call.spec.coarse_by_design:
+            scan.excuse_coarse_rounding()
+            return JUST_ROUNDING
+        return diagnosis
+
+    def ratio(self) -> Tensor:
+        """`[B, H, r]`: each row's worst error over its budget, in all that the kernel returned."""
+        ratio = self.scan.ratio
+        if self.lse is not None:
+            ratio = ratio.maximum(self.lse.ratio)
+        if self.scan.spoilt is not None:
+            ratio = ratio.masked_fill(self.scan.spoilt, torch.inf)
+        return ratio
+
+    def finding(self, of_output: Diagnosis) -> Finding:
+        scan = self.scan
+        problem = scan.problem
+        num_skipped_rows = problem.num_rows - len(scan.rows)
+        finding = Finding(
+            Verdict.UNCHECKED,
+            health=scan.health,
+            evidence=("No query sees a key with finite inputs.",),
+            rows_not_sampled=problem.batch_size * problem.num_heads * num_skipped_rows,
+            rows_without_keys=scan.num_without_keys,
+            rows_non_finite=scan.num_poisoned,
+        )
+        if not scan.num_checked:
+            return finding
+
+        diagnosis = self._with_other_results(of_output)
+        ratio = self.ratio()
+        evidence = diagnosis.evidence
+        if diagnosis.verdict == Verdict.BUG:
+            evidence += (pattern.describe(ratio > 1, scan.rows, problem.numbering),)
+        return replace(
+            finding,
+            verdict=diagnosis.verdict,
+            causes=diagnosis.causes,
+            max_abs_error=scan.max_abs_error,
+            relative_error=scan.relative_error,
+            budget_ratio=float(ratio.max()),
+            worst=problem.numbering.locate(scan.place_of_largest(ratio)),
+            evidence=evidence,
+            rows=scan.num_checked,
+            head_ratios=tuple(ratio.amax(dim=(0, 2)).tolist()),
+            dtype=scan.arithmetic.precision.name,
+        )
+
+    def with_dtype_advice(self, finding: Finding) -> Finding:
+        """For a person, who may have widened the tensors without saying so."""
+        if self.scan.is_within_budget or self.call.spec.dtype is not None:
+            return finding
+        advice = wrong_arguments.narrower_dtype(self.scan)
+        if advice is None:
+            return finding
+        return replace(finding, evidence=(advice, *finding.evidence))
+
+    def _with_other_results(self, of_output: Diagnosis) -> Diagnosis:
+        """Add the rows that see no key, and the log-sum-exp. The worst verdict's causes count."""
+        parts = [of_output]
+        if self.scan.spoilt is not None:
+            parts.append(Diagnosis(Verdict.BUG, [_NON_FINITE_WITHOUT_KEYS]))
+        # Most faults that spoil the output spoil the log-sum-exp too, which then says nothing new.
+        if self.lse is not None and of_output.verdict != Verdict.BUG:
+            parts.append(self.lse.diagnosis())
+        if len(parts) == 1:
+            return of_output
+        verdict = worst_of(part.verdict for part in parts)
+        worst = [part for part in parts if part.verdict == verdict]
+        return Diagnosis(verdict, [found for part in worst for found in part.explanations])

@@ -1,0 +1,200 @@
+"""The verdict on a packed or paged call, from those on its sequences."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from vllm_toy.errors import InputError
+from vllm_toy.oracle.attention import results
+from vllm_toy.oracle.attention.cache_contents import CacheContents
+from vllm_toy.oracle.attention.call import chosen_rows
+from vllm_toy.oracle.attention.comparison.health import merged_flags
+from vllm_toy.oracle.attention.comparison.scan import Progress, relative_error
+from vllm_toy.oracle.attention.comparison.unexercised import Exercise
+from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse
+from vllm_toy.oracle.attention.measurement import Measurement
+from vllm_toy.oracle.attention.problem import Tensors
+from vllm_toy.oracle.attention.sequences import Place, RaggedCall, Sequence, build_ragged_call
+from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.finding import JUST_ROUNDING, Finding, Location, Verdict
+from vllm_toy.oracle.pattern import spans
+
+_NO_CACHE = CacheContents(None, None, None)
+_OTHER_LAYOUT = {"BLHD": "BHLD", "BHLD": "BLHD"}
+
+
+class _Measured(NamedTuple):
+    sequence: Sequence
+    measurement: Measurement
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """What is kept of a sequence once its keys are let go."""
+
+    number: int
+    place: Place
+    num_keys: int
+    finding: Finding
+    error_squares: float
+    expected_squares: float
+
+
+class _Suspect(NamedTuple):
+    """A sequence whose output lies outside the tight budget."""
+
+    measured: _Measured
+    is_proven_bug: bool
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.is_proven_bug, float(self.measured.measurement.scan.ratio.max())
+
+
+def examine_sequences(tensors: Tensors, spec: AttentionSpec, progress: Progress | None) -> Finding:
+    """Every sequence is measured, and only the worst one is diagnosed."""
+    ragged = build_ragged_call(tensors.query, tensors.key, tensors.value, spec)
+    tallies: dict[int, _Tally] = {}
+    suspect: _Suspect | None = None
+    exercise = Exercise(spec)
+    for measured in _measure(ragged, tensors.output, progress):
+        scan = measured.measurement.scan
+        tallies[measured.sequence.number] = _tally(
+            measured, measured.measurement.finding(JUST_ROUNDING)
+        )
+        if not scan.is_within_budget:
+            suspect = _worse(suspect, measured)
+        if suspect is None or not suspect.is_proven_bug:
+            exercise.observe(scan)
+    if not tallies:
+        return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
+
+    if suspect is not None:
+        sequence, measurement = suspect.measured
+        found = measurement.finding(measurement.diagnose_output(_NO_CACHE))
+        tallies[sequence.number] = _tally(suspect.measured, measurement.with_dtype_advice(found))
+    finding = _merged(list(tallies.values()), ragged)
+    if finding.verdict == Verdict.BUG:
+        return finding if suspect is None else _or_other_layout(finding, tensors, ragged)
+    return replace(finding, not_exercised=exercise.missing)
+
+
+def _measure(ragged: RaggedCall, output: object, progress: Progress | None) -> Iterator[_Measured]:
+    spec = ragged.spec
+    shape = ragged.output_shape
+    output = results.read_output(output, shape, ragged.layout).to(ragged.query.device)
+    lse = None if spec.lse is None else results.read_lse(spec.lse, shape[:3], ragged.layout)
+    if not output.numel():
+        return
+    rows = chosen_rows(spec, ragged.row_runs)
+    batch, num_heads = shape[:2]
+    num_done = 0
+
+    def report(done: int, _total: int) -> None:
+        if progress is not None:
+            progress(num_done + done, batch * num_heads * len(rows))
+
+    for sequence in ragged.sequences(rows):
+        place = sequence.place
+        own_rows = place.own_rows(rows)
+        own_lse = None if lse is None else place.of(lse)
+        taken = Measurement.take(sequence.call, place.of(output), own_lse, own_rows, report)
+        yield _Measured(sequence, taken)
+        num_done += num_heads * len(own_rows)
+
+
+def _worse(suspect: _Suspect | None, measured: _Measured) -> _Suspect:
+    best_case = _Suspect(measured, is_proven_bug=True)
+    if suspect is not None and suspect.rank >= best_case.rank:
+        return suspect
+    rival = _Suspect(measured, first_beyond_coarse(measured.measurement.scan) is not None)
+    return rival if suspect is None or rival.rank > suspect.rank else suspect
+
+
+def _tally(measured: _Measured, finding: Finding) -> _Tally:
+    sequence, measurement = measured
+    scan = measurement.scan
+    return _Tally(
+        number=sequence.number,
+        place=sequence.place,
+        num_keys=sequence.num_keys,
+        finding=finding,
+        error_squares=scan.error_squares,
+        expected_squares=scan.expected_squares,
+    )
+
+
+def _merged(tallies: list[_Tally], ragged: RaggedCall) -> Finding:
+    """The worst sequence's verdict and causes, with the figures of all."""
+    findings = [tally.finding for tally in tallies]
+    lead = max(tallies, key=lambda t: (t.finding.verdict.severity, t.finding.budget_ratio))
+    rows = sum(finding.rows for finding in findings)
+    without_keys = sum(finding.rows_without_keys for finding in findings)
+    non_finite = sum(finding.rows_non_finite for finding in findings)
+    telling = [tally.finding.health for tally in tallies if tally.num_keys > 1]
+    merged = replace(
+        lead.finding,
+        health=merged_flags([finding.health for finding in findings], telling),
+        rows=rows,
+        rows_not_sampled=ragged.query.shape[:3].numel() - rows - without_keys - non_finite,
+        rows_without_keys=without_keys,
+        rows_non_finite=non_finite,
+    )
+    if merged.worst is None:
+        return merged
+
+    head_ratios = torch.tensor([f.head_ratios for f in findings if f.rows], dtype=torch.float64)
+    where = _where(lead, tallies, ragged) if merged.causes else ()
+    return replace(
+        merged,
+        evidence=(*where, *merged.evidence),
+        worst=Location(
+            lead.place.batch, merged.worst.head, lead.place.first_row + merged.worst.row
+        ),
+        head_ratios=tuple(head_ratios.amax(dim=0).tolist()),
+        max_abs_error=max(finding.max_abs_error for finding in findings),
+        relative_error=relative_error(
+            sum(tally.error_squares for tally in tallies),
+            sum(tally.expected_squares for tally in tallies),
+        ),
+    )
+
+
+def _where(lead: _Tally, tallies: list[_Tally], ragged: RaggedCall) -> tuple[str, ...]:
+    place = lead.place
+    queries = "1 query" if place.num_rows == 1 else f"{place.num_rows:,} queries"
+    if len(ragged.query) == 1 and len(ragged.places) > 1:
+        queries += f" from packed row {place.first_row}"
+    keys = "1 key" if lead.num_keys == 1 else f"{lead.num_keys:,} keys"
+    first = (
+        f"In sequence {lead.number} of {len(ragged.places)} ({queries}, {keys}), "
+        "counting rows and keys from its start:"
+    )
+    others = [t.number for t in tallies if t is not lead and t.finding.budget_ratio > 1]
+    if not others:
+        return (first,)
+    noun = "sequence" if len(others) == 1 else "sequences"
+    return (f"Also outside the budget, and not diagnosed: {noun} {spans(others)}.", first)
+
+
+def _or_other_layout(finding: Finding, tensors: Tensors, ragged: RaggedCall) -> Finding:
+    """Name the layout as the cause, if the other one of four axes makes the output right."""
+    layout = _OTHER_LAYOUT.get(ragged.layout)
+    if layout is None:
+        return finding
+    spec = replace(ragged.spec, layout=layout, lse=None, rows=None, max_rows=32)
+    try:
+        other = build_ragged_call(tensors.query, tensors.key, tensors.value, spec)
+        for measured in _measure(other, tensors.output, None):
+            scan = measured.measurement.scan
+            if not scan.is_within_budget or scan.spoilt is not None:
+                return finding
+    except InputError:
+        return finding
+    evidence = (
+        f"Cause: the tensors are [{', '.join(layout)}], not [{', '.join(ragged.layout)}]. "
+        f"Pass layout={layout!r} (--layout {layout})."
+    )
+    return replace(finding, causes=("layout",), evidence=(evidence,))

@@ -1,0 +1,61 @@
+"""How far rounding may move each row's log-sum-exp.
+
+To first order it moves by the weighted mean of the logits' errors, and by the relative error of
+the sum. Both are taken at their worst, since one number has no channels to average over.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
+from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise
+from vllm_toy.oracle.precision import Precision
+
+# Units of accumulator roundoff by which a fast exponential and logarithm may be off.
+_FUNCTION_ERROR = 32.0
+# About five standard deviations of two roundings, in units of roundoff.
+_OPERAND_MARGIN = 3.0
+_KEYS_PER_TILE = 64
+
+
+class LseBudget(NamedTuple):
+    tight: Tensor  # [h, r]: with float32 logits
+    coarse: Tensor  # [h, r]: with logits and sums in the working format
+
+
+def lse_budget(
+    block: Block, softmax: Softmax, arithmetic: Arithmetic, stored_as: Precision
+) -> LseBudget:
+    precision = arithmetic.precision
+    count = block.num_visible.double()
+    size = softmax.log_sum.abs()
+
+    def mean(by_key: Tensor) -> Tensor:
+        return (softmax.weights * by_key).sum(dim=-1)
+
+    head_size = block.query.shape[-1]
+    per_key = vector_norm(block.query, dim=-1) * abs(block.scale) * head_size**0.5
+    in_products = per_key * mean(block.key_squares.sqrt()[:, None])
+    logit_size = mean(block.products().abs_())
+    if block.score_gain is not None:
+        in_products *= block.score_gain
+        logit_size *= block.score_gain
+    logit_size += softmax.top_logit.abs()
+    if block.position_bias is not None:
+        logit_size += block.position_bias
+    in_operands = _OPERAND_MARGIN * mean(operand_noise(block))
+
+    in_accumulator = in_products + 2 * (logit_size + size + count.sqrt()) + _FUNCTION_ERROR
+    tight = precision.accumulator_roundoff * in_accumulator
+    tight += precision.roundoff  # A kernel may sum the weights after it has rounded them.
+    tight += 1.5 * stored_as.roundoff * size
+    if arithmetic.rounds_inputs:
+        tight += precision.roundoff * in_operands
+
+    in_working_format = in_operands + 4 * logit_size + 2 * size + count / _KEYS_PER_TILE + 2
+    coarse = tight + precision.result.roundoff * in_working_format
+    coarse += precision.accumulator_roundoff * count / 2
+    return LseBudget(tight, coarse)
