@@ -64,9 +64,12 @@ def test_a_tensor_goes_one_way_through_the_oracle():
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("vllm_toy, vllm_toy.cli.main, vllm_toy.plugin", ["torch", "vllm", "numpy"]),
         (
-            "vllm_toy.cli.check, vllm_toy.cli.diff, vllm_toy.cli.parity",
+            "vllm_toy, vllm_toy.cli.main, vllm_toy.cli.verify, vllm_toy.plugin",
+            ["torch", "vllm", "numpy"],
+        ),
+        (
+            "vllm_toy.cli.check, vllm_toy.cli.diff, vllm_toy.cli.parity, vllm_toy.verify.remote",
             ["vllm", "habana_frameworks"],
         ),
         ("vllm_toy.compare.suite.runner, scripts.benchmark_cuda", ["vllm", "msgspec", "cpuinfo"]),

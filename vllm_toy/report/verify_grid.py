@@ -1,4 +1,4 @@
-"""Lays a model's parts out as a picture: a row for each part of a layer, a column for each layer."""
+"""Lays a model's parts out as a picture: a column for each layer, a row for each of its parts."""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -124,10 +124,12 @@ def _formats(checkpoint: Checkpoint, flags: ServerFlags, cache: Mapping[str, str
     quantization = flags.quantization or stored.get("quant_method")
     if quantization not in (None, "fp8", "inc"):
         raise NoReference(f"it is quantised by {quantization}, which we cannot imitate")
+    dtype = _dtype(checkpoint, flags.dtype)
     return Formats(
-        dtype=_dtype(checkpoint, flags.dtype),
+        dtype=dtype,
         kv_cache=_FLOAT8_CACHES.get(cache_dtype),
         linear="float8_e4m3fn" if quantization else None,
+        rounds_logits=dtype != "float32",  # Some platforms do, and this one is unknown.
     )
 
 

@@ -1,0 +1,88 @@
+"""A completions API in front of transformers, which can be made to misbehave."""
+
+import contextlib
+import json
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+
+
+@dataclass
+class Fake:
+    model: torch.nn.Module
+    cards: list = field(default_factory=lambda: [{"id": "served", "max_model_len": 24}])
+    key: str | None = None
+    cap: int = 20
+    cuts_silently: bool = False
+    refuses: str | None = None  # A field of the request.
+    ignores: str | None = None
+    gain: float = 1.0  # Of the logits.
+    metrics: str = ""
+    bodies: list = field(default_factory=list)
+
+    def answer(self, path, authorization, body):
+        if self.key is not None and authorization != f"Bearer {self.key}":
+            return 401, {"error": "Unauthorized"}
+        if path == "/v1/models":
+            return 200, {"data": self.cards}
+        if path == "/metrics":
+            return 200, self.metrics
+        if path != "/v1/completions":
+            return 404, {"detail": "Not Found"}
+        self.bodies.append(dict(body))
+        if self.refuses in body:
+            return 400, {"error": {"message": f"{self.refuses} is not supported"}}
+        if body["logprobs"] > self.cap and not self.cuts_silently:
+            return 400, {"error": {"message": f"logprobs of 20 is over max allowed: {self.cap}"}}
+        body.pop(self.ignores, None)
+        return 200, {"choices": [self._complete(body)]}
+
+    @torch.no_grad()
+    def _complete(self, body):
+        tokens = list(body["prompt"])
+        for _ in range(body["max_tokens"]):
+            logits = self.model(torch.tensor([tokens])).logits[0].float() * self.gain
+            tokens.append(int(logits[-1].argmax()))
+        values, ids = logits.log_softmax(-1).topk(self.cap)
+        rows = [dict(zip(*x, strict=True)) for x in zip(ids.tolist(), values.tolist(), strict=True)]
+        last = len(body["prompt"]) - 1
+        spell = "token_id:{}".format if "return_tokens_as_token_ids" in body else chr
+        choice = {}
+        if "logprobs" in body:
+            choice["logprobs"] = {
+                "tokens": [spell(token) for token in tokens[last + 1 :]],
+                "top_logprobs": [{spell(t): x for t, x in row.items()} for row in rows[last:]],
+            }
+        if "prompt_logprobs" in body:
+            scored = [{t: {"logprob": x} for t, x in row.items()} for row in rows[:last]]
+            choice["prompt_logprobs"] = [None, *scored]
+        return choice
+
+
+@contextlib.contextmanager
+def listening(fake):
+    """Yields the address."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+            status, content = fake.answer(self.path, self.headers["Authorization"], body)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(
+                (content if isinstance(content, str) else json.dumps(content)).encode()
+            )
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,48 @@
+"""Results as `verify` gives them, for the tests of what is built on them."""
+
+from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.verify.conclusion import concluded
+from vllm_toy.verify.result import THE_PARTS, Gap, Part, RequestResult, Verification
+
+KINDS = {"input_layernorm": "norm", "self_attn": "attention", "mlp": "mlp"}
+
+
+def request(name, wrong=(), traits=(), length=20, start=0):
+    """It generates ten tokens. `wrong` holds positions."""
+    positions = tuple(range(start, length + 9))
+    ratios = tuple(30.0 if position in wrong else 1.0 for position in positions)
+    verdict = Verdict.BUG if wrong else Verdict.ROUNDING
+    return RequestResult(name, verdict, length, tuple(traits), positions, ratios, tuple(wrong))
+
+
+def _part(name, kind, layer, verdict):
+    if verdict in (Verdict.ROUNDING, Verdict.UNCHECKED):
+        return Part(name, kind, Finding(verdict), layer)
+    evidence = ("Its output is 1.05 times the right one.",)
+    finding = Finding(verdict, ("gain",), evidence=evidence, rows=90, budget_ratio=6.0)
+    return Part(name, kind, finding, layer, (1,), ("decode",), ("first",), "my cases/1.safetensors")
+
+
+def verification(
+    outputs=Verdict.ROUNDING, parts=None, layers=3, others=Verdict.ROUNDING, traits=(), gaps=()
+):
+    """`parts` gives verdicts by name, and `others` that of the rest."""
+    places = [("model.embed_tokens", "embedding", None)]
+    for index in range(layers):
+        layer = f"model.layers.{index}"
+        places += [(f"{layer}.{name}", kind, layer) for name, kind in KINDS.items()]
+    places.append(("logits", "logits", None))
+    if others == Verdict.UNCHECKED:
+        gaps = (*gaps, Gap(THE_PARTS, "the engine is compiled"))
+    wrong = (22, 23) if outputs == Verdict.BUG else ()
+    found = Verification(
+        "org/model",
+        "cuda",
+        "bfloat16",
+        Verdict.UNCHECKED,
+        Finding(outputs),
+        (request("first", wrong, traits), request("second")),
+        tuple(_part(*place, (parts or {}).get(place[0], others)) for place in places),
+        tuple(gaps),
+    )
+    return concluded(found)

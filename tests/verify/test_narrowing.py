@@ -1,0 +1,162 @@
+"""What failing requests share, and what restarts find."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.verify.results import request, verification
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.verify import traits
+from vllm_toy.verify.engines import verify_in_engines
+from vllm_toy.verify.job import EngineResult, Job
+from vllm_toy.verify.launching import EngineFailed
+from vllm_toy.verify.narrowing import shared_by_failures
+from vllm_toy.verify.switches import Switch, command_line, eager, turned_off
+
+EARLY = (0, 5)
+PATHS = [traits.BATCHING, traits.CACHED_PREFIX, traits.CHUNKING, traits.IMAGES]
+OFF = {
+    Switch.ASYNC_SCHEDULING: {"--no-async-scheduling"},
+    Switch.GRAPHS: {"-cc.cudagraph_mode=NONE", "--enforce-eager"},
+    Switch.COMPILATION: {"-cc.mode=0", "--enforce-eager"},
+    Switch.PREFIX_CACHING: {"--no-enable-prefix-caching"},
+}
+
+
+def said(*requests):
+    return " ".join(shared_by_failures(requests))
+
+
+@given(st.lists(st.sets(st.sampled_from(PATHS)), max_size=8), st.sampled_from(PATHS))
+def test_the_path_with_the_fault_is_named_and_none_that_passed(others, faulty):
+    paths = [{faulty}, set(), *others]
+    requests = [request(str(i), EARLY * (faulty in x), sorted(x)) for i, x in enumerate(paths)]
+    assert [path for path in PATHS if path in said(*requests)] == [faulty]
+
+
+def test_nothing_is_said_without_a_failure():
+    assert shared_by_failures([request("a"), request("b")]) == ()
+
+
+def test_two_paths_that_fail_only_together():
+    both = PATHS[:2]
+    text = said(request("a", EARLY, both), request("b", (), both[:1]), request("c", (), both[1:]))
+    assert "batching together with a cached prefix" in text
+
+
+def test_a_length():
+    text = said(request("a", EARLY, length=129), request("b", length=128), request("c", length=5))
+    assert "129 tokens or more (up to 128 pass)" in text
+
+
+def test_decode_is_named_only_if_the_prompt_was_scored_and_right():
+    assert "Only decode" in said(request("a", (20, 25)), request("b", (21,)))
+    assert "Only decode" not in said(request("a", (19, 25)), request("b", (21,)))
+    assert "Only decode" not in said(request("a", (20, 25), start=19))
+
+
+def test_failures_with_nothing_in_common_are_named():
+    text = said(request("a", EARLY, [traits.BATCHING]), request("b", EARLY), request("c"))
+    assert "(a; b), and no path or length" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "switch", "expected"),
+    [
+        ("--async_scheduling -tp 2", Switch.ASYNC_SCHEDULING, "-tp 2 --no-async-scheduling"),
+        ("-sc.method ngram --seed -1 --speculative-config={}", Switch.SPECULATION, "--seed -1"),
+        ("-cc.mode 3 -O2", Switch.COMPILATION, "-O2 -cc.mode=0"),
+        (
+            "--compilation-config.mode=3",
+            Switch.GRAPHS,
+            "--compilation-config.mode=3 --compilation-config.cudagraph_mode=NONE",
+        ),
+        ("--max-num-batched-tokens=64", Switch.CHUNKED_PREFILL, "--no-enable-chunked-prefill"),
+    ],
+)
+def test_flags_in_any_spelling_are_turned_off(flags, switch, expected):
+    assert turned_off(tuple(flags.split()), switch) == tuple(expected.split())
+
+
+def test_the_rest_of_a_compilation_config_is_kept():
+    name, value = turned_off(("-cc", '{"backend": "eager", "mode": 3}'), Switch.COMPILATION)
+    assert (name, json.loads(value)) == ("-cc", {"backend": "eager", "mode": 0})
+
+
+def test_an_eager_engine_does_not_speculate():
+    assert eager(("--spec-method", "ngram", "--no-enforce-eager")) == ("--enforce-eager",)
+
+
+def test_a_printed_command_holds_no_token():
+    line = command_line("my model", ("--hf-token", "secret", "-tp", "2"), ["--prompt=a b"])
+    assert line == "vllm-toy verify 'my model' -tp 2 '--prompt=a b'"
+
+
+class Device:
+    """Its outputs are wrong while all of `needs` are on. It cannot start with `fatal`."""
+
+    def __init__(self, *needs, fatal=None, wrong_part=None):
+        self.needs, self.fatal, self.wrong_part, self.jobs = needs, fatal, wrong_part, []
+
+    def __call__(self, job, how):
+        self.jobs.append(job)
+        if self.fatal in job.flags:
+            raise EngineFailed("vLLM stopped: no room")
+        on = tuple(switch for switch, flags in OFF.items() if not flags & set(job.flags))
+        is_faulty = set(self.needs) <= set(on)
+        outputs = Verdict.BUG if is_faulty and not self.wrong_part else Verdict.ROUNDING
+        if Switch.GRAPHS in on or Switch.COMPILATION in on or not job.check_parts:
+            return EngineResult(verification(outputs, others=Verdict.UNCHECKED), on, "compiled")
+        parts = {self.wrong_part: Verdict.BUG} if is_faulty else {}
+        return EngineResult(verification(outputs, parts), on)
+
+    def verify(self, *flags, narrows=True):
+        return verify_in_engines(Job("model", flags), self, narrows, ())
+
+
+def cures(narrowed):
+    return [trial.switch for trial in narrowed.trials if trial.cures]
+
+
+@given(st.sets(st.sampled_from(list(OFF))))
+def test_restarts_leave_on_just_what_the_fault_needs(needs):
+    found, narrowed = Device(*needs).verify("-tp", "2")
+    assert (found.verdict, set(cures(narrowed))) == ("bug", needs)
+    flags = set(narrowed.command.split())
+    assert {switch for switch, off in OFF.items() if not off & flags} == needs
+    assert narrowed.command.startswith("vllm-toy verify model -tp 2")
+
+
+def test_a_restart_that_fails_is_no_cure():
+    _, narrowed = Device(Switch.GRAPHS, fatal="--no-async-scheduling").verify()
+    assert (narrowed.trials[0].remark, cures(narrowed)) == ("vLLM stopped: no room", ["graphs"])
+    assert "--no-async-scheduling" not in narrowed.command
+
+
+def test_a_fault_that_only_a_part_shows_is_narrowed_in_eager_mode():
+    found, narrowed = Device(Switch.ASYNC_SCHEDULING, wrong_part="logits").verify()
+    assert (found.first.name, cures(narrowed)) == ("logits", ["async scheduling"])
+    assert "--enforce-eager" in narrowed.command
+
+
+def test_a_second_engine_gives_the_parts_and_not_the_outputs():
+    device = Device(Switch.GRAPHS)
+    found, _ = device.verify(narrows=False)
+    assert [job.flags for job in device.jobs] == [(), ("--enforce-eager",)]
+    assert (found.verdict, found.outputs.verdict, found.unchecked) == ("bug", "bug", ())
+    assert {part.finding.verdict for part in found.parts} == {"rounding"}
+    assert "Its outputs are right" in found.notes[-1]
+
+
+def test_a_sound_eager_engine_starts_once():
+    device = Device(Switch.GRAPHS)
+    found, narrowed = device.verify("--enforce-eager")
+    assert (found.verdict, narrowed, len(device.jobs)) == ("rounding", None, 1)
+
+
+def test_without_the_second_engine_there_is_no_pass():
+    found, _ = Device(Switch.SPECULATION, fatal="--enforce-eager").verify()
+    assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
+    assert "no room" in found.unchecked[-1].why

@@ -1,0 +1,135 @@
+"""What the command shows of a result."""
+
+import json
+import math
+from dataclasses import replace
+from unittest import mock
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.report.test_page import browser as browser
+from tests.support.traces import toy
+from tests.verify.results import request, verification
+from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.report.verify_terminal import grid_lines
+from vllm_toy.trace.schema import to_line
+from vllm_toy.verify.conclusion import nothing_checked
+from vllm_toy.verify.engines import Verified
+from vllm_toy.verify.job import from_line
+from vllm_toy.verify.restarts import Narrowed, Trial
+from vllm_toy.verify.result import Gap, Part, Verification
+from vllm_toy.verify.switches import Switch
+
+MLP, LATER = "model.layers.1.mlp", "model.layers.2.self_attn"
+WRONG = verification(Verdict.BUG, {LATER: Verdict.BUG, MLP: Verdict.BUG})
+COARSE = verification(parts={MLP: Verdict.PRECISION_LOSS})
+MARKUP = "</style><img src=x onerror=alert(1)>[red]\x1b[2J"
+
+
+def show(found, *flags, narrowed=None):
+    with mock.patch("vllm_toy.cli.verify._in_engines", return_value=Verified(found, narrowed)):
+        code, out, err = toy("verify", "org/model", *flags)
+    assert err == ""
+    return code, out
+
+
+def test_the_verdict_comes_first_and_the_first_wrong_part_in_full():
+    _, out = show(WRONG)
+    assert out.startswith(f"bug: The first wrong part is {MLP} (gain).\n")
+    assert "Rank: 1. Phase: decode." in out
+    assert "1.05 times" in out
+    assert "vllm-toy check 'my cases/1.safetensors'" in out
+    assert ["mlp", ".X."] in [line.split() for line in out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("found", "flags", "code", "words"),
+    [
+        (verification(), [], 0, "The outputs and all 11 parts match"),
+        (verification(others=Verdict.UNCHECKED), [], 0, "The outputs match"),
+        (verification(Verdict.BUG), [], 1, "outputs are wrong, though no part"),
+        (WRONG, [], 1, MLP),
+        (COARSE, [], 0, "precision is lost"),
+        (COARSE, ["--fail-on", "precision_loss"], 1, "precision is lost"),
+        (nothing_checked("org/model", "cpu", "float32", "dummy weights"), [], 3, "not a pass"),
+        (verification(gaps=[Gap("LoRA", "no weights", bars_a_pass=True)]), [], 3, "not a pass"),
+    ],
+)
+def test_every_output_tells_the_same(found, flags, code, words, tmp_path):
+    xml, page = tmp_path / "new" / "out.xml", tmp_path / "other" / "out.html"
+    text_code, text = show(found, *flags)
+    json_code, out = show(found, *flags, "--json", "--junit", xml, "--html", page)
+    report = json.loads(out)
+    assert text_code == json_code == report["exit_code"] == code
+    assert words in report["summary"]
+    assert report["summary"] in text.splitlines()[0]
+    assert report["summary"] in page.read_text()
+    root = ElementTree.parse(xml).getroot()
+    assert (int(root.get("failures")) > 0, int(root.get("errors")) > 0) == (code == 1, code == 3)
+    names = [case.get("name") for case in root.iter("testcase")]
+    assert names == ["outputs", *(part["name"] for part in report["parts"]), "verdict"]
+
+
+def test_gaps_with_one_reason_share_a_line():
+    gaps = [Gap("a", "too long"), Gap("b", "off"), Gap("c", "too long")]
+    assert (
+        "Not checked: a, c (too long).\nNot checked: b (off)." in show(verification(gaps=gaps))[1]
+    )
+
+
+def test_restarts_end_with_the_command_and_the_cure():
+    trial = Trial(Switch.GRAPHS, "-cc.cudagraph_mode=NONE", Verdict.ROUNDING)
+    narrowed = Narrowed((trial,), "vllm-toy verify org/model -tp 2")
+    _, out = show(verification(Verdict.BUG), narrowed=narrowed)
+    assert "still fails: vllm-toy verify org/model -tp 2\n" in out
+    assert "turning off graphs (-cc.cudagraph_mode=NONE)" in out
+
+
+def test_eighty_layers_fit_eighty_columns_and_the_ruler_finds_the_layer():
+    found = verification(parts={"model.layers.70.mlp": Verdict.BUG}, layers=80)
+    lines = [line.plain for line in grid_lines(found.parts)]
+    [wrong] = [index for index, line in enumerate(lines) if "X" in line]
+    assert lines[wrong - 3][lines[wrong].index("X") :] == "70"
+    assert (len(lines), max(map(len, lines)) <= 80) == (10, True)
+
+
+def test_layers_of_two_kinds_share_a_grid():
+    names = [(0, "norm"), (0, "linear_attn"), (0, "mlp"), (1, "norm"), (1, "attn"), (1, "mlp")]
+    parts = [Part(f"h.{i}.{x}", x, Finding(Verdict.ROUNDING), f"h.{i}") for i, x in names]
+    assert [line.plain for line in grid_lines(parts)][1:] == [
+        "    norm         ..",
+        "    attn          .",
+        "    linear_attn  .",
+        "    mlp          ..",
+    ]
+
+
+def test_a_result_crosses_processes_unchanged():
+    found = replace(WRONG, outputs=Finding(Verdict.BUG, budget_ratio=math.inf), notes=("\udcff",))
+    assert from_line(to_line(found), Verification) == found
+
+
+def test_users_text_stays_text_in_the_terminal_and_the_xml(tmp_path):
+    found = replace(WRONG, model=MARKUP, notes=(MARKUP,))
+    _, out = show(found, "--junit", tmp_path / "out.xml")
+    assert (out.count("[red]\\x1b[2J"), "\x1b" in out) == (2, False)
+    assert "<img" in "".join(ElementTree.parse(tmp_path / "out.xml").getroot().itertext())
+
+
+@pytest.mark.parametrize("width", [400, 1400])
+def test_the_page_marks_the_first_wrong_part_and_fits(browser, tmp_path, width):
+    found = verification(Verdict.BUG, {MLP: Verdict.BUG, LATER: Verdict.BUG}, layers=80)
+    broken = replace(request(MARKUP, (0, 1), length=1), ratios=(math.nan, math.inf, *[0.0] * 8))
+    found = replace(found, model=MARKUP, notes=(MARKUP,), requests=(*found.requests, broken))
+    show(found, "--html", tmp_path / "page.html")
+    page, trouble = browser.new_page(viewport={"width": width, "height": 900}), []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.goto((tmp_path / "page.html").as_uri())
+    marked = page.locator("#model a.first-wrong")
+    assert marked.get_attribute("title").startswith(MLP)
+    assert marked.bounding_box()["y"] < 900
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert (page.locator("figure").count(), page.locator("img").count(), trouble) == (3, 0, [])
+    assert page.locator("figure path.over").first.get_attribute("d").count("M") == 2
+    page.close()

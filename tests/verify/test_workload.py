@@ -1,0 +1,170 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from vllm_toy.errors import InputError
+from vllm_toy.oracle.parts.checkpoint import Checkpoint
+from vllm_toy.oracle.parts.source import Source
+from vllm_toy.verify import traits
+from vllm_toy.verify.exchange import Answer
+from vllm_toy.verify.limits import Limits
+from vllm_toy.verify.workload import build_workload
+
+USUAL = Limits(2048, max_num_batched_tokens=8192)
+WITH_IMAGES = Limits(2048, max_images=4)
+PICTURE = Image.new("RGB", (60, 30), "red")
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return functools.cache(lambda family: Checkpoint(Source(str(checkpoint(family)))))
+
+
+def requests_of(workload):
+    return [request for wave in workload.waves for request in wave]
+
+
+def having(workload, trait):
+    return [request for request in requests_of(workload) if trait in request.traits]
+
+
+def gaps_of(workload):
+    return {gap.what: gap.why for gap in workload.left_out}
+
+
+def test_it_reaches_the_edges_with_few_tokens(model):
+    requests = requests_of(build_workload(model("llama"), USUAL))
+    assert {1, 15, 16, 17, 128, 129} <= {len(request.prompt) for request in requests}
+    assert sum(request.max_tokens for request in requests) >= 80
+    assert sum(len(request.prompt) + request.max_tokens for request in requests) < 900
+
+
+def test_two_runs_have_the_same_tokens_and_no_salt_in_common(model):
+    first, second = (requests_of(build_workload(model("llama"), USUAL)) for _ in range(2))
+    assert [request.prompt for request in first] == [request.prompt for request in second]
+    assert not {request.salt for request in first} & {request.salt for request in second}
+
+
+@settings(max_examples=40)
+@given(
+    limits=st.builds(
+        Limits,
+        max_model_len=st.integers(4, 700),
+        block_size=st.sampled_from([1, 8, 16, 64, 128, 272]),
+        max_num_batched_tokens=st.none() | st.integers(8, 800),
+        has_chunked_prefill=st.booleans(),
+        max_num_seqs=st.integers(1, 4),
+        has_prefix_cache=st.booleans(),
+        edges=st.sampled_from([(), (1, 2, 4, 8), (8, 24, 512)]),
+    ),
+    family=st.sampled_from(["gemma3", "mistral"]),
+)
+def test_under_any_limits_a_path_is_taken_or_listed(model, limits, family):
+    workload = build_workload(model(family), limits)
+    requests = requests_of(workload)
+    assert len({request.name for request in requests}) == len(requests)
+    for request in requests:
+        assert (
+            0
+            < len(request.prompt)
+            < len(request.prompt) + request.max_tokens
+            <= limits.max_model_len
+        )
+    by_length = traits.PAST_THE_WINDOW if family == "gemma3" else traits.PAST_THE_ORIGINAL_CONTEXT
+    for trait in (traits.CACHED_PREFIX, traits.CHUNKING, traits.ONE_TOKEN, by_length):
+        assert bool(having(workload, trait)) != (trait in gaps_of(workload)), trait
+    for request in having(workload, by_length):
+        assert len(request.prompt) + request.max_tokens - 1 > (24 if family == "gemma3" else 256)
+    for request in having(workload, traits.CHUNKING):
+        assert len(request.prompt) > limits.max_num_batched_tokens
+
+    sharing = having(workload, traits.CACHED_PREFIX)
+    assert len({request.salt for request in requests}) == len(requests) - len(sharing)
+    for second in sharing:
+        [first], wave = workload.waves[:2]
+        assert (wave, second.salt, second.scores_prompt) == ((second,), first.salt, False)
+        assert first.prompt[: limits.block_size] == second.prompt[: limits.block_size]
+        assert first.prompt != second.prompt[: len(first.prompt)]
+
+
+def test_large_chunks_are_left_out_with_the_flag_that_reaches_them(model):
+    workload = build_workload(model("llama"), Limits(32768, max_num_batched_tokens=8192))
+    assert "--max-num-batched-tokens" in gaps_of(workload)[traits.CHUNKING]
+    assert max(len(request.prompt) for request in requests_of(workload)) < 200
+
+
+def test_one_long_request_passes_every_threshold(model):
+    workload = build_workload(model("mistral"), Limits(2048, max_num_batched_tokens=300))
+    [long] = having(workload, traits.CHUNKING)
+    assert having(workload, traits.PAST_THE_ORIGINAL_CONTEXT) == [long]
+
+
+def test_a_prefix_counts_as_cached_only_if_it_was(model):
+    [request] = having(build_workload(model("llama"), USUAL), traits.CACHED_PREFIX)
+    missed, hit = (Answer(request, request.prompt, (5,), {}, cached) for cached in (0, 32))
+    assert traits.CACHED_PREFIX not in traits.traits_of(missed)
+    assert traits.CACHED_PREFIX in traits.traits_of(hit)
+
+
+def test_a_vision_model_gets_two_unequal_images_alone(model):
+    workload = build_workload(model("llava"), WITH_IMAGES)
+    [request] = workload.waves[-1]
+    assert request.prompt.count("[IMG]") == len({image.size for image in request.images}) == 2
+    placeholder = model("llava").config.image_token_id
+    assert not any(placeholder in text.prompt for text in requests_of(workload)[:-1])
+
+
+@pytest.mark.parametrize(
+    ("limits", "what"),
+    [
+        (Limits(2048), traits.IMAGES),
+        (Limits(100, max_images=2), traits.IMAGES),
+        (Limits(2048, max_images=1), "unequal images in one request"),
+    ],
+)
+def test_images_that_do_not_fit_are_listed(model, limits, what):
+    assert what in gaps_of(build_workload(model("llava"), limits))
+
+
+def test_prompts_replace_the_built_in_ones_unless_both_are_asked_for(model):
+    prompts = ["Hello", [7, 8], {"prompt_token_ids": [9]}, {"prompt_embeds": torch.ones(2, 4)}]
+    workload = build_workload(model("llama"), USUAL, prompts)
+    hello = tuple(model("llama").tokenizer.encode("Hello"))
+    assert [[request.prompt for request in wave] for wave in workload.waves] == [
+        [hello, (7, 8), (9,)]
+    ]
+    assert "embeddings" in gaps_of(workload)["prompt 4"]
+    both = build_workload(model("llama"), USUAL, prompts, also_built_in=True)
+    assert len(both.waves) == len(build_workload(model("llama"), USUAL).waves) + 1
+
+
+@pytest.mark.parametrize("prompt", ["Hello", [7, 8], {"prompt": "Hello"}])
+def test_one_prompt_needs_no_list(model, prompt):
+    assert len(requests_of(build_workload(model("llama"), USUAL, prompt))) == 1
+
+
+def test_each_of_the_users_images_goes_alone(model):
+    prompt = {"prompt": "[IMG]What?", "multi_modal_data": {"image": PICTURE}}
+    workload = build_workload(model("llava"), WITH_IMAGES, [prompt, "Hi"], [PICTURE])
+    assert [[len(request.images) for request in wave] for wave in workload.waves] == [[1], [0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "images", "message"),
+    [
+        ([], [], "no prompts"),
+        ([[]], [], "prompt 1 is empty"),
+        (["fine", [320]], [], "prompt 2 has the token 320"),
+        ([[1.5]], [], "neither text nor"),
+        ([{"text": "Hello"}], [], "neither text nor"),
+        ([[5] * 2048], [], "2,048 tokens.*--max-model-len"),
+        (None, [PICTURE], "reads no images"),
+    ],
+)
+def test_bad_prompts_are_refused_by_number(model, prompts, images, message):
+    with pytest.raises(InputError, match=message):
+        build_workload(model("llama"), USUAL, prompts, images)
