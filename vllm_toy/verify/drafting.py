@@ -64,7 +64,7 @@ class Drafter:
 
     @property
     def reads_images(self) -> bool:
-        return self.checkpoint.processor is not None
+        return self.checkpoint.image_reader is not None
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.checkpoint.tokenizer.encode(text, verbose=False))
@@ -80,24 +80,18 @@ class Drafter:
             )
         return tuple(usable[:length])
 
-    def question_about(self, images: Sequence[Image]) -> str:
-        processor = self.checkpoint.processor
-        if processor.chat_template is None:
-            return f"{processor.image_token * len(images)}{material.QUESTION}"
-        content = [{"type": "image"} for _ in images]
-        content.append({"type": "text", "text": material.QUESTION})
-        return processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
-        )
+    def question_about(self, images: Sequence[Image]) -> tuple[int, ...] | str:
+        reader = self.checkpoint.image_reader
+        assert reader is not None
+        return reader.question(material.QUESTION, images)
 
     def length_of(self, prompt: tuple[int, ...] | str, images: Sequence[Image]) -> int:
         """With each image's tokens."""
         if not images:
             return len(prompt)
-        text = prompt if isinstance(prompt, str) else self.checkpoint.tokenizer.decode(prompt)
-        options = self.checkpoint.source.processor_options
-        inputs = self.checkpoint.processor(text=[text], images=[list(images)], **options)
-        return len(inputs["input_ids"][0])
+        reader = self.checkpoint.image_reader
+        assert reader is not None
+        return reader.inputs(prompt, images)["input_ids"].shape[1]
 
     def request(
         self,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
+from vllm_toy.oracle.parts.quantisation import linear_format
 from vllm_toy.oracle.parts.source import Formats, Source
 from vllm_toy.verify import traits
 from vllm_toy.verify.conclusion import concluded, nothing_checked
@@ -120,15 +121,15 @@ def _formats(checkpoint: Checkpoint, flags: ServerFlags, cache: Mapping[str, str
     cache_dtype = flags.kv_cache_dtype or cache.get("cache_dtype", "auto")
     if cache_dtype not in ("auto", *DTYPES, *_FLOAT8_CACHES):
         raise NoReference(f"its KV cache is {cache_dtype}, whose rounding we cannot imitate")
-    stored = getattr(checkpoint.config, "quantization_config", None) or {}
-    quantization = flags.quantization or stored.get("quant_method")
-    if quantization not in (None, "fp8", "inc"):
-        raise NoReference(f"it is quantised by {quantization}, which we cannot imitate")
+    declared = checkpoint.quantisation
+    kv_cache = _FLOAT8_CACHES.get(cache_dtype)
+    if declared is not None and cache_dtype == "auto":
+        kv_cache = declared.kv_cache
     dtype = _dtype(checkpoint, flags.dtype)
     return Formats(
         dtype=dtype,
-        kv_cache=_FLOAT8_CACHES.get(cache_dtype),
-        linear="float8_e4m3fn" if quantization else None,
+        kv_cache=kv_cache,
+        linear=linear_format(declared, flags.quantization),
         rounds_logits=dtype != "float32",  # Some platforms do, and this one is unknown.
     )
 

@@ -35,20 +35,14 @@ def _before_image_token(answer: Answer, checkpoint: Checkpoint) -> Answer:
 
 def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """From the pictures themselves, so that the engine's preprocessing is checked too."""
-    processor = checkpoint.processor
-    if processor is None:
+    reader = checkpoint.image_reader
+    if reader is None:
         raise NoReference("it has no vision tower in transformers")
     try:
-        processed = processor(
-            text=[answer.request.prompt],
-            images=[list(answer.request.images)],
-            return_tensors="pt",
-            **checkpoint.source.processor_options,
-        )
+        inputs = reader.inputs(answer.request.prompt, answer.request.images)
     except Exception as error:  # Each processor has its own errors.
         raise NoReference(f"transformers cannot process the images: {first_line(error)}") from None
-    token_ids = processed.pop("input_ids")
-    processed.pop("attention_mask", None)
+    token_ids = inputs.pop("input_ids")
     placeholder = getattr(checkpoint.config, "image_token_id", -1)
     is_image = torch.tensor([answer.fed]) == placeholder
     if is_image.sum() != (token_ids == placeholder).sum():
@@ -56,7 +50,6 @@ def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
             f"the engine made {int(is_image.sum())} tokens of the images, and transformers "
             f"makes {int((token_ids == placeholder).sum())}"
         )
-    inputs = {name: x for name, x in processed.items() if isinstance(x, Tensor)}
     for name in inputs:
         if name.endswith("token_type_ids"):  # They mark the images' tokens.
             inputs[name] = is_image.to(inputs[name].dtype)

@@ -1,72 +1,36 @@
-"""The tensors in a checkpoint's files, read one at a time."""
+"""A checkpoint's weights as transformers' model expects them, read one at a time."""
 
-import json
-from pathlib import Path
-
-import safetensors
-import torch
 from torch import Tensor
-from transformers.utils import cached_file
 
-from vllm_toy.errors import InputError
-from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference, first_line
-
-_NAMES = ("model.safetensors", "pytorch_model.bin")
+from vllm_toy.oracle.parts.checkpoint import Checkpoint
+from vllm_toy.oracle.parts.dequantised import Dequantised
+from vllm_toy.oracle.parts.mistral import tensors as mistral
+from vllm_toy.oracle.parts.stored import StoredTensors
 
 
 class WeightFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        quantisation = getattr(checkpoint.config, "quantization_config", None)
-        if quantisation:
-            method = quantisation.get("quant_method")
-            raise NoReference(f"its weights are quantised by {method}, which we cannot undo")
         self._checkpoint = checkpoint
-        try:
-            self._homes = {name: path for path in self._paths() for name in _names_in(path)}
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"cannot read the weights: {first_line(error)}") from None
+        stored = StoredTensors(checkpoint.weight_paths())
+        self._tensors = Dequantised(stored, checkpoint.quantisation)
+        self._stored_names = {self._renamed(name): name for name in self._tensors.names}
 
     @property
     def names(self) -> list[str]:
-        return list(self._homes)
+        return list(self._stored_names)
 
     def read(self, name: str) -> Tensor:
-        """As stored. It maps the file, which costs no memory of our own."""
-        path = self._homes[name]
-        if path.suffix != ".safetensors":
-            return _load_pickled(path)[name]
-        with safetensors.safe_open(path, "pt") as file:
-            return file.get_tensor(name)
+        """In its stored dtype, or in float32 if it was quantised."""
+        stored_name = self._stored_names[name]
+        weight = self._tensors.read(stored_name)
+        if self._checkpoint.is_mistral_format:
+            return mistral.reordered(stored_name, weight, self._checkpoint.config)
+        return weight
 
-    def _find(self, name: str) -> Path | None:
-        checkpoint = self._checkpoint
-        found = cached_file(
-            checkpoint.source.model,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-            **checkpoint.location,
-        )
-        return None if found is None else Path(found)
+    def input_limit(self, name: str) -> float | None:
+        return self._tensors.input_limit(self._stored_names[name])
 
-    def _paths(self) -> list[Path]:
-        for name in _NAMES:
-            whole = self._find(name)
-            if whole is not None:
-                return [whole]
-            index = self._find(f"{name}.index.json")
-            if index is not None:
-                shards = set(json.loads(index.read_bytes())["weight_map"].values())
-                return [self._find(shard) or index.with_name(shard) for shard in sorted(shards)]
-        raise NoReference(f"it has no weights that transformers reads ({' or '.join(_NAMES)})")
-
-
-def _load_pickled(path: Path) -> dict[str, Tensor]:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-
-
-def _names_in(path: Path) -> list[str]:
-    if path.suffix != ".safetensors":
-        return list(_load_pickled(path))
-    with safetensors.safe_open(path, "pt") as file:
-        return file.keys()
+    def _renamed(self, stored_name: str) -> str:
+        if self._checkpoint.is_mistral_format:
+            return mistral.renamed(stored_name, self._checkpoint.config)
+        return stored_name

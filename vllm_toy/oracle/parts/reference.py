@@ -30,16 +30,9 @@ def _without_memory(module: nn.Module, name: str, weight: Tensor) -> nn.Paramete
 
 def _build(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
     """Without weights, but with its buffers, such as RoPE's frequencies."""
-    builder = transformers.AutoModelForCausalLM
-    if checkpoint.has_tower:
-        builder = transformers.AutoModelForImageTextToText
     with nn.modules.module.register_module_parameter_registration_hook(_without_memory):
-        model = builder.from_config(
-            checkpoint.config,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            trust_remote_code=checkpoint.source.trust_remote_code,
+        model = checkpoint.new_model(
+            dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
     if model.is_backend_compatible():
         attention.register()
@@ -104,7 +97,9 @@ class Reference:
             for part_path, part in layout.parts_of(layer, path).items():
                 take_over(part, _run_part, part_path)
         for path, module in self.outside.items():
-            take_over(module, _run_part, path)
+            # One with a table of positions may work them out in floating point.
+            has_table = any(map(layout.is_embedding, module.modules()))
+            take_over(module, _run_part if has_table else _run_like_a_layer, path)
         for module in self.model.modules():
             if "Rotary" in type(module).__name__:
                 take_over(module, _run_rotary)
@@ -117,9 +112,7 @@ class Reference:
         if path in run.skipped and stack in self._tuple_lengths:
             return self._skip(path, first_tensor([*args, *kwargs.values()]))
         run.in_decoder = stack == self.decoder
-        run.noise.in_layer = True
-        result = _run_part(forward, path, *args, **kwargs)
-        run.noise.in_layer = False
+        result = _run_like_a_layer(forward, path, *args, **kwargs)
         self._tuple_lengths[stack] = len(result) if isinstance(result, tuple) else 0
         return result
 
@@ -172,6 +165,14 @@ def _run_part(forward: Forward, path: str, *args: object, **kwargs: object) -> o
     _visit(Point(path, False), [*args, *kwargs.values()])
     result = forward(*args, **kwargs)
     _visit(Point(path, True), _as_sequence(result))
+    return result
+
+
+def _run_like_a_layer(forward: Forward, path: str, *args: object, **kwargs: object) -> object:
+    noise = current_run().noise
+    noise.in_layer = True
+    result = _run_part(forward, path, *args, **kwargs)
+    noise.in_layer = False
     return result
 
 

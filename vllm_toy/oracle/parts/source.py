@@ -12,6 +12,11 @@ class Source:
     max_model_len: int | None = None  # vLLM picks LongRoPE's factors by it, once.
     processor_options: dict[str, object] = field(default_factory=dict)
     download_dir: str | None = None
+    config_path: str | None = None  # If the configuration does not lie with the weights.
+    tokenizer: str | None = None  # Likewise.
+    tokenizer_revision: str | None = None
+    code_revision: str | None = None
+    has_mistral_images: bool = False  # The engine takes its pixels from mistral_common.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Puts a checkpoint's weights into transformers' model, in float32 and one layer at a time."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
@@ -15,6 +16,8 @@ from transformers.utils import logging
 
 from vllm_toy.oracle.parts.checkpoint import NoReference
 from vllm_toy.oracle.parts.files import WeightFiles
+from vllm_toy.oracle.parts.noise import EXACT
+from vllm_toy.oracle.parts.run import current_run
 
 _HEAD_ELEMENTS = 2**20  # Of the output head, in float32 at a time.
 
@@ -41,6 +44,7 @@ class Weights:
         for name in model.state_dict():
             if name not in tables:
                 self._needed[self._layer_of(name)].append(name)
+        self._saturate_inputs()
         self._load(None)
         for layer in layers:
             self._unload(layer)
@@ -71,6 +75,13 @@ class Weights:
                 name, _ = loading.rename_source_key(stored, [], [], prefix, wanted)
             stored_as[name].append(stored)
         return stored_as
+
+    def _saturate_inputs(self) -> None:
+        for path, module in self._model.named_modules():
+            stored = self._stored_as[f"{path}.weight"] if isinstance(module, nn.Linear) else []
+            limit = self._files.input_limit(stored[0]) if stored else None
+            if limit is not None:
+                module.register_forward_pre_hook(functools.partial(_saturated, limit))
 
     def _as_held(self, stored: Tensor) -> Tensor:
         """An engine rounds matrices to its dtype. Vectors, such as a router's bias, it may not."""
@@ -105,7 +116,7 @@ class Weights:
         head_name = f"{paths[head]}.weight"
         if head.weight is embedding.weight:
             embedding_table = self._table(embedding_name, head_name)
-            head_table = embedding_table
+            head_table = self._table(head_name, embedding_name)  # A stored head unties them.
         else:
             embedding_table = self._table(embedding_name)
             head_table = self._table(head_name)
@@ -138,6 +149,12 @@ class Weights:
 
         head.weight = _placeholder(table)
         head.forward = forward  # type: ignore[method-assign]
+
+
+def _saturated(limit: float, module: nn.Linear, args: tuple[Tensor, ...]) -> Tensor | None:
+    """Only some kernels clip inputs at a fixed float8 scale, so clipping counts as noise."""
+    is_disturbed = current_run().noise.roundings != EXACT
+    return args[0].clamp(-limit, limit) if is_disturbed else None
 
 
 def _placeholder(weight: Tensor) -> nn.Parameter:
