@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.attention import decoder_layers
+from vllm_toy.integration.module_calls import around_calls
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Requests
@@ -23,6 +24,14 @@ from vllm_toy.trace.tape import Index, Span, TapeWriter
 
 def _is_activation(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1
+
+
+def _mask_of_rows(hidden: Tensor, arguments: Iterable[object]) -> Tensor | None:
+    """A tower that pads its images, as ours does on an HPU, tells its layers the real rows."""
+    for x in arguments:
+        if isinstance(x, Tensor) and x.dtype == torch.bool and x.shape == hidden.shape[-2:-1]:
+            return x.cpu()
+    return None
 
 
 def _decoder_among(stacks: Mapping[str, nn.Module], vllm_config: Any) -> str:
@@ -51,6 +60,9 @@ class Recording:
         self._decoder_prefix = f"{layout.parent_of(decoder)}."
         self._error: str | None = None
         self._spans: list[Span] = []
+        towers = [layout.layers_of(x, path) for path, x in stacks.items() if path != decoder]
+        self._tower_layers = {path for layers in towers for path in layers}
+        self._real_patches: Tensor | None = None
 
         with contextlib.ExitStack() as undo:
             with undone_by(undo):
@@ -105,9 +117,7 @@ class Recording:
         has_residual = is_layer or layout.is_norm(module)
         before = self._guard(functools.partial(self._on_input, path, names, has_residual))
         after = self._guard(functools.partial(self._on_output, path, is_layer))
-        # Outermost, so that what other hooks do counts as the module's doing.
-        undo.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
-        undo.enter_context(module.register_forward_hook(after, with_kwargs=True))
+        around_calls(module, before, after, undo)
 
     def _on_input(
         self,
@@ -124,6 +134,8 @@ class Recording:
         if not inputs:
             return
         hidden = next((x for x in inputs if not any(x is other for other in others)), inputs[0])
+        if path in self._tower_layers:
+            self._real_patches = _mask_of_rows(hidden, (*args, *kwargs.values()))
         self._write(path, "input", hidden)
         # A fused norm takes `*args`, so its residual has no name.
         residuals = [x for x in inputs if x is not hidden and x.shape == hidden.shape]
@@ -154,6 +166,9 @@ class Recording:
         segments = self._requests.segments
         if not path.startswith(self._decoder_prefix):
             # A tower's rows belong to no position, so a request with images has its step alone.
+            is_real = self._real_patches
+            if is_real is not None and len(is_real) == len(rows):
+                rows = rows[is_real]
             if len(segments) == 1:
                 self._append([Span(next(iter(segments)), 0, 0)], path, slot, rows)
             return

@@ -1,7 +1,7 @@
 """Tells a fault from an engine that merely draws the lines between its modules elsewhere.
 
 A faulty part's output is used as it is, so the glue after it is right. Where the two sides split
-a layer differently, a part and the glue beside it are both far off, and the layer as a whole is not.
+a layer differently, a part and the glue beside it are both far off, and the whole layer is not.
 """
 
 from collections.abc import Sequence

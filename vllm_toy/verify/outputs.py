@@ -12,7 +12,7 @@ from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Findi
 from vllm_toy.oracle.parts import findings
 from vllm_toy.oracle.parts.noise import FLOAT16
 from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.rows import MIN_GROUP, Rows, has_gain
+from vllm_toy.oracle.parts.rows import MIN_GROUP, Rows, has_gain, shows_gain
 from vllm_toy.oracle.parts.run import Run
 from vllm_toy.oracle.parts.subject import Subject, Unguided
 from vllm_toy.oracle.parts.trial import Meeting, Trial
@@ -88,7 +88,7 @@ def wrong_rows(rows: Rows, rounding: float) -> Tensor:
 
     for phase in rows.phases():
         test(phase, _PHASE_LIMIT if phase.sum() >= _LARGE_GROUP else _REQUEST_LIMIT)
-        if has_gain(rows.gain[phase], rounding) and not wrong[phase].any():
+        if shows_gain(rows[phase], rounding) and not wrong[phase].any():
             wrong[phase] = True
         for request in rows.requests_in(phase):
             test(request, _REQUEST_LIMIT)
@@ -131,7 +131,8 @@ def _diagnose(rows: Rows, off_rows: Tensor, not_greedy: Tensor, rounding: float)
 
 
 def _typical(rows: Rows) -> str:
-    return f"Over {len(rows):,} tokens, the error is typically {rows.ratio().median():.2g} times the noise."
+    ratio = rows.ratio().median()
+    return f"Over {len(rows):,} tokens, the error is typically {ratio:.2g} times the noise."
 
 
 def _by_request(

@@ -15,6 +15,8 @@ _REQUEST_LIMIT = 2.2  # For the median of a request's rows in one phase.
 _PHASE_LIMIT = 1.7  # For the median of all rows in one phase.
 _GAIN_LIMIT = 4.0  # In roundings. One rounded constant is a gain of up to 2.4.
 _GAIN_SIGNIFICANCE = 6.0  # In standard errors.
+_GAIN_IN_ONE_ROW = 4.0
+_SEVERAL = 4
 _MOSTLY = 0.6
 MIN_GROUP = 8
 _LARGE_GROUP = 32
@@ -28,6 +30,7 @@ class Rows:
     noise: Tensor
     size: Tensor  # Of the reference's row.
     gain: Tensor  # The error's share along the reference's row.
+    gain_noise: Tensor
     max_abs_error: Tensor
     is_tied: Tensor  # Within rounding, a router could have chosen otherwise.
     request: Tensor
@@ -85,6 +88,21 @@ def has_gain(gains: Tensor, rounding: float) -> bool:
     return bool(middle.abs() > max(_GAIN_LIMIT * rounding, _GAIN_SIGNIFICANCE * standard_error))
 
 
+def shows_gain(rows: Rows, rounding: float) -> bool:
+    """A request that repeats itself repeats its rounding errors, which then look significant.
+
+    So the gain must stand out in single rows, or be there in several requests.
+    """
+    if not has_gain(rows.gain, rounding):
+        return False
+    middle = rows.gain.median()
+    if middle.abs() > _GAIN_IN_ONE_ROW * rows.gain_noise.median():
+        return True
+    by_request = torch.stack([rows.gain[rows.request == x].median() for x in rows.request.unique()])
+    agrees = by_request / middle > 0.5
+    return len(agrees) >= _SEVERAL and bool(agrees.float().mean() > _MOSTLY)
+
+
 def find_suspects(rows: Rows, rounding: float) -> Suspects:
     ratio = rows.ratio()
     is_far = ratio > ROW_LIMIT
@@ -96,7 +114,7 @@ def find_suspects(rows: Rows, rounding: float) -> Suspects:
         group = untied if untied.sum() >= MIN_GROUP else group
         if group.sum() < MIN_GROUP:
             return
-        if ratio[group].median() > limit or has_gain(rows.gain[group], rounding):
+        if ratio[group].median() > limit or shows_gain(rows[group], rounding):
             together[group] = True
 
     for phase in rows.phases():

@@ -37,11 +37,17 @@ class Meeting:
     ties: Ties
     token_ids: Tensor | None = None  # Of the columns, at the logits.
     deviations: list[Tensor] = field(default_factory=list)  # [rows] for each noisy run.
+    noisy_gains: list[Tensor] = field(default_factory=list)
 
     def values(self, x: Tensor) -> Tensor:
         """What another run has in the place of `expected`."""
         rows = x.flatten(0, -2)
         return rows if self.token_ids is None else at_ids(rows, self.token_ids)
+
+    def note_noisy(self, x: Tensor) -> None:
+        values = self.values(x)
+        self.deviations.append((values - self.expected).norm(dim=1))
+        self.noisy_gains.append(self._gains(values))
 
     def rows(self, request: int, rounding: float, only: Tensor | None = None) -> Rows:
         """Those that are judged, for every rank. `only` is a mask."""
@@ -56,12 +62,14 @@ class Meeting:
         difference = got - self.expected
         size = self.expected.norm(dim=1)
         spread = torch.stack(self.deviations).square().mean(dim=0).sqrt().nan_to_num(0.0, 0.0)
+        noisy_gains = torch.stack(self.noisy_gains[: len(self.deviations)])
         return Rows(
             error=difference.norm(dim=1).nan_to_num(math.inf, math.inf),
             # An input, a vector of weights and the result are rounded, and no op disturbs those.
             noise=torch.maximum(spread, math.sqrt(3) * rounding * size),
             size=size,
             gain=self._gains(got).nan_to_num(0.0),
+            gain_noise=noisy_gains.square().mean(dim=0).sqrt().nan_to_num(0.0),
             max_abs_error=difference.abs().amax(dim=1).nan_to_num(math.inf, math.inf),
             is_tied=self.ties.of_rows(self.positions),
             request=torch.full_like(self.positions, request),
@@ -79,7 +87,7 @@ class Meeting:
             expected = expected.gather(1, upper_half)
             expected = expected - expected.mean(dim=1, keepdim=True)
             got = got.gather(1, upper_half)
-        return (got * expected).sum(dim=1) / expected.square().sum(dim=1) - 1
+        return ((got - expected) * expected).sum(dim=1) / expected.square().sum(dim=1)
 
 
 class _Follower(Observer):
@@ -141,7 +149,7 @@ class Trial:
         if choices:
             self._ties_at(point).note_noisy(point, choices, number == len(self._noisy) - 1)
         if meeting is not None:
-            meeting.deviations.append((meeting.values(x) - meeting.expected).norm(dim=1))
+            meeting.note_noisy(x)
             if len(meeting.deviations) == len(self._noisy):
                 self._on_meeting(self._meetings.pop(point))
         self._go_on(point, x, meeting)
