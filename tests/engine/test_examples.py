@@ -16,7 +16,7 @@ def test_the_offline_example(checkpoint):
     assert re.search(r"attends: \[0\.", result.stdout)
 
 
-def test_the_demo_answers_and_catches_its_planted_fault(tmp_path, monkeypatch):
+def test_the_demo_answers_and_catches_its_planted_faults(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     code, demo = toy_json("demo")
     assert (code, demo["caught"], "house" in demo["answer"]) == (0, True, True)
@@ -25,3 +25,4 @@ def test_the_demo_answers_and_catches_its_planted_fault(tmp_path, monkeypatch):
         "rounding",
         "bug",
     ]
+    assert demo["verified"]["first"] == "model.text_model.layers.11.mlp"

@@ -37,7 +37,7 @@ def show(found, *flags, narrowed=None):
 def test_the_verdict_comes_first_and_the_first_wrong_part_in_full():
     _, out = show(WRONG)
     assert out.startswith(f"bug: The first wrong part is {MLP} (gain).\n")
-    assert "Rank: 1. Phase: decode." in out
+    assert f"{MLP} [mlp]: bug (gain) in decode, on rank 1\n" in out
     assert "1.05 times" in out
     assert "vllm-toy check 'my cases/1.safetensors'" in out
     assert ["mlp", ".X."] in [line.split() for line in out.splitlines()]

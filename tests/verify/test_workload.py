@@ -103,6 +103,12 @@ def test_one_long_request_passes_every_threshold(model):
     assert having(workload, traits.PAST_THE_ORIGINAL_CONTEXT) == [long]
 
 
+def test_a_prompt_that_is_too_long_to_score_is_listed(model):
+    workload = build_workload(model("llama"), USUAL, [[5] * 1000, [5] * 2000])
+    assert [request.scores_prompt for request in requests_of(workload)] == [True, False]
+    assert list(gaps_of(workload)) == ["the logprobs within the prompt of 'prompt 2'"]
+
+
 def test_a_prefix_counts_as_cached_only_if_it_was(model):
     [request] = having(build_workload(model("llama"), USUAL), traits.CACHED_PREFIX)
     missed, hit = (Answer(request, request.prompt, (5,), {}, cached) for cached in (0, 32))
@@ -159,6 +165,7 @@ def test_each_of_the_users_images_goes_alone(model):
         ([], [], "no prompts"),
         ([[]], [], "prompt 1 is empty"),
         (["fine", [320]], [], "prompt 2 has the token 320"),
+        (["caf\udce9"], [], "not valid Unicode"),
         ([[1.5]], [], "neither text nor"),
         ([{"text": "Hello"}], [], "neither text nor"),
         ([[5] * 2048], [], "2,048 tokens.*--max-model-len"),

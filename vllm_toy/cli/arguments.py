@@ -60,6 +60,15 @@ def add_coverage_arguments(command: argparse.ArgumentParser) -> None:
     )
 
 
+def offset(text: str) -> int | str:
+    return text if text == "end" else int(text)
+
+
+def window(text: str) -> int | list[int]:
+    sides = lengths(text.strip("()[] "))
+    return sides[0] if len(sides) == 1 else sides
+
+
 def _add_check_arguments(check: argparse.ArgumentParser) -> None:
     check.add_argument(
         "file",
@@ -69,7 +78,7 @@ def _add_check_arguments(check: argparse.ArgumentParser) -> None:
     )
     spec = check.add_argument_group(
         "what attention was meant to compute",
-        "Masks and indices go in the file, as attn_mask and key_indices.",
+        "Tensors go in the file: attn_mask, key_indices, block_table and lse.",
     )
     spec.add_argument(
         "--layout", help="BHLD (default), BLHD, BLD (default for three axes) or packed NHD"
@@ -82,14 +91,29 @@ def _add_check_arguments(check: argparse.ArgumentParser) -> None:
         help="a query sees only keys up to its position",
     )
     spec.add_argument(
-        "--query-offset", type=int, metavar="N", help="the position of the first query"
+        "--query-offset",
+        type=offset,
+        metavar="N",
+        help="the position of the first query; or end, which puts the last one on the last key",
     )
     spec.add_argument(
-        "--window", type=int, metavar="N", help="a query sees only keys fewer than N positions away"
+        "--window",
+        type=window,
+        metavar="N",
+        help="a query sees only keys fewer than N positions away; or LEFT,RIGHT as in "
+        "FlashAttention, with -1 for no limit (--window=-1,8)",
     )
     spec.add_argument("--scale", type=float, help="default: head size ** -0.5")
     spec.add_argument("--softcap", type=float, help="the cap on logits")
     spec.add_argument("--seq-lens", type=lengths, metavar="N,N", help="lengths of packed sequences")
+    for flag, text in (
+        ("--cu-seqlens-q", "offsets of packed queries, from 0"),
+        ("--cu-seqlens-k", "offsets of packed keys, from 0"),
+        ("--cache-seqlens", "the keys of each sequence in a paged or padded cache"),
+    ):
+        spec.add_argument(flag, type=lengths, metavar="N,N", help=text)
+    for flag in ("--k-scale", "--v-scale"):
+        spec.add_argument(flag, type=numbers, metavar="X", help="one, or one per KV head")
     spec.add_argument("--sinks", type=numbers, metavar="X,X", help="one logit per head")
     spec.add_argument("--alibi-slopes", type=numbers, metavar="X,X", help="one slope per head")
     check.add_argument(
@@ -97,6 +121,13 @@ def _add_check_arguments(check: argparse.ArgumentParser) -> None:
     )
     check.add_argument(
         "--max-rows", type=int, metavar="N", help="check a seeded sample of N query rows"
+    )
+    check.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an entry of the file that is no part of the spec; may be repeated",
     )
 
 
@@ -208,7 +239,7 @@ def parser() -> argparse.ArgumentParser:
 
     demo = command(
         "demo",
-        "Serve two small models through vLLM, check them, and catch a planted fault.",
+        "Serve two small models through vLLM, check them, and catch two planted faults.",
         judges=False,
     )
     verify = command("verify", "Judge a whole model on this device, and name the first wrong part.")

@@ -15,13 +15,18 @@ from vllm_toy.demo import scenes
 from vllm_toy.demo.picture import house
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import summary_wording
+from vllm_toy.report import summary_wording, verify_wording
 from vllm_toy.report.json_output import summary_json
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import print_summary, say
+from vllm_toy.report.verify_output import verification_json
+from vllm_toy.report.verify_terminal import print_verification
 from vllm_toy.trace.reader import load_trace
 from vllm_toy.trace.summary import Summary, summarise
-from vllm_toy.trace.verdict import ExitCode
+from vllm_toy.trace.verdict import ExitCode, conclude
+from vllm_toy.verify.conclusion import results_of
+from vllm_toy.verify.job import from_line
+from vllm_toy.verify.result import Verification
 
 
 def _play(scene: str, folder: Path, title: str) -> None:
@@ -48,6 +53,11 @@ def _blames_the_planted_fault(summary: Summary) -> bool:
     return blamed == {scenes.FAULTY_LAYER: "mask_dropped"}
 
 
+def _blames_the_planted_mlp(found: Verification) -> bool:
+    blamed = [part.name for part in found.parts if part.finding.verdict == Verdict.BUG]
+    return blamed == [scenes.FAULTY_MLP]
+
+
 def _passes(summary: Summary) -> bool:
     return summary.outcome.exit_code == ExitCode.PASSED
 
@@ -70,26 +80,34 @@ def run(args: argparse.Namespace) -> int:
             print_summary(summary, _statement(summary))
             say("")
 
-    _play("smolvlm", folder, f"1/3 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
+    _play("smolvlm", folder, f"1/4 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
     answer = (folder / scenes.ANSWER).read_text("utf-8").strip()
     show("smolvlm", f"Question: {scenes.QUESTION}", f"Answer: {answer}")
-    _play("pixtral", folder, "2/3 Serving a small generated Pixtral")
+    found = from_line((folder / scenes.VERIFICATION).read_bytes(), Verification)
+    verdict = verify_wording.statement(found, conclude(results_of(found)))
+    if not args.json:
+        say(f"2/4 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_MLP}:")
+        say(f"its output is {scenes.MLP_GAIN - 1:.0%} too large. `verify` looks at every part.", "")
+        print_verification(found, verdict)
+        say("")
+    _play("pixtral", folder, "3/4 Serving a small generated Pixtral")
     show("pixtral", "Its weights are random, so it has nothing to say, but its attention is sharp.")
     show(
         "planted",
-        f"3/3 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_LAYER}:",
+        f"4/4 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_LAYER}:",
         "patches there attend across image boundaries.",
     )
 
-    caught = _blames_the_planted_fault(summaries["planted"])
+    caught = _blames_the_planted_mlp(found) and _blames_the_planted_fault(summaries["planted"])
     sound = _passes(summaries["smolvlm"]) and _passes(summaries["pixtral"])
     if args.json:
         reports = {name: summary_json(each, _statement(each)) for name, each in summaries.items()}
+        reports["verified"] = verification_json(found, verdict)
         print_json({"answer": answer, "caught": caught, "traces": str(folder), **reports})
     else:
         if caught:
-            say("The planted fault was caught, in that layer alone.")
+            say("Both planted faults were caught, each in its own place alone.")
         else:
-            say("The planted fault was NOT blamed correctly.")
+            say("A planted fault was NOT blamed correctly.")
         say(f"The traces and vLLM's logs are in {folder}")
     return ExitCode.PASSED if caught and sound else ExitCode.FAILED

@@ -12,11 +12,14 @@ from PIL import Image
 
 import vllm_toy
 from vllm_toy.demo.picture import house
+from vllm_toy.trace.schema import to_line
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this picture in one sentence."
+_STORY = "The house stood at the edge of the field, and on clear mornings its red walls"
 FAULTY_LAYER = "vision_encoder.transformer.layers.1.attention"
-PICTURE, ANSWER = "picture.png", "answer.txt"
+FAULTY_MLP, MLP_GAIN = "model.text_model.layers.11.mlp", 1.05
+PICTURE, ANSWER, VERIFICATION = "picture.png", "answer.txt", "verification.json"
 
 
 def _engine(model: str, trace: Path, **options: Any) -> Any:
@@ -47,12 +50,24 @@ def _ask(llm: Any, images: list[Image.Image], max_tokens: int) -> str:
 
 
 def smolvlm(folder: Path) -> None:
+    from vllm_toy.verify.api import verify
+
     # One view of the whole picture instead of up to 17 tiles, each of which would be checked.
-    llm = _engine(SMOLVLM, folder / "smolvlm", mm_processor_kwargs={"do_image_splitting": False})
+    trace = folder / "smolvlm-whole-run"
+    llm = _engine(SMOLVLM, trace, mm_processor_kwargs={"do_image_splitting": False})
     (folder / ANSWER).write_text(_ask(llm, [Image.open(folder / PICTURE)], 40), "utf-8")
+    shutil.copytree(trace, folder / "smolvlm")
+    llm.apply_model(_plant_gain)
+    found = verify(llm, [_STORY], save=folder)
+    (folder / VERIFICATION).write_bytes(to_line(found))
 
 
-def _plant_fault(model: Any) -> None:
+def _plant_gain(model: Any) -> None:
+    mlp = model.get_submodule(FAULTY_MLP)
+    mlp.register_forward_hook(lambda module, args, output: output * MLP_GAIN)
+
+
+def _plant_mask_fault(model: Any) -> None:
     def as_one_image(kernel: object, args: tuple[Any, ...]) -> tuple[object, ...]:
         query, key, value, _ = args
         return query, key, value, [len(query)]
@@ -73,7 +88,7 @@ def pixtral(folder: Path) -> None:
         )
         _ask(llm, [house(160, 96), house(64, 208), house(240, 48)], 4)
         shutil.copytree(folder / "planted", folder / "pixtral")
-        llm.apply_model(_plant_fault)
+        llm.apply_model(_plant_mask_fault)
         _ask(llm, [house(144, 80), house(80, 176)], 4)
 
 

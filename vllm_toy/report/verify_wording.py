@@ -93,7 +93,13 @@ def outputs_lines(found: Verification) -> list[str]:
 
 
 def part_heading(part: Part) -> str:
-    return f"{part.name} [{part.kind}]: {part.finding.verdict}{_causes(part.finding)}"
+    heading = f"{part.name} [{part.kind}]: {part.finding.verdict}{_causes(part.finding)}"
+    if part.phases:
+        heading += f" in {' and '.join(part.phases)}"
+    if part.ranks:
+        ranks = listed([str(rank) for rank in part.ranks])
+        heading += f", on {'rank' if len(part.ranks) == 1 else 'ranks'} {ranks}"
+    return heading
 
 
 def part_lines(part: Part) -> list[str]:
@@ -104,13 +110,6 @@ def part_lines(part: Part) -> list[str]:
             f"Worst of {counted(finding.rows, 'row')}: {finding.budget_ratio:.3g} times its "
             f"budget. Relative error {finding.relative_error:.3g}."
         )
-    places = {
-        "Rank": [str(rank) for rank in part.ranks],
-        "Phase": list(part.phases),
-        "Requests": [repr(name) for name in part.requests],
-    }
-    if where := [f"{label}: {listed(names)}." for label, names in places.items() if names]:
-        lines.append(" ".join(where))
     lines += _details(finding)
     if part.case is not None:
         lines.append(f"Replay it: vllm-toy check {shlex.quote(part.case)}")

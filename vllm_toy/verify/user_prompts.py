@@ -1,6 +1,7 @@
 """Turns the prompts and images that users bring into requests."""
 
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from PIL.Image import Image
@@ -14,6 +15,7 @@ from vllm_toy.verify.result import Gap
 Prompt = str | Sequence[int] | Mapping[str, object]
 
 _MAX_TOKENS = 16
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # What Python makes of bytes that are not text.
 
 
 def as_list(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
@@ -61,6 +63,8 @@ def _require_room(drafter: Drafter, name: str, images: Sequence[Image]) -> None:
 
 def _token_ids(drafter: Drafter, name: str, content: object) -> tuple[int, ...]:
     if isinstance(content, str):
+        if _SURROGATE.search(content):
+            raise InputError(f"{name} is not valid Unicode")
         content = drafter.encode(content)
     tokens = list(content) if isinstance(content, Iterable) else [content]
     if not all(isinstance(token, numbers.Integral) for token in tokens):

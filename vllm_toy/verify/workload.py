@@ -1,5 +1,6 @@
 """What `verify` asks of an engine: the built-in requests, and the user's."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -51,7 +52,14 @@ def build_workload(
         waves.append(tuple(wave))
     taken = {trait for wave in waves for request in wave for trait in request.traits}
     gaps = [step for step in steps if isinstance(step, Gap) and step.what not in taken]
-    return Workload(tuple(waves), tuple(gaps))
+    return Workload(tuple(waves), (*gaps, *_unscored_prompts(waves)))
+
+
+def _unscored_prompts(waves: Sequence[Wave]) -> Iterator[Gap]:
+    why = "for so many tokens they could exhaust the engine's memory; those of its answer count"
+    for request in itertools.chain(*waves):
+        if not request.scores_prompt and traits.CACHED_PREFIX not in request.traits:
+            yield Gap(f"the logprobs within the prompt of {request.name!r}", why)
 
 
 def _users_steps(
