@@ -7,7 +7,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from scripts.verdicts import kernels
-from tests.oracle.calls import any_call, qkv
+from tests.oracle.calls import qkv
+from tests.oracle.strategies import any_call
 from vllm_toy import check_attention
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

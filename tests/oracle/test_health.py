@@ -43,7 +43,7 @@ def test_empty_rows_are_reported_and_left_out(filler):
 def test_an_empty_row_that_is_not_finite_is_a_bug(filler):
     q, k, v = qkv()
     spec = {"is_causal": True, "attn_mask": torch.arange(16) >= 3}
-    output = kernels.tiled(q, k, v, **spec)
+    output = kernels.tiled(q, k, v, **spec).nan_to_num(0)
     output[:, 2, 1:3, 5] = filler
     finding = check_attention(q, k, v, output, **spec)
     assert (finding.verdict, finding.causes, finding.worst) == ("bug", ("non_finite",), (0, 2, 1))

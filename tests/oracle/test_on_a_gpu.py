@@ -1,5 +1,7 @@
 """The reference follows its tensors to a GPU, and judges that GPU's own kernels."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scripts.verdicts import kernels
 from tests.oracle.calls import qkv
+from tests.oracle.paged import offsets, paged_call
 from tests.oracle.test_causes import FAULTS
 from vllm_toy import check_attention, check_rope, ops, reference_attention
 
@@ -61,3 +64,61 @@ def test_tensor_cores_stay_within_the_tf32_budget(monkeypatch):
     output = (query @ key.mT / 8).softmax(dim=-1) @ value
     assert check_attention(*inputs, output).verdict == "bug"
     assert check_attention(*inputs, output, dtype="tf32").verdict == "rounding"
+
+
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (63, 0), (40, 9)])
+def test_variable_length_attention_with_its_own_arguments(window):
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn
+
+    query_lens = [1, 130, 77, 300]
+    key_lens = [517, 130, 900, 301]
+    query = torch.randn(sum(query_lens), 8, 64, dtype=torch.bfloat16, device="cuda") * 1.7
+    key, value = torch.randn(2, sum(key_lens), 8, 64, dtype=torch.bfloat16, device="cuda")
+    cu_q = offsets(query_lens).cuda()
+    cu_k = offsets(key_lens).cuda()
+    spec = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "window": window}
+
+    def kernel(cu_k):
+        options = {"window_size": window, "return_aux": AuxRequest(lse=True)}
+        return varlen_attn(query, key, value, cu_q, cu_k, 300, 901, **options)
+
+    output, lse = kernel(cu_k)
+    assert check_attention(query, key, value, output, lse=lse, **spec).verdict == "rounding"
+    output, _ = kernel(offsets([517, 130, 901, 300]).cuda())
+    finding = check_attention(query, key, value, output, **spec)
+    assert finding.verdict == "bug"
+    assert finding.worst.row >= 131
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_compiled_flex_attention_with_its_own_arguments(dtype):
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+    inputs = on_gpu(qkv(dtype, rows=1000, heads=8, kv_heads=2, size=64, gain=1.7))
+    documents = (torch.arange(1000) // 400).cuda()
+    slopes = torch.logspace(-1, -8, 8, base=2).cuda()
+
+    def own_document(b, h, q, k):
+        return (q >= k) & (documents[q] == documents[k])
+
+    def alibi(score, b, h, q, k):
+        return score + slopes[h] * (k - q)
+
+    mask = create_block_mask(own_document, None, None, 1000, 1000, "cuda")
+    output, aux = torch.compile(flex_attention, dynamic=False)(
+        *inputs, alibi, mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+    )
+    for mask_mod in (own_document, mask):
+        finding = check_attention(*inputs, output, mask_mod=mask_mod, score_mod=alibi, lse=aux.lse)
+        assert finding.verdict == "rounding"
+    assert check_attention(*inputs, output, mask_mod=mask).verdict == "bug"
+
+
+def test_a_paged_float8_cache_on_the_gpu():
+    call = paged_call([1, 7], [100, 40])
+    key, value = (x.to(torch.float8_e4m3fn) for x in (call.key, call.value))
+    output = replace(call, key=key.float() / 4, value=value.float() / 2).output(is_causal=True)
+    tensors = on_gpu([call.query, key, value, output])
+    spec = {name: x.cuda() for name, x in call.spec.items()} | {"is_causal": True}
+    assert check_attention(*tensors, **spec, k_scale=0.25, v_scale=0.5).verdict == "rounding"
+    assert check_attention(*tensors, **spec, k_scale=0.25, v_scale=0.6).verdict == "bug"

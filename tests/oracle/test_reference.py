@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from hypothesis import given
 
 from scripts.verdicts import kernels
-from tests.oracle.calls import any_call, qkv
+from tests.oracle.calls import qkv
+from tests.oracle.strategies import any_call
 from vllm_toy import check_attention, reference_attention
 
 EXACT = {"atol": 1e-10, "rtol": 1e-9}

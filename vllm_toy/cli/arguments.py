@@ -74,7 +74,12 @@ def _add_check_arguments(check: argparse.ArgumentParser) -> None:
         "file",
         type=Path,
         metavar="FILE",
-        help="a .safetensors, .npz or .pt file with query, key, value and output",
+        help="a .safetensors, .npz or .pt file with query, key, value and output; or a saved case",
+    )
+    part = check.add_argument_group("for a part's case, which verify --save wrote")
+    part.add_argument("--model", metavar="PATH", help="where its checkpoint is now")
+    part.add_argument(
+        "--trust-remote-code", action="store_true", help="let the code of --model run"
     )
     spec = check.add_argument_group(
         "what attention was meant to compute",
@@ -244,7 +249,7 @@ def parser() -> argparse.ArgumentParser:
     )
     verify = command("verify", "Judge a whole model on this device, and name the first wrong part.")
     report = command("report", "Sum up a trace by layer.")
-    check = command("check", "Judge one attention call from saved tensors.")
+    check = command("check", "Judge one attention call from saved tensors, or a saved case.")
     diff = command("diff", "Find the layer where two machines part.")
     inspect = command("inspect", "Check every attention layer of a transformers model.")
     parity = command("parity", "Run this package's ops on a device, and judge every result.")

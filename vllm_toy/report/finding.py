@@ -1,5 +1,7 @@
 """Shows the finding of a single call, as `vllm-toy check` gives it."""
 
+from collections.abc import Sequence
+
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.report import junit
 from vllm_toy.report.json_output import JsonObject
@@ -7,18 +9,17 @@ from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import say
 from vllm_toy.trace.verdict import Outcome
 
-_ROWS_LEFT_OUT = {
-    "non_finite_input": "Not checked: rows that see NaN or infinity in their inputs.",
-    "empty_rows": "Not checked: queries that see no key.",
-}
 
-
-def finding_statement(finding: Finding, op: str, is_sample: bool, outcome: Outcome) -> Statement:
-    """`op` is the label of the call's op."""
+def finding_statement(
+    finding: Finding, op: str, ignored: Sequence[str], outcome: Outcome
+) -> Statement:
+    """`op` is the label of the call's op, and `ignored` names entries of its file."""
     left_out = ["Not checked: whether this call was given the right inputs."]
-    if is_sample:
-        left_out.append("Not checked: the rows outside the sample.")
-    left_out += [text for flag, text in _ROWS_LEFT_OUT.items() if flag in finding.health]
+    if ignored:
+        left_out.append(f"Not read from the file: {', '.join(ignored)}.")
+    rows = finding.left_out()
+    if rows is not None:
+        left_out.append(rows)
     if finding.not_exercised:
         left_out.append(f"Not checked, as not exercised: {', '.join(finding.not_exercised)}.")
     headline = str(finding).partition("\n")[0]
@@ -39,4 +40,5 @@ def finding_case(name: str, finding: Finding) -> junit.Case:
 def print_finding(finding: Finding, statement: Statement) -> None:
     headline, *details = str(finding).split("\n")
     say(headline, verdict=finding.verdict)
-    say(*details, *statement.scope)
+    said = {line.strip() for line in details}
+    say(*details, *(line for line in statement.scope if line not in said))

@@ -1,7 +1,7 @@
 """A case in one file: ours in safetensors, or a user's in safetensors, `.npz` or `.pt`."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,10 +16,10 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.oracle.keywords import as_keywords, keywords_of, parse_keywords
-from vllm_toy.oracle.op import Case, Op
-from vllm_toy.oracle.registry import op_named
-from vllm_toy.trace import user_files
-from vllm_toy.trace.schema import FORMAT_VERSION, Versioned, require_known_format, to_line
+from vllm_toy.oracle.op import Case
+from vllm_toy.oracle.registry import OPS, op_named
+from vllm_toy.trace import user_files, user_specs
+from vllm_toy.trace.schema import NEWEST_CASE_FORMAT, Versioned, require_known_format, to_line
 
 _METADATA_KEY = "vllm_toy"
 
@@ -36,12 +36,12 @@ class _Header:
 
 class _File(NamedTuple):
     contents: object
-    header: str | None = None
+    metadata: Mapping[str, str] = {}
 
 
 def to_bytes(case: Case) -> bytes:
     scalars = {name: x for name, x in as_keywords(case.spec).items() if not isinstance(x, Tensor)}
-    header = _Header(FORMAT_VERSION, case.op.name, scalars, case.numbering)
+    header = _Header(case.op.case_format(case.spec), case.op.name, scalars, case.numbering)
     # safetensors refuses tensors that share memory.
     tensors = {name: x.contiguous().clone() for name, x in case.stored_tensors.items()}
     return safetensors.torch.save(tensors, {_METADATA_KEY: to_line(header).decode()})
@@ -53,7 +53,7 @@ def _open(path: Path) -> _File:
             with safetensors.safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 metadata = file.metadata() or {}
-            return _File(tensors, metadata.get(_METADATA_KEY))
+            return _File(tensors, metadata)
         case ".npz":
             with np.load(path, allow_pickle=False) as archive:
                 return _File(dict(archive))
@@ -82,29 +82,45 @@ def _decode(header: str, path: Path) -> _Header:
     import msgspec  # Writing does without it, and so does the parity suite on a bare machine.
 
     try:
-        require_known_format(path, msgspec.json.decode(header, type=Versioned))
+        require_known_format(path, msgspec.json.decode(header, type=Versioned), NEWEST_CASE_FORMAT)
         return msgspec.json.decode(header, type=_Header)
     except msgspec.MsgspecError as error:
         raise InputError(f"{path} has a damaged description: {error}") from None
 
 
-def _case(
-    op: Op, tensors: Mapping[str, Tensor], scalars: Mapping[str, object], first: Numbering | None
+def load_case(
+    path: Path, overrides: Mapping[str, object] | None = None, ignored: Collection[str] = ()
 ) -> Case:
-    keywords = keywords_of(op.spec_type)
-    in_spec = {name: x for name, x in tensors.items() if name in keywords}
-    own = {name: x for name, x in tensors.items() if name not in keywords}
-    return Case(op, own, parse_keywords(op.spec_type, {**in_spec, **scalars}), first)
-
-
-def load_case(path: Path, overrides: Mapping[str, object] | None = None) -> Case:
-    """`overrides` are keywords that take the place of the file's."""
+    """`overrides` are keywords that take the place of the file's; `ignored` names its entries."""
     overrides = overrides or {}
-    contents, stored_header = _read(path)
+    contents, metadata = _read(path)
     if not isinstance(contents, Mapping):
         raise InputError(f"{path} holds a {type(contents).__name__}, not a dict of named tensors")
-    if stored_header is None:
-        tensors = user_files.tensors_in(contents, path)
-        return _case(ATTENTION, tensors, {**user_files.scalars_in(contents), **overrides}, None)
-    header = _decode(stored_header, path)
-    return _case(op_named(header.stage), contents, {**header.spec, **overrides}, header.numbering)
+    if _METADATA_KEY in metadata:
+        return _our_case(contents, metadata, path, overrides, ignored)
+    file = user_files.read_user_file(contents, metadata, path, ignored)
+    keywords = user_specs.keywords_in(file, overrides, path)
+    return Case(ATTENTION, file.tensors, parse_keywords(ATTENTION.spec_type, keywords))
+
+
+def _our_case(
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    path: Path,
+    overrides: Mapping[str, object],
+    ignored: Collection[str],
+) -> Case:
+    header = _decode(metadata[_METADATA_KEY], path)
+    op = op_named(header.stage)
+    known = keywords_of(op.spec_type)
+    foreign = [name for name, x in overrides.items() if name not in known and x is not None]
+    if foreign and op is not ATTENTION:
+        flag = foreign[0].replace("_", "-")
+        raise InputError(f"--{flag} is for attention, and {path} is a {OPS[op.name].label} case")
+    own = {name: x for name, x in tensors.items() if name not in known}
+    if op is ATTENTION:  # Someone may have added to the file.
+        others = {name: text for name, text in metadata.items() if name != _METADATA_KEY}
+        user_specs.refuse_specs(user_files.entries_in({**own, **others}, ignored), path)
+    stated = {name: x for name, x in tensors.items() if name in known} | header.spec
+    keywords = {name: x for name, x in stated.items() if name not in ignored} | dict(overrides)
+    return Case(op, own, parse_keywords(op.spec_type, keywords), header.numbering)

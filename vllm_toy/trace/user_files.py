@@ -1,64 +1,100 @@
-"""Makes sense of a file of tensors that a user saved from one attention call."""
+"""Finds the tensors, and all other named values, in a file that a user saved from one call."""
 
-from collections.abc import Mapping
+import ast
+import contextlib
+import json
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.op import ATTENTION_TENSORS
 from vllm_toy.oracle.tensors import as_tensor
+from vllm_toy.trace import spellings
+from vllm_toy.trace.spellings import plain
 
-_TENSOR_KEYWORDS = (
-    "sinks",
-    "alibi_slopes",
-    "seq_lens",
-    "key_indices",
-    "kv_heads",
-    "compressed_key",
-    "compressed_value",
-    "inverse_rope",
-    "rows",
-    "cached_key",
-    "cached_value",
-)
-# Compared in lower case.
-_SPELLINGS = {
-    "query": ("query", "q", "queries", "query_states"),
-    "key": ("key", "k", "keys", "key_states"),
-    "value": ("value", "v", "values", "value_states"),
-    "output": ("output", "o", "out", "attn_output", "attn_out", "result"),
-    "attn_mask": ("attn_mask", "mask", "attention_mask"),
-    **{name: (name,) for name in _TENSOR_KEYWORDS},
-}
-_SCALAR_KEYWORDS = ("is_causal", "query_offset", "window", "scale", "softcap", "layout", "dtype")
+_MAX_DEPTH = 8
+_MAX_TEXT = 2**20
 
 
-def tensors_in(contents: Mapping[object, object], path: Path) -> dict[str, Tensor]:
-    """Under our names."""
+class Entry(NamedTuple):
+    name: str  # As the file spells it.
+    value: object
+
+
+class UserFile(NamedTuple):
+    tensors: dict[str, Tensor]  # Query, key, value and output, under our names.
+    entries: list[Entry]  # All else, with nested dicts and JSON unfolded.
+
+
+class _Pairs(list[tuple[str, object]]):
+    """A JSON object, which may give one name twice."""
+
+
+def read_user_file(
+    contents: Mapping[object, object],
+    metadata: Mapping[str, str],
+    path: Path,
+    ignored: Collection[str],
+) -> UserFile:
+    rest = {name: x for name, x in contents.items() if x is not None and name not in ignored}
     tensors = {}
-    for name, spellings in _SPELLINGS.items():
-        found = [
-            key for key, x in contents.items() if str(key).lower() in spellings and x is not None
-        ]
+    for name in spellings.TENSORS:
+        tensors[name] = as_tensor(name, rest.pop(_name_of(name, rest, contents, path)))
+    return UserFile(tensors, [*entries_in(rest, ignored), *entries_in(metadata, ignored)])
+
+
+def _name_of(
+    tensor: str, candidates: Collection[object], held: Collection[object], path: Path
+) -> object:
+    for known in (spellings.TENSORS[tensor], spellings.CACHES.get(tensor, ())):
+        found = [name for name in candidates if plain(name) in map(plain, known)]
         if len(found) > 1:
             raise InputError(
-                f"{path} holds both {found[0]!r} and {found[1]!r}; keep one as the {name}"
+                f"{path} holds both {found[0]!r} and {found[1]!r}; keep one as the {tensor}"
             )
         if found:
-            tensors[name] = as_tensor(name, contents[found[0]])
-        elif name in ATTENTION_TENSORS:
-            held = ", ".join(map(str, list(contents)[:12])) or "nothing"
-            raise InputError(
-                f"{path} has no {name} (called {', '.join(spellings)}); it holds {held}"
-            )
-    return tensors
+            return found[0]
+    called = ", ".join(spellings.TENSORS[tensor])
+    names = ", ".join(map(str, list(held)[:12])) or "nothing"
+    raise InputError(f"{path} has no {tensor} (called {called}); it holds {names}")
 
 
-def scalars_in(contents: Mapping[object, object]) -> dict[str, object]:
-    scalars = {}
-    for name in _SCALAR_KEYWORDS:
-        if name in contents:
-            value = contents[name]
-            scalars[name] = value.tolist() if hasattr(value, "tolist") else value
-    return scalars
+def entries_in(group: Mapping | _Pairs, ignored: Collection[str]) -> Iterator[Entry]:
+    """Every named value that is not None, at any depth."""
+    return _unfolded(group, ignored, seen=set(), depth=0)
+
+
+def _unfolded(
+    group: Mapping | _Pairs, ignored: Collection[str], seen: set[int], depth: int
+) -> Iterator[Entry]:
+    if depth > _MAX_DEPTH:
+        raise InputError(f"the file nests its values more than {_MAX_DEPTH} deep")
+    for name, stored in group.items() if isinstance(group, Mapping) else group:
+        if name in ignored or id(stored) in seen:
+            continue
+        if isinstance(stored, Mapping):  # A pickle can hold one dict many times, or in itself.
+            seen.add(id(stored))
+        value = _decoded(stored)
+        if isinstance(value, Mapping | _Pairs):
+            yield from _unfolded(value, ignored, seen, depth + 1)
+        elif value is not None:
+            yield Entry(str(name), value)
+
+
+def _decoded(value: object) -> object:
+    """Metadata holds only text, written with `json.dumps` or with `str`."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SU" and value.size == 1:
+        value = value.item()
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if not isinstance(value, str) or len(value) > _MAX_TEXT:
+        return value
+    text = value.strip()
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text, object_pairs_hook=_Pairs)
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(text)
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -79,14 +79,13 @@ def _mask(mask: Tensor | None, query: Tensor, num_keys: int, layout: str) -> Ten
 
 
 def _whole_mask(
-    spec: AttentionSpec, query: Tensor, num_keys: int, layout: str, first_batch: int
+    spec: AttentionSpec, query: Tensor, layout: str, frame: flex.Frame
 ) -> Tensor | MaskFunction | None:
     """`attn_mask` and `mask_mod` together."""
-    mask = _mask(spec.attn_mask, query, num_keys, layout)
+    mask = _mask(spec.attn_mask, query, frame.shape[3], layout)
     if spec.mask_mod is None:
         return mask
-    shape = (*query.shape[:3], num_keys)
-    attends = flex.mask_function(spec.mask_mod, shape, first_batch, query.device)
+    attends = flex.mask_function(spec.mask_mod, frame)
     return attends if mask is None else visibility.narrowed(mask, attends)
 
 
@@ -219,15 +218,14 @@ def build_call(
         v = dequantise(v, scales.value)
 
     first_batch = 0 if origin is None else origin.sequence
-    score_mod = None
-    if spec.score_mod is not None:
-        score_mod = flex.score_function(spec.score_mod, first_batch, q.device)
+    frame = flex.Frame((batch, num_heads, num_rows, num_keys), first_batch, q.device)
+    score_mod = None if spec.score_mod is None else flex.score_function(spec.score_mod, frame)
     band = spec.band
     problem = Problem(
         query=q,
         key=k.expand(batch, -1, -1, -1),
         value=v.expand(batch, -1, -1, -1),
-        attn_mask=_whole_mask(spec, q, num_keys, layout, first_batch),
+        attn_mask=_whole_mask(spec, q, layout, frame),
         mask_name="attn_mask" if spec.mask_mod is None else "mask_mod",
         is_causal=band.is_causal,
         query_offset=num_keys - num_rows if spec.query_offset == END else spec.query_offset or 0,

@@ -108,7 +108,7 @@ def examine(
 def _with_advice(finding: Finding, tensors: Tensors, measurement: Measurement) -> Finding:
     """For a person, who may have called the check wrongly or with inputs that prove little."""
     call = measurement.call
-    if finding.causes == ("unexplained",):
+    if finding.causes == ("unexplained",) and not call.spec.has_functions:
         mixup = wrong_arguments.other_reading(tensors, call, measurement.scan)
         if mixup is not None:
             finding = measurement.finding(Diagnosis(Verdict.BUG, [mixup]))

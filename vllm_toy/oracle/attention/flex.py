@@ -1,100 +1,112 @@
 """FlexAttention's `mask_mod`, `score_mod` and `BlockMask`, evaluated a block at a time."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from vllm_toy.errors import InputError
+from vllm_toy.errors import InputError, is_out_of_memory
 from vllm_toy.oracle.attention.problem import Cells, MaskFunction, ScoreFunction
 from vllm_toy.oracle.attention.spec import MaskMod, ScoreMod
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-# Maps places among a block's heads, rows and keys, each a scalar tensor, to a scalar tensor.
-_Pointwise = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+class Frame(NamedTuple):
+    """The call that a function is asked about."""
+
+    shape: tuple[int, int, int, int]  # [B, H, L, S]
+    first_batch: int  # The number of its first batch entry: that of the sequence, if it is one.
+    device: torch.device
 
 
-class _Indices:
-    """What a function is told about the cells and keys of one block."""
+class _ScalarIndexing(TorchFunctionMode):
+    """Lets `table[q_idx]` work under `vmap`, where a scalar tensor cannot become an int."""
 
-    def __init__(self, batch: int, cells: Cells, keys: Tensor, device: torch.device) -> None:
-        self.batch = torch.tensor(batch, device=device)
-        self.heads = cells.heads.to(device)
-        self.rows = cells.rows.to(device)
-        self.keys = keys.to(device)
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func is Tensor.__getitem__:
+            table, index = args
+            parts = index if isinstance(index, tuple) else (index,)
+            if {type(part) for part in parts} in ({Tensor}, {Tensor, int}):
+                return torch.ops.aten.index(table, [torch.as_tensor(part) for part in parts])
+        return func(*args, **(kwargs or {}))
 
-    def evaluate(self, name: str, function: _Pointwise) -> Tensor:
-        """`[h, r, c]`. Torch's own `create_mask` gives the function its usual scalars."""
-        from torch.nn.attention.flex_attention import create_mask  # It takes seconds to import.
 
-        def at(_batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
-            return function(head, row, key)
-
-        size = (len(self.heads), len(self.rows), len(self.keys))
-        try:
-            return create_mask(at, 1, *size, device=self.keys.device)[0]
-        except (MemoryError, torch.OutOfMemoryError):
+def _evaluate(
+    name: str,
+    function: Callable[..., Tensor],
+    frame: Frame,
+    cells: Cells,
+    keys: Tensor,
+    *scores: Tensor,
+) -> Tensor:
+    """`[h, r, c]`. As in FlexAttention, the function sees one scalar tensor for each argument."""
+    batch = torch.tensor(frame.first_batch + cells.batch)
+    # A diagnosis may try keys past the last, which the function's own tables do not reach.
+    keys = keys.clamp(max=frame.shape[3] - 1)
+    indices = [x.to(frame.device) for x in (batch, cells.heads, cells.rows, keys)]
+    of_scores = (0,) * len(scores)
+    over_keys = torch.vmap(function, (*of_scores, None, None, None, 0))
+    over_rows = torch.vmap(over_keys, (*of_scores, None, None, 0, None))
+    over_heads = torch.vmap(over_rows, (*of_scores, None, 0, None, None))
+    try:
+        with _ScalarIndexing():
+            result = over_heads(*scores, *indices)
+    except Exception as error:  # The function is the user's.
+        if is_out_of_memory(error):
             raise
-        except Exception as error:  # The function is the user's.
-            reason = str(error).partition("\n")[0]
-            raise InputError(f"{name} raised {type(error).__name__}: {reason}") from error
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{name} raised {type(error).__name__}: {reason}") from error
+    if not isinstance(result, Tensor) or result.ndim != 3:
+        raise InputError(f"{name} must return one value for each pair of a query and a key")
+    return result
 
 
-def mask_function(
-    mask_mod: "MaskMod | BlockMask", shape: tuple[int, ...], first_batch: int, device: torch.device
-) -> MaskFunction:
-    """`shape` is the call's `[B, H, L, S]`, and `first_batch` the number of its first entry."""
+def mask_function(mask_mod: "MaskMod | BlockMask", frame: Frame) -> MaskFunction:
     if not callable(mask_mod):
-        return _block_mask_function(mask_mod, shape, device)
+        return _block_mask_function(mask_mod, frame)
 
     def attends(cells: Cells, keys: Tensor) -> Tensor:
-        at = _Indices(first_batch + cells.batch, cells, keys, device)
-        mask = at.evaluate(
-            "mask_mod", lambda h, r, c: mask_mod(at.batch, at.heads[h], at.rows[r], at.keys[c])
-        )
-        if mask.dtype != torch.bool or mask.ndim != 3:
-            raise InputError(f"mask_mod must return one boolean, not {_what(mask)}")
+        mask = _evaluate("mask_mod", mask_mod, frame, cells, keys)
+        if mask.dtype != torch.bool:
+            raise InputError(f"mask_mod must return one boolean, not {mask.dtype}")
         is_shared_by_heads = mask.stride(0) == 0
-        return mask[:1] if is_shared_by_heads else mask
+        return (mask[:1] if is_shared_by_heads else mask).to(frame.device)
 
     return attends
 
 
-def score_function(score_mod: ScoreMod, first_batch: int, device: torch.device) -> ScoreFunction:
+def score_function(score_mod: ScoreMod, frame: Frame) -> ScoreFunction:
     def modified(scores: Tensor, cells: Cells, keys: Tensor) -> Tensor:
-        at = _Indices(first_batch + cells.batch, cells, keys, device)
-        result = at.evaluate(
-            "score_mod",
-            lambda h, r, c: score_mod(
-                scores[h, r, c], at.batch, at.heads[h], at.rows[r], at.keys[c]
-            ),
-        )
-        if result.dtype == torch.bool or result.ndim != 3:
-            raise InputError(f"score_mod must return one number, not {_what(result)}")
-        # A copy, since the result may be a broadcast view.
+        # A copy going in, as the function may work in place, and one coming out, which may be a
+        # broadcast view.
+        result = _evaluate("score_mod", score_mod, frame, cells, keys, scores.clone())
+        if result.dtype == torch.bool:
+            raise InputError(f"score_mod must return one number, not {result.dtype}")
         return torch.empty_like(scores).copy_(result)
 
     return modified
 
 
-def _what(result: Tensor) -> str:
-    return f"{result.dtype} of shape {list(result.shape[3:])}"
-
-
-def _block_mask_function(
-    block_mask: "BlockMask", shape: tuple[int, ...], device: torch.device
-) -> MaskFunction:
+def _block_mask_function(block_mask: "BlockMask", frame: Frame) -> MaskFunction:
     """As in the kernel: all of a full block, and of a partial one what its `mask_mod` allows."""
-    batch, num_heads, num_rows, num_keys = shape
+    batch, num_heads, num_rows, num_keys = frame.shape
+    device = frame.device
     *leading, mask_rows, mask_keys = block_mask.shape
     fits = len(leading) == 2 and leading[0] in (1, batch) and leading[1] in (1, num_heads)
     if not fits or (mask_rows, mask_keys) != (num_rows, num_keys):
         raise InputError(
             f"the BlockMask is {list(block_mask.shape)}, which does not fit "
-            f"[B, H, L, S] = {list(shape)}"
+            f"[B, H, L, S] = {list(frame.shape)}"
         )
     rows_per_block, keys_per_block = block_mask.BLOCK_SIZE
     width = -(-num_keys // keys_per_block)
@@ -102,7 +114,7 @@ def _block_mask_function(
     full = torch.zeros_like(partial)
     if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
         full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, width).to(device)
-    allowed = mask_function(block_mask.mask_mod, shape, 0, device)
+    allowed = mask_function(block_mask.mask_mod, frame)
 
     def attends(cells: Cells, keys: Tensor) -> Tensor:
         def spread(grid: Tensor) -> Tensor:

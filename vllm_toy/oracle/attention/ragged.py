@@ -182,7 +182,7 @@ def _where(lead: _Tally, tallies: list[_Tally], ragged: RaggedCall) -> tuple[str
 def _or_other_layout(finding: Finding, tensors: Tensors, ragged: RaggedCall) -> Finding:
     """Name the layout as the cause, if the other one of four axes makes the output right."""
     layout = _OTHER_LAYOUT.get(ragged.layout)
-    if layout is None:
+    if layout is None or ragged.spec.has_functions:
         return finding
     spec = replace(ragged.spec, layout=layout, lse=None, rows=None, max_rows=32)
     try:

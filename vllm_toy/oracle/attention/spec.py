@@ -88,9 +88,11 @@ def _window(name: str, value: object) -> int | Sides:
 
 
 def _mask_mod(name: str, value: object) -> "MaskMod | BlockMask":
+    if callable(value):
+        return value
     from torch.nn.attention.flex_attention import BlockMask  # It takes seconds to import.
 
-    if not (callable(value) or isinstance(value, BlockMask)):
+    if not isinstance(value, BlockMask):
         raise InputError(
             f"{name} must be a function of (b, h, q_idx, kv_idx) or a BlockMask, "
             f"not a {type(value).__name__}"
@@ -105,6 +107,13 @@ def _score_mod(name: str, value: object) -> ScoreMod:
             f"not a {type(value).__name__}"
         )
     return value
+
+
+def _scales(name: str, value: object) -> Tensor:
+    scales = as_tensor(name, value)
+    if scales.dtype == torch.bool or scales.is_complex():
+        raise InputError(f"{name} must hold real numbers, not {scales.dtype}")
+    return scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,8 +143,8 @@ class AttentionSpec:
     cache_seqlens: Tensor | None = keyword(indices, None)  # [sequences]
     mask_mod: "MaskMod | BlockMask | None" = keyword(_mask_mod, None)
     score_mod: ScoreMod | None = keyword(_score_mod, None)
-    k_scale: Tensor | None = keyword(as_tensor, None)  # [], [Hkv] or [B, Hkv]
-    v_scale: Tensor | None = keyword(as_tensor, None)
+    k_scale: Tensor | None = keyword(_scales, None)  # [], [Hkv] or [B, Hkv]
+    v_scale: Tensor | None = keyword(_scales, None)
 
     # What a check needs beside it.
     dtype: str | None = keyword(number_format, None)
@@ -158,6 +167,11 @@ class AttentionSpec:
     @property
     def is_ragged(self) -> bool:
         return any(getattr(self, name) is not None for name in RAGGED_KEYWORDS)
+
+    @property
+    def has_functions(self) -> bool:
+        """They may index tables of their own, and so cannot be tried on other shapes."""
+        return self.mask_mod is not None or self.score_mod is not None
 
     @property
     def band(self) -> Band:

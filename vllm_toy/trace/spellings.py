@@ -1,0 +1,77 @@
+"""What other libraries call the tensors and keywords of an attention call."""
+
+import difflib
+
+from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
+
+TENSORS = {
+    "query": ("query", "q", "queries", "query_states"),
+    "key": ("key", "k", "keys", "key_states"),
+    "value": ("value", "v", "values", "value_states"),
+    "output": ("output", "o", "out", "attn_output", "attn_out", "result"),
+}
+# Taken if the file has none of the above. Beside them, they could be a cache to compare with.
+CACHES = {"key": ("k_cache", "key_cache"), "value": ("v_cache", "value_cache")}
+
+# Besides each keyword's own name. `user_specs` says where a meaning differs from ours.
+_OTHER_NAMES = {
+    "attn_mask": ("mask", "attention_mask", "attn_bias"),
+    "is_causal": ("causal",),
+    "scale": ("softmax_scale", "sm_scale", "scaling", "attn_scale"),
+    "softcap": ("logit_softcap", "logits_soft_cap", "attn_logit_softcapping", "logit_cap"),
+    "window": ("window_size", "sliding_window"),
+    "sinks": ("s_aux", "attn_sinks"),
+    "cu_seqlens_q": ("cu_seqlens", "cu_seq_q", "query_start_loc"),
+    "cu_seqlens_k": ("cu_seqlens", "cu_seq_k", "cu_seqlens_kv"),
+    "block_table": ("block_tables", "page_table"),
+    "cache_seqlens": ("seqused_k",),
+    "k_scale": ("k_descale", "key_scale"),
+    "v_scale": ("v_descale", "value_scale"),
+    "lse": ("softmax_lse", "logsumexp"),
+}
+# A name that holds one of these would change what attention computes.
+_TELLING_PARTS = (
+    *("causal", "window", "sliding", "chunk", "prefix", "mask", "padding", "bias", "alibi"),
+    *("slope", "sink", "scale", "scaling", "softcap", "logitcap", "temperature", "dropout"),
+    *("seqlen", "seqused", "lens", "length", "offset", "indptr", "indices", "startloc", "leftpad"),
+    *("table", "scoremod", "layout", "cachebatch", "kcache", "vcache", "keycache", "valuecache"),
+    *("rotarycos", "rotarysin"),
+)
+
+
+def plain(name: object) -> str:
+    """`Is_Causal`, `isCausal` and `is-causal` are all `iscausal`."""
+    return "".join(filter(str.isalnum, str(name).lower()))
+
+
+def _keywords_by_spelling() -> dict[str, list[str]]:
+    table: dict[str, list[str]] = {}
+    for keyword in CHECK_KEYWORDS:
+        for spelling in (keyword, *_OTHER_NAMES.get(keyword, ())):
+            table.setdefault(plain(spelling), []).append(keyword)
+    return table
+
+
+_KEYWORDS = _keywords_by_spelling()
+
+
+def keywords_meant_by(name: object) -> list[str]:
+    """Two for `cu_seqlens`, and none for a name that is not known."""
+    return _KEYWORDS.get(plain(name), [])
+
+
+def nearest_keyword(name: object) -> str | None:
+    close = difflib.get_close_matches(plain(name), _KEYWORDS, n=1, cutoff=0.82)
+    return _KEYWORDS[close[0]][0] if close else None
+
+
+def has_telling_part(text: object) -> bool:
+    letters = plain(text)
+    return any(part in letters for part in _TELLING_PARTS)
+
+
+def looks_like_spec(name: object) -> bool:
+    # FlashAttention's max_seqlen_q only sizes the launch.
+    if plain(name).startswith("max") and "len" in plain(name):
+        return False
+    return has_telling_part(name) or nearest_keyword(name) is not None
