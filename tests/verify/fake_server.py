@@ -17,6 +17,7 @@ class Fake:
     cap: int = 20
     cuts_silently: bool = False
     refuses: str | None = None  # A field of the request.
+    reason: str = "is not supported"
     ignores: str | None = None
     gain: float = 1.0  # Of the logits.
     metrics: str = ""
@@ -33,7 +34,7 @@ class Fake:
             return 404, {"detail": "Not Found"}
         self.bodies.append(dict(body))
         if self.refuses in body:
-            return 400, {"error": {"message": f"{self.refuses} is not supported"}}
+            return 400, {"error": {"message": f"{self.refuses} {self.reason}"}}
         if body["logprobs"] > self.cap and not self.cuts_silently:
             return 400, {"error": {"message": f"logprobs of 20 is over max allowed: {self.cap}"}}
         body.pop(self.ignores, None)

@@ -16,12 +16,10 @@ from vllm_toy.cli.prompt_files import read_prompts
 from vllm_toy.verify.launching import cause_of
 
 SMALL = ["--max-model-len", 256, "--max-num-seqs", 4, "--gpu-memory-utilization", 0.1]
-# Stands in for vLLM: it starts a worker that ignores SIGTERM, and hangs.
+# Stands in for vLLM: it starts a worker that it never stops, and hangs.
 HANGING = """
-import os, pathlib, signal, subprocess, time
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
+import os, pathlib, subprocess, time
 worker = subprocess.Popen(["sleep", "120"])
-signal.signal(signal.SIGTERM, signal.SIG_DFL)
 pathlib.Path(__file__).with_name("pids").write_text(f"{os.getpid()} {worker.pid}")
 time.sleep(120)
 """

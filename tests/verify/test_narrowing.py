@@ -1,6 +1,8 @@
 """What failing requests share, and what restarts find."""
 
 import json
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -133,6 +135,15 @@ def test_a_restart_that_fails_is_no_cure():
     _, narrowed = Device(Switch.GRAPHS, fatal="--no-async-scheduling").verify()
     assert (narrowed.trials[0].remark, cures(narrowed)) == ("vLLM stopped: no room", ["graphs"])
     assert "--no-async-scheduling" not in narrowed.command
+
+
+def test_a_restart_without_the_failing_request_is_no_cure():
+    failing = EngineResult(verification(Verdict.BUG, traits=[traits.CHUNKING]))
+    passing = verification()
+    shorter = replace(passing, requests=passing.requests[1:])
+    for found, expected in ((passing, ["chunked prefill"]), (shorter, [])):
+        launch = mock.Mock(side_effect=[failing, EngineResult(found)])
+        assert cures(verify_in_engines(Job("model"), launch, True, ()).narrowed) == expected
 
 
 def test_a_fault_that_only_a_part_shows_is_narrowed_in_eager_mode():

@@ -67,6 +67,7 @@ def test_fewer_logprobs_are_used_and_the_rest_listed(ask, model, faults, words):
         ({"key": "secret"}, [], "401: set OPENAI_API_KEY"),
         ({"cap": 0}, [], "--max-logprobs 20"),
         ({"refuses": "logprobs"}, [], "logprobs is not supported"),
+        ({"refuses": "prompt_logprobs", "reason": "is not JSON compliant: nan"}, [], "hold NaN"),
         ({"ignores": "logprobs"}, [], "returns no logprobs"),
         ({"ignores": "return_tokens_as_token_ids"}, [], "ignores return_tokens_as_token_ids"),
         ({"cards": "nonsense"}, [], "does not answer as vLLM does"),

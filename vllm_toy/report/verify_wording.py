@@ -131,7 +131,7 @@ def narrowing_lines(narrowed: Narrowed) -> list[str]:
     if cures := [trial for trial in narrowed.trials if trial.cures]:
         lines.append(f"What cures it: turning off {cures[0].switch} ({cures[0].change}).")
     else:
-        lines.append("No setting that was tried cures it.")
+        lines.append("No setting was shown to cure it.")
     return lines
 
 

@@ -48,11 +48,10 @@ def _alone(drafter: Drafter, name: str, length: int, max_tokens: int) -> Step:
 
 
 def _shared_prefix(drafter: Drafter) -> Iterator[Step]:
-    block_size = drafter.limits.block_size
-    length = block_size * (2 if block_size <= 2 * _USUAL_BLOCK else 1)
-    if not drafter.limits.has_prefix_cache:
-        gap = Gap(traits.CACHED_PREFIX, "prefix caching is off (--enable-prefix-caching)")
-    elif length > _MAX_LENGTH:
+    """The pair is sent even without a prefix cache, so that runs with and without one compare."""
+    limits = drafter.limits
+    length = limits.block_size * (2 if limits.block_size <= 2 * _USUAL_BLOCK else 1)
+    if length > _MAX_LENGTH:
         gap = Gap(traits.CACHED_PREFIX, f"a block of {length:,} tokens takes too long to judge")
     else:
         start = drafter.tokens(length + 5, seed="prefix")
@@ -60,13 +59,17 @@ def _shared_prefix(drafter: Drafter) -> Iterator[Step]:
         first = drafter.request("new prefix", start, 12)
         second = drafter.request("shared prefix", start[:length] + other_end, 12)
         if first is not None and second is not None:
-            second = replace(second, salt=first.salt, scores_prompt=False)
             yield [first]
-            yield [with_trait(second, traits.CACHED_PREFIX)]
+            if limits.has_prefix_cache:
+                second = replace(second, salt=first.salt, scores_prompt=False)
+                second = with_trait(second, traits.CACHED_PREFIX)
+            else:
+                yield Gap(traits.CACHED_PREFIX, "it needs --enable-prefix-caching")
+            yield [second]
             return
         gap = _too_long(drafter, traits.CACHED_PREFIX, length + len(other_end))
     yield gap
-    yield _alone(drafter, "plain", min(37, drafter.limits.max_model_len // 2), max_tokens=24)
+    yield _alone(drafter, "plain", min(37, limits.max_model_len // 2), max_tokens=24)
 
 
 def _mixed_batch(drafter: Drafter) -> Iterator[Step]:
@@ -120,7 +123,7 @@ def _long_request(drafter: Drafter) -> Iterator[Step]:
     chunk_size = drafter.thresholds.get(traits.CHUNKING)
     affordable = max([_MAX_LENGTH_FOR_CHUNKING, *within_reach.values()])
     if not limits.has_chunked_prefill:
-        yield Gap(traits.CHUNKING, "it is off (--enable-chunked-prefill)")
+        yield Gap(traits.CHUNKING, "it needs --enable-chunked-prefill")
     elif chunk_size is None:
         why = "a server does not tell its --max-num-batched-tokens; add a prompt longer than that"
         yield Gap(traits.CHUNKING, why)

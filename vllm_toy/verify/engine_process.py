@@ -28,12 +28,14 @@ def _end_with_the_command() -> None:
 
 def _engine_arguments(job: Job) -> Any:
     from vllm import EngineArgs
+    from vllm.plugins import load_general_plugins
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:
             raise InputError(f"in vLLM's engine flags: {message}")
 
+    load_general_plugins()  # They may add flags, as ours does.
     parser: argparse.ArgumentParser = EngineArgs.add_cli_args(Parser())
     args = parser.parse_args([f"--model={job.model}", *job.flags])
     if args.model != job.model:

@@ -15,7 +15,7 @@ from vllm_toy.verify.job import EngineResult, Job, Message, from_line
 
 _POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 30
-_TERMINATION_SECONDS = 5
+_TERMINATION_SECONDS = 10
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): \S.*|(?<=: error: ).+")
 # What vLLM raises when the cause lies in another process.
 _SECOND_HAND = re.compile(r"initialization failed|root cause|EngineDeadError|SystemExit", re.I)
@@ -76,8 +76,8 @@ def _follow(process: subprocess.Popen[bytes], message_file: Path, progress: Prog
 
 def _end(process: subprocess.Popen[bytes]) -> None:
     try:
-        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGTERM)
+        process.send_signal(signal.SIGINT)  # It then removes its recordings, and stops its engine.
+        with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_TERMINATION_SECONDS)
     finally:
         with contextlib.suppress(ProcessLookupError):

@@ -67,6 +67,11 @@ def _trial(
     if switch in after.switches:
         return Trial(switch, change, Verdict.UNCHECKED, "these flags did not turn it off")
     verdict = after.found.outputs.verdict if by_outputs else after.found.verdict
+    failed = {request.name for request in before.found.requests if request.verdict == Verdict.BUG}
+    sent = {request.name for request in after.found.requests}
+    if verdict != Verdict.BUG and failed and not failed & sent:
+        remark = "it passes, but the requests that failed are then no part of the workload"
+        return Trial(switch, change, Verdict.UNCHECKED, remark)
     also_off = [each for each in before.switches if each not in (switch, *after.switches)]
     remark = f"that also turned off {' and '.join(also_off)}" if also_off else ""
     return Trial(switch, change, verdict, remark)

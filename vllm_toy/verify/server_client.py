@@ -119,6 +119,11 @@ class Server:
         if response.status_code in (401, 403):
             advice = "it refused OPENAI_API_KEY" if self._key else "set OPENAI_API_KEY"
             raise InputError(f"{self.address} answered {response.status_code}: {advice}")
+        if not response.is_success and "not JSON compliant" in response.text:
+            raise UnsupportedError(
+                "the server cannot send its logprobs, since they hold NaN or infinity. "
+                "That is a fault in itself; without --url, the part that causes it can be found"
+            )
         if not response.is_success:
             text = " ".join(response.text.split())[:400]
             raise _Refused(f"{self.address}{path} answered {response.status_code}: {text}")

@@ -66,8 +66,9 @@ def _token_ids(drafter: Drafter, name: str, content: object) -> tuple[int, ...]:
         if _SURROGATE.search(content):
             raise InputError(f"{name} is not valid Unicode")
         content = drafter.encode(content)
-    tokens = list(content) if isinstance(content, Iterable) else [content]
-    if not all(isinstance(token, numbers.Integral) for token in tokens):
+    given = list(content) if isinstance(content, Iterable) else [content]
+    tokens = tuple(int(token) for token in given if isinstance(token, numbers.Integral))
+    if len(tokens) < len(given):
         raise InputError(f"{name} is neither text nor a list of token ids")
     if not tokens:
         raise InputError(f"{name} is empty")
@@ -76,7 +77,7 @@ def _token_ids(drafter: Drafter, name: str, content: object) -> tuple[int, ...]:
             raise InputError(
                 f"{name} has the token {token}, outside the vocabulary of {drafter.vocab_size:,}"
             )
-    return tuple(int(token) for token in tokens)
+    return tokens
 
 
 def _request(drafter: Drafter, name: str, content: object, images: Sequence[Image]) -> Request:
