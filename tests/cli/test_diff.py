@@ -23,8 +23,9 @@ def test_a_pass_says_that_it_compared_attention_only(sound, tmp_path):
     assert "the final norm" in toy_json("diff", sound, sound)[1]["left_out"][0]
 
 
-def test_a_coarse_kernel_explains_a_difference_of_its_own_size(sound, tmp_path):
-    launch(tmp_path, dict.fromkeys(range(4), "coarse"))
+@pytest.mark.parametrize("fault", ["coarse", "coarse as_read"])
+def test_a_coarse_kernel_explains_a_difference_of_its_own_size(sound, tmp_path, fault):
+    launch(tmp_path, dict.fromkeys(range(4), fault))
     assert {finding.verdict for finding in load_trace(tmp_path).findings} == {"precision_loss"}
     code, diff = toy_json("diff", sound, tmp_path)
     assert (code, diff["verdict"], diff["first_layer"]) == (0, "precision_loss", "layers.0")
@@ -38,6 +39,12 @@ def test_lost_precision_hides_no_divergence(sound, tmp_path, fault, origin):
     code, diff = toy_json("diff", sound, tmp_path)
     assert (code, diff["first_layer"], diff["origin"]) == (1, "layers.2", origin)
     assert "precision_loss" not in diff["summary"]
+
+
+def test_a_coarse_layer_widens_only_the_next_limit(sound, tmp_path):
+    for layer, code in ((1, 0), (3, 1)):
+        launch(tmp_path / str(layer), {0: "coarse", layer: "gain"})
+        assert toy("diff", sound, tmp_path / str(layer))[0] == code
 
 
 @pytest.mark.parametrize("options", [{"layers": 1}, {"only": [0]}, {"layers": 3}])

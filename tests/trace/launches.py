@@ -19,15 +19,22 @@ _clock = itertools.count(1)
 
 
 def attention(seed, faults):
-    """`inputs` is a fault before attention, and `settings` one that the spec shares."""
+    """`inputs` is a fault before attention, and `settings` one that the spec shares.
+
+    `coarse` is a float8 cache. With `as_read`, K and V are kept as that holds them.
+    """
     generator = torch.Generator().manual_seed(seed)
     query, key, value = 1.5 * torch.randn(3, HEADS, LENGTH, 16, generator=generator)
     if "inputs" in faults:
         value = value.roll(1, 1)
+    if "gain" in faults:
+        value = 1.1 * value
     scale = 0.5 if {"scale", "settings"} & faults else 0.25
     cache_dtype = "float8_e4m3fn" if "coarse" in faults else None
     read = [x.to(getattr(torch, cache_dtype or "float32")).float() for x in (key, value)]
     output = F.scaled_dot_product_attention(query, *read, is_causal=True, scale=scale)
+    if "as_read" in faults:
+        key, value = read
     tensors = {"query": query, "key": key, "value": value, "output": output}
     declared = 0.5 if "settings" in faults else 0.25
     spec = AttentionSpec(

@@ -19,7 +19,7 @@ def _best_device() -> str:
 
 
 def _run_cases(device: torch.device, save: str | None) -> list[runner.Result]:
-    recorder = None if save is None else runner.recorder_for(save, device)
+    recorder = None if save is None else runner.recorder_for(save, device, CASES)
     results = []
     with progress("Running cases") as update:
         for case in CASES:

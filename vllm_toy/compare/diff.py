@@ -83,6 +83,9 @@ class _Pairing:
         self.b = b
         self._labels = [side.label for side in sides]
         self._largest_so_far = 0.0
+        # A coarse kernel's output counts for the next layer alone, whose inputs then show what
+        # came of it. Otherwise the worst head of any layer would widen every later limit.
+        self._last_coarse_output = 0.0
 
     def compare(
         self, name: str, place: Place, depth: int, takes: dict[Recording, list[Rows]]
@@ -92,16 +95,27 @@ class _Pairing:
         own_failures = []
         for label, recording in zip(self._labels, (a, b), strict=True):
             own_failures += [OwnFailure(label, record) for record in recording.failures(place)]
+        earlier = max(self._largest_so_far, self._last_coarse_output)
         found = []
         for of_a, of_b in _against_the_first(takes[a], takes[b]):
             measured = measure(name, of_a, of_b, a.uses_tf32 or b.uses_tf32)
             if measured is not None:
-                limit = limits.input_limit(measured.roundoff, depth, self._largest_so_far)
+                limit = limits.input_limit(measured.roundoff, depth, earlier)
                 runs = (a.name, b.name)
                 found.append(LayerDiff(name, place, measured, limit, own_failures, runs))
-        for layer in found:
-            self._largest_so_far = max(self._largest_so_far, *layer.measured.differences.values())
+        if found:
+            self._remember(found)
         return found
+
+    def _remember(self, takes: list[LayerDiff]) -> None:
+        inputs = max(layer.measured.inputs for layer in takes)
+        output = max(layer.measured.output for layer in takes)
+        if takes[0].failures_with(Verdict.PRECISION_LOSS):
+            self._largest_so_far = max(self._largest_so_far, inputs)
+            self._last_coarse_output = output
+        else:
+            self._largest_so_far = max(self._largest_so_far, inputs, output)
+            self._last_coarse_output = 0.0
 
 
 def _against_the_first(a: list[Rows], b: list[Rows]) -> Iterator[tuple[Rows, Rows]]:

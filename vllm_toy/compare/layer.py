@@ -68,18 +68,14 @@ class LayerDiff:
 
     def _is_explained_by_lost_precision(self) -> bool:
         """A coarse op explains a difference in what it computes, of the size that it measured."""
-        in_rotation = 0.0
-        in_output = 0.0
+        ceilings = dict.fromkeys(INPUTS, self.input_limit) | {"output": self.output_limit}
+        is_quantised = False
         for failure in self.failures_with(Verdict.PRECISION_LOSS):
-            explained = limits.lost_precision(failure.record.finding.relative_error)
-            if OPS[failure.record.stage].is_layer_output:
-                in_output += explained
-            else:
-                in_rotation += explained
-        ceilings = {
-            "query": self.input_limit + in_rotation,
-            "key": self.input_limit + in_rotation,
-            "value": self.input_limit,
-            "output": self.output_limit + in_output,
-        }
+            finding = failure.record.finding
+            is_output = OPS[failure.record.stage].is_layer_output
+            for name in ("output",) if is_output else ("query", "key"):
+                ceilings[name] += limits.lost_precision(finding.relative_error)
+            is_quantised |= "kv_quantised" in finding.causes
+        if is_quantised:
+            ceilings |= {name: max(ceilings[name], limits.FLOAT8_ROUNDOFF) for name in INPUTS}
         return all(self.measured.differences[name] <= most for name, most in ceilings.items())

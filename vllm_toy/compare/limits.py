@@ -8,6 +8,8 @@ _GROWTH_BETWEEN_LAYERS = 3.0
 _GROWTH_IN_ATTENTION = 6.0
 # A finding's error is over all its rows and heads, and a diff takes the worst head of a few rows.
 _WORST_OVER_TYPICAL = 4.0
+# With a quantised cache, Q, K and V may be kept as the kernel read them. This is E5M2's.
+FLOAT8_ROUNDOFF = 2.0**-3
 
 
 def input_limit(unit: float, depth: int, earlier: float) -> float:

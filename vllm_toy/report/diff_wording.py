@@ -83,6 +83,12 @@ def _has_several_launches(diff: Diff) -> bool:
 
 def _left_out(diff: Diff) -> list[str]:
     lines = [_OUT_OF_SCOPE]
+    if diff.layers:
+        widest = max(diff.layers, key=lambda layer: layer.input_limit)
+        lines.append(
+            f"Not seen: a fault that stays under a limit. That on inputs reaches "
+            f"{widest.input_limit:.2g}, at {widest.name}."
+        )
     names_by_reason: dict[str, list[str]] = defaultdict(list)
     for layer in diff.left_out:
         names_by_reason[layer.reason].append(layer.name)

@@ -90,11 +90,9 @@ def _first_steps(failing: LayerSummary) -> str:
 def _covered(summary: Summary) -> str:
     covered = summary.coverage
     phases = ", ".join(sorted(covered.phases, reverse=True)) or "no phase"
-    inner_ops = [
-        f"with {op.label}" if op.name in covered.inner_ops else f"without {op.label}"
-        for op in OPS.values()
-        if not op.is_layer_output
-    ]
+    inner_ops = [f"with {op.label}" for op in OPS.values() if op.name in covered.inner_ops]
+    if "rope" not in covered.inner_ops:
+        inner_ops.insert(0, "without RoPE")
     return (
         f"Checked: {covered.layers_checked} of {covered.layers} layers "
         f"and {covered.heads_checked:,} of {covered.heads:,} heads, "

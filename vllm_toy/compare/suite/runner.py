@@ -2,14 +2,14 @@
 
 import importlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_toy.compare.suite.cases import CASES, THETA, ParityCase
+from vllm_toy.compare.suite.cases import THETA, ParityCase
 from vllm_toy.compare.suite.routes import prepare
 from vllm_toy.errors import is_out_of_memory
 from vllm_toy.ops import hpu
@@ -69,8 +69,8 @@ def describe(device: torch.device) -> str:
     return f"{device.type} ({torch.get_device_module(device).get_device_name()})"
 
 
-def recorder_for(directory: str, device: torch.device) -> Recorder:
-    layers = [Layer(case.name, "vision", index, case.num_heads) for index, case in enumerate(CASES)]
+def recorder_for(directory: str, device: torch.device, cases: Sequence[ParityCase]) -> Recorder:
+    layers = [Layer(case.name, "vision", index, case.num_heads) for index, case in enumerate(cases)]
     manifest = Manifest(
         model="parity suite",
         device=describe(device),
