@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig, Qwen2VLTextConfig, Qwen3VLTextConfig
+from transformers import LlamaConfig, Qwen2VLTextConfig, Qwen3VLTextConfig, logging
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VLRotaryEmbedding
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
@@ -65,6 +65,9 @@ class Call:
         }[type(config)](config)
         layer.attention_scaling **= self.gain_power
         cos, sin = layer(query, self.positions.unsqueeze(-2))
+        if cos.ndim == 4:  # Older Qwen2-VL keeps a table for each axis until it rotates.
+            axes = torch.repeat_interleave(torch.tensor(self.parameters["mrope_section"])).repeat(2)
+            cos, sin = (x.gather(0, axes.expand_as(x[:1]))[0] for x in (cos, sin))
         rotated = apply_rotary_pos_emb(query[None], key[None], cos, sin, unsqueeze_dim=2)
         return [x[0] for x in rotated]
 
@@ -189,6 +192,7 @@ def is_visible(intended: Call, computed: Call) -> bool:
 
 
 def main(num_cases: int = 50, seed: int = 0) -> None:
+    logging.set_verbosity_error()  # It objects to some of the faults.
     rng = random.Random(seed)
     torch.manual_seed(seed)
     sound: Counter[str] = Counter()

@@ -122,3 +122,12 @@ def head_order(layer):
         output[:, order] = output.clone()
 
     return tiled(layer)
+
+
+def scale_by_half(layer):
+    return mock.patch.object(layer.impl, "scale", layer.impl.scale * 1.5)
+
+
+window_dropped_in_decode = host_faults.in_decode(window_dropped)
+head_order_in_decode = host_faults.in_decode(head_order)
+scale_by_half_in_decode = host_faults.in_decode(scale_by_half)

@@ -56,6 +56,16 @@ def test_a_float8_cache_hides_no_fault(bed, fault):
     assert_named(bed(engines.TRITON_FLOAT8), fault, LAYER, CAUSES[fault])
 
 
+@pytest.mark.parametrize("fault", ["window_dropped", "head_order", "scale_by_half"])
+def test_a_float8_cache_hides_no_fault_in_decode(bed, fault):
+    engine = bed(engines.TRITON_FLOAT8)
+    with engine.planted(f"{fault}_in_decode", LAYER), engine.watch() as run:
+        engine.generate([engine.prompt(31)], 5)
+    decodes = [record for record in run.attention if record.phase == "decode"]
+    assert [record.finding.verdict for record in decodes if record.layer == LAYER] == ["bug"] * 4
+    assert bugs(run).keys() == {LAYER}
+
+
 @pytest.mark.parametrize(
     ("setup", "layer", "fault"),
     [
@@ -77,12 +87,16 @@ def test_a_dropped_term_is_named_and_reproduces_from_its_case(bed, setup, layer,
     assert finding["causes"][0] == fault
 
 
-def test_the_wrong_rope_pairing_is_named(bed):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("decoder_pairing", "rope_pairing"), ("built_with_wrong_theta", "rope_scaling")],
+)
+def test_a_wrong_rope_is_named(bed, fault, cause):
     engine = bed(engines.TRITON_BFLOAT16)
-    fault = "tests.support.faults:decoder_pairing"
+    fault = f"tests.support.faults:{fault}"
     with engine.planted(fault, LAYER.removesuffix(".attn")), engine.watch() as run:
         engine.generate([engine.prompt(30)], 1)
-    assert bugs(run) == {LAYER: {"rope_pairing"}}
+    assert bugs(run) == {LAYER: {cause}}
 
 
 @pytest.mark.parametrize("setup", [engines.TRITON_BFLOAT16, engines.TRITON_FLOAT8], ids=str)

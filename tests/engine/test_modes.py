@@ -8,9 +8,14 @@ from tests.engine.compare import assert_greedy_like_transformers, greedy
 from tests.support.engines import offline
 from tests.support.inputs import random_tokens
 from tests.support.traces import blamed, new_records, toy_json
-from vllm_toy import load_trace
 
 LAYER = "model.layers.1.self_attn.attn"
+FLOAT8_FAULTS = {
+    "lost_write": "kv_history",
+    "scale_in_decode": "scale",
+    "head_order_in_decode": "gqa_order",
+    "block_table_in_decode": "kv_history",
+}
 PROMPTS = [{"prompt_token_ids": random_tokens(length, length)} for length in (9, 70)]
 
 
@@ -76,10 +81,14 @@ def test_a_quantised_cache_is_precision_loss_and_hides_no_corruption(checkpoint,
         assert (code, report["verdict"]) == (0, "precision_loss")
         assert [layer["causes"] for layer in report["layers"]] == [["kv_quantised"]] * 2
         assert toy_json("report", tmp_path, "--fail-on", "precision_loss")[0] == 1
-        llm.collective_rpc("plant", args=("lost_write", LAYER))
-        llm.generate({"prompt_token_ids": random_tokens(50, 0)}, greedy(4))
-    bugs = [record for record in load_trace(tmp_path) if record.finding.verdict == "bug"]
-    assert blamed(bugs) == {LAYER: {"kv_history"}}
+        for seed, (fault, cause) in enumerate(FLOAT8_FAULTS.items()):
+            llm.collective_rpc("plant", args=(fault, LAYER))
+            with new_records(tmp_path) as records:
+                llm.generate({"prompt_token_ids": random_tokens(50, seed)}, greedy(13))
+            llm.collective_rpc("unplant")
+            bugs = [record for record in records if record.finding.verdict == "bug"]
+            assert blamed(bugs) == {LAYER: {cause}}, fault
+            assert sum(record.phase == "decode" for record in bugs) == 12, fault
 
 
 @pytest.mark.parametrize(

@@ -97,3 +97,13 @@ prefill_slots_shifted = _in_metadata("slot_mapping", "prefill", _next_slot)
 decode_slots_shifted = _in_metadata("slot_mapping", "decode", _next_slot)
 prefill_slots_dropped = _in_metadata("slot_mapping", "prefill", _no_slot)
 decode_slots_dropped = _in_metadata("slot_mapping", "decode", _no_slot)
+
+
+def rope_scaling_dropped(runner, layer):
+    """The rotary layer, which all layers share, has the table of plain RoPE."""
+    rotary = runner.get_model().get_submodule("model.layers.0.self_attn.rotary_emb")
+    table = rotary.cos_sin_cache
+    frequencies = rotary.base ** -(torch.arange(0, rotary.rotary_dim, 2) / rotary.rotary_dim)
+    angles = torch.arange(len(table))[:, None] * frequencies
+    plain = torch.cat([angles.cos(), angles.sin()], dim=-1).to(table.dtype).to(table.device)
+    return mock.patch.dict(rotary._buffers, cos_sin_cache=plain)

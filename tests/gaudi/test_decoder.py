@@ -16,6 +16,8 @@ def assert_sound_and_complete(records, requests):
     assert not bed.bugs(records)
     covered = {(record.request, record.layer, record.phase) for record in attention_checks(records)}
     assert len(covered) == requests * len(LAYERS) * len(("prefill", "decode"))
+    rotated = [record for record in records if record.stage == "rope"]
+    assert {(record.request, record.layer, record.phase) for record in rotated} == covered
 
 
 def test_a_batch_with_chunked_prefill_is_sound(decoder):
@@ -40,6 +42,7 @@ def test_a_cached_prefix_is_read_from_the_cache(decoder):
         ("cached_values", LAYERS[1:], {"prefill", "decode"}, "kv_history"),
         ("scale", LAYERS[1:], {"prefill", "decode"}, "scale"),
         ("mask", LAYERS[1:], {"prefill"}, "causal_dropped"),
+        ("rope_scaling_dropped", LAYERS, {"prefill", "decode"}, "rope_scaling"),
         ("block_list", LAYERS, {"decode"}, "kv_history"),
         ("block_usage", LAYERS, {"decode"}, "wrong_keys"),
     ],

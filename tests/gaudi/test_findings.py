@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.gaudi import bed
+from tests.support.checkpoints import write_decoder
 from tests.support.inputs import messages, noise_images, random_tokens
 from tests.support.traces import toy, toy_json
 from vllm_toy import load_trace
@@ -163,3 +164,24 @@ def test_eager_mode_is_forced_only_if_something_can_be_checked(checkpoint, tmp_p
     built = json.loads(path.read_text())
     assert (built["plain"]["eager"], built["speculative"]["eager"]) == (True, False)
     assert log.count("Shadow mode turns on --enforce-eager") == 1
+
+
+@pytest.mark.thorough
+def test_longrope_starts_its_positions_again_at_the_original_length(tmp_path):
+    rope = {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "original_max_position_embeddings": 64,
+        "short_factor": [1.0] * 16,
+        "long_factor": [1 + pair / 4 for pair in range(16)],
+    }
+    write_decoder(tmp_path / "model", "qwen3", rope_parameters=rope)
+    with bed.shadowed(tmp_path / "model", tmp_path) as running:
+        with running.recording() as within:
+            running.server.complete(random_tokens(40, 0), ignore_eos=True)
+        with running.recording() as beyond:
+            running.server.complete(random_tokens(90, 1), ignore_eos=True)
+    assert {record.finding.verdict for record in within if record.stage == "rope"} == {"rounding"}
+    wrong = failures(beyond)
+    assert wrong == [record for record in beyond if record.stage == "rope"]
+    assert all("off by -64" in str(record.finding) for record in wrong if record.phase == "decode")

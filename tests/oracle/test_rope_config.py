@@ -105,6 +105,14 @@ def test_a_fault_is_named_with_its_fitted_value(intended, computed, cause, words
     assert re.search(words, finding.evidence[0])
 
 
+def test_in_one_row_a_shift_and_a_stretch_are_both_listed():
+    row = replace(PLAIN, positions=torch.tensor([1000]))
+    shifted = replace(row, positions=row.positions - 64)
+    assert judge(row, shifted).causes == ("unexplained", "rope_scaling")
+    stretched = row.changed(rope_type="linear", factor=2.0)
+    assert judge(row, stretched).causes == ("rope_scaling", "unexplained")
+
+
 @settings(max_examples=25)
 @given(st.sampled_from(list(FAULTS)), st.integers(0, 2**32))
 def test_a_visible_fault_is_a_bug(name, seed):

@@ -3,17 +3,21 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
+import torch
+
 from tests.support.shadows import shadow_context
-from vllm_toy.integration.rotary import Rotary
-from vllm_toy.oracle.rope.spec import RopeSpec
 from vllm_toy.settings import Settings
 from vllm_toy.shadow import session
 from vllm_toy.shadow.decoder.rotary import RotaryTap
 
 
-def test_a_session_that_cannot_start_leaves_the_worker_serving(tmp_path):
+@pytest.mark.parametrize(
+    "config", [None, mock.Mock(model_config=SimpleNamespace(hf_text_config={}))]
+)
+def test_a_session_that_cannot_start_leaves_the_worker_serving(config, tmp_path):
     worker = SimpleNamespace(
-        vllm_config=None,
+        vllm_config=config,
         compile_or_warm_up_model=lambda: "warm",
         get_model=mock.Mock(side_effect=MemoryError("planted")),
     )
@@ -23,10 +27,15 @@ def test_a_session_that_cannot_start_leaves_the_worker_serving(tmp_path):
     assert worker.vllm_toy_status()["errors"] == 1
 
 
-def test_an_error_while_the_rotary_tap_moves_on_is_counted(tmp_path):
+def test_an_error_while_watching_a_rotation_is_counted(tmp_path):
     layer = mock.Mock(tasks={"request": SimpleNamespace(rows=range(1))})
-    module = mock.Mock(register_forward_pre_hook=mock.Mock(side_effect=MemoryError("planted")))
+    site = mock.Mock(watched=mock.Mock(side_effect=MemoryError("planted")))
+    parent = torch.nn.Identity()
     context = shadow_context(tmp_path, [])
-    RotaryTap([layer], {layer: Rotary(module, RopeSpec())}).install(context)
-    layer.on_call(layer)
+    tap = RotaryTap(layer, parent, site, mock.Mock())
+    tap.install(context)
+    tap.begin_step([])
+    assert parent("served") == "served"
+    tap.end_step()
+    parent("unwatched")
     assert context.checker.status.errors == 1

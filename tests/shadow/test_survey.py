@@ -57,6 +57,19 @@ def test_mla_and_state_space_layers_are_listed_with_the_reason(config):
     assert "state-space" in mixer.unchecked
 
 
+def test_linear_attention_is_listed_beside_the_layers_that_can_be_checked(config):
+    from vllm.model_executor.models.qwen3_next import QwenGatedDeltaNetAttention
+
+    linear = object.__new__(QwenGatedDeltaNetAttention)
+    torch.nn.Module.__init__(linear)
+    config.compilation_config.static_forward_context["linear"] = linear
+    model = torch.nn.ModuleDict({"linear": linear, "attn": plain_attention()})
+    model_runner = SimpleNamespace(kv_cache_config=SimpleNamespace(kv_cache_groups=[]))
+    first, second = Survey.of(model, config, PackedRunner(model_runner, Requests(False))).layers
+    assert "linear attention" in first.unchecked
+    assert second.unchecked is None
+
+
 def test_a_model_that_calls_itself_not_causal_is_unchecked(config):
     config.model_config.hf_text_config.is_causal = False
     (layer,) = Survey.of(torch.nn.ModuleDict({"attn": plain_attention()}), config, None).layers

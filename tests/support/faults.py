@@ -80,6 +80,19 @@ def last_row_unwritten(run, query, metadata, output):
     output[-1] = 0
 
 
+def in_decode(fault):
+    """`fault` in steps of one token, and no other."""
+
+    def plant(layer):
+        def forward(sound, query, *args, **kwargs):
+            with fault(layer) if len(query) == 1 else contextlib.nullcontext():
+                return sound(query, *args, **kwargs)
+
+        return _under(layer, "forward", forward)
+
+    return plant
+
+
 def lost_write(layer):
     def update(sound, module, key, value, cache, slots):
         sound(module, key, value, cache, slots.where(slots % 8 != 5, -1))
@@ -108,6 +121,29 @@ def decoder_pairing(attention):
             return sound(*args, **kwargs)
 
     return _under(attention, "forward", forward)
+
+
+def built_with_wrong_theta(attention):
+    """`attention` is the layer's parent. It gets a rotary layer that is right by its own lights."""
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.rotary_embedding import get_rope
+
+    sound = attention.rotary_emb
+    table = next(sound.buffers())
+    parameters = {"rope_theta": sound.base / 10}
+    is_neox_style = getattr(sound, "is_neox_style", True)
+    with set_current_vllm_config(VllmConfig()):
+        layer = get_rope(sound.head_size, 2048, is_neox_style, parameters, table.dtype)
+    return mock.patch.dict(attention._modules, rotary_emb=layer.to(table.device))
+
+
+def sections_interleaved(rotary):
+    return mock.patch.object(rotary, "mrope_interleaved", True)
+
+
+def frequencies_halved(rotary):
+    """On the Transformers back end, where one module makes the table for all layers."""
+    return mock.patch.dict(rotary._buffers, inv_freq=rotary.inv_freq / 2)
 
 
 def image_boundary(attention):
@@ -143,6 +179,9 @@ window_off_by_one = _setting("sliding_window", lambda window: window + 1)
 softcap_dropped = _setting("logits_soft_cap", lambda cap: None)
 sinks_dropped = _setting("sinks", lambda sinks: None)
 alibi_dropped = _setting("alibi_slopes", lambda slopes: None)
+scale_in_decode = in_decode(scale)
+head_order_in_decode = in_decode(head_order)
+block_table_in_decode = in_decode(block_table)
 
 
 def weights_off(mlp):

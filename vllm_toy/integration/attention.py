@@ -77,8 +77,9 @@ def why_unchecked(layer: Any) -> str | None:
     ancestry = " ".join(kind.__name__ for kind in type(layer).__mro__)
     if "MLA" in ancestry:
         return coverage.MLA
-    if "Mamba" in ancestry:
-        return coverage.STATE_SPACE
+    if "Mamba" in ancestry:  # vLLM's base class for every layer with a state.
+        is_linear = any(name.endswith("Attention") for name in ancestry.split())
+        return coverage.LINEAR_ATTENTION if is_linear else coverage.STATE_SPACE
     if type(layer) is not Attention:
         return f"{type(layer).__name__} is not vLLM's plain causal attention"
     given = getattr(layer, _ARGUMENTS)

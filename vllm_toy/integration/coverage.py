@@ -15,6 +15,7 @@ KNOWN_CACHES = ("auto", "float16", "bfloat16", "float32", *FLOAT8_CACHES)
 
 MLA = "multi-head latent attention (MLA) does not expose per-head keys"
 STATE_SPACE = "a state-space layer computes no attention"
+LINEAR_ATTENTION = "linear attention keeps a state, and computes no softmax over keys"
 BIDIRECTIONAL_IMAGES = "image tokens attend in both directions"
 
 

@@ -1,6 +1,7 @@
 """What the scheduler says of each request. Checks rest on this, not on the kernel's arguments."""
 
 import collections
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +30,13 @@ class Image(NamedTuple):
     crops: list[Crop]
 
 
+class Placeholder(NamedTuple):
+    """The tokens of a prompt that stand for an image, a video or a sound."""
+
+    offset: int
+    grid: tuple[int, int] | None  # Their rows and columns, if they form one grid.
+
+
 @dataclass(eq=False)
 class Request:
     id: str
@@ -36,6 +44,7 @@ class Request:
     blocks: list[list[int]]  # By KV cache group.
     images: list[Image]
     tokens: list[int] = field(default_factory=list)  # Only for parity.
+    placeholders: list[Placeholder] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -73,6 +82,17 @@ def _pixels(feature: Any) -> list[Tensor]:
             is_one_crop = isinstance(pixels, Tensor) and pixels.ndim < 4
             return [pixels] if is_one_crop else list(pixels)
     return []
+
+
+def _placeholder(feature: Any) -> Placeholder:
+    place = feature.mm_position
+    if feature.data is None or "image_grid_thw" not in feature.data:
+        return Placeholder(place.offset, None)
+    *_, height, width = feature.data["image_grid_thw"].data.flatten().tolist()
+    merge = max(1, math.isqrt(height * width // place.length))  # Patches to a token, on each side.
+    rows = height // merge
+    columns = width // merge
+    return Placeholder(place.offset, (rows, columns) if rows * columns == place.length else None)
 
 
 class Requests:
@@ -129,6 +149,7 @@ class Requests:
         for feature in new.mm_features:
             crops = [Crop(request.label, key) for key in self._keys(feature)]
             request.images.append(Image(feature.identifier, crops))
+            request.placeholders.append(_placeholder(feature))
         if self._parity and new.prompt_token_ids is not None:
             request.tokens = list(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)
         return request

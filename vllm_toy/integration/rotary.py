@@ -1,33 +1,114 @@
-"""The rotary layers of vLLM's decoders that we can check, and what each should compute."""
+"""Where a decoder layer rotates its queries and keys, and how to watch it do so.
 
-from typing import Any, NamedTuple
+Nothing here says what the rotation should be: that comes from the model's configuration.
+"""
 
-from torch import nn
+import abc
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, Protocol
 
-from vllm_toy.oracle.rope.spec import RopeSpec
+from torch import Tensor, nn
 
-# Other subclasses scale, offset or split their positions.
-_PLAIN = ("RotaryEmbedding", "HPURotaryEmbedding")
-_OWN_FREQUENCIES = ("Llama3RotaryEmbedding", "HPULlama3RotaryEmbedding")
-
-
-class Rotary(NamedTuple):
-    module: nn.Module  # It is called with positions, Q and K, and returns Q and K.
-    spec: RopeSpec  # Without positions.
-
-
-def _spec_of(module: Any) -> RopeSpec:
-    interleaved = not module.is_neox_style
-    if type(module).__name__ in _OWN_FREQUENCIES:
-        inv_freq = module._compute_inv_freq(module.base).tolist()
-        return RopeSpec(interleaved=interleaved, inv_freq=tuple(inv_freq))
-    return RopeSpec(interleaved=interleaved, theta=float(module.base), rotary_dim=module.rotary_dim)
+_ROTARY_PACKAGE = "vllm.model_executor.layers.rotary_embedding"
+_FUNCTION = "apply_rotary_pos_emb"
 
 
-def rotary_beside(parent: nn.Module, head_size: int) -> Rotary | None:
-    """The rotary layer among an attention layer's siblings, if it is one that we can check."""
-    known = _PLAIN + _OWN_FREQUENCIES
-    found = [module for module in parent.children() if type(module).__name__ in known]
-    if len(found) != 1 or found[0].head_size != head_size:
-        return None
-    return Rotary(found[0], _spec_of(found[0]))
+class Watcher(Protocol):
+    """Both get Q and K as the site lays them out, and neither may raise."""
+
+    def before_rope(self, pair: Sequence[Tensor | None]) -> None: ...
+
+    def after_rope(self, pair: Sequence[Tensor | None]) -> None: ...
+
+
+class RotarySite(abc.ABC):
+    @abc.abstractmethod
+    def watched(self, watcher: Watcher) -> AbstractContextManager[None]:
+        """Tell `watcher` of each rotation meanwhile. A site serves many layers."""
+
+    @abc.abstractmethod
+    def by_head(self, x: Tensor, num_heads: int) -> Tensor:
+        """Q or K as `[tokens, heads, D]`."""
+
+
+class _RotaryLayer(RotarySite):
+    """One of vLLM's, which is called with positions, Q and K, and returns Q and K."""
+
+    def __init__(self, parent: nn.Module, name: str, head_size: int) -> None:
+        self._parent = parent
+        self._name = name
+        self._head_size = head_size
+
+    @contextlib.contextmanager
+    def watched(self, watcher: Watcher) -> Iterator[None]:
+        module = self._parent.get_submodule(self._name)
+        with (
+            module.register_forward_pre_hook(lambda _, args: watcher.before_rope(args[1:3])),
+            module.register_forward_hook(lambda _, args, rotated: watcher.after_rope(rotated)),
+        ):
+            yield
+
+    def by_head(self, x: Tensor, num_heads: int) -> Tensor:
+        return x.reshape(-1, num_heads, self._head_size)
+
+
+class _RotaryFunction(RotarySite):
+    """On the Transformers back end: a function of the model's source file."""
+
+    def __init__(self, source: ModuleType) -> None:
+        self._source = source
+        self._head_axis = 1
+
+    @contextlib.contextmanager
+    def watched(self, watcher: Watcher) -> Iterator[None]:
+        original: Callable[..., Any] = getattr(self._source, _FUNCTION)
+        serving_thread = threading.get_ident()
+
+        def rotate(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != serving_thread:
+                return original(*args, **kwargs)
+            self._head_axis = kwargs.get("unsqueeze_dim", 1)
+            watcher.before_rope(args[:2])
+            rotated = original(*args, **kwargs)
+            watcher.after_rope(rotated)
+            return rotated
+
+        setattr(self._source, _FUNCTION, rotate)
+        try:
+            yield
+        finally:
+            setattr(self._source, _FUNCTION, original)
+
+    def by_head(self, x: Tensor, num_heads: int) -> Tensor:
+        return x.movedim(self._head_axis, 2).flatten(0, 1)
+
+
+def _is_rotary_layer(module: nn.Module, head_size: int) -> bool:
+    is_vllms = any(kind.__module__.startswith(_ROTARY_PACKAGE) for kind in type(module).__mro__)
+    return is_vllms and getattr(module, "head_size", None) == head_size
+
+
+def _rotates_both(function: object) -> bool:
+    """Most take Q, K and the table, and a few take one tensor and the table."""
+    function = getattr(function, "forward", function)  # The `kernels` package makes it a module.
+    if not callable(function):
+        return False
+    return not {"cos", "sin"} & set(list(inspect.signature(function).parameters)[:2])
+
+
+def rotary_site(parent: nn.Module, head_size: int) -> RotarySite | None:
+    """That of the module which holds an attention layer, if it has one that we can watch."""
+    names = [name for name, child in parent.named_children() if _is_rotary_layer(child, head_size)]
+    if names:
+        return _RotaryLayer(parent, names[0], head_size) if len(names) == 1 else None
+    for kind in type(parent).__mro__:
+        source = sys.modules.get(kind.__module__)
+        if source is not None and _rotates_both(getattr(source, _FUNCTION, None)):
+            return _RotaryFunction(source)
+    return None

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import time
 from collections.abc import Callable, Iterator
 
@@ -34,14 +35,14 @@ _MAX_GAP_SECONDS = 0.1
 
 
 class Session:
-    def __init__(self, worker: Worker, settings: Settings) -> None:
+    def __init__(self, worker: Worker, settings: Settings, text_config: object) -> None:
         assert settings.shadow is not None
         config = worker.vllm_config
         model = worker.get_model()
         device = next(model.parameters()).device
         self.requests = Requests(settings.shadow_parity)
         self._runner = runner_for(worker.model_runner, self.requests)
-        self._survey = Survey.of(model, config, self._runner)
+        self._survey = Survey.of(model, config, self._runner, text_config)
 
         manifest = _manifest(worker, settings, device, self._survey.layers)
         writer = TraceWriter(settings.shadow, manifest, settings.shadow_max_size)
@@ -106,8 +107,8 @@ class Session:
             self.requests.update(scheduler_output)
         finally:  # Histories must not outlive their requests.
             self.planner.plan(self.requests)
-        if self._survey.rotary is not None:
-            self._survey.rotary.begin_step()
+        for rotary_tap in self._survey.rotaries:
+            rotary_tap.begin_step(self.requests.segments.values())
         if self._runner is None:
             self._plan_vision(self.requests.images)
         else:
@@ -122,6 +123,8 @@ class Session:
         if not self._is_in_step:
             return None
         self._is_in_step = False
+        for rotary_tap in self._survey.rotaries:
+            rotary_tap.end_step()
         left_out = [] if self._runner is None else self._runner.end_step()
         for segment in left_out:
             self._survey.decoder[0].report_dropped(segment)
@@ -138,6 +141,7 @@ def _manifest(
     config = worker.vllm_config
     recorded = {name: x for name, x in settings.to_dict().items() if name != "shadow"}
     recorded["tensor_parallel_size"] = config.parallel_config.tensor_parallel_size
+    recorded["world_size"] = config.parallel_config.world_size
     return Manifest(
         model=config.model_config.served_model_name,
         device=_describe(device),
@@ -159,9 +163,10 @@ def _answer_calls(worker: Worker, status: Status, flush: Callable[[], None]) -> 
     expose(worker, "vllm_toy_flush", flush)
 
 
-def _start(worker: Worker, settings: Settings) -> None:
+@contextlib.contextmanager
+def _starting(worker: Worker) -> Iterator[None]:
     try:
-        session = Session(worker, settings)
+        yield
     except Exception as error:
         logger.error(
             "Shadow mode could not start, and serving goes on unchecked. %s",
@@ -169,12 +174,20 @@ def _start(worker: Worker, settings: Settings) -> None:
             exc_info=True,
         )
         _answer_calls(worker, Status(errors=1), lambda: None)
-        return
-    expose(worker, "vllm_toy_session", session)
-    _answer_calls(worker, session.checker.status, lambda: session.checker.flush(_FLUSH_SECONDS))
+
+
+def _start(worker: Worker, settings: Settings, text_config: object) -> None:
+    with _starting(worker):
+        session = Session(worker, settings, text_config)
+        checker = session.checker
+        expose(worker, "vllm_toy_session", session)
+        _answer_calls(worker, checker.status, lambda: checker.flush(_FLUSH_SECONDS))
 
 
 def attach(worker: Worker, settings: Settings) -> None:
     """Call before the model is built. Taps go in after warm-up, and so never see it."""
     remember_arguments()
-    after_first_warm_up(worker, lambda: _start(worker, settings))
+    with _starting(worker):
+        # It has the user's overrides by now. Building the model may write to it.
+        text_config = copy.deepcopy(worker.vllm_config.model_config.hf_text_config)
+        after_first_warm_up(worker, lambda: _start(worker, settings, text_config))

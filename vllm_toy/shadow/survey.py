@@ -20,18 +20,22 @@ class Survey:
     layers: list[Layer]
     vision: list[VisionTap]
     decoder: list[DecoderTap]
-    rotary: RotaryTap | None
+    rotaries: list[RotaryTap]
 
     @classmethod
-    def of(cls, model: nn.Module, config: VllmConfig, runner: Runner | None) -> "Survey":
+    def of(
+        cls, model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object = None
+    ) -> "Survey":
+        """`text_config` is the text model's configuration before the model could change it."""
         vision = survey_vision(model, config)
-        decoder = survey_decoder(model, config, runner)
-        return cls(vision.layers + decoder.layers, vision.taps, decoder.taps, decoder.rotary)
+        text_config = text_config or config.model_config.hf_text_config
+        decoder = survey_decoder(model, config, runner, text_config)
+        return cls(vision.layers + decoder.layers, vision.taps, decoder.taps, decoder.rotaries)
 
     def install(self, context: Context) -> None:
         for vision_tap in self.vision:
             vision_tap.install(context)
         for decoder_tap in self.decoder:
             decoder_tap.install(context)
-        if self.rotary is not None:
-            self.rotary.install(context)
+        for rotary_tap in self.rotaries:
+            rotary_tap.install(context)

@@ -17,14 +17,15 @@ class KV(NamedTuple):
     value: Tensor
 
 
-def dequantise(x: Tensor, scales: Tensor, num_heads: int, heads: slice) -> Tensor:
-    """Float32 values of float8 `x`, `[tokens, heads, D]`.
-
-    `scales` has one entry, or one for each equal run of the layer's `num_heads` heads.
-    """
+def scales_by_head(scales: Tensor, num_heads: int) -> Tensor:
+    """`[num_heads, 1]`, from one scale, or one for each equal run of the layer's heads."""
     heads_per_scale = num_heads // scales.numel()
-    by_head = scales.reshape(-1, 1, 1).expand(-1, heads_per_scale, 1).flatten(0, 1)
-    return x.float() * by_head[heads]
+    return scales.reshape(-1, 1, 1).expand(-1, heads_per_scale, 1).flatten(0, 1)
+
+
+def dequantise(x: Tensor, scales: Tensor, num_heads: int, heads: slice) -> Tensor:
+    """Float32 values of float8 `x`, `[tokens, heads, D]`."""
+    return x.float() * scales_by_head(scales, num_heads)[heads]
 
 
 class Cache(abc.ABC):

@@ -24,6 +24,9 @@ class Call(Protocol):
         """False if a fused kernel has written K and V to the cache, and passes none."""
 
     @property
+    def has_float8_query(self) -> bool: ...
+
+    @property
     def storage(self) -> Any:
         """The layer's cache, for a `Cache` to read."""
 

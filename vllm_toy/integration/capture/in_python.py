@@ -35,6 +35,10 @@ class _LiveCall:
         return self._args[_KEY] is not None
 
     @property
+    def has_float8_query(self) -> bool:
+        return self._args[_QUERY].element_size() == 1
+
+    @property
     def storage(self) -> Any:
         return self._args[_STORAGE]
 
@@ -46,7 +50,7 @@ class _LiveCall:
         layer = self._layer
         query = self._args[_QUERY].reshape(-1, layer.num_heads, layer.head_size)
         rows = query[tokens, heads]
-        if rows.element_size() == 1:
+        if self.has_float8_query:
             rows = dequantise(rows, layer._q_scale, layer.num_heads, heads).to(self._dtype)
         return to_host(rows)
 

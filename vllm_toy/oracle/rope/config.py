@@ -155,7 +155,7 @@ def _of_layer_type(by_type: Fields, fields: Fields, layer: int | str | None) -> 
         occurring = [name for name in by_type if not isinstance(listed, list) or name in listed]
         if all(by_type[name] == by_type[occurring[0]] for name in occurring):
             layer = next(iter(occurring), None)
-    if layer not in by_type:
+    if layer is None or layer not in by_type:
         types = " or ".join(map(repr, by_type))
         raise InputError(f"the config's RoPE depends on the layer: give layer, an index or {types}")
     parameters = by_type[layer]

@@ -1,5 +1,6 @@
 """Step 4, only on failure: lost precision or a bug, and which."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -23,6 +24,19 @@ _LEAST_IMPROVEMENT = 4.0
 
 
 def diagnose(comparison: Comparison, spec: RopeSpec) -> Diagnosis:
+    diagnosis = _diagnose(comparison, spec)
+    if len(diagnosis.causes) == 1:
+        return diagnosis
+    # Several causes give this output, so none is stated firmly.
+    openings = itertools.chain(["Possible cause: "], itertools.repeat("Or, with the same output: "))
+    explanations = [
+        Explanation(cause, evidence.replace("Cause: ", opening, 1))
+        for (cause, evidence), opening in zip(diagnosis.explanations, openings, strict=False)
+    ]
+    return Diagnosis(diagnosis.verdict, explanations)
+
+
+def _diagnose(comparison: Comparison, spec: RopeSpec) -> Diagnosis:
     measured = measure(comparison)
     bugs = list(_bugs(comparison))
     bugs += _decisive(comparison, table_faults.listed(measured, spec))
@@ -62,7 +76,7 @@ def _decisive(comparison: Comparison, faults: Iterable[Fault]) -> list[Explanati
 
 
 def _explanation(fault: Fault) -> Explanation:
-    return Explanation(fault.cause, f"Matches within rounding if {fault.condition}.")
+    return Explanation(fault.cause, f"Cause: {fault.condition}.")
 
 
 def _bugs(comparison: Comparison) -> Iterator[Explanation]:
@@ -97,7 +111,7 @@ def _rounded_angles(comparison: Comparison) -> Diagnosis | None:
 def _judge_rounding(rotation: Rotation, parts: RoundedParts, words: str) -> Diagnosis:
     holds_positions = torch.equal(parts.precision.round(rotation.positions), rotation.positions)
     merges_positions = (parts.positions or parts.angles) and not holds_positions
-    evidence = f"Matches within rounding if {words} are rounded to {parts.precision.name}"
+    evidence = f"Cause: {words} are rounded to {parts.precision.name}"
     if merges_positions:
         evidence += ", which cannot tell neighbouring positions apart"
     evidence += ". Compute the angles in float32."

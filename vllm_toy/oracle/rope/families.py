@@ -3,7 +3,7 @@
 # A multimodal model's text configuration has the same name, with "_text" after it.
 PAIRS_ADJACENT = frozenset(
     """
-    codegen cohere cohere2 cohere2_moe deepseek_v2 ergo ernie4_5 ernie4_5_moe glm glm4 glm4v glm_ocr
+    codegen cohere cohere2 cohere2_moe deepseek_v2 ernie4_5 ernie4_5_moe glm glm4 glm4v glm_ocr
     gptj helium llama4
     """.split()  # noqa: SIM905
 )
@@ -23,6 +23,10 @@ INTERLEAVES_SECTIONS = frozenset(
     """
     cosmos3_edge qwen3_5 qwen3_5_moe qwen3_omni_moe qwen3_vl qwen3_vl_moe qwen4_exp
     """.split()  # noqa: SIM905
+)
+# An image's tokens share one time, and text goes on after the longer side of their grid.
+PLACES_IMAGES_AS_QWEN = frozenset(
+    ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 )
 # They turn the other way, or order their frequencies or axes in a way of their own.
 OWN_FORMULA = frozenset(

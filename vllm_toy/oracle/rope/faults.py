@@ -14,7 +14,7 @@ _MAX_WIDTHS = 8
 
 class Fault(NamedTuple):
     cause: str
-    condition: str  # Completes "matches if ...".
+    condition: str  # Completes "Cause: ...".
     rotation: Rotation
 
 

@@ -56,7 +56,10 @@ def fitted(measured: Measured, spec: RopeSpec) -> Iterator[list[Fault]]:
     if spec.scaling not in ("linear", "dynamic"):
         faults.append(_stretched(measured))
     if right.positions.shape[1] == 1:
-        faults.append(_shifted(measured))
+        # In a single row, a shift cannot be told from a stretch. People stretch by round numbers.
+        shifted = _shifted(measured)
+        is_stretch = _is_round_ratio(right.positions[-1], shifted.rotation.positions[-1])
+        faults.insert(len(faults) if is_stretch else 0, shifted)
     yield faults
 
     if spec.scaling is not None:
@@ -171,7 +174,6 @@ def _stretched(measured: Measured) -> Fault:
 
 
 def _shifted(measured: Measured) -> Fault:
-    """In a single row, a shift cannot be told from a stretch."""
     right = measured.rotation
     low = -float(right.positions.max())
     best = fit_number(
@@ -180,6 +182,11 @@ def _shifted(measured: Measured) -> Fault:
     shift = round(best)
     shifted = replace(right, positions=right.positions + shift)
     return Fault("unexplained", f"positions are off by {shift:+d}", shifted)
+
+
+def _is_round_ratio(a: Tensor, b: Tensor) -> bool:
+    quarters = 4 * a.maximum(b) / a.minimum(b)
+    return bool(quarters == quarters.round())
 
 
 def _wrong_frequencies(measured: Measured, frequencies: Tensor) -> Fault:

@@ -13,12 +13,18 @@ from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.op import Case
+from vllm_toy.oracle.rope.check import closest
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec
-from vllm_toy.shadow.decoder.cache_reader import CacheEvidence
+from vllm_toy.shadow.decoder.cache_reader import CacheEvidence, CacheView
 from vllm_toy.shadow.decoder.delivery import Mapped, tokens_dropped
+from vllm_toy.shadow.decoder.exercised import not_exercised
+from vllm_toy.shadow.decoder.quantised import Quantised
 from vllm_toy.shadow.jobs import Checked, Job
 from vllm_toy.trace.schema import RowKey
+
+# The causes of a check that found nothing wrong with the kernel.
+_SOUND = ((), ("kv_quantised",))
 
 
 @dataclass(kw_only=True)
@@ -35,60 +41,104 @@ class DroppedJob(Job):
 @dataclass(kw_only=True)
 class DecoderJob(Job):
     spec: AttentionSpec
-    rope: RopeSpec | None
+    rope: Sequence[RopeSpec]  # Any one of these rotations is right.
     request: str
     history: Literal["own", "cache"]
     keys: Sequence[Tensor]  # The history, in the pieces in which it arrived.
     values: Sequence[Tensor]
     history_bytes: int
+    num_cached: int  # Tokens of the history that came before this call.
     parity: dict[int, RowKey] | None = None
     mapped: Mapped | None = None
+    quantised: Quantised | None = None
     cache: CacheEvidence = field(default_factory=CacheEvidence)
 
     @property
     def nbytes(self) -> int:
         return super().nbytes + self.history_bytes * (1 + self.cache.num_histories)
 
+    @property
+    def _heads(self) -> range:
+        return range(self.numbering.head, self.numbering.head + self.tensors["query"].shape[1])
+
     def run(self) -> Iterator[Checked]:
-        if self.rope is not None:
-            tensors = {name: self.tensors[name] for name in ROPE_TENSORS}
-            case = Case(ROPE, tensors, self.rope, self.numbering)
-            yield Checked(self._record(ROPE, case.judge(), self.request), case)
-        attention = self._check_attention()
+        if self.rope:
+            yield self._check_rope()
+        received = KV(torch.cat(list(self.keys)), torch.cat(list(self.values)))
+        attention = self._check_attention(received)
         causes = attention.record.finding.causes
         misplaced = self._check_slots(is_cache_blamed=causes[:1] == ("kv_history",))
-        if misplaced is not None:
-            yield Checked(self._record(ATTENTION, misplaced, self.request), None)
+        for finding in (misplaced, self._check_range(received)):
+            if finding is not None:
+                yield Checked(self._record(ATTENTION, finding, self.request), None)
         yield attention
 
+    def _check_rope(self) -> Checked:
+        tensors = {name: self.tensors[name] for name in ROPE_TENSORS}
+        case = Case(ROPE, tensors, closest(list(tensors.values()), self.rope), self.numbering)
+        return Checked(self._record(ROPE, case.judge(), self.request), case)
+
     def _check_slots(self, is_cache_blamed: bool) -> Finding | None:
-        num_heads = self.tensors["query"].shape[1]
-        heads = range(self.numbering.head, self.numbering.head + num_heads)
-        finding = self.mapped.check(heads) if self.mapped else None
+        finding = self.mapped.check(self._heads) if self.mapped else None
         if finding is None and self.cache.written and not is_cache_blamed:
-            return self.cache.written.check(heads)
+            return self.cache.written.check(self._heads)
         return finding
 
-    def _check_attention(self) -> Checked:
-        history = KV(torch.cat(list(self.keys)), torch.cat(list(self.values)))
-        tensors = self.tensors | {"key": history.key, "value": history.value}
-        listed = self.cache.listed
-        spec = self.spec if listed is None else listed.added_to(self.spec)
-        case = Case(ATTENTION, tensors, spec, self.numbering)
+    def _check_range(self, received: KV) -> Finding | None:
+        if self.quantised is None:
+            return None
+        return self.quantised.check_range(received, self._heads, self.numbering.row)
+
+    def _check_attention(self, received: KV) -> Checked:
+        case = self._case(received)
         finding = case.judge()
-        if finding.causes in ((), ("kv_quantised",)):
+        if finding.causes in _SOUND:
             return self._checked(case, finding)
+        listed = self.cache.listed
         if listed is not None and finding.verdict == Verdict.BUG:
             finding = _with_evidence(finding, listed.evidence)
             if finding.causes[0] in ("wrong_keys", "kv_history"):
                 return self._checked(case, finding)
-        return self._blame_cache(case, history) or self._checked(case, finding)
+        return (
+            self._with_fresh_tokens(case, received)
+            or self._blame_cache(case)
+            or self._checked(case, finding)
+        )
 
-    def _blame_cache(self, case: Case[AttentionSpec], history: KV) -> Checked | None:
+    def _case(self, received: KV) -> Case[AttentionSpec]:
+        listed = self.cache.listed
+        spec = self.spec if listed is None else listed.added_to(self.spec)
+        query = self.tensors["query"]
+        history = received
+        if self.quantised is not None:
+            query = self.quantised.query(query)
+            held = self.cache.views[0].held if self.cache.views else received
+            history = self.quantised.history(received, self.quantised.held(held))
+            dtype = spec.dtype if self.quantised.scales.query is None else spec.cache_dtype
+            spec = dataclasses.replace(spec, dtype=dtype, history_is_quantised=True)
+        tensors = self.tensors | {"query": query, "key": history.key, "value": history.value}
+        return Case(ATTENTION, tensors, spec, self.numbering)
+
+    def _held(self, view: CacheView) -> KV:
+        return view.held if self.quantised is None else self.quantised.held(view.held)
+
+    def _with_fresh_tokens(self, case: Case[AttentionSpec], received: KV) -> Checked | None:
+        """A prefill kernel may take the new K and V from its arguments, and not from the cache."""
+        if self.quantised is None or self.phase != "prefill":
+            return None
+        tensors = dict(case.tensors)
+        for name, fresh in received._asdict().items():
+            tensors[name] = torch.cat([tensors[name][: self.num_cached], fresh[self.num_cached :]])
+        other = dataclasses.replace(case, tensors=tensors)
+        finding = other.judge()
+        return self._checked(other, finding) if finding.causes in _SOUND else None
+
+    def _blame_cache(self, case: Case[AttentionSpec]) -> Checked | None:
         """The first view of the cache that explains the output, where our history does not."""
+        key, value = case.pick("key", "value")
         for view in self.cache.views:
-            held = view.held
-            if torch.equal(held.key, history.key) and torch.equal(held.value, history.value):
+            held = self._held(view)
+            if torch.equal(held.key, key) and torch.equal(held.value, value):
                 continue
             spec = dataclasses.replace(case.spec, cached_key=held.key, cached_value=held.value)
             suspect = dataclasses.replace(case, spec=spec)
@@ -98,6 +148,11 @@ class DecoderJob(Job):
         return None
 
     def _checked(self, case: Case[AttentionSpec], finding: Finding) -> Checked:
+        if finding.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS):
+            query, key = case.pick("query", "key")
+            dtype = case.spec.dtype or finding.dtype
+            unused = not_exercised(query, key, case.spec, dtype)
+            finding = dataclasses.replace(finding, not_exercised=unused)
         record = self._record(case.op, finding, self.request, self.history)
         return Checked(record, case, self.parity)
 

@@ -1,71 +1,78 @@
-"""The tap on a decoder's rotary layers, in eager mode. One such module serves many layers."""
+"""The tap on one decoder layer's RoPE, in eager mode."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from vllm_toy.integration.copies import to_host
-from vllm_toy.integration.rotary import Rotary
+from vllm_toy.integration.requests import Segment
+from vllm_toy.integration.rotary import RotarySite
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.history import Progress
+from vllm_toy.shadow.decoder.rope_reference import RopeReference
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import Context
 
-_Tensors = Sequence[Tensor | None]
+_Pair = Sequence[Tensor | None]
 
 
 class RotaryTap:
-    """Gives each rotation to the attention layer that runs next.
+    """Adds Q and K, before and after their rotation, to the tasks of an attention layer's tap.
 
-    Its hooks are in place only just before a layer that is to be checked, so others pay nothing.
+    It watches only while that layer's parent runs in a step with a check, so others pay nothing.
     """
 
-    def __init__(self, taps: Sequence[DecoderTap], rotaries: Mapping[DecoderTap, Rotary]) -> None:
-        self._taps = taps
-        self._rotaries = rotaries
-        self._next = dict(zip(taps, [*taps[1:], taps[0]], strict=True))
-        self._upcoming = taps[0]
-        self._hooks: list[RemovableHandle] = []
+    def __init__(
+        self, tap: DecoderTap, parent: nn.Module, site: RotarySite, reference: RopeReference
+    ) -> None:
+        self._tap = tap
+        self._parent = parent
+        self._site = site
+        self._reference = reference
+        self._is_hooked = False
+        self._in_step = contextlib.ExitStack()
+        self._in_call = contextlib.ExitStack()
 
     def install(self, context: Context) -> None:
-        self._on_inputs = context.guard(self._copy_inputs)
-        self._on_outputs = context.guard(self._copy_outputs)
-        on_call = context.guard(self._move_past)
-        for tap in self._taps:
-            tap.on_call = on_call
-        for tap, rotary in self._rotaries.items():
-            tap.rope = rotary.spec
+        self._guarded_copy = context.guard(self._copy)
+        self._on_enter = context.guard(self._enter)
+        self._on_leave = context.guard(self._leave)
+        self._tap.rope = self._reference
 
-    def begin_step(self) -> None:
-        self._move_past(self._taps[-1])
+    def begin_step(self, segments: Iterable[Segment]) -> None:
+        self._reference.begin_step(segments)
+        tasks = self._tap.tasks
+        if tasks and any(task.rows for task in tasks.values()):
+            self._in_step.enter_context(self._parent.register_forward_pre_hook(self._on_enter))
+            self._in_step.enter_context(self._parent.register_forward_hook(self._on_leave))
+            self._is_hooked = True
 
-    def _move_past(self, previous: DecoderTap) -> None:
-        tap = self._next[previous]
-        self._upcoming = tap
-        while self._hooks:
-            self._hooks.pop().remove()
-        if tap.tasks and tap in self._rotaries and any(task.rows for task in tap.tasks.values()):
-            module = self._rotaries[tap].module
-            # The rotation may be in place, so its inputs are copied beforehand.
-            self._hooks = [
-                module.register_forward_pre_hook(self._on_inputs),
-                module.register_forward_hook(self._on_outputs),
-            ]
+    def end_step(self) -> None:
+        if self._is_hooked:
+            self._is_hooked = False
+            self._in_call.close()  # In case the model raised.
+            self._in_step.close()
 
-    def _copy_inputs(self, module: nn.Module, args: _Tensors) -> Account | None:
-        return self._copy("before", args[1:3])
+    def before_rope(self, pair: _Pair) -> None:
+        """The rotation may be in place, so its inputs are copied beforehand."""
+        self._guarded_copy("before", pair)
 
-    def _copy_outputs(self, module: nn.Module, args: _Tensors, rotated: _Tensors) -> Account | None:
-        return self._copy("after", rotated) if len(args) >= 3 else None
+    def after_rope(self, pair: _Pair) -> None:
+        self._guarded_copy("after", pair)
 
-    def _copy(self, when: str, pair: _Tensors) -> Account | None:
-        """`pair` is Q and K, each `[..., H, D]` or `[..., H * D]`."""
+    def _enter(self, module: nn.Module, args: object) -> None:
+        self._in_call.enter_context(self._site.watched(self))
+
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
+        self._in_call.close()
+
+    def _copy(self, when: str, pair: _Pair) -> Account | None:
         if len(pair) != 2 or pair[0] is None or pair[1] is None:
             return None
-        tap = self._upcoming
-        query = pair[0].reshape(-1, tap.module.num_heads, tap.module.head_size)
-        key = pair[1].reshape(-1, tap.module.num_kv_heads, tap.module.head_size)
+        tap = self._tap
+        query = self._site.by_head(pair[0], tap.module.num_heads)
+        key = self._site.by_head(pair[1], tap.module.num_kv_heads)
         account = None
         for place in tap.located():
             task = place.task

@@ -5,13 +5,17 @@ from typing import NamedTuple
 from torch import nn
 from vllm.distributed import get_tensor_model_parallel_rank
 
+from vllm_toy.errors import InputError
 from vllm_toy.integration import attention, coverage
 from vllm_toy.integration.arithmetic import design_of_decoder
 from vllm_toy.integration.capture import capture_for
 from vllm_toy.integration.engine import VllmConfig
+from vllm_toy.integration.float8 import quantises_in_the_open
 from vllm_toy.integration.protocols import DecoderAttention
-from vllm_toy.integration.rotary import Rotary, rotary_beside
+from vllm_toy.integration.rotary import RotarySite, rotary_site
 from vllm_toy.integration.runners import Runner
+from vllm_toy.oracle.rope.config import states_rope, text_fields
+from vllm_toy.shadow.decoder.rope_reference import RopeReference
 from vllm_toy.shadow.decoder.rotary import RotaryTap
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import output_projection, parent_of
@@ -20,19 +24,22 @@ from vllm_toy.trace.schema import Layer
 _IN_GRAPH = (
     "RoPE and projections run inside compiled graphs, out of reach; --enforce-eager exposes them"
 )
-_OTHER_ROPE = "RoPE, if any, is not checked: it is not vLLM's plain or Llama 3 rotary layer"
+_NO_SITE = "RoPE, if any, is not checked: no rotary layer or function was found beside attention"
+_EITHER_PAIRING = "RoPE passes with either pairing of channels: this family's is not known"
+_WIDE_BUDGET = (
+    "how this back end quantises is unknown, so its float8 cache gets that format's wide budget"
+)
 _OWN_HISTORY = (
     "this back end's cache layout is unknown: requests with a cached prefix are skipped and "
     "counted, and a cache fault shows as unexplained"
 )
-_MIXED = "RoPE is not checked in a model with unchecked layers"
 _UNKNOWN_RUNNER = "this model runner's metadata layout is unknown"
 
 
 class DecoderSurvey(NamedTuple):
     layers: list[Layer]
     taps: list[DecoderTap]
-    rotary: RotaryTap | None
+    rotaries: list[RotaryTap]
 
 
 class _Found(NamedTuple):
@@ -43,34 +50,53 @@ class _Found(NamedTuple):
     unchecked: str | None
 
 
-def survey_decoder(model: nn.Module, config: VllmConfig, runner: Runner | None) -> DecoderSurvey:
-    all_found = _find(model, config)
-    # Rotations are matched to layers by their order, which an untapped layer would upset.
-    is_mixed = any(found.unchecked for found in all_found)
+class _Rope(NamedTuple):
+    note: str | None
+    site: RotarySite | None = None
+    reference: RopeReference | None = None
+
+
+def survey_decoder(
+    model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object
+) -> DecoderSurvey:
     is_eager = coverage.runs_eagerly(config.compilation_config)
-    layers = []
-    taps = []
-    rotaries: dict[DecoderTap, Rotary] = {}
-    for found in all_found:
+    survey = DecoderSurvey([], [], [])
+    for found in _find(model, config):
         if found.unchecked is not None or runner is None:
             reason = found.unchecked or _UNKNOWN_RUNNER
-            layers.append(Layer(found.name, "decoder", found.depth, unchecked=reason))
+            survey.layers.append(Layer(found.name, "decoder", found.depth, unchecked=reason))
             continue
-        rotary = rotary_beside(found.parent, found.module.head_size) if is_eager else None
-        possible_notes = {
-            _IN_GRAPH: not is_eager,
-            _OTHER_ROPE: is_eager and rotary is None,
-            _OWN_HISTORY: runner.cache_layout(found.module) is None,
-            _MIXED: is_mixed and rotary is not None,
-        }
-        notes = tuple(note for note, applies in possible_notes.items() if applies)
+        rope = _rope(found, config, text_config) if is_eager else _Rope(_IN_GRAPH)
+        notes = tuple(filter(None, [rope.note, *_cache_notes(found.module, runner)]))
         projection = output_projection(found.parent) if is_eager else None
         tap = _tap(found, notes, projection, config, runner)
-        layers.append(tap.layer)
-        taps.append(tap)
-        if rotary is not None and not is_mixed:
-            rotaries[tap] = rotary
-    return DecoderSurvey(layers, taps, RotaryTap(taps, rotaries) if rotaries else None)
+        survey.layers.append(tap.layer)
+        survey.taps.append(tap)
+        if rope.site is not None and rope.reference is not None:
+            survey.rotaries.append(RotaryTap(tap, found.parent, rope.site, rope.reference))
+    return survey
+
+
+def _rope(found: _Found, config: VllmConfig, text_config: object) -> _Rope:
+    head_size = found.module.head_size
+    site = rotary_site(found.parent, head_size)
+    if site is None:
+        return _Rope(_NO_SITE if states_rope(text_fields(text_config)) else None)
+    max_model_len = config.model_config.max_model_len
+    try:
+        reference = RopeReference(text_config, found.depth, head_size, max_model_len)
+    except InputError as error:
+        return _Rope(f"RoPE is not checked: {error}")
+    return _Rope(None if reference.knows_pairing else _EITHER_PAIRING, site, reference)
+
+
+def _cache_notes(module: DecoderAttention, runner: Runner) -> list[str]:
+    is_readable = runner.cache_layout(module) is not None
+    notes = [] if is_readable else [_OWN_HISTORY]
+    is_float8 = module.kv_cache_dtype in coverage.FLOAT8_CACHES
+    if is_float8 and not (is_readable and quantises_in_the_open(module)):
+        notes.append(_WIDE_BUDGET)
+    return notes
 
 
 def _find(model: nn.Module, config: VllmConfig) -> list[_Found]:

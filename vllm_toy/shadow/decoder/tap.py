@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -12,11 +12,13 @@ from vllm_toy.integration.attention import Formula
 from vllm_toy.integration.caches import KV
 from vllm_toy.integration.capture import Call, Capture
 from vllm_toy.integration.copies import to_host
+from vllm_toy.integration.float8 import quantises_in_the_open, scales_of
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.requests import DecoderPhase, Segment
 from vllm_toy.integration.runners import Runner
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
+from vllm_toy.oracle.rope.op import ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.cache_reader import CacheReader
@@ -24,6 +26,8 @@ from vllm_toy.shadow.decoder.delivery import Mapped
 from vllm_toy.shadow.decoder.history import Located, Progress, Task
 from vllm_toy.shadow.decoder.job import DecoderJob, DroppedJob
 from vllm_toy.shadow.decoder.projection import ProjectionTap
+from vllm_toy.shadow.decoder.quantised import Quantised
+from vllm_toy.shadow.decoder.rope_reference import RopeReference
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.schema import Layer, Skip
 
@@ -50,9 +54,7 @@ class DecoderTap:
         self.bytes_per_kv_head = (module.head_size + module.head_size_v) * formula.dtype.itemsize
         self.tasks: dict[str, Task] = {}  # By request, for the step under way.
         self.turns: Counter[DecoderPhase] = Counter()
-        # The rotary tap sets these two.
-        self.rope: RopeSpec | None = None
-        self.on_call: Callable[[DecoderTap], None] | None = None
+        self.rope: RopeReference | None = None  # The rotary tap sets it.
         self._first_kv_head = first_kv_head
         self._formula = formula
         self._runner = runner
@@ -73,8 +75,6 @@ class DecoderTap:
         self._capture.install(self)
 
     def wants_call(self) -> bool:
-        if self.on_call is not None:
-            self.on_call(self)
         return bool(self.tasks)
 
     def can_join(self, segment: Segment) -> bool:
@@ -174,6 +174,7 @@ class DecoderTap:
         job = self._job(task, rows)
         job.tensors["output"] = call.copy_output(place.rows, self.query_heads(task))
         job.mapped = self._mapped(place, call)
+        job.quantised = self._quantised(task, call)
         if self._cache is not None:
             # Guessing what else the kernel read is worth its cost only where something is amiss.
             is_suspect = self.layer.name in self._context.checker.suspects
@@ -196,9 +197,6 @@ class DecoderTap:
         positions = range(segment.start + rows.start, segment.start + rows.stop)
         if request.tokens and len(request.tokens) == segment.start:
             request.tokens.append(self._runner.last_token(segment))
-        rope = None
-        if self.rope is not None and "query_after_rope" in task.tensors:
-            rope = dataclasses.replace(self.rope, positions=tuple(positions))
         return DecoderJob(
             layer=self.layer,
             phase=segment.phase,
@@ -209,14 +207,34 @@ class DecoderTap:
             ),
             tensors=dict(task.tensors),
             spec=self._spec(task, positions.start),
-            rope=rope,
+            rope=self._rotations(task, positions),
             request=request.label,
             history="cache" if history.from_cache else "own",
             keys=tuple(history.keys),
             values=tuple(history.values),
             history_bytes=history.nbytes,
+            num_cached=segment.start,
             parity=segment.parity_rows() if request.tokens else None,
         )
+
+    def _rotations(self, task: Task, positions: range) -> list[RopeSpec]:
+        """Those that would be right. None at all if RoPE is not checked here."""
+        if self.rope is None:
+            return []
+        if not all(name in task.tensors for name in ROPE_TENSORS):
+            self._context.checker.skip(Skip.NO_ROTATION)
+            return []
+        specs = self.rope.specs(task.segment, positions)
+        if specs is None:
+            self._context.checker.skip(Skip.NO_POSITIONS)
+        return specs or []
+
+    def _quantised(self, task: Task, call: Call) -> Quantised | None:
+        cache_dtype = self._formula.spec.cache_dtype
+        if cache_dtype is None or self._cache is None or not quantises_in_the_open(self.module):
+            return None
+        query_heads = self.query_heads(task) if call.has_float8_query else None
+        return Quantised(cache_dtype, scales_of(self.module, query_heads, task.history.kv_heads))
 
     def _spec(self, task: Task, first_position: int) -> AttentionSpec:
         """The layer's formula, for the task's heads and the KV heads of its history."""
