@@ -98,13 +98,17 @@ def test_bad_prompt_files(tmp_path, name, contents, words):
     ("error", "returncode", "expected"),
     [
         ("RuntimeError: Engine core initialization failed.", 0, "ValueError: No room for a cache"),
-        ("TypeError: two\n  lines [type=value_error, input=...]", 0, "TypeError: two lines"),
-        (None, -signal.SIGKILL, "lack of memory"),
+        ("ValidationError: 1 for X\n Value error, Too\n long [type=x, input=y]", 0, "Too long"),
+        (
+            None,
+            -signal.SIGKILL,
+            "its process was ended by a signal (Killed), perhaps for lack of memory",
+        ),
     ],
 )
 def test_the_cause_of_a_failed_start_is_the_first_hand_one(error, returncode, expected):
     log = "OSError: harmless\n(EngineCore pid=7) ERROR ValueError: No room for a cache\n"
-    assert cause_of(error, log, returncode).endswith(expected)
+    assert cause_of(error, log, returncode) == expected
 
 
 def wait_for(condition):

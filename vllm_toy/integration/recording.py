@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.attention import decoder_layers
+from vllm_toy.integration.kernel_taps import tap_kernel
 from vllm_toy.integration.module_calls import around_calls
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
@@ -74,6 +75,8 @@ class Recording:
                     self._tap(path, layer, undo, is_layer=True)
                     for part_path, part in layout.parts_of(layer, path).items():
                         self._tap(part_path, part, undo)
+                        write = functools.partial(self._write, part_path)
+                        tap_kernel(part, write, self._guard, undo)
             for path, module in self._outer_parts(model).items():
                 self._tap(path, module, undo)
             self._undo = undo.pop_all()

@@ -1,5 +1,19 @@
 """The names of the causes that a finding can give. docs/checking.md describes each."""
 
+# Those that only a whole part of a model can have. docs/verify.md describes each.
+PART_CAUSES = (
+    "zeros",
+    "gain",
+    "offset",
+    "swapped_shards",
+    "weights_not_loaded",
+    "coarser_dtype",
+    "routing",
+    "stale_state",
+    "state_lost",
+    "sampling",
+)
+
 CAUSES = (
     "mask_dropped",
     "mask_inverted",
@@ -36,4 +50,5 @@ CAUSES = (
     "wrong_slot",
     "tokens_dropped",
     "unexplained",
+    *PART_CAUSES,
 )

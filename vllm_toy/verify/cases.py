@@ -14,7 +14,8 @@ from vllm_toy.oracle.parts.layout import AT_LOGITS, Kind, PartId, Point, parent_
 from vllm_toy.oracle.parts.op import PART
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.rows import Rows
-from vllm_toy.oracle.parts.spec import PartSpec, pack
+from vllm_toy.oracle.parts.source import Source
+from vllm_toy.oracle.parts.spec import PartSpec, pack, pack_inner, pack_sizes
 from vllm_toy.oracle.parts.subject import Subject
 from vllm_toy.trace import case_files
 from vllm_toy.verify.guide import TapeGuide
@@ -39,8 +40,7 @@ def case_of(
         held[point] = guide.held(point, rank)
         is_judged = torch.isin(torch.arange(len(held[point])), rows.position)
     spec = PartSpec(
-        # Whoever replays the case decides whether code may run, and where files go.
-        source=replace(reference.checkpoint.source, trust_remote_code=False, download_dir=None),
+        source=_as_saved(reference.checkpoint.source),
         formats=reference.formats,
         part=part.name,
         kind=part.kind,
@@ -50,7 +50,10 @@ def case_of(
         rank=rank,
         world_size=guide.world_size,
     )
-    return Case(PART, pack(subject, {x: _narrowed(t) for x, t in held.items()}, is_judged), spec)
+    tensors = pack(subject, {x: _narrowed(t) for x, t in held.items()}, is_judged)
+    inner = guide.inner(part.name, len(is_judged))
+    tensors |= pack_inner({slot: _narrowed(x) for slot, x in inner.items()})
+    return Case(PART, tensors | pack_sizes(rows.size), spec)
 
 
 def save_case(case: Case[PartSpec], folder: Path) -> Path:
@@ -62,6 +65,13 @@ def save_case(case: Case[PartSpec], folder: Path) -> Path:
     ) as file:
         file.write(case_files.to_bytes(case))
     return Path(file.name)
+
+
+def _as_saved(source: Source) -> Source:
+    """Whoever replays the case decides whether code may run, and where files go."""
+    folder = Path(source.model)
+    model = str(folder.resolve()) if folder.is_dir() else source.model
+    return replace(source, model=model, trust_remote_code=False, download_dir=None)
 
 
 def _needed(reference: Reference, earlier: list[Point], part: PartId) -> list[Point]:

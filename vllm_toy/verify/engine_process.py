@@ -43,6 +43,18 @@ def _engine_arguments(job: Job) -> Any:
     return EngineArgs.from_cli_args(args)
 
 
+def _model_config(engine_args: Any) -> Any:
+    try:
+        return copy.copy(engine_args).create_model_config()
+    except ValueError as error:
+        if "trust_remote_code=True" not in str(error):  # Which is no advice for a command line.
+            raise
+        raise InputError(
+            f"{engine_args.model} runs code of its own; read it, and allow it with "
+            "--trust-remote-code"
+        ) from None
+
+
 def _run(job: Job, send: Send) -> EngineResult:
     from vllm import LLM
     from vllm.platforms import current_platform
@@ -57,7 +69,7 @@ def _run(job: Job, send: Send) -> EngineResult:
 
     engine_args = _engine_arguments(job)
     images = [Image.open(path).convert("RGB") for path in job.images]
-    model_config = copy.copy(engine_args).create_model_config()
+    model_config = _model_config(engine_args)
     try:
         # An engine can take minutes to start, so whatever can be refused is refused before.
         limits = Limits(model_config.max_model_len, max_images=2)

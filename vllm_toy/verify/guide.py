@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.parts.layout import Point
+from vllm_toy.oracle.parts.layout import Inner, Point
 from vllm_toy.oracle.parts.naming import is_in_decoder
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.subject import Observed
@@ -116,6 +116,18 @@ class TapeGuide:
         terms = self._terms(point, shape)
         assert terms is not None
         return terms.add(way)[rank]
+
+    def inner(self, module: str, num_rows: int) -> dict[Inner, Tensor]:
+        """What was tapped inside an attention part, each as `[ranks, rows, width]`."""
+        slots = self._tapes[0].index.pieces.get(self._matches.get(module, ""), {})
+        found = {}
+        for slot in Inner:
+            if slot in slots:
+                shape = torch.Size([num_rows, slots[slot][0].width])
+                readings = self._read_all(module, slot, shape)
+                if readings is not None:
+                    found[slot] = torch.stack([reading.rows for reading in readings])
+        return found
 
     def _terms(self, point: Point, shape: torch.Size) -> _Terms | None:
         slot = "output" if point.is_output else "input"

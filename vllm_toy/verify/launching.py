@@ -19,6 +19,7 @@ _TERMINATION_SECONDS = 10
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): \S.*|(?<=: error: ).+")
 # What vLLM raises when the cause lies in another process.
 _SECOND_HAND = re.compile(r"initialization failed|root cause|EngineDeadError|SystemExit", re.I)
+_PYDANTIC_WRAPPING = re.compile(r"^ValidationError: .*? Value error, | \[type=.*")
 _MAX_CAUSE = 400
 
 
@@ -93,5 +94,5 @@ def cause_of(error: str | None, log: str, returncode: int) -> str:
     candidates = [*_ERROR_LINE.findall(log), *([error] if error else [])]
     first_hand = [text for text in candidates if not _SECOND_HAND.search(text)]
     cause = (first_hand or candidates or [f"its process exited with {returncode}"])[-1]
-    cause = " ".join(cause.partition(" [type=")[0].split())  # Pydantic goes on to dump its input.
+    cause = _PYDANTIC_WRAPPING.sub("", " ".join(cause.split()))
     return cause if len(cause) <= _MAX_CAUSE else f"{cause[:_MAX_CAUSE]}..."

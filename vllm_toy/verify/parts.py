@@ -168,6 +168,8 @@ class PartJudge:
         is_bug = settled.examined.diagnosis.verdict == Verdict.BUG
         if self._save is None or not is_bug or self._num_bugs > _EXPLAINED_PARTS:
             return None
+        if not settled.examined.wrong.any():  # It shows only across requests, so no case does.
+            return None
         return str(save_case(settled.case, self._save))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from vllm_toy.oracle.parts.run import Attended, current_run
+from vllm_toy.oracle.parts.run import Attended, Attending, current_run
 
 NAME = "vllm_toy_reference"
 _MAX_LOGITS = 2**22
@@ -41,6 +41,9 @@ def _attend(
     formula = sys.modules[type(module).__module__].eager_attention_forward
     run = current_run()
     noise = run.noise
+    call = run.observer.attending(Attending(query, key, value, attention_mask, options))
+    query, key, value, attention_mask, _ = call
+    options = dict(call.options)
     with noise.at(0):
         cached_key = noise.through_cache(key) if run.in_decoder else key
         cached_value = noise.through_cache(value) if run.in_decoder else value

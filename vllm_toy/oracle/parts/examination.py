@@ -36,10 +36,9 @@ class Examination:
     tensors: Mapping[str, Tensor]
     spec: PartSpec
 
-    def finding(self) -> Finding:
-        examined = self.run()
+    def finding(self, examined: Examined) -> Finding:
         where = findings.where(examined.rows, examined.wrong) if examined.wrong.any() else []
-        evidence = [f"The part is {self.spec.part}, on rank {self.spec.rank}.", *where]
+        evidence = [f"The part is {self.spec.part}, as rank {self.spec.rank} held it.", *where]
         dtype = self.spec.formats.dtype
         return findings.finding_of(examined.rows, examined.diagnosis, dtype, evidence)
 

@@ -22,6 +22,19 @@ class Kind(enum.StrEnum):
     LOGITS = "logits"
 
 
+class Inner(enum.StrEnum):
+    """Tensors inside an attention part, which say where in it a fault is."""
+
+    UNROTATED_QUERY = "unrotated_query"
+    UNROTATED_KEY = "unrotated_key"
+    ROTATED_QUERY = "rotated_query"
+    ROTATED_KEY = "rotated_key"
+    QUERY = "query"  # These three as the kernel gets them.
+    KEY = "key"
+    VALUE = "value"
+    ATTENDED = "attended"
+
+
 class PartId(NamedTuple):
     name: str
     kind: Kind

@@ -2,6 +2,7 @@
 
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.op import Case, Op, Progress
+from vllm_toy.oracle.parts import saved
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
 from vllm_toy.oracle.parts.examination import Examination
 from vllm_toy.oracle.parts.reference import Reference
@@ -13,11 +14,19 @@ class _Part(Op[PartSpec]):
     spec_type = PartSpec
 
     def judge(self, case: Case[PartSpec], progress: Progress | None) -> Finding:
+        saved.require_whole(case)
         try:
             reference = Reference(Checkpoint(case.spec.source), case.spec.formats)
-            return Examination(reference, case.tensors, case.spec).finding()
+            saved.require_parts(case, reference)
+            examination = Examination(reference, case.tensors, case.spec)
+            examined = examination.run()
         except NoReference as error:
             return Finding(Verdict.UNCHECKED, evidence=(f"There is no reference: {error}.",))
+        saved.require_same_reference(case, examined.rows)
+        return examination.finding(examined)
+
+    def case_format(self, spec: PartSpec) -> int:
+        return 2
 
 
 PART = _Part()

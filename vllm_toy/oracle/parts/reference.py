@@ -30,7 +30,8 @@ def _without_memory(module: nn.Module, name: str, weight: Tensor) -> nn.Paramete
 
 def _build(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
     """Without weights, but with its buffers, such as RoPE's frequencies."""
-    with nn.modules.module.register_module_parameter_registration_hook(_without_memory):
+    register = nn.modules.module.register_module_parameter_registration_hook
+    with register(_without_memory):  # type: ignore[arg-type]
         model = checkpoint.new_model(
             dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
@@ -133,6 +134,10 @@ class Reference:
             else:
                 logits = self.model(**inputs, use_cache=False).logits[:, run.scored]
             _visit(AT_LOGITS, [logits])
+
+    def loaded(self, layer: str) -> contextlib.AbstractContextManager[None]:
+        """To call one of its modules outside a run."""
+        return self._weights.loaded(layer)
 
     @torch.no_grad()
     def run(self, runs: Sequence[Run], progress: Progress | None = None) -> None:

@@ -84,7 +84,7 @@ def has_gain(gains: Tensor, rounding: float) -> bool:
         return False
     middle = gains.median()
     deviation = 1.48 * (gains - middle).abs().median()
-    standard_error = 1.25 * deviation / math.sqrt(len(gains))
+    standard_error = 1.25 * float(deviation) / math.sqrt(len(gains))
     return bool(middle.abs() > max(_GAIN_LIMIT * rounding, _GAIN_SIGNIFICANCE * standard_error))
 
 

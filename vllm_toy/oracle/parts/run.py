@@ -12,6 +12,16 @@ from vllm_toy.oracle.parts.layout import Point
 from vllm_toy.oracle.parts.noise import Noise
 
 
+class Attending(NamedTuple):
+    """What attention's core is about to get."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    options: Mapping[str, object]
+
+
 class Attended(NamedTuple):
     """One call of attention's core."""
 
@@ -32,6 +42,10 @@ class Observer:
 
     def visit(self, point: Point, x: Tensor) -> None:
         """`x` is `[..., width]`. To change it in place is to change the rest of the run."""
+
+    def attending(self, call: Attending) -> Attending:
+        """Return what it gets instead."""
+        return call
 
     def attended(self, call: Attended) -> None:
         pass

@@ -1,7 +1,7 @@
 """One part of a model on one request, as a case that replays with the checkpoint alone."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import msgspec
@@ -10,14 +10,16 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.keywords import count, integer, keyword
-from vllm_toy.oracle.parts.layout import Point
+from vllm_toy.oracle.parts.layout import Inner, Point
 from vllm_toy.oracle.parts.source import Formats, Source
 from vllm_toy.oracle.parts.subject import Observed, Scores, Subject
 
 _INPUT = "input/"
 _HELD = "held/"
+_INNER = "inner/"
 _SCORES = "scores/"
 _JUDGED = "judged"
+_SIZES = "sizes"
 
 
 Value = TypeVar("Value")
@@ -33,9 +35,27 @@ def _as(kind: type[Value]) -> Callable[[str, object], Value]:
     return parse
 
 
+def _private_names(overrides: Mapping[str, object]) -> Iterator[str]:
+    for name, value in overrides.items():
+        if name.startswith("_"):
+            yield name
+        if isinstance(value, Mapping):
+            yield from _private_names(value)
+
+
+def _source(name: str, value: object) -> Source:
+    """A file must not be able to run code, or to choose where downloads go."""
+    source = _as(Source)(name, value)
+    # Such as `_attn_implementation`, which can name a kernel on the hub.
+    private = next(_private_names(source.overrides), None)
+    if private is not None:
+        raise InputError(f"a case may not set {private} in the model's configuration")
+    return replace(source, trust_remote_code=False, download_dir=None)
+
+
 @dataclass(frozen=True)
 class PartSpec:
-    source: Source = keyword(_as(Source), Source(""))
+    source: Source = keyword(_source, Source(""))
     formats: Formats = keyword(_as(Formats), Formats("float32"), always_stated=True)
     part: str = keyword(_as(str), "")
     kind: str = keyword(_as(str), "")
@@ -54,6 +74,32 @@ def pack(subject: Subject, held: Mapping[Point, Tensor], is_judged: Tensor) -> d
     return tensors | {_JUDGED: is_judged}
 
 
+def pack_inner(inner: Mapping[Inner, Tensor]) -> dict[str, Tensor]:
+    """Each is `[ranks, rows, width]`."""
+    return {_INNER + slot: x for slot, x in inner.items()}
+
+
+def pack_sizes(sizes: Tensor) -> dict[str, Tensor]:
+    """The norms of the reference's judged rows, by which a replay knows its checkpoint."""
+    return {_SIZES: sizes}
+
+
+def inner_in(tensors: Mapping[str, Tensor]) -> dict[Inner, Tensor]:
+    return {slot: tensors[_INNER + slot] for slot in Inner if _INNER + slot in tensors}
+
+
+def judged_in(tensors: Mapping[str, Tensor]) -> Tensor:
+    return tensors[_JUDGED]
+
+
+def sizes_in(tensors: Mapping[str, Tensor]) -> Tensor | None:
+    return tensors.get(_SIZES)
+
+
+def held_in(tensors: Mapping[str, Tensor]) -> dict[Point, Tensor]:
+    return {Point.parse(name): x for name, x in _starting(tensors, _HELD).items()}
+
+
 def _starting(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
@@ -68,8 +114,8 @@ def subject_in(tensors: Mapping[str, Tensor], spec: PartSpec) -> Subject:
 
 class CaseGuide:
     def __init__(self, tensors: Mapping[str, Tensor], spec: PartSpec) -> None:
-        self._held = {Point.parse(name): x for name, x in _starting(tensors, _HELD).items()}
-        self._is_judged = tensors[_JUDGED]
+        self._held = held_in(tensors)
+        self._is_judged = judged_in(tensors)
         self._spec = spec
 
     def scored(self, positions: Tensor) -> Tensor:
