@@ -17,11 +17,6 @@ def _capped_and_masked(x: Inputs, scores: Tensor) -> Tensor:
     return scores + x.bias.to(scores.dtype)
 
 
-def _log_sum(x: Inputs, logits: Tensor) -> Tensor:
-    log_sum = logits.logsumexp(dim=-1, keepdim=True)
-    return log_sum if x.sinks is None else log_sum.logaddexp(x.sinks)
-
-
 def base_two(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
     """Float32 logits and `exp2`; the rounded weights are also those that it normalises by."""
     x = Inputs.of(query, key, value, spec)
@@ -55,13 +50,18 @@ def folded(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
     return x.softmax(_capped_and_masked(x, scores)).to(query.dtype) @ x.value
 
 
-def two_pass(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
-    """Float32 logits, normalised by a log-sum-exp that was stored in the inputs' dtype."""
+def rounded_parts(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
+    """Three ranges of keys, whose outputs and log-sum-exps are stored in the inputs' dtype."""
     x = Inputs.of(query, key, value, spec)
-    logits = x.logits(torch.float32)
-    log_sum = _log_sum(x, logits).to(query.dtype)
-    return (logits - log_sum).exp().to(query.dtype) @ x.value
+    parts = zip(x.logits(torch.float32).chunk(3, dim=-1), x.value.chunk(3, dim=-2), strict=True)
+    outputs = []
+    log_sums = []
+    for logits, values in parts:
+        outputs.append(logits.softmax(dim=-1).nan_to_num(0).to(query.dtype) @ values)
+        log_sums.append(logits.logsumexp(dim=-1).to(query.dtype))
+    shares = x.softmax(torch.stack(log_sums, dim=-1).float())
+    return (torch.stack(outputs, dim=-1) * shares[..., None, :]).sum(dim=-1).to(query.dtype)
 
 
 FINE: dict[str, Kernel] = {"base_two": base_two, "upcast": upcast}
-COARSE: dict[str, Kernel] = {"root_scaled": root_scaled, "folded": folded, "two_pass": two_pass}
+COARSE: dict[str, Kernel] = {"root_scaled": root_scaled, "folded": folded, "rounded_parts": rounded_parts}

@@ -170,6 +170,16 @@ def rounded_statistics(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -
     return _merge(x, [part]).to(query.dtype)
 
 
+def two_pass(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Tensor:
+    """Float32 logits, normalised by a log-sum-exp that was stored in the inputs' dtype."""
+    x = Inputs.of(query, key, value, spec)
+    logits = x.logits(torch.float32)
+    log_sum = logits.logsumexp(dim=-1, keepdim=True)
+    if x.sinks is not None:
+        log_sum = log_sum.logaddexp(x.sinks)
+    return (logits - log_sum.to(query.dtype)).exp().to(query.dtype) @ x.value
+
+
 def _truncate(x: Tensor, dtype: torch.dtype) -> Tensor:
     nearest = x.to(dtype)
     return nearest.where(nearest.abs() <= x.abs(), nearest.nextafter(torch.zeros_like(nearest)))

@@ -85,6 +85,8 @@ def test_defaults_and_sizes_change_nothing(tmp_path, way):
         ({"Causal": "sometimes"}, "'Causal', but is_causal must be"),
         ({"mask_mod": "causal"}, "cannot hold a function"),
         ({"spec": "causal=True"}, "'spec'"),
+        ({"attn_type": "causal"}, "'attn_type'"),
+        ({"segment_ids": [0] * 8 + [1] * 8}, "'segment_ids'"),
     ],
 )
 def test_what_is_in_doubt_is_refused_by_name(tmp_path, way, stored, words):
@@ -98,6 +100,13 @@ def test_flags_settle_a_doubt(tmp_path):
     code, out, _ = toy("check", path, "--window", "4,0", "--ignore", "loss_scale")
     assert code == 0
     assert "Not read from the file: loss_scale." in out
+
+
+def test_a_pass_names_the_entries_that_it_did_not_read(tmp_path):
+    stored = {"tau": 2.0, "model_type": "stablelm", "causal": False}
+    code, finding = toy_json("check", save(tmp_path / "call.pt", call() | stored))
+    assert code == 0
+    assert "Not read from the file: tau, model_type." in finding["left_out"]
 
 
 def test_a_dict_that_holds_itself(tmp_path):

@@ -25,6 +25,7 @@ def served(tmp_path_factory):
     with serve(SMOLVLM, tmp_path_factory.mktemp("log") / "log", *flags) as server:
         answer = server.chat(messages([house()], "What is in this picture?"), max_tokens=24)
         calls = server.rpc("vision_op_calls")
+        server.rpc("vllm_toy_flush")  # A busy machine needs longer for these than a shutdown has.
         server.chat(messages([], "Hello"), max_tokens=1)  # Its checks may still be queued.
     return answer["choices"][0]["message"]["content"], calls, trace
 

@@ -106,11 +106,12 @@ def test_a_sound_kernel_on_a_float8_cache(key_scale, value_scale, query_scale, n
     assert verdict(run(query, history, output, given)) == QUANTISED
 
 
-@pytest.mark.parametrize("scale", [1.0, 0.037])
-def test_a_small_fault_in_one_decode_row_is_named_and_replays(scale, tmp_path):
+# Under the last scale, bfloat16 cannot hold K and V, and a kernel is allowed to round them.
+@pytest.mark.parametrize(("scale", "error"), [(1.0, 1.05), (0.25, 1.05), (0.037, 1.5)])
+def test_a_fault_in_one_decode_row_is_named_and_replays(scale, error, tmp_path):
     query, history = inputs()
     given = scales(scale, scale)
-    output = attend(query, cached(history, given), scale=1.05 * SCALE)
+    output = attend(query, cached(history, given), scale=error * SCALE)
     checks = run(query, history, output, given)
     assert verdict(checks) == ("bug", ("scale",))
     path = tmp_path / "case.safetensors"

@@ -116,6 +116,22 @@ def test_a_full_queue_drops_and_counts_unless_every_call_is_to_be_checked(
     )
 
 
+def test_a_shutdown_with_a_backlog_accounts_for_each_check_once(tmp_path, monkeypatch):
+    copied = threading.Event()
+    monkeypatch.setattr(checker, "fence", lambda device: copied.wait)
+    monkeypatch.setattr(checker, "_LAST_JOB_SECONDS", 0)
+    running = shadow_context(tmp_path, [LAYER], 0.03).checker
+    for _ in range(5):
+        running.submit(job())
+    running.flush(0)  # As the worker shuts down,
+    running.flush(0)  # and again as Python exits.
+    copied.set()
+    running.flush(60)
+    trace = load_trace(tmp_path)
+    status = trace.runs[0].status
+    assert (len(trace.findings), status.verdicts, status.dropped) == (1, {"rounding": 1}, 4)
+
+
 def test_the_checker_takes_one_thread_and_leaves_other_threads_their_count(
     tmp_path, monkeypatch, request
 ):

@@ -8,7 +8,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.report.finding import finding_case, finding_json, finding_statement, print_finding
-from vllm_toy.trace.case_files import load_case
+from vllm_toy.trace.case_files import open_case
 from vllm_toy.trace.verdict import Results
 
 
@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> int:
     flags = {name: x for name, x in vars(args).items() if name in CHECK_KEYWORDS and x is not None}
     if "max_rows" in flags:
         flags["rows"] = None  # In place of the sample that a saved case names.
-    case = load_case(args.file, flags, args.ignore)
+    case, unread = open_case(args.file, flags, args.ignore)
     is_part = case.op.name == "part"
     if is_part:
         from vllm_toy.oracle.parts.saved import located  # It imports transformers.
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     with progress("Checking") as update:
         finding = case.judge(update)
     outcome = outcome_of(Results([finding.verdict]), args)
-    statement = finding_statement(finding, OPS[case.op.name].label, args.ignore, outcome)
+    statement = finding_statement(finding, OPS[case.op.name].label, unread, outcome)
     if is_part:
         covered = f"Checked: {case.spec.part}, in {finding.rows:,} rows of one request."
         statement = dataclasses.replace(statement, covered=covered)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_toy.oracle.finding import Finding
-from vllm_toy.report import junit
+from vllm_toy.report import junit, wording
 from vllm_toy.report.json_output import JsonObject
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import say
@@ -11,12 +11,12 @@ from vllm_toy.trace.verdict import Outcome
 
 
 def finding_statement(
-    finding: Finding, op: str, ignored: Sequence[str], outcome: Outcome
+    finding: Finding, op: str, unread: Sequence[str], outcome: Outcome
 ) -> Statement:
-    """`op` is the label of the call's op, and `ignored` names entries of its file."""
+    """`op` is the label of the call's op, and `unread` names entries of its file."""
     left_out = ["Not checked: whether this call was given the right inputs."]
-    if ignored:
-        left_out.append(f"Not read from the file: {', '.join(ignored)}.")
+    if unread:
+        left_out.append(f"Not read from the file: {wording.listed(unread)}.")
     rows = finding.left_out()
     if rows is not None:
         left_out.append(rows)

@@ -22,6 +22,7 @@ from vllm_toy.trace.schema import SKIP_REASONS, Record, Skip
 
 QUEUE_BYTES = 2**28
 _STATUS_SECONDS = 1.0
+_LAST_JOB_SECONDS = 1.0
 # On a CPU the checker takes a core from the model, whose other threads then wait for that one.
 _CPU_CONTENTION = 2.5
 
@@ -111,9 +112,18 @@ class Checker:
         return True
 
     def flush(self, timeout: float) -> None:
+        """Drops the checks that have not begun by then, or records would follow the counters."""
         if not self._drain(timeout):
-            self.status.dropped += len(self._queue)
+            self._drop_waiting()
+            self._write_status(0)  # In case we are killed while the last one runs.
+            self._drain(_LAST_JOB_SECONDS)
         self._write_status(0)
+
+    def _drop_waiting(self) -> None:
+        with self._changed:
+            while len(self._queue) > 1:  # The first is running.
+                self._queued_bytes -= self._queue.pop().nbytes
+                self.status.dropped += 1
 
     def _drain(self, timeout: float | None) -> bool:
         with self._changed:

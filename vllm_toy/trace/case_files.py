@@ -39,6 +39,11 @@ class _File(NamedTuple):
     metadata: Mapping[str, str] = {}
 
 
+class OpenedCase(NamedTuple):
+    case: Case
+    unread: list[str]  # The file's entries that the case does not use.
+
+
 def to_bytes(case: Case) -> bytes:
     scalars = {name: x for name, x in as_keywords(case.spec).items() if not isinstance(x, Tensor)}
     header = _Header(case.op.case_format(case.spec), case.op.name, scalars, case.numbering)
@@ -88,19 +93,21 @@ def _decode(header: str, path: Path) -> _Header:
         raise InputError(f"{path} has a damaged description: {error}") from None
 
 
-def load_case(
-    path: Path, overrides: Mapping[str, object] | None = None, ignored: Collection[str] = ()
-) -> Case:
+def load_case(path: Path) -> Case:
+    return open_case(path, overrides={}, ignored=()).case
+
+
+def open_case(path: Path, overrides: Mapping[str, object], ignored: Collection[str]) -> OpenedCase:
     """`overrides` are keywords that take the place of the file's; `ignored` names its entries."""
-    overrides = overrides or {}
     contents, metadata = _read(path)
     if not isinstance(contents, Mapping):
         raise InputError(f"{path} holds a {type(contents).__name__}, not a dict of named tensors")
     if _METADATA_KEY in metadata:
-        return _our_case(contents, metadata, path, overrides, ignored)
+        return OpenedCase(_our_case(contents, metadata, path, overrides, ignored), list(ignored))
     file = user_files.read_user_file(contents, metadata, path, ignored)
     keywords = user_specs.keywords_in(file, overrides, path)
-    return Case(ATTENTION, file.tensors, parse_keywords(ATTENTION.spec_type, keywords))
+    case = Case(ATTENTION, file.tensors, parse_keywords(ATTENTION.spec_type, keywords))
+    return OpenedCase(case, [*ignored, *user_specs.unread_names(file)])
 
 
 def _our_case(

@@ -35,8 +35,12 @@ _TELLING_PARTS = (
     *("slope", "sink", "scale", "scaling", "softcap", "logitcap", "temperature", "dropout"),
     *("seqlen", "seqused", "lens", "length", "offset", "indptr", "indices", "startloc", "leftpad"),
     *("table", "scoremod", "layout", "cachebatch", "kcache", "vcache", "keycache", "valuecache"),
-    *("rotarycos", "rotarysin"),
+    *("rotarycos", "rotarysin", "segment", "documentid", "docid", "bidirectional", "topk"),
+    *("kvlen", "keylen"),
 )
+# As in `attn_type="causal"`.
+_SELECTORS = ("type", "mode", "kind", "pattern", "variant")
+_KINDS_OF_MASK = ("causal", "sliding", "window", "local", "chunk", "prefix", "alibi")
 
 
 def plain(name: object) -> str:
@@ -68,6 +72,11 @@ def nearest_keyword(name: object) -> str | None:
 def has_telling_part(text: object) -> bool:
     letters = plain(text)
     return any(part in letters for part in _TELLING_PARTS)
+
+
+def selects_a_mask(name: object, value: object) -> bool:
+    is_selector = plain(name).endswith(_SELECTORS) and isinstance(value, str)
+    return is_selector and any(kind in plain(value) for kind in _KINDS_OF_MASK)
 
 
 def looks_like_spec(name: object) -> bool:

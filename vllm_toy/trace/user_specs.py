@@ -53,6 +53,12 @@ def keywords_in(file: UserFile, overrides: Mapping[str, object], path: Path) -> 
     return keywords
 
 
+def unread_names(file: UserFile) -> list[str]:
+    """No list of spellings is complete, so a verdict names the entries that took no part in it."""
+    names = [entry.name for entry in file.entries if not spellings.keywords_meant_by(entry.name)]
+    return list(dict.fromkeys(names))
+
+
 def refuse_specs(unused: Iterable[Entry], path: Path) -> None:
     """Raise if any of these entries looks as if it changes what attention computes."""
     for entry in unused:
@@ -60,7 +66,8 @@ def refuse_specs(unused: Iterable[Entry], path: Path) -> None:
         if "dropout" in plain(name) and _as_python(entry.value) == 0:
             continue
         is_unread_group = plain(name) in _GROUPS and spellings.has_telling_part(entry.value)
-        if is_unread_group or spellings.looks_like_spec(name):
+        is_selector = spellings.selects_a_mask(name, entry.value)
+        if is_unread_group or is_selector or spellings.looks_like_spec(name):
             nearest = spellings.nearest_keyword(name)
             hint = "" if nearest is None else f" (is it {nearest}?)"
             raise InputError(

@@ -12,7 +12,7 @@ from vllm_toy.oracle.attention.comparison.errors import energy
 from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
-from vllm_toy.oracle.attention.diagnosis.fits.catalogue import FITS, Fit
+from vllm_toy.oracle.attention.diagnosis.fits.catalogue import FITS, LAST_RESORTS, Fit
 from vllm_toy.oracle.attention.diagnosis.fits.kv_heads import fit_kv_heads
 from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
 from vllm_toy.oracle.attention.diagnosis.significance import CoarseNoise
@@ -35,23 +35,31 @@ class _Scope:
         self._is_known_bug = is_known_bug
         self._fitted: dict[Fit, Iterator[Trial]] = {}
 
+    @property
+    def has_all_errors(self) -> bool:
+        return not (self.sample.probe.beyond_tight & ~self.sample.scope).any()
+
+    @property
+    def _is_worth_a_search(self) -> bool:
+        return self._is_known_bug or self._noise.leaves_a_cell_unexplained
+
     def matching(self, trials: Iterable[Trial], tightly: bool) -> Iterator[Trial]:
         cells = self.sample.scope
         for trial in trials:
             if trial.matches_tightly(cells) if tightly else trial.matches_coarsely(cells):
                 yield trial
 
-    def with_fitted(self, listed: Iterable[Trial], tightly: bool) -> list[Trial]:
+    def with_fitted(self, listed: Iterable[Trial], fits: Iterable[Fit], tightly: bool) -> list[Trial]:
         """The listed faults that match, and the simplest of each fit that does."""
         found = list(self.matching(listed, tightly))
         sample = self.sample
         num_wrong = int((sample.excess > 1).sum())
         if not num_wrong or not sample.probe.output[sample.scope].isfinite().all():
             return found
-        for fit in FITS:
+        for fit in fits:
             restated = [trial for trial in found if trial.fault.cause in fit.restates]
             is_settled = bool(restated or (found and fit.is_search and num_wrong > _FEW_CELLS))
-            if tightly and is_settled:
+            if (tightly and is_settled) or (fit.is_search and not self._is_worth_a_search):
                 continue
             trial = next(self.matching(self._trials_of(fit), tightly), None)
             if trial is not None and all(self.rank(trial) < self.rank(t) for t in restated):
@@ -70,9 +78,11 @@ class _Scope:
     def _trials_of(self, fit: Fit) -> Iterator[Trial]:
         """Each is fitted when it is first asked for, and only once."""
         if fit not in self._fitted:
-            # A search thins the rows itself, and a fault that may be rounding needs them all.
-            is_thinned = self._is_known_bug and not fit.is_search
-            faults = fit.faults(self.sample.few_rows if is_thinned else self.sample)
+            sample = self.sample
+            if not fit.is_search:  # A search thins the rows itself.
+                # A fault that may be rounding needs every row to show.
+                sample = sample.few_rows if self._is_known_bug else sample.trimmed
+            faults = fit.faults(sample)
             probe = self.sample.probe
             self._fitted[fit] = (Trial(f, probe, self._noise, self._is_known_bug) for f in faults)
         self._fitted[fit], trials = itertools.tee(self._fitted[fit])
@@ -102,12 +112,31 @@ def explain(probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()) -
         # A faulty mask that empties rows also leaves zeros, and says more.
         whole = scopes[0]
         return [*whole.explanations(whole.matching(listed, tightly=True), tightly=True), unwritten]
-    for tightly in (True, False):
-        for scope in scopes:
-            found = scope.with_fitted(listed, tightly)
-            if found:
-                return scope.explanations(found, tightly)
+    found = _first_match(scopes, listed, FITS)
+    if not found and is_known_bug:
+        found = _first_match(scopes, [], LAST_RESORTS)
+    return found
+
+
+def _first_match(scopes: list[_Scope], listed: list[Trial], fits: Sequence[Fit]) -> list[Explanation]:
+    for tightly, scope in itertools.product((True, False), scopes):
+        found = scope.with_fitted(listed, fits, tightly)
+        if not found:
+            continue
+        if _has_simple(found):
+            return scope.explanations(found, tightly)
+        # A value for each head also fits a simple fault in one head, or in a coarse kernel.
+        for part in scopes[1:]:
+            simpler = part.with_fitted(listed, fits, tightly) if part.has_all_errors else []
+            if _has_simple(simpler):
+                return part.explanations(simpler, tightly)
+        rivals = list(scope.matching(listed, tightly=False))
+        return scope.explanations(found + rivals, tightly and not rivals)
     return []
+
+
+def _has_simple(trials: list[Trial]) -> bool:
+    return any(trial.fault.is_simple for trial in trials)
 
 
 def _parts(probe: Comparison, proven: Tensor) -> dict[str, Tensor]:

@@ -20,6 +20,10 @@ class Fault(NamedTuple):
     # The more values were fitted to the output, the less it means that the fault matches.
     num_fitted: int = 0
 
+    @property
+    def is_simple(self) -> bool:
+        return self.num_fitted <= 2
+
 
 def with_bias(problem: Problem, bias: MaskFunction) -> Problem:
     """`problem` with `bias` added to its logits. Minus infinity hides a key."""

@@ -9,6 +9,7 @@ from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.errors import distance
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_run_weighted
+from vllm_toy.oracle.attention.diagnosis.trial import RESCALED_CELLS
 from vllm_toy.oracle.attention.exact.blocks import blocks
 from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.attention.rounding.emulation import (
@@ -109,6 +110,8 @@ def _explains(fault: Fault, residue: _Residue) -> bool:
     # The fault itself must be visible, or it would only stand in for another way of rounding.
     is_visible = distance(faulty.expected, probe.expected) > _CLEAR * budget
     explained = residue.trusted & fits & improves & is_visible
+    if explained.any() and (probe.coarse_error <= budget)[explained].all():
+        explained &= explained.sum() >= RESCALED_CELLS
     matching = fits | (residue.error <= budget)
     matching_share = float(matching[probe.checkable].double().mean())
     return int(explained.sum()) >= (fault.min_cells or 1) and matching_share >= _MATCHING_SHARE

@@ -14,34 +14,54 @@ from torch import Tensor
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.formula import Block, Softmax
 from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.attention.rounding import emulation
 from vllm_toy.oracle.attention.rounding.coarse_budget import logit_noise
 from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16
 
-_MAX_CELLS = 32
-_MAX_PRODUCTS = 2**28
+# The cells that are modelled, and the elements of `v_j - o` that they may take.
+_MAX_CELLS = 16
+_MAX_HEADS = 8
+_MAX_ELEMENTS = 2**22
 # The standard deviations of one rounding and of two, in units of roundoff.
 _ONE_ROUNDING = 0.42
 _TWO_ROUNDINGS = 0.6
+# A running sum is taken to be rounded once for this many keys.
+_KEYS_PER_SUM = 128
 # Budgets are about this many standard deviations.
 _BUDGET = 5
 # Past this error in a logit, the noise is no longer linear in it.
 _MAX_LOGIT_ERROR = 0.25
 # By how many roundoffs truncation shrinks all rows alike, and a rounded constant moves the scale.
-_SHARED_GAIN = 2.0
+_SHARED_GAIN = 1.0
 _SHARED_SCALE = 0.5
-# A fault must remove this much squared error, which is five deviations; more for each fitted value.
-_EVIDENCE = 25
-_EVIDENCE_PER_VALUE = 10
+# The squared error that a fault must remove: four deviations of the coarsest kernel's noise.
+_EVIDENCE = 16
+# And more for each value that was fitted, or that a search picked.
+_PER_FITTED_VALUE = 2
+_PER_PICKED_VALUE = 8
 
 
-class _Cell(NamedTuple):
-    head: int  # Places in the probe.
-    row: int
-    root: Tensor  # [Dv, Dv]: the Cholesky factor of the noise's covariance
-    by_scale: Tensor  # [Dv]: how the row moves with the logarithm of the scale
+class _Model(NamedTuple):
+    """The noise of `n` cells."""
+
+    heads: Tensor  # [n]: places in the probe
+    rows: Tensor  # [n]
+    roots: Tensor  # [n, Dv, Dv]: the Cholesky factors of the covariances
+    by_scale: Tensor  # [n, Dv]: how each row moves with the logarithm of the scale
+
+    def of(self, x: Tensor) -> Tensor:
+        """Pick `[n, ...]` from `[h, r, ...]`."""
+        return x[self.heads, self.rows]
+
+    def where(self, is_kept: Tensor) -> "_Model":
+        return _Model(*(x[is_kept] for x in self))
+
+    def in_units(self, error: Tensor) -> Tensor:
+        """`error`, `[n, Dv]`, in standard deviations along independent directions."""
+        return torch.linalg.solve_triangular(self.roots, error[..., None], upper=False)[..., 0]
 
 
 class CoarseNoise:
@@ -50,18 +70,30 @@ class CoarseNoise:
     def __init__(self, probe: Comparison) -> None:
         self._probe = probe
 
+    @cached_property
+    def leaves_a_cell_unexplained(self) -> bool:
+        """Whether some cell is enough worse than another for a search to find a fault in it."""
+        model = self._model
+        if model is None:
+            return False
+        error = model.in_units(model.of(self._probe.output - self._probe.expected))
+        squares = error.square().sum(-1)
+        usual = squares.min() if len(squares) > 1 else 0
+        return bool(squares.max() - usual > _EVIDENCE)
+
     def cannot_mimic(self, fault: Fault, expected: Tensor, scope: Tensor) -> bool:
         """Whether the output follows `expected`, `[h, r, Dv]`, too closely for rounding."""
-        cells = [cell for cell in self._cells if scope[cell.head, cell.row]]
-        if not cells:
+        if self._model is None:
             return False
         probe = self._probe
+        model = self._model.where(self._model.of(scope))
         # The scale's own fit already discounts what a rounded constant explains.
-        whiten = _Whitener(probe, cells, shares_scale=fault.cause != "scale")
+        whiten = _Whitener(probe, model, shares_scale=fault.cause != "scale")
         error = whiten(probe.output)
         shift = whiten(expected)
         evidence = error.square().sum() - (error - shift).square().sum()
-        needed = _EVIDENCE + _EVIDENCE_PER_VALUE * fault.num_fitted
+        per_value = _PER_PICKED_VALUE if fault.min_cells is None else _PER_FITTED_VALUE
+        needed = _EVIDENCE + per_value * fault.num_fitted
         if not evidence > needed:
             return False
         # Alike logits round alike, so the noise can be larger than its formula.
@@ -75,72 +107,86 @@ class CoarseNoise:
         return emulation.coarse_outputs(probe.problem, probe.cells, probe.precision, False)
 
     @cached_property
-    def _cells(self) -> list[_Cell]:
+    def _model(self) -> _Model | None:
+        """None where there is no such noise, or where it is not linear in any cell."""
         probe = self._probe
         if probe.precision not in (BFLOAT16, FLOAT16) or probe.arithmetic.rounds_inputs:
-            return []
-        problem = probe.problem
-        excess = (probe.error / probe.tight).where(probe.num_visible > 1, 0).flatten()
-        affordable = max(1, _MAX_PRODUCTS // (problem.num_keys * problem.value_size**2))
-        count = min(_MAX_CELLS, affordable, int((excess > 0).sum()))
-        places = [
-            divmod(index, len(probe.cells.rows)) for index in excess.topk(count).indices.tolist()
-        ]
-        cells = [self._cell(head, row) for head, row in places]
-        return [cell for cell in cells if cell is not None]
-
-    def _cell(self, head: int, row: int) -> _Cell | None:
-        probe = self._probe
-        u = probe.precision.roundoff
-        cells = probe.cells
-        alone = Cells(cells.batch, cells.heads[head : head + 1], cells.rows[row : row + 1])
-        block = next(blocks(probe.problem, alone))
-        softmax = block.softmax()
-        weights = softmax.weights[0, 0]
-        output = softmax.output[0, 0]
-        value = block.value[0]
-
-        logit_errors = u * logit_noise(block, softmax).hypot(operand_noise(block))[0, 0]
-        logit_errors = logit_errors.where(weights > 0, 0)
-        if not (weights * logit_errors).sum() < _MAX_LOGIT_ERROR:
             return None
-        pulls = weights[:, None] * (value - output)
-        # Each row of this is how one rounding moves the output.
-        moves = torch.cat(
-            [
-                _TWO_ROUNDINGS * logit_errors[:, None] * pulls,
-                _TWO_ROUNDINGS * u * weights[:, None] * value,
-                _TWO_ROUNDINGS * u * output.abs().diag(),
-                _ONE_ROUNDING * probe.exposure.log_gain[head, row] / 2 * output[None],
-            ]
-        )
-        rest = (probe.tight + probe.exposure.totals)[head, row] / _BUDGET
-        covariance = moves.mT @ moves
-        covariance.diagonal().add_(rest.square() / len(output))
-        root, failed = torch.linalg.cholesky_ex(covariance)
-        return None if failed else _Cell(head, row, root, block.scores()[0, 0] @ pulls)
+        problem = probe.problem
+        affordable = _MAX_ELEMENTS // (problem.num_keys * problem.value_size)
+        num_cells = max(1, min(_MAX_CELLS, affordable))
+        excess = probe.error / probe.tight
+        heads = _largest(excess.amax(dim=1), min(_MAX_HEADS, num_cells))
+        rows = _largest(excess[heads].amax(dim=0), num_cells // len(heads))
+
+        cells = probe.cells
+        chosen = Cells(cells.batch, cells.heads[heads.cpu()], cells.rows[rows.cpu()])
+        parts = [
+            _block_model(probe, block, heads[block.place.heads], rows[block.place.rows])
+            for block in blocks(problem, chosen)
+        ]
+        model = _Model(*(torch.cat(field) for field in zip(*parts, strict=True)))
+        return model if len(model.heads) else None
+
+
+def _largest(x: Tensor, count: int) -> Tensor:
+    """Their ascending places in `x`, `[n]`."""
+    return x.topk(min(count, len(x))).indices.sort().values
+
+
+def _block_model(probe: Comparison, block: Block, heads: Tensor, rows: Tensor) -> _Model:
+    """`heads`, `[h]`, and `rows`, `[r]`, are the block's places in the probe."""
+    u = probe.precision.roundoff
+    heads, rows = torch.meshgrid(heads, rows, indexing="ij")
+    softmax = block.softmax()
+    weights = softmax.weights[..., None]  # [h, r, c, 1]
+    output = softmax.output[:, :, None]  # [h, r, 1, Dv]
+    value = block.value[:, None]  # [h, 1, c, Dv]
+    logit_errors = u * logit_noise(block, softmax).hypot(operand_noise(block))[..., None]
+    logit_errors = logit_errors.where(weights > 0, 0)
+    pulls = (value - output).mul_(weights)
+
+    # Each of these holds, in its third axis, how one rounding moves the output.
+    by_logit = pulls * (_TWO_ROUNDINGS * logit_errors)
+    by_weight = value * (_TWO_ROUNDINGS * u * weights)
+    by_gain = output * (_ONE_ROUNDING * u * _statistics(block, softmax))[..., None, None]
+    covariance = by_logit.mT @ by_logit + by_weight.mT @ by_weight + by_gain.mT @ by_gain
+    rest = (probe.tight + probe.exposure.totals)[heads, rows, None] / _BUDGET
+    by_channel = (_TWO_ROUNDINGS * u * softmax.output).square() + rest.square() / output.shape[-1]
+    roots, has_failed = torch.linalg.cholesky_ex(covariance + by_channel.diag_embed())
+
+    by_scale = (block.scores()[:, :, None] @ pulls)[:, :, 0]
+    is_linear = (weights * logit_errors).sum(dim=(2, 3)) < _MAX_LOGIT_ERROR
+    is_usable = is_linear & (has_failed == 0) & block.checkable & (block.num_visible > 1)
+    return _Model(heads, rows, roots, by_scale).where(is_usable)
+
+
+def _statistics(block: Block, softmax: Softmax) -> Tensor:
+    """The size, `[h, r]`, of what rescales a row when rounded: the log-sum, and running sums."""
+    log_sum = softmax.log_sum.abs()
+    if block.position_bias is not None:
+        log_sum = log_sum + block.position_bias
+    return log_sum.hypot(1 + block.num_visible.double() / _KEYS_PER_SUM)
 
 
 class _Whitener:
-    """Maps an output, `[h, r, Dv]`, to its error in some cells, in units of their noise."""
+    """Maps an output, `[h, r, Dv]`, to its error in the model's cells, in units of their noise."""
 
-    def __init__(self, probe: Comparison, cells: list[_Cell], shares_scale: bool) -> None:
-        self._places = ([cell.head for cell in cells], [cell.row for cell in cells])
-        self._exact = probe.expected[self._places]
-        self._roots = torch.stack([cell.root for cell in cells])
+    def __init__(self, probe: Comparison, model: _Model, shares_scale: bool) -> None:
+        self._model = model
+        self._exact = model.of(probe.expected)
         self._shared: list[Tensor] = []  # Noise that moves all cells together.
         u = probe.precision.roundoff
         self._shared.append(self._in_units(_SHARED_GAIN * u * self._exact))
         if shares_scale:
-            by_scale = torch.stack([cell.by_scale for cell in cells])
-            self._shared.append(self._in_units(_SHARED_SCALE * u * by_scale))
+            self._shared.append(self._in_units(_SHARED_SCALE * u * model.by_scale))
 
     def __call__(self, output: Tensor) -> Tensor:
-        return self._in_units(output[self._places] - self._exact)
+        return self._in_units(self._model.of(output) - self._exact)
 
     def _in_units(self, error: Tensor) -> Tensor:
-        """From `[cells, Dv]` to `[cells * Dv]`."""
-        x = torch.linalg.solve_triangular(self._roots, error[..., None], upper=False).flatten()
+        """From `[n, Dv]` to `[n * Dv]`."""
+        x = self._model.in_units(error).flatten()
         for shared in self._shared:
             square = shared.square().sum().clamp(min=1e-30)
             x = x - shared * (shared @ x) / square * (1 - (1 + square).rsqrt())

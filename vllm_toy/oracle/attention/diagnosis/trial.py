@@ -15,8 +15,9 @@ REMAINING_ENERGY = 0.25
 # Or, under coarse rounding noise, stand this many standard errors clear over this many cells.
 _STANDARD_ERRORS = 8
 _EFFECTIVE_CELLS = 8
-# With more fitted values, a fault can follow the noise itself.
-_MAX_FITTED = 2
+# Rounded statistics rescale each row at random, so errors that are only that have to match in
+# this many cells.
+RESCALED_CELLS = 8
 
 
 class Trial:
@@ -68,6 +69,9 @@ class Trial:
         needed = self.fault.min_cells
         if needed is None:
             return False
+        probe = self._probe
+        if (probe.coarse_error <= probe.tight)[scope].all():
+            return int((scope & probe.beyond_tight).sum()) >= max(needed, RESCALED_CELLS)
         return needed == 1 or int((scope & (self._faulty.num_visible > 1)).sum()) >= needed
 
     def _beats_noise(self, scope: Tensor) -> bool:
@@ -76,7 +80,7 @@ class Trial:
 
     def _stands_out(self, scope: Tensor) -> bool:
         """Whether the error follows the fault's direction far more than noise would."""
-        if self.fault.num_fitted > _MAX_FITTED:
+        if not self.fault.is_simple:  # It can follow the noise itself.
             return False
         probe = self._probe
         scope = scope & self._faulty.checkable

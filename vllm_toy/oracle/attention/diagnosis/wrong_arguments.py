@@ -45,10 +45,11 @@ def _readings(tensors: Tensors, call: Call, output: Tensor) -> Iterator[_Reading
         "Cause: the output's head and row axes are swapped in memory, "
         "as after a reshape where a transpose was needed.",
     )
-    reshaped_first = output.reshape(batch, num_rows, num_heads, width).transpose(1, 2)
-    yield _Reading(call.problem, reshaped_first, swapped)
-    transposed_first = output.transpose(1, 2).reshape(output.shape)
-    yield _Reading(call.problem, transposed_first, swapped)
+    if num_heads > 1 and num_rows > 1:  # Otherwise the swap moves nothing.
+        reshaped_first = output.reshape(batch, num_rows, num_heads, width).transpose(1, 2)
+        yield _Reading(call.problem, reshaped_first, swapped)
+        transposed_first = output.transpose(1, 2).reshape(output.shape)
+        yield _Reading(call.problem, transposed_first, swapped)
 
     if call.inverse_rope is not None:
         once = apply_inverse_rope(output, call.inverse_rope)

@@ -36,6 +36,11 @@ class Sample:
         return self.probe.tight.clamp(min=1e-150).where(self.scope, torch.inf)
 
     @cached_property
+    def trimmed(self) -> "Sample":
+        """Without the heads and rows in which no cell counts."""
+        return self.thinned(*self.scope.shape)
+
+    @cached_property
     def few_rows(self) -> "Sample":
         return self.thinned(len(self.cells.heads), _FEW_ROWS)
 

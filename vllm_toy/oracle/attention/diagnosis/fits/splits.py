@@ -33,6 +33,8 @@ _KNOWN_FACTORS = {
 _TILES = (16, 32, 64, 128, 256, 512, 1024, 2048)
 _NUM_SPLITS = (2, 3, 4, 5, 6, 7, 8, 16, 32)
 _MAX_PARTS = 64
+# With fewer channels, a weight for each cell would explain too much of anything.
+_MIN_VALUE_SIZE = 16
 
 
 class _Split(NamedTuple):
@@ -94,7 +96,7 @@ _LAWS = (
 
 
 def fit_split_merge(sample: Sample) -> Iterator[Fault]:
-    """First with weights that follow a law, then with two parts and any weights."""
+    """With weights that follow a law."""
     problem = sample.problem
     if problem.num_keys < 4:
         return
@@ -117,8 +119,18 @@ def fit_split_merge(sample: Sample) -> Iterator[Fault]:
     misfit, split, law = min(fits, key=lambda fit: fit[0])
     if is_promising(few, misfit):
         yield _by_law(few, split, law)
-    if is_promising(few, float(cuts.misfit(cuts.free_shares())[free_cut - 1])):
-        yield _with_any_weights(sample, _Split.at(free_cut, problem.num_keys))
+
+
+def fit_any_merge(sample: Sample) -> Iterator[Fault]:
+    """With two parts, and weights that follow no law."""
+    problem = sample.problem
+    if problem.num_keys < 4 or problem.value_size < _MIN_VALUE_SIZE:
+        return
+    few = affordable(sample, problem)
+    cuts = _Cuts(Terms.of(few, problem))
+    misfit = cuts.misfit(cuts.free_shares())
+    if is_promising(few, float(misfit.min())):
+        yield _with_any_weights(sample, _Split.at(int(misfit.argmin()) + 1, problem.num_keys))
 
 
 def _even_splits(num_keys: int) -> list[_Split]:
