@@ -197,7 +197,7 @@ def write_decoder(folder, family, seed=0, **config_overrides):
     _byte_tokenizer().save_pretrained(folder)
 
 
-def write_pixtral_hf(folder, family):
+def write_pixtral_hf(folder, family, seed=0):
     vision, text = tf.PixtralVisionConfig(**VISION), tf.MistralConfig(**TEXT, sliding_window=None)
     shared = {"vision_config": vision, "text_config": text}
     image_token = _SPECIAL.index("[IMG]")
@@ -213,7 +213,7 @@ def write_pixtral_hf(folder, family):
             vision_config=vision, text_config=tf.Qwen3Config(**TEXT), image_token_id=image_token
         ),
     }[family]()
-    randomise(tf.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    randomise(tf.AutoModelForImageTextToText.from_config(config), seed).save_pretrained(folder)
     if family == "lighton":  # As the released checkpoints, and vLLM, spell it.
         released = {
             "model_type": "mistral3",

@@ -20,6 +20,7 @@ from vllm_toy.verify.engine_facts import formats_of, source_of, why_no_parts, wh
 from vllm_toy.verify.exchange import Answer, Progress
 from vllm_toy.verify.judging import Judging
 from vllm_toy.verify.result import Gap, Verification
+from vllm_toy.verify.user_prompts import Prompt
 from vllm_toy.verify.workload import Workload, build_workload
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 def verify(
     llm: Any,
-    prompts: Iterable[object] | None = None,
+    prompts: Prompt | Iterable[Prompt] | None = None,
     *,
     images: Sequence["Image"] = (),
     also_built_in: bool = False,
@@ -70,7 +71,7 @@ def verify(
         return nothing_checked(config.model_config.model, description.device, dtype, str(error))
 
 
-def assert_model_close(llm: Any, prompts: Iterable[object] | None = None) -> None:
+def assert_model_close(llm: Any, prompts: Prompt | Iterable[Prompt] | None = None) -> None:
     """Raise `AssertionError` if `verify` finds a bug, or can check too little to say."""
     __tracebackhide__ = True  # Makes pytest point at the caller.
     found = verify(llm, prompts)

@@ -69,6 +69,7 @@ class Dequantised:
         words = self._needed(module, *_PACKED)
         bits = declared.bits
         middle = 2 ** (bits - 1)
+        zero: Tensor | None
         if declared.method == "awq":  # Its tensors are [inputs, outputs].
             zero = _unpack_awq(self._needed(module, "qzeros"))
             return _affine(_unpack_awq(words).T, self._needed(module, "scales").T, zero.T)

@@ -52,7 +52,7 @@ def _as_sequence(result: object) -> Sequence[object]:
 
 def _visit(point: Point, values: Iterable[object]) -> None:
     run = current_run()
-    with run.noise.at(0):
+    with torch._C.DisableTorchFunction():  # Much quicker than noise of size zero.
         x = first_tensor(values)
         # A module that reads only ids, such as an embedding, still gets its turn at its output.
         if x is not None:
