@@ -53,6 +53,21 @@ def test_an_empty_row_that_is_not_finite_is_a_bug(filler):
     assert check_attention(q, k, v, output, **spec).verdict == "rounding"
 
 
+def test_nan_in_the_keys_excuses_the_empty_rows_of_its_own_head():
+    q, k, v = qkv()
+    spec = {"is_causal": True, "attn_mask": torch.arange(16) >= 3}
+    output = kernels.tiled(q, k, v, **spec).nan_to_num(0)
+    k[:, 2] = torch.nan
+    output[:, 2] = torch.nan
+    finding = check_attention(q, k, v, output, **spec)
+    assert (finding.verdict, finding.rows_without_keys) == ("rounding", 4 * 3)
+    assert "non_finite_input" in finding.health
+
+    output[:, 1, 0] = torch.nan
+    finding = check_attention(q, k, v, output, **spec)
+    assert (finding.verdict, finding.worst) == ("bug", (0, 1, 0))
+
+
 def test_non_finite_inputs_are_reported_and_left_out():
     q, k, v = qkv()
     q[0, 1, 3] = torch.nan

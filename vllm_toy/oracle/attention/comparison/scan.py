@@ -45,6 +45,7 @@ class Scan:
     num_poisoned: int = 0
     # [B, H, r], if there are any: rows that see no key, and whose output is not finite.
     spoilt: Tensor | None = None
+    poisoned_heads: Tensor | None = None  # [B, H], if some row sees NaN or infinity.
 
     @classmethod
     def run(
@@ -69,6 +70,7 @@ class Scan:
                 num_done += block.num_visible.numel()
                 if progress is not None:
                     progress(num_done, ratio.numel())
+        scan._settle_spoilt_rows()
         scan.health = monitor.flags()
         scan._excuse_correlated_rounding()
         return scan
@@ -93,15 +95,32 @@ class Scan:
         is_empty = block.num_visible == 0
         is_finite_query = block.cells.of(self.problem.query).isfinite().all(dim=-1)
         spoilt = is_empty & is_finite_query & ~got.isfinite().all(dim=-1)
-        num_spoilt = int(spoilt.sum())
-        self.num_poisoned += int(block.poisoned.sum())
-        self.num_without_keys += int(is_empty.sum()) - num_spoilt
-        if num_spoilt:
+        batch = block.cells.batch
+        self.num_without_keys += int(is_empty.sum())
+        if spoilt.any():
             if self.spoilt is None:
                 self.spoilt = torch.zeros_like(self.ratio, dtype=torch.bool)
-            self.spoilt[block.cells.batch][block.place] = spoilt.cpu()
-            self.num_checked += num_spoilt
-            self.max_abs_error = torch.inf
+            self.spoilt[batch][block.place] = spoilt.cpu()
+        if block.poisoned.any():
+            self.num_poisoned += int(block.poisoned.sum())
+            if self.poisoned_heads is None:
+                self.poisoned_heads = torch.zeros(self.ratio.shape[:2], dtype=torch.bool)
+            heads = block.cells.heads.cpu()
+            self.poisoned_heads[batch, heads] |= block.poisoned.any(dim=-1).cpu()
+
+    def _settle_spoilt_rows(self) -> None:
+        """They fail, unless their head was given NaN, which an additive mask does not hide."""
+        if self.spoilt is None:
+            return
+        if self.poisoned_heads is not None:
+            self.spoilt[self.poisoned_heads] = False
+        num_spoilt = int(self.spoilt.sum())
+        if not num_spoilt:
+            self.spoilt = None
+            return
+        self.num_without_keys -= num_spoilt
+        self.num_checked += num_spoilt
+        self.max_abs_error = torch.inf
 
     @property
     def is_within_budget(self) -> bool:
