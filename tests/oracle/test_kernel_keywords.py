@@ -119,6 +119,20 @@ def test_the_log_sum_exp_of_packed_sequences_in_either_order():
     assert (finding.causes, finding.worst) == (("lse_wrong",), (0, 1, 9))
 
 
+def test_flash_attentions_defaults_turn_their_features_off():
+    tensors = qkv()
+    defaults = {"window": (-1, -1), "softcap": 0.0, "scale": None, "alibi_slopes": None}
+    assert_attention_close(*tensors, kernels.tiled(*tensors), **defaults, require_exercised=True)
+
+
+def test_a_wrong_layout_brings_no_warning_about_alignment():
+    q, k, v = qkv()
+    grouped = (q, k[:, :2], v[:, :2])
+    output = kernels.tiled(*grouped, is_causal=True)
+    finding = check_attention(*(x.transpose(1, 2) for x in (*grouped, output)), is_causal=True)
+    assert (finding.causes, finding.warnings) == (("layout",), ())
+
+
 def test_a_keyword_that_the_input_never_reaches_warns_or_fails():
     tensors = qkv()
     output = kernels.tiled(*tensors)
@@ -149,6 +163,10 @@ def test_an_assertion_may_fail_on_lost_precision():
     [
         ({"fail_on": "rounding"}, "fail_on must be"),
         ({"require_exercise": True}, "did you mean 'require_exercised'"),
+        ({"softmax_scale": 0.1}, "did you mean 'scale'"),
+        ({"block_mask": None}, "did you mean 'mask_mod'"),
+        ({"seqused_k": [16]}, "did you mean 'cache_seqlens'"),
+        ({"softcap": -1.0}, "softcap must be a positive number"),
         ({"query_offset": "start"}, "a whole number or 'end'"),
         ({"window": (1, 2, 3)}, r"or \(left, right\)"),
         ({"window": (-2, 0)}, "each side of window"),

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, SupportsFloat, SupportsIndex, TypeVar, cast
 
 import torch
@@ -37,11 +37,18 @@ def keywords_of(spec_type: "type[DataclassInstance]") -> list[str]:
     return [field.name for field in dataclasses.fields(spec_type)]
 
 
-def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+def refuse_unknown(
+    given: Iterable[str],
+    known: Iterable[str],
+    other_names: Mapping[str, Collection[str]] | None = None,
+) -> None:
+    """`other_names` are those that other libraries have for a keyword, and improve the hint."""
     known = sorted(known)
+    other_names = other_names or {}
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
+            meant = [ours for ours in known if name in other_names.get(ours, ())]
+            close = meant or difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
             raise InputError(f"unknown keyword {name!r}; {hint}")
 

@@ -2,7 +2,7 @@
 
 import difflib
 
-from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
+from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, OTHER_NAMES
 
 TENSORS = {
     "query": ("query", "q", "queries", "query_states"),
@@ -13,22 +13,6 @@ TENSORS = {
 # Taken if the file has none of the above. Beside them, they could be a cache to compare with.
 CACHES = {"key": ("k_cache", "key_cache"), "value": ("v_cache", "value_cache")}
 
-# Besides each keyword's own name. `user_specs` says where a meaning differs from ours.
-_OTHER_NAMES = {
-    "attn_mask": ("mask", "attention_mask", "attn_bias"),
-    "is_causal": ("causal",),
-    "scale": ("softmax_scale", "sm_scale", "scaling", "attn_scale"),
-    "softcap": ("logit_softcap", "logits_soft_cap", "attn_logit_softcapping", "logit_cap"),
-    "window": ("window_size", "sliding_window"),
-    "sinks": ("s_aux", "attn_sinks"),
-    "cu_seqlens_q": ("cu_seqlens", "cu_seq_q", "query_start_loc"),
-    "cu_seqlens_k": ("cu_seqlens", "cu_seq_k", "cu_seqlens_kv"),
-    "block_table": ("block_tables", "page_table"),
-    "cache_seqlens": ("seqused_k",),
-    "k_scale": ("k_descale", "key_scale"),
-    "v_scale": ("v_descale", "value_scale"),
-    "lse": ("softmax_lse", "logsumexp"),
-}
 # A name that holds one of these would change what attention computes.
 _TELLING_PARTS = (
     *("causal", "window", "sliding", "chunk", "prefix", "mask", "padding", "bias", "alibi"),
@@ -51,7 +35,7 @@ def plain(name: object) -> str:
 def _keywords_by_spelling() -> dict[str, list[str]]:
     table: dict[str, list[str]] = {}
     for keyword in CHECK_KEYWORDS:
-        for spelling in (keyword, *_OTHER_NAMES.get(keyword, ())):
+        for spelling in (keyword, *OTHER_NAMES.get(keyword, ())):
             table.setdefault(plain(spelling), []).append(keyword)
     return table
 

@@ -104,8 +104,6 @@ def _value(keyword: str, entry: Entry, path: Path) -> object:
             "attn_mask, or pass it to check_attention"
         )
     value = _as_python(entry.value) if keyword in _SCALARS else entry.value
-    if keyword == "softcap" and value == 0:
-        return None
     is_foreign_window = keyword == "window" and plain(entry.name) != "window"
     if is_foreign_window and value == NO_LIMIT:
         return None

@@ -15,7 +15,7 @@ from vllm_toy.oracle.attention.diagnosis import wrong_arguments
 from vllm_toy.oracle.attention.measurement import Measurement
 from vllm_toy.oracle.attention.problem import Tensors
 from vllm_toy.oracle.attention.ragged import examine_sequences
-from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, NO_LIMIT, AttentionSpec
+from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, NO_LIMIT, OTHER_NAMES, AttentionSpec
 from vllm_toy.oracle.finding import Diagnosis, Finding, Numbering, Verdict
 from vllm_toy.oracle.keywords import flag, parse_keywords, refuse_unknown
 from vllm_toy.oracle.precision import of_dtype
@@ -36,7 +36,7 @@ def check_attention(
     FlashAttention's layouts. `spec` states what attention was meant to compute;
     docs/checking.md lists its keywords.
     """
-    refuse_unknown(spec, [*CHECK_KEYWORDS, "progress"])
+    refuse_unknown(spec, [*CHECK_KEYWORDS, "progress"], OTHER_NAMES)
     tensors = Tensors(query, key, value, output)
     return examine(tensors, parse_keywords(AttentionSpec, spec), progress=progress)
 
@@ -58,7 +58,7 @@ def assert_attention_close(
     to gives a warning; with `require_exercised`, a keyword that changes nothing raises instead.
     """
     __tracebackhide__ = True  # Makes pytest point at the caller.
-    refuse_unknown(spec, [*CHECK_KEYWORDS, "progress", "fail_on", "require_exercised"])
+    refuse_unknown(spec, [*CHECK_KEYWORDS, "progress", "fail_on", "require_exercised"], OTHER_NAMES)
     if fail_on not in (Verdict.BUG, Verdict.PRECISION_LOSS):
         raise InputError(f"fail_on must be 'bug' or 'precision_loss', not {fail_on!r}")
     require_exercised = flag("require_exercised", require_exercised)
@@ -117,6 +117,8 @@ def _with_advice(finding: Finding, tensors: Tensors, measurement: Measurement) -
         exercise = Exercise(call.spec)
         exercise.observe(measurement.scan)
         finding = replace(finding, not_exercised=exercise.missing)
+    if "layout" in finding.causes:  # Then the rows and keys that we counted are heads.
+        return finding
     return replace(finding, warnings=_alignment_warnings(call))
 
 

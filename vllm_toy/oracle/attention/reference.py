@@ -10,7 +10,7 @@ from vllm_toy.oracle.attention.call import Call, build_call
 from vllm_toy.oracle.attention.exact import intermediates
 from vllm_toy.oracle.attention.exact.inverse_rope import apply_inverse_rope
 from vllm_toy.oracle.attention.sequences import RaggedCall, build_ragged_call
-from vllm_toy.oracle.attention.spec import FORMULA_KEYWORDS, AttentionSpec
+from vllm_toy.oracle.attention.spec import FORMULA_KEYWORDS, OTHER_NAMES, AttentionSpec
 from vllm_toy.oracle.keywords import parse_keywords, refuse_unknown
 from vllm_toy.oracle.tensors import from_bhld
 
@@ -34,7 +34,7 @@ def reference_attention(
     A query that sees no key gives zeros, and one that sees NaN or infinity gives NaN. Hidden
     keys have no effect, whatever they hold.
     """
-    refuse_unknown(spec, FORMULA_KEYWORDS)
+    refuse_unknown(spec, FORMULA_KEYWORDS, OTHER_NAMES)
     parsed = parse_keywords(AttentionSpec, spec)
     if parsed.is_ragged:
         output = _of_sequences(build_ragged_call(query, key, value, parsed))

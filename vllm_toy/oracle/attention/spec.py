@@ -87,6 +87,11 @@ def _window(name: str, value: object) -> int | Sides:
     return Sides(*(integer(f"each side of {name}", side, minimum=NO_LIMIT) for side in value))
 
 
+def _softcap(name: str, value: object) -> float | None:
+    """FlashAttention and vLLM's kernels take 0 for none."""
+    return None if real(name, value) == 0 else positive_real(name, value)
+
+
 def _mask_mod(name: str, value: object) -> "MaskMod | BlockMask":
     if callable(value):
         return value
@@ -128,7 +133,7 @@ class AttentionSpec:
     query_offset: int | Literal["end"] | None = keyword(_query_offset, None)
     window: int | Sides | None = keyword(_window, None)
     scale: float | None = keyword(real, None)
-    softcap: float | None = keyword(positive_real, None)
+    softcap: float | None = keyword(_softcap, None)
     sinks: Tensor | None = keyword(as_tensor, None)  # [H]
     alibi_slopes: Tensor | None = keyword(as_tensor, None)  # [H] or [B, H]
     seq_lens: Tensor | None = keyword(indices, None)  # [sequences]
@@ -189,3 +194,21 @@ class AttentionSpec:
 _FIELDS = keywords_of(AttentionSpec)
 FORMULA_KEYWORDS = _FIELDS[: _FIELDS.index("dtype")]
 CHECK_KEYWORDS = _FIELDS[: _FIELDS.index("cache_dtype")]
+
+# What other libraries call them. `trace/user_specs.py` says where a meaning differs from ours.
+OTHER_NAMES = {
+    "attn_mask": ("mask", "attention_mask", "attn_bias"),
+    "is_causal": ("causal",),
+    "scale": ("softmax_scale", "sm_scale", "scaling", "attn_scale"),
+    "softcap": ("logit_softcap", "logits_soft_cap", "attn_logit_softcapping", "logit_cap"),
+    "window": ("window_size", "sliding_window"),
+    "sinks": ("s_aux", "attn_sinks"),
+    "cu_seqlens_q": ("cu_seqlens", "cu_seq_q", "query_start_loc"),
+    "cu_seqlens_k": ("cu_seqlens", "cu_seq_k", "cu_seqlens_kv"),
+    "block_table": ("block_tables", "page_table"),
+    "cache_seqlens": ("seqused_k",),
+    "mask_mod": ("block_mask",),
+    "k_scale": ("k_descale", "key_scale"),
+    "v_scale": ("v_descale", "value_scale"),
+    "lse": ("softmax_lse", "logsumexp"),
+}
