@@ -25,7 +25,9 @@ def shadowed(tmp_path, vllm_config):
     """Runs images through a tapped tower, and gives the records."""
 
     def run(tower, budget="all", grids=GRIDS, steps=1):
-        survey = Survey.of(torch.nn.ModuleDict({"tower": tower}), vllm_config, None)
+        survey = Survey.of(
+            torch.nn.ModuleDict({"tower": tower}), vllm_config, runner=None, text_config=None
+        )
         context = shadow_context(tmp_path, survey.layers, budget)
         survey.install(context)
         images = [Image(str(n), [Crop(f"request {n}", None)]) for n in range(len(grids))]

@@ -27,6 +27,10 @@ def config():
         yield config
 
 
+def surveyed(model, config, runner):
+    return Survey.of(model, config, runner, config.model_config.hf_text_config)
+
+
 def plain_attention():
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.backends.flex_attention import FlexAttentionBackend
@@ -37,7 +41,7 @@ def plain_attention():
 
 def test_an_unknown_runner_is_listed_as_unchecked(config, tmp_path):
     runner = runner_for(SimpleNamespace(kv_cache_config=None), Requests(parity=False))
-    survey = Survey.of(torch.nn.ModuleDict({"attn": plain_attention()}), config, runner)
+    survey = surveyed(torch.nn.ModuleDict({"attn": plain_attention()}), config, runner)
     recorder(tmp_path, survey.layers)
     code, out, _ = toy("report", tmp_path)
     assert code == 3
@@ -52,7 +56,7 @@ def test_mla_and_state_space_layers_are_listed_with_the_reason(config):
         layer = object.__new__(kind)  # Their kernels need a GPU.
         torch.nn.Module.__init__(layer)
         config.compilation_config.static_forward_context[name] = layer
-    mla, mixer = Survey.of(torch.nn.Module(), config, None).layers
+    mla, mixer = surveyed(torch.nn.Module(), config, None).layers
     assert "MLA" in mla.unchecked
     assert "state-space" in mixer.unchecked
 
@@ -65,21 +69,21 @@ def test_linear_attention_is_listed_beside_the_layers_that_can_be_checked(config
     config.compilation_config.static_forward_context["linear"] = linear
     model = torch.nn.ModuleDict({"linear": linear, "attn": plain_attention()})
     model_runner = SimpleNamespace(kv_cache_config=SimpleNamespace(kv_cache_groups=[]))
-    first, second = Survey.of(model, config, PackedRunner(model_runner, Requests(False))).layers
+    first, second = surveyed(model, config, PackedRunner(model_runner, Requests(False))).layers
     assert "linear attention" in first.unchecked
     assert second.unchecked is None
 
 
 def test_a_model_that_calls_itself_not_causal_is_unchecked(config):
     config.model_config.hf_text_config.is_causal = False
-    (layer,) = Survey.of(torch.nn.ModuleDict({"attn": plain_attention()}), config, None).layers
+    (layer,) = surveyed(torch.nn.ModuleDict({"attn": plain_attention()}), config, None).layers
     assert "not causal" in layer.unchecked
 
 
 def test_a_layer_with_a_flex_mask_of_its_own_is_unchecked(config):
     attention = plain_attention()
     attention.logical_mask_mod = lambda batch, head, query, key: key % 2 == 0
-    (layer,) = Survey.of(torch.nn.ModuleDict({"attn": attention}), config, None).layers
+    (layer,) = surveyed(torch.nn.ModuleDict({"attn": attention}), config, None).layers
     assert "mask of its own" in layer.unchecked
 
 

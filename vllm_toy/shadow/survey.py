@@ -24,11 +24,10 @@ class Survey:
 
     @classmethod
     def of(
-        cls, model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object = None
+        cls, model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object
     ) -> "Survey":
         """`text_config` is the text model's configuration before the model could change it."""
         vision = survey_vision(model, config)
-        text_config = text_config or config.model_config.hf_text_config
         decoder = survey_decoder(model, config, runner, text_config)
         return cls(vision.layers + decoder.layers, vision.taps, decoder.taps, decoder.rotaries)
 
