@@ -23,10 +23,11 @@ def served(tmp_path_factory):
         {"do_image_splitting": False},
     ]
     with serve(SMOLVLM, tmp_path_factory.mktemp("log") / "log", *flags) as server:
+        server.rpc("write_counters_only_when_flushed")
         answer = server.chat(messages([house()], "What is in this picture?"), max_tokens=24)
         calls = server.rpc("vision_op_calls")
-        server.rpc("vllm_toy_flush")  # A busy machine needs longer for these than a shutdown has.
-        server.chat(messages([], "Hello"), max_tokens=1)  # Its checks may still be queued.
+        server.rpc("wait_for_checks")  # A busy machine needs longer for them than a shutdown has.
+        assert not load_trace(trace).runs[0].status.verdicts
     return answer["choices"][0]["message"]["content"], calls, trace
 
 

@@ -42,6 +42,13 @@ class Probe:
             )
         )
 
+    def write_counters_only_when_flushed(self):
+        self.planted.enter_context(mock.patch("vllm_toy.shadow.checker._STATUS_SECONDS", 10**9))
+
+    def wait_for_checks(self):
+        """Unlike a flush, it leaves the counters unwritten."""
+        self.vllm_toy_session.checker._drain(None)
+
     def use_the_hpu_back_end(self):
         from vllm_toy.models.layers import Block
 
