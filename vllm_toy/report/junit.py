@@ -48,7 +48,9 @@ def _mark(verdict: Verdict, outcome: Outcome) -> str | None:
 
 def _test_case(suite: str, case: Case, mark: str | None) -> Element:
     element = Element("testcase", classname=printable(suite), name=printable(case.name))
-    headline = f"{case.verdict}: {case.message}" if case.message else case.verdict
+    headline = case.message
+    if not headline.startswith((f"{case.verdict}:", f"{case.verdict} (")):
+        headline = f"{case.verdict}: {headline}" if headline else case.verdict
     # XML cannot hold most control characters, even escaped.
     text = "\n".join(printable(line) for line in (headline, *case.details))
     if mark is None:

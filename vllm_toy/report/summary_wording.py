@@ -40,7 +40,8 @@ def _finding(summary: Summary, verdict: Verdict) -> str:
 
 
 def _passing_headline(summary: Summary) -> str:
-    text = f"All {summary.checks:,} checks are within what rounding explains"
+    checks = "The one check is" if summary.checks == 1 else f"All {summary.checks:,} checks are"
+    text = f"{checks} within what rounding explains"
     covered = summary.coverage
     if covered.layers_checked < covered.layers:
         text += f", in {covered.layers_checked} of {covered.layers} layers"
@@ -96,7 +97,7 @@ def _covered(summary: Summary) -> str:
     return (
         f"Checked: {covered.layers_checked} of {covered.layers} layers "
         f"and {covered.heads_checked:,} of {covered.heads:,} heads, "
-        f"in {summary.checks:,} checks ({phases}; {', '.join(inner_ops)})."
+        f"in {wording.counted(summary.checks, 'check')} ({phases}; {', '.join(inner_ops)})."
     )
 
 
