@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 SMALL = 0.02
+_LAST_PROJECTIONS = ("down_proj", "o_proj", "out_proj", "dense")
 
 
 class Inapplicable(Exception):
@@ -41,6 +42,14 @@ class Site:
     def change_weight(self, weight: Tensor, new: Tensor) -> None:
         self.undo.callback(weight.data.copy_, weight.data.clone())
         weight.data.copy_(new)
+
+    def change_matrix(self, layer: Any, change: Callable[[Tensor], Tensor]) -> None:
+        """The host platform keeps a linear layer's weight only in oneDNN's layout."""
+        if not hasattr(layer, "packed_weight"):
+            self.change_weight(layer.weight, change(layer.weight))
+            return
+        new = change(layer.packed_weight.to_dense())
+        self.set(layer, "packed_weight", torch.ops.mkldnn._reorder_linear_weight(new))
 
     def change_output(self, change: Callable[[Tensor], Tensor]) -> None:
         """`change` gets and returns `[rows, width]`, in float32."""
@@ -106,7 +115,7 @@ def float8_inputs(site: Site) -> None:
     def forward(sound: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return sound(x.to(torch.float8_e4m3fn).to(x.dtype), *args, **kwargs)
 
-    site.wrap(site.inside("down_proj", "o_proj", "out_proj", "dense"), "forward", forward)
+    site.wrap(site.inside(*_LAST_PROJECTIONS), "forward", forward)
 
 
 def norm_not_loaded(site: Site) -> None:
@@ -115,19 +124,21 @@ def norm_not_loaded(site: Site) -> None:
 
 
 def projection_not_loaded(site: Site) -> None:
-    weight = site.inside("down_proj", "o_proj", "out_proj", "dense").weight
-    site.change_weight(weight, _normal(weight) * weight.std())
+    site.change_matrix(site.inside(*_LAST_PROJECTIONS), lambda x: _normal(x).to(x) * x.std())
 
 
 def gate_and_up_swapped(site: Site) -> None:
-    weight = site.inside("gate_up_proj").weight
-    site.change_weight(weight, weight.roll(len(weight) // 2, 0))
+    site.change_matrix(site.inside("gate_up_proj"), lambda x: x.roll(len(x) // 2, 0))
 
 
 def key_and_value_swapped(site: Site) -> None:
     projection = site.inside("qkv_proj")
-    query, key, value = projection.weight.split(projection.output_partition_sizes)
-    site.change_weight(projection.weight, torch.cat([query, value, key]))
+
+    def swap(weight: Tensor) -> Tensor:
+        query, key, value = weight.split(projection.output_partition_sizes)
+        return torch.cat([query, value, key])
+
+    site.change_matrix(projection, swap)
 
 
 def _kernel(site: Site) -> Any:

@@ -45,7 +45,7 @@ def case_of(
         part=part.name,
         kind=part.kind,
         point=str(point),
-        layers=_layers_to_run(reference, part),
+        layers=_layers_to_run(reference, part, point),
         prompt_length=subject.prompt_length,
         rank=rank,
         world_size=guide.world_size,
@@ -84,10 +84,10 @@ def _needed(reference: Reference, earlier: list[Point], part: PartId) -> list[Po
     return earlier[-1:]
 
 
-def _layers_to_run(reference: Reference, part: PartId) -> tuple[str, ...]:
-    if part.layer is not None:
-        return (part.layer,)
-    return tuple(layer for layer in reference.layers if parent_of(layer) == part.name)
+def _layers_to_run(reference: Reference, part: PartId, point: Point) -> tuple[str, ...]:
+    """The part's own, and the one where its result shows, as an embedding's does in the first."""
+    named = (part.layer, point.module, parent_of(point.module))
+    return tuple(x for x in reference.layers if x in named or parent_of(x) == part.name)
 
 
 def _narrowed(x: Tensor) -> Tensor:

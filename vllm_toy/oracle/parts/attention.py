@@ -5,7 +5,7 @@ import sys
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
 from vllm_toy.oracle.parts.run import Attended, Attending, current_run
@@ -63,6 +63,13 @@ def _attend(
             noise.disturb(output, 1.5 * noise.roundings.of_ops)  # The weights, then the result.
         run.observer.attended(Attended(query, key, value, output, attention_mask, options))
     return output, None
+
+
+def fits(model: PreTrainedModel) -> bool:
+    """Older families have their formula inside their modules, where it cannot be replaced."""
+    source = vars(sys.modules[type(model).__module__])
+    has_formula = {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} <= source.keys()
+    return has_formula or bool(model.is_backend_compatible())
 
 
 def register() -> None:

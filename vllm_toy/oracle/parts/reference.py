@@ -35,7 +35,7 @@ def _build(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
         model = checkpoint.new_model(
             dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
-    if model.is_backend_compatible():
+    if attention.fits(model):
         attention.register()
         model.set_attn_implementation(attention.NAME)
     return model.eval()
@@ -71,6 +71,11 @@ class Reference:
                 self.model = _build(checkpoint)
         except Exception as error:  # Remote code and validators raise anything.
             raise NoReference(f"transformers cannot build it: {first_line(error)}") from None
+
+        if formats.kv_cache and not attention.fits(self.model):
+            raise NoReference(
+                "we cannot put a float8 cache into transformers' model of this family"
+            )
 
         self.stacks = layout.stacks_of(self.model)
         self.decoder = self._find_decoder()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation
+from vllm_toy.oracle.parts.checkpoint import NoReference, first_line
 from vllm_toy.oracle.parts.diagnosis import (
     attention_faults,
     attention_stages,
@@ -38,7 +39,12 @@ class Explained(NamedTuple):
 @torch.no_grad()
 def explain(failure: Failure) -> Explained:
     search = _Search(failure, Target.of(failure), plain_faults.evident(failure))
-    search.run()
+    try:
+        search.run()
+    except (NoReference, RuntimeError, TypeError, ValueError) as error:
+        # An unknown family's code may refuse a fault that is tried on it. The part stays wrong.
+        evidence = f"The search for a cause broke off: {first_line(error)}."
+        search.guess = Explanation(NO_KNOWN_FAULT.cause, evidence)
     return search.result()
 
 

@@ -1,7 +1,7 @@
 """Float8 where the device did not declare it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from vllm_toy.oracle.parts.diagnosis.target import Fit, Target, likeness
 from vllm_toy.oracle.parts.diagnosis.weight_faults import weights_of
 
 _CAUSE = "coarser_dtype"
+_SINGLE_LAYERS = 4  # Of a part with more, such as one with many experts, only the last are tried.
 _ALIKE = 0.4  # A cosine between two errors. Unrelated ones stay near zero.
 
 
@@ -81,11 +82,15 @@ def _partly_rounded(part: Isolated, number_format: _Format) -> Iterator[tuple[st
     def round_input(module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
         return number_format.round(args[0])
 
-    with contextlib.ExitStack() as hooks:
-        for child in part.module.modules():
-            if isinstance(child, nn.Linear):
-                hooks.enter_context(child.register_forward_pre_hook(round_input))
-        result = part.run()
-    yield "activations are", result
+    def with_rounded_inputs(layers: Iterable[nn.Module]) -> Tensor:
+        with contextlib.ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(round_input))
+            return part.run()
+
+    linear = {name: x for name, x in part.module.named_modules() if isinstance(x, nn.Linear)}
+    yield "activations are", with_rounded_inputs(linear.values())
+    for name in list(linear)[-_SINGLE_LAYERS:]:
+        yield f"the input of {name or 'the layer'} is", with_rounded_inputs([linear[name]])
     rounded = {name: number_format.round(x) for name, x in _matrices(part).items()}
     yield "weights are", part.run(Change(rounded))

@@ -40,7 +40,10 @@ class Target:
         rows = failure.rows
         meeting = failure.meeting
         untied = failure.wrong & ~rows.is_tied
-        chosen = (untied if untied.any() else failure.wrong).nonzero().flatten()
+        suspects = untied if untied.any() else failure.wrong
+        # A group that is wrong as a whole can hold a few sound rows, which no fault would fit.
+        clear = suspects & (rows.ratio() > _MEDIAN_LIMIT)
+        chosen = (clear if 2 * clear.sum() > suspects.sum() else suspects).nonzero().flatten()
         chosen = chosen[:: math.ceil(len(chosen) / _MAX_ROWS)]
         index = torch.searchsorted(meeting.positions, rows.position[chosen])
         noise = (rows.error / rows.ratio()).nan_to_num(0.0, 0.0).maximum(rows.noise)
