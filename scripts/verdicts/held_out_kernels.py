@@ -64,4 +64,8 @@ def rounded_parts(query: Tensor, key: Tensor, value: Tensor, **spec: Any) -> Ten
 
 
 FINE: dict[str, Kernel] = {"base_two": base_two, "upcast": upcast}
-COARSE: dict[str, Kernel] = {"root_scaled": root_scaled, "folded": folded, "rounded_parts": rounded_parts}
+COARSE: dict[str, Kernel] = {
+    "root_scaled": root_scaled,
+    "folded": folded,
+    "rounded_parts": rounded_parts,
+}

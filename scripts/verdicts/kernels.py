@@ -144,7 +144,7 @@ def _online(x: Inputs, keys: range, tile: int, state: torch.dtype = torch.float3
 def _merge(x: Inputs, parts: list[_Partial]) -> Tensor:
     outputs = torch.stack([part.output for part in parts], dim=-1)
     log_sums = torch.cat([part.log_sum for part in parts], dim=-1)
-    shares = x.softmax(log_sums)
+    shares = x.softmax(log_sums).nan_to_num(0)  # A row that sees no key gets zeros.
     return (outputs * shares[..., None, :]).sum(dim=-1)
 
 

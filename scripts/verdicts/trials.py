@@ -27,7 +27,9 @@ class Suite:
     other_faults: tuple[Fault, ...]
 
 
-TUNING = Suite(kernels.FINE, kernels.COARSE | {"two_pass": kernels.two_pass}, faults.FITTED, faults.LISTED)
+TUNING = Suite(
+    kernels.FINE, kernels.COARSE | {"two_pass": kernels.two_pass}, faults.FITTED, faults.LISTED
+)
 HELD_OUT = Suite(
     held_out_kernels.FINE, held_out_kernels.COARSE, held_out_faults.FITTED, held_out_faults.NAMELESS
 )

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from scripts.verdicts import kernels
@@ -63,6 +63,8 @@ def test_wrong_keys_by_a_rule(intended, seen, words):
 
 
 @settings(max_examples=10)
+@example(16, 2, torch.bfloat16)
+@example(63, 13, torch.bfloat16)
 @given(st.integers(1, 90), st.integers(2, 100), st.sampled_from([torch.bfloat16, torch.float32]))
 def test_any_run_that_a_decode_row_saw_is_found_exactly(first, length, dtype):
     call = tensors(1, 200, dtype)
@@ -72,10 +74,19 @@ def test_any_run_that_a_decode_row_saw_is_found_exactly(first, length, dtype):
     assert_cause(finding, "wrong_keys", f"sees keys {first}-{first + length - 1}, not keys 0-199")
 
 
+def test_a_window_that_one_row_ignores_is_named_beside_its_run_of_keys():
+    call = tensors(96, 96)
+    output = kernels.tiled(*call, **WINDOW)
+    output[:, :, 70] = kernels.tiled(*call, **CAUSAL)[:, :, 70]
+    finding = check_attention(*call, output, **WINDOW)
+    assert finding.causes == ("window_dropped", "wrong_keys")
+    assert "row 70 sees keys 0-70, not keys 39-70" in finding.evidence[1]
+
+
 def test_rows_that_follow_no_rule_are_fitted_one_by_one():
     call = tensors(12, 96)
     first = torch.randint(0, 40, (12, 1))
-    output = kernels.tiled(*call, attn_mask=(KEYS >= first) & (KEYS < first + 30))
+    output = kernels.tiled(*call, attn_mask=(first <= KEYS) & (first + 30 > KEYS))
     finding = check_attention(*call, output)
     row = finding.worst.row
     words = f"row {row} sees keys {int(first[row])}-{int(first[row]) + 29}, not keys 0-95, and"
@@ -203,7 +214,7 @@ def test_a_rounded_log_sum_is_not_taken_for_a_fault_that_rescales_rows(seed):
 )
 def test_window_pairs(intended, seen, cause, words):
     call = qkv(rows=96)
-    output = kernels.tiled(*call, attn_mask=(KEYS >= ROWS - seen[0]) & (KEYS <= ROWS + seen[1]))
+    output = kernels.tiled(*call, attn_mask=(ROWS - seen[0] <= KEYS) & (ROWS + seen[1] >= KEYS))
     assert_cause(check_attention(*call, output, window=intended), cause, words)
 
 
@@ -246,7 +257,9 @@ def test_wrong_blocks_are_named(entries, spec):
     table[2, entries] = table[0, : len(entries)]
     finding = paged.check(table, **spec)
     for entry in entries:
-        words = f"block {table[2, entry]}, not block {paged.table[2, entry]}, for keys {16 * entry}-"
+        words = (
+            f"block {table[2, entry]}, not block {paged.table[2, entry]}, for keys {16 * entry}-"
+        )
         assert_cause(finding, "wrong_keys", f"sequence 2 reads .*{words}")
 
 
@@ -293,5 +306,6 @@ def test_packed_sequences(first, end, offset, cause, words):
     packed = [x[0].transpose(0, 1) for x in (q, k, v, torch.cat(outputs, dim=2))]
     offsets = {"cu_seqlens_q": [0, 4, 8, 12], "cu_seqlens_k": [0, 30, 80, 100]}
     finding = check_attention(*packed, **offsets, **CAUSAL)
-    assert_cause(finding, cause, words)
+    assert finding.causes[0] == cause
+    assert re.search(f"[Cc]ause: .*{words}", str(finding)), str(finding)
     assert "sequence 1 " in str(finding)

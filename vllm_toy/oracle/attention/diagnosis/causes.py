@@ -23,6 +23,7 @@ from vllm_toy.oracle.finding import Explanation
 _FEW_CELLS = 32
 # Each fitted value, up to this many, has to halve the squared error to rank as high.
 _MAX_HANDICAP = 4
+_WRONG_ROWS = " in the wrong rows"
 
 
 class _Scope:
@@ -43,13 +44,22 @@ class _Scope:
     def _is_worth_a_search(self) -> bool:
         return self._is_known_bug or self._noise.leaves_a_cell_unexplained
 
+    def moved_by(self, trial: Trial) -> "_Scope":
+        """The rows of this scope that the trial's fault moves past their budget."""
+        cells = self.sample.scope
+        in_moved_rows = cells & (cells & trial.moves).any(dim=0)
+        sample = Sample(self.sample.probe, in_moved_rows)
+        return _Scope(sample, _WRONG_ROWS, self._noise, self._is_known_bug)
+
     def matching(self, trials: Iterable[Trial], tightly: bool) -> Iterator[Trial]:
         cells = self.sample.scope
         for trial in trials:
             if trial.matches_tightly(cells) if tightly else trial.matches_coarsely(cells):
                 yield trial
 
-    def with_fitted(self, listed: Iterable[Trial], fits: Iterable[Fit], tightly: bool) -> list[Trial]:
+    def with_fitted(
+        self, listed: Iterable[Trial], fits: Iterable[Fit], tightly: bool
+    ) -> list[Trial]:
         """The listed faults that match, and the simplest of each fit that does."""
         found = list(self.matching(listed, tightly))
         sample = self.sample
@@ -67,9 +77,11 @@ class _Scope:
         return found
 
     def explanations(self, found: Iterable[Trial], tightly: bool) -> list[Explanation]:
-        # Faults that fit about equally well keep their order.
-        faults = [trial.fault for trial in sorted(found, key=self.rank)]
-        return wording.explanations(faults, self.where, tightly)
+        return wording.explanations(self.in_order(found), self.where, tightly)
+
+    def in_order(self, found: Iterable[Trial]) -> list[Fault]:
+        """The best first. Faults that fit about equally well keep their order."""
+        return [trial.fault for trial in sorted(found, key=self.rank)]
 
     def rank(self, trial: Trial) -> int:
         halvings = round(math.log2(trial.remaining(self.sample.scope) + 1e-30))
@@ -118,11 +130,20 @@ def explain(probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()) -
     return found
 
 
-def _first_match(scopes: list[_Scope], listed: list[Trial], fits: Sequence[Fit]) -> list[Explanation]:
+def _first_match(
+    scopes: list[_Scope], listed: list[Trial], fits: Sequence[Fit]
+) -> list[Explanation]:
     for tightly, scope in itertools.product((True, False), scopes):
         found = scope.with_fitted(listed, fits, tightly)
         if not found:
             continue
+        if all(_is_picked_run(trial) for trial in found):
+            # A run of keys also fits any fault of the mask that strikes only some rows.
+            wrong_rows = scope.moved_by(min(found, key=scope.rank))
+            named = wrong_rows.in_order(wrong_rows.matching(listed, tightly))
+            if named:
+                faults = [*named, *scope.in_order(found)]
+                return wording.explanations(faults, wrong_rows.where, tightly)
         if _has_simple(found):
             return scope.explanations(found, tightly)
         # A value for each head also fits a simple fault in one head, or in a coarse kernel.
@@ -135,6 +156,10 @@ def _first_match(scopes: list[_Scope], listed: list[Trial], fits: Sequence[Fit])
     return []
 
 
+def _is_picked_run(trial: Trial) -> bool:
+    return trial.fault.cause == "wrong_keys" and trial.fault.min_cells is None
+
+
 def _has_simple(trials: list[Trial]) -> bool:
     return any(trial.fault.is_simple for trial in trials)
 
@@ -145,7 +170,7 @@ def _parts(probe: Comparison, proven: Tensor) -> dict[str, Tensor]:
     first_head = probe.checkable.clone()
     first_head[1:] = False
     number = probe.problem.numbering.head + int(probe.cells.heads[0])
-    for where, cells in {f" in head {number}": first_head, " in the wrong rows": proven}.items():
+    for where, cells in {f" in head {number}": first_head, _WRONG_ROWS: proven}.items():
         if cells.any() and not any(cells.equal(other) for other in parts.values()):
             parts[where] = cells
     return parts

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.cells import Comparison
-from vllm_toy.oracle.attention.comparison.errors import energy
+from vllm_toy.oracle.attention.comparison.errors import distance, energy
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.diagnosis.significance import CoarseNoise
 from vllm_toy.oracle.attention.rounding import emulation
@@ -32,6 +32,11 @@ class Trial:
         self._is_known_bug = is_known_bug
         # Where the fault leaves a row without keys, any output fits: its error counts as zero.
         self._faulty = probe.against(fault.problem)
+
+    @property
+    def moves(self) -> Tensor:
+        """The cells, `[h, r]`, that the fault takes out of their budget."""
+        return distance(self._faulty.expected, self._probe.expected) > self._probe.tight
 
     def remaining(self, scope: Tensor) -> float:
         """The share of the offending cells' squared error that the fault leaves."""

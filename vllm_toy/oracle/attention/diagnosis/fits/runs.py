@@ -72,9 +72,16 @@ class FittedRuns(NamedTuple):
     runs: Runs
     misfit: Tensor  # [r]
 
+    def improved_by(self, other: "FittedRuns") -> "FittedRuns":
+        """Each row keeps its run, unless the other is clearly better."""
+        is_better = other.misfit < self.misfit - TIE
+        first = other.runs.first.where(is_better, self.runs.first)
+        end = other.runs.end.where(is_better, self.runs.end)
+        return FittedRuns(Runs(first, end), other.misfit.where(is_better, self.misfit))
+
 
 def fit_runs(terms: Terms, intended: Runs) -> FittedRuns:
-    """Move one end of each run at a time, starting from the intended run at either end."""
+    """Move one end of each run at a time, from the intended run and from the best tile."""
 
     def best_first(end: Tensor) -> Tensor:
         return nearest_best(misfit_by_first(terms, end), intended.first)
@@ -85,10 +92,24 @@ def fit_runs(terms: Terms, intended: Runs) -> FittedRuns:
         return FittedRuns(Runs(first, last + 1), misfit.gather(1, last[:, None])[:, 0])
 
     best = with_best_end(intended.first)
-    for end in (intended.end, best.runs.end):
-        other = with_best_end(best_first(end))
-        is_better = other.misfit < best.misfit - TIE
-        first = other.runs.first.where(is_better, best.runs.first)
-        better_end = other.runs.end.where(is_better, best.runs.end)
-        best = FittedRuns(Runs(first, better_end), other.misfit.where(is_better, best.misfit))
-    return best
+    for end in (intended.end, best.runs.end, _best_tile(terms).end):
+        best = best.improved_by(with_best_end(best_first(end)))
+    return best.improved_by(with_best_end(best_first(best.runs.end)))
+
+
+def _best_tile(terms: Terms) -> Runs:
+    """Of the aligned runs of 1, 2, 4 or more keys. It finds a short run far from either end."""
+    num_keys = terms.logits.shape[-1]
+    tiles = terms.keys
+    misfits = []
+    firsts = []
+    ends = []
+    for level in range(num_keys.bit_length()):
+        size = 2**level
+        first = torch.arange(0, num_keys, size)
+        misfits.append(terms.misfit(tiles))
+        firsts.append(first)
+        ends.append((first + size).clamp(max=num_keys))
+        tiles = tiles.in_pairs()
+    best = torch.cat(misfits, dim=1).argmin(dim=1)
+    return Runs(torch.cat(firsts)[best], torch.cat(ends)[best])

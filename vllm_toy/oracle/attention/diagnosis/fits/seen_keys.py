@@ -86,9 +86,9 @@ class _RunSearch:
             best = int((misfit <= misfit.min() + runs.TIE).byte().argmax())
             fits.append((float(misfit[best]), rule, rule.values[best]))
 
-        lowest = min(misfit for misfit, _, _ in fits)
-        for misfit, rule, value in fits:
-            if misfit <= lowest + runs.TIE and is_promising(self.few, misfit):
+        lowest = min(total for total, _, _ in fits)
+        for total, rule, value in fits:
+            if total <= lowest + runs.TIE and is_promising(self.few, total):
                 yield self._following(rule, value)
 
     def _following(self, rule: Rule, value: Tensor) -> Fault:
@@ -116,10 +116,9 @@ class _RunSearch:
         condition = self._example(seen)
         if len(self.wrong_places) > 1:
             condition += ", and other rows see the wrong run of keys too"
-        num_moved = (seen.first != self.intended.first).sum() + (
-            seen.end != self.intended.end
-        ).sum()
-        yield Fault("wrong_keys", condition, self._seeing(seen), None, int(num_moved))
+        num_moved = int((seen.first != self.intended.first).sum())
+        num_moved += int((seen.end != self.intended.end).sum())
+        yield Fault("wrong_keys", condition, self._seeing(seen), None, num_moved)
 
     def _seeing(self, seen: Runs) -> Problem:
         return runs.seeing(self.sample.problem, self.sample.cells.rows, self.intended, seen)

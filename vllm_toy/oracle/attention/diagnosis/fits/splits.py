@@ -116,8 +116,8 @@ def fit_split_merge(sample: Sample) -> Iterator[Fault]:
             for value in law.starts:
                 misfit = terms.misfit(parts.times((value * statistic).exp()).total())
                 fits.append((float(misfit.sum()), split, law))
-    misfit, split, law = min(fits, key=lambda fit: fit[0])
-    if is_promising(few, misfit):
+    lowest, split, law = min(fits, key=lambda fit: fit[0])
+    if is_promising(few, lowest):
         yield _by_law(few, split, law)
 
 

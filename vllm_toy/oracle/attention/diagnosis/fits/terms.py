@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -40,6 +41,13 @@ class Sums(NamedTuple):
 
     def total(self) -> "Sums":
         return Sums(self.weight.sum(2, keepdim=True), self.pull.sum(2, keepdim=True))
+
+    def in_pairs(self) -> "Sums":
+        """Over sets 0 and 1, sets 2 and 3, and so on."""
+        odd = self.weight.shape[2] % 2
+        weight = F.pad(self.weight, (0, odd))
+        pull = F.pad(self.pull, (0, 0, 0, odd))
+        return Sums(weight[:, :, ::2] + weight[:, :, 1::2], pull[:, :, ::2] + pull[:, :, 1::2])
 
     def up_to(self) -> "Sums":
         """Over each set and those before it."""
