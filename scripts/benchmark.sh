@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/set_up.sh
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
-for name in benchmark_{vision,decode,shadow,size,reports,buckets} verdicts "verdicts --held-out"; do
+for name in benchmark_{vision,decode,shadow,size,reports,buckets} verdicts{," --held-out",.rope,.pass_time}; do
   echo "## $name"
   # shellcheck disable=SC2086
   .venv/bin/python -m scripts.$name

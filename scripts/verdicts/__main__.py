@@ -25,6 +25,14 @@ def is_named(outcome: Outcome) -> bool:
     return bool(set(outcome.fault.causes) & set(outcome.finding.causes[:2]))
 
 
+def is_misnamed(outcome: Outcome) -> bool:
+    """Whether a cause other than the planted one is stated firmly."""
+    finding = outcome.finding
+    if finding.verdict != "bug" or finding.causes[0] in (*outcome.fault.causes, "unexplained"):
+        return False
+    return finding.evidence[0].startswith("Cause")
+
+
 def _print_rules(outcomes: Outcomes) -> None:
     rows = []
     for rule in outcomes["sound"][0].alarms:
@@ -49,8 +57,10 @@ def _print_faults(faulty: list[Outcome], suite: Suite) -> None:
     for name, subset in (subsets | by_dtype | dict(sorted(by_fault.items()))).items():
         caught = _share(o.alarms[OUR_BUG] for o in subset)
         named = _share(is_named(o) for o in subset if o.fault.causes)
-        rows.append([name, caught, named if any(o.fault.causes for o in subset) else "-"])
-    print_table(["Faults", "`bug`", "Cause among the first two"], rows)
+        has_name = any(o.fault.causes for o in subset)
+        misnamed = _share(is_misnamed(o) for o in subset)
+        rows.append([name, caught, named if has_name else "-", misnamed])
+    print_table(["Faults", "`bug`", "Cause among the first two", "Another stated firmly"], rows)
 
 
 def run(source: Source, num_cases: int) -> Outcomes:
