@@ -60,7 +60,7 @@ def _rounding_explains(log_factor: float, fitted: Tensor, sample: Sample) -> boo
     # Beside sinks, a scale can merely shrink rows a little, and so can truncation.
     exact = probe.expected[sample.scope]
     shift = distance(fitted, exact)
-    turn = error_after_gain(fitted, exact, log_gain=torch.tensor(1.0))
+    turn = error_after_gain(fitted, exact, log_gain=exact.new_tensor(1.0))
     merely_rescales = turn.norm() < shift.norm() / 2
     return bool(merely_rescales and (shift < 4 * u * exact.norm(dim=-1)).all())
 
