@@ -49,6 +49,7 @@ _ROLES = (
     Role(r".*logits_processor", (), ("undivided", "too_large", "too_small", "noisy"), 1),
     Role(_TOWER_LAYER + "(attention|feed_forward|ffn_norm)", (), _ANYWHERE, 4),
     Role("multi_modal_projector", (), _ANYWHERE, 2),
+    Role(r"(?!vision).*\.layers\.\d+", (), ("stream_too_large",), 1),
 )
 # From the engine's names to transformers'.
 _RENAMED = {

@@ -111,6 +111,18 @@ def one_row_in_fifty(site: Site) -> None:
     site.change_output(change)
 
 
+def stream_too_large(site: Site) -> None:
+    """For a layer, which may hand on its last part's output and the residual as two tensors."""
+
+    def forward(sound: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = sound(*args, **kwargs)
+        if isinstance(result, Tensor):
+            return result * (1 + SMALL)
+        return tuple(None if x is None else x * (1 + SMALL) for x in result)
+
+    site.wrap(site.module, "forward", forward)
+
+
 def float8_inputs(site: Site) -> None:
     def forward(sound: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return sound(x.to(torch.float8_e4m3fn).to(x.dtype), *args, **kwargs)
