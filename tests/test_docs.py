@@ -5,7 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from tests.oracle.paged import offsets, one_sequence, paged_call
+from vllm_toy import assert_attention_close
+from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
 from vllm_toy.oracle.finding import CAUSES, HEALTH
 from vllm_toy.settings import OPTIONS
 
@@ -29,6 +34,62 @@ def test_python_examples_run(name, printed, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)), {})
     assert printed in capsys.readouterr().out
+
+
+def flash_call():
+    q = torch.randn(1, 7, 4, 32).half()
+    k, v = torch.randn(2, 1, 40, 2, 32).half()
+    out = one_sequence(q[0], k[0], v[0], window=(15, 0))
+    return {"q": q, "k": k, "v": v, "out": out[None]}
+
+
+def mixed_call(query_lens=(3, 1)):
+    """Paged, and the same keys packed."""
+    call = paged_call(query_lens, [45, 17])
+    return call.spec | {
+        "q": call.query,
+        "k": torch.cat(call.unpaged(call.key)),
+        "v": torch.cat(call.unpaged(call.value)),
+        "k_cache": call.key,
+        "v_cache": call.value,
+        "cu_seqlens_k": offsets([45, 17]),
+        "seqused_k": call.cache_seqlens,
+        "out": call.output(is_causal=True),
+    }
+
+
+def decode_call():
+    call = mixed_call(query_lens=(1, 1))
+    return call | {name: call[name][:, None] for name in ("q", "out")}
+
+
+def flex_call():
+    def score_mod(score, b, h, row, key):
+        return score + 0.1 * (key - row)
+
+    q, k, v = torch.randn(3, 1, 2, 40, 16)
+    block_mask = create_block_mask(lambda b, h, row, key: row >= key, 1, 1, 40, 40, "cpu")
+    out = flex_attention(q, k, v, score_mod, block_mask)
+    return {"q": q, "k": k, "v": v, "out": out, "block_mask": block_mask, "score_mod": score_mod}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(
+    ("kernel", "make_call"),
+    [
+        ("flash_attn_func", flash_call),
+        ("flash_attn_varlen_func", mixed_call),
+        ("flash_attn_with_kvcache", decode_call),
+        ("unified_attention", mixed_call),
+        ("flex_attention", flex_call),
+    ],
+)
+def test_one_line_tests_a_kernel(kernel, make_call):
+    (line,) = re.findall(rf"`{kernel}` \| `(.*)` \|", page("checking.md"))
+    names = make_call() | {"assert_attention_close": assert_attention_close}
+    exec(line, names)
+    with pytest.raises(AssertionError, match="bug"):
+        exec(line, names | {"out": 1.1 * names["out"]})
 
 
 def test_links_lead_somewhere():
@@ -58,4 +119,4 @@ def test_every_setting_cause_and_flag_is_documented():
         option.flag in page("settings.md") and option.variable in page("settings.md")
         for option in OPTIONS
     )
-    assert all(f"`{name}`" in page("checking.md") for name in (*CAUSES, *HEALTH))
+    assert all(f"`{name}`" in page("checking.md") for name in (*CAUSES, *HEALTH, *CHECK_KEYWORDS))
