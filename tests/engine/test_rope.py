@@ -75,14 +75,18 @@ def test_the_transformers_back_end_with_the_users_override(tmp_path):
     [
         ("llama", {"rope_parameters": LINEAR}),
         ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 64}),
+        ("mistral", {}),
         ("phi3", {"rope_parameters": LONGROPE} | ORIGINAL | LIMIT),
         ("gpt_neox", {}),  # A quarter of each head is rotated.
     ],
-    ids=["linear", "dynamic", "longrope", "partial"],
+    ids=["linear", "dynamic", "llama3", "longrope", "partial"],
 )
 def test_other_scalings_on_the_transformers_back_end(tmp_path, family, config):
     with shadowed(tmp_path, family, config, model_impl="transformers") as llm:
         records = rope_checks(llm, tmp_path)
+        llm.collective_rpc("plant", args=("positions_halved", "model.rotary_emb"))
+        faulty = rope_checks(llm, tmp_path, seed=1)
+    assert {record.finding.verdict for record in faulty} == {"bug"}
     assert {record.finding.verdict for record in records} == {"rounding"}
     assert len({record.layer for record in records}) == len(LAYERS)
 
@@ -127,7 +131,15 @@ def write_qwen2_vl(folder):
 
 
 @pytest.mark.thorough
-def test_mrope_with_images(tmp_path):
+@pytest.mark.parametrize(
+    ("back_end", "fault", "rotary"),
+    [
+        ("vllm", "sections_interleaved", "language_model.model.layers.0.self_attn.rotary_emb"),
+        ("transformers", "sections_reversed", "model.language_model.rotary_emb"),
+    ],
+    ids=["vllm", "transformers"],
+)
+def test_mrope_with_images(tmp_path, back_end, fault, rotary):
     def checks(seed):
         image = "<|vision_start|><|image_pad|><|vision_end|>"
         data = {"image": noise_images(seed)[:2]}
@@ -138,10 +150,9 @@ def test_mrope_with_images(tmp_path):
 
     write_qwen2_vl(tmp_path / "model")
     toy = {"replace": False, "shadow": tmp_path / "trace", "shadow_budget": "all"}
-    limits = {"image": 2, "video": 0}
-    with offline(tmp_path / "model", toy, max_model_len=256, limit_mm_per_prompt=limits) as llm:
+    options = {"limit_mm_per_prompt": {"image": 2, "video": 0}, "model_impl": back_end}
+    with offline(tmp_path / "model", toy, max_model_len=256, **options) as llm:
         for _ in ("new", "cached"):
             assert [record.finding.verdict for record in checks(seed=0)] == ["rounding"] * 6
-        rotary = "language_model.model.layers.0.self_attn.rotary_emb"
-        llm.collective_rpc("plant", args=("sections_interleaved", rotary))
+        llm.collective_rpc("plant", args=(fault, rotary))
         assert list(blamed(checks(seed=1)).values()) == [{"rope_grid"}] * 2

@@ -141,6 +141,15 @@ def sections_interleaved(rotary):
     return mock.patch.object(rotary, "mrope_interleaved", True)
 
 
+def sections_reversed(rotary):
+    return mock.patch.object(rotary, "mrope_section", rotary.mrope_section[::-1])
+
+
+def positions_halved(rotary):
+    """On the Transformers back end, under any scaling."""
+    return _under(rotary, "forward", lambda sound, x, position_ids: sound(x, position_ids / 2))
+
+
 def frequencies_halved(rotary):
     """On the Transformers back end, where one module makes the table for all layers."""
     return mock.patch.dict(rotary._buffers, inv_freq=rotary.inv_freq / 2)
