@@ -46,6 +46,19 @@ def test_from_one_key_to_131072_and_logits_in_the_thousands(name, keys, gain, dt
     assert_sound(name, qkv(dtype, 4, keys, heads=1, gain=gain), {})
 
 
+@pytest.mark.parametrize("seed", [41, 69, 82, 89, 105, 130, 147])
+def test_truncation_is_not_taken_for_a_fault_that_shrinks_rows(seed):
+    torch.manual_seed(seed)
+    q, k, _ = torch.randn(3, 1, 1, 300, 16)
+    q = 1 + 0.1 * q[:, :, :64]
+    k = 0.5 * k
+    # The rows are alike, and values grow with their logits: another scale mostly rescales a row.
+    logits = 2 * k.mean(dim=-1, keepdim=True)
+    v = torch.randn(16) + 0.5 * torch.randn(16) * logits
+    v = v + v.mean(dim=2, keepdim=True) * logits
+    assert_sound("truncating", [x.bfloat16() for x in (q, k, v)], {})
+
+
 def test_rounded_logits_are_precision_loss_with_advice():
     q, k, v = qkv()
     finding = check_attention(q, k + 100, v, kernels.eager(q, k + 100, v))

@@ -183,6 +183,40 @@ def test_a_scale_that_leaves_only_the_first_key_is_not_put_down_to_the_triangle_
     assert "Cause" not in str(finding)
 
 
+def test_a_scale_that_leaves_one_key_in_one_row_is_listed_beside_that_key():
+    q, k, v = tensors(40, 40)
+    k[:, :, 7] = q[:, :, 30] * 0.75
+    output = kernels.tiled(q, k, v)
+    output[:, :, 30] = kernels.tiled(q, k, v, scale=1.0)[:, :, 30]
+    finding = check_attention(q, k, v, output)
+    assert finding.causes[:2] == ("wrong_keys", "scale")
+    assert "Cause" not in str(finding)
+
+
+def test_a_merge_that_doubles_a_run_of_keys_is_listed_beside_that_run():
+    q, k, v = qkv(rows=1, keys=90, heads=1, size=64)
+    logits = kernels.Inputs.of(q, k, v, {}).logits(torch.float64)
+    # At these odds, reading a base-2 log-sum-exp as natural gives the second part twice its weight.
+    log_odds = math.log(2) / (1 / math.log(2) - 1)
+    bias = torch.zeros(90)
+    bias[89:] = log_odds - logits[..., 89:].logsumexp(-1) + logits[..., :89].logsumexp(-1)
+    output = kernels.tiled(q, k, v, attn_mask=bias + math.log(2) * (torch.arange(90) >= 89))
+    finding = check_attention(q, k, v, output, attn_mask=bias)
+    assert set(finding.causes) == {"wrong_keys", "split_merge"}
+    assert "Cause" not in str(finding)
+
+
+def test_a_cause_that_leaves_other_heads_wrong_is_not_firm():
+    call = tensors(32, 32)
+    output = kernels.tiled(*call, **CAUSAL)
+    output[:, 0] = kernels.tiled(*call)[:, 0]
+    assert "Cause in head 0" in str(check_attention(*call, output, **CAUSAL))
+    output[:, 5] += 0.02 * torch.randn(32, 64)
+    finding = check_attention(*call, output, **CAUSAL)
+    assert finding.causes == ("causal_dropped",)
+    assert "Likely cause in head 0" in str(finding)
+
+
 def test_one_percent_of_scale_shows_in_one_decode_row_of_a_coarse_kernel():
     call = qkv(rows=1, keys=200, heads=4, size=64, gain=1.5)
     finding = check_attention(*call, kernels.eager(*call, scale=0.1265))

@@ -12,7 +12,12 @@ from vllm_toy.oracle.attention.comparison.errors import energy
 from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
-from vllm_toy.oracle.attention.diagnosis.fits.catalogue import FITS, LAST_RESORTS, Fit
+from vllm_toy.oracle.attention.diagnosis.fits.catalogue import (
+    FITS,
+    LAST_RESORTS,
+    RIVALS_OF_A_RUN,
+    Fit,
+)
 from vllm_toy.oracle.attention.diagnosis.fits.kv_heads import fit_kv_heads
 from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
 from vllm_toy.oracle.attention.diagnosis.significance import CoarseNoise
@@ -76,8 +81,14 @@ class _Scope:
                 found.append(trial)
         return found
 
-    def explanations(self, found: Iterable[Trial], tightly: bool) -> list[Explanation]:
-        return wording.explanations(self.in_order(found), self.where, tightly)
+    def explanations(
+        self, found: Iterable[Trial], tightly: bool, rivals: Iterable[Fault] = ()
+    ) -> list[Explanation]:
+        """`rivals` match too, and come last."""
+        faults = self.in_order(found)
+        named = {fault.cause for fault in faults}
+        faults += [rival for rival in rivals if rival.cause not in named]
+        return wording.explanations(faults, self.where, tightly, self.has_all_errors)
 
     def in_order(self, found: Iterable[Trial]) -> list[Fault]:
         """The best first. Faults that fit about equally well keep their order."""
@@ -124,7 +135,10 @@ def explain(probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()) -
         # A faulty mask that empties rows also leaves zeros, and says more.
         whole = scopes[0]
         return [*whole.explanations(whole.matching(listed, tightly=True), tightly=True), unwritten]
-    found = _first_match(scopes, listed, FITS)
+    # A head that holds only part of the bug is matched by chance too easily, so it comes last.
+    covering = [scope for scope in scopes if not (proven & ~scope.sample.scope).any()]
+    partial = [scope for scope in scopes if scope not in covering]
+    found = _first_match(covering, listed, FITS) or _first_match(partial, listed, FITS)
     if not found and is_known_bug:
         found = _first_match(scopes, [], LAST_RESORTS)
     return found
@@ -138,19 +152,20 @@ def _first_match(
         if not found:
             continue
         if all(_is_picked_run(trial) for trial in found):
-            # A run of keys also fits any fault of the mask that strikes only some rows.
+            # A run of keys also fits other faults that strike only some rows.
             wrong_rows = scope.moved_by(min(found, key=scope.rank))
             named = wrong_rows.in_order(wrong_rows.matching(listed, tightly))
-            if named:
-                faults = [*named, *scope.in_order(found)]
-                return wording.explanations(faults, wrong_rows.where, tightly)
+            fitted = wrong_rows.in_order(wrong_rows.with_fitted([], RIVALS_OF_A_RUN, tightly))
+            if named or fitted:
+                faults = [*named, *scope.in_order(found), *fitted]
+                return wording.explanations(faults, wrong_rows.where, tightly, scope.has_all_errors)
         if _has_simple(found):
             return scope.explanations(found, tightly)
         # A value for each head also fits a simple fault in one head, or in a coarse kernel.
         for part in scopes[1:]:
             simpler = part.with_fitted(listed, fits, tightly) if part.has_all_errors else []
             if _has_simple(simpler):
-                return part.explanations(simpler, tightly)
+                return part.explanations(simpler, tightly, rivals=scope.in_order(found))
         rivals = list(scope.matching(listed, tightly=False))
         return scope.explanations(found + rivals, tightly and not rivals)
     return []

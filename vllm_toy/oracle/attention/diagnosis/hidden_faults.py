@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.errors import distance
+from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_run_weighted
 from vllm_toy.oracle.attention.diagnosis.trial import RESCALED_CELLS
@@ -50,7 +51,7 @@ class _Residue:
 
 
 def explain(probe: Comparison, suspects: Sequence[Fault] = ()) -> list[Explanation]:
-    """Name a fault that, with one of the usual shortcuts or none, matches within rounding."""
+    """Name the faults that, with one of the usual shortcuts or none, match within rounding."""
     if probe.arithmetic.rounds_inputs or not probe.output.isfinite().all():
         return []
     residues = [_residue(probe, shortcut) for shortcut in (None, *Shortcut)]
@@ -62,9 +63,14 @@ def explain(probe: Comparison, suspects: Sequence[Fault] = ()) -> list[Explanati
         skipped_key = _fit_skipped_key(worst)
         if skipped_key is not None:
             faults.append(skipped_key)
+        found: dict[str, Fault] = {}
         for fault in faults:
-            if _explains(fault, worst):
-                return [_explanation(fault, worst)]
+            if fault.cause not in found and _explains(fault, worst):
+                found[fault.cause] = _with_shortcut(fault, worst)
+        if found:
+            return wording.explanations(
+                [*found.values()], " in the worst rows", tightly=True, has_all_errors=False
+            )
     return []
 
 
@@ -117,8 +123,8 @@ def _explains(fault: Fault, residue: _Residue) -> bool:
     return int(explained.sum()) >= (fault.min_cells or 1) and matching_share >= _MATCHING_SHARE
 
 
-def _explanation(fault: Fault, residue: _Residue) -> Explanation:
-    condition = fault.condition
-    if residue.shortcut is not None:
-        condition += f", and {residue.shortcut.describe(residue.probe.precision)}"
-    return Explanation(fault.cause, f"Cause in the worst rows: {condition}.")
+def _with_shortcut(fault: Fault, residue: _Residue) -> Fault:
+    if residue.shortcut is None:
+        return fault
+    shortcut = residue.shortcut.describe(residue.probe.precision)
+    return fault._replace(condition=f"{fault.condition}, and {shortcut}")

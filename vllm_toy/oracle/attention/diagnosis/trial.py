@@ -15,6 +15,8 @@ REMAINING_ENERGY = 0.25
 # Or, under coarse rounding noise, stand this many standard errors clear over this many cells.
 _STANDARD_ERRORS = 8
 _EFFECTIVE_CELLS = 8
+# By how many roundoffs a kernel shrinks its rows if it truncates the weights and the output.
+_TRUNCATION = 2
 # Rounded statistics rescale each row at random, so errors that are only that have to match in
 # this many cells.
 RESCALED_CELLS = 8
@@ -103,7 +105,10 @@ class Trial:
         terms = alignment(probe.output)
         share = terms.sum() / total
         standard_error = (terms - share * strengths).norm() / total
-        if not (0.7 < share < 1.3 and share > _STANDARD_ERRORS * standard_error):
+        # Truncation shrinks all rows alike, and a small fault can point the same way.
+        shrunk = probe.expected * (1 - _TRUNCATION * probe.precision.result.roundoff)
+        beyond_truncation = share - (alignment(shrunk).sum() / total).clamp(min=0)
+        if not (0.7 < share < 1.3 and beyond_truncation > _STANDARD_ERRORS * standard_error):
             return False
         # Rows with alike logits round alike, which can look systematic.
         emulated = emulation.coarse_outputs(

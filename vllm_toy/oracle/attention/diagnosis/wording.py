@@ -10,13 +10,18 @@ from vllm_toy.oracle.finding import Explanation
 _MAX_VALUES = 8
 
 
-def explanations(faults: Sequence[Fault], where: str, tightly: bool) -> list[Explanation]:
-    """`faults` all explain the output `where`, the best first: within rounding if `tightly`."""
+def explanations(
+    faults: Sequence[Fault], where: str, tightly: bool, has_all_errors: bool = True
+) -> list[Explanation]:
+    """`faults` all explain the output `where`, the best first: within rounding if `tightly`.
+
+    Unless `has_all_errors`, rows elsewhere are outside their budget too.
+    """
     is_alone = len({fault.cause for fault in faults}) == 1
     found = []
     for fault in faults:
         if is_alone:
-            opening = "Cause" if tightly else "Likely cause"
+            opening = "Cause" if tightly and has_all_errors else "Likely cause"
         elif fault.cause == faults[0].cause:
             opening = "Possible cause"
         else:

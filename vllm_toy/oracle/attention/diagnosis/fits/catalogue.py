@@ -9,7 +9,11 @@ from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
 from vllm_toy.oracle.attention.diagnosis.fits.scale import fit_gain, fit_kv_scales, fit_scale
 from vllm_toy.oracle.attention.diagnosis.fits.seen_keys import fit_seen_runs, fit_weighted_run
 from vllm_toy.oracle.attention.diagnosis.fits.sinks import fit_empty_slots, fit_sinks
-from vllm_toy.oracle.attention.diagnosis.fits.splits import fit_any_merge, fit_split_merge
+from vllm_toy.oracle.attention.diagnosis.fits.splits import (
+    fit_any_merge,
+    fit_known_merge,
+    fit_split_merge,
+)
 from vllm_toy.oracle.attention.diagnosis.fits.storage import fit_blocks, fit_extent
 
 _OTHER_KEYS = (
@@ -45,5 +49,7 @@ FITS = (
     Fit(fit_split_merge, restates=_OTHER_KEYS, is_search=True),
     Fit(fit_gain, restates=("kv_scale", "sinks_dropped", "sinks_wrong", "wrong_keys")),
 )
+# In a few cells, these can give the same output as some run of keys.
+RIVALS_OF_A_RUN = (Fit(fit_scale), Fit(fit_known_merge, is_search=True))
 # These mimic many simpler faults, so they are tried only if nothing else matches anywhere.
 LAST_RESORTS = (Fit(fit_any_merge, is_search=True),)

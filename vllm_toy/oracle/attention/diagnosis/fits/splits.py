@@ -89,10 +89,10 @@ def _describe_top(value: float) -> str:
     )
 
 
-_LAWS = (
-    _Law(_Split.log_sums, (*(f - 1 for f in _KNOWN_FACTORS), 1.0, -2.0), _describe_log_sum),
-    _Law(_Split.tops, (-1.0,), _describe_top),
+_BY_LOG_SUM = _Law(
+    _Split.log_sums, (*(f - 1 for f in _KNOWN_FACTORS), 1.0, -2.0), _describe_log_sum
 )
+_LAWS = (_BY_LOG_SUM, _Law(_Split.tops, (-1.0,), _describe_top))
 
 
 def fit_split_merge(sample: Sample) -> Iterator[Fault]:
@@ -119,6 +119,20 @@ def fit_split_merge(sample: Sample) -> Iterator[Fault]:
     lowest, split, law = min(fits, key=lambda fit: fit[0])
     if is_promising(few, lowest):
         yield _by_law(few, split, law)
+
+
+def fit_known_merge(sample: Sample) -> Iterator[Fault]:
+    """With two parts, and a known factor on their log-sum-exps. A free one mimics any cut."""
+    problem = sample.problem
+    if problem.num_keys < 4:
+        return
+    few = affordable(sample, problem)
+    cuts = _Cuts(Terms.of(few, problem))
+    for factor in _KNOWN_FACTORS:
+        misfit = cuts.misfit(cuts.shares_by_log_sum(factor))
+        if is_promising(few, float(misfit.min())):
+            split = _Split.at(int(misfit.argmin()) + 1, problem.num_keys)
+            yield _following(problem, split, _BY_LOG_SUM, factor - 1)
 
 
 def fit_any_merge(sample: Sample) -> Iterator[Fault]:
@@ -179,15 +193,15 @@ class _Cuts:
         return int(self.misfit(shares).argmin()) + 1
 
 
+def _statistic_by_key(problem: Problem, cells: Cells, split: _Split, law: _Law) -> Tensor:
+    """`[h, r, S]`."""
+    return law.statistic(split, finite_logits(problem, cells))[..., split.part_of]
+
+
 def _by_law(sample: Sample, split: _Split, law: _Law) -> Fault:
     problem = sample.problem
-
-    def statistic_by_key(cells: Cells) -> Tensor:
-        """`[h, r, S]`."""
-        return law.statistic(split, finite_logits(problem, cells))[..., split.part_of]
-
     parts = list(blocks(problem, sample.cells))
-    statistic = statistic_by_key(sample.cells)
+    statistic = _statistic_by_key(problem, sample.cells, split, law)
 
     def model(values: Tensor) -> Tensor:
         bias = values[:, None, None] * statistic
@@ -197,8 +211,14 @@ def _by_law(sample: Sample, split: _Split, law: _Law) -> Fault:
             expected[block.place] = block.softmax(logits).output
         return expected
 
-    value = fit_one(model, sample, law.starts)
-    faulty = with_bias(problem, lambda cells, keys: value * statistic_by_key(cells)[..., keys])
+    return _following(problem, split, law, fit_one(model, sample, law.starts))
+
+
+def _following(problem: Problem, split: _Split, law: _Law, value: float) -> Fault:
+    def bias(cells: Cells, keys: Tensor) -> Tensor:
+        return value * _statistic_by_key(problem, cells, split, law)[..., keys]
+
+    faulty = with_bias(problem, bias)
     condition = f"partial results over {split.words} {law.describe(value)}"
     return Fault("split_merge", condition, faulty, min_cells=None, num_fitted=2)
 
