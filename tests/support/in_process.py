@@ -14,7 +14,11 @@ def _load_model_class(folder):
     """Otherwise vLLM inspects each new architecture in a subprocess, which imports all again."""
     from vllm import ModelRegistry
 
-    (architecture,) = json.loads((Path(folder) / "config.json").read_text())["architectures"]
+    config = Path(folder) / "config.json"
+    if config.exists():
+        (architecture,) = json.loads(config.read_text())["architectures"]
+    else:
+        architecture = "PixtralForConditionalGeneration"
     if entry := ModelRegistry.models.get(architecture):
         ModelRegistry.register_model(architecture, entry.load_model_cls())
 

@@ -65,7 +65,9 @@ class _Terms(NamedTuple):
         ]
 
         def distance(way: _Sum) -> float:
-            errors = [(x - expected).norm(dim=1).nanmedian() for x in self.add(way)]
+            # Rows of zeros fit every sum alike, and may be most.
+            telling = expected.any(dim=1) if expected.any() else slice(None)
+            errors = [(x - expected)[telling].norm(dim=1).nanmedian() for x in self.add(way)]
             return float(torch.stack(errors).nan_to_num(torch.inf).min())
 
         return ways[0] if len(ways) == 1 else min(ways, key=distance)

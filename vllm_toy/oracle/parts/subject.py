@@ -64,7 +64,9 @@ def centred(scores: Scores, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     best_other = logits.scatter(1, scores.ids, -torch.inf).argmax(dim=1, keepdim=True)
     ids = torch.cat([scores.ids, best_other], dim=1)
     expected = at_ids(logits, ids)
-    listed = scores.logprobs - scores.logprobs.mean(dim=1, keepdim=True)
+    # From the best first, so that equal logprobs become exact zeros, as equal logits do.
+    listed = scores.logprobs - scores.logprobs[:, :1]
+    listed = listed - listed.mean(dim=1, keepdim=True)
     other = torch.minimum(expected[:, -1:], listed.amin(dim=1, keepdim=True))
     return ids, expected, torch.cat([listed, other], dim=1)
 

@@ -1,0 +1,98 @@
+"""`verify` on engines of every kind, and what it leaves of them."""
+
+import pytest
+
+import vllm_toy
+from scripts.whole_model.planting import planted
+from tests.engine.compare import greedy
+from tests.support.engines import offline
+from tests.support.traces import toy_json
+from tests.verify.engines import (
+    OPTIONS,
+    SHORT,
+    assert_all_is_rounding,
+    engine,
+    with_fault,
+    wrong_parts,
+)
+
+pytestmark = pytest.mark.engine
+
+MLP = "model.layers.1.mlp"
+
+
+def hooks_of(model):
+    return [
+        (path, *module._forward_hooks, *module._forward_pre_hooks, vars(module).get("forward"))
+        for path, module in model.named_modules()
+    ]
+
+
+def test_the_engine_is_left_as_it_was(checkpoint):
+    def state():
+        outputs = llm.generate([{"prompt_token_ids": x} for x in SHORT], greedy(6))
+        return [x.outputs[0].token_ids for x in outputs], llm.apply_model(hooks_of)
+
+    calls = []
+    with engine(checkpoint("qwen3"), enable_prefix_caching=False) as llm:
+        (mlp,) = llm.apply_model(lambda model: model.get_submodule(MLP))
+        mlp.register_forward_hook(lambda *_: calls.append(None))
+        before = state()
+        calls.clear()
+        vllm_toy.assert_model_close(llm, SHORT)
+        assert calls
+        assert state() == before
+
+
+def test_where_a_fault_strikes_is_said(checkpoint, tmp_path):
+    with engine(checkpoint("qwen3")) as llm:
+        in_decode = with_fault(llm, "in_decode_only", MLP, save=tmp_path)
+        in_few_rows = with_fault(llm, "one_row_in_fifty", MLP)
+        with planted(llm, "too_large", MLP), pytest.raises(AssertionError, match=MLP):
+            vllm_toy.assert_model_close(llm, SHORT)
+    assert (in_decode.first.name, in_decode.first.phases) == (MLP, ("decode",))
+    assert list(wrong_parts(in_few_rows)) == [MLP]
+    code, replayed = toy_json("check", in_decode.first.case)
+    assert (code, "gain" in str(replayed)) == (1, True)
+
+
+def test_one_rank_of_two(checkpoint):
+    with offline(checkpoint("qwen3"), tensor_parallel_size=2, **OPTIONS) as llm:
+        assert_all_is_rounding(vllm_toy.verify(llm))
+        in_its_result = with_fault(llm, "too_large", MLP, rank=1)
+        in_its_shard = with_fault(llm, "projection_not_loaded", MLP, rank=1)
+    assert (in_its_result.first.name, in_its_result.first.ranks) == (MLP, (1,))
+    assert (in_its_shard.first.name, in_its_shard.first.ranks) == (MLP, (1,))
+
+
+def test_a_compiled_engine_is_judged_by_its_outputs(checkpoint):
+    options = {"enforce_eager": False, "compilation_config": {"mode": 3, "backend": "eager"}}
+    with engine(checkpoint("qwen3"), **options) as llm:
+        sound = vllm_toy.verify(llm, SHORT)
+        faulty = with_fault(llm, "undivided", "logits_processor")
+    assert (sound.verdict, faulty.verdict) == ("rounding", "bug")
+    assert {part.finding.verdict for part in sound.parts} == {"unchecked"}
+    assert "--enforce-eager" in str(sound)
+
+
+def test_the_users_overrides_reach_the_reference(checkpoint):
+    overrides = {"rms_norm_eps": 0.3, "num_hidden_layers": 2}
+    with engine(checkpoint("qwen3"), hf_overrides=overrides, dtype="float32") as llm:
+        assert_all_is_rounding(vllm_toy.verify(llm, SHORT))
+
+
+def test_dummy_weights_are_unchecked(checkpoint):
+    with engine(checkpoint("qwen3"), load_format="dummy") as llm:
+        assert vllm_toy.verify(llm).verdict == "unchecked"
+        with pytest.raises(AssertionError, match="dummies"):
+            vllm_toy.assert_model_close(llm)
+
+
+def test_updated_weights_are_unchecked(checkpoint):
+    def update(model):
+        model.load_weights([("model.norm.weight", 2 * model.model.norm.weight)])
+
+    with engine(checkpoint("qwen3")) as llm:
+        llm.apply_model(update)
+        found = vllm_toy.verify(llm, SHORT)
+    assert (found.verdict, "were updated" in str(found)) == ("unchecked", True)
