@@ -119,6 +119,30 @@ def test_a_fault_in_one_decode_row_is_named_and_replays(scale, error, tmp_path):
     assert load_case(path).judge().causes[:1] == ("scale",)
 
 
+@pytest.mark.parametrize("error", [0.7, 1.3])
+def test_weights_in_float8_hide_no_wrong_scale_in_one_decode_row(error, tmp_path):
+    query, history = inputs(gain=0.8)
+    given = scales(query=0.25)
+    query = stored(query, given.query)
+    output = attend(query, cached(history, given), error * SCALE, window=24, weights_in=FLOAT8)
+    checks = run(query, history, output, given, window=24)
+    assert verdict(checks) == ("bug", ("scale",))
+    path = tmp_path / "case.safetensors"
+    path.write_bytes(to_bytes(checks[0].case.shrunk(checks[0].record.finding)))
+    assert load_case(path).judge().causes[:1] == ("scale",)
+
+
+@pytest.mark.parametrize("gain", [0, 0.1, 0.2, 1, 8])
+@pytest.mark.parametrize("window", [1, 3, 24, NUM_KEYS])
+def test_weights_that_round_alike_or_underflow_are_no_wrong_scale(gain, window):
+    """With small logits, all weights round to 1, as if the scale were 0."""
+    query, history = inputs(gain=gain)
+    given = scales(query=0.25)
+    query = stored(query, given.query)
+    output = attend(query, cached(history, given), window=window, weights_in=FLOAT8)
+    assert verdict(run(query, history, output, given, window=window)) == QUANTISED
+
+
 def test_a_cache_written_without_its_scale_is_blamed():
     query, history = inputs()
     given = scales(0.25, 0.5)

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_toy.oracle import pattern
 from vllm_toy.oracle.attention.cache_contents import CacheContents
 from vllm_toy.oracle.attention.call import Call
+from vllm_toy.oracle.attention.comparison.float8_row import Float8Row
 from vllm_toy.oracle.attention.comparison.lse import LseScan
 from vllm_toy.oracle.attention.comparison.scan import Progress, Scan
 from vllm_toy.oracle.attention.diagnosis import wrong_arguments
@@ -41,11 +42,19 @@ def arithmetic_of(call: Call, output: Tensor) -> Arithmetic:
     return Arithmetic.of(call.problem, precision)
 
 
+def _is_float8_decode(call: Call, arithmetic: Arithmetic) -> bool:
+    """One row with operands that are exact in float8, so that only its weights are rounded."""
+    precision = arithmetic.precision
+    is_exact = call.spec.history_is_quantised and precision.result is not precision
+    return is_exact and call.problem.num_rows == 1
+
+
 @dataclass(frozen=True)
 class Measurement:
     call: Call
     scan: Scan
     lse: LseScan | None
+    float8_row: Float8Row | None
 
     @classmethod
     def take(
@@ -63,7 +72,8 @@ class Measurement:
             arithmetic = replace(arithmetic, output_roundings=2)
         scan = Scan.run(call.problem, output, arithmetic, rows, progress)
         lse_scan = None if lse is None else LseScan.run(call.problem, lse, arithmetic, rows)
-        return cls(call, scan, lse_scan)
+        float8_row = Float8Row.run(scan) if _is_float8_decode(call, arithmetic) else None
+        return cls(call, scan, lse_scan, float8_row)
 
     def diagnose_output(self, cache: CacheContents) -> Diagnosis:
         """That of the rows which see keys."""
@@ -81,6 +91,8 @@ class Measurement:
         ratio = self.scan.ratio
         if self.lse is not None:
             ratio = ratio.maximum(self.lse.ratio)
+        if self.float8_row is not None:
+            ratio = ratio.maximum(self.float8_row.ratio)
         if self.scan.spoilt is not None:
             ratio = ratio.masked_fill(self.scan.spoilt, torch.inf)
         return ratio
@@ -129,13 +141,15 @@ class Measurement:
         return replace(finding, evidence=(advice, *finding.evidence))
 
     def _with_other_results(self, of_output: Diagnosis) -> Diagnosis:
-        """Add the rows that see no key, and the log-sum-exp. The worst verdict's causes count."""
+        """Add the rows that see no key, and the other scans. The worst verdict's causes count."""
         parts = [of_output]
         if self.scan.spoilt is not None:
             parts.append(Diagnosis(Verdict.BUG, [_NON_FINITE_WITHOUT_KEYS]))
         # Most faults that spoil the output spoil the log-sum-exp too, which then says nothing new.
         if self.lse is not None and of_output.verdict != Verdict.BUG:
             parts.append(self.lse.diagnosis())
+        if self.float8_row is not None and of_output.verdict != Verdict.BUG:
+            parts.append(self.float8_row.diagnosis())
         if len(parts) == 1:
             return of_output
         verdict = worst_of(part.verdict for part in parts)
