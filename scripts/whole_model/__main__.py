@@ -63,6 +63,8 @@ def _outcomes(family: str, folder: Path, dtype: str, seed: int) -> Iterator[Outc
         checkpoints.write_pixtral_hf(folder, family, seed)
     else:
         checkpoints.write_decoder(folder, family, seed)
+    if (family, dtype) == ("gemma3", "float16"):  # vLLM refuses it.
+        dtype = "bfloat16"
     peer = TopFive(folder, dtype)
     options = {"max_num_batched_tokens": 160, "worker_extension_cls": PLANTER}
     with in_process(folder, dtype=dtype, enforce_eager=True, **options) as llm:

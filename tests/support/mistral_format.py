@@ -66,5 +66,5 @@ def _write_tokenizer(path, original, tower):
         path.symlink_to(original)
         return
     tokenizer = json.loads(original.read_bytes())
-    tokenizer["multimodal"]["spatial_merge_size"] = tower["spatial_merge_size"]
+    tokenizer["image"]["spatial_merge_size"] = tower["spatial_merge_size"]
     path.write_text(json.dumps(tokenizer))

@@ -63,14 +63,19 @@ class _Terms(NamedTuple):
             for over_ranks in {False, ranks_differ}
             for with_residual in {self.residual is not None, False}
         ]
+        if len(ways) == 1:
+            return ways[0]
 
-        def distance(way: _Sum) -> float:
-            # Rows of zeros fit every sum alike, and may be most.
-            telling = expected.any(dim=1) if expected.any() else slice(None)
-            errors = [(x - expected)[telling].norm(dim=1).nanmedian() for x in self.add(way)]
-            return float(torch.stack(errors).nan_to_num(torch.inf).min())
+        def errors_of(way: _Sum) -> Tensor:
+            """`[rows]`, of the rank that fits best."""
+            by_rank = [(x - expected).norm(dim=1) for x in self.add(way)]
+            return min(by_rank, key=lambda errors: float(errors.nanmedian().nan_to_num(torch.inf)))
 
-        return ways[0] if len(ways) == 1 else min(ways, key=distance)
+        errors = torch.stack([errors_of(way) for way in ways])
+        # Rows whose residual is zero fit two sums alike, and may be most.
+        is_telling = errors.amax(dim=0) != errors.amin(dim=0)
+        medians = errors.where(is_telling, torch.nan).nanmedian(dim=1).values
+        return ways[int(medians.nan_to_num(torch.inf).argmin())]
 
 
 class TapeGuide:
