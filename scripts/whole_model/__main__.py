@@ -37,7 +37,10 @@ class Outcome(NamedTuple):
     @property
     def is_blamed_rightly(self) -> bool:
         first = self.found.first
-        return self.fault is not None and first is not None and first.name == self.fault.part
+        if self.fault is None or first is None:
+            return False
+        # On vLLM's Transformers back end, "model" stands for the family's own prefix.
+        return first.name.replace(f"{self.family}.", "model.") == self.fault.part
 
     @property
     def has_unchecked_parts(self) -> bool:

@@ -59,8 +59,6 @@ def _memory_row(folder: Path, num_layers: int) -> list[str]:
     with torch.device("meta"):
         model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.from_pretrained(folder))
     with in_process(folder, dtype="bfloat16", enforce_eager=True) as llm:
-        # The engine's own caches and kernels fill on its first requests.
-        vllm_toy.verify(llm, check_parts=False)
         with peak_extra_mib() as extra:
             _passing(llm)
     sizes = (extra[0], 2 * _float32_mib(model.model.layers[0]), _float32_mib(model))

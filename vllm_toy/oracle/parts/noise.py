@@ -74,10 +74,11 @@ class Choice(NamedTuple):
 
 
 @functools.cache
-def _pool() -> Tensor:
-    """Uniform, with a deviation of 1. Drawing anew for each op would cost more than the op."""
+def _factors(rounding: float) -> Tensor:
+    """Uniform around 1. Drawing anew for each op would cost more than the op."""
     generator = torch.Generator().manual_seed(0)
-    return (torch.rand(2 * _POOL_SIZE, generator=generator) - 0.5) * math.sqrt(12)
+    unit = (torch.rand(2 * _POOL_SIZE, generator=generator) - 0.5) * math.sqrt(12)
+    return 1 + rounding * unit
 
 
 class Noise(TorchFunctionMode):
@@ -128,9 +129,10 @@ class Noise(TorchFunctionMode):
     def disturb(self, x: Tensor, rounding: float) -> None:
         """In place. Call it only where ops are not disturbed."""
         dense = x.contiguous()
-        for piece in dense.view(-1).split(_POOL_SIZE):
+        flat = dense.view(-1)
+        for piece in flat.split(_POOL_SIZE) if flat.numel() > _POOL_SIZE else [flat]:
             start = self._random.randrange(_POOL_SIZE)
-            factors = _pool()[start : start + len(piece)].mul(rounding).add_(1)
+            factors = _factors(rounding)[start : start + piece.numel()]
             piece.mul_(factors)  # Not x + x * noise, which makes NaN of a mask's infinity.
         if dense is not x:
             x.copy_(dense)

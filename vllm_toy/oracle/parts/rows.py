@@ -46,6 +46,8 @@ class Rows:
 
     @classmethod
     def joined(cls, pieces: Sequence["Rows"]) -> "Rows":
+        if len(pieces) == 1:
+            return pieces[0]
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**{name: torch.cat([getattr(x, name) for x in pieces]) for name in names})
 

@@ -55,8 +55,8 @@ class Meeting:
         if only is not None:
             is_judged = is_judged & only
         by_rank = self.observed.by_rank.items()
-        pieces = [self._rows_of(got, request, rank, rounding)[is_judged] for rank, got in by_rank]
-        return Rows.joined(pieces)
+        pieces = [self._rows_of(got, request, rank, rounding) for rank, got in by_rank]
+        return Rows.joined(pieces if is_judged.all() else [x[is_judged] for x in pieces])
 
     def _rows_of(self, got: Tensor, request: int, rank: int, rounding: float) -> Rows:
         difference = got - self.expected

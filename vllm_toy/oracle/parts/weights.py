@@ -1,6 +1,7 @@
 """Puts a checkpoint's weights into transformers' model, in float32 and one layer at a time."""
 
 import contextlib
+import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -56,6 +57,7 @@ class Weights:
             yield
         finally:
             self._unload(layer)
+            _return_freed_memory()
 
     def _layer_of(self, name: str) -> str | None:
         while name and name not in self._layers:
@@ -149,6 +151,13 @@ class Weights:
 
         head.weight = _placeholder(table)
         head.forward = forward  # type: ignore[method-assign]
+
+
+def _return_freed_memory() -> None:
+    """Small results pin the gaps that a layer leaves in glibc's heap, so it grows with each."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _saturated(limit: float, module: nn.Linear, args: tuple[Tensor, ...]) -> Tensor | None:
