@@ -58,9 +58,9 @@ def _memory_row(folder: Path, num_layers: int) -> list[str]:
     checkpoints.write_decoder(folder, "qwen3", num_hidden_layers=num_layers, **_WIDE)
     with torch.device("meta"):
         model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.from_pretrained(folder))
-    with in_process(folder, dtype="bfloat16", enforce_eager=True) as llm:
-        with peak_extra_mib() as extra:
-            _passing(llm)
+    engine = in_process(folder, dtype="bfloat16", enforce_eager=True)
+    with engine as llm, peak_extra_mib() as extra:
+        _passing(llm)
     sizes = (extra[0], 2 * _float32_mib(model.model.layers[0]), _float32_mib(model))
     return [str(num_layers), *(f"{size:,.0f}" for size in sizes)]
 

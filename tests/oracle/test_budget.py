@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from scripts.verdicts import kernels
+from scripts.verdicts import held_out_kernels, kernels
 from tests.oracle.calls import qkv
 from tests.oracle.strategies import any_call
 from vllm_toy import check_attention
@@ -114,3 +114,12 @@ def test_samples_include_the_ends_of_every_sequence(row):
     assert check_attention(*tensors, output, max_rows=8, **spec).rows == 8 * 4
     output[0, 2, row] += 1
     assert check_attention(*tensors, output, max_rows=8, **spec).worst == (0, 2, row)
+
+
+def test_rounded_log_sums_of_split_keys_may_single_out_the_rows_across_a_cut():
+    """Each row attends to its neighbours, and a common offset makes the log-sums large."""
+    query, key, value = qkv(torch.float16, rows=144, heads=4, size=64, gain=0.5)
+    query[..., 0] = key[..., 0] = 20
+    output = held_out_kernels.rounded_parts(query, key, value, is_causal=True, window=6)
+    finding = check_attention(query, key, value, output, is_causal=True, window=6)
+    assert finding.verdict == "precision_loss"

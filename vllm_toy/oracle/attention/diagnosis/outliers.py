@@ -10,6 +10,9 @@ from torch.linalg import vector_norm
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.diagnosis.probes import probe_around
+from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.problem import Cells
+from vllm_toy.oracle.attention.rounding.split_keys import error_after_merge
 from vllm_toy.oracle.finding import Location
 
 _MAX_SUSPECTS = 32
@@ -51,8 +54,17 @@ def _outliers(probe: Comparison) -> Tensor:
         peers = ratio[comparable & as_exposed]
         if comparable[cell] and len(peers) > _MIN_PEERS:
             limit = max(_BUDGET_MARGIN, _PEER_MARGIN * float(peers.median()))
-            outliers[cell] = ratio[cell] > limit
+            is_far = ratio[cell] > limit
+            outliers[cell] = is_far and _error_after_merge(probe, *cell) > limit * probe.tight[cell]
     if outliers.any():  # Errors that add up can single a row out after all.
         outliers &= probe.emulated_coarse_error < probe.coarse
         outliers &= probe.error > _BUDGET_MARGIN * probe.tight_with_emulation
     return outliers
+
+
+def _error_after_merge(probe: Comparison, head: int, row: int) -> float:
+    """A kernel that splits the keys does single out the rows whose weight lies across a cut."""
+    cells = probe.cells
+    cell = Cells(cells.batch, cells.heads[head : head + 1], cells.rows[row : row + 1])
+    block = next(blocks(probe.problem, cell))
+    return error_after_merge(block, probe.output[head, row], probe.precision.result.roundoff)
