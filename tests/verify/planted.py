@@ -10,9 +10,9 @@ def _scale(owner, gain):
 
 class LargeMlps:
     def init_worker_extension(self):
-        from vllm.model_executor.models.llama import LlamaMLP
+        from vllm.model_executor.models.qwen3 import Qwen3MLP
 
-        _scale(LlamaMLP, 1.2)
+        _scale(Qwen3MLP, 1.2)
 
 
 class LargeLogitsIfCompiled:

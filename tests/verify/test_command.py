@@ -145,7 +145,7 @@ def test_a_wrong_part_is_named_saved_and_replayed(checkpoint, tmp_path):
     flags = [*SMALL, "--plugin", "vllm_toy", "--max-num-batched-tokens", 96]
     flags += ["--worker-extension-cls", "tests.verify.planted.LargeMlps"]
     flags += ["--prompt", "One of my own.", "--save", tmp_path / "cases"]
-    code, report = toy_json("verify", checkpoint("llama"), *flags)
+    code, report = toy_json("verify", checkpoint("qwen3"), *flags)
     wrong = [part for part in report["parts"] if part["verdict"] != "rounding"]
     assert (code, report["first"]) == (1, "model.layers.0.mlp")
     assert [part["name"] for part in wrong] == ["model.layers.0.mlp", "model.layers.1.mlp"]
