@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -82,8 +83,9 @@ def test_those_checks_do_need_the_allowance(windowed):
     with windowed.recording() as records:
         windowed.server.complete(random_tokens(20, 8), max_tokens=12, ignore_eos=True)
     paths = [Path(record.run, record.tensors) for record in attention(records)]
-    assert {load_case(path).judge().verdict for path in paths} == {"rounding"}
-    strict = [load_case(path, {"coarse_by_design": False}) for path in paths]
+    cases = [load_case(path) for path in paths]
+    assert {case.judge().verdict for case in cases} == {"rounding"}
+    strict = [replace(case, spec=replace(case.spec, coarse_by_design=False)) for case in cases]
     assert "precision_loss" in {case.judge().verdict for case in strict}
 
 
