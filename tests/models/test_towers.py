@@ -97,6 +97,7 @@ def test_hpu_blocks_compile_without_a_break(form):
         assert_close(tower(images), expected, **CLOSE)
 
 
+@pytest.mark.thorough
 def test_a_thousand_requests_compile_nothing_after_warm_up():
     graphs = []
 

@@ -127,6 +127,7 @@ def built_with_wrong_theta(attention):
     """`attention` is the layer's parent. It gets a rotary layer that is right by its own lights."""
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.rotary_embedding import get_rope
+    from vllm.platforms import current_platform
 
     sound = attention.rotary_emb
     table = next(sound.buffers())
@@ -134,6 +135,8 @@ def built_with_wrong_theta(attention):
     is_neox_style = getattr(sound, "is_neox_style", True)
     with set_current_vllm_config(VllmConfig()):
         layer = get_rope(sound.head_size, 2048, is_neox_style, parameters, table.dtype)
+    if current_platform.is_cuda():
+        layer._forward_method = layer.forward_cuda  # The one kernel that the CUDA bed imitates.
     return mock.patch.dict(attention._modules, rotary_emb=layer.to(table.device))
 
 

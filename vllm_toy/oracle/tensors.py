@@ -11,7 +11,7 @@ LAYOUTS = ("BHLD", "BLHD", "BLD", "NHD")
 def as_tensor(name: str, x: object) -> torch.Tensor:
     """Return `x` as a tensor on CUDA or the CPU. An HPU would turn float64 into float32."""
     if isinstance(x, torch.Tensor):
-        return x.detach() if x.is_cuda else x.detach().cpu()
+        return x.detach() if x.is_cuda or x.is_cpu else x.detach().cpu()
     try:
         array = np.asarray(x)
         if array.dtype.name == "bfloat16":  # From JAX or ml_dtypes.
