@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.errors import distance, error_after_gain
 from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.formula import Block
 from vllm_toy.oracle.attention.problem import Cells, Problem
 from vllm_toy.oracle.attention.rounding import coarse_budget, emulation
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
@@ -41,6 +42,12 @@ class Comparison:
         """The comparison of fewer rows, given by their ascending places in `cells.rows`."""
         cells = self.cells._replace(rows=self.cells.rows[places.cpu()])
         return replace(self, cells=cells, output=self.output[:, places])
+
+    def block_at(self, head: int, row: int) -> Block:
+        """The formula's operands for one cell, given by its places in `cells`."""
+        cells = self.cells
+        cell = Cells(cells.batch, cells.heads[head : head + 1], cells.rows[row : row + 1])
+        return next(blocks(self.problem, cell))
 
     @property
     def precision(self) -> Precision:

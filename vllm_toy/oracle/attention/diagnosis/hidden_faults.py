@@ -11,8 +11,6 @@ from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_run_weighted
 from vllm_toy.oracle.attention.diagnosis.trial import RESCALED_CELLS
-from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.attention.rounding.emulation import (
     Shortcut,
     shortcut_output,
@@ -90,10 +88,8 @@ def _residue(probe: Comparison, shortcut: Shortcut | None) -> _Residue:
 def _fit_skipped_key(residue: _Residue) -> Fault | None:
     """Fit the one key whose absence best explains the cell with the largest excess."""
     probe = residue.probe
-    cells = probe.cells
-    head, row = divmod(int(residue.excess.argmax()), len(cells.rows))
-    cell = Cells(cells.batch, cells.heads[head : head + 1], cells.rows[row : row + 1])
-    block = next(blocks(probe.problem, cell))
+    head, row = divmod(int(residue.excess.argmax()), len(probe.cells.rows))
+    block = probe.block_at(head, row)
     if block.num_visible.max() < 2:
         return None
     softmax = shortcut_softmax(block, probe.precision, residue.shortcut)

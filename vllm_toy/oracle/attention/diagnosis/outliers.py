@@ -10,8 +10,6 @@ from torch.linalg import vector_norm
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.diagnosis.probes import probe_around
-from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.attention.rounding.split_keys import error_after_merge
 from vllm_toy.oracle.finding import Location
 
@@ -64,7 +62,5 @@ def _outliers(probe: Comparison) -> Tensor:
 
 def _error_after_merge(probe: Comparison, head: int, row: int) -> float:
     """A kernel that splits the keys does single out the rows whose weight lies across a cut."""
-    cells = probe.cells
-    cell = Cells(cells.batch, cells.heads[head : head + 1], cells.rows[row : row + 1])
-    block = next(blocks(probe.problem, cell))
+    block = probe.block_at(head, row)
     return error_after_merge(block, probe.output[head, row], probe.precision.result.roundoff)

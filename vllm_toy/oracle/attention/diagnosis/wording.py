@@ -11,7 +11,7 @@ _MAX_VALUES = 8
 
 
 def explanations(
-    faults: Sequence[Fault], where: str, tightly: bool, has_all_errors: bool = True
+    faults: Sequence[Fault], where: str, tightly: bool, has_all_errors: bool
 ) -> list[Explanation]:
     """`faults` all explain the output `where`, the best first: within rounding if `tightly`.
 
