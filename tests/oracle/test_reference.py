@@ -132,6 +132,8 @@ def test_a_tensor_on_another_device_is_copied_before_it_is_widened():
     class OnHpu(torch.Tensor):
         """Loses float64, as a Gaudi does, until it is brought to the CPU."""
 
+        is_cpu = False
+
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
             result = super().__torch_function__(func, types, args, kwargs)
