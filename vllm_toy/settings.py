@@ -53,6 +53,13 @@ def _budget(value: object) -> Budget:
     return share
 
 
+def _count(value: object) -> int:
+    text = str(value).strip()
+    if not text.isdecimal():
+        raise ValueError("a whole number, such as 6")
+    return int(text)
+
+
 def _pattern(value: object) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError("'all', or layer names such as '*.layers.3.*', separated by commas")
@@ -103,7 +110,8 @@ OPTIONS = (
         flag="--toy-shadow",
         metavar="DIR",
         parser=_directory,
-        help="Check attention against a float64 reference while serving, and write a trace to DIR.",
+        help="Check the model against an independent reference while serving, and write a trace "
+        "to DIR.",
     ),
     Option(
         name="shadow_budget",
@@ -139,6 +147,40 @@ OPTIONS = (
         parser=_switch,
         help="Keep the same rows on every machine, for `vllm-toy diff`. Implies a budget of 'all'.",
     ),
+    Option(
+        name="shadow_graphs",
+        variable="VLLM_TOY_SHADOW_GRAPHS",
+        flag="--toy-shadow-graphs",
+        metavar=None,
+        parser=_switch,
+        help="Capture from inside full CUDA graphs and Gaudi's compiled regions (default: on). "
+        "Without it, shadow mode turns off the graphs that would hide attention.",
+    ),
+    Option(
+        name="shadow_model",
+        variable="VLLM_TOY_SHADOW_MODEL",
+        flag="--toy-shadow-model",
+        metavar=None,
+        parser=_switch,
+        help="Check the whole model against its checkpoint, and not only attention (default: on).",
+    ),
+    Option(
+        name="shadow_max_memory",
+        variable="VLLM_TOY_SHADOW_MAX_MEMORY",
+        flag="--toy-shadow-max-memory",
+        metavar="SIZE",
+        parser=_size,
+        help="Host memory that the process which checks the whole model may take (default: 8G).",
+    ),
+    Option(
+        name="shadow_requests",
+        variable="VLLM_TOY_SHADOW_REQUESTS",
+        flag="--toy-shadow-requests",
+        metavar="N",
+        parser=_count,
+        help="Let up to N requests a minute ask to be checked in full, outside the budget "
+        "(default: 0).",
+    ),
 )
 
 VARIABLES = (*(option.variable for option in OPTIONS), FP32_SOFTMAX_VARIABLE)
@@ -162,6 +204,10 @@ class Settings:
     shadow_tensors: str | None = None
     shadow_max_size: int = 2**30
     shadow_parity: bool = False
+    shadow_graphs: bool = True
+    shadow_model: bool = True
+    shadow_max_memory: int = 2**33
+    shadow_requests: int = 0
 
     @classmethod
     def resolve(cls, overrides: Mapping[str, object]) -> "Settings":
