@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ DecoderPhase = Literal["prefill", "decode"]
 
 _REMEMBERED_IMAGES = 4096
 _MAX_ID_LENGTH = 200  # Clients can choose a request's id.
+_CHECK_ARGUMENT = "vllm_toy_check"
 
 
 class Crop(NamedTuple):
@@ -35,6 +37,7 @@ class Placeholder(NamedTuple):
 
     offset: int
     grid: tuple[int, int] | None  # Their rows and columns, if they form one grid.
+    length: int = 0
 
 
 @dataclass(eq=False)
@@ -45,6 +48,11 @@ class Request:
     images: list[Image]
     tokens: list[int] = field(default_factory=list)  # Only for parity.
     placeholders: list[Placeholder] = field(default_factory=list)
+    # The scheduler's own list of token ids. It must never reach a trace or a log.
+    prompt: Sequence[int] | None = field(default=None, repr=False)
+    asks_for_check: bool = False
+    uses_lora: bool = False
+    has_prompt_embeds: bool = False
 
     @property
     def label(self) -> str:
@@ -87,12 +95,19 @@ def _pixels(feature: Any) -> list[Tensor]:
 def _placeholder(feature: Any) -> Placeholder:
     place = feature.mm_position
     if feature.data is None or "image_grid_thw" not in feature.data:
-        return Placeholder(place.offset, None)
+        return Placeholder(place.offset, None, place.length)
     *_, height, width = feature.data["image_grid_thw"].data.flatten().tolist()
     merge = max(1, math.isqrt(height * width // place.length))  # Patches to a token, on each side.
     rows = height // merge
     columns = width // merge
-    return Placeholder(place.offset, (rows, columns) if rows * columns == place.length else None)
+    grid = (rows, columns) if rows * columns == place.length else None
+    return Placeholder(place.offset, grid, place.length)
+
+
+def _asks_for_check(sampling_params: Any) -> bool:
+    """`extra_args` holds a client's `vllm_xargs`. A pooling request has no sampling parameters."""
+    extra_args = getattr(sampling_params, "extra_args", None) or {}
+    return extra_args.get(_CHECK_ARGUMENT) in (True, "1", "true", "True")
 
 
 class Requests:
@@ -145,7 +160,16 @@ class Requests:
     def _admit(self, new: Any) -> Request:
         prompt = new.prompt_embeds if new.prompt_token_ids is None else new.prompt_token_ids
         blocks = [list(table) for table in new.block_ids]
-        request = Request(new.req_id, len(prompt), blocks, images=[])
+        request = Request(
+            new.req_id,
+            len(prompt),
+            blocks,
+            images=[],
+            prompt=new.prompt_token_ids,
+            asks_for_check=_asks_for_check(new.sampling_params),
+            uses_lora=new.lora_request is not None,
+            has_prompt_embeds=new.prompt_embeds is not None,
+        )
         for feature in new.mm_features:
             crops = [Crop(request.label, key) for key in self._keys(feature)]
             request.images.append(Image(feature.identifier, crops))
