@@ -42,7 +42,7 @@ def pytest_runtest_setup(item):
 def checkpoint(tmp_path_factory):
     """Gives the folder of a generated model, by family."""
     # Not at the top: the tests for a GPU do without vLLM's dependencies.
-    from tests.support import checkpoints
+    from tests.support import checkpoints, vision_checkpoints
     from vllm_toy.demo.checkpoint import write_pixtral
 
     @functools.cache
@@ -52,6 +52,8 @@ def checkpoint(tmp_path_factory):
             write_pixtral(folder)
         elif family in ("llava", "mistral3", "lighton"):
             checkpoints.write_pixtral_hf(folder, family)
+        elif family in vision_checkpoints.VISION_MODELS:
+            vision_checkpoints.write_vision_model(folder, family)
         else:
             checkpoints.write_decoder(folder, family)
         return folder
