@@ -13,11 +13,18 @@ from vllm_toy.integration.attention import remember_arguments
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Image, Requests
 from vllm_toy.integration.runners import runner_for
-from vllm_toy.integration.worker import after_first_warm_up, before_shutdown, expose, follow_steps
+from vllm_toy.integration.worker import (
+    after_first_warm_up,
+    after_loading,
+    before_shutdown,
+    expose,
+    follow_steps,
+)
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
+from vllm_toy.shadow.decoder.graphs import follow_graphs, prepare_graphs
 from vllm_toy.shadow.decoder.planner import Planner
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
@@ -63,6 +70,7 @@ class Session:
         self._survey.install(self._context)
         if self._runner is not None and self._survey.decoder:
             self._runner.follow_calls(guard)
+            follow_graphs(worker, self._context)
         if self._runner is not None and self._survey.vision:
             self._runner.follow_images(guard, self._plan_vision)
         before_shutdown(worker, self._flush_briefly)
@@ -176,6 +184,11 @@ def _starting(worker: Worker) -> Iterator[None]:
         _answer_calls(worker, Status(errors=1), lambda: None)
 
 
+def _prepare(worker: Worker, settings: Settings) -> None:
+    with _starting(worker):
+        prepare_graphs(worker, settings)
+
+
 def _start(worker: Worker, settings: Settings, text_config: object) -> None:
     with _starting(worker):
         session = Session(worker, settings, text_config)
@@ -185,9 +198,10 @@ def _start(worker: Worker, settings: Settings, text_config: object) -> None:
 
 
 def attach(worker: Worker, settings: Settings) -> None:
-    """Call before the model is built. Taps go in after warm-up, and so never see it."""
+    """Call before the model is built. Checks begin after warm-up, and so never see it."""
     remember_arguments()
     with _starting(worker):
         # It has the user's overrides by now. Building the model may write to it.
         text_config = copy.deepcopy(worker.vllm_config.model_config.hf_text_config)
+        after_loading(worker, lambda: _prepare(worker, settings))
         after_first_warm_up(worker, lambda: _start(worker, settings, text_config))

@@ -34,6 +34,9 @@ class Call(Protocol):
     def metadata(self) -> Any:
         """The back end's attention metadata, for a `Runner` to read."""
 
+    def holds(self, tokens: slice) -> bool:
+        """Whether these can be copied. A graph keeps only the wanted ones that it has room for."""
+
     def copy_query(self, tokens: slice, heads: slice) -> Tensor: ...
 
     def copy_new_kv(self, tokens: slice, kv_heads: slice) -> KV | None: ...
@@ -42,10 +45,19 @@ class Call(Protocol):
 
 
 class Listener(Protocol):
-    """A capture calls these on the serving thread, so none of them may raise."""
+    """A capture calls these on the serving thread, so none of them may raise.
+
+    Under a graph, `on_inputs` and `on_output` both come after the replay.
+    """
 
     def wants_call(self) -> bool:
-        """Asked once for every call. If not, the other two are left out."""
+        """Asked once for every call. If not, the others are left out."""
+
+    def wanted_tokens(self) -> list[slice]:
+        """The flattened tokens of the coming call that will be copied, the most needed first.
+
+        Asked only before a graph runs. Each slice is kept whole or not at all.
+        """
 
     def on_inputs(self, call: Call) -> None:
         """The query and the new K and V can be copied, as the kernel receives them."""
@@ -68,4 +80,4 @@ class Capture(abc.ABC):
 
     @abc.abstractmethod
     def install(self, listener: Listener) -> None:
-        """From now on, tell `listener` of the layer's calls."""
+        """From now on, tell `listener` of the layer's calls. A layer may have several."""

@@ -14,6 +14,7 @@ from vllm_toy.integration.protocols import DecoderAttention
 
 # Places among the arguments of a back end's `forward`, which begin with the layer.
 _QUERY, _KEY, _VALUE, _STORAGE, _METADATA = range(1, 6)
+_LISTENERS = "_vllm_toy_listeners"
 
 
 class _LiveCall:
@@ -46,6 +47,9 @@ class _LiveCall:
     def metadata(self) -> Any:
         return self._args[_METADATA]
 
+    def holds(self, tokens: slice) -> bool:
+        return tokens.stop <= self.num_tokens
+
     def copy_query(self, tokens: slice, heads: slice) -> Tensor:
         layer = self._layer
         query = self._args[_QUERY].reshape(-1, layer.num_heads, layer.head_size)
@@ -75,14 +79,20 @@ class PythonCapture(Capture):
         return True  # The plugin turns off the graphs that would skip it.
 
     def install(self, listener: Listener) -> None:
+        listeners: list[Listener] = vars(self._layer.impl).setdefault(_LISTENERS, [])
+        listeners.append(listener)
+
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not listener.wants_call():
+            interested = [each for each in listeners if each.wants_call()]
+            if not interested:
                 return original(*args, **kwargs)
             call = _LiveCall(self._layer, self._dtype, args)
-            listener.on_inputs(call)  # Before the kernel, which may write to its inputs.
+            for each in interested:
+                each.on_inputs(call)  # Before the kernel, which may write to its inputs.
             result = original(*args, **kwargs)
             call.output = kwargs.get("output", result)
-            listener.on_output(call)
+            for each in interested:
+                each.on_output(call)
             return result
 
         wrap(self._layer.impl, "forward", forward)

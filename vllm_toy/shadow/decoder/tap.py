@@ -77,6 +77,9 @@ class DecoderTap:
     def wants_call(self) -> bool:
         return bool(self.tasks)
 
+    def wanted_tokens(self) -> list[slice]:
+        return [place.tokens for place in self.located()]
+
     def can_join(self, segment: Segment) -> bool:
         """Whether a history could begin with this segment."""
         return segment.start == 0 or self._cache is not None
