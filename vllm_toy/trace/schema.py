@@ -154,6 +154,17 @@ class Status:
     errors: int = 0
     worst_ratio: float = 0.0
     skipped: dict[str, int] = field(default_factory=dict)  # By `Skip`.
+    # The whole model has counters of its own, so that those above stay attention's.
+    part_verdicts: dict[str, int] = field(default_factory=dict)
+    part_causes: dict[str, int] = field(default_factory=dict)
+    part_tokens: int = 0
+    part_skipped: dict[str, int] = field(default_factory=dict)  # Tokens, by `parts.RowSkip`.
+    part_unrecorded: int = 0  # Passes.
+    references: int = 0  # Processes of the reference that are running.
+    # Requests that asked to be checked in full: "accepted", "not_allowed", "over_rate", "paused".
+    asked: dict[str, int] = field(default_factory=dict)
+    paused: int = 0  # Workers.
+    control: float = 0.0  # The `time` of the newest `Control` that is in force.
 
     def count(self, finding: Finding) -> None:
         self.verdicts[finding.verdict.value] = self.verdicts.get(finding.verdict, 0) + 1
@@ -168,6 +179,10 @@ class Status:
             verdicts=self.verdicts.copy(),
             causes=self.causes.copy(),
             skipped=self.skipped.copy(),
+            part_verdicts=self.part_verdicts.copy(),
+            part_causes=self.part_causes.copy(),
+            part_skipped=self.part_skipped.copy(),
+            asked=self.asked.copy(),
         )
 
     @classmethod
@@ -181,6 +196,15 @@ class Status:
             unrecorded=sum(part.unrecorded for part in parts),
             errors=sum(part.errors for part in parts),
             worst_ratio=max((part.worst_ratio for part in parts), default=0.0),
+            part_verdicts=_added(part.part_verdicts for part in parts),
+            part_causes=_added(part.part_causes for part in parts),
+            part_tokens=sum(part.part_tokens for part in parts),
+            part_skipped=_added(part.part_skipped for part in parts),
+            part_unrecorded=sum(part.part_unrecorded for part in parts),
+            references=sum(part.references for part in parts),
+            asked=_added(part.asked for part in parts),
+            paused=sum(part.paused for part in parts),
+            control=max((part.control for part in parts), default=0.0),
         )
 
 

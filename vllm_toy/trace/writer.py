@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from vllm_toy.errors import InputError
+from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
 from vllm_toy.trace.schema import MANIFEST, RECORDS, STATUS, Manifest, Record, Status, to_line
 
 _REMEASURE_SECONDS = 60
@@ -98,11 +99,21 @@ class TraceWriter:
 
     def add_record(self, record: Record, priority: Priority) -> bool:
         """Return whether there was room for it."""
-        line = to_line(record)
+        return self._add_line(RECORDS, record, priority)
+
+    def add_pass(self, made: Pass, priority: Priority) -> bool:
+        """Return whether there was room for it."""
+        return self._add_line(PASSES, made, priority)
+
+    def _add_line(self, name: str, value: Record | Pass, priority: Priority) -> bool:
+        line = to_line(value)
         if not self.has_room(len(line), priority):
             return False
-        self._append(RECORDS, line)
+        self._append(name, line)
         return True
 
     def write_status(self, status: Status) -> None:
         self._replace(STATUS, to_line(status))
+
+    def write_parts(self, parts: PartList) -> None:
+        self._replace(PARTS, to_line(parts))
