@@ -26,6 +26,7 @@ class Job(abc.ABC):
     numbering: Numbering
     # Activations are [rows, heads, D].
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    is_asked: bool = False  # Its request asked for it, so the budget does not pay.
 
     @property
     def nbytes(self) -> int:
