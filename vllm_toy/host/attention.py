@@ -21,6 +21,8 @@ class HostMetadata:
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
+    # Gemma 4 finds it by this name, and clears it for the layers that stay causal.
+    mm_prefix_range: paged.Images | None = None
     # By window size. The step's first layer makes the plan and the others reuse it.
     plans: dict[int | None, list[paged.Piece]] = field(default_factory=dict)
 
@@ -28,7 +30,9 @@ class HostMetadata:
         if window not in self.plans:
             starts = self.query_start_loc.tolist()
             lengths = self.seq_lens.tolist()
-            self.plans[window] = paged.plan(starts, lengths, self.block_table, window, cache)
+            self.plans[window] = paged.plan(
+                starts, lengths, self.block_table, window, cache, self.mm_prefix_range
+            )
         return self.plans[window]
 
 
@@ -43,7 +47,12 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> HostMetadata:
         common = common_attn_metadata
-        return HostMetadata(common.query_start_loc, common.seq_lens, common.block_table_tensor)
+        return HostMetadata(
+            common.query_start_loc,
+            common.seq_lens,
+            common.block_table_tensor,
+            common.mm_req_doc_ranges,
+        )
 
 
 class HostAttention(AttentionImpl):
@@ -143,6 +152,10 @@ class HostAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
         return True
 
     @classmethod

@@ -103,3 +103,7 @@ class LatentBackend(HostAttentionBackend):
     @classmethod
     def supports_sink(cls) -> bool:
         return False
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return False

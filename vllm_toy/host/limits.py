@@ -37,7 +37,6 @@ def check_config(config: "VllmConfig") -> None:
         "expert load balancing": parallel.enable_eplb,
         "encoder-decoder models": model.is_encoder_decoder,
         "pooling models": model.runner_type == "pooling",
-        "bidirectional attention over image tokens": model.is_mm_prefix_lm,
         "sleep mode": model.enable_sleep_mode,
         "LoRA": config.lora_config,
         "speculative decoding": config.speculative_config,

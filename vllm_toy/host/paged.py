@@ -18,6 +18,9 @@ _MAX_SCATTERED_SCORES = 2048
 # vLLM allocates a float8 cache as bytes. Its scales are 1 unless the weights are quantised.
 _FLOAT8 = torch.finfo(torch.float8_e4m3fn)
 
+# By batch row: the first and last position of each image whose tokens all see each other.
+Images = dict[int, list[tuple[int, int]]]
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -54,8 +57,22 @@ def read(cache: Tensor, piece: Piece) -> Tensor:
     return entries.unflatten(0, piece.cache_rows.shape).float()
 
 
+def _last_visible(positions: Tensor, images: list[tuple[int, int]], seq_len: int) -> Tensor:
+    """The last key that each of one request's `positions` sees: itself, or its image's last."""
+    reach = positions
+    for first, last in images:
+        is_inside = (positions >= first) & (positions <= last)
+        reach = reach.masked_fill(is_inside, min(last, seq_len - 1))
+    return reach
+
+
 def plan(
-    starts: list[int], seq_lens: list[int], block_table: Tensor, window: int | None, cache: Tensor
+    starts: list[int],
+    seq_lens: list[int],
+    block_table: Tensor,
+    window: int | None,
+    cache: Tensor,
+    images: Images | None = None,
 ) -> list[Piece]:
     """Cut a step into pieces: each prefill apart, and decodes of similar length together."""
     block_size = cache.shape[2]
@@ -63,11 +80,17 @@ def plan(
     def piece(requests: list[int], first_tokens: list[int], length: int) -> Piece:
         tokens = torch.tensor(first_tokens)[:, None] + torch.arange(length)
         positions = tokens + torch.tensor([seq_lens[r] - starts[r + 1] for r in requests])[:, None]
-        last = positions[:, -1:]
+        reach = positions
+        if images and len(requests) == 1:  # Batched rows end their sequences.
+            request = requests[0]
+            reach = _last_visible(positions, images.get(request, []), seq_lens[request])
+        last = reach[:, -1:]
         first = (positions[:, :1] - window + 1).clamp(min=0) if window else torch.zeros_like(last)
         keys = first + torch.arange(int((last - first).max()) + 1)
         distance = (positions[:, :, None] - keys[:, None, :])[:, None].int()
-        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        visible = (keys[:, None, :] <= reach[:, :, None])[:, None]
+        if window:  # It hides only earlier keys, also within an image.
+            visible &= distance < window
         # Padding repeats the request's own last token. Another slot could hold NaN.
         keys = torch.minimum(keys, last)
         blocks = block_table[requests].gather(1, keys // block_size).long()

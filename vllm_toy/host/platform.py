@@ -72,6 +72,10 @@ class HostPlatform(Platform):
             vllm_config.parallel_config.worker_cls = "vllm_toy.host.worker.HostWorker"
         vllm_config.parallel_config.disable_custom_all_reduce = True
         vllm_config.kernel_config.enable_jit_warmup = False
+        model = vllm_config.model_config
+        if model is not None and model.is_mm_prefix_lm:
+            # An image's first token needs the keys of its last, so they must share a step.
+            vllm_config.scheduler_config.disable_chunked_mm_input = True
         _make_openmp_fork_safe()
 
     @classmethod

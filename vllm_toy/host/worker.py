@@ -56,6 +56,10 @@ class HostWorker(CPUWorker):
         # Worker.load_model would go on to cut torch down to one thread, as suits a GPU.
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.load_model(load_dummy_weights=load_dummy_weights)
+            if self.model_config.is_mm_prefix_lm:
+                # Our kernel applies a window within an image. Told nothing, the runner would
+                # leave an image that is longer than the window causal, in every layer.
+                self.get_model().mm_prefix_clamp_sliding_window = True
             if self.compilation_config.mode == CompilationMode.NONE:  # Else the compiler tunes it.
                 norm.fuse_norms(self.get_model())
                 if linear.is_supported():

@@ -43,7 +43,8 @@ def _on_tensor_cores(backend: str, dtype: torch.dtype) -> Design:
     has_tf32 = current_platform.is_cuda() and current_platform.has_device_capability(80)
     if dtype != torch.float32 or not has_tf32:
         return _ORDINARY
-    if backend == "TRITON_ATTN" and os.environ.get("TRITON_F32_DEFAULT") != "ieee":
+    is_triton = backend in ("TRITON_ATTN", "TRITON_MLA")
+    if is_triton and os.environ.get("TRITON_F32_DEFAULT") != "ieee":
         return _TRITON
     follows_torch = backend in ("FLEX_ATTENTION", "TORCH_SDPA")
     if follows_torch and torch.get_float32_matmul_precision() != "highest":
@@ -52,7 +53,7 @@ def _on_tensor_cores(backend: str, dtype: torch.dtype) -> Design:
 
 
 def design_of_decoder(layer: DecoderAttention, dtype: torch.dtype) -> Design:
-    if type(layer.impl).__name__ == "HPUAttentionImpl":
+    if type(layer.impl).__name__ in ("HPUAttentionImpl", "HPUMLAImpl"):
         return _GAUDI_DECODER
     return _on_tensor_cores(layer.attn_backend.get_name(), dtype)
 

@@ -8,19 +8,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from vllm_toy.integration import coverage
 from vllm_toy.integration.arithmetic import Design
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import DecoderAttention
+from vllm_toy.integration.requests import Request
 from vllm_toy.integration.version import vllm_release
 from vllm_toy.oracle.attention.spec import AttentionSpec
 
 _ARGUMENTS = "_vllm_toy_arguments"
 # Arguments for the back end that do not change the formula, or that we follow.
 _KNOWN_EXTRAS = ("sinks", "layer_idx", "block_m", "block_n")
+# vLLM's own MLA layer and vllm-gaudi's. Other subclasses change the formula.
+_LATENT_LAYERS = ("MLAAttention", "HPUMLAAttention")
+# Those in which transformers lets an image's tokens see each other, and no others look ahead.
+_KNOWN_IMAGE_MASKS = ("gemma3", "shieldgemma2", "gemma4")
 
 
 def _remember(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -33,6 +38,7 @@ def _remember(original: Callable[..., None], layer: Any, *args: Any, **kwargs: A
 def remember_arguments() -> None:
     """A layer hands its scale and the like to the back end, whose copy we cannot trust."""
     wrap(Attention, "__init__", _remember, "self", "num_heads", "head_size", "scale")
+    wrap(MLAAttention, "__init__", _remember, "self", "num_heads", "scale")
 
 
 def decoder_layers(vllm_config: Any) -> dict[str, Any]:
@@ -47,6 +53,25 @@ class Formula:
 
     spec: AttentionSpec  # For all of this rank's heads, and without any call's positions.
     dtype: torch.dtype
+    has_image_mask: bool = False  # An image's tokens see each other.
+
+    def image_runs(self, request: Request) -> list[range] | None:
+        """The runs of the request's positions that see each other. None if the layer is causal."""
+        if not self.has_image_mask:
+            return None
+        return [run for place in request.placeholders if place.is_visual for run in place.runs()]
+
+
+def _has_image_mask(layer: DecoderAttention, model_config: Any) -> bool:
+    # That is Gemma 4's setting, whose layers without a window stay causal.
+    scope = getattr(model_config.hf_text_config, "use_bidirectional_attention", None)
+    stays_causal = scope == "vision" and layer.sliding_window is None
+    return model_config.is_mm_prefix_lm and not stays_causal
+
+
+def knows_image_mask(model_config: Any) -> bool:
+    """Whether we know that this family looks ahead within each image, and nowhere else."""
+    return model_config.hf_config.model_type in _KNOWN_IMAGE_MASKS
 
 
 def _per_head(values: Tensor | list[float] | None) -> Tensor | None:
@@ -70,13 +95,58 @@ def formula(layer: DecoderAttention, model_config: Any, design: Design) -> Formu
         sinks=_per_head(given["extra_impl_args"].get("sinks")),
         cache_dtype=coverage.FLOAT8_CACHES.get(layer.kv_cache_dtype),
     )
+    return Formula(spec, model_config.dtype, _has_image_mask(layer, model_config))
+
+
+def is_latent(layer: Any) -> bool:
+    return type(layer).__name__ in _LATENT_LAYERS
+
+
+def latent_formula(layer: Any, model_config: Any, design: Design) -> Formula:
+    """`layer` is an `MLAAttention`."""
+    spec = dataclasses.replace(
+        design.spec,
+        is_causal=True,
+        scale=float(getattr(layer, _ARGUMENTS)["scale"]),
+        cache_dtype=coverage.FLOAT8_CACHES.get(layer.kv_cache_dtype),
+    )
     return Formula(spec, model_config.dtype)
 
 
-def why_unchecked(layer: Any) -> str | None:
+def _first_that_applies(reasons: dict[str, object]) -> str | None:
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _why_latent_unchecked(layer: Any, config: Any) -> str | None:
+    given = getattr(layer, _ARGUMENTS)
+    extras = [name for name, x in given["extra_impl_args"].items() if x is not None]
+    weight = getattr(layer.kv_b_proj, "weight", None)
+    rows = layer.num_heads * (layer.qk_nope_head_dim + layer.v_head_dim)
+    is_plain = (
+        weight is not None
+        and weight.dtype == config.model_config.dtype
+        and weight.shape == (rows, layer.kv_lora_rank)
+    )
+    has_odd_cache = layer.kv_cache_dtype not in coverage.KNOWN_CACHES
+    reasons = {
+        coverage.SPARSE_MLA: given["use_sparse"],
+        "its up-projection (kv_b_proj) is quantised or repacked": not is_plain,
+        "LoRA may change its up-projection (kv_b_proj)": config.lora_config,
+        "it is MLA with a window": given.get("sliding_window"),
+        "it is MLA that is not causal": given.get("non_causal_multi_token_decode"),
+        "it reads another layer's KV cache": given.get("kv_sharing_target_layer_name"),
+        f"its KV cache is {layer.kv_cache_dtype}": has_odd_cache,
+        f"its back end takes {', '.join(extras)}, which the reference lacks": extras,
+    }
+    return _first_that_applies(reasons)
+
+
+def why_unchecked(layer: Any, config: Any) -> str | None:
+    if is_latent(layer):
+        return _why_latent_unchecked(layer, config)
     ancestry = " ".join(kind.__name__ for kind in type(layer).__mro__)
     if "MLA" in ancestry:
-        return coverage.MLA
+        return f"{type(layer).__name__} is a model's own kind of MLA"
     if "Mamba" in ancestry:  # vLLM's base class for every layer with a state.
         is_linear = any(name.endswith("Attention") for name in ancestry.split())
         return coverage.LINEAR_ATTENTION if is_linear else coverage.STATE_SPACE
@@ -92,14 +162,13 @@ def why_unchecked(layer: Any) -> str | None:
     reasons = {
         f"its attention type is {layer.attn_type}": layer.attn_type != "decoder",
         "it reads another layer's KV cache": layer.kv_sharing_target_layer_name,
-        coverage.BIDIRECTIONAL_IMAGES: getattr(layer, "use_mm_prefix", False),
         "it gives FlexAttention a mask of its own": getattr(layer, "logical_mask_mod", None),
         "its ALiBi uses square roots": given.get("use_alibi_sqrt"),
         "its queries arrive quantised": given.get("query_pre_quantized"),
         f"its KV cache is {layer.kv_cache_dtype}": has_odd_cache,
         f"its back end takes {', '.join(extras)}, which the reference lacks": extras,
     }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+    return _first_that_applies(reasons)
 
 
 class CacheGroup(NamedTuple):

@@ -5,6 +5,8 @@ from typing import Any
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode
 
+from vllm_toy.integration.drafts import why_positions_unknown
+
 FLOAT8_CACHES = {
     "fp8": "float8_e4m3fn",
     "fp8_e4m3": "float8_e4m3fn",
@@ -13,10 +15,9 @@ FLOAT8_CACHES = {
 }
 KNOWN_CACHES = ("auto", "float16", "bfloat16", "float32", *FLOAT8_CACHES)
 
-MLA = "multi-head latent attention (MLA) does not expose per-head keys"
+SPARSE_MLA = "sparse MLA attends to the keys that its indexer picks"
 STATE_SPACE = "a state-space layer computes no attention"
 LINEAR_ATTENTION = "linear attention keeps a state, and computes no softmax over keys"
-BIDIRECTIONAL_IMAGES = "image tokens attend in both directions"
 
 
 def why_decoder_unchecked(config: Any) -> str | None:
@@ -34,17 +35,16 @@ def why_decoder_unchecked(config: Any) -> str | None:
     reasons = {
         "a diffusion model's tokens attend in both directions": is_diffusion,
         "the model's configuration says that attention is not causal": is_bidirectional,
-        "speculative decoding moves positions after a step is scheduled": config.speculative_config,
         "context parallelism splits the keys between ranks": splits_context,
         "micro-batching splits a step": getattr(parallel, "use_ubatching", False),
         "attention is fused with quantisation": is_fused,
         "the model has a window of its own kind": getattr(model, "rswa_window", None),
-        MLA: model.use_mla,
+        SPARSE_MLA: model.use_mla and hasattr(model.hf_text_config, "index_topk"),
         STATE_SPACE: model.is_attention_free,
-        BIDIRECTIONAL_IMAGES: model.is_mm_prefix_lm,
         f"its KV cache is {cache.cache_dtype}": has_odd_cache,
     }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+    found = (reason for reason, applies in reasons.items() if applies)
+    return next(found, None) or why_positions_unknown(config)
 
 
 def may_have_tower(config: Any) -> bool:

@@ -27,6 +27,12 @@ class DecoderAttention(Protocol):
     _v_scale: Tensor
 
 
+class LatentLayer(DecoderAttention, Protocol):
+    """vLLM's `MLAAttention`, as `integration/latent.py` presents it."""
+
+    rank: int  # Of the latent.
+
+
 class EncoderAttention(Protocol):
     """vLLM's `MMEncoderAttention`."""
 

@@ -1,13 +1,15 @@
 """What the scheduler says of each request. Checks rest on this, not on the kernel's arguments."""
 
 import collections
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from vllm_toy.integration.drafts import Rejected, Rejections
 from vllm_toy.trace.parity import image_key, token_rows
 from vllm_toy.trace.schema import RowKey
 
@@ -38,6 +40,20 @@ class Placeholder(NamedTuple):
     offset: int
     grid: tuple[int, int] | None  # Their rows and columns, if they form one grid.
     length: int = 0
+    is_visual: bool = True
+    is_embedded: Tensor | None = None  # [length]: False for markers and line breaks. None: all.
+
+    def runs(self) -> list[range]:
+        """The positions of each unbroken run of its embedded tokens."""
+        flags = [True] * self.length if self.is_embedded is None else self.is_embedded.tolist()
+        found = []
+        start = self.offset
+        for is_embedded, run in itertools.groupby(flags):
+            stop = start + len(list(run))
+            if is_embedded:
+                found.append(range(start, stop))
+            start = stop
+        return found
 
 
 @dataclass(eq=False)
@@ -65,6 +81,11 @@ class Segment(NamedTuple):
     request: Request
     start: int
     length: int
+    num_drafts: int = 0  # Its last tokens, which the step may reject.
+    # With async scheduling, `start` is too high by the drafts that the step before rejected.
+    overshoot: Rejected | None = None
+    # By now the last segment's overshoot is known. These of its positions held rejected drafts.
+    stale: range = range(0)
 
     @property
     def end(self) -> int:
@@ -72,8 +93,19 @@ class Segment(NamedTuple):
 
     @property
     def phase(self) -> DecoderPhase:
-        is_decode = self.length == 1 and self.start >= self.request.prompt_length
+        has_one_known_token = self.length - self.num_drafts == 1
+        is_decode = has_one_known_token and self.start >= self.request.prompt_length
         return "decode" if is_decode else "prefill"
+
+    def after(self, last: "Segment", verdict: Rejected | None) -> "Segment":
+        """This segment, given its request's `last`, and the sampler's verdict on that."""
+        excess = last.overshoot.tokens() if last.overshoot else 0
+        # A lower start means that the scheduler has heard the verdict already.
+        assumes_all_accepted = self.start == last.end - excess
+        return self._replace(
+            overshoot=verdict if last.num_drafts and assumes_all_accepted else None,
+            stale=range(last.start - excess, last.start),
+        )
 
     def parity_rows(self) -> dict[int, RowKey]:
         request = self.request
@@ -84,7 +116,7 @@ class Segment(NamedTuple):
 
 def _pixels(feature: Any) -> list[Tensor]:
     """An image's crops, or nothing if the scheduler left its data out."""
-    for name in ("pixel_values", "images"):
+    for name in ("pixel_values", "pixel_values_videos", "images"):
         if feature.data is not None and name in feature.data:
             pixels = feature.data[name].data
             is_one_crop = isinstance(pixels, Tensor) and pixels.ndim < 4
@@ -92,16 +124,21 @@ def _pixels(feature: Any) -> list[Tensor]:
     return []
 
 
-def _placeholder(feature: Any) -> Placeholder:
-    place = feature.mm_position
+def _grid(feature: Any) -> tuple[int, int] | None:
     if feature.data is None or "image_grid_thw" not in feature.data:
-        return Placeholder(place.offset, None, place.length)
+        return None
+    length = feature.mm_position.length
     *_, height, width = feature.data["image_grid_thw"].data.flatten().tolist()
-    merge = max(1, math.isqrt(height * width // place.length))  # Patches to a token, on each side.
+    merge = max(1, math.isqrt(height * width // length))  # Patches to a token, on each side.
     rows = height // merge
     columns = width // merge
-    grid = (rows, columns) if rows * columns == place.length else None
-    return Placeholder(place.offset, grid, place.length)
+    return (rows, columns) if rows * columns == length else None
+
+
+def _placeholder(feature: Any) -> Placeholder:
+    place = feature.mm_position
+    is_visual = feature.modality in ("image", "video")
+    return Placeholder(place.offset, _grid(feature), place.length, is_visual, place.is_embed)
 
 
 def _asks_for_check(sampling_params: Any) -> bool:
@@ -115,7 +152,9 @@ class Requests:
         self.segments: dict[str, Segment] = {}
         self.images: list[Image] = []  # Those that this step is to encode, in order.
         self.ended: set[str] = set()  # Finished, aborted or preempted since the last step.
+        self.rejections = Rejections()
         self._parity = parity
+        self._last_segments: dict[str, Segment] = {}
         self._requests: dict[str, Request] = {}
         self._image_keys: collections.OrderedDict[str, list[str]] = collections.OrderedDict()
 
@@ -140,13 +179,27 @@ class Requests:
         cached = scheduled.scheduled_cached_reqs
         self._add_blocks(cached)
         starts.update(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
-        self.segments = {
-            request_id: Segment(self._requests[request_id], starts[request_id], length)
-            for request_id, length in scheduled.num_scheduled_tokens.items()
-        }
+        drafts = scheduled.scheduled_spec_decode_tokens
+        self._follow_drafts(
+            Segment(self._requests[name], starts[name], length, len(drafts.get(name, ())))
+            for name, length in scheduled.num_scheduled_tokens.items()
+        )
         for request_id, indices in scheduled.scheduled_encoder_inputs.items():
             images = self._requests[request_id].images
             self.images += [images[index] for index in indices]
+
+    def _follow_drafts(self, scheduled: Iterable[Segment]) -> None:
+        """Set `segments`, each with what its request's earlier steps rejected."""
+        for name in self.ended:
+            self._last_segments.pop(name, None)
+        verdicts = self.rejections.take()
+        for segment in scheduled:
+            name = segment.request.id
+            last = self._last_segments.pop(name, None)
+            self.segments[name] = segment.after(last, verdicts.get(name)) if last else segment
+        for name, segment in self.segments.items():
+            if segment.num_drafts or segment.overshoot:
+                self._last_segments[name] = segment
 
     def _add_blocks(self, cached: Any) -> None:
         resumed = getattr(cached, "resumed_req_ids", ())

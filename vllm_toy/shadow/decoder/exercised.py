@@ -15,7 +15,8 @@ def not_exercised(query: Tensor, key: Tensor, spec: AttentionSpec, dtype: str) -
     assert isinstance(spec.query_offset, int)
     positions = spec.query_offset + torch.arange(len(query))
     unused = []
-    if isinstance(spec.window, int) and positions[-1] < spec.window:
+    window = spec.band.window
+    if window is not None and positions[-1] < window:
         unused.append("window")
     if spec.softcap is not None:
         roundoff = working_precision(dtype, ()).roundoff
@@ -30,8 +31,8 @@ def _change_by_softcap(query: Tensor, key: Tensor, positions: Tensor, spec: Atte
     assert spec.scale is not None
     assert spec.softcap is not None
     distance = positions[:, None] - torch.arange(len(key))
-    window = spec.window if isinstance(spec.window, int) else len(key)
-    hidden = (distance < 0) | (distance >= window)
+    is_ahead = distance < 0 if spec.attn_mask is None else ~spec.attn_mask
+    hidden = is_ahead | (distance >= (spec.band.window or len(key)))
     largest = 0.0
     for kv_head in spec.kv_heads.unique():
         heads = query[:, spec.kv_heads == kv_head].transpose(0, 1).float()

@@ -28,6 +28,29 @@ class History:
         self.length += len(piece.key)
         self.nbytes += piece.key.nbytes + piece.value.nbytes
 
+    def rewind(self, length: int) -> list[KV]:
+        """Give up the tokens from position `length` on, and return them in order."""
+        removed = []
+        while self.length > length:
+            piece = KV(self.keys.pop(), self.values.pop())
+            self.length -= len(piece.key)
+            self.nbytes -= piece.key.nbytes + piece.value.nbytes
+            kept = max(0, length - self.length)
+            if kept:
+                self.append(KV(piece.key[:kept], piece.value[:kept]))
+            removed.append(KV(piece.key[kept:], piece.value[kept:]))
+        return removed[::-1]
+
+    def drop_rejected(self, segment: Segment) -> None:
+        """Before a step: remove the drafts that are known by now to have been rejected."""
+        if segment.stale:
+            later = self.rewind(segment.stale.stop)
+            self.rewind(segment.stale.start)
+            for piece in later:
+                self.append(piece)
+        if segment.start >= segment.request.prompt_length:
+            self.rewind(segment.start)
+
 
 class Progress(enum.Enum):
     PLANNED = enum.auto()
@@ -45,6 +68,7 @@ class Task:
     kv_heads: slice = field(default_factory=lambda: slice(0))  # Those whose query heads to check.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     progress: Progress = Progress.PLANNED
+    is_asked: bool = False  # The request asked to be checked in full.
 
 
 class Located(NamedTuple):

@@ -9,22 +9,24 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches import KV
+from vllm_toy.integration.drafts import Rejected
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.check import closest
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
-from vllm_toy.oracle.rope.spec import RopeSpec
+from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
 from vllm_toy.shadow.decoder.cache_reader import CacheEvidence, CacheView
 from vllm_toy.shadow.decoder.delivery import Mapped, tokens_dropped
 from vllm_toy.shadow.decoder.exercised import not_exercised
+from vllm_toy.shadow.decoder.images import check_whole, with_images
 from vllm_toy.shadow.decoder.quantised import Quantised
 from vllm_toy.shadow.jobs import Checked, Job
 from vllm_toy.trace.schema import RowKey
 
 # The causes of a check that found nothing wrong with the kernel.
-_SOUND = ((), ("kv_quantised",))
+SOUND_CAUSES = ((), ("kv_quantised",))
 
 
 @dataclass(kw_only=True)
@@ -48,6 +50,8 @@ class DecoderJob(Job):
     values: Sequence[Tensor]
     history_bytes: int
     num_cached: int  # Tokens of the history that came before this call.
+    images: Sequence[range] | None = None  # Positions that see each other. None in a causal layer.
+    overshoot: Rejected | None = None  # If so, positions count drafts that may have been rejected.
     parity: dict[int, RowKey] | None = None
     mapped: Mapped | None = None
     quantised: Quantised | None = None
@@ -61,17 +65,47 @@ class DecoderJob(Job):
     def _heads(self) -> range:
         return range(self.numbering.head, self.numbering.head + self.tensors["query"].shape[1])
 
+    @property
+    def _positions(self) -> range:
+        first = self.spec.query_offset
+        assert isinstance(first, int)
+        return range(first, first + len(self.tensors["query"]))
+
     def run(self) -> Iterator[Checked]:
+        if self.overshoot is not None:
+            self._move_back(self.overshoot.tokens())
         if self.rope:
             yield self._check_rope()
         received = KV(torch.cat(list(self.keys)), torch.cat(list(self.values)))
         attention = self._check_attention(received)
         causes = attention.record.finding.causes
         misplaced = self._check_slots(is_cache_blamed=causes[:1] == ("kv_history",))
-        for finding in (misplaced, self._check_range(received)):
+        cut = check_whole(self.images or (), self._positions, len(received.key), self._heads)
+        for finding in (misplaced, self._check_range(received), cut):
             if finding is not None:
                 yield Checked(self._record(ATTENTION, finding, self.request), None)
         yield attention
+
+    def _move_back(self, rejected: int) -> None:
+        """The call's tokens took the place of the last `rejected` before them."""
+        self.overshoot = None
+        if not rejected:
+            return
+        start = self.num_cached - rejected
+
+        def without_rejected(pieces: Sequence[Tensor]) -> list[Tensor]:
+            whole = torch.cat(list(pieces))
+            return [whole[:start], whole[self.num_cached :]]
+
+        self.keys = without_rejected(self.keys)
+        self.values = without_rejected(self.values)
+        self.num_cached = start
+        self.spec = dataclasses.replace(self.spec, query_offset=self._positions.start - rejected)
+        self.numbering = self.numbering._replace(row=self.numbering.row - rejected)
+        self.rope = [_moved_back(rotation, rejected) for rotation in self.rope]
+        # The new tokens' slots were looked up too far on. The views begin at the right place.
+        self.mapped = None
+        self.cache = CacheEvidence(views=[_shortened(view, rejected) for view in self.cache.views])
 
     def _check_rope(self) -> Checked:
         tensors = {name: self.tensors[name] for name in ROPE_TENSORS}
@@ -92,7 +126,7 @@ class DecoderJob(Job):
     def _check_attention(self, received: KV) -> Checked:
         case = self._case(received)
         finding = case.judge()
-        if finding.causes in _SOUND:
+        if finding.causes in SOUND_CAUSES:
             return self._checked(case, finding)
         listed = self.cache.listed
         if listed is not None and finding.verdict == Verdict.BUG:
@@ -107,7 +141,9 @@ class DecoderJob(Job):
 
     def _case(self, received: KV) -> Case[AttentionSpec]:
         listed = self.cache.listed
-        spec = self.spec if listed is None else listed.added_to(self.spec)
+        spec = with_images(self.spec, self.images or (), self._positions, len(received.key))
+        if listed is not None:
+            spec = listed.added_to(spec)
         query = self.tensors["query"]
         history = received
         if self.quantised is not None:
@@ -131,7 +167,7 @@ class DecoderJob(Job):
             tensors[name] = torch.cat([tensors[name][: self.num_cached], fresh[self.num_cached :]])
         other = dataclasses.replace(case, tensors=tensors)
         finding = other.judge()
-        return self._checked(other, finding) if finding.causes in _SOUND else None
+        return self._checked(other, finding) if finding.causes in SOUND_CAUSES else None
 
     def _blame_cache(self, case: Case[AttentionSpec]) -> Checked | None:
         """The first view of the cache that explains the output, where our history does not."""
@@ -152,9 +188,20 @@ class DecoderJob(Job):
             query, key = case.pick("query", "key")
             dtype = case.spec.dtype or finding.dtype
             unused = not_exercised(query, key, case.spec, dtype)
+            if self.images is not None and case.spec.is_causal:
+                unused += ("image_mask",)
             finding = dataclasses.replace(finding, not_exercised=unused)
         record = self._record(case.op, finding, self.request, self.history)
         return Checked(record, case, self.parity)
+
+
+def _moved_back(rotation: RopeSpec, tokens: int) -> RopeSpec:
+    positions = torch.tensor(rotation.positions) - tokens
+    return dataclasses.replace(rotation, positions=as_positions("positions", positions))
+
+
+def _shortened(view: CacheView, tokens: int) -> CacheView:
+    return view._replace(held=KV(view.held.key[:-tokens], view.held.value[:-tokens]))
 
 
 def _with_evidence(finding: Finding, evidence: tuple[str, ...]) -> Finding:

@@ -1,5 +1,7 @@
 """Finds a model's decoder layers, and makes a tap for each that can be checked."""
 
+import math
+import re
 from typing import NamedTuple
 
 from torch import nn
@@ -11,10 +13,13 @@ from vllm_toy.integration.arithmetic import design_of_decoder
 from vllm_toy.integration.capture import capture_for
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.float8 import quantises_in_the_open
+from vllm_toy.integration.graphs import calls_every_module
+from vllm_toy.integration.latent import LatentCapture, LatentView
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.rotary import RotarySite, rotary_site
 from vllm_toy.integration.runners import Runner
 from vllm_toy.oracle.rope.config import states_rope, text_fields
+from vllm_toy.shadow.decoder.latent import LatentTap
 from vllm_toy.shadow.decoder.rope_reference import RopeReference
 from vllm_toy.shadow.decoder.rotary import RotaryTap
 from vllm_toy.shadow.decoder.tap import DecoderTap
@@ -34,6 +39,12 @@ _OWN_HISTORY = (
     "counted, and a cache fault shows as unexplained"
 )
 _UNKNOWN_RUNNER = "this model runner's metadata layout is unknown"
+_DRAFT_MODEL = "it belongs to the draft model, whose tokens the scheduler does not list"
+_LATENT_ROPE = "RoPE is not checked by itself in an MLA layer"
+_OWN_IMAGE_ONLY = (
+    "an image's tokens are expected to see each other: whether this family lets others look "
+    "ahead too is not known"
+)
 
 
 class DecoderSurvey(NamedTuple):
@@ -59,7 +70,7 @@ class _Rope(NamedTuple):
 def survey_decoder(
     model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object
 ) -> DecoderSurvey:
-    is_eager = coverage.runs_eagerly(config.compilation_config)
+    is_eager = calls_every_module(config)
     survey = DecoderSurvey([], [], [])
     for found in _find(model, config):
         if found.unchecked is not None or runner is None:
@@ -67,7 +78,8 @@ def survey_decoder(
             survey.layers.append(Layer(found.name, "decoder", found.depth, unchecked=reason))
             continue
         rope = _rope(found, config, text_config) if is_eager else _Rope(_IN_GRAPH)
-        notes = tuple(filter(None, [rope.note, *_cache_notes(found.module, runner)]))
+        all_notes = [rope.note, _image_note(config), *_cache_notes(found.module, runner)]
+        notes = tuple(filter(None, all_notes))
         projection = output_projection(found.parent) if is_eager else None
         tap = _tap(found, notes, projection, config, runner)
         survey.layers.append(tap.layer)
@@ -78,6 +90,8 @@ def survey_decoder(
 
 
 def _rope(found: _Found, config: VllmConfig, text_config: object) -> _Rope:
+    if isinstance(found.module, LatentView):
+        return _Rope(_LATENT_ROPE)
     head_size = found.module.head_size
     site = rotary_site(found.parent, head_size)
     if site is None:
@@ -88,6 +102,12 @@ def _rope(found: _Found, config: VllmConfig, text_config: object) -> _Rope:
     except InputError as error:
         return _Rope(f"RoPE is not checked: {error}")
     return _Rope(None if reference.knows_pairing else _EITHER_PAIRING, site, reference)
+
+
+def _image_note(config: VllmConfig) -> str | None:
+    model = config.model_config
+    is_assumed = model.is_mm_prefix_lm and not attention.knows_image_mask(model)
+    return _OWN_IMAGE_ONLY if is_assumed else None
 
 
 def _cache_notes(module: DecoderAttention, runner: Runner) -> list[str]:
@@ -105,9 +125,19 @@ def _find(model: nn.Module, config: VllmConfig) -> list[_Found]:
     for count, (registered_name, module) in enumerate(attention.decoder_layers(config).items()):
         name = paths.get(module, registered_name)
         parent = parent_of(model, name) if module in paths else nn.Module()
-        unchecked = attention.why_unchecked(module) or coverage.why_decoder_unchecked(config)
+        unchecked = attention.why_unchecked(module, config)
+        if config.speculative_config and module not in paths and not _is_detached(name):
+            unchecked = _DRAFT_MODEL
+        unchecked = unchecked or coverage.why_decoder_unchecked(config)
+        if unchecked is None and attention.is_latent(module):
+            module = LatentView(module)
         found.append(_Found(name, _depth(name, count), module, parent, unchecked))
     return found
+
+
+def _is_detached(name: str) -> bool:
+    """The Transformers back end may keep its attention layers outside the model's modules."""
+    return re.fullmatch(r"\d+\.attn", name) is not None
 
 
 def _depth(name: str, otherwise: int) -> int:
@@ -138,6 +168,15 @@ def _tap(
         notes=notes,
         design=design.description,
     )
+    if isinstance(module, LatentView):
+        formula = attention.latent_formula(module.module, config.model_config, design)
+        latent_capture = LatentCapture(module, dtype)
+        tap = LatentTap(
+            module, layer, layer.first_head, formula, runner, latent_capture, projection
+        )
+        # Its heads share one history.
+        tap.bytes_per_kv_head = math.ceil(module.head_size * dtype.itemsize / module.num_heads)
+        return tap
     # With fewer KV heads than ranks, neighbouring ranks hold the same one.
     copies = max(1, num_ranks // config.model_config.get_total_num_kv_heads())
     first_kv_head = rank // copies * module.num_kv_heads
