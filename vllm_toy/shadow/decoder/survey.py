@@ -120,7 +120,8 @@ def _cache_notes(module: DecoderAttention, runner: Runner) -> list[str]:
 
 
 def _find(model: nn.Module, config: VllmConfig) -> list[_Found]:
-    paths = {module: name for name, module in model.named_modules()}
+    # A compiled region puts a level of its own into the path.
+    paths = {module: name.replace("._orig_mod", "") for name, module in model.named_modules()}
     found = []
     for count, (registered_name, module) in enumerate(attention.decoder_layers(config).items()):
         name = paths.get(module, registered_name)
