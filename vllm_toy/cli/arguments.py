@@ -166,6 +166,30 @@ def _add_diff_arguments(diff: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_control_arguments(control: argparse.ArgumentParser) -> None:
+    control.epilog = (
+        "Without a flag, it shows the settings. Exit codes: 0 done, 2 bad usage or input, "
+        "3 some worker did not acknowledge the change in time."
+    )
+    control.add_argument("trace", metavar="DIR", help="the directory given to --toy-shadow")
+    control.add_argument("--budget", metavar="SHARE", help="as --toy-shadow-budget")
+    control.add_argument("--requests", metavar="N", help="as --toy-shadow-requests")
+    pause = control.add_mutually_exclusive_group()
+    pause.add_argument(
+        "--pause", dest="paused", action="store_const", const=True, help="stop checking"
+    )
+    pause.add_argument(
+        "--resume", dest="paused", action="store_const", const=False, help="check again"
+    )
+    control.add_argument(
+        "--wait",
+        type=float,
+        default=5.0,
+        metavar="SECONDS",
+        help="how long to wait for the workers to acknowledge (default: %(default)s)",
+    )
+
+
 def _add_parity_arguments(parity: argparse.ArgumentParser) -> None:
     parity.add_argument(
         "--device", choices=("hpu", "cuda", "cpu"), help="default: the accelerator if there is one"
@@ -248,7 +272,8 @@ def parser() -> argparse.ArgumentParser:
         judges=False,
     )
     verify = command("verify", "Judge a whole model on this device, and name the first wrong part.")
-    report = command("report", "Sum up a trace by layer.")
+    report = command("report", "Sum up a trace by layer and by part.")
+    control = command("control", "Pause shadow mode, or set its budget, as it runs.", judges=False)
     check = command("check", "Judge one attention call from saved tensors, or a saved case.")
     diff = command("diff", "Find the layer where two machines part.")
     inspect = command("inspect", "Check every attention layer of a transformers model.")
@@ -257,6 +282,10 @@ def parser() -> argparse.ArgumentParser:
 
     demo.add_argument("--image", type=Path, metavar="FILE", help="your own picture")
     report.add_argument("trace", metavar="TRACE", help="the directory given to --toy-shadow")
+    report.add_argument(
+        "--request", metavar="ID", help="only this request, by the id that its client saw"
+    )
+    _add_control_arguments(control)
     _add_verify_arguments(verify)
     _add_check_arguments(check)
     _add_diff_arguments(diff)

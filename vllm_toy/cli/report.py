@@ -19,9 +19,10 @@ def present(
     args: argparse.Namespace,
     tokens: Sequence[str] = (),
     trace_path: str | None = None,
+    request: str | None = None,
 ) -> Outcome:
     """`tokens` label keys on the page. `trace_path` goes into the JSON."""
-    summary = summarise(trace, by_head=args.html is not None)
+    summary = summarise(trace, by_head=args.html is not None, request=request)
     outcome = outcome_of(summary.results, args)
     statement = summary_wording.statement(summary, outcome)
     write_junit(args, summary_cases(summary), statement)
@@ -38,4 +39,4 @@ def present(
 
 
 def run(args: argparse.Namespace) -> int:
-    return present(load_trace(args.trace), args).exit_code
+    return present(load_trace(args.trace), args, request=args.request).exit_code

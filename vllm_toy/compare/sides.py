@@ -136,6 +136,8 @@ class Side:
                     recording.add(record, places[record.layer])
                     self.checks += 1
                     self.kinds_checked.add(places[record.layer].kind)
+                for _ in audit.passes(run):
+                    pass
         self.gaps = audit.gaps
 
     def failures(self, place: Place) -> list[OwnFailure]:

@@ -10,7 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from vllm_toy.log import logger
 from vllm_toy.oracle.finding import CAUSES, Verdict
-from vllm_toy.trace.schema import STATUS_METHOD, Skip, Status
+from vllm_toy.trace.parts import RowSkip
+from vllm_toy.trace.schema import STATUS_METHOD, Ask, Skip, Status
 
 # Workers answer between steps. A scrape does not wait out a long one, and gets older numbers.
 _PATIENCE_SECONDS = 2.0
@@ -30,6 +31,10 @@ async def _ask_workers(client: Any) -> list[Status]:
 
 def _counter(name: str, text: str, value: int) -> Metric:
     return CounterMetricFamily(f"vllm_toy_shadow_{name}", text, value)
+
+
+def _gauge(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"vllm_toy_shadow_{name}", text, value)
 
 
 def _by_label(
@@ -52,7 +57,25 @@ def _families(status: Status) -> Iterator[Metric]:
     yield _counter("unrecorded", text, status.unrecorded)
     yield _counter("errors", "Errors inside shadow mode itself.", status.errors)
     text = "The largest error of any row, over its rounding budget."
-    yield GaugeMetricFamily("vllm_toy_shadow_worst_budget_ratio", text, status.worst_ratio)
+    yield _gauge("worst_budget_ratio", text, status.worst_ratio)
+    yield from _whole_model_families(status)
+    text = "Requests that asked to be checked in full, by what became of them."
+    yield _by_label("asked", text, "outcome", Ask, status.asked)
+    yield _gauge("paused_workers", "Workers whose checks are paused.", status.paused)
+
+
+def _whole_model_families(status: Status) -> Iterator[Metric]:
+    text = "Checks of the whole model's parts, by verdict."
+    yield _by_label("part_checks", text, "verdict", Verdict, status.part_verdicts)
+    text = "Failed checks of parts, by likeliest cause."
+    yield _by_label("part_causes", text, "cause", CAUSES, status.part_causes)
+    yield _counter("part_tokens", "Tokens checked through the whole model.", status.part_tokens)
+    text = "Sampled tokens that were left out of some parts or all, by reason."
+    yield _by_label("part_skipped", text, "reason", RowSkip, status.part_skipped)
+    text = "Passes over the whole model that the disk cap or a disk error kept out of the trace."
+    yield _counter("part_unrecorded", text, status.part_unrecorded)
+    text = "Running processes of the reference for the whole model."
+    yield _gauge("references", text, status.references)
 
 
 def _without(headers: _Headers, *names: bytes) -> _Headers:

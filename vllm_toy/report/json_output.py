@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report import part_wording
 from vllm_toy.report.statement import Statement
+from vllm_toy.trace.failures import Failure
+from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.reader import file_of
-from vllm_toy.trace.schema import Manifest, Stage
-from vllm_toy.trace.summary import Failure, LayerSummary, Summary
+from vllm_toy.trace.schema import Manifest, Record, Stage
+from vllm_toy.trace.summary import LayerSummary, Summary
 from vllm_toy.trace.unknown_ops import UnknownOp
+from vllm_toy.trace.whole_model import PartSummary
 
 JsonObject = dict[str, object]
 
@@ -14,6 +19,8 @@ JsonObject = dict[str, object]
 def summary_json(summary: Summary, statement: Statement) -> JsonObject:
     designs = summary.designs.items()
     results = summary.results
+    request = summary.request
+    server = request.server if request else summary.status
     return {
         **statement.as_json(),
         "layers_that_ran": len(results.parts),
@@ -30,6 +37,56 @@ def summary_json(summary: Summary, statement: Statement) -> JsonObject:
         "not_understood": unknown_ops_json(summary.unknown_ops),
         "runs": [_run(manifest) for manifest in summary.manifests],
         "layers": [_layer(layer) for layer in summary.layers],
+        "whole_model": _whole_model(summary),
+        "parts": [_part(part) for part in summary.parts],
+        "paused": server.paused > 0,
+        "paused_steps": server.paused_steps,
+        "asked": server.asked,
+        "request": request and {"id": request.ids.wanted, "engine_ids": sorted(request.ids.found)},
+    }
+
+
+def _whole_model(summary: Summary) -> JsonObject:
+    whole = summary.whole_model
+    wrong = whole.parts_with(Verdict.BUG)
+    return {
+        "methods": whole.methods,
+        "unchecked": whole.unchecked,
+        "first": wrong[0].name if wrong else None,
+        "parts_checked": whole.parts_checked,
+        "tokens": whole.tokens,
+        "phases": whole.phases,
+        "skipped": part_wording.skipped(whole, summary.status),
+        "unrecorded": summary.status.part_unrecorded,
+        "notes": whole.notes,
+    }
+
+
+def _part(part: PartSummary) -> JsonObject:
+    return {
+        "name": part.name,
+        "kind": part.kind,
+        "layer": part.layer,
+        "model": part.model,
+        "verdict": part.verdict,
+        "causes": part.causes,
+        "checks": part.checks,
+        "rows": part.rows,
+        "budget_ratio": part.budget_ratio,
+        "unchecked": part.unchecked,
+        "failures": [_part_failure(failure) for failure in part.failures],
+    }
+
+
+def _part_failure(failure: Failure[PartFailure]) -> JsonObject:
+    example = failure.example
+    return {
+        "count": failure.count,
+        "verdict": failure.verdict,
+        "causes": example.finding.causes,
+        "phases": example.phases,
+        "requests": example.requests,
+        "evidence": example.finding.evidence,
     }
 
 
@@ -83,7 +140,7 @@ def _layer(summary: LayerSummary) -> JsonObject:
     }
 
 
-def _failure(failure: Failure) -> JsonObject:
+def _failure(failure: Failure[Record]) -> JsonObject:
     record = failure.example
     finding = record.finding
     return {

@@ -1,15 +1,29 @@
-"""A trace's layers as JUnit cases."""
+"""A trace's layers and parts as JUnit cases."""
 
-from vllm_toy.report import junit, summary_wording, wording
+from vllm_toy.report import junit, part_wording, summary_wording, wording
 from vllm_toy.trace.summary import LayerSummary, Summary
+from vllm_toy.trace.whole_model import PartSummary
 
 
 def summary_cases(summary: Summary) -> list[junit.Case]:
-    has_one_model = len({layer.model for layer in summary.layers}) == 1
-    return [
-        _case(layer.layer.name if has_one_model else f"{layer.model}: {layer.layer.name}", layer)
-        for layer in summary.layers
-    ]
+    has_one_model = len({manifest.model for manifest in summary.manifests}) == 1
+
+    def named(model: str, name: str) -> str:
+        return name if has_one_model else f"{model}: {name}"
+
+    layers = [_case(named(each.model, each.layer.name), each) for each in summary.layers]
+    # A part may have the name of the attention layer that it holds.
+    parts = [_part_case(named(each.model, f"part {each.name}"), each) for each in summary.parts]
+    return layers + parts
+
+
+def _part_case(name: str, part: PartSummary) -> junit.Case:
+    details = []
+    for failure in part.failures:
+        details.append(part_wording.place(part, failure))
+        details += str(failure.example.finding).split("\n")
+    message = part.unchecked or ", ".join(part.causes) or wording.counted(part.checks, "check")
+    return junit.Case(name, part.verdict, message, details)
 
 
 def _case(name: str, layer: LayerSummary) -> junit.Case:
@@ -20,7 +34,6 @@ def _case(name: str, layer: LayerSummary) -> junit.Case:
         record = failure.example
         details.append(f"{record.place} ({failure.count:,} of {layer.checks:,} checks)")
         details += str(record.finding).split("\n")
-        if record.case:
-            details.append(f"Reproduce it: {wording.reproduction(record)}")
+        details += wording.reproduction_hints(record)
     message = ", ".join(layer.causes) or wording.counted(layer.checks, "check")
     return junit.Case(name, layer.verdict, message, details + summary_wording.notes(layer))

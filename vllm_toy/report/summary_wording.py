@@ -1,24 +1,38 @@
 """The sentences of a trace's report, for the terminal and the page."""
 
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from vllm_toy.oracle.finding import HEALTH, Verdict
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.report import wording
+from vllm_toy.report import part_wording, wording
 from vllm_toy.report.statement import Statement
-from vllm_toy.trace.schema import SKIP_REASONS, Status
-from vllm_toy.trace.summary import LayerSummary, Summary
+from vllm_toy.trace.schema import REFUSALS, SKIP_REASONS, Ask, Status
+from vllm_toy.trace.summary import LayerSummary, OneRequest, Summary
 from vllm_toy.trace.verdict import ExitCode, Outcome
 
 _OUT_OF_SCOPE = (
     "Not checked: anything but {ops}, such as weights, projections, norms, MLPs and logits."
 )
+_HOW_TO_ASK = (
+    'A request asks for a full check with "vllm_xargs": {"vllm_toy_check": 1}, '
+    "if --toy-shadow-requests allows that."
+)
+
+
+class Advice(NamedTuple):
+    text: str
+    commands: tuple[str, ...] = ()  # That reproduce the failure: here, and for sending away.
 
 
 def statement(summary: Summary, outcome: Outcome) -> Statement:
-    return Statement(
-        outcome, _finding(summary, outcome.verdict), _covered(summary), _left_out(summary)
-    )
+    finding = _finding(summary, outcome.verdict)
+    covered = f"{_covered(summary)} {part_wording.covered(summary.whole_model)}"
+    if summary.request is not None:
+        ids = summary.request.ids
+        opening = f"Request {ids.wanted}." if ids.found else f"No check of request {ids.wanted}."
+        finding = f"{opening} {finding}".strip()
+    return Statement(outcome, finding, covered, _left_out(summary))
 
 
 def _finding(summary: Summary, verdict: Verdict) -> str:
@@ -29,17 +43,22 @@ def _finding(summary: Summary, verdict: Verdict) -> str:
         return unknown or ""
     what = wording.failure_in_words(verdict)
     failing = summary.layers_with(verdict)
+    parts = part_wording.finding(summary.whole_model, verdict)
+    first_part = f" The first wrong part is {parts}." if parts else ""
     if not failing:
+        if parts:
+            return f"{what} in the whole model.{first_part}"
         lost = f"{what}: counted, but its record did not reach the disk. See the server's log."
         return unknown or lost
     first, *others = failing
     text = f"{what} in {first.layer.name} ({first.causes[0]})"
     if others:
         text += f", and in {len(others)} more of {len(summary.layers)} layers"
-    return f"{text}."
+    return f"{text}.{first_part}"
 
 
 def _passing_headline(summary: Summary) -> str:
+    whole = summary.whole_model
     checks = "The one check is" if summary.checks == 1 else f"All {summary.checks:,} checks are"
     text = f"{checks} within what rounding explains"
     covered = summary.coverage
@@ -48,28 +67,54 @@ def _passing_headline(summary: Summary) -> str:
     unhealthy = summary.first_unhealthy
     if unhealthy is not None:
         text += f", but the model looks unhealthy from {unhealthy.layer.name} on"
+    if whole.unchecked:
+        text += ". Only attention was checked"
+    else:
+        parts = f"{whole.parts_checked:,} of the model's {len(whole.parts):,} parts"
+        tokens = wording.counted(whole.tokens, "token")
+        text += f". So are {parts}, on {tokens}"
+        if not summary.checks:
+            text = f"{parts} are within what rounding explains, on {tokens}"
     skipped = sum(summary.status.skipped.values())
     if skipped:
         text += f". Another {skipped:,} were planned and not made"
+    if summary.status.paused:
+        text += ". Shadow mode is paused"
     if summary.gaps:
         text += ". Parts of the trace are missing"
     return f"{text}."
 
 
 def advice(summary: Summary, outcome: Outcome) -> str:
+    text, commands = advice_parts(summary, outcome)
+    return f"{text} Reproduce it without the model: {commands[0]}" if commands else text
+
+
+def advice_parts(summary: Summary, outcome: Outcome) -> Advice:
     verdict = outcome.verdict
     if verdict == Verdict.ROUNDING:
-        return _passing_advice(summary)
+        return Advice(_passing_advice(summary))
     failing = [layer for layer in summary.layers_with(verdict) if layer.failures]
     if failing:
         return _first_steps(failing[0])
+    parts = [part for part in summary.whole_model.parts_with(verdict) if part.failures]
+    if parts:
+        evidence = parts[0].failures[0].example.finding.evidence[:1]
+        verify = "vllm-toy verify, with the server's flags, examines it and saves a case."
+        return Advice(" ".join([f"Start with {parts[0].name}.", *evidence, verify]))
     if wording.unknown_op_headline(summary.unknown_ops, verdict):
-        return wording.UNKNOWN_OP_ADVICE
+        return Advice(wording.UNKNOWN_OP_ADVICE)
     if outcome.exit_code == ExitCode.UNCHECKED:
-        if any(each.layer.unchecked for each in summary.layers):
-            return "See why layers cannot be checked. --min-coverage sets how many have to be."
-        return "Send more requests, or raise --toy-shadow-budget. The list says what was left out."
-    return "Read the server's log."
+        return Advice(_unchecked_advice(summary))
+    return Advice("Read the server's log.")
+
+
+def _unchecked_advice(summary: Summary) -> str:
+    if summary.request is not None:
+        return _HOW_TO_ASK
+    if any(each.layer.unchecked for each in summary.layers):
+        return "See why layers cannot be checked. --min-coverage sets how many have to be."
+    return "Send more requests, or raise --toy-shadow-budget. The list says what was left out."
 
 
 def _passing_advice(summary: Summary) -> str:
@@ -80,12 +125,11 @@ def _passing_advice(summary: Summary) -> str:
     return f"The kernels are right. Look at what feeds {unhealthy.layer.name}: {symptom}"
 
 
-def _first_steps(failing: LayerSummary) -> str:
+def _first_steps(failing: LayerSummary) -> Advice:
     record = failing.failures[0].example
-    steps = [f"Start with {failing.layer.name}.", *record.finding.evidence[:1]]
-    if record.case:
-        steps.append(f"Reproduce it without the model: {wording.reproduction(record)}")
-    return " ".join(steps)
+    text = " ".join([f"Start with {failing.layer.name}.", *record.finding.evidence[:1]])
+    commands = [wording.reproduction(record), wording.export(record)] if record.case else []
+    return Advice(text, tuple(command for command in commands if command))
 
 
 def _covered(summary: Summary) -> str:
@@ -115,15 +159,36 @@ def _left_out(summary: Summary) -> list[str]:
     """What was not checked, or not fully, and what is amiss besides the verdict."""
     ran = {op for layer in summary.layers for op in layer.checks_by_op}
     ops = [op.label for op in OPS.values() if op.name in ran or op.is_layer_output]
+    out_of_scope = [_OUT_OF_SCOPE.format(ops=" and ".join(ops))]
     return [
-        _OUT_OF_SCOPE.format(ops=" and ".join(ops)),
+        *(out_of_scope if summary.whole_model.unchecked else []),
+        *(_request_caveats(summary.request) if summary.request else []),
         *_layer_caveats(summary),
         *_check_caveats(summary),
+        *part_wording.caveats(summary.whole_model, summary.status),
         *status_caveats(summary.status),
         *wording.unknown_op_caveats(summary.unknown_ops),
         *wording.missing(summary.gaps),
         *summary.copies,
     ]
+
+
+def _request_caveats(request: OneRequest) -> list[str]:
+    ids = request.ids
+    if ids.found:
+        lines = [
+            f"In the engine, that id stands for: {wording.listed(sorted(ids.found))}. "
+            "Only what was sampled from these counts here."
+        ]
+    else:
+        lines = [f"The request was not sampled, or its checks are still queued. {_HOW_TO_ASK}"]
+        if ids.similar:
+            lines.append(f"Similar ids of other requests: {wording.listed(sorted(ids.similar))}.")
+    if request.server.failures:
+        lines.append("The trace as a whole has failures; leave out --request to see them all.")
+    server = request.server
+    others = [*part_wording.skipped_tokens(server.part_skipped), *status_caveats(server)]
+    return lines + [f"Over all requests: {line}" for line in others]
 
 
 def notes(layer: LayerSummary) -> list[str]:
@@ -165,7 +230,16 @@ def status_caveats(status: Status) -> list[str]:
         f"Checks not made, because {SKIP_REASONS.get(reason, reason)}": count
         for reason, count in status.skipped.items()
     }
+    refused = {
+        f"Requests that asked for a full check and were refused, because "
+        f"{REFUSALS.get(reason, reason)}": count
+        for reason, count in status.asked.items()
+        if reason != Ask.ACCEPTED
+    }
     totals = {
+        "Workers that are paused, and check nothing until vllm-toy control --resume": status.paused,
+        "Steps that workers served unchecked while paused": status.paused_steps,
+        **refused,
         **skipped,
         "Checks dropped because the queue was full": status.dropped,
         "Findings lost to the size cap or a disk error": status.unrecorded,

@@ -9,10 +9,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import wording
+from vllm_toy.report import part_wording, wording
 from vllm_toy.report.statement import Statement
 from vllm_toy.text import printable
-from vllm_toy.trace.summary import Failure, LayerSummary, Summary
+from vllm_toy.trace.failures import Failure
+from vllm_toy.trace.schema import Record
+from vllm_toy.trace.summary import LayerSummary, Summary
+from vllm_toy.trace.whole_model import PartSummary
 
 STYLES = {
     Verdict.UNCHECKED: "dim",
@@ -21,6 +24,7 @@ STYLES = {
     Verdict.BUG: "bold red",
 }
 _COLUMNS = ("layer", ">checks", ">heads", "covered", ">error/budget", "verdict", "causes, health")
+_PART_COLUMNS = ("parts", ">checked", ">checks", ">rows", ">error/limit", "verdict", "causes")
 _EXAMPLES = 5
 
 
@@ -70,7 +74,9 @@ def print_summary(summary: Summary, statement: Statement) -> None:
         manifests = [manifest for manifest in summary.manifests if manifest.model == model]
         say(*wording.titles(manifests), "")
         table(_COLUMNS, [_layer_row(layer) for layer in summary.layers if layer.model == model])
+        _print_parts([part for part in summary.parts if part.model == model])
     _print_failures(summary)
+    _print_part_failures(summary.parts)
     print_statement(statement)
 
 
@@ -87,9 +93,49 @@ def _layer_row(summary: LayerSummary) -> list[object]:
     ]
 
 
+def _print_parts(parts: Sequence[PartSummary]) -> None:
+    """A line for each failing part, and one for the others of each kind."""
+    if not any(part.checks for part in parts):
+        return
+    rows = []
+    for kind in dict.fromkeys(part.kind for part in parts):
+        others = [part for part in parts if part.kind == kind and not part.failures]
+        if others:
+            rows.append(_parts_row(kind, others))
+    rows += [_parts_row(part.name, [part]) for part in parts if part.failures]
+    say("")
+    table(_PART_COLUMNS, rows)
+
+
+def _parts_row(name: str, parts: Sequence[PartSummary]) -> list[object]:
+    """Those of the parts that have a check share their verdict."""
+    checked = [part for part in parts if part.checks]
+    return [
+        name,
+        f"{len(checked)}/{len(parts)}",
+        f"{sum(part.checks for part in parts):,}",
+        f"{sum(part.rows for part in parts):,}",
+        f"{max(part.budget_ratio for part in checked):.3g}" if checked else "",
+        (checked or parts)[0].verdict,
+        ", ".join(cause for part in parts for cause in part.causes),
+    ]
+
+
+def _print_part_failures(parts: Sequence[PartSummary]) -> None:
+    failing = [part for part in parts if part.failures]
+    failing.sort(key=lambda part: -part.verdict.severity)
+    for part in failing[:_EXAMPLES]:
+        failure = part.failures[0]
+        say("", part_wording.place(part, failure), verdict=failure.verdict)
+        say(*(f"  {line.strip()}" for line in str(failure.example.finding).split("\n")))
+    others = sum(len(part.failures) for part in failing) - len(failing[:_EXAMPLES])
+    if others:
+        say("", f"--json lists the other {others:,} failures of parts.")
+
+
 class _Example(NamedTuple):
     layer: LayerSummary
-    failure: Failure
+    failure: Failure[Record]
 
 
 def _print_failures(summary: Summary) -> None:
@@ -101,7 +147,6 @@ def _print_failures(summary: Summary) -> None:
         say("", f"{record.place} ({share})", verdict=failure.verdict)
         for line in str(record.finding).split("\n"):
             say(f"  {line.strip()}")
-        if record.case:
-            say(f"  Reproduce it: {wording.reproduction(record)}")
+        say(*(f"  {hint}" for hint in wording.reproduction_hints(record)))
     if len(examples) > _EXAMPLES:
         say("", f"--json lists the other {len(examples) - _EXAMPLES} failures.")

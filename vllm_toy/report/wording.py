@@ -11,6 +11,7 @@ from vllm_toy.trace.verdict import Gap
 
 NOTHING_TO_FIX = "Nothing in these layers needs fixing."
 UNKNOWN_OP_ADVICE = "Open the trace with the release of vllm_toy, and the ops, that wrote it."
+REPRODUCIBLE = ("attention", "rope")
 _MAX_NAMES = 6
 
 
@@ -35,6 +36,19 @@ def titles(manifests: Iterable[Manifest]) -> list[str]:
 def reproduction(record: Record) -> str:
     path = file_of(record, record.case or "")
     return f"vllm-toy check {shlex.quote(str(path))}"
+
+
+def export(record: Record) -> str | None:
+    """The command that makes a folder to send away, if the record has a case for one."""
+    if record.case is None or record.stage not in REPRODUCIBLE:
+        return None
+    return f"vllm-toy reproduce {shlex.quote(str(file_of(record, record.case)))}"
+
+
+def reproduction_hints(record: Record) -> list[str]:
+    hints = [f"Reproduce it: {reproduction(record)}"] if record.case else []
+    command = export(record)
+    return hints if command is None else [*hints, f"For a script to send away: {command}"]
 
 
 def failure_in_words(verdict: Verdict) -> str:

@@ -3,10 +3,13 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.launches import launches
-from vllm_toy.trace.reader import Trace, file_of
+from vllm_toy.trace.parts import PARTS, ListedPart, Pass
+from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import FAILURES, STATUS, Record
 from vllm_toy.trace.verdict import Gap
@@ -15,23 +18,48 @@ _CASE_SUFFIX = "-case.safetensors"
 _NAMED_RANKS = 8
 
 
+class ListedPass(NamedTuple):
+    made: Pass
+    parts: tuple[ListedPart, ...]  # One for each of its ratios, or none if their list is lost.
+
+
 class Audit:
-    """Read every run through `records`, and then ask for `gaps`."""
+    """Read every run through `records` and `passes`, and then ask for `gaps`."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._gaps: list[Gap] = []
+        self._ledgers: dict[Path, _Ledger] = {}
+
+    def _ledger(self, run: Run) -> "_Ledger":
+        if run.path not in self._ledgers:
+            self._ledgers[run.path] = _Ledger(run)
+        return self._ledgers[run.path]
 
     def records(self, run: Run) -> Iterator[Record]:
-        ledger = _Ledger(run)
+        ledger = self._ledger(run)
         for record in run.records(ledger.note_unfinished_line):
             ledger.add(record)
             yield record
-        self._gaps += ledger.gaps()
+
+    def passes(self, run: Run) -> Iterator[ListedPass]:
+        ledger = self._ledger(run)
+        parts: tuple[ListedPart, ...] = ()
+        for made in run.passes(ledger.note_unfinished_line):
+            if len(parts) != len(made.ratios):  # The list is written before its first pass.
+                part_list = run.part_list()
+                parts = part_list.parts if part_list else ()
+            listed = ListedPass(made, parts if len(parts) == len(made.ratios) else ())
+            ledger.add_pass(listed)
+            yield listed
 
     @property
     def gaps(self) -> list[Gap]:
-        return [*self._trace.gaps, *_missing_ranks(self._trace), *self._gaps]
+        in_runs = [gap for ledger in self._ledgers.values() for gap in ledger.gaps()]
+        return [*self._trace.gaps, *_missing_ranks(self._trace), *in_runs]
+
+
+def _has_checks(run: Run) -> bool:
+    return any(next(lines, None) for lines in (run.records(), run.passes()))
 
 
 def _missing_ranks(trace: Trace) -> Iterator[Gap]:
@@ -47,7 +75,7 @@ def _missing_ranks(trace: Trace) -> Iterator[Gap]:
                 f"(rank {named})"
             )
             # A launch that failed to start may have left some of its ranks.
-            has_served = any(next(run.records(), None) for run in launch.runs)
+            has_served = any(_has_checks(run) for run in launch.runs)
             yield Gap(description, may_hide_a_failure=has_served and not was_chosen)
 
 
@@ -61,6 +89,9 @@ class _Ledger:
         self._unclaimed = set(self._files)
         self._absent_files = 0
         self._is_cut_short = False
+        self._tokens = 0
+        self._part_failures = 0
+        self._passes_without_list = 0
 
     def note_unfinished_line(self) -> None:
         self._is_cut_short = True
@@ -68,10 +99,36 @@ class _Ledger:
     def add(self, record: Record) -> None:
         self._verdicts[record.finding.verdict] += 1
         for name in (record.case, record.tensors, record.parity):
-            if name in self._files:
-                self._unclaimed.discard(name)
-            elif name is not None:
-                self._absent_files += not file_of(record, name).exists()
+            self._claim(name)
+
+    def add_pass(self, listed: ListedPass) -> None:
+        made = listed.made
+        self._tokens += len(made.tokens)
+        self._part_failures += len(made.failures)
+        self._passes_without_list += len(listed.parts) != len(made.ratios)
+        self._claim(made.parity)
+
+    def _claim(self, name: str | None) -> None:
+        if name in self._files:
+            self._unclaimed.discard(name)
+        elif name is not None:
+            self._absent_files += not self._run.file(name).exists()
+
+    def _gaps_in_passes(self) -> Iterator[Gap]:
+        """Counters that lag are behind the passes, and so show no gap."""
+        path = self._run.path
+        status = self._run.status
+        if self._passes_without_list:
+            count = self._passes_without_list
+            yield Gap(f"the list of parts in {path / PARTS} that fits {count:,} of its passes")
+        if status.part_unrecorded:
+            return
+        failures = sum(status.part_verdicts.get(verdict, 0) for verdict in FAILURES)
+        if status.part_tokens > self._tokens:
+            lost = status.part_tokens - self._tokens
+            yield Gap(f"the passes of {lost:,} of the {status.part_tokens:,} tokens in {path}")
+        elif failures > self._part_failures:
+            yield Gap(f"{failures - self._part_failures:,} failures of parts that {path} counted")
 
     def gaps(self) -> Iterator[Gap]:
         path = self._run.path
@@ -81,9 +138,10 @@ class _Ledger:
         lost = max(counted - self._verdicts.total(), failures) - status.unrecorded
         if lost > 0:
             yield Gap(f"{lost:,} of the {counted:,} records that {path} counted")
+        yield from self._gaps_in_passes()
         if self._is_cut_short:
             yield Gap(f"the end of the last record of {path}")
-        if self._verdicts and not (path / STATUS).exists():
+        if (self._verdicts or self._tokens) and not (path / STATUS).exists():
             yield Gap(f"{path / STATUS}, so errors and lost records there cannot be counted")
         if self._absent_files:
             yield Gap(f"{self._absent_files:,} of the files that the records of {path} name")
@@ -92,5 +150,5 @@ class _Ledger:
         if cases > failures:  # Only a failure is saved as a case.
             description = f"the records of {cases:,} failures whose cases are in {path}"
             yield Gap(description, may_hide_a_failure=True)
-        elif self._unclaimed and not status.unrecorded:
+        elif self._unclaimed and not status.unrecorded + status.part_unrecorded:
             yield Gap(f"the records of {len(self._unclaimed):,} files in {path}")

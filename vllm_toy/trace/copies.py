@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_toy.trace.parts import PARTS, PASSES
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import RECORDS, Status, to_line
 
 _CHUNK_BYTES = 2**20
+_LOGS = (RECORDS, PASSES)
 
 
 class Distinct(NamedTuple):
@@ -44,25 +46,32 @@ def _size(path: Path) -> int:
 
 def _counters(status: Status) -> Counter[str]:
     counters = Counter(dropped=status.dropped, unrecorded=status.unrecorded, errors=status.errors)
-    return counters + Counter(status.verdicts) + Counter(status.skipped)
+    counters.update(part_tokens=status.part_tokens, part_unrecorded=status.part_unrecorded)
+    for name in ("verdicts", "skipped", "part_verdicts", "part_skipped", "asked"):
+        counters.update({f"{name} {key}": count for key, count in getattr(status, name).items()})
+    return counters
 
 
 def _extent(run: Run) -> tuple[int, int, int]:
     """A sort key: a run only grows."""
-    return _size(run.path / RECORDS), _counters(run.status).total(), len(run.tensor_files())
+    logged = sum(_size(run.path / name) for name in _LOGS)
+    files = len(run.tensor_files()) + (run.path / PARTS).exists()
+    return logged, _counters(run.status).total(), files
 
 
 def _is_within(part: Run, whole: Run) -> bool:
     return (
         _counters(part.status) <= _counters(whole.status)
         and part.tensor_files() <= whole.tensor_files()
-        and _starts_with(whole.path / RECORDS, part.path / RECORDS)
+        and all(_starts_with(whole.path / name, part.path / name) for name in _LOGS)
     )
 
 
 def _starts_with(whole: Path, part: Path) -> bool:
     if not _size(part):
         return True
+    if not _size(whole):
+        return False
     with whole.open("rb") as longer, part.open("rb") as shorter:
         chunks = iter(lambda: shorter.read(_CHUNK_BYTES), b"")
         return all(longer.read(len(chunk)) == chunk for chunk in chunks)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
+from vllm_toy.trace.parts import PASSES
 from vllm_toy.trace.schema import MANIFEST, RECORDS
 from vllm_toy.trace.verdict import Gap
 
@@ -20,7 +21,7 @@ def _is_named_as_a_run(folder: Path) -> bool:
 
 
 def _holds_a_run(folder: Path, files: list[str]) -> bool:
-    if RECORDS in files:
+    if RECORDS in files or PASSES in files:
         return True
     if MANIFEST not in files:
         return False

@@ -32,6 +32,7 @@ class RowSkip(enum.StrEnum):
     AFTER_A_FAULT = "after_a_fault"
 
 
+_IN_SOME_PARTS = (RowSkip.ROUTER_TIE, RowSkip.AFTER_A_FAULT)
 ROW_SKIP_REASONS: dict[str, str] = {
     RowSkip.LORA: "a LoRA adapter changed the checkpoint's weights for them",
     RowSkip.NO_TOKEN: "they came as embeddings, and not as tokens",
@@ -94,3 +95,15 @@ class Pass:
     # that can be seen, and `PARITY_LOGITS`. Logits are NaN where the device computed none.
     parity: str | None = None
     parity_rows: tuple[RowKey, ...] = ()
+    # For each listed part, the rows that were judged. Empty if that is the same in all of them.
+    rows: tuple[int, ...] = ()
+
+    @property
+    def tokens_left_out(self) -> int:
+        """Those of `tokens` that may have been judged in no part."""
+        return sum(count for reason, count in self.skipped.items() if reason not in _IN_SOME_PARTS)
+
+    def rows_of(self, index: int) -> int:
+        if index < len(self.rows):
+            return self.rows[index]
+        return max(0, len(self.tokens) - self.tokens_left_out)

@@ -11,6 +11,7 @@ import msgspec
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace import schema
+from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
 from vllm_toy.trace.schema import Manifest, Record, Status
 from vllm_toy.trace.unknown_ops import UnknownRecord
 
@@ -20,6 +21,7 @@ _MAX_LINE_BYTES = 2**26
 _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 # Not strict, here and below, so that "inf" reads as a number.
 _RECORD_DECODER = msgspec.json.Decoder(Record, strict=False)
+_PASS_DECODER = msgspec.json.Decoder(Pass, strict=False)
 
 
 def _read_json(path: Path, kind: type[T]) -> T:
@@ -62,6 +64,26 @@ def _is_unfinished(line: bytes) -> bool:
     return line.startswith(b"{") and not line.endswith(b"\n") and len(line) < _MAX_LINE_BYTES
 
 
+def _read_lines(
+    path: Path, decode: Callable[[bytes], T], on_unfinished_line: Callable[[], None]
+) -> Iterator[T]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        lines = iter(lambda: file.readline(_MAX_LINE_BYTES), b"")
+        for number, line in enumerate(lines, 1):
+            if line.isspace():
+                continue
+            try:
+                value = decode(line.removeprefix(codecs.BOM_UTF8))
+            except _DAMAGE as error:
+                if _is_unfinished(line):
+                    on_unfinished_line()
+                    return
+                raise InputError(f"{path} is damaged at line {number}: {error}") from None
+            yield value
+
+
 @dataclass(frozen=True)
 class Run:
     """What one worker wrote between its start and its stop."""
@@ -78,32 +100,33 @@ class Run:
         status = _read_json(status_path, Status) if status_path.exists() else Status()
         return cls(path, _read_json(manifest_path, Manifest), status)
 
+    def file(self, name: str) -> Path:
+        # A trace from elsewhere must not point outside itself.
+        return self.path / Path(name).name
+
     def tensor_files(self) -> set[str]:
         return {path.name for path in self.path.glob("*.safetensors")}
 
     def records(self, on_unfinished_line: Callable[[], None] = lambda: None) -> Iterator[Record]:
         """A record of an op that is not in the registry comes as an `UnknownRecord`."""
-        path = self.path / schema.RECORDS
-        if not path.exists():
-            return
         run = str(self.path)
         layers = {layer.name for layer in self.manifest.layers}
-        with path.open("rb") as file:
-            lines = iter(lambda: file.readline(_MAX_LINE_BYTES), b"")
-            for number, line in enumerate(lines, 1):
-                if line.isspace():
-                    continue
-                try:
-                    record = _decode(line.removeprefix(codecs.BOM_UTF8))
-                except _DAMAGE as error:
-                    if _is_unfinished(line):
-                        on_unfinished_line()
-                        return
-                    raise InputError(f"{path} is damaged at line {number}: {error}") from None
-                # An unknown op need not belong to any layer.
-                if record.layer not in layers and not isinstance(record, UnknownRecord):
-                    raise InputError(
-                        f"{path} is damaged at line {number}: the manifest has no such layer"
-                    )
-                record.run = run
-                yield record
+
+        def decode(line: bytes) -> Record:
+            record = _decode(line)
+            # An unknown op need not belong to any layer.
+            if record.layer not in layers and not isinstance(record, UnknownRecord):
+                raise ValueError("the manifest has no such layer")
+            record.run = run
+            return record
+
+        return _read_lines(self.path / schema.RECORDS, decode, on_unfinished_line)
+
+    def part_list(self) -> PartList | None:
+        """As it is now: a live worker lists its parts once its reference is built."""
+        path = self.path / PARTS
+        return _read_json(path, PartList) if path.exists() else None
+
+    def passes(self, on_unfinished_line: Callable[[], None] = lambda: None) -> Iterator[Pass]:
+        """The checks of the whole model."""
+        return _read_lines(self.path / PASSES, _PASS_DECODER.decode, on_unfinished_line)

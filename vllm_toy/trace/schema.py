@@ -39,6 +39,7 @@ class Skip(enum.StrEnum):
     NO_TOKENS = "no_tokens"
     NO_ROTATION = "no_rotation"
     NO_POSITIONS = "no_positions"
+    NO_ROOM = "no_room"
     ERROR = "error"
 
 
@@ -53,7 +54,24 @@ SKIP_REASONS: dict[str, str] = {
     Skip.NO_POSITIONS: (
         "the M-RoPE positions of its video or audio are unknown, so only its attention was checked"
     ),
+    Skip.NO_ROOM: "its tokens did not fit the buffers that a graph copies into",
     Skip.ERROR: "shadow mode hit an error",
+}
+
+
+class Ask(enum.StrEnum):
+    """What became of a request that asked to be checked in full."""
+
+    ACCEPTED = "accepted"
+    NOT_ALLOWED = "not_allowed"
+    OVER_RATE = "over_rate"
+    PAUSED = "paused"
+
+
+REFUSALS: dict[str, str] = {
+    Ask.NOT_ALLOWED: "--toy-shadow-requests allows none",
+    Ask.OVER_RATE: "more asked in a minute than --toy-shadow-requests allows",
+    Ask.PAUSED: "shadow mode was paused",
 }
 
 
@@ -161,10 +179,16 @@ class Status:
     part_skipped: dict[str, int] = field(default_factory=dict)  # Tokens, by `parts.RowSkip`.
     part_unrecorded: int = 0  # Passes.
     references: int = 0  # Processes of the reference that are running.
-    # Requests that asked to be checked in full: "accepted", "not_allowed", "over_rate", "paused".
-    asked: dict[str, int] = field(default_factory=dict)
-    paused: int = 0  # Workers.
+    asked: dict[str, int] = field(default_factory=dict)  # Requests, by `Ask`.
+    paused: int = 0  # Workers that are paused now.
+    paused_steps: int = 0  # Steps that were served during a pause.
     control: float = 0.0  # The `time` of the newest `Control` that is in force.
+
+    @property
+    def failures(self) -> list[Verdict]:
+        """The failing verdicts that were counted, in attention or in a part."""
+        counters = (self.verdicts, self.part_verdicts)
+        return [verdict for verdict in FAILURES if any(each.get(verdict) for each in counters)]
 
     def count(self, finding: Finding) -> None:
         self.verdicts[finding.verdict.value] = self.verdicts.get(finding.verdict, 0) + 1
@@ -204,6 +228,7 @@ class Status:
             references=sum(part.references for part in parts),
             asked=_added(part.asked for part in parts),
             paused=sum(part.paused for part in parts),
+            paused_steps=sum(part.paused_steps for part in parts),
             control=max((part.control for part in parts), default=0.0),
         )
 

@@ -1,43 +1,24 @@
 """Sums up a trace by layer, in memory that does not grow with the number of findings."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from vllm_toy.oracle.finding import HEALTH, Verdict, worst_of
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace.audit import Audit
+from vllm_toy.trace.failures import Failure, Failures
 from vllm_toy.trace.heads import Heads
 from vllm_toy.trace.reader import Trace
+from vllm_toy.trace.request_ids import RequestFilter
 from vllm_toy.trace.schema import Layer, Manifest, Phase, Record, Skip, Stage, Status, running_order
 from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
 from vllm_toy.trace.verdict import Gap, Outcome, Results, conclude
+from vllm_toy.trace.whole_model import PartSummary, WholeModel
 
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.
 _ONLY_IF_EVERYWHERE = ("dead_query", "dead_key", "dead_value", "many_zeros", "uniform_attention")
 # Every call of a layer has these or none has, so its checks can be counted against each other.
 _FEATURES_OF_A_LAYER = ("window", "softcap", "sinks", "alibi_slopes", "rotation")
-_NO_CAUSE = "unexplained"
-
-
-class _FailureKind(NamedTuple):
-    verdict: Verdict
-    cause: str  # The likeliest.
-
-
-@dataclass
-class Failure:
-    """A layer's failed checks with one verdict and one likeliest cause."""
-
-    verdict: Verdict
-    cause: str
-    example: Record  # The first with a saved case, or else the first.
-    count: int = 0
-
-
-def _urgency(failure: Failure) -> tuple[int, bool, int]:
-    """A sort key: bugs first, and named causes before `unexplained`."""
-    return -failure.verdict.severity, failure.cause == _NO_CAUSE, -failure.count
 
 
 @dataclass
@@ -53,7 +34,7 @@ class LayerSummary:
     phases: Counter[Phase] = field(default_factory=Counter)  # Checks of the layer's output only.
     head_ratios: dict[int, float] = field(default_factory=dict)  # By global head.
     heads: Heads = field(default_factory=Heads)  # Empty, unless the summary is by head.
-    _failures: dict[_FailureKind, Failure] = field(default_factory=dict)
+    _failures: Failures[Record] = field(default_factory=Failures)
     _flags: Counter[str] = field(default_factory=Counter)
     _idle_features: Counter[tuple[Stage, str]] = field(default_factory=Counter)
 
@@ -79,13 +60,7 @@ class LayerSummary:
             self._add_failure(record)
 
     def _add_failure(self, record: Record) -> None:
-        finding = record.finding
-        cause = finding.causes[0] if finding.causes else _NO_CAUSE
-        kind = _FailureKind(finding.verdict, cause)
-        if kind not in self._failures:
-            self._failures[kind] = Failure(finding.verdict, cause, record)
-        failure = self._failures[kind]
-        failure.count += 1
+        failure = self._failures.add(record.finding, record)
         if record.case and not failure.example.case:
             failure.example = record
 
@@ -117,13 +92,13 @@ class LayerSummary:
         ]
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[Failure[Record]]:
         """The most urgent first."""
-        return sorted(self._failures.values(), key=_urgency)
+        return self._failures.by_urgency()
 
     @property
     def causes(self) -> list[str]:
-        return list(dict.fromkeys(failure.cause for failure in self.failures))
+        return self._failures.causes
 
     @property
     def health(self) -> list[str]:
@@ -141,6 +116,14 @@ class Coverage:
     inner_ops: set[Stage]
 
 
+@dataclass(frozen=True)
+class OneRequest:
+    """What a summary of a single request knows besides. That summary's own counters are empty."""
+
+    ids: RequestFilter
+    server: Status  # The counters of all requests.
+
+
 @dataclass
 class Summary:
     manifests: list[Manifest]
@@ -149,6 +132,13 @@ class Summary:
     unknown_ops: dict[Stage, UnknownOp]
     gaps: list[Gap]
     copies: tuple[str, ...]
+    whole_model: WholeModel
+    request: "OneRequest | None" = None
+
+    @property
+    def parts(self) -> list[PartSummary]:
+        """In the order of the forward pass, model by model."""
+        return self.whole_model.parts
 
     @property
     def layers_that_ran(self) -> list[LayerSummary]:
@@ -156,8 +146,14 @@ class Summary:
 
     @property
     def results(self) -> Results:
-        parts = [layer.verdict for layer in self.layers_that_ran]
-        return Results(parts, self.status, self.unknown_ops.values(), self.checks, self.gaps)
+        return Results(
+            parts=[layer.verdict for layer in self.layers_that_ran],
+            status=self.status,
+            unknown_ops=self.unknown_ops.values(),
+            checks=self.checks,
+            gaps=self.gaps,
+            others=[part.verdict for part in self.parts],
+        )
 
     @property
     def outcome(self) -> Outcome:
@@ -219,8 +215,12 @@ def _got_no_image(tower: list[LayerSummary], status: Status) -> bool:
     return is_watched and not may_have_missed_it and not any(each.verdicts for each in tower)
 
 
-def summarise(trace: Trace, by_head: bool = False) -> Summary:
-    """`by_head` also fills each layer's `heads`, which takes longer."""
+def summarise(trace: Trace, by_head: bool = False, request: str | None = None) -> Summary:
+    """`by_head` also fills each layer's `heads`, which takes longer.
+
+    With `request`, only the checks of the request that its client knows by that id count.
+    """
+    ids = None if request is None else RequestFilter(request)
     by_model: dict[str, dict[str, LayerSummary]] = defaultdict(dict)
     unknown_ops: dict[Stage, UnknownOp] = defaultdict(UnknownOp)
     audit = Audit(trace)
@@ -233,6 +233,8 @@ def summarise(trace: Trace, by_head: bool = False) -> Summary:
             heads_to_here = layer.first_head + layer.num_heads
             summary.num_heads = max(summary.num_heads, layer.total_heads, heads_to_here)
         for record in audit.records(run):
+            if ids is not None and record.request not in ids:
+                continue
             if isinstance(record, UnknownRecord):
                 unknown_ops[record.stage].add(record)
                 continue
@@ -240,15 +242,30 @@ def summarise(trace: Trace, by_head: bool = False) -> Summary:
             summary.add(record)
             if by_head:
                 summary.heads.add(record)
+    whole_model = WholeModel.of(trace, audit, ids)
     status = Status.total(run.status for run in trace.runs)
     ordered = []
     for layers in by_model.values():
         tower = [each for each in layers.values() if each.layer.kind == "vision"]
-        if _got_no_image(tower, status):
+        if _got_no_image(tower, status if ids is None else Status()):
             for each in tower:
                 each.has_run = False
         ordered += sorted(
             layers.values(), key=lambda each: running_order(each.layer.kind, each.layer.index)
         )
     manifests = [run.manifest for run in trace.runs]
-    return Summary(manifests, ordered, status, dict(unknown_ops), audit.gaps, trace.copies)
+    whole = Summary(
+        manifests, ordered, status, dict(unknown_ops), audit.gaps, trace.copies, whole_model
+    )
+    return whole if ids is None else _of_one_request(whole, ids)
+
+
+def _of_one_request(summary: Summary, ids: RequestFilter) -> Summary:
+    """Counters name no request, so a failure that only they hold may be this one's or not."""
+    ids.require_one_request()
+    server = summary.status
+    gaps = list(summary.gaps)
+    if server.failures and (gaps or server.unrecorded or server.part_unrecorded):
+        description = "some of the trace, in which a failure of this request may have been"
+        gaps.append(Gap(description, may_hide_a_failure=True))
+    return replace(summary, status=Status(), gaps=gaps, request=OneRequest(ids, server))

@@ -34,6 +34,9 @@ class Results:
     checks: int = 0  # On record. The counters may be behind.
     gaps: Sequence[Gap] = ()
     unit: str = "layers"  # What to call the parts.
+    # Of a whole model's parts, beside its attention layers. They can fail a run, but coverage is
+    # taken over `parts` alone.
+    others: Sequence[Verdict] = ()
 
     @property
     def parts_checked(self) -> int:
@@ -78,9 +81,9 @@ def conclude(
 ) -> Outcome:
     """`fail_on` is the mildest verdict that fails the run."""
     # A failure that a full disk kept out of the records is still a failure.
-    counted = [verdict for verdict in FAILURES if results.status.verdicts.get(verdict)]
+    counted = results.status.failures
     unknown = [verdict for op in results.unknown_ops for verdict in op.failures]
-    worst = worst_of([*results.parts, *counted, *unknown])
+    worst = worst_of([*results.parts, *results.others, *counted, *unknown])
     failing = [verdict for verdict in FAILURES if verdict.severity >= fail_on.severity]
     shortfalls = list(_shortfalls(results, demands))
     if worst in failing:
@@ -93,9 +96,9 @@ def conclude(
 
 def _shortfalls(results: Results, demands: Demands) -> Iterator[str]:
     checked = results.parts_checked
-    if not checked:
+    if not checked and worst_of(results.others) == Verdict.UNCHECKED:
         yield "Nothing was checked."
-    elif checked / len(results.parts) < demands.min_coverage:
+    elif checked / max(1, len(results.parts)) < demands.min_coverage:
         yield (
             f"Only {checked:,} of {len(results.parts):,} {results.unit} were covered, "
             f"and a pass needs {_percent(demands.min_coverage)} (--min-coverage)."

@@ -1,0 +1,44 @@
+"""Shows what `vllm-toy control` found or changed."""
+
+from vllm_toy.report import wording
+from vllm_toy.report.json_output import JsonObject
+from vllm_toy.report.terminal import say
+from vllm_toy.trace.control import Control
+from vllm_toy.trace.steering import State
+
+
+def control_json(state: State) -> JsonObject:
+    control = state.control or Control()
+    budget = state.started_with("shadow_budget") if control.budget is None else control.budget
+    requests = control.requests
+    return {
+        "paused": control.paused,
+        "budget": budget,
+        "requests": state.started_with("shadow_requests") if requests is None else requests,
+        "as_started": state.control is None,
+        "workers": [str(run.path) for run in state.workers],
+        "waiting": [str(run.path) for run in state.waiting],
+    }
+
+
+def print_control(state: State, is_new: bool) -> None:
+    values = control_json(state)
+    settings = (
+        f"{'paused' if values['paused'] else 'checking'}, with a budget of {values['budget']}; "
+        f"requests that may ask for a full check: {values['requests'] or 0} a minute"
+    )
+    workers = wording.counted(len(state.workers), "worker")
+    say(*wording.titles(run.manifest for run in state.workers))
+    if state.control is None:
+        say(f"As started: {settings}.")
+    elif not state.waiting:
+        say(f"{'Now' if is_new else 'Last set'}: {settings}.", f"Acknowledged by {workers}.")
+    elif len(state.waiting) < len(state.workers):
+        ranks = ", ".join(str(run.manifest.rank) for run in state.waiting)
+        say(f"Asked for: {settings}.", f"Of {workers}, these ranks have not acknowledged: {ranks}.")
+    else:
+        say(
+            f"Asked for: {settings}.",
+            "No worker has acknowledged it. Is the server running, and writing to this directory? "
+            "A server that starts later follows its own flags.",
+        )

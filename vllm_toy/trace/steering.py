@@ -1,0 +1,118 @@
+"""The operator's side of the control file: what is in force, changing it, and who has followed."""
+
+import dataclasses
+import os
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_toy.errors import InputError
+from vllm_toy.trace.control import CONTROL, Control, read_control
+from vllm_toy.trace.launches import launches
+from vllm_toy.trace.run import Run
+from vllm_toy.trace.schema import MANIFEST, to_line
+
+_POLL_SECONDS = 0.1
+_TICK = 0.001
+
+
+@dataclass(frozen=True)
+class State:
+    control: Control | None  # None if the workers follow their flags.
+    workers: list[Run]  # Those of the newest launch.
+
+    @property
+    def waiting(self) -> list[Run]:
+        """The workers that have not taken up the control."""
+        written = self.control.time if self.control else 0.0
+        return [run for run in self.workers if run.status.control < written]
+
+    def started_with(self, setting: str) -> object:
+        return self.workers[0].manifest.settings.get(setting)
+
+
+class Steering:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._root = Path(path).expanduser()
+        self._paths = [run.path for run in _newest_launch(self._root)]
+
+    def _workers(self) -> list[Run]:
+        return [Run.open(path) for path in self._paths]
+
+    def state(self) -> State:
+        workers = self._workers()
+        control = read_control(self._root)
+        if control is not None and control.time < _last_start(workers):
+            control = None
+        return State(control, workers)
+
+    def change(self, changes: Mapping[str, Any]) -> None:
+        """`changes` are fields of `Control`. The others stay as they are in force."""
+        workers = self._workers()
+        _require_control(workers[0])
+        try:
+            before = self.state().control or Control()
+        except InputError:
+            if any(run.status.control for run in workers):  # Some of it may be in force.
+                raise
+            before = Control()
+        # Later than all that the workers know, also if their clock is ahead of this one.
+        known = [_last_start(workers), before.time, *(run.status.control for run in workers)]
+        control = dataclasses.replace(before, **changes, time=max(time.time(), max(known) + _TICK))
+        _write(self._root, control, owner=workers[0].path.stat())
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.state().waiting and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def _last_start(workers: list[Run]) -> float:
+    return max(run.manifest.started for run in workers)
+
+
+def _newest_launch(root: Path) -> list[Run]:
+    """Workers look for the file beside their own directory, so runs further down do not count."""
+    if not root.is_dir():
+        raise InputError(
+            f"{root} is not a directory" if root.exists() else f"{root} does not exist"
+        )
+    if (root / MANIFEST).exists():
+        raise InputError(f"{root} is one run; name the directory given to --toy-shadow")
+    runs = [Run.open(manifest.parent) for manifest in root.glob(f"run-*/{MANIFEST}")]
+    if not runs:
+        raise InputError(
+            f"{root} holds no run that this user can read; name the directory given to "
+            "--toy-shadow, once the server has started"
+        )
+    runs.sort(key=lambda run: run.manifest.started)
+    return max(launches(runs), key=lambda launch: _last_start(launch.runs)).runs
+
+
+def _require_control(run: Run) -> None:
+    settings = run.manifest.settings
+    if settings.get("shadow_parity"):
+        raise InputError(
+            f"{run.path} is a parity run, which checks every call and takes no control"
+        )
+    if "shadow_requests" not in settings:
+        raise InputError(f"{run.path} was written by a command or release that takes no control")
+
+
+def _write(root: Path, control: Control, owner: os.stat_result) -> None:
+    try:
+        # mkstemp makes it private.
+        descriptor, draft = tempfile.mkstemp(prefix=f"{CONTROL}.", suffix=".part", dir=root)
+        try:
+            with open(descriptor, "wb") as file:
+                if os.geteuid() == 0:  # Under sudo, the workers could not read it otherwise.
+                    os.fchown(descriptor, owner.st_uid, owner.st_gid)
+                file.write(to_line(control))
+            os.replace(draft, root / CONTROL)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {root / CONTROL}: {error.strerror}") from None
