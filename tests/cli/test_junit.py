@@ -130,7 +130,7 @@ def fill_the_device(*_):
     ],
 )
 def test_whatever_stops_a_command_is_one_line_and_no_bug(stop, words, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "summarise", lambda trace, by_head: stop(trace))
+    monkeypatch.setattr(report, "summarise", lambda trace, **_: stop(trace))
     code, _, err = toy("report", STORED, "--junit", tmp_path / "out.xml")
     assert (code, err.count("\n")) == (2, 1)
     assert words in err

@@ -5,7 +5,8 @@ import argparse
 from vllm_toy.cli.outcome import outcome_of, print_json, write_junit
 from vllm_toy.compare.diff import compare
 from vllm_toy.report import diff_wording
-from vllm_toy.report.diff import diff_cases, diff_json, diff_page, print_diff
+from vllm_toy.report.diff import diff_cases, diff_json, print_diff
+from vllm_toy.report.diff_page import diff_page
 from vllm_toy.trace.reader import load_trace
 
 

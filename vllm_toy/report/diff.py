@@ -3,9 +3,7 @@
 from vllm_toy.compare.diff import Diff, LeftOut
 from vllm_toy.compare.layer import LayerDiff
 from vllm_toy.report import diff_wording, junit
-from vllm_toy.report.diff_plot import plot
 from vllm_toy.report.json_output import JsonObject, unknown_ops_json
-from vllm_toy.report.page import Page, render
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import print_statement, say, table
 
@@ -82,13 +80,3 @@ def diff_cases(diff: Diff) -> list[junit.Case]:
         for layer in diff.left_out
     ]
     return compared + left_out
-
-
-def diff_page(diff: Diff, statement: Statement) -> Page:
-    return render(
-        statement,
-        advice=diff_wording.advice(diff, statement.outcome),
-        runs=diff_wording.labelled_sides(diff),
-        plot=plot(diff) if diff.layers else None,
-        not_compared={layer.name: diff_wording.why_left_out(layer) for layer in diff.left_out},
-    )

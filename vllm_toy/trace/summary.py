@@ -18,7 +18,7 @@ from vllm_toy.trace.whole_model import PartSummary, WholeModel
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.
 _ONLY_IF_EVERYWHERE = ("dead_query", "dead_key", "dead_value", "many_zeros", "uniform_attention")
 # Every call of a layer has these or none has, so its checks can be counted against each other.
-_FEATURES_OF_A_LAYER = ("window", "softcap", "sinks", "alibi_slopes", "rotation")
+_FEATURES_OF_A_LAYER = ("window", "softcap", "sinks", "alibi_slopes", "rotation", "image_mask")
 
 
 @dataclass
