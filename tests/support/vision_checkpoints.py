@@ -1,10 +1,13 @@
 """Small vision-language checkpoints, each with a byte tokenizer and a processor of our making."""
 
 import copy
+import re
+from pathlib import Path
 
 import tokenizers
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import DECODERS, TEXT, VOCABULARY, randomise
 from vllm_toy.demo.checkpoint import LOGIT_STD
@@ -133,10 +136,20 @@ def _qwen3():
 VISION_MODELS = {"gemma3_vision": _gemma3, "qwen2_5_vl": _qwen2_5, "qwen3_vl": _qwen3}
 
 
+def _name_as_released(path):
+    """transformers has dropped a level from SigLIP's names, and vLLM has not."""
+    weights = {
+        re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): weight
+        for name, weight in load_file(path).items()
+    }
+    save_file({name: x.clone() for name, x in weights.items()}, path, {"format": "pt"})
+
+
 def write_vision_model(folder, family, seed=0):
     """Write one of `VISION_MODELS`."""
     config, processor = VISION_MODELS[family]()
     model = tf.AutoModelForImageTextToText.from_config(config)
     randomise_vision(model, seed).save_pretrained(folder)
+    _name_as_released(Path(folder) / "model.safetensors")
     processor.chat_template = _chat_template(family)
     processor.save_pretrained(folder)
