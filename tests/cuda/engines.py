@@ -30,6 +30,8 @@ class Setup:
     # Few enough that three short requests on a model with two kinds of layer cannot all finish.
     blocks: int = 16
     flags: tuple[str, ...] = ()  # These come last, and so override the others.
+    graphs: bool = False  # vLLM's default ones, or those that `flags` ask for.
+    budget: object = "all"  # None turns shadow mode off.
 
     def __str__(self):
         return "-".join([self.family, self.backend, self.dtype, self.cache_dtype, *self.flags])
@@ -152,8 +154,6 @@ class Engine:
 def start(model, setup, folder, probe=PROBE, **variables):
     trace = folder / "trace"
     options = {
-        "--toy-shadow": trace,
-        "--toy-shadow-budget": "all",
         "--attention-backend": setup.backend,
         "--dtype": setup.dtype,
         "--kv-cache-dtype": setup.cache_dtype,
@@ -163,7 +163,10 @@ def start(model, setup, folder, probe=PROBE, **variables):
         "--max-num-batched-tokens": STEP_TOKENS,
         "--max-num-seqs": 3,
     }
-    flags = ["--enforce-eager", *itertools.chain(*options.items()), *setup.flags]
+    if setup.budget is not None:
+        options |= {"--toy-shadow": trace, "--toy-shadow-budget": setup.budget}
+    mode = [] if setup.graphs else ["--enforce-eager"]
+    flags = [*mode, *itertools.chain(*options.items()), *setup.flags]
     log = folder / "server.log"
     with serve(model, log, *flags, launcher=LAUNCHER, probe=probe, **variables) as server:
         yield Engine(server, model, setup, trace)

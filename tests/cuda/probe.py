@@ -5,6 +5,7 @@ import functools
 import pkgutil
 from unittest import mock
 
+import torch
 from vllm.platforms import current_platform
 
 from tests.cuda.transfers import Transfers
@@ -85,13 +86,16 @@ class Probe:
             "layers": layers,
         }
 
+    def replays(self):
+        return torch.cuda.CUDAGraph.replays
+
     def plant(self, fault, module):
         planter = pkgutil.resolve_name(fault if ":" in fault else f"tests.cuda.faults:{fault}")
         self.planted.enter_context(planter(self.get_model().get_submodule(module)))
 
     def forget_the_cache_layout(self):
         for tap in self.vllm_toy_session._survey.decoder:
-            self.planted.enter_context(mock.patch.object(tap, "_cache", None))
+            self.planted.enter_context(mock.patch.object(tap, "_reader", None))
 
     def watch_transfers(self):
         self.transfers = self.planted.enter_context(Transfers())

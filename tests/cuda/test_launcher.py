@@ -45,8 +45,8 @@ def test_a_plain_script_generates_in_a_spawned_engine(checkpoint, tmp_path):
     variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_PLUGINS": "vllm_toy"}
     done = on_the_bed("python", OFFLINE, model, cwd=tmp_path, env=os.environ | variables)
     assert done.returncode == 0, done.stdout + done.stderr
-    # The engine was configured for graphs, as on a GPU.
-    assert "runs eagerly instead" in done.stdout
+    # The engine was configured for compilation, as on a GPU.
+    assert "runs with cudagraph_mode FULL_DECODE_ONLY instead" in done.stdout
     assert "cudagraph_mode FULL_AND_PIECEWISE" in done.stdout
     choice = json.loads(done.stdout.splitlines()[-1])
     assert logprob_error(model, [choice]) < tolerance(TRITON_BFLOAT16)

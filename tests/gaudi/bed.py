@@ -62,10 +62,11 @@ class Shadowed:
 
 
 @contextlib.contextmanager
-def shadowed(model, folder, *flags, **variables):
-    """A server with the plugin, which checks every call."""
+def shadowed(model, folder, *flags, graphs=False, budget="all", **variables):
+    """A server with the plugin, which by default runs eagerly and checks every call."""
     trace = folder / "trace"
-    toy = ["--plugin", "vllm_toy", "--toy-shadow", trace, "--toy-shadow-budget", "all"]
+    toy = ["--plugin", "vllm_toy", "--toy-shadow", trace, "--toy-shadow-budget", budget]
+    toy += [] if graphs else ["--no-toy-shadow-graphs"]
     with serving(model, folder / "log", *toy, *flags, **variables) as server:
         yield Shadowed(server, trace)
 

@@ -59,6 +59,12 @@ def test_a_read_is_counted(x, read):
     assert counters.reads() == 1
 
 
+def test_a_queued_copy_is_no_read(x):
+    counters.reset()
+    x.to("cpu", non_blocking=True)
+    assert counters.reads() == 0
+
+
 def test_arithmetic_reads_nothing_and_counts_distinct_shapes(x):
     counters.reset()
     for rows in (1, 2, 2, 3):

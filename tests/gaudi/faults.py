@@ -3,9 +3,12 @@
 Those in the metadata reach every layer, as a fault in the runner would, and ignore the module.
 """
 
+import contextlib
+import operator
 from unittest import mock
 
 import torch
+from habana_frameworks.bed import compiler
 
 
 def scale(runner, layer):
@@ -107,3 +110,31 @@ def rope_scaling_dropped(runner, layer):
     angles = torch.arange(len(table))[:, None] * frequencies
     plain = torch.cat([angles.cos(), angles.sin()], dim=-1).to(table.dtype).to(table.device)
     return mock.patch.dict(rotary._buffers, cos_sin_cache=plain)
+
+
+@contextlib.contextmanager
+def miscompiled_scale(runner, layer):
+    """In compiled decode alone, queries are scaled by too much. All layers share that code."""
+    is_decode = lambda graph: "block_groups" in graph.code  # noqa: E731
+    modules = [graph.module for graph in compiler.graphs if is_decode(graph)]
+    sound = {
+        node: node.args
+        for module in modules
+        for node in module.graph.nodes
+        if node.target is operator.mul and any(x == layer.impl.scale for x in node.args)
+    }
+    assert sound
+
+    def set_arguments(arguments):
+        for node, args in arguments.items():
+            node.args = args
+        for module in modules:
+            module.recompile()
+
+    set_arguments(
+        {node: tuple(1.5 * x if isinstance(x, float) else x for x in node.args) for node in sound}
+    )
+    try:
+        yield
+    finally:
+        set_arguments(sound)

@@ -12,7 +12,7 @@ import vllm_toy
 
 def main(folder, model, faulty_layer, *prompts):
     folder = Path(folder)
-    vllm_toy.enable(shadow=folder / "live", shadow_parity=True)
+    vllm_toy.enable(shadow=folder / "live", shadow_parity=True, shadow_graphs=False)
     llm = LLM(model, enable_prefix_caching=False, worker_extension_cls="tests.gaudi.probe.Probe")
 
     def record(name):

@@ -153,19 +153,27 @@ def test_vision_records_name_their_own_request_and_image(chunked_pixtral):
     assert not status(running)["skipped"]
 
 
-def test_eager_mode_is_forced_only_if_something_can_be_checked(checkpoint, tmp_path):
-    shadowed = {
-        "model": str(checkpoint("mistral")),
-        "additional_config": {"vllm_toy": {"shadow": str(tmp_path / "trace")}},
+def test_eager_mode_is_forced_only_where_compiled_blocks_cannot_hold_the_taps(checkpoint, tmp_path):
+    def case(toy=(), **arguments):
+        settings = {"shadow": str(tmp_path / "trace"), **dict(toy)}
+        model = str(checkpoint("mistral"))
+        return {"model": model, "additional_config": {"vllm_toy": settings}, **arguments}
+
+    way_out = {"shadow_graphs": False}
+    cases = {
+        "plain": case(),
+        "nothing to check": case(way_out, hf_overrides={"is_causal": False}),
+        "--no-toy-shadow-graphs": case(way_out),
+        "pooling": case(runner="pooling"),
+        "GiB of buffers": case({"shadow_parity": True}, max_num_batched_tokens=2**20),
     }
-    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
     path = tmp_path / "cases.json"
-    cases = {"plain": shadowed, "speculative": shadowed | {"speculative_config": ngram}}
     path.write_text(json.dumps(cases))
     log = bed.output_of("python", "-m", "tests.support.configure", path)
-    built = json.loads(path.read_text())
-    assert (built["plain"]["eager"], built["speculative"]["eager"]) == (True, False)
-    assert log.count("Shadow mode turns on --enforce-eager") == 1
+    eager = [name for name, built in json.loads(path.read_text()).items() if built["eager"]]
+    assert eager == list(cases)[2:]
+    lines = [line for line in log.splitlines() if "Shadow mode turns on --enforce-eager" in line]
+    assert all(name in line for name, line in zip(eager, lines, strict=True))
 
 
 @pytest.mark.thorough

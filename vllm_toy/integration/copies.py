@@ -7,14 +7,19 @@ from torch import Tensor
 
 
 def to_host(x: Tensor) -> Tensor:
-    """A CPU copy in the same dtype. From CUDA, it may be read only after a later `fence`."""
+    """A CPU copy in the same dtype. From a device, it may be read only after a later `fence`."""
+    is_queued = x.is_cuda or x.device.type == "hpu"
     return x.detach().to(
-        "cpu", non_blocking=x.is_cuda, copy=True, memory_format=torch.contiguous_format
+        "cpu", non_blocking=is_queued, copy=True, memory_format=torch.contiguous_format
     )
 
 
 def fence(device: torch.device) -> Callable[[], None]:
     """Return a function that waits for the copies made so far."""
+    if device.type == "hpu":
+        on_gaudi = torch.get_device_module(device).Event()
+        on_gaudi.record()
+        return on_gaudi.synchronize
     if device.type != "cuda":
         return lambda: None
     event = torch.cuda.Event(blocking=True)

@@ -1,10 +1,15 @@
-"""Which of an engine's graphs skip Python, from its configuration."""
+"""Which of an engine's graphs skip Python, and whether calls can be captured inside them."""
 
+import importlib
 from typing import Any
 
 from vllm.platforms import current_platform
 
 from vllm_toy.integration import coverage
+
+# Tokens that a graph keeps of each layer's call, unless every token is checked.
+_SAMPLED_ROOM = 64
+_MAX_BUFFER_BYTES = 2**30
 
 
 def has_gaudi_graphs(config: Any) -> bool:
@@ -15,3 +20,45 @@ def has_gaudi_graphs(config: Any) -> bool:
 def calls_every_module(config: Any) -> bool:
     """Whether Python calls every module of the decoder in every step, so that hooks fire."""
     return coverage.runs_eagerly(config.compilation_config) and not has_gaudi_graphs(config)
+
+
+def room(config: Any, keeps_all: bool) -> int:
+    """How many tokens each layer's buffers hold."""
+    if not keeps_all:
+        return _SAMPLED_ROOM
+    if has_gaudi_graphs(config):
+        return config.scheduler_config.max_num_batched_tokens
+    return config.compilation_config.max_cudagraph_capture_size
+
+
+def _buffer_bytes(config: Any, keeps_all: bool) -> int:
+    model = config.model_config
+    parallel = config.parallel_config
+    heads = model.get_num_attention_heads(parallel) + model.get_num_kv_heads(parallel)
+    per_token = 2 * heads * model.get_head_size() * model.dtype.itemsize
+    return room(config, keeps_all) * model.get_num_layers(parallel) * per_token
+
+
+def _why_not_on_gaudi(config: Any) -> str | None:
+    habana = importlib.import_module("habana_frameworks.torch.utils.internal")
+    if habana.is_lazy():
+        return "lazy mode's HPU graphs cannot hold its taps"
+    # A prompt that does not fit the buffers takes its keys from the cache.
+    if config.model_config.runner_type == "pooling":
+        return "compiled blocks keep too few of a prompt's keys, and a pooling model caches none"
+    if config.cache_config.cache_dtype == "fp8_inc":
+        return "compiled blocks keep too few of a prompt's keys, and an fp8_inc cache is unreadable"
+    return None
+
+
+def why_not_in_graphs(config: Any, keeps_all: bool) -> str | None:
+    """Why attention cannot be captured inside this engine's graphs, if so."""
+    device = current_platform.device_type
+    if device not in ("cuda", "hpu"):
+        return f"graphs on {device} cannot hold its taps"
+    if config.model_config.use_mla:
+        return "graphs cannot hold its taps on multi-head latent attention"
+    needed = _buffer_bytes(config, keeps_all)
+    if needed > _MAX_BUFFER_BYTES:
+        return f"to check every token inside graphs would take {needed / 2**30:.1f} GiB of buffers"
+    return _why_not_on_gaudi(config) if device == "hpu" else None

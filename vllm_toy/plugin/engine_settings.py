@@ -9,7 +9,7 @@ import copy
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
-from vllm_toy.integration import coverage
+from vllm_toy.integration import coverage, graphs
 from vllm_toy.integration.engine import (
     Build,
     EngineArgs,
@@ -36,16 +36,21 @@ def _for_parity(engine_args: EngineArgs) -> None:
             change_arguments(engine_args, **{name: False})
 
 
+def _why_graphs_must_go(config: VllmConfig, settings: Settings) -> str | None:
+    if not settings.shadow_graphs:
+        return "--no-toy-shadow-graphs keeps its taps out of graphs"
+    return graphs.why_not_in_graphs(config, keeps_all=settings.shadow_budget == "all")
+
+
 def _for_hpu(config: VllmConfig, settings: Settings) -> dict[str, object]:
     if settings.shadow is None or config.model_config.enforce_eager:
         return {}
     if coverage.why_decoder_unchecked(config) and not coverage.may_have_tower(config):
         return {}
-    logger.warning(
-        "Shadow mode turns on --enforce-eager: HPU graphs and compiled blocks would skip its "
-        "taps. %s",
-        _UNBUDGETED,
-    )
+    reason = _why_graphs_must_go(config, settings)
+    if reason is None:
+        return {}
+    logger.warning("Shadow mode turns on --enforce-eager: %s. %s", reason, _UNBUDGETED)
     return {"enforce_eager": True}
 
 
@@ -69,14 +74,18 @@ def _for_graphs(config: VllmConfig, settings: Settings) -> dict[str, object]:
     compilation = config.compilation_config
     if not coverage.graphs_hold_attention(compilation):
         return {}
+    reason = _why_graphs_must_go(config, settings)
+    if reason is None:
+        return {}
     # For an encoder-decoder model, vLLM would turn piecewise graphs back into full ones.
     can_break = coverage.breaks_at_attention(compilation)
     can_break = can_break and not config.model_config.is_encoder_decoder
     mode = CUDAGraphMode.PIECEWISE if can_break else CUDAGraphMode.NONE
     logger.warning(
-        "Shadow mode sets cudagraph_mode to %s: %s would skip its taps. %s",
+        "Shadow mode sets cudagraph_mode to %s instead of %s: %s. %s",
         mode.name,
         compilation.cudagraph_mode.name,
+        reason,
         _UNBUDGETED,
     )
     return {"cudagraph_mode": mode}

@@ -2,12 +2,13 @@
 
 from vllm_toy.integration.caches.base import KV, Cache
 from vllm_toy.integration.caches.gaudi import GaudiCache
+from vllm_toy.integration.caches.latent import LatentCache
 from vllm_toy.integration.caches.paged import PagedCache
 from vllm_toy.integration.protocols import DecoderAttention
 
 __all__ = ["CACHES", "KV", "Cache", "layout_for"]
 
-CACHES: list[type[Cache]] = [GaudiCache, PagedCache]
+CACHES: list[type[Cache]] = [LatentCache, GaudiCache, PagedCache]
 
 
 def layout_for(layer: DecoderAttention) -> type[Cache] | None:

@@ -1,13 +1,16 @@
 """What shadow mode asks of a way to capture calls."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches import KV
-from vllm_toy.integration.protocols import DecoderAttention
+from vllm_toy.integration.protocols import DecoderAttention, Guard, Worker
+
+_LISTENERS = "_vllm_toy_listeners"
 
 
 class Call(Protocol):
@@ -66,6 +69,18 @@ class Listener(Protocol):
         """The output can be copied, and the cache holds what the call has written."""
 
 
+def listeners_of(layer: DecoderAttention) -> list[Listener]:
+    """The one list that every capture of this layer tells."""
+    return vars(layer.impl).setdefault(_LISTENERS, [])
+
+
+class Replays(Protocol):
+    """The graphs of one worker."""
+
+    def follow(self, guard: Guard) -> None:
+        """From now on, tell listeners of the calls that graphs make."""
+
+
 class Capture(abc.ABC):
     """Captures the calls of one layer, whose activations are in `dtype`."""
 
@@ -77,6 +92,13 @@ class Capture(abc.ABC):
     @abc.abstractmethod
     def fits(cls, vllm_config: Any) -> bool:
         """Whether it works in an engine with this configuration."""
+
+    @classmethod
+    def prepare(
+        cls, worker: Worker, layers: Sequence[DecoderAttention], room: int
+    ) -> Replays | None:
+        """Before warm-up: have graphs keep `room` tokens of each call, if they skip Python."""
+        return None
 
     @abc.abstractmethod
     def install(self, listener: Listener) -> None:

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches.base import KV, dequantise
-from vllm_toy.integration.capture.base import Capture, Listener
+from vllm_toy.integration.capture.base import Capture, Listener, listeners_of
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import DecoderAttention
 
 # Places among the arguments of a back end's `forward`, which begin with the layer.
 _QUERY, _KEY, _VALUE, _STORAGE, _METADATA = range(1, 6)
-_LISTENERS = "_vllm_toy_listeners"
 
 
 class _LiveCall:
@@ -76,10 +75,10 @@ class _LiveCall:
 class PythonCapture(Capture):
     @classmethod
     def fits(cls, vllm_config: Any) -> bool:
-        return True  # The plugin turns off the graphs that would skip it.
+        return True  # The plugin turns off any graph that no other capture fits.
 
     def install(self, listener: Listener) -> None:
-        listeners: list[Listener] = vars(self._layer.impl).setdefault(_LISTENERS, [])
+        listeners = listeners_of(self._layer)
         listeners.append(listener)
 
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vllm_toy.integration.attention import cache_groups
 from vllm_toy.integration.caches import Cache, layout_for
+from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.protocols import DecoderAttention, Guard
 from vllm_toy.integration.requests import Image, Requests, Segment
 
@@ -81,6 +82,24 @@ class Runner(abc.ABC):
     def last_token(self, segment: Segment) -> int:
         """The id of the token that a decode segment feeds in."""
         return self._runner.requests[segment.request.id].get_token_id(segment.start)
+
+    def copy_token_ids(self, tokens: slice) -> Tensor:
+        """The ids of these flattened tokens of the call under way. Read them after a `fence`."""
+        return to_host(self._token_ids()[tokens])
+
+    @abc.abstractmethod
+    def _token_ids(self) -> Tensor:
+        """`[tokens]`, on the device."""
+
+    def logits_row(self, segment: Segment) -> int | None:
+        """The row of the call's logits for the segment's last token, if nothing is drafted."""
+        placement = self.placement(segment)
+        return None if placement is None else placement.batch_row
+
+    @property
+    def stalls_for_metadata(self) -> bool:
+        """Whether `listing` and `readings` would make a step wait that otherwise does not."""
+        return False
 
     def block_size(self, layer: DecoderAttention) -> int:
         return self._groups[layer.layer_name].block_size

@@ -19,10 +19,12 @@ _OTHER_BLOCKS = "The metadata's {} names other blocks than the scheduler gave th
 class _Call(NamedTuple):
     token_ids: Tensor  # [rows, width], or [width] in a pooling model. It identifies the call.
     request_ids: Sequence[str]
+    sampled_ids: Sequence[str] = ()  # Those that get logits. A prompt's early chunks do not.
 
 
 class GaudiRunner(Runner):
     _calls: Sequence[_Call] = ()
+    _call: _Call  # The one under way.
 
     @classmethod
     def fits(cls, model_runner: object) -> bool:
@@ -48,10 +50,10 @@ class GaudiRunner(Runner):
 
     def _note_generation(self, prepared: Any) -> None:
         (prefills, dummy_prefills), (decode, dummy_decode) = prepared
-        calls = list(map(_Call, prefills.token_ids, prefills.request_ids))
+        calls = list(map(_Call, prefills.token_ids, prefills.request_ids, prefills.logits_requests))
         if decode.num_decodes:
             request_ids = self._runner.input_batch.req_ids[: decode.num_decodes]
-            calls.append(_Call(decode.token_ids, request_ids))
+            calls.append(_Call(decode.token_ids, request_ids, request_ids))
         # These keep data-parallel ranks in step.
         if dummy_prefills is not None:
             calls += [_Call(token_ids, ()) for token_ids in dummy_prefills.token_ids]
@@ -73,14 +75,30 @@ class GaudiRunner(Runner):
         raise UnsupportedError("vllm-gaudi called the model with inputs that it had not prepared")
 
     def _place(self, call: _Call) -> None:
+        self._call = call
         if self._arrived is not None:
             self._arrived.update(call.request_ids)
         width = call.token_ids.shape[-1]
         is_merged = call.token_ids.numel() == width  # One row holds all requests, end to end.
+        if width == 1:  # In decode, each request has as many rows as the one with most drafts.
+            lengths = (self._requests.segments[name].length for name in call.request_ids)
+            width = max(lengths, default=1)
         offset = 0
         for row, request_id in enumerate(call.request_ids):
             self._placements[request_id] = Placement(row, offset)
             offset += self._requests.segments[request_id].length if is_merged else width
+
+    def _token_ids(self) -> Tensor:
+        return self._call.token_ids.flatten()
+
+    def logits_row(self, segment: Segment) -> int | None:
+        if self.placement(segment) is None or segment.request.id not in self._call.sampled_ids:
+            return None
+        return self._call.sampled_ids.index(segment.request.id)
+
+    @property
+    def stalls_for_metadata(self) -> bool:
+        return not self._runner.model_config.enforce_eager
 
     def follow_images(self, guard: Guard, on_images: OnImages) -> None:
         @guard
@@ -126,12 +144,12 @@ class GaudiRunner(Runner):
         yield Reading(scheduled)
 
     def listing(self, segment: Segment, layer: DecoderAttention, metadata: Any) -> Reading | None:
-        if metadata.is_prompt:
+        if metadata.is_prompt or segment.length > 1:
             return None
         window = _listed_window(layer, metadata)
         prefix = "window_" if window else ""
         block_size = self.block_size(layer)
-        row = self._placements[segment.request.id].batch_row
+        row = self._placements[segment.request.id].offset
         is_ours = getattr(metadata, f"{prefix}block_groups").cpu() == row
         blocks = getattr(metadata, f"{prefix}block_list").cpu()[is_ours]
         usage = getattr(metadata, f"{prefix}block_usage").cpu()[is_ours]

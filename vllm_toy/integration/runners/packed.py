@@ -58,6 +58,9 @@ class PackedRunner(Runner):
         offset = self._placements[segment.request.id].offset
         return int(self._batch.input_ids[offset])
 
+    def _token_ids(self) -> Tensor:
+        return self._runner.input_ids.gpu if self._batch is None else self._batch.input_ids
+
     def slot_mapping(self, layer: DecoderAttention, metadata: Any) -> Tensor | None:
         return get_forward_context().slot_mapping.get(layer.layer_name)
 

@@ -71,9 +71,9 @@ class CacheReader:
         history.from_cache = True
 
     def evidence(
-        self, task: Task, rows: range, new: KV | None, call: Call, is_thorough: bool
+        self, task: Task, rows: range, received: KV | None, call: Call, is_thorough: bool
     ) -> CacheEvidence:
-        """`new` is what the call brought. Unless `is_thorough`, one view of the history will do."""
+        """The call brought `received` for `rows`. Unless `is_thorough`, one view will do."""
         segment = task.segment
         scheduled = self._runner.scheduled_slots(segment, self._module)
         found = CacheEvidence()
@@ -81,11 +81,13 @@ class CacheReader:
         def read(slots: Tensor) -> KV:
             return self._cache.read(call.storage, slots, task.history.kv_heads)
 
-        if new is not None and self._cache.stored_dtype(call.storage) == new.key.dtype:
-            checked = slice(rows.start, rows.stop)
-            received = KV(new.key[checked], new.value[checked])
-            stored = read(scheduled[segment.start :][checked])
+        if received is not None and self._cache.stored_dtype(call.storage) == received.key.dtype:
+            stored = read(scheduled[segment.start :][rows.start : rows.stop])
             found.written = Written(segment.start + rows.start, received, stored)
+
+        if self._runner.stalls_for_metadata and not is_thorough:
+            found.views.append(CacheView(read(scheduled)))
+            return found
 
         listing = self._runner.listing(segment, self._module, call.metadata)
         if listing is not None:

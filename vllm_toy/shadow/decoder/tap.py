@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from vllm_toy.integration.attention import Formula
-from vllm_toy.integration.caches import KV
+from vllm_toy.integration.caches import KV, Cache
 from vllm_toy.integration.capture import Call, Capture
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.float8 import quantises_in_the_open, scales_of
@@ -28,13 +28,15 @@ from vllm_toy.shadow.decoder.job import DecoderJob, DroppedJob
 from vllm_toy.shadow.decoder.projection import ProjectionTap
 from vllm_toy.shadow.decoder.quantised import Quantised
 from vllm_toy.shadow.decoder.rope_reference import RopeReference
-from vllm_toy.shadow.tap import Context
+from vllm_toy.shadow.tap import SAMPLED_ROWS, Context
 from vllm_toy.trace.schema import Layer, Skip
 
 
 class _Arrival(NamedTuple):
     place: Located
-    new: KV | None  # None if a fused kernel has written them to the cache, and passes none.
+    # K and V of the segment, and of its checked rows. None if the call has or keeps none.
+    new: KV | None
+    checked: KV | None = None
 
 
 class DecoderTap:
@@ -56,33 +58,37 @@ class DecoderTap:
         self.turns: Counter[DecoderPhase] = Counter()
         self.rope: RopeReference | None = None  # The rotary tap sets it.
         self._first_kv_head = first_kv_head
-        self._formula = formula
-        self._runner = runner
-        self._capture = capture
+        self.formula = formula
+        self.runner = runner
+        self.capture = capture
         self._projection = projection
         self._arrivals: list[_Arrival] = []  # In the call under way.
-        self._cache: CacheReader | None = None
+        self.cache: Cache | None = None
+        self._reader: CacheReader | None = None
         layout = runner.cache_layout(module)
         if layout is not None:
-            cache = layout(module, formula.dtype, formula.spec.cache_dtype)
-            self._cache = CacheReader(module, runner, cache)
+            self.cache = layout(module, formula.dtype, formula.spec.cache_dtype)
+            self._reader = CacheReader(module, runner, self.cache)
 
     def install(self, context: Context) -> None:
         self._context = context
         self._outlet = ProjectionTap(self._projection, context)
         self.on_inputs = context.guard(self._copy_inputs)
         self.on_output = context.guard(self._finish)
-        self._capture.install(self)
+        self.capture.install(self)
 
     def wants_call(self) -> bool:
         return bool(self.tasks)
 
     def wanted_tokens(self) -> list[slice]:
-        return [place.tokens for place in self.located()]
+        places = self.located()
+        checked = [place.rows for place in places if place.task.rows is not None]
+        whole = checked + [place.tokens for place in places]
+        return [*map(_last_sampled, checked), *sorted(whole, key=lambda run: run.stop - run.start)]
 
     def can_join(self, segment: Segment) -> bool:
         """Whether a history could begin with this segment."""
-        return segment.start == 0 or self._cache is not None
+        return segment.start == 0 or self._reader is not None
 
     def query_heads(self, task: Task) -> slice:
         return slice(task.kv_heads.start * self.group, task.kv_heads.stop * self.group)
@@ -91,7 +97,7 @@ class DecoderTap:
         """The tasks whose tokens are in the call under way."""
         found = []
         for task in self.tasks.values():
-            placement = self._runner.placement(task.segment)
+            placement = self.runner.placement(task.segment)
             if placement is not None:
                 found.append(Located(task, placement.offset))
         return found
@@ -127,12 +133,29 @@ class DecoderTap:
     def _copy_inputs(self, call: Call) -> Account:
         self._arrivals = []
         for place in self._admit(call):
-            task = place.task
-            if task.rows is not None:
-                task.tensors["query"] = call.copy_query(place.rows, self.query_heads(task))
-            new = call.copy_new_kv(place.tokens, task.history.kv_heads)
-            self._arrivals.append(_Arrival(place, new))
+            self._fit_rows(place, call)
+            self._arrivals.append(self._arrive(place, call))
         return _account(self._arrivals)
+
+    def _fit_rows(self, place: Located, call: Call) -> None:
+        """Cut a check down to the rows that a graph has kept."""
+        task = place.task
+        if task.rows is None or call.holds(place.rows):
+            return
+        self._context.checker.skip(Skip.NO_ROOM)
+        task.rows = task.rows[-SAMPLED_ROWS:] if call.holds(_last_sampled(place.rows)) else None
+
+    def _arrive(self, place: Located, call: Call) -> _Arrival:
+        task = place.task
+        kv_heads = task.history.kv_heads
+        new = call.copy_new_kv(place.tokens, kv_heads) if call.holds(place.tokens) else None
+        if task.rows is None:
+            return _Arrival(place, new)
+        task.tensors["query"] = call.copy_query(place.rows, self.query_heads(task))
+        if new is None:
+            return _Arrival(place, None, call.copy_new_kv(place.rows, kv_heads))
+        rows = slice(task.rows.start, task.rows.stop)
+        return _Arrival(place, new, KV(new.key[rows], new.value[rows]))
 
     def _admit(self, call: Call) -> list[Located]:
         """The tasks that this call lets us carry out."""
@@ -145,8 +168,10 @@ class DecoderTap:
             elif place.tokens.stop > num_tokens:
                 self.report_dropped(task.segment, max(0, num_tokens - place.offset))
                 self._skip(task, Skip.NO_TOKENS)
-            elif not call.has_keys and self._cache is None:
+            elif not call.has_keys and self._reader is None:
                 self._skip(task, Skip.NO_HISTORY)
+            elif not call.holds(place.tokens) and self._reader is None:
+                self._skip(task, Skip.NO_ROOM)
             else:
                 task.progress = Progress.ARRIVED
                 admitted.append(place)
@@ -166,8 +191,8 @@ class DecoderTap:
     def _extend_history(self, task: Task, new: KV | None, call: Call) -> None:
         needed = task.segment.end if new is None else task.segment.start
         if task.history.length < needed:
-            assert self._cache is not None
-            self._cache.catch_up(task, needed, call)
+            assert self._reader is not None
+            self._reader.catch_up(task, needed, call)
         if new is not None:
             task.history.append(new)
 
@@ -178,19 +203,19 @@ class DecoderTap:
         job.tensors["output"] = call.copy_output(place.rows, self.query_heads(task))
         job.mapped = self._mapped(place, call)
         job.quantised = self._quantised(task, call)
-        if self._cache is not None:
+        if self._reader is not None:
             # Guessing what else the kernel read is worth its cost only where something is amiss.
             is_suspect = self.layer.name in self._context.checker.suspects
             is_thorough = self._context.budget.unlimited or is_suspect
-            job.cache = self._cache.evidence(task, rows, arrival.new, call, is_thorough)
+            job.cache = self._reader.evidence(task, rows, arrival.checked, call, is_thorough)
         self._outlet.submit(job, place.rows)
 
     def _mapped(self, place: Located, call: Call) -> Mapped | None:
-        slot_mapping = self._runner.slot_mapping(self.module, call.metadata)
+        slot_mapping = self.runner.slot_mapping(self.module, call.metadata)
         if slot_mapping is None:
             return None
         segment = place.task.segment
-        scheduled = self._runner.scheduled_slots(segment, self.module)[segment.start :]
+        scheduled = self.runner.scheduled_slots(segment, self.module)[segment.start :]
         return Mapped(segment.start, scheduled, to_host(slot_mapping[place.tokens]))
 
     def _job(self, task: Task, rows: range) -> DecoderJob:
@@ -199,7 +224,7 @@ class DecoderTap:
         history = task.history
         positions = range(segment.start + rows.start, segment.start + rows.stop)
         if request.tokens and len(request.tokens) == segment.start:
-            request.tokens.append(self._runner.last_token(segment))
+            request.tokens.append(self.runner.last_token(segment))
         return DecoderJob(
             layer=self.layer,
             phase=segment.phase,
@@ -218,6 +243,9 @@ class DecoderTap:
             history_bytes=history.nbytes,
             num_cached=segment.start,
             parity=segment.parity_rows() if request.tokens else None,
+            images=self.formula.image_runs(request),
+            overshoot=segment.overshoot,
+            is_asked=task.is_asked,
         )
 
     def _rotations(self, task: Task, positions: range) -> list[RopeSpec]:
@@ -233,15 +261,15 @@ class DecoderTap:
         return specs or []
 
     def _quantised(self, task: Task, call: Call) -> Quantised | None:
-        cache_dtype = self._formula.spec.cache_dtype
-        if cache_dtype is None or self._cache is None or not quantises_in_the_open(self.module):
+        cache_dtype = self.formula.spec.cache_dtype
+        if cache_dtype is None or self._reader is None or not quantises_in_the_open(self.module):
             return None
         query_heads = self.query_heads(task) if call.has_float8_query else None
         return Quantised(cache_dtype, scales_of(self.module, query_heads, task.history.kv_heads))
 
     def _spec(self, task: Task, first_position: int) -> AttentionSpec:
         """The layer's formula, for the task's heads and the KV heads of its history."""
-        whole = self._formula.spec
+        whole = self.formula.spec
         heads = self.query_heads(task)
         kv_heads = torch.arange(heads.start, heads.stop) // self.group
         return dataclasses.replace(
@@ -251,6 +279,10 @@ class DecoderTap:
             sinks=None if whole.sinks is None else whole.sinks[heads],
             alibi_slopes=None if whole.alibi_slopes is None else whole.alibi_slopes[heads],
         )
+
+
+def _last_sampled(rows: slice) -> slice:
+    return slice(max(rows.start, rows.stop - SAMPLED_ROWS), rows.stop)
 
 
 def _account(arrivals: list[_Arrival]) -> Account:

@@ -81,7 +81,6 @@ def install() -> None:
         "_set_stream_by_id": _nothing,  # vLLM holds on to `set_stream`, which calls this.
         "current_device": _always(0),
         "set_device": _nothing,
-        "is_current_stream_capturing": _always(False),
         "get_device_name": _always(NAME),
         "get_device_capability": _always(CAPABILITY),
         "get_device_properties": _always(properties),

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 
+from cuda_bed.graphs import one_launch
+
 
 def _listed_keys(counts: Tensor, blocks: Tensor, query_block: int, block_size: int) -> Tensor:
     listed = blocks[0, 0, query_block, : counts[0, 0, query_block]].long()
@@ -30,6 +32,7 @@ def _weighted_mean(scores: Tensor, values: Tensor) -> Tensor:
     return weights.to(values.dtype).float() @ values.float() / total
 
 
+@one_launch
 def flex_attention(query, key, value, score_mod, block_mask, scale, return_aux=None, **tuning):
     """Tensors are `[1, heads, tokens, head_size]`."""
     if score_mod is not None or return_aux is not None:

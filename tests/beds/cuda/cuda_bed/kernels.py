@@ -99,6 +99,7 @@ _KERNELS = {
         "rotary_embedding": _rotary_embedding,
         "static_scaled_fp8_quant": _static_scaled_fp8_quant,
         "get_cuda_view_from_cpu_tensor": torch.Tensor.detach,
+        "weak_ref_tensor": torch.Tensor.detach,
     },
     "_C_cache_ops": {"reshape_and_cache_flash": _reshape_and_cache_flash},
 }

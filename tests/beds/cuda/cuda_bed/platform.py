@@ -4,14 +4,14 @@ import torch
 from vllm.platforms.cuda import NonNvmlCudaPlatform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from cuda_bed import arithmetic, device, flex, interpreter, kernels, tensors
+from cuda_bed import arithmetic, device, flex, graphs, interpreter, kernels, tensors
 
 _BACKENDS = (AttentionBackendEnum.TRITON_ATTN, AttentionBackendEnum.FLEX_ATTENTION)
 # Warm-up fills a whole batch, which at a GPU's defaults takes the interpreter many minutes.
 _DEFAULT_BATCH_TOKENS = 2048
 _DEFAULT_BATCH_REQUESTS = 4
 
-for part in (device, tensors, kernels, flex, arithmetic, interpreter):
+for part in (device, tensors, kernels, flex, arithmetic, interpreter, graphs):
     part.install()
 
 

@@ -1,4 +1,4 @@
-"""vLLM's GPU worker, less what takes a real driver: graphs, compilation and mapped memory."""
+"""vLLM's GPU worker, less what takes a real driver: compilation and mapped memory."""
 
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.logger import init_logger
@@ -6,20 +6,28 @@ from vllm.v1.worker.gpu_worker import Worker
 
 logger = init_logger("vllm.cuda_bed")
 
+# Piecewise graphs are cut from compiled code. Their steps run eagerly, and full graphs stay.
+_WITHOUT_PIECES = {
+    CUDAGraphMode.PIECEWISE: CUDAGraphMode.NONE,
+    CUDAGraphMode.FULL_AND_PIECEWISE: CUDAGraphMode.FULL_DECODE_ONLY,
+}
 
-def _run_eagerly(config: VllmConfig) -> None:
+
+def _compile_nothing(config: VllmConfig) -> None:
     """Only in the worker, so that an engine's configuration comes out as it would on a GPU."""
     compilation = config.compilation_config
-    if compilation.mode != CompilationMode.NONE or compilation.cudagraph_mode != CUDAGraphMode.NONE:
+    graphs = _WITHOUT_PIECES.get(compilation.cudagraph_mode, compilation.cudagraph_mode)
+    if compilation.mode != CompilationMode.NONE or graphs != compilation.cudagraph_mode:
         logger.warning(
-            "The CUDA bed neither compiles nor captures graphs, so it runs eagerly instead of "
+            "The CUDA bed compiles nothing, so it runs with cudagraph_mode %s instead of "
             "with mode %s and cudagraph_mode %s.",
+            graphs.name,
             CompilationMode(compilation.mode).name,
             compilation.cudagraph_mode.name,
         )
-    config.model_config.enforce_eager = True
+    config.model_config.enforce_eager = graphs == CUDAGraphMode.NONE
     compilation.mode = CompilationMode.NONE
-    compilation.cudagraph_mode = CUDAGraphMode.NONE
+    compilation.cudagraph_mode = graphs
     config.kernel_config.enable_jit_warmup = False
     config.kernel_config.enable_cutedsl_warmup = False
     config.kernel_config.enable_flashinfer_autotune = False
@@ -27,7 +35,7 @@ def _run_eagerly(config: VllmConfig) -> None:
 
 class BedWorker(Worker):
     def __init__(self, vllm_config: VllmConfig, *args, **kwargs) -> None:
-        _run_eagerly(vllm_config)
+        _compile_nothing(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
 
     def extensible_kv_cache_unsupported_reason(self) -> str:

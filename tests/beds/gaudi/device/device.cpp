@@ -33,8 +33,8 @@ at::Tensor empty_strided(
 }
 
 // The one op that may cross between host and device.
-at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool) {
-  if (target.is_cpu()) counters.note_read();
+at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
+  if (target.is_cpu() && !non_blocking) counters.note_read();
   if (!target.is_cpu() && !source.is_cpu()) counters.note_call("aten::copy_", {source, target});
   at::Tensor from = source.is_cpu() ? source : on_host(source);
   at::Tensor to = target.is_cpu() ? target : on_host(target);

@@ -7,17 +7,21 @@ import torch
 
 @dataclasses.dataclass
 class Graph:
-    code: str
+    module: torch.fx.GraphModule
     # The sets of input shapes that it has run with. A card compiles a recipe for each.
     recipes: set = dataclasses.field(default_factory=set)
     runs: int = 0
+
+    @property
+    def code(self):
+        return self.module.code
 
 
 graphs = []
 
 
 def hpu_backend(module, example_inputs, options=None):
-    graph = Graph(module.code)
+    graph = Graph(module)
     graphs.append(graph)
 
     def run(*inputs):

@@ -19,6 +19,8 @@ def _require(condition, what):
 
 def _check_mask(mask, q, k):
     _require(mask.dtype in (torch.bool, q.dtype), "a mask is boolean or has the query's dtype")
+    if mask.ndim == 2 and q.device.type == "hpu":  # Only later releases expand [Lq, Lk].
+        mask = mask[(None,) * (q.ndim - 2)]
     _require(mask.ndim == q.ndim, "a mask has the query's rank")
     full = (*q.shape[:-1], k.shape[-2])
     _require(mask.shape[-1] == full[-1], "a mask covers every key")
