@@ -117,7 +117,7 @@ def _first_that_applies(reasons: dict[str, object]) -> str | None:
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def _why_latent_unchecked(layer: Any, config: Any) -> str | None:
+def why_latent_unchecked(layer: Any, config: Any) -> str | None:
     given = getattr(layer, _ARGUMENTS)
     extras = [name for name, x in given["extra_impl_args"].items() if x is not None]
     weight = getattr(layer.kv_b_proj, "weight", None)
@@ -141,9 +141,8 @@ def _why_latent_unchecked(layer: Any, config: Any) -> str | None:
     return _first_that_applies(reasons)
 
 
-def why_unchecked(layer: Any, config: Any) -> str | None:
-    if is_latent(layer):
-        return _why_latent_unchecked(layer, config)
+def why_unchecked(layer: Any) -> str | None:
+    """For any layer but one that `is_latent`."""
     ancestry = " ".join(kind.__name__ for kind in type(layer).__mro__)
     if "MLA" in ancestry:
         return f"{type(layer).__name__} is a model's own kind of MLA"

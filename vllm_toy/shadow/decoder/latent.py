@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_toy.integration.caches import KV
 from vllm_toy.integration.latent import LatentView
-from vllm_toy.oracle.finding import Verdict, worst_of
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.precision import of_dtype
 from vllm_toy.shadow.decoder.cache_reader import CacheEvidence
 from vllm_toy.shadow.decoder.history import Task
@@ -30,14 +30,25 @@ class LatentJob(DecoderJob):
 
     def _check_attention(self, received: KV) -> Checked:
         """A back end may take either form in any step, so a result that suits one is sound."""
+        rounded = self._forms(self.up_projection.dtype)
+        checked = self._first_sound(rounded, received)
+        if checked is not None:
+            return checked
+        diagnoses = [self._check_in(form, received, self.cache) for form in rounded]
+        checked = min(diagnoses, key=_vagueness)
+        if _names_a_bug(checked):
+            return checked
+        # The kernel may round where we do not. Exact operands get a budget for any rounding.
+        return self._first_sound(self._forms(torch.float64), received) or checked
+
+    def _forms(self, dtype: torch.dtype) -> list[Expanded]:
         value_size = self.tensors["output"].shape[-1]
-        forms = [kind(self.up_projection, value_size) for kind in (Expanded, Absorbed)]
-        for form in forms:  # Without the cache's views, which are costly to expand.
-            checked = self._check_in(form, received, CacheEvidence())
-            if checked.record.finding.causes in SOUND_CAUSES:
-                return checked
-        expanded, absorbed = (self._check_in(form, received, self.cache) for form in forms)
-        return absorbed if _says_more(absorbed, expanded) else expanded
+        return [kind(self.up_projection, value_size, dtype) for kind in (Expanded, Absorbed)]
+
+    def _first_sound(self, forms: list[Expanded], received: KV) -> Checked | None:
+        # Without the cache's views, which are costly to expand.
+        checks = (self._check_in(form, received, CacheEvidence()) for form in forms)
+        return next((x for x in checks if x.record.finding.causes in SOUND_CAUSES), None)
 
     def _check_in(self, form: Expanded, received: KV, cache: CacheEvidence) -> Checked:
         query = self.tensors["query"]
@@ -48,7 +59,6 @@ class LatentJob(DecoderJob):
         plain.spec = dataclasses.replace(
             self.spec,
             kv_heads=torch.arange(query.shape[1]),
-            # The expanded operands are exact, and the kernel's were rounded to this.
             dtype=self.spec.dtype or of_dtype(query.dtype).name,
             output_roundings=form.output_roundings(query, received, self.spec),
         )
@@ -67,13 +77,15 @@ def _expanded(cache: CacheEvidence, form: Expanded) -> CacheEvidence:
     return CacheEvidence(listed=listed, views=views)
 
 
-def _says_more(checked: Checked, other: Checked) -> bool:
-    """Whether it has the milder verdict, or names a bug that the other cannot."""
-    ours = checked.record.finding
-    theirs = other.record.finding
-    if ours.verdict != theirs.verdict:
-        return worst_of([ours.verdict, theirs.verdict]) == theirs.verdict
-    return theirs.verdict == Verdict.BUG and theirs.causes == ("unexplained",) != ours.causes
+def _names_a_bug(checked: Checked) -> bool:
+    finding = checked.record.finding
+    return finding.verdict == Verdict.BUG and finding.causes != ("unexplained",)
+
+
+def _vagueness(checked: Checked) -> tuple[bool, int, float]:
+    """In the form that the kernel did not take, its roundings hide a fault or look like one."""
+    finding = checked.record.finding
+    return not _names_a_bug(checked), finding.verdict.severity, finding.relative_error
 
 
 class LatentTap(DecoderTap):

@@ -1,6 +1,7 @@
 """The two ways to compute latent attention. They give one result, and round different things.
 
-Each turns the latent's history into per-head operands, in float64, for the ordinary check.
+Each turns the latent's history into per-head operands for the ordinary check. They are computed in
+float64, and then rounded as the kernel of that form would round them.
 """
 
 import math
@@ -17,8 +18,9 @@ from vllm_toy.oracle.precision import of_dtype
 class Expanded:
     """The latent is projected up to each head's K and V, which are rounded."""
 
-    def __init__(self, up_projection: Tensor, value_size: int) -> None:
+    def __init__(self, up_projection: Tensor, value_size: int, dtype: torch.dtype) -> None:
         """`up_projection` is `[H, K's unrotated channels and then V's, rank]`."""
+        self._dtype = dtype  # Of the operands.
         weights = up_projection.double()
         self._to_key = weights[:, :-value_size]
         self._to_value = weights[:, -value_size:]
@@ -36,7 +38,8 @@ class Expanded:
         latent = received.key[:, 0].double()
         rotary = received.value.double().expand(-1, len(self._to_key), -1)
         key = torch.cat([self._unrotated_key(latent), rotary], dim=-1)
-        return KV(key, torch.einsum("sc,hdc->shd", latent, self._to_value))
+        value = torch.einsum("sc,hdc->shd", latent, self._to_value)
+        return KV(key.to(self._dtype), value.to(self._dtype))
 
     def output_roundings(self, query: Tensor, received: KV, spec: AttentionSpec) -> float:
         return math.hypot(1, self._from_sums)
@@ -51,7 +54,7 @@ class Absorbed(Expanded):
     def query(self, query: Tensor) -> Tensor:
         width = self._to_key.shape[1]
         projected = torch.einsum("lhd,hdc->lhc", query[..., :width].double(), self._to_key)
-        return torch.cat([projected, query[..., width:].double()], dim=-1)
+        return torch.cat([projected, query[..., width:].double()], dim=-1).to(self._dtype)
 
     def output_roundings(self, query: Tensor, received: KV, spec: AttentionSpec) -> float:
         """The mean's rounding passes through the up-projection, which may cancel the mean itself.
@@ -72,7 +75,7 @@ class Absorbed(Expanded):
         assert isinstance(spec.query_offset, int)
         assert spec.scale is not None
         entries = torch.cat([received.key, received.value], dim=-1)[:, 0].double()
-        logits = self.query(query) @ entries.T * spec.scale
+        logits = self.query(query).double() @ entries.T * spec.scale
         positions = spec.query_offset + torch.arange(len(query))
         is_ahead = torch.arange(len(entries)) > positions[:, None, None]
         weights = logits.masked_fill_(is_ahead, -torch.inf).softmax(dim=-1)

@@ -126,14 +126,20 @@ def _find(model: nn.Module, config: VllmConfig) -> list[_Found]:
     for count, (registered_name, module) in enumerate(attention.decoder_layers(config).items()):
         name = paths.get(module, registered_name)
         parent = parent_of(model, name) if module in paths else nn.Module()
-        unchecked = attention.why_unchecked(module, config)
-        if config.speculative_config and module not in paths and not _is_detached(name):
-            unchecked = _DRAFT_MODEL
-        unchecked = unchecked or coverage.why_decoder_unchecked(config)
+        is_draft = config.speculative_config and module not in paths and not _is_detached(name)
+        unchecked = _DRAFT_MODEL if is_draft else _why_unchecked(module, config)
         if unchecked is None and attention.is_latent(module):
             module = LatentView(module)
         found.append(_Found(name, _depth(name, count), module, parent, unchecked))
     return found
+
+
+def _why_unchecked(module: nn.Module, config: VllmConfig) -> str | None:
+    if attention.is_latent(module):
+        reason = attention.why_latent_unchecked(module, config)
+    else:
+        reason = attention.why_unchecked(module)
+    return reason or coverage.why_decoder_unchecked(config)
 
 
 def _is_detached(name: str) -> bool:
