@@ -81,7 +81,30 @@ def _add_check_arguments(check: argparse.ArgumentParser) -> None:
     part.add_argument(
         "--trust-remote-code", action="store_true", help="let the code of --model run"
     )
-    spec = check.add_argument_group(
+    _add_spec_arguments(check)
+
+
+def _add_reproduce_arguments(reproduce: argparse.ArgumentParser) -> None:
+    reproduce.add_argument(
+        "source",
+        type=Path,
+        metavar="SOURCE",
+        help="a trace, for its first bug; or a file that vllm-toy check reads",
+    )
+    reproduce.add_argument(
+        "-o",
+        "--out",
+        type=Path,
+        default=Path("reproduction"),
+        metavar="DIR",
+        help="a new or empty folder (default: %(default)s)",
+    )
+    reproduce.add_argument("--request", metavar="ID", help="in a trace, this request's first bug")
+    _add_spec_arguments(reproduce)
+
+
+def _add_spec_arguments(command: argparse.ArgumentParser) -> None:
+    spec = command.add_argument_group(
         "what attention was meant to compute",
         "Tensors go in the file: attn_mask, key_indices, block_table and lse.",
     )
@@ -121,13 +144,13 @@ def _add_check_arguments(check: argparse.ArgumentParser) -> None:
         spec.add_argument(flag, type=numbers, metavar="X", help="one, or one per KV head")
     spec.add_argument("--sinks", type=numbers, metavar="X,X", help="one logit per head")
     spec.add_argument("--alibi-slopes", type=numbers, metavar="X,X", help="one slope per head")
-    check.add_argument(
+    command.add_argument(
         "--dtype", help="what the kernel worked in, if the tensors were widened since"
     )
-    check.add_argument(
+    command.add_argument(
         "--max-rows", type=int, metavar="N", help="check a seeded sample of N query rows"
     )
-    check.add_argument(
+    command.add_argument(
         "--ignore",
         action="append",
         default=[],
@@ -275,6 +298,11 @@ def parser() -> argparse.ArgumentParser:
     report = command("report", "Sum up a trace by layer and by part.")
     control = command("control", "Pause shadow mode, or set its budget, as it runs.", judges=False)
     check = command("check", "Judge one attention call from saved tensors, or a saved case.")
+    reproduce = command(
+        "reproduce",
+        "Turn an attention or RoPE failure into a script and its tensors, to send away.",
+        judges=False,
+    )
     diff = command("diff", "Find the layer where two machines part.")
     inspect = command("inspect", "Check every attention layer of a transformers model.")
     parity = command("parity", "Run this package's ops on a device, and judge every result.")
@@ -288,6 +316,7 @@ def parser() -> argparse.ArgumentParser:
     _add_control_arguments(control)
     _add_verify_arguments(verify)
     _add_check_arguments(check)
+    _add_reproduce_arguments(reproduce)
     _add_diff_arguments(diff)
     _add_inspect_arguments(inspect)
     _add_parity_arguments(parity)

@@ -12,11 +12,15 @@ from vllm_toy.trace.case_files import open_case
 from vllm_toy.trace.verdict import Results
 
 
-def run(args: argparse.Namespace) -> int:
+def spec_flags(args: argparse.Namespace) -> dict[str, object]:
     flags = {name: x for name, x in vars(args).items() if name in CHECK_KEYWORDS and x is not None}
     if "max_rows" in flags:
         flags["rows"] = None  # In place of the sample that a saved case names.
-    case, unread = open_case(args.file, flags, args.ignore)
+    return flags
+
+
+def run(args: argparse.Namespace) -> int:
+    case, unread = open_case(args.file, spec_flags(args), args.ignore)
     is_part = case.op.name == "part"
     if is_part:
         from vllm_toy.oracle.parts.saved import located  # It imports transformers.

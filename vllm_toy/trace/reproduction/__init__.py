@@ -1,0 +1,1 @@
+"""Turns a failed attention or RoPE check into a folder that stands by itself."""
