@@ -2,9 +2,13 @@
 
 from collections import Counter
 
+import safetensors.torch
+import torch
+
 from tests.trace.launches import launch
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.trace.parts import ListedPart, PartFailure, PartList, Pass, Token
+from vllm_toy.trace.schema import RowKey
 from vllm_toy.trace.writer import Priority
 
 LAYERS = 4
@@ -52,3 +56,20 @@ def with_parts(folder, failures=(), method="by_part", notes=(), **options):
     for of_pass in ((), (), failures):
         add_pass(recorder, of_pass)
     return recorder
+
+
+def add_rows(recorder, positions, gains=None, seen=None, dtype=torch.float32):
+    """A pass with rows for a diff. Only position 5 and later have logits.
+
+    `gains` multiply parts' outputs, and `seen` names the parts that have any.
+    """
+    tensors = {}
+    for seed, part in enumerate(PARTS):
+        if seen is None or part.name in seen:
+            rows = torch.randn(12, 32, generator=torch.Generator().manual_seed(seed))
+            if part.name == "logits":
+                rows[:5] = torch.nan
+            tensors[part.name] = (rows[list(positions)] * (gains or {}).get(part.name, 1)).to(dtype)
+    name = recorder.writer.add_file("parity", safetensors.torch.save(tensors), Priority.ROUTINE)
+    keys = tuple(RowKey("prompt 0", position, "") for position in positions)
+    add_pass(recorder, requests=[REQUEST] * len(keys), parity=name, parity_rows=keys)

@@ -1,4 +1,4 @@
-"""Compares two traces layer by layer, each launch of one with each launch of the other."""
+"""Compares two traces by layer and by part, each launch of one with each launch of the other."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from vllm_toy.compare import limits
 from vllm_toy.compare.layer import LayerDiff
 from vllm_toy.compare.measure import measure
+from vllm_toy.compare.parts import PartDiff, PartLeftOut, compare_parts
 from vllm_toy.compare.sides import OwnFailure, Place, Recording, Rows, Side
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.reader import Trace
@@ -39,6 +40,16 @@ class Diff:
     unmatched_runs: list[str] = field(default_factory=list)
     # By prompt hash: the first position whose token differs.
     diverged: dict[str, int] = field(default_factory=dict)
+    # The whole model's, in the order of the forward pass.
+    all_parts: list[PartDiff | PartLeftOut] = field(default_factory=list)
+
+    @property
+    def parts(self) -> list[PartDiff]:
+        return [part for part in self.all_parts if isinstance(part, PartDiff)]
+
+    @property
+    def parts_left_out(self) -> list[PartLeftOut]:
+        return [part for part in self.all_parts if isinstance(part, PartLeftOut)]
 
     @property
     def status(self) -> Status:
@@ -65,14 +76,42 @@ class Diff:
         # A side that loses precision is no finding of a diff, unless the two part there.
         status.verdicts[Verdict.ROUNDING] = status.verdicts.get(Verdict.ROUNDING, 0)
         status.verdicts[Verdict.ROUNDING] += status.verdicts.pop(Verdict.PRECISION_LOSS, 0)
+        status.part_verdicts.pop(Verdict.PRECISION_LOSS, None)
         checks = sum(side.checks for side in self.sides)
-        return Results(parts, status, self.unknown_ops.values(), checks, self.gaps)
+        others = [part.verdict for part in self.all_parts]
+        return Results(parts, status, self.unknown_ops.values(), checks, self.gaps, others=others)
 
     @property
     def first(self) -> LayerDiff | None:
         """The layer where the traces part: the first of those with the worst verdict."""
         parted = [layer for layer in self.layers if layer.origin]
         return max(parted, key=lambda layer: layer.verdict.severity, default=None)
+
+    @property
+    def first_part(self) -> PartDiff | None:
+        """The same, among the parts of the whole model."""
+        parted = [part for part in self.parts if part.verdict != Verdict.ROUNDING]
+        return max(parted, key=lambda part: part.verdict.severity, default=None)
+
+    @property
+    def start(self) -> LayerDiff | PartDiff | None:
+        """Of `first` and `first_part`, the one with the worse verdict, or else the earlier."""
+        layer = self.first
+        part = self.first_part
+        if layer is None or part is None:
+            return layer or part
+        if layer.verdict != part.verdict:
+            return layer if layer.verdict.severity > part.verdict.severity else part
+        is_before = layer.place.kind != "vision" and part.after_attention < layer.place.index
+        return part if is_before else layer
+
+    @property
+    def largest(self) -> LayerDiff | None:
+        return max(self.layers, key=lambda layer: layer.difference, default=None)
+
+    @property
+    def largest_part(self) -> PartDiff | None:
+        return max(self.parts, key=lambda part: part.difference, default=None)
 
 
 class _Pairing:
@@ -148,6 +187,7 @@ def compare(first: Trace, second: Trace) -> Diff:
     diff.unmatched_runs = [each.name for each in recordings if each.name not in matched]
     for pairing in pairings:
         diff.diverged |= _diverged(pairing.a, pairing.b)
+    diff.all_parts = compare_parts(a, b, diff.layers)
     return diff
 
 

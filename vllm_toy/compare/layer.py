@@ -32,6 +32,11 @@ class LayerDiff:
         return measured.growth * (measured.inputs + measured.roundoff)
 
     @property
+    def difference(self) -> float:
+        """The larger of that in the inputs and that in the outputs."""
+        return max(self.measured.inputs, self.measured.output)
+
+    @property
     def differing_inputs(self) -> list[str]:
         return [name for name in INPUTS if self.measured.differences[name] > self.input_limit]
 

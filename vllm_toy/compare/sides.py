@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from vllm_toy.compare.part_rows import PartRows
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.op import ATTENTION_TENSORS
 from vllm_toy.oracle.finding import Verdict
@@ -15,6 +16,7 @@ from vllm_toy.trace.launches import launches
 from vllm_toy.trace.reader import Trace, file_of
 from vllm_toy.trace.schema import Kind, Layer, Record, RowKey, Stage, Status
 from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
+from vllm_toy.trace.whole_model import WholeModel
 
 
 @dataclass(frozen=True)
@@ -136,8 +138,8 @@ class Side:
                     recording.add(record, places[record.layer])
                     self.checks += 1
                     self.kinds_checked.add(places[record.layer].kind)
-                for _ in audit.passes(run):
-                    pass
+        self.whole_model = WholeModel.of(trace, audit)
+        self.part_rows = [PartRows(run) for run in trace.runs]
         self.gaps = audit.gaps
 
     def failures(self, place: Place) -> list[OwnFailure]:

@@ -1,7 +1,9 @@
-"""Shows a diff: in the terminal, as JSON, as JUnit cases and as a page."""
+"""Shows a diff: in the terminal, as JSON and as JUnit cases."""
 
 from vllm_toy.compare.diff import Diff, LeftOut
 from vllm_toy.compare.layer import LayerDiff
+from vllm_toy.compare.parts import PartDiff, PartLeftOut
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import diff_wording, junit
 from vllm_toy.report.json_output import JsonObject, unknown_ops_json
 from vllm_toy.report.statement import Statement
@@ -16,13 +18,24 @@ _COLUMNS = (
     ">limit",
     "exceeded by",
 )
+_PART_COLUMNS = ("part", ">rows", ">outputs differ", ">limit", "verdict")
 
 
 def print_diff(diff: Diff, statement: Statement) -> None:
     say(*diff_wording.labelled_sides(diff), "")
     if diff.layers:
         table(_COLUMNS, [diff_wording.table_row(layer) for layer in diff.layers])
+    if diff.parts:
+        say("", "Each part over its limit, and of each kind the one that comes nearest to it:")
+        table(_PART_COLUMNS, [diff_wording.part_row(part) for part in _notable(diff.parts)])
     print_statement(statement)
+
+
+def _notable(parts: list[PartDiff]) -> list[PartDiff]:
+    passing = [part for part in parts if part.verdict == Verdict.ROUNDING]
+    passing.sort(key=lambda part: part.difference / part.limit)
+    nearest = {part.kind: part.name for part in passing}.values()
+    return [part for part in parts if part.verdict != Verdict.ROUNDING or part.name in nearest]
 
 
 def diff_json(diff: Diff, statement: Statement) -> JsonObject:
@@ -31,11 +44,17 @@ def diff_json(diff: Diff, statement: Statement) -> JsonObject:
         **statement.as_json(),
         "first_layer": first and first.name,
         "origin": first and first.origin,
+        "first_part": diff.first_part and diff.first_part.name,
+        "first": diff.start and diff.start.name,
+        "largest_layer": diff.largest and diff.largest.name,
+        "largest_part": diff.largest_part and diff.largest_part.name,
         "sides": diff_wording.sides(diff),
         "diverged": diff.diverged,
         "not_understood": unknown_ops_json(diff.unknown_ops),
         "layers": [_layer_json(layer) for layer in diff.layers],
         "layers_left_out": [_left_out_json(layer) for layer in diff.left_out],
+        "parts": [_part_json(part) for part in diff.parts],
+        "parts_left_out": [_part_left_out_json(part) for part in diff.parts_left_out],
         "unmatched_rows": diff.unmatched_rows,
         "missing": [gap.description for gap in diff.gaps],
     }
@@ -48,6 +67,23 @@ def _left_out_json(layer: LeftOut) -> JsonObject:
         "index": layer.place.index,
         "verdict": layer.verdict,
         "reason": layer.reason,
+    }
+
+
+def _part_left_out_json(part: PartLeftOut) -> JsonObject:
+    return {"name": part.name, "kind": part.kind, "verdict": part.verdict, "reason": part.reason}
+
+
+def _part_json(part: PartDiff) -> JsonObject:
+    return {
+        "name": part.name,
+        "kind": part.kind,
+        "layer": part.layer,
+        "rows": part.rows,
+        "difference": part.difference,
+        "limit": part.limit,
+        "verdict": part.verdict,
+        "explanation": diff_wording.part_explanation(part),
     }
 
 
@@ -79,4 +115,12 @@ def diff_cases(diff: Diff) -> list[junit.Case]:
         junit.Case(layer.name, layer.verdict, diff_wording.why_left_out(layer))
         for layer in diff.left_out
     ]
-    return compared + left_out
+    return compared + left_out + [_part_case(part) for part in diff.all_parts]
+
+
+def _part_case(part: PartDiff | PartLeftOut) -> junit.Case:
+    if isinstance(part, PartDiff):
+        message = diff_wording.part_explanation(part)
+    else:
+        message = diff_wording.why_part_left_out(part)
+    return junit.Case(f"part {part.name}", part.verdict, message)

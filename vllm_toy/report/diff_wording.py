@@ -1,14 +1,17 @@
 """The sentences of a diff, for the terminal, the JSON and the page."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from vllm_toy.compare.diff import Diff, LeftOut
 from vllm_toy.compare.layer import LayerDiff
+from vllm_toy.compare.parts import Part, PartDiff, PartLeftOut
 from vllm_toy.compare.sides import OwnFailure
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import wording
+from vllm_toy.report import part_wording, wording
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.summary_wording import status_caveats
+from vllm_toy.trace.parts import PARITY_LOGITS
 from vllm_toy.trace.verdict import ExitCode, Outcome
 
 _OUT_OF_SCOPE = (
@@ -26,17 +29,43 @@ def labelled_sides(diff: Diff) -> list[str]:
 
 
 def statement(diff: Diff, outcome: Outcome) -> Statement:
-    total = len(diff.layers) + len(diff.left_out)
-    covered = (
-        f"Compared: attention only (Q, K, V and the output), in {len(diff.layers)} of {total} "
-        "layers, on the rows that both traces kept."
+    finding = _finding(diff, outcome.verdict)
+    return Statement(
+        outcome, finding, f"{_covered(diff)} {_largest(diff)}".strip(), _left_out(diff)
     )
-    return Statement(outcome, _finding(diff, outcome.verdict), covered, _left_out(diff))
+
+
+def _covered(diff: Diff) -> str:
+    layers = f"{len(diff.layers)} of {len(diff.layers) + len(diff.left_out)} layers"
+    attention = f"(Q, K, V and the output), in {layers}"
+    if not diff.parts:
+        return f"Compared: attention only {attention}, on the rows that both traces kept."
+    return (
+        f"Compared, on the rows that both traces kept: attention {attention}, and the outputs of "
+        f"{_compared_parts(diff)}."
+    )
+
+
+def _compared_parts(diff: Diff) -> str:
+    has_logits = any(part.name == PARITY_LOGITS for part in diff.parts)
+    logits = "with" if has_logits else "without"
+    return f"{len(diff.parts):,} of {len(diff.all_parts):,} parts, {logits} the logits"
+
+
+def _largest(diff: Diff) -> str:
+    places = {"attention": diff.largest, "a part": diff.largest_part}
+    return " ".join(
+        f"The largest difference in {what} is {found.difference:.2g}, at {found.name}."
+        for what, found in places.items()
+        if found is not None and found.difference
+    )
 
 
 def _finding(diff: Diff, verdict: Verdict) -> str:
-    first = diff.first
-    if first is not None and first.verdict == verdict:
+    first = diff.start
+    if isinstance(first, PartDiff) and first.verdict == verdict:
+        return f"The traces part at {first.name}. {part_explanation(first)}"
+    if isinstance(first, LayerDiff) and first.verdict == verdict:
         runs = f" The runs are {' and '.join(first.runs)}." if _has_several_launches(diff) else ""
         return f"The traces part at {first.name}. {explanation(first)}{runs}"
     unknown = wording.unknown_op_headline(diff.unknown_ops, verdict)
@@ -46,6 +75,9 @@ def _finding(diff: Diff, verdict: Verdict) -> str:
         bugs = [bug for layer in diff.left_out for bug in layer.bugs]
         if bugs:
             return f"A bug in a layer that could not be compared. {_own_failure(bugs[0])}"
+        for part in diff.parts_left_out:
+            if part.verdict == Verdict.BUG:
+                return f"A bug in {part.name}, which was not compared. {why_part_left_out(part)}"
         return "A bug: one side counted it, but its record is missing. See that server's log."
     if not diff.layers:
         return "No rows in common. Record the same prompts twice with --toy-shadow-parity."
@@ -55,14 +87,14 @@ def _finding(diff: Diff, verdict: Verdict) -> str:
         layers = f"{len(diff.layers)} of {len(diff.layers) + len(diff.left_out)}"
     else:
         layers = f"all {len(diff.layers)}"
-    return (
-        f"In {layers} layers, the two precisions explain the difference. "
-        "This compares attention only."
-    )
+    explained = "the two precisions explain the difference"
+    if diff.parts:
+        return f"In {layers} layers and in {_compared_parts(diff)}, {explained}."
+    return f"In {layers} layers, {explained}. This compares attention only."
 
 
 def advice(diff: Diff, outcome: Outcome) -> str:
-    first = diff.first
+    first = diff.start
     if first is not None and first.verdict == outcome.verdict:
         return (
             f"Start with {first.name}; later layers inherit its difference. "
@@ -82,19 +114,15 @@ def _has_several_launches(diff: Diff) -> bool:
 
 
 def _left_out(diff: Diff) -> list[str]:
-    lines = [_OUT_OF_SCOPE]
+    lines = [] if diff.parts else [_OUT_OF_SCOPE]
     if diff.layers:
         widest = max(diff.layers, key=lambda layer: layer.input_limit)
         lines.append(
             f"Not seen: a fault that stays under a limit. That on inputs reaches "
             f"{widest.input_limit:.2g}, at {widest.name}."
         )
-    names_by_reason: dict[str, list[str]] = defaultdict(list)
-    for layer in diff.left_out:
-        names_by_reason[layer.reason].append(layer.name)
-    for reason, names in names_by_reason.items():
-        layers = wording.counted(len(names), "layer")
-        lines.append(f"{layers} not compared ({reason}): {wording.listed(names)}")
+    lines += _not_compared(diff.left_out, "layer")
+    lines += _part_caveats(diff)
     if diff.unmatched_rows:
         lines.append(
             f"Rows missing from one side, whole or in part, in all layers: {diff.unmatched_rows:,}"
@@ -106,11 +134,40 @@ def _left_out(diff: Diff) -> list[str]:
     lines += _choice_of_runs(diff)
     for side in diff.sides:
         caveats = status_caveats(side.status)
-        coarse = side.status.verdicts.get(Verdict.PRECISION_LOSS)
+        caveats += part_wording.skipped_tokens(part_wording.skipped(side.whole_model, side.status))
+        if side.status.part_unrecorded:
+            caveats.append(part_wording.lost_passes(side.status))
+        counters = (side.status.verdicts, side.status.part_verdicts)
+        coarse = sum(counts.get(Verdict.PRECISION_LOSS, 0) for counts in counters)
         if coarse:
             caveats.append(f"Own checks that say precision_loss: {coarse:,}")
         lines += [f"{side.label}: {text}" for text in (*caveats, *side.copies)]
     return lines + wording.unknown_op_caveats(diff.unknown_ops) + wording.missing(diff.gaps)
+
+
+def _not_compared(left_out: Sequence[LeftOut | PartLeftOut], noun: str) -> list[str]:
+    names_by_reason: dict[str, list[str]] = defaultdict(list)
+    for each in left_out:
+        names_by_reason[each.reason].append(each.name)
+    return [
+        f"{wording.counted(len(names), noun)} not compared ({reason}): {wording.listed(names)}"
+        for reason, names in names_by_reason.items()
+    ]
+
+
+def _part_caveats(diff: Diff) -> list[str]:
+    if not diff.all_parts:
+        return [
+            f"{side.label} has no parts, because {side.whole_model.unchecked}."
+            for side in diff.sides
+        ]
+    lines = _not_compared(diff.parts_left_out, "part")
+    if diff.parts:
+        widest = max(diff.parts, key=lambda part: part.limit)
+        lines.insert(
+            0, f"The limit on a part's output reaches {widest.limit:.2g}, at {widest.name}."
+        )
+    return lines
 
 
 def _choice_of_runs(diff: Diff) -> list[str]:
@@ -147,6 +204,33 @@ def explanation(layer: LayerDiff) -> str:
         hint = ""
     own_failures = " ".join(map(_own_failure, layer.failures_with(layer.verdict)))
     return f"{what} {own_failures or hint}"
+
+
+def part_explanation(part: PartDiff) -> str:
+    if part.verdict == Verdict.ROUNDING:
+        return ""
+    if part.difference > part.limit:
+        what = f"Its outputs differ by {part.difference:.2g}, and the limit is {part.limit:.2g}."
+    else:
+        what = "The rows that both kept are within their limit, but a check failed."
+    hint = "Neither side's own check blames it, so compare their checkpoints and settings."
+    return f"{what} {_own_part_failures(part, part.verdict) or hint}"
+
+
+def why_part_left_out(part: PartLeftOut) -> str:
+    return _own_part_failures(part, Verdict.BUG) or part.reason
+
+
+def _own_part_failures(part: Part, verdict: Verdict) -> str:
+    return " ".join(
+        f"{side}'s own check of it says {verdict} ({', '.join(finding.causes)})."
+        for side, finding in part.failures_with(verdict)
+    )
+
+
+def part_row(part: PartDiff) -> list[object]:
+    """Its name, its rows, its difference with its limit, and its verdict."""
+    return [part.name, part.rows, f"{part.difference:.1e}", f"{part.limit:.1e}", part.verdict]
 
 
 def why_left_out(layer: LeftOut) -> str:

@@ -61,9 +61,13 @@ def caveats(whole: WholeModel, status: Status) -> list[str]:
         lines += whole.notes
     lines += skipped_tokens(skipped(whole, status))
     if status.part_unrecorded:
-        lost = f"{status.part_unrecorded:,}"
-        lines.append(f"Passes over the whole model lost to the size cap or a disk error: {lost}")
+        lines.append(lost_passes(status))
     return lines
+
+
+def lost_passes(status: Status) -> str:
+    count = status.part_unrecorded
+    return f"Passes over the whole model lost to the size cap or a disk error: {count:,}"
 
 
 def skipped(whole: WholeModel, status: Status) -> Counter[str]:

@@ -55,9 +55,10 @@ class Steering:
         _require_control(workers[0])
         try:
             before = self.state().control or Control()
-        except InputError:
+        except InputError as error:
             if any(run.status.control for run in workers):  # Some of it may be in force.
-                raise
+                advice = "Delete it, and give every setting that you want to keep"
+                raise InputError(f"{error}. {advice}") from None
             before = Control()
         # Later than all that the workers know, also if their clock is ahead of this one.
         known = [_last_start(workers), before.time, *(run.status.control for run in workers)]
