@@ -90,7 +90,7 @@ def test_no_graph_is_broken_or_compiled_again(stock, either):
         return [(len(graph["recipes"]), graph["runs"]) for graph in outcome.graphs]
 
     assert counts(either.outcome) == counts(stock)
-    tapped = [graph["code"] for graph in either.outcome.graphs if "gather" in graph["code"]]
+    tapped = [graph["code"] for graph in either.outcome.graphs if "gathered" in graph["code"]]
     assert len(tapped) >= 2  # For prefill and for decode.
     assert all("qkv_proj" in code and "down_proj" in code for code in tapped)
     assert "turns on --enforce-eager" not in either.running.server.log
@@ -158,7 +158,7 @@ def test_after_warm_up_no_request_compiles_a_layer(checkpoint, tmp_path):
     options = {"graphs": True, "budget": DEFAULT_BUDGET, "VLLM_SKIP_WARMUP": "false"}
 
     def tapped(server):
-        return [graph["recipes"] for graph in server.rpc("graphs")[0] if "gather" in graph["code"]]
+        return [graph["recipes"] for graph in server.rpc("graphs")[0] if "gathered" in graph["code"]]
 
     with bed.shadowed(checkpoint("mistral"), tmp_path, *flags, **options) as running:
         warmed = tapped(running.server)
@@ -175,7 +175,7 @@ def test_a_model_that_is_compiled_as_a_whole(checkpoint, tmp_path):
     variables = {"VLLM_T_COMPILE_REGIONAL_COMPILATION": "false"}
     with compiled(checkpoint("mistral"), tmp_path, "all", **variables) as whole:
         assert whole.running.server.rpc("compiled_modules") == [[]]
-    assert any("gather" in graph["code"] for graph in whole.outcome.graphs)
+    assert any("gathered" in graph["code"] for graph in whole.outcome.graphs)
     rows = sum(record.finding.rows for record in attention(whole.records))
     assert (rows, bed.bugs(whole.records)) == ((LONG + 5 + 12 + 5) * HEADS * len(LAYERS), {})
 

@@ -21,7 +21,7 @@ def prepare_graphs(worker: Worker, settings: Settings) -> None:
     layers = [
         layer
         for layer in attention.decoder_layers(config).values()
-        if isinstance(layer, Attention) and attention.why_unchecked(layer, config) is None
+        if isinstance(layer, Attention) and attention.why_unchecked(layer) is None
     ]
     room = graphs.room(config, keeps_all=settings.shadow_budget == "all")
     replays = capture_for(config).prepare(worker, layers, room)
