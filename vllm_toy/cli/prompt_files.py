@@ -46,6 +46,11 @@ def _text(path: Path) -> str:
 def _json(text: str, place: str) -> object:
     try:
         return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        raise InputError(
+            f"{place} is not JSON: {error.msg} at {line}column {error.colno}"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{place} is not JSON: {error}") from None
 
@@ -59,4 +64,5 @@ def _prompt(entry: object, place: str) -> Prompt:
         return entry
     if isinstance(entry, list) and entry and all(type(token) is int for token in entry):
         return tuple(entry)
-    raise InputError(f"{place} is not a prompt: expected {_FORMS}")
+    hint = "; token ids are whole numbers, without quotes" if isinstance(entry, list) else ""
+    raise InputError(f"{place} is not a prompt: expected {_FORMS}{hint}")

@@ -6,7 +6,7 @@ from vllm_toy.oracle.between_runs import fresh_limit
 
 _GROWTH_BETWEEN_LAYERS = 3.0
 _GROWTH_IN_ATTENTION = 6.0
-_GROWTH_IN_A_PART = 3.0
+_GROWTH_IN_A_PART = 2.0
 # A finding's error is over all its rows and heads, and a diff takes the worst head of a few rows.
 _WORST_OVER_TYPICAL = 4.0
 # With a quantised cache, Q, K and V may be kept as the kernel read them. This is E5M2's.
@@ -18,9 +18,9 @@ def input_limit(unit: float, depth: int, earlier: float) -> float:
     return max(fresh_limit(unit, depth), _GROWTH_BETWEEN_LAYERS * earlier)
 
 
-def part_limit(unit: float, depth: int, earlier: float) -> float:
-    """On a part's output. `earlier` is the largest difference in all that comes before it."""
-    return max(fresh_limit(unit, depth), _GROWTH_IN_A_PART * earlier)
+def part_limit(limit_on_inputs: float, rows: int) -> float:
+    """A part's output is small beside its input, and in a single row its terms may cancel."""
+    return _GROWTH_IN_A_PART * (1 + rows**-0.5) * limit_on_inputs
 
 
 def lost_precision(relative_error: float) -> float:

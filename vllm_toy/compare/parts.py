@@ -14,6 +14,7 @@ from vllm_toy.compare.part_rows import Difference, differences
 from vllm_toy.compare.sides import Side
 from vllm_toy.oracle.between_runs import roundoff
 from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.trace.parts import PARITY_LOGITS
 from vllm_toy.trace.whole_model import PartSummary
 
 _INDEX = re.compile(r"\d+\Z")
@@ -76,7 +77,9 @@ def compare_parts(a: Side, b: Side, layers: Sequence[LayerDiff]) -> list[PartDif
             found.append(PartLeftOut(**vars(part), reason=_why_left_out(part.name, a, b)))
             continue
         earlier = max(largest_so_far, _in_attention_before(part, layers))
-        limit = limits.part_limit(unit, max(0, part.after_attention), earlier)
+        limit = limits.input_limit(unit, max(0, part.after_attention), earlier)
+        if part.name != PARITY_LOGITS:
+            limit = limits.part_limit(limit, difference.rows)
         size = difference.size
         found.append(PartDiff(**vars(part), rows=difference.rows, difference=size, limit=limit))
         largest_so_far = max(largest_so_far, size)

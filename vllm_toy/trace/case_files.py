@@ -1,6 +1,8 @@
 """A case in one file: ours in safetensors, or a user's in safetensors, `.npz` or `.pt`."""
 
 import pickle
+import warnings
+import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,10 +62,13 @@ def _open(path: Path) -> _File:
                 metadata = file.metadata() or {}
             return _File(tensors, metadata)
         case ".npz":
+            if not zipfile.is_zipfile(path):
+                raise InputError("it is cut short, or was not written by numpy.savez")
             with np.load(path, allow_pickle=False) as archive:
                 return _File(dict(archive))
         case ".pt" | ".pth":
-            return _File(torch.load(path, map_location="cpu", weights_only=True))
+            with warnings.catch_warnings(action="ignore"):  # They come before our own error.
+                return _File(torch.load(path, map_location="cpu", weights_only=True))
     raise InputError("its name must end in .safetensors, .npz or .pt")
 
 
@@ -77,7 +82,11 @@ def _read(path: Path) -> _File:
     except pickle.UnpicklingError:
         raise InputError(
             f"cannot read {path}: it is damaged, or holds objects that are unsafe to load; "
-            "save a dict of plain tensors"
+            "save a dict of plain tensors, with torch.save's defaults"
+        ) from None
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"cannot read {path}: it is cut short, or is no safetensors file ({error})"
         ) from None
     except Exception as error:  # Each library has its own errors for damaged files.
         raise InputError(f"cannot read {path}: {str(error).partition('. ')[0]}") from None

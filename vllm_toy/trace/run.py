@@ -1,8 +1,9 @@
 """Reads one run's directory. Records stream from disk."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +22,8 @@ _MAX_LINE_BYTES = 2**26
 _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 # Not strict, here and below, so that "inf" reads as a number.
 _RECORD_DECODER = msgspec.json.Decoder(Record, strict=False)
+# How the first release opened a cause. It read like a pass.
+_OLD_CAUSE = re.compile(r"\A(?:Matches|The worst rows match)(?: within [a-z ]*?rounding)?(.*?) if ")
 _PASS_DECODER = msgspec.json.Decoder(Pass, strict=False)
 
 
@@ -47,6 +50,12 @@ def _outline(line: bytes) -> _Outline | None:
         return None
 
 
+def _new_cause(old: re.Match[str]) -> str:
+    is_certain = old[0].startswith("Matches") and "coarse" not in old[0]
+    where = old[1]
+    return f"{'Cause' if is_certain else 'Likely cause'}{where}: "
+
+
 def _decode(line: bytes) -> Record:
     """Raises one of `_DAMAGE`, unless the line is a record or names an op that we do not know."""
     try:
@@ -56,6 +65,9 @@ def _decode(line: bytes) -> Record:
         if outline is None or outline.stage in OPS:
             raise
         return UnknownRecord.salvaged(outline.stage, outline.layer, outline.finding)
+    if record.failed:
+        evidence = tuple(_OLD_CAUSE.sub(_new_cause, text) for text in record.finding.evidence)
+        record.finding = replace(record.finding, evidence=evidence)
     return record if record.stage in OPS else UnknownRecord.of(record)
 
 
