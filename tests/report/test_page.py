@@ -1,137 +1,136 @@
-"""The HTML report, in a real browser."""
+"""The page of a trace's report, in a real browser."""
 
-import dataclasses
-import shutil
-from pathlib import Path
+import shlex
 
-import pytest
-import torch
-
+from tests.report.conftest import browser as browser
+from tests.report.looking import MARKUP, STORED, at_each_width, copied, coverage, is_on_screen
 from tests.support.checkpoints import write_decoder
 from tests.support.shadows import recorder
 from tests.support.traces import toy
-from tests.trace import samples
+from tests.trace import passes, samples
+from tests.trace.launches import launch
 from vllm_toy import html_report
 from vllm_toy.oracle.finding import Finding, Location, Verdict
+from vllm_toy.trace.parts import ListedPart, PartList
 from vllm_toy.trace.schema import Layer, Record
 
-STORED = Path(__file__).parents[1] / "trace" / "version_1"
-MARKUP = "</script><img src=x onerror=alert(1)><b>"
 
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("Debian's chromium is not installed")
-    with api.sync_playwright() as playwright:
-        yield (
-            running := playwright.chromium.launch(
-                executable_path=chromium, args=["--disable-background-networking"]
-            )
-        )
-        running.close()
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Runs a command with --html and opens the page, which must not fail or load anything."""
-    page, trouble, path = browser.new_page(), [], tmp_path / "page.html"
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
-
-    def run(*arguments):
-        assert toy(*arguments, "--html", path)[2] == ""
-        page.goto(path.as_uri())
-        return page
-
-    yield run
-    page.close()
-    assert trouble == []
-
-
-def test_it_leads_with_the_verdict_and_opens_on_the_worst_head(visit, tmp_path):
-    samples.write(tmp_path / "trace")
-    page = visit("report", tmp_path / "trace")
+def test_a_failure_leads_with_its_cause_and_a_command_to_copy(visit, tmp_path):
+    samples.write(tmp_path / "a trace")
+    page = visit("report", tmp_path / "a trace")
     assert "A bug in layers.2 (scale)" in page.inner_text("h1")
-    assert all(
-        words in page.inner_text("header")
-        for words in ("vllm-toy check", "3 of 3 layers and 12 of 12 heads")
-    )
-    assert [mark == "✕" for mark in page.locator("#map td").all_inner_texts()] == [False] * 8 + [
-        True
-    ] * 4
-    assert "the scale is 0.5, not 0.25" in page.inner_text("#detail")
-    page.locator("#map td").nth(5).click()
-    assert page.inner_text("#detail h2") == "layers.1, head 1"
-    assert (
-        page.locator("#detail rect.within").count(),
-        page.locator("#detail rect.over").count(),
-    ) == (24, 0)
-    page.locator("#detail input").fill("0")
-    assert "Query 0 gives most, 1, to key 0" in page.inner_text("#detail")
+    assert "Cause: the scale is 0.5, not 0.25" in page.inner_text("#next")
+    assert page.inner_text("#detail h2").startswith("layers.2, head")
+    assert page.locator("#map tr:last-child .bug").count() == page.locator("#map .bug").count() == 4
+    for scope in ("#next", "#detail"):
+        command = copied(page, scope)
+        assert command == page.locator(f"{scope} pre").first.inner_text()
+        assert toy(*shlex.split(command)[1:])[0] == 1
 
 
-def test_it_works_by_keyboard_and_follows_the_colour_scheme(visit, tmp_path):
+def test_a_pass_shows_what_it_left_out_beside_the_verdict(visit, tmp_path):
+    launch(tmp_path / "trace", only=[0, 1, 3])
+    page = visit("report", tmp_path / "trace")
+    assert "Only attention was checked" in page.inner_text("h1")
+    assert coverage(page) == [
+        "Attention 3 of 4 layers",
+        "Its heads 6 of 8 heads",
+        "RoPE, if any not checked",
+        "The whole model not checked",
+    ]
+    for _ in at_each_width(page):
+        assert is_on_screen(page.locator("#coverage"))
+    page.locator("#map .unchecked").first.click()
+    assert "Not checked, because no row has been checked yet" in page.inner_text("#detail")
+
+
+def test_the_whole_model_is_a_picture_with_the_first_wrong_part_marked(visit, tmp_path):
+    failures = [
+        passes.failure("layers.0.norm", Verdict.PRECISION_LOSS, "coarser_dtype"),
+        passes.failure("layers.1.mlp"),
+        passes.failure("layers.3.attn", request=MARKUP),
+    ]
+    passes.with_parts(tmp_path / "trace", failures)
+    page = visit("report", tmp_path / "trace")
+    assert coverage(page)[-1] == "The whole model 14 of 14 parts"
+    assert page.get_attribute("[role=gridcell].first-wrong", "title") == "layers.1.mlp: bug"
+    assert "Cause: the output is 1.05 times" in page.inner_text("#part")
+    for _ in at_each_width(page):
+        page.click("#failures button:text('layers.3.attn')")
+        assert is_on_screen(page.locator("#part article:visible"))
+    assert MARKUP in page.inner_text("#part")
+    page.keyboard.press("ArrowLeft")
+    assert page.inner_text("#part h3:visible") == "layers.2.attn rounding"
+    assert "6 rows in 3 checks: 0.25 times its budget" in page.inner_text("#part")
+
+
+def test_a_part_that_was_not_checked_says_why(visit, tmp_path):
+    writing = launch(tmp_path / "trace")[0]
+    odd = ListedPart(MARKUP, "logits", unchecked=f"of {MARKUP}")
+    writing.writer.write_parts(PartList("by_path", (*passes.PARTS[:-1], odd)))
+    passes.add_pass(writing, unjudged=["logits"])
+    page = visit("report", tmp_path / "trace")
+    assert coverage(page)[-1] == "The whole model 13 of 14 parts"
+    page.click("[role=gridcell].unchecked")
+    assert f"Not checked, because of {MARKUP}." in page.inner_text("#part")
+
+
+def test_the_word_budget_opens_both_its_meanings(visit, tmp_path):
     samples.write(tmp_path / "trace")
     page = visit("report", tmp_path / "trace")
-    for key in ("Tab", "Home", "ArrowUp", "ArrowUp", "ArrowUp", "ArrowRight"):
+    for _ in at_each_width(page):
+        assert not page.is_visible("#budget")
+        page.locator("#detail .term").first.click()
+        assert is_on_screen(page.locator("#budget"))
+    assert page.locator("#budget dt").all_inner_texts() == ["rounding budget", "time budget"]
+
+
+def test_it_works_by_keyboard_and_follows_the_colour_scheme(visit):
+    page = visit("report", STORED)
+    # Two buttons come first. The last step down leads from the tower into the decoder.
+    for key in ("Tab", "Tab", "Tab", "Home", "ArrowRight", "ArrowDown", "ArrowDown"):
         page.keyboard.press(key)
-    assert page.inner_text("#detail h2") == "layers.0, head 1"
+    assert page.inner_text("#detail h2") == "language_model.model.layers.0.self_attn.attn, head 1"
     assert page.evaluate("document.activeElement.ariaLabel").startswith("head 1: rounding")
     backgrounds = set()
-    for scheme in ("light", "dark"):
+    for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
 
 
 def test_names_and_tokens_are_never_markup(visit, tmp_path):
-    write_decoder(model := tmp_path / "<b>model", "mistral")
+    model = tmp_path / "<b>model"
+    write_decoder(model, "mistral")
     page = visit("inspect", model, "--prompt", MARKUP, "--save", tmp_path / "inspected")
     assert page.inner_text(".tokens") == MARKUP
     assert "<b>model" in page.inner_text(".runs")
-    record = samples.record(sample := samples.case("scale"), request=MARKUP)
+    sample = samples.case("scale")
+    record = samples.record(sample, request=MARKUP)
     record.layer = MARKUP
-    recorder(
-        tmp_path / "trace", [Layer(MARKUP, "decoder", 0, 4, notes=(MARKUP,))], model=MARKUP
-    ).add(record, sample)
-    page = visit("report", tmp_path / "trace")
+    layer = Layer(MARKUP, "decoder", 0, 4, notes=(MARKUP,))
+    recorder(tmp_path / "<b>trace", [layer], model=MARKUP).add(record, sample)
+    page = visit("report", tmp_path / "<b>trace")
     assert all(MARKUP in page.inner_text(part) for part in ("h1", "#map", "#detail"))
     assert page.locator("img, b").count() == 0
-
-
-def test_an_image_is_shown_over_its_patch_grid(visit, tmp_path):
-    sample = samples.case(length=6 + 20)
-    grids = torch.tensor([[2, 3], [4, 5]])
-    sample = dataclasses.replace(sample, tensors={**sample.tensors, "grids": grids})
-    recorder(tmp_path / "trace", [Layer("tower", "vision", 0, 4)]).add(
-        Record("tower", "vision", "attention", "vision", sample.judge()), sample, keep=True
-    )
-    page = visit("report", tmp_path / "trace")
-    for row, size in (("25", ["4", "5"]), ("2", ["2", "3"])):
-        page.locator("#detail input").fill(row)
-        assert [page.get_attribute("canvas", side) for side in ("height", "width")] == size
-
-
-def test_a_diff_is_plotted_by_layer(visit):
-    page = visit("diff", STORED, STORED)
-    assert (page.locator("svg circle").count(), page.locator("svg line.first").count()) == (5, 1)
-    assert "vision_encoder.transformer.layers.1.attention" in page.inner_text("h1")
 
 
 def test_an_empty_trace_says_that_nothing_was_checked(visit, tmp_path):
     recorder(tmp_path / "trace", samples.LAYERS)
     page = visit("report", tmp_path / "trace")
     assert "not a pass" in page.inner_text("h1")
-    assert set(page.locator("#map td").all_inner_texts()) == {"\N{EN DASH}"}
+    assert all(text.endswith("not checked") for text in coverage(page))
+    assert page.locator("#map td").count() == page.locator("#map td.unchecked").count() == 12
 
 
 def test_it_displays_in_a_notebook(browser):
     page = browser.new_page()
     page.set_content(html_report(STORED)._repr_html_())
-    assert page.frame_locator("iframe").locator("#map td").nth(19).inner_text() == "✕"
+    frame = page.frame_locator("iframe")
+    assert frame.locator("#map td.bug").count() == 8
+    frame.locator("button.copy").first.click()
+    frame.locator("button.copy:text('Copied')").wait_for()
+    page.close()
 
 
 def test_eighty_layers_of_sixty_four_failing_heads_fit_in_ten_megabytes(tmp_path):

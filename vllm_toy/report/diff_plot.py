@@ -1,16 +1,29 @@
-"""Lays out a diff's differences by layer, with a logarithmic vertical axis."""
+"""Lays out differences along a model, with a logarithmic vertical axis. Places are percentages."""
 
+import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_toy.compare.diff import Diff
-from vllm_toy.report.diff_wording import table_row
+from vllm_toy.compare.layer import LayerDiff
+from vllm_toy.compare.parts import PartDiff
 
-# The box that `assets/page.html` draws in.
-_WIDTH = 720
-_HEIGHT = 260
+_Compared = LayerDiff | PartDiff
+
 _MAX_TICKS = 16
+_MAX_LEVELS = 8
+_SMALLEST = 1e-9
+_LARGEST = 10.0
+
+
+class Column(NamedTuple):
+    """A layer or a part. Its values are by CSS class, and empty if it was not compared."""
+
+    name: str
+    label: str  # On the axis. It may be empty.
+    differences: Mapping[str, float]
+    limits: Mapping[str, float]
 
 
 class Point(NamedTuple):
@@ -23,48 +36,61 @@ class Mark(NamedTuple):
     label: str
 
 
+class Line(NamedTuple):
+    name: str
+    points: list[Point]
+    has_dots: bool
+
+
 @dataclass(frozen=True)
 class Plot:
-    series: dict[str, list[Point]]  # By CSS class.
+    lines: list[Line]
     levels: list[Mark]
     ticks: list[Mark]
+    gaps: list[float]  # The left edges of columns that were not compared.
+    column_width: float
     first: float | None  # Where the traces part.
-    table: list[list[str]]
+    largest: float | None
 
 
 def _power(difference: float) -> float:
-    within_range = min(max(difference, 1e-9), 10)
-    return math.log10(within_range)
+    """NaN is as bad as it gets."""
+    return math.log10(max(difference, _SMALLEST) if difference < _LARGEST else _LARGEST)
 
 
-def plot(diff: Diff) -> Plot:
-    layers = diff.layers
-    powers = {
-        "inputs": [_power(layer.measured.inputs) for layer in layers],
-        "outputs": [_power(layer.measured.output) for layer in layers],
-        "input-limit": [_power(layer.input_limit) for layer in layers],
-        "output-limit": [_power(layer.output_limit) for layer in layers],
-    }
-    all_powers = [power for values in powers.values() for power in values]
-    low = math.floor(min(all_powers))
-    high = math.floor(max(all_powers)) + 1
+def plot(columns: Sequence[Column], first: _Compared | None, largest: _Compared | None) -> Plot:
+    """Some column must have values."""
+    values = [{**column.differences, **column.limits} for column in columns]
+    powers = [_power(value) for by_name in values for value in by_name.values()]
+    low = math.floor(min(powers))
+    high = math.floor(max(powers)) + 1
+    width = 100 / len(columns)
 
     def x_of(index: int) -> float:
-        return round(_WIDTH * (index + 0.5) / len(layers), 1)
+        return round(width * (index + 0.5), 2)
 
     def y_of(power: float) -> float:
-        return round(_HEIGHT * (high - power) / (high - low), 1)
+        return round(100 * (high - power) / (high - low), 2)
 
-    def points(values: list[float]) -> list[Point]:
-        return [Point(x_of(index), y_of(power)) for index, power in enumerate(values)]
-
-    labels = [f"{layer.place.kind[:1]}{layer.place.index}" for layer in layers]
-    ticks = [Mark(x_of(index), label) for index, label in enumerate(labels)]
-    tick_step = math.ceil(len(layers) / _MAX_TICKS)
+    lines = []
+    # No line crosses a column that was not compared.
+    for _, group in itertools.groupby(range(len(columns)), lambda index: bool(values[index])):
+        run = list(group)
+        for name in values[run[0]]:
+            points = [Point(x_of(index), y_of(_power(values[index][name]))) for index in run]
+            lines.append(Line(name, points, has_dots=name in columns[run[0]].differences))
+    ticks = [
+        Mark(x_of(index), column.label) for index, column in enumerate(columns) if column.label
+    ]
+    tick_step = max(1, math.ceil(len(ticks) / _MAX_TICKS))
+    places = {column.name: x_of(index) for index, column in enumerate(columns)}
+    level_step = math.ceil((high - low) / _MAX_LEVELS)
     return Plot(
-        series={name: points(values) for name, values in powers.items()},
-        levels=[Mark(y_of(power), f"1e{power}") for power in range(low, high + 1)],
+        lines,
+        levels=[Mark(y_of(power), f"1e{power}") for power in range(low, high + 1, level_step)],
         ticks=ticks[::tick_step],
-        first=None if diff.first is None else x_of(layers.index(diff.first)),
-        table=[table_row(layer) for layer in layers],
+        gaps=[round(width * index, 2) for index, by_name in enumerate(values) if not by_name],
+        column_width=round(width, 2),
+        first=None if first is None else places[first.name],
+        largest=places[largest.name] if largest and largest.difference else None,
     )

@@ -3,11 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import summary_wording
+from vllm_toy.oracle.registry import OPS
+from vllm_toy.report import summary_wording, wording
 from vllm_toy.report.json_output import JsonObject, short
+from vllm_toy.report.templates import Command, reproductions
 from vllm_toy.text import printable
+from vllm_toy.trace.heads import HeadCheck
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Record
 from vllm_toy.trace.summary import LayerSummary, Summary
@@ -22,12 +26,25 @@ _MAX_LINE_LENGTH = 400
 _Notes = dict[tuple[str, ...], int]
 
 
+class _Name(NamedTuple):
+    """`model.layers.7.attn` is the row `7` of the table `model.layers.*.attn`."""
+
+    table: str
+    row: str
+
+
 def heatmap(summary: Summary, tokens: Sequence[str]) -> JsonObject:
-    num_pictures = sum(len(layer.heads.with_tensors) for layer in summary.layers)
+    num_pictures = sum(len(_with_tensors(layer)) for layer in summary.layers)
     share = _PICTURE_BYTES // max(1, num_pictures)
     picture_bytes = max(_MIN_PICTURE_BYTES, min(_MAX_PICTURE_BYTES, share))
+    has_one_model = len({layer.model for layer in summary.layers}) == 1
     notes: _Notes = {}
-    layers = [_layer(layer, notes, picture_bytes) for layer in summary.layers]
+    layers = []
+    for layer in summary.layers:
+        name = _split(layer)
+        table = name.table if has_one_model else f"{layer.model}: {name.table}"
+        place = {"table": printable(table), "label": name.row}
+        layers.append(_layer(layer, notes, picture_bytes) | place)
     return {
         "layers": layers,
         "notes": [[printable(line) for line in note] for note in notes],
@@ -35,53 +52,91 @@ def heatmap(summary: Summary, tokens: Sequence[str]) -> JsonObject:
     }
 
 
+def _commands(layer: LayerSummary) -> list[Command]:
+    for failure in layer.failures:
+        record = failure.example
+        if record.case:
+            return reproductions([wording.reproduction(record), wording.export(record)])
+    return []
+
+
+def _split(summary: LayerSummary) -> _Name:
+    words = summary.layer.name.split(".")
+    for place in reversed(range(len(words))):
+        if words[place].isdecimal():
+            return _Name(".".join([*words[:place], "*", *words[place + 1 :]]), words[place])
+    return _Name(summary.layer.name, str(summary.layer.index))
+
+
+def _with_tensors(layer: LayerSummary) -> list[HeadCheck]:
+    checks = (head.with_tensors for head in layer.heads.values())
+    return [check for check in checks if check and check.head < layer.num_heads]
+
+
 def _layer(summary: LayerSummary, notes: _Notes, picture_bytes: int) -> JsonObject:
     layer = summary.layer
     heads = [_head(summary, head, notes) for head in range(max(1, summary.num_heads))]
-    if summary.heads.with_tensors:
-        _add_pictures(heads, summary, picture_bytes)
-    unexercised = [f"Not exercised: {feature}" for feature in summary.not_exercised]
-    remarks = (layer.unchecked, *layer.notes, *unexercised)
+    _add_pictures(heads, _with_tensors(summary), picture_bytes)
+    not_sampled = "none of the layer's checks sampled it"
+    reason = not_sampled if summary.checks else summary_wording.why_unchecked(summary)
     return {
         "name": printable(layer.name),
         "kind": layer.kind,
-        "health": summary_wording.health(summary),
-        "notes": [printable(note) for note in remarks if note],
+        "notes": [printable(note) for note in summary_wording.notes(summary)],
+        "unchecked": printable(reason),
+        "commands": [(each.purpose, printable(each.line)) for each in _commands(summary)],
         "heads": heads,
     }
 
 
 def _head(layer: LayerSummary, number: int, notes: _Notes) -> JsonObject:
-    if number not in layer.head_ratios:
+    head = layer.heads.get(number)
+    if head is None:
         return {"verdict": Verdict.UNCHECKED}
-    head = layer.heads[number]
     data: JsonObject = {
         "verdict": head.verdict,
-        "ratio": short(layer.head_ratios[number]),
+        "largest": _check(head.largest),
         "rows": [[span.first, span.last, short(span.ratio)] for span in head.spans],
     }
     if head.failure is not None:
-        data["note"] = notes.setdefault(_note(head.failure), len(notes))
+        data["failure"] = _check(head.failure)
+        data["note"] = notes.setdefault(_note(head.failure.record), len(notes))
+    return data
+
+
+def _check(check: HeadCheck) -> JsonObject:
+    record = check.record
+    name = f"{record.phase} {OPS[record.stage].label} check"
+    if record.request is not None:
+        name += f" of request {record.request}"
+    if record.rank:
+        name += f" on rank {record.rank}"
+    data: JsonObject = {"name": printable(name), "ratio": short(check.ratio), "row": check.row}
+    if record.failed:
+        data["heads"] = [record.first_head, record.first_head + len(record.finding.head_ratios) - 1]
     return data
 
 
 def _note(record: Record) -> tuple[str, ...]:
-    lines = str(record.finding).split("\n")
-    return (record.place, *(line.strip()[:_MAX_LINE_LENGTH] for line in lines))
+    """All that a finding says but its worst row, which may be another head's."""
+    finding = record.finding
+    headline = str(finding).partition("\n")[0]
+    lines = (headline, *finding.evidence, *finding.caveats())
+    return tuple(line[:_MAX_LINE_LENGTH] for line in lines)
 
 
-def _add_pictures(heads: list[JsonObject], layer: LayerSummary, max_bytes: int) -> None:
+def _add_pictures(heads: list[JsonObject], checks: list[HeadCheck], max_bytes: int) -> None:
+    if not checks:
+        return
     # These load torch, which a trace without tensors does not need.
-    from vllm_toy.report.pictures import has_weights, picture
+    from vllm_toy.report.pictures import pictures
     from vllm_toy.trace.case_files import load_case
 
-    heads_by_file: dict[Path, list[int]] = defaultdict(list)
-    for head, record in layer.heads.with_tensors.items():
-        if head < len(heads):
-            heads_by_file[file_of(record, record.tensors or "")].append(head)
-    is_vision = layer.layer.kind == "vision"
-    for path, numbers in heads_by_file.items():
-        case = load_case(path)
-        if has_weights(case):
-            for head in numbers:
-                heads[head] |= picture(case, head, is_vision, max_bytes)
+    checks_by_file: dict[Path, list[HeadCheck]] = defaultdict(list)
+    for check in checks:
+        checks_by_file[file_of(check.record, check.record.tensors or "")].append(check)
+    for path, in_file in checks_by_file.items():
+        found = pictures(load_case(path), in_file, max_bytes)
+        for check in in_file:
+            if check.head in found:
+                heads[check.head]["kept"] = _check(check) | found[check.head]

@@ -1,89 +1,59 @@
-"""One self-contained HTML page. Text from a trace is escaped here, or set as text by the script."""
+"""The page of a trace's report."""
 
-import html
-import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from importlib.resources import files
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-import jinja2
-
-from vllm_toy.report import summary_wording, wording
+from vllm_toy.report import part_wording, summary_wording, wording
 from vllm_toy.report.heatmap import heatmap
-from vllm_toy.report.json_output import JsonObject
+from vllm_toy.report.model_picture import ModelPicture, Tile
 from vllm_toy.report.statement import Statement
-from vllm_toy.text import printable
+from vllm_toy.report.templates import Meter, Page, render, reproductions
 from vllm_toy.trace.reader import Trace, load_trace
 from vllm_toy.trace.summary import Summary, summarise
-
-if TYPE_CHECKING:
-    from vllm_toy.report.diff_plot import Plot
-
-_ASSETS = files(__package__) / "assets"
-
-
-@dataclass(frozen=True, repr=False)
-class Page:
-    html: str
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.html, "utf-8")
-
-    def _repr_html_(self) -> str:
-        frame = 'sandbox="allow-scripts" title="vllm_toy report" '
-        frame += 'style="width:100%;height:48rem;border:0"'
-        return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
-
-
-def asset(name: str) -> str:
-    return (_ASSETS / name).read_text("utf-8")
-
-
-def template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["text"] = printable
-    environment.policies["json.dumps_function"] = json.dumps
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(asset(name))
-
-
-def render(
-    statement: Statement,
-    advice: str,
-    runs: Sequence[str],
-    data: JsonObject | None = None,
-    plot: "Plot | None" = None,
-    not_compared: Mapping[str, str] | None = None,
-) -> Page:
-    """`data` is for the script's heatmap. `not_compared` gives a reason for each layer."""
-    text = template("page.html").render(
-        style=asset("page.css"),
-        script=asset("page.js"),
-        verdict=statement.outcome.verdict,
-        headline=statement.headline,
-        advice=advice,
-        runs=runs,
-        scope=statement.scope,
-        data=data,
-        plot=plot,
-        not_compared=not_compared,
-    )
-    return Page(text)
+from vllm_toy.trace.whole_model import PartSummary
 
 
 def summary_page(summary: Summary, statement: Statement, tokens: Sequence[str] = ()) -> Page:
     """Of a summary by head. `tokens` label the keys of decoder layers."""
+    advice = summary_wording.advice_parts(summary, statement.outcome)
     return render(
-        statement,
-        advice=summary_wording.advice(summary, statement.outcome),
+        "report.html",
+        statement=statement,
         runs=wording.titles(summary.manifests),
+        meters=_meters(summary),
+        advice=advice.text,
+        commands=reproductions(advice.commands),
+        picture=ModelPicture([_tile(part) for part in summary.parts]),
         data=heatmap(summary, tokens),
     )
+
+
+def _meters(summary: Summary) -> list[Meter]:
+    covered = summary.coverage
+    with_rope = sum(layer.checks_by_op["rope"] > 0 for layer in summary.layers)
+    whole = summary.whole_model
+    return [
+        Meter("Attention", covered.layers_checked, covered.layers, "layers"),
+        Meter("Its heads", covered.heads_checked, covered.heads, "heads"),
+        Meter("RoPE" if with_rope else "RoPE, if any", with_rope, covered.layers, "layers"),
+        Meter("The whole model", whole.parts_checked, len(whole.parts), "parts"),
+    ]
+
+
+def _tile(part: PartSummary) -> Tile:
+    lines = []
+    for failure in part.failures:
+        lines.append(f"{failure.verdict} ({failure.cause}): {part_wording.place(part, failure)}.")
+        lines += failure.example.finding.evidence
+    if part.unchecked:
+        lines.append(f"Not checked, because {part.unchecked}.")
+    else:
+        rows = wording.counted(part.rows, "row")
+        checks = wording.counted(part.checks, "check")
+        lines.append(f"Worst of {rows} in {checks}: {part.budget_ratio:.3g} times its budget.")
+    if part.failures and part.budget_ratio <= 1:
+        lines.append("No row is wrong by itself; the evidence adds up over rows.")
+    return Tile(part.name, part.kind, part.layer, part.verdict, lines)
 
 
 def html_report(trace: Trace | str | os.PathLike[str]) -> Page:

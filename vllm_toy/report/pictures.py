@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,103 +12,161 @@ from torch import Tensor
 from vllm_toy.oracle.attention import views
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.finding import Numbering
 from vllm_toy.oracle.op import Case
+from vllm_toy.oracle.rope.op import ROPE
+from vllm_toy.oracle.rope.views import ratios_by_head
 from vllm_toy.report.json_output import JsonObject, short
-from vllm_toy.trace.heads import RowSpan
+from vllm_toy.report.patch_grids import Grid, grid_at, grids_of
+from vllm_toy.trace.heads import HeadCheck, RowSpan
 
 _MAX_ROWS = 128
 _MIN_SPANS = 4
 # What the page spends on a span of rows, and on a row of weights besides its keys.
 _BYTES_PER_SPAN = 80
-_BYTES_PER_ROW = 32
+_BYTES_PER_ROW = 100
+_DECADES_OVER_BUDGET = 3
 
 
-class _Image(NamedTuple):
-    length: int  # In keys.
-    rows: int
-    columns: int
+class _Errors(NamedTuple):
+    rows: Tensor  # [r]: positions
+    ratios: Tensor  # [r]
+    worst: int  # An index into both.
 
 
-class _Grid(NamedTuple):
-    first_key: int
-    rows: int
-    columns: int
+def pictures(case: Case, checks: Sequence[HeadCheck], max_bytes: int) -> dict[int, JsonObject]:
+    """By head, for checks of this case's heads. Other ops than these two have no picture."""
+    if case.op is not ATTENTION and case.op is not ROPE:
+        return {}
+    grids = grids_of(case) if checks[0].record.kind == "vision" else []
+    if case.op is ATTENTION:
+        return {check.head: _of_attention(case, check, grids, max_bytes) for check in checks}
+    first = case.numbering or Numbering()
+    ratios = ratios_by_head(case)
+    rows = first.row + torch.arange(ratios.shape[1])
+    found = {}
+    for check in checks:
+        errors = _as_recorded(rows, ratios[check.head - first.head], check)
+        found[check.head] = _of_errors(errors, grids, max_bytes)
+    return found
 
 
-def has_weights(case: Case) -> bool:
-    return case.op is ATTENTION
+def _of_attention(
+    case: Case[AttentionSpec], check: HeadCheck, grids: list[Grid], max_bytes: int
+) -> JsonObject:
+    found = views.row_ratios(case, check.head)
+    is_excused = (found.unexcused > 1) & (found.ratios <= 1)
+    ratios = found.ratios.where(is_excused, found.unexcused)
+    # Once its verdict is settled, a check excuses no more rows.
+    if check.ratio > 1 and short(float(ratios.max())) < short(check.ratio):
+        ratios = found.unexcused
+    errors = _as_recorded(found.positions, ratios, check)
+    data = _of_errors(errors, grids, max_bytes)
+    if "patchErrors" in data:
+        room = 2 * max_bytes // 3
+        return data | {"patchWeights": _over_patches(case, check.head, grids, errors, room)}
+    return data | {"weights": _over_keys(case, check.head, errors, max_bytes)}
 
 
-def picture(case: Case[AttentionSpec], head: int, is_vision: bool, max_bytes: int) -> JsonObject:
-    rows, ratios = views.row_ratios(case, head)
-    num_keys = len(case.tensors["key"])
-    shown = rows[_spread(ratios, max_bytes // (num_keys + _BYTES_PER_ROW))]
-    keys_per_byte = math.ceil(num_keys / max_bytes)
-    weights = views.attention_weights(case, head, shown).nan_to_num(0)
-    weights = F.max_pool1d(weights[None], keys_per_byte, ceil_mode=True)[0]
-    top = weights.amax(dim=1, keepdim=True)
-    grids = []
-    if is_vision and keys_per_byte == 1:
-        images = _images(case)
-        grids = [_grid(images, row) for row in shown.tolist()]
-    return {
-        "rows": _spans(rows, ratios, max_bytes // _BYTES_PER_SPAN),
-        "weights": {
-            "rows": shown.tolist(),
-            "top": [short(weight) for weight in top.flatten().tolist()],
-            "grids": grids,
-            "pool": keys_per_byte,
-            "levels": _encode(weights / top),
-        },
-    }
-
-
-def _spread(ratios: Tensor, room: int) -> Tensor:
-    """Evenly spread indices into `ratios`, which is `[rows]`. The worst is among them."""
-    count = max(1, min(_MAX_ROWS, len(ratios), room))
-    indices = torch.linspace(0, len(ratios) - 1, count).round().long()
+def _as_recorded(rows: Tensor, ratios: Tensor, check: HeadCheck) -> _Errors:
+    """No row is worse than the record says, and the worst is the one that it names."""
     worst = int(ratios.argmax())
-    nearest = (indices - worst).abs().argmin()
-    indices[nearest] = worst
-    return indices
+    if check.row is not None and check.row in rows:
+        worst = rows.tolist().index(check.row)
+    return _Errors(rows, ratios.clamp(max=check.ratio), worst)
 
 
-def _spans(rows: Tensor, ratios: Tensor, room: int) -> list[RowSpan]:
-    """`rows` and `ratios` are `[rows]`."""
+def _of_errors(errors: _Errors, grids: list[Grid], max_bytes: int) -> JsonObject:
+    worst_row = int(errors.rows[errors.worst])
+    data: JsonObject = {"rows": _spans(errors, max_bytes // _BYTES_PER_SPAN), "row": worst_row}
+    grid = grid_at(grids, worst_row)
+    if grid is not None:
+        data["patchErrors"] = _errors_over_patches(grid, errors, max_bytes // 3)
+    return data
+
+
+def _spread(errors: _Errors, room: int) -> Tensor:
+    """Evenly spread positions. The worst is among them."""
+    count = max(1, min(_MAX_ROWS, len(errors.rows), room))
+    indices = torch.linspace(0, len(errors.rows) - 1, count).round().long()
+    nearest = (indices - errors.worst).abs().argmin()
+    indices[nearest] = errors.worst
+    return errors.rows[indices]
+
+
+def _spans(errors: _Errors, room: int) -> list[RowSpan]:
     count = max(_MIN_SPANS, min(_MAX_ROWS, room))
     spans = []
-    for positions, values in zip(rows.chunk(count), ratios.chunk(count), strict=True):
+    for positions, values in zip(errors.rows.chunk(count), errors.ratios.chunk(count), strict=True):
         worst = short(float(values.max()))
         spans.append(RowSpan(int(positions[0]), int(positions[-1]), worst))
     return spans
 
 
-def _encode(shares: Tensor) -> str:
-    """A byte for each of `[rows, keys]` numbers between 0 and 1, in base64."""
-    # The square root keeps small weights visible in a byte.
-    levels = 255 * shares.nan_to_num(0).sqrt()
-    data = levels.round().byte().numpy().tobytes()
-    return base64.b64encode(data).decode()
+def _over_keys(case: Case[AttentionSpec], head: int, errors: _Errors, max_bytes: int) -> JsonObject:
+    num_keys = len(case.tensors["key"])
+    shown = _spread(errors, max_bytes // (num_keys + _BYTES_PER_ROW))
+    keys_per_byte = math.ceil(num_keys / max_bytes)
+    weights = views.attention_weights(case, head, shown).nan_to_num(0)
+    top, keys = weights.max(dim=1, keepdim=True)
+    pooled = F.max_pool1d(weights[None], keys_per_byte, ceil_mode=True)[0]
+    return {
+        "rows": shown.tolist(),
+        "top": [short(weight) for weight in top.flatten().tolist()],
+        "keys": keys.flatten().tolist(),
+        "levels": _encode(_shades(pooled / top)),
+    }
 
 
-def _images(case: Case[AttentionSpec]) -> list[_Image]:
-    """Where the case has no grids, its images are taken to be square."""
-    if "grids" in case.tensors:
-        grids = case.tensors["grids"].tolist()
-        return [_Image(rows * columns, rows, columns) for rows, columns in grids]
-    seq_lens = case.spec.seq_lens
-    lengths = [len(case.tensors["key"])] if seq_lens is None else seq_lens.tolist()
-    return [_Image(length, math.isqrt(length), math.isqrt(length)) for length in lengths]
+def _over_patches(
+    case: Case[AttentionSpec], head: int, grids: list[Grid], errors: _Errors, max_bytes: int
+) -> list[JsonObject]:
+    """For some queries, the weights over their own image."""
+    largest = max(grid.size for grid in grids)
+    shown = _spread(errors, max_bytes // (largest + _BYTES_PER_ROW))
+    weights = views.attention_weights(case, head, shown).nan_to_num(0)
+    queries = []
+    for row, of_keys in zip(shown.tolist(), weights, strict=True):
+        grid = grid_at(grids, row)
+        if grid is None:
+            continue
+        top, key = of_keys.max(dim=0)
+        of_patches = of_keys[grid.start : grid.end]
+        query = _bitmap(grid, _shades(of_patches / of_patches.max()), row, max_bytes)
+        queries.append(query | {"top": short(float(top)), "key": grid.patch(int(key))})
+    return queries
 
 
-def _grid(images: list[_Image], row: int) -> _Grid | None:
-    """That of the image which holds `row`, if its shape is known."""
-    end = 0
-    for image in images:
-        end += image.length
-        if row < end:
-            patches = image.rows * image.columns
-            # A square grid may follow a class token.
-            fits = image.length - patches <= 1
-            return _Grid(end - patches, image.rows, image.columns) if fits else None
-    return None
+def _errors_over_patches(grid: Grid, errors: _Errors, max_bytes: int) -> JsonObject:
+    """0 is a patch that was not checked, up to 127 is within the budget, and the rest is over."""
+    is_inside = (errors.rows >= grid.start) & (errors.rows < grid.end)
+    ratios = errors.ratios[is_inside]
+    excess = (ratios.log10() / _DECADES_OVER_BUDGET).clamp(max=1)
+    levels = torch.zeros(grid.size, dtype=ratios.dtype)
+    levels[errors.rows[is_inside] - grid.start] = torch.where(
+        ratios > 1, 128 + 127 * excess, 1 + 126 * ratios
+    )
+    return _bitmap(grid, levels, int(errors.rows[errors.worst]), max_bytes)
+
+
+def _bitmap(grid: Grid, levels: Tensor, row: int, max_bytes: int) -> JsonObject:
+    """`levels` is `[patches]`, and `row` is marked. A square of patches may share a byte."""
+    pool = math.ceil(math.sqrt(grid.size / max_bytes))
+    pooled = F.max_pool2d(grid.arranged(levels)[None], pool, ceil_mode=True)[0]
+    return {
+        "row": row,
+        "image": grid.image,
+        "patch": grid.patch(row),
+        "size": [grid.rows, grid.columns],
+        "pool": pool,
+        "levels": _encode(pooled),
+    }
+
+
+def _shades(shares: Tensor) -> Tensor:
+    """The square root keeps small weights visible in a byte."""
+    return 255 * shares.nan_to_num(0).sqrt()
+
+
+def _encode(levels: Tensor) -> str:
+    return base64.b64encode(levels.round().byte().numpy().tobytes()).decode()

@@ -1,11 +1,11 @@
 """Lays a model's parts out as a picture: a column for each layer, a row for each of its parts."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.verify.result import Part
 
 SYMBOLS = {
     Verdict.ROUNDING: ".",
@@ -15,22 +15,34 @@ SYMBOLS = {
 }
 
 
+class Placed(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def layer(self) -> str | None: ...
+
+
+P = TypeVar("P", bound=Placed)
+
+
 @dataclass(frozen=True)
-class Row:
+class Row(Generic[P]):
     label: str
-    cells: Sequence[Part | None]  # None where a layer has no such part.
+    cells: Sequence[P | None]  # None where a layer has no such part.
 
 
 @dataclass(frozen=True)
-class Block:
+class Block(Generic[P]):
     """A stack of layers, or a run of parts that lie in none."""
 
     stack: str | None
     layers: Sequence[str]  # Their names within the stack.
-    rows: Sequence[Row]
+    rows: Sequence[Row[P]]
 
 
-def blocks_of(parts: Sequence[Part]) -> Iterator[Block]:
+def blocks_of(parts: Sequence[P]) -> Iterator[Block[P]]:
     for stack, group in itertools.groupby(parts, _stack_of):
         if stack is None:
             yield Block(None, (), [Row(part.name, [part]) for part in group])
@@ -38,12 +50,12 @@ def blocks_of(parts: Sequence[Part]) -> Iterator[Block]:
             yield _stack(stack, list(group))
 
 
-def _stack_of(part: Part) -> str | None:
+def _stack_of(part: Placed) -> str | None:
     return None if part.layer is None else part.layer.rpartition(".")[0]
 
 
-def _stack(name: str, parts: Sequence[Part]) -> Block:
-    layers: dict[str, dict[str, Part]] = {}
+def _stack(name: str, parts: Sequence[P]) -> Block[P]:
+    layers: dict[str, dict[str, P]] = {}
     labels: list[str] = []
     for layer, group in itertools.groupby(parts, lambda part: part.layer or ""):
         by_label = layers.setdefault(layer, {})
@@ -59,7 +71,7 @@ def _stack(name: str, parts: Sequence[Part]) -> Block:
     return Block(name, [layer.rpartition(".")[2] for layer in layers], rows)
 
 
-def _label(part: Part, layer: str, taken: dict[str, Part]) -> str:
+def _label(part: Placed, layer: str, taken: Container[str]) -> str:
     label = part.name.removeprefix(layer).removeprefix(".") or f"({part.kind})"
     others = (f"{label} #{number}" for number in itertools.count(2))
     return next(each for each in itertools.chain([label], others) if each not in taken)

@@ -1,18 +1,24 @@
-"""The page of a `Verification`. It has no script."""
+"""The page of a `Verification`."""
 
 import math
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import verify_wording as words
-from vllm_toy.report.page import Page, asset, template
+from vllm_toy.report.model_picture import ModelPicture, Tile
 from vllm_toy.report.statement import Statement
-from vllm_toy.report.verify_grid import SYMBOLS, blocks_of
+from vllm_toy.report.templates import Command, Meter, Page, render, reproductions
+from vllm_toy.report.wording import counted
 from vllm_toy.verify.restarts import Narrowed
-from vllm_toy.verify.result import RequestResult, Verification
+from vllm_toy.verify.result import THE_PARTS, Part, RequestResult, Verification
 
 # The ends of the logarithmic scale of error over noise.
-_FLOOR, _CEILING = 0.25, 256.0
+_FLOOR = 0.25
+_CEILING = 256.0
 _MIN_HEIGHT = 3.0
+_OPEN_STRIPS = 3
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,16 @@ class Strip:
     sound: str  # SVG paths.
     wrong: str
     worst: float
+
+    @property
+    def caption(self) -> str:
+        size = f"at most {self.worst:.3g} times the noise"
+        if not math.isfinite(self.worst):
+            size = "some are not finite"
+        wrong = self.request.wrong_positions
+        if not wrong:
+            return size
+        return f"{counted(len(wrong), 'token')} off, from token {min(wrong):,}; {size}"
 
 
 def _height(ratio: float) -> float:
@@ -50,23 +66,53 @@ def _strip(request: RequestResult) -> Strip:
     )
 
 
+def _without(lines: Sequence[str], commands: Sequence[Command]) -> list[str]:
+    """The terminal has commands at the ends of lines. The page gives each a block."""
+    return [line for line in lines if not line.endswith(tuple(each.line for each in commands))]
+
+
+def _tile(part: Part, reasons: dict[str, str]) -> Tile:
+    finding = part.finding
+    commands = reproductions([f"vllm-toy check {shlex.quote(part.case)}"] if part.case else [])
+    lines = _without(words.part_lines(part), commands)
+    reason = reasons.get(part.name) or reasons.get(THE_PARTS)
+    if finding.verdict == Verdict.UNCHECKED and reason:
+        lines.append(f"Not checked: {reason}")
+    elif finding.causes:
+        heading = words.part_heading(part).removeprefix(f"{part.name} [{part.kind}]: ")
+        lines.insert(0, f"{heading}.")
+    return Tile(part.name, part.kind, part.layer, finding.verdict, lines, commands)
+
+
 def verification_page(
     found: Verification, statement: Statement, narrowed: Narrowed | None = None
 ) -> Page:
+    reasons = {gap.what: gap.why for gap in found.unchecked}
+    picture = ModelPicture([_tile(part, reasons) for part in found.parts])
     strips = [_strip(request) for request in found.requests if request.positions]
-    text = template("verify.html").render(
-        style=asset("page.css") + asset("verify.css"),
-        found=found,
-        first=found.first,
+    strips.sort(key=lambda strip: (strip.request.verdict.severity, strip.worst), reverse=True)
+    num_judged = sum(request.verdict != Verdict.UNCHECKED for request in found.requests)
+    commands = []
+    restarts = []
+    if narrowed is not None:
+        commands = [Command("The smallest command that still fails:", narrowed.command)]
+        restarts = _without(words.narrowing_lines(narrowed), commands)
+    return render(
+        "verify.html",
         statement=statement,
-        words=words,
-        symbols=SYMBOLS,
-        blocks=list(blocks_of(found.parts)),
-        failing=words.failing_parts(found),
+        runs=[words.title(found)],
+        meters=[
+            Meter("The model", picture.num_checked, len(found.parts), "parts"),
+            Meter("Its logprobs", num_judged, len(found.requests), "requests"),
+        ],
+        found=found,
+        picture=picture,
+        outputs_lines=words.outputs_lines(found),
         strips=strips,
-        widest=max((strip.width for strip in strips), default=1),
-        noise_line=100 - _height(1.0),
+        num_open=_OPEN_STRIPS,
+        noise_line=round(100 - _height(1.0), 1),
         scale=(_FLOOR, _CEILING),
-        narrowed=narrowed,
+        advice=words.advice(found, statement.outcome, narrowed),
+        restarts=restarts,
+        commands=commands,
     )
-    return Page(text)

@@ -1,6 +1,5 @@
 """Sums up a layer's records by head, in memory that does not grow with their number."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,82 +14,82 @@ class RowSpan(NamedTuple):
     ratio: float  # The worst error over budget in these rows.
 
 
-class _Badness(NamedTuple):
-    severity: int
+class HeadCheck(NamedTuple):
+    """What one check found in one of its heads."""
+
+    record: Record
+    head: int
     ratio: float
+
+    @property
+    def row(self) -> int | None:
+        """The head's worst. A record names one row, which is every head's only if it is alone."""
+        finding = self.record.finding
+        if finding.worst is None:
+            return None
+        is_alone = finding.rows == len(finding.head_ratios)
+        return finding.worst.row if is_alone or finding.worst.head == self.head else None
+
+    @property
+    def verdict(self) -> Verdict:
+        finding = self.record.finding
+        # A quantised cache fails without passing its own budget.
+        if self.record.failed and (self.ratio > 1 or max(finding.head_ratios) <= 1):
+            return finding.verdict
+        return Verdict.ROUNDING
+
+
+def _badness(check: HeadCheck) -> tuple[int, float]:
+    return check.verdict.severity, check.ratio
+
+
+def _interest(check: HeadCheck) -> tuple[int, float]:
+    """A sort key: the worst failure, or else the check of the most rows."""
+    if check.verdict == Verdict.ROUNDING:
+        return check.verdict.severity, check.record.finding.rows
+    return _badness(check)
 
 
 @dataclass
 class HeadSummary:
-    failure: Record | None = None  # The worst one.
-    with_tensors: Record | None = None  # The most telling check of the output that kept them.
+    largest: HeadCheck  # The one with the largest ratio.
+    failure: HeadCheck | None = None  # The worst one.
+    with_tensors: HeadCheck | None = None  # The most telling check that kept them.
     # The worst ratio in rows 0, 1, 2-3, 4-7 and so on, where a record says so.
     by_bucket: dict[int, float] = field(default_factory=dict)
-    _badness: _Badness | None = None
 
     @property
     def verdict(self) -> Verdict:
-        """Of a head that was checked."""
-        return Verdict.ROUNDING if self.failure is None else self.failure.finding.verdict
+        return Verdict.ROUNDING if self.failure is None else self.failure.verdict
 
     @property
     def spans(self) -> list[RowSpan]:
         buckets = sorted(self.by_bucket.items())
         return [RowSpan(2**bucket // 2, 2**bucket - 1, ratio) for bucket, ratio in buckets]
 
-    def add_failure(self, record: Record, ratio: float) -> None:
-        badness = _Badness(record.finding.verdict.severity, ratio)
-        if self._badness is None or badness > self._badness:
-            self._badness = badness
-            self.failure = record
+    def add(self, check: HeadCheck) -> None:
+        record = check.record
+        if check.ratio > self.largest.ratio:
+            self.largest = check
+        row = check.row
+        if row is not None:
+            bucket = max(0, row).bit_length()
+            self.by_bucket[bucket] = max(check.ratio, self.by_bucket.get(bucket, 0))
+        has_failed = check.verdict != Verdict.ROUNDING
+        if has_failed:
+            self.failure = max(self.failure or check, check, key=_badness)
+        if record.tensors and (has_failed or OPS[record.stage].is_layer_output):
+            self.with_tensors = max(self.with_tensors or check, check, key=_interest)
 
-    def add_tensors(self, record: Record) -> None:
-        if self.with_tensors is None or _interest(record) > _interest(self.with_tensors):
-            self.with_tensors = record
 
-
-def _interest(record: Record) -> tuple[int, int]:
-    """A sort key: failures first, then the check of the most rows."""
-    return record.finding.verdict.severity, record.finding.rows
-
-
-class Heads:
-    """One layer's heads, by global number."""
-
-    def __init__(self) -> None:
-        self._heads: defaultdict[int, HeadSummary] = defaultdict(HeadSummary)
-
-    def __getitem__(self, head: int) -> HeadSummary:
-        return self._heads[head]
-
-    @property
-    def with_tensors(self) -> dict[int, Record]:
-        heads = self._heads.items()
-        return {number: head.with_tensors for number, head in heads if head.with_tensors}
+class Heads(dict[int, HeadSummary]):
+    """The heads of one layer that were checked, by global number."""
 
     def add(self, record: Record) -> None:
-        finding = record.finding
-        worst = finding.worst
-        if worst is None:
+        if record.finding.verdict == Verdict.UNCHECKED:
             return
-        ratios = dict(enumerate(finding.head_ratios, record.first_head))
-        # A record names one row. It speaks for every head only if that is all it checked.
-        if finding.rows == len(ratios):
-            self._add_row(worst.row, ratios)
-        elif worst.head in ratios:
-            self._add_row(worst.row, {worst.head: ratios[worst.head]})
-        if record.failed:
-            over_budget = [head for head, ratio in ratios.items() if ratio > 1]
-            # A quantised cache fails without passing its own budget.
-            for head in over_budget or ratios:
-                self._heads[head].add_failure(record, ratios[head])
-        if record.tensors and OPS[record.stage].is_layer_output:
-            for head in ratios:
-                self._heads[head].add_tensors(record)
-
-    def _add_row(self, row: int, ratios: dict[int, float]) -> None:
-        bucket = max(0, row).bit_length()
-        for head, ratio in ratios.items():
-            by_bucket = self._heads[head].by_bucket
-            if ratio > by_bucket.get(bucket, -1):
-                by_bucket[bucket] = ratio
+        for head, ratio in enumerate(record.finding.head_ratios, record.first_head):
+            check = HeadCheck(record, head, ratio)
+            if head not in self:
+                self[head] = HeadSummary(check)
+            self[head].add(check)

@@ -19,6 +19,7 @@ from vllm_toy.oracle.registry import OPS
 class RowRatios(NamedTuple):
     positions: Tensor  # [r]: of the rows that were checked
     ratios: Tensor  # [r]: each one's error over its budget
+    unexcused: Tensor  # [r]: the same, with no allowance for errors that add up
 
 
 def _call(case: Case) -> Call:
@@ -68,11 +69,14 @@ def row_ratios(case: Case, head: int) -> RowRatios:
     output = call.read_output(case.tensors["output"])
     cells = Cells(0, torch.tensor([_local_head(call, head)]), call.rows_to_check())
     comparison = Comparison(call.problem, cells, cells.of(output), arithmetic_of(call, output))
-    ratio = comparison.error / comparison.tight
+    unexcused = comparison.error / comparison.tight
+    ratio = unexcused
     # As in a check, errors that add up are excused before a row counts as outside its budget.
     if (ratio > 1).any():
         ratio = comparison.error / comparison.tight_with_emulation
     if (ratio > 1).any() and call.spec.coarse_by_design:
         ratio = ratio.where(ratio <= 1, comparison.coarse_ratio)
     positions = cells.rows + call.problem.numbering.row
-    return RowRatios(positions, ratio.nan_to_num(0, torch.inf)[0])
+    return RowRatios(
+        positions, ratio.nan_to_num(0, torch.inf)[0], unexcused.nan_to_num(0, torch.inf)[0]
+    )
