@@ -39,7 +39,7 @@ def arithmetic_of(call: Call, output: Tensor) -> Arithmetic:
     precision = working_precision(declared, (*call.operands, output))
     if spec.history_is_quantised and precision.result is not precision:
         return Arithmetic(precision)  # Q, K and V are exact in float8, but for their scales.
-    return Arithmetic.of(call.problem, precision)
+    return Arithmetic.of(call.problem, precision, spec.output_roundings or 1)
 
 
 def _is_float8_decode(call: Call, arithmetic: Arithmetic) -> bool:

@@ -164,6 +164,8 @@ class AttentionSpec:
     # The keys and values are already quantised as that cache does it, and multiplied back.
     history_is_quantised: bool = keyword(flag, False)
     coarse_by_design: bool = keyword(flag, False)
+    # The output may be off by this many of its own roundings, as when it was projected afterwards.
+    output_roundings: float | None = keyword(positive_real, None)
     # All that a kernel with one query row was told to attend to, in any order.
     listed_key: Tensor | None = keyword(as_float_tensor, None)  # Laid out as the key.
     listed_value: Tensor | None = keyword(as_float_tensor, None)

@@ -12,10 +12,12 @@ from vllm_toy.oracle.precision import Precision
 class Arithmetic:
     precision: Precision
     rounds_inputs: bool = False  # The inputs are finer than the format that it worked in.
-    output_roundings: int = 1
+    output_roundings: float = 1
 
     @classmethod
-    def of(cls, problem: Problem, precision: Precision, output_roundings: int = 1) -> "Arithmetic":
+    def of(
+        cls, problem: Problem, precision: Precision, output_roundings: float = 1
+    ) -> "Arithmetic":
         """That of a kernel which solves `problem` in `precision`."""
         inputs: tuple[Tensor, ...] = (problem.query, problem.key, problem.value)
         if problem.kv_scales is not None and precision.result is not precision:
