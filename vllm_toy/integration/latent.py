@@ -5,6 +5,7 @@ for. The checker expands them with the model's own up-projection.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from vllm_toy.integration.caches.base import KV
 from vllm_toy.integration.capture.base import Capture, Listener
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.rotary import RotarySite, Watcher
 
 # Places among the arguments of the layer's `forward_impl`.
 _QUERY, _LATENT, _ROTARY_KEY, _STORAGE, _METADATA = range(5)
@@ -30,7 +32,8 @@ class LatentView:
         self.num_heads: int = module.num_heads
         self.num_kv_heads: int = module.num_heads
         self.rank: int = module.kv_lora_rank
-        self.head_size: int = module.kv_lora_rank + module.qk_rope_head_dim
+        self.rotary_size: int = module.qk_rope_head_dim
+        self.head_size = self.rank + self.rotary_size
         self.head_size_v: int = module.v_head_dim
         self.kv_cache_dtype: str = module.kv_cache_dtype
         self.attn_backend = module.attn_backend
@@ -46,6 +49,19 @@ class LatentView:
         """
         weight = self.module.kv_b_proj.weight
         return to_host(weight.unflatten(0, (self.num_heads, -1))[heads])
+
+
+class SharedKeySite(RotarySite):
+    """The rotation of MLA's rotary channels, where one key stands for every head's."""
+
+    def __init__(self, site: RotarySite) -> None:
+        self._site = site
+
+    def watched(self, watcher: Watcher) -> AbstractContextManager[None]:
+        return self._site.watched(watcher)
+
+    def by_head(self, x: Tensor, num_heads: int) -> Tensor:
+        return self._site.by_head(x, x.shape[-2]).expand(-1, num_heads, -1)
 
 
 class _LatentCall:

@@ -25,7 +25,8 @@ class RopeReference:
         self._spec = parse_keywords(RopeSpec, keywords_in(fields, depth, head_size))
         rotation_of(replace(self._spec, positions=(0,), seq_len=max_model_len), 1, head_size)
         self._family = families.family_of(getattr(config, "model_type", None))
-        self.knows_pairing = self._family in _KNOWN_PAIRING
+        states_pairing = self._family == "deepseek_v3" and "rope_interleave" in fields
+        self.knows_pairing = states_pairing or self._family in _KNOWN_PAIRING
         self._max_model_len = max_model_len
         self._dynamic_length = 1
 

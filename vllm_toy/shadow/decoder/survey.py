@@ -14,7 +14,7 @@ from vllm_toy.integration.capture import capture_for
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.float8 import quantises_in_the_open
 from vllm_toy.integration.graphs import calls_every_module
-from vllm_toy.integration.latent import LatentCapture, LatentView
+from vllm_toy.integration.latent import LatentCapture, LatentView, SharedKeySite
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.rotary import RotarySite, rotary_site
 from vllm_toy.integration.runners import Runner
@@ -40,7 +40,6 @@ _OWN_HISTORY = (
 )
 _UNKNOWN_RUNNER = "this model runner's metadata layout is unknown"
 _DRAFT_MODEL = "it belongs to the draft model, whose tokens the scheduler does not list"
-_LATENT_ROPE = "RoPE is not checked by itself in an MLA layer"
 _OWN_IMAGE_ONLY = (
     "an image's tokens are expected to see each other: whether this family lets others look "
     "ahead too is not known"
@@ -90,12 +89,13 @@ def survey_decoder(
 
 
 def _rope(found: _Found, config: VllmConfig, text_config: object) -> _Rope:
-    if isinstance(found.module, LatentView):
-        return _Rope(_LATENT_ROPE)
-    head_size = found.module.head_size
+    module = found.module
+    head_size = module.rotary_size if isinstance(module, LatentView) else module.head_size
     site = rotary_site(found.parent, head_size)
     if site is None:
         return _Rope(_NO_SITE if states_rope(text_fields(text_config)) else None)
+    if isinstance(module, LatentView):
+        site = SharedKeySite(site)
     max_model_len = config.model_config.max_model_len
     try:
         reference = RopeReference(text_config, found.depth, head_size, max_model_len)
