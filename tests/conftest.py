@@ -17,6 +17,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 for name in [name for name in os.environ if name.startswith("VLLM_TOY")]:
     del os.environ[name]
+# The reference's process adds ten seconds to an engine, so only its own tests turn it on.
+os.environ["VLLM_TOY_SHADOW_MODEL"] = "0"
 
 if find_spec("hypothesis"):  # The tests for a GPU do without it.
     from hypothesis import settings

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.shadows import shadow_context
 from vllm_toy.settings import Settings
-from vllm_toy.shadow import session
+from vllm_toy.shadow.attach import attach
 from vllm_toy.shadow.decoder.rotary import RotaryTap
 
 
@@ -21,7 +21,7 @@ def test_a_session_that_cannot_start_leaves_the_worker_serving(config, tmp_path)
         compile_or_warm_up_model=lambda: "warm",
         get_model=mock.Mock(side_effect=MemoryError("planted")),
     )
-    session.attach(worker, Settings(shadow=str(tmp_path)))
+    attach(worker, Settings(shadow=str(tmp_path)))
     assert worker.compile_or_warm_up_model() == "warm"
     worker.vllm_toy_flush()
     assert worker.vllm_toy_status()["errors"] == 1

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.integration.attention import decoder_layers
 from vllm_toy.integration.kernel_taps import tap_kernel
+from vllm_toy.integration.model_map import Slots, decoder_among, outer_parts
 from vllm_toy.integration.module_calls import around_calls
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
@@ -23,24 +22,13 @@ from vllm_toy.oracle.parts import layout
 from vllm_toy.trace.tape import Index, Span, TapeWriter
 
 
-def _is_activation(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1
-
-
 def _mask_of_rows(hidden: Tensor, arguments: Iterable[object]) -> Tensor | None:
     """A tower that pads its images, as ours does on an HPU, tells its layers the real rows."""
-    for x in arguments:
-        if isinstance(x, Tensor) and x.dtype == torch.bool and x.shape == hidden.shape[-2:-1]:
-            return x.cpu()
+    for argument in arguments:
+        x = getattr(argument, "is_real", argument)  # Windows carry theirs.
+        if isinstance(x, Tensor) and x.dtype == torch.bool and x.numel() == hidden.shape[-2]:
+            return x.flatten().cpu()
     return None
-
-
-def _decoder_among(stacks: Mapping[str, nn.Module], vllm_config: Any) -> str:
-    attending = set(decoder_layers(vllm_config).values())
-    for path, stack in stacks.items():
-        if not attending.isdisjoint(stack.modules()):
-            return path
-    raise UnsupportedError("no list of decoder layers was found in the engine's model")
 
 
 class Recording:
@@ -54,7 +42,7 @@ class Recording:
         self._runner = runner
         model = worker.get_model()
         stacks = layout.stacks_of(model)
-        decoder = _decoder_among(stacks, worker.vllm_config)
+        decoder = decoder_among(stacks, worker.vllm_config)
         lengths = {path: len(layout.layers_of(stack, path)) for path, stack in stacks.items()}
         norms = {path for path, module in model.named_modules() if layout.is_norm(module)}
         self._tape = TapeWriter(folder, Index(worker.rank, decoder, lengths, norms))
@@ -77,7 +65,7 @@ class Recording:
                         self._tap(part_path, part, undo)
                         write = functools.partial(self._write, part_path)
                         tap_kernel(part, write, self._guard, undo)
-            for path, module in self._outer_parts(model).items():
+            for path, module in outer_parts(model).items():
                 self._tap(path, module, undo)
             self._undo = undo.pop_all()
 
@@ -86,13 +74,6 @@ class Recording:
         self._undo.close()
         self._guard(self._tape.close)()
         return self._error
-
-    @staticmethod
-    def _outer_parts(model: nn.Module) -> dict[str, nn.Module]:
-        """Norms, and tables of positions. The rest shows in what the next layer gets."""
-        outside = layout.outside_stacks(model)
-        tables = [path for path, module in outside.items() if layout.is_embedding(module)]
-        return {path: x for path, x in outside.items() if layout.is_norm(x) or path in tables[1:]}
 
     def _guard(self, hook: Callable[..., Any]) -> Callable[..., None]:
         """An error in a hook would end the engine."""
@@ -115,54 +96,23 @@ class Recording:
     def _tap(
         self, path: str, module: nn.Module, undo: contextlib.ExitStack, is_layer: bool = False
     ) -> None:
-        # vLLM carries the residual beside the hidden states, and adds it inside the next norm.
-        names = list(inspect.signature(type(module).forward).parameters)[1:]
-        has_residual = is_layer or layout.is_norm(module)
-        before = self._guard(functools.partial(self._on_input, path, names, has_residual))
-        after = self._guard(functools.partial(self._on_output, path, is_layer))
+        slots = Slots(module, is_layer)
+        before = self._guard(functools.partial(self._on_input, path, slots))
+        after = self._guard(functools.partial(self._on_output, path, slots))
         around_calls(module, before, after, undo)
 
-    def _on_input(
-        self,
-        path: str,
-        names: list[str],
-        has_residual: bool,
-        module: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        named = dict(zip(names, args, strict=False)) | kwargs
-        others = [named.get("residual"), named.get("output")]
-        inputs = [x for x in (*args, *kwargs.values()) if _is_activation(x)]
-        if not inputs:
-            return
-        hidden = next((x for x in inputs if not any(x is other for other in others)), inputs[0])
-        if path in self._tower_layers:
-            self._real_patches = _mask_of_rows(hidden, (*args, *kwargs.values()))
-        self._write(path, "input", hidden)
-        # A fused norm takes `*args`, so its residual has no name.
-        residuals = [x for x in inputs if x is not hidden and x.shape == hidden.shape]
-        if has_residual and residuals:
-            self._write(path, "input_residual", residuals[0])
+    def _on_input(self, path: str, slots: Slots, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = slots.inputs(args, kwargs)
+        if inputs and path in self._tower_layers:
+            self._real_patches = _mask_of_rows(inputs["input"], (*args, *kwargs.values()))
+        for slot, x in inputs.items():
+            self._write(path, slot, x)
 
     def _on_output(
-        self,
-        path: str,
-        is_layer: bool,
-        module: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        result: Any,
+        self, path: str, slots: Slots, module: nn.Module, args: Any, kwargs: Any, result: Any
     ) -> None:
-        if result is None:  # Some parts write into a buffer that they are given.
-            result = kwargs.get("output")
-        results = result if isinstance(result, tuple) else (result,)
-        outputs = [x for x in results if _is_activation(x)]
-        if not outputs:
-            return
-        self._write(path, "output", outputs[0])
-        if is_layer and len(outputs) > 1 and outputs[1].shape == outputs[0].shape:
-            self._write(path, "output_residual", outputs[1])
+        for slot, x in slots.outputs(kwargs, result).items():
+            self._write(path, slot, x)
 
     def _write(self, path: str, slot: str, x: Tensor) -> None:
         rows = x.detach().to("cpu").reshape(-1, x.shape[-1])

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 DESCRIBE = "vllm_toy_describe"
 START_RECORDING = "vllm_toy_start_recording"
 STOP_RECORDING = "vllm_toy_stop_recording"
+_HAS_NEW_WEIGHTS = "vllm_toy_has_new_weights"
 
 
 @dataclass(frozen=True)
@@ -29,43 +30,46 @@ class Description:
     uses_tf32: bool
 
 
+def has_new_weights(worker: Worker) -> bool:
+    return getattr(worker, _HAS_NEW_WEIGHTS, False)
+
+
+def describe(worker: Worker) -> Description:
+    import torch
+    from vllm.platforms import current_platform
+
+    from vllm_toy.integration.arithmetic import design_of_decoder
+    from vllm_toy.integration.attention import decoder_layers
+
+    config = worker.vllm_config
+    dtype = config.model_config.dtype
+    layers = [x for x in decoder_layers(config).values() if hasattr(x, "attn_backend")]
+    designs = [design_of_decoder(layer, dtype).spec for layer in layers]
+    device = current_platform.device_type
+    allows_tf32 = device == "cuda" and torch.get_float32_matmul_precision() != "highest"
+    has_tf32_kernel = any(design.dtype == "tf32" for design in designs)
+    return Description(
+        device=f"cuda ({current_platform.get_device_name()})" if device == "cuda" else device,
+        has_new_weights=has_new_weights(worker),
+        rounds_logits=any(design.coarse_by_design for design in designs),
+        uses_tf32=dtype == torch.float32 and (allows_tf32 or has_tf32_kernel),
+    )
+
+
 class _Answers:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._has_new_weights = False
         self._recording: Recording | None = None
 
     def watch_weights(self) -> None:
         def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._has_new_weights = True
+            expose(self._worker, _HAS_NEW_WEIGHTS, True)
             return original(*args, **kwargs)
 
         for owner in (self._worker, self._worker.get_model()):
             for name in ("reload_weights", "update_weights", "load_weights"):
                 if hasattr(owner, name):
                     wrap(owner, name, update)
-
-    def describe(self) -> dict[str, object]:
-        import torch
-        from vllm.platforms import current_platform
-
-        from vllm_toy.integration.arithmetic import design_of_decoder
-        from vllm_toy.integration.attention import decoder_layers
-
-        config = self._worker.vllm_config
-        dtype = config.model_config.dtype
-        layers = [x for x in decoder_layers(config).values() if hasattr(x, "attn_backend")]
-        designs = [design_of_decoder(layer, dtype).spec for layer in layers]
-        device = current_platform.device_type
-        allows_tf32 = device == "cuda" and torch.get_float32_matmul_precision() != "highest"
-        has_tf32_kernel = any(design.dtype == "tf32" for design in designs)
-        description = Description(
-            device=f"cuda ({current_platform.get_device_name()})" if device == "cuda" else device,
-            has_new_weights=self._has_new_weights,
-            rounds_logits=any(design.coarse_by_design for design in designs),
-            uses_tf32=dtype == torch.float32 and (allows_tf32 or has_tf32_kernel),
-        )
-        return vars(description)
 
     def start_recording(self, folder: str) -> str | None:
         """Return why it could not."""
@@ -90,6 +94,6 @@ class _Answers:
 def answer_verify(worker: Worker) -> None:
     answers = _Answers(worker)
     after_loading(worker, answers.watch_weights)
-    expose(worker, DESCRIBE, answers.describe)
+    expose(worker, DESCRIBE, lambda: vars(describe(worker)))
     expose(worker, START_RECORDING, answers.start_recording)
     expose(worker, STOP_RECORDING, answers.stop_recording)

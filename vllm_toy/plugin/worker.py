@@ -1,17 +1,17 @@
 """In each worker: replaces layers once the model has loaded, and starts the shadow."""
 
 import os
-from collections.abc import Iterable
 
 from torch import nn
 
 from vllm_toy.integration.protocols import Worker
-from vllm_toy.integration.towers import find_towers
+from vllm_toy.integration.tower_inputs import keep_on_host, max_image_tokens
+from vllm_toy.integration.towers import Tower, find_towers
 from vllm_toy.integration.verify_calls import answer_verify
 from vllm_toy.integration.worker import after_loading
 from vllm_toy.log import logger
-from vllm_toy.models.replacements import REPLACEMENTS, replace
-from vllm_toy.models.tower import Tower
+from vllm_toy.models.base import Replacement
+from vllm_toy.models.replacements import REPLACEMENTS, replace, why_left
 from vllm_toy.ops.interface import backend_for
 from vllm_toy.plugin import config
 from vllm_toy.settings import Settings
@@ -30,11 +30,6 @@ def _replace_encoders(model: nn.Module) -> int:
 
 def _announce(worker: Worker, replaced: list[str]) -> None:
     model = worker.get_model()
-    if not replaced:
-        families = " or ".join(REPLACEMENTS)
-        name = type(model).__name__
-        logger.warning("vllm_toy replaced nothing: %s has no %s tower.", name, families)
-        return
     device = next(model.parameters()).device
     logger.info(
         "vllm_toy replaced %s with its %s back end (%s), because the weights are on %s.",
@@ -49,18 +44,28 @@ def _announce(worker: Worker, replaced: list[str]) -> None:
             logger.warning("%s has no effect on the layers that vllm_toy replaced.", name)
 
 
-def _warm_up(towers: Iterable[Tower]) -> None:
+def _make_static(worker: Worker, tower: Replacement) -> None:
+    multimodal = worker.vllm_config.model_config.multimodal_config
+    # vLLM deals images out to the ranks on the device of their pixels.
+    is_dealt_out = getattr(multimodal, "mm_encoder_tp_mode", None) == "data"
+    if tower.pixel_inputs and not is_dealt_out:
+        keep_on_host(worker, tower.pixel_inputs)
     # vllm-gaudi's own switch.
-    if os.environ.get("VLLM_SKIP_WARMUP", "").lower() in ("true", "1"):
-        return
-    for tower in towers:
-        if tower.pads_images:
-            tower.warm_up()
+    if os.environ.get("VLLM_SKIP_WARMUP", "").lower() not in ("true", "1"):
+        tower.warm_up(lambda: max_image_tokens(worker.vllm_config))
+
+
+def _is_worth_replacing(worker: Worker, tower: Tower) -> bool:
+    reason = why_left(tower, worker.get_model(), worker.vllm_config)
+    if reason is not None:
+        logger.warning("vllm_toy leaves %s's tower in %s: %s.", tower.family, tower.name, reason)
+    return reason is None
 
 
 def _replace(worker: Worker) -> None:
     model = worker.get_model()
-    stock = [tower for tower in find_towers(model) if tower.family in REPLACEMENTS]
+    known = [tower for tower in find_towers(model) if tower.family in REPLACEMENTS]
+    stock = [tower for tower in known if _is_worth_replacing(worker, tower)]
     ours = [replace(tower) for tower in stock]
     replaced = [
         f"{tower.family}'s vision attention in {tower.name} ({len(tower.layers())} layers)"
@@ -69,8 +74,15 @@ def _replace(worker: Worker) -> None:
     num_encoders = _replace_encoders(model)
     if num_encoders:
         replaced.append(f"vLLM's encoder attention ({num_encoders} layers)")
-    _announce(worker, replaced)
-    _warm_up(ours)
+    if replaced:
+        _announce(worker, replaced)
+    elif not known:
+        families = ", ".join(REPLACEMENTS)
+        name = type(model).__name__
+        logger.warning("vllm_toy replaced nothing: %s has no known tower (%s).", name, families)
+    for tower in ours:
+        if tower.has_static_shapes:
+            _make_static(worker, tower)
 
 
 def prepare(worker: Worker) -> None:
@@ -79,6 +91,6 @@ def prepare(worker: Worker) -> None:
     if settings.replace:
         after_loading(worker, lambda: _replace(worker))
     if settings.shadow is not None:
-        from vllm_toy.shadow.session import attach
+        from vllm_toy.shadow.attach import attach
 
         attach(worker, settings)

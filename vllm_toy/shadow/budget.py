@@ -2,32 +2,83 @@
 
 import math
 import threading
+import time
+from collections.abc import Collection
 from typing import Literal
 
 from vllm_toy.settings import Budget
 
-Account = Literal["vision", "prefill", "decode", "history"]
+Account = Literal["vision", "prefill", "decode", "history", "sweep", "model", "spare"]
 
 # With one account, frequent decode steps would leave nothing for a rare prefill or image.
-_SHARES: dict[Account, float] = {"vision": 0.25, "prefill": 0.25, "decode": 0.35, "history": 0.15}
+_SHARES: dict[Account, float] = {
+    "sweep": 0.27,
+    "model": 0.26,
+    "decode": 0.14,
+    "prefill": 0.11,
+    "vision": 0.12,
+    "history": 0.07,
+    "spare": 0.03,  # Copies tokens for the reference to judge when the server is idle.
+}
 # An account saves up no more than it earns in this much serving time.
 _SAVING_SECONDS = 10.0
+_SPARE_SECONDS = 3.0  # Of idle time that counts, at the whole budget's rate.
+# A longer gap between steps is idle time.
+_GAP_SECONDS = 0.1
+_IDLE_SECONDS = 0.3
 
 
 class TimeBudget:
-    def __init__(self, share: Budget) -> None:
-        self.unlimited = share == "all"
-        total = 1.0 if share == "all" else share
-        self._rates = {name: part * total for name, part in _SHARES.items()}
-        self._credit = {name: rate * _SAVING_SECONDS for name, rate in self._rates.items()}
-        self._typical_check = dict.fromkeys(_SHARES, 0.005)
+    """The accounts in use share the whole budget."""
+
+    def __init__(self, share: Budget, accounts: Collection[Account] = tuple(_SHARES)) -> None:
+        self._accounts = accounts
         self._lock = threading.Lock()
+        self._credit = dict.fromkeys(_SHARES, 0.0)
+        self._typical_check = dict.fromkeys(_SHARES, 0.005)
+        self._last_served = time.monotonic()  # Infinite during a step.
+        self._began = self._last_served
+        self.set_share(share)
+
+    def set_share(self, share: Budget) -> None:
+        """Savings and debts from another share do not carry over."""
+        total = 1.0 if share == "all" else share
+        weight = total / sum(_SHARES[name] for name in self._accounts)
+        with self._lock:
+            self.share = share
+            self.unlimited = share == "all"
+            self._total = total
+            self._rates = {x: weight * _SHARES[x] * (x in self._accounts) for x in _SHARES}
+            self._limits = {name: rate * _SAVING_SECONDS for name, rate in self._rates.items()}
+            self._limits["spare"] = total * _SPARE_SECONDS
+            self._credit = self._limits.copy()
+            # A short job is over before that is repaid, and has its tokens judged afterwards.
+            self._credit["model"] *= -0.5
+
+    def begin_serving(self) -> None:
+        now = time.monotonic()
+        pause = now - self._last_served
+        self._began = now - min(pause, _GAP_SECONDS)
+        self._last_served = math.inf
+        if pause > _IDLE_SECONDS:
+            with self._lock:
+                earned = self._credit["spare"] + self._total * pause
+                self._credit["spare"] = min(earned, self._limits["spare"])
+
+    def end_serving(self) -> None:
+        self._last_served = time.monotonic()
+        self.earn(self._last_served - self._began)
+
+    def idle_seconds(self) -> float:
+        """How long the server has had nothing to do. Work in that time costs it nothing."""
+        idle = time.monotonic() - self._last_served
+        return idle if idle > _IDLE_SECONDS else 0.0
 
     def earn(self, serving_seconds: float) -> None:
         with self._lock:
             for name, rate in self._rates.items():
                 earned = self._credit[name] + rate * serving_seconds
-                self._credit[name] = min(earned, rate * _SAVING_SECONDS)
+                self._credit[name] = min(earned, self._limits[name])
 
     def spend(self, account: Account, seconds: float) -> None:
         with self._lock:
@@ -37,8 +88,7 @@ class TimeBudget:
         return self.unlimited or self._credit[account] > 0
 
     def is_overdrawn(self, account: Account) -> bool:
-        limit = self._rates[account] * _SAVING_SECONDS
-        return not self.unlimited and self._credit[account] < -limit
+        return not self.unlimited and self._credit[account] < -self._limits[account]
 
     def affordable_checks(self, account: Account) -> int:
         credit = max(0, self._credit[account])
@@ -51,5 +101,6 @@ class TimeBudget:
         return estimate
 
     def settle(self, account: Account, estimate: float, seconds: float) -> None:
-        self.spend(account, seconds - estimate)
+        is_free = self.idle_seconds() > seconds
+        self.spend(account, -estimate if is_free else seconds - estimate)
         self._typical_check[account] += (seconds - self._typical_check[account]) / 8

@@ -15,20 +15,22 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import TimeBudget
-from vllm_toy.shadow.jobs import Checked, Job
+from vllm_toy.shadow.jobs import Checked, Work
 from vllm_toy.text import printable
 from vllm_toy.trace.recorder import Recorder, failure_kind
 from vllm_toy.trace.schema import SKIP_REASONS, Record, Skip
+from vllm_toy.trace.writer import TraceWriter
 
 QUEUE_BYTES = 2**28
 _STATUS_SECONDS = 1.0
+_TICK_SECONDS = 0.5
 _LAST_JOB_SECONDS = 1.0
 # On a CPU the checker takes a core from the model, whose other threads then wait for that one.
 _CPU_CONTENTION = 2.5
 
 
 class _Queued(NamedTuple):
-    job: Job
+    job: Work
     nbytes: int
     wait_for_copies: Callable[[], None]
     estimate: float
@@ -45,6 +47,10 @@ class Checker:
     ) -> None:
         self.status = recorder.status
         self.suspects: set[str] = set()  # Layers with a bug that no cause explained.
+        self.on_tick: Callable[[], None] = lambda: None  # Called often, also when idle.
+        self.counting = threading.Lock()
+        self._ticked_at = 0.0
+        self._writer_lock = threading.Lock()
         self._recorder = recorder
         self._settings = settings
         self._budget = budget
@@ -62,6 +68,12 @@ class Checker:
         threading.Thread(target=self._work, name="vllm_toy checker", daemon=True).start()
         self._started.wait()
         torch.set_num_threads(threads)  # The checker's own count became the default of new threads.
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[TraceWriter]:
+        """The reference's findings come from another thread."""
+        with self._writer_lock:
+            yield self._recorder.writer
 
     @contextlib.contextmanager
     def contained(self) -> Iterator[None]:
@@ -98,11 +110,12 @@ class Checker:
             self.status.dropped += 1
         return fits
 
-    def submit(self, job: Job) -> bool:
+    def submit(self, job: Work) -> bool:
         nbytes = job.nbytes
         if not self.admits(nbytes):
             return False
-        entry = _Queued(job, nbytes, fence(self._device), self._budget.reserve(job.phase))
+        estimate = 0.0 if job.is_asked else self._budget.reserve(job.account)
+        entry = _Queued(job, nbytes, fence(self._device), estimate)
         with self._changed:
             self._queue.append(entry)
             self._queued_bytes += nbytes
@@ -117,6 +130,9 @@ class Checker:
             self._drop_waiting()
             self._write_status(0)  # In case we are killed while the last one runs.
             self._drain(_LAST_JOB_SECONDS)
+        self._write_status(0)
+
+    def write_status(self) -> None:
         self._write_status(0)
 
     def _drop_waiting(self) -> None:
@@ -137,34 +153,45 @@ class Checker:
         self._started.set()
         while True:
             with self._changed:
-                has_work = self._changed.wait_for(lambda: self._queue, _STATUS_SECONDS)
+                has_work = self._changed.wait_for(lambda: self._queue, _TICK_SECONDS)
             if has_work:
                 self._run(self._queue[0])
                 with self._changed:
                     self._queued_bytes -= self._queue.popleft().nbytes
                     self._changed.notify_all()
+            self._tick()
             self._write_status(_STATUS_SECONDS)
 
+    def _tick(self) -> None:
+        if time.monotonic() - self._ticked_at < _TICK_SECONDS:
+            return
+        self._ticked_at = time.monotonic()
+        before = self.status.control
+        with self.contained():
+            self.on_tick()
+        if self.status.control != before:  # The operator is waiting for this answer.
+            self._write_status(0)
+
     def _run(self, entry: _Queued) -> None:
-        start = time.perf_counter()
+        start = time.thread_time()  # Waiting costs the server nothing.
         try:
             with torch.inference_mode():
                 entry.wait_for_copies()
-                start = time.perf_counter()  # Waiting costs the server nothing.
                 for checked in entry.job.run():
                     self._record(checked)
         except Exception as error:
             self.count_error(error)
             self.skip(Skip.ERROR)
-        seconds = time.perf_counter() - start
+        seconds = time.thread_time() - start
         weight = _CPU_CONTENTION if self._device.type == "cpu" else 1
-        self._budget.settle(entry.job.phase, entry.estimate, weight * seconds)
+        if not entry.job.is_asked:
+            self._budget.settle(entry.job.account, entry.estimate, weight * seconds)
 
     def _record(self, checked: Checked) -> None:
         record = checked.record
         record.rank = self._rank
         keep = OPS[record.stage].is_layer_output and self._settings.keeps_tensors(record.layer)
-        with self.contained():
+        with self.contained(), self.writing():
             self._recorder.add(record, checked.case, keep, checked.parity)
         if record.finding.verdict == Verdict.BUG:
             self._announce(record)
@@ -191,8 +218,8 @@ class Checker:
             if self.status == self._written or age < min_age:
                 return
             status = self.status.copy()
-            with self.contained():
-                self._recorder.writer.write_status(status)
+            with self.contained(), self.writing() as writer:
+                writer.write_status(status)
             # A failed write must not itself call for another.
             status.errors = self.status.errors
             self._written = status

@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm_toy.integration.requests import DecoderPhase
 from vllm_toy.oracle.finding import Finding, Numbering
 from vllm_toy.oracle.op import Case, Op
+from vllm_toy.shadow.budget import Account
 from vllm_toy.trace.schema import Layer, Record, RowKey
 
 
@@ -20,21 +21,39 @@ class Checked(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Job(abc.ABC):
+class Work(abc.ABC):
+    is_asked: bool = False  # Its request asked for it, so the budget does not pay.
+
+    @property
+    @abc.abstractmethod
+    def account(self) -> Account: ...
+
+    @property
+    @abc.abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def run(self) -> Iterator[Checked]:
+        """On the checker's thread."""
+
+
+@dataclass(kw_only=True)
+class Job(Work):
+    """The checks of one call of one layer."""
+
     layer: Layer
     phase: Literal["vision"] | DecoderPhase
     numbering: Numbering
     # Activations are [rows, heads, D].
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    is_asked: bool = False  # Its request asked for it, so the budget does not pay.
+
+    @property
+    def account(self) -> Account:
+        return self.phase
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.tensors.values())
-
-    @abc.abstractmethod
-    def run(self) -> Iterator[Checked]:
-        """Judge, on the checker's thread."""
 
     def _record(
         self,

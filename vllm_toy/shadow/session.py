@@ -2,47 +2,43 @@
 
 import atexit
 import contextlib
-import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from vllm.platforms import current_platform
 
-from vllm_toy.integration.attention import remember_arguments
 from vllm_toy.integration.protocols import Worker
-from vllm_toy.integration.requests import Image, Requests
+from vllm_toy.integration.requests import Image, Requests, Segment
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.worker import (
-    after_first_warm_up,
-    after_loading,
     before_shutdown,
-    expose,
     follow_steps,
 )
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.decoder.graphs import follow_graphs, prepare_graphs
+from vllm_toy.shadow.control import Asks, Controls
+from vllm_toy.shadow.decoder.graphs import follow_graphs
 from vllm_toy.shadow.decoder.planner import Planner
+from vllm_toy.shadow.decoder.sweep import Sweep
+from vllm_toy.shadow.model.start import ModelStart, is_first_rank
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
 from vllm_toy.shadow.vision.planner import plan_vision
-from vllm_toy.text import printable
 from vllm_toy.trace.recorder import Recorder, installed_versions
-from vllm_toy.trace.schema import STATUS_METHOD, Layer, Manifest, Status, plain
+from vllm_toy.trace.schema import Layer, Manifest
 from vllm_toy.trace.writer import TraceWriter
 
 # vLLM kills a worker a few seconds after asking it to stop.
 _SHUTDOWN_SECONDS = 3.0
-_FLUSH_SECONDS = 120.0
-# A longer gap between steps is idle time, which earns no budget.
-_MAX_GAP_SECONDS = 0.1
 
 
 class Session:
-    def __init__(self, worker: Worker, settings: Settings, text_config: object) -> None:
+    def __init__(
+        self, worker: Worker, settings: Settings, text_config: object, model_start: ModelStart
+    ) -> None:
         assert settings.shadow is not None
         config = worker.vllm_config
         model = worker.get_model()
@@ -50,36 +46,56 @@ class Session:
         self.requests = Requests(settings.shadow_parity)
         self._runner = runner_for(worker.model_runner, self.requests)
         self._survey = Survey.of(model, config, self._runner, text_config)
+        has_reference = model_start.survey(self._survey, self._runner)
 
         manifest = _manifest(worker, settings, device, self._survey.layers)
         writer = TraceWriter(settings.shadow, manifest, settings.shadow_max_size)
-        budget = TimeBudget(settings.shadow_budget)
+        budget = TimeBudget(settings.shadow_budget, _accounts(self._survey, has_reference))
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
         self.planner = Planner(self._survey.decoder, budget, self.checker.skip)
         self._context = Context(budget, self.checker)
+        self._controls = Controls(settings, self.checker.status, manifest.started)
+        self.checker.on_tick = self._controls.poll
+        self._asks = Asks(self._controls, self.checker.status if is_first_rank() else None)
         self._is_in_step = False
-        self._left_at = time.perf_counter()
+        self._is_paused = False
+        self._segments: list[Segment] = []  # Those of the step under way that may be checked.
+        self._in_full: list[Segment] = []
         multimodal = config.model_config.multimodal_config
         self._splits_images = getattr(multimodal, "mm_encoder_tp_mode", None) == "data"
 
-        self._install(worker)
         self._announce(writer, settings)
-
-    def _install(self, worker: Worker) -> None:
-        guard = self._context.guard
         self._survey.install(self._context)
-        if self._runner is not None and self._survey.decoder:
+        self._sweep = Sweep(self._survey.decoder, self._context)
+        self.watch = model_start.watch(self._runner, self._context, self._controls.pauses)
+        self._follow(worker)
+
+    def _follow(self, worker: Worker) -> None:
+        guard = self._context.guard
+        if self._runner is not None and (self._survey.decoder or self.watch):
             self._runner.follow_calls(guard)
+            self.requests.rejections.follow(worker, guard)
             follow_graphs(worker, self._context)
         if self._runner is not None and self._survey.vision:
             self._runner.follow_images(guard, self._plan_vision)
-        before_shutdown(worker, self._flush_briefly)
-        atexit.register(self._flush_briefly)
+        before_shutdown(worker, self._close)
+        atexit.register(self._close)
         # Last, because no hook acts outside a step: a start that fails leaves them all idle.
-        follow_steps(worker, self._serving, guard(self._plan), guard(self._settle))
+        follow_steps(worker, self._serving, self._begin_step, self._end_step)
 
-    def _flush_briefly(self) -> None:
-        self.checker.flush(_SHUTDOWN_SECONDS)
+    def flush(self, timeout: float) -> None:
+        if self.watch is not None:
+            self.watch.flush(timeout)
+        self.checker.flush(timeout)
+
+    def _close(self) -> None:
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        if self.watch is not None:
+            self.checker.write_status()  # In case we are killed meanwhile.
+            with self.checker.contained():
+                self.watch.flush(_SHUTDOWN_SECONDS)
+                self.watch.close()
+        self.checker.flush(max(0.0, deadline - time.monotonic()))
 
     def _announce(self, writer: TraceWriter, settings: Settings) -> None:
         logger.info(
@@ -98,23 +114,52 @@ class Session:
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
-        start = time.perf_counter()
-        gap = min(start - self._left_at, _MAX_GAP_SECONDS)
+        self._context.budget.begin_serving()
         self._context.serving = True
         try:
             yield
         finally:
             self._context.serving = False
-            self._left_at = time.perf_counter()
-            self._context.budget.earn(self._left_at - start + gap)
+            self._context.budget.end_serving()
+
+    def _begin_step(self, scheduler_output: object) -> None:
+        self._end_step()  # In case the last step had no `sample_tokens`.
+        self._is_in_step = True
+        self._context.run(self._plan, scheduler_output)
+        self._context.run(self._sweep.begin_step, self._segments)
+        if self.watch is not None:
+            self._context.run(self.watch.begin_step, self._segments, self._in_full)
+
+    def _end_step(self) -> None:
+        if not self._is_in_step:
+            return
+        self._is_in_step = False
+        if self.watch is not None:
+            self._context.run(self.watch.end_step)
+        self._context.run(self._sweep.end_step)
+        self._context.run(self._settle)
+
+    def _obey(self) -> None:
+        budget = self._context.budget
+        self._is_paused = self._controls.pauses()
+        self.checker.status.paused_steps += self._is_paused
+        if budget.share != self._controls.budget:
+            budget.set_share(self._controls.budget)
+            self.planner.forget()
 
     def _plan(self, scheduler_output: object) -> Account:
-        self._settle()  # In case the last step had no `sample_tokens`.
-        self._is_in_step = True
+        self._obey()
+        self._segments = []
+        self._in_full = []
         try:
             self.requests.update(scheduler_output)
+            self._asks.admit(self.requests)
+            self._choose_segments()
         finally:  # Histories must not outlive their requests.
-            self.planner.plan(self.requests)
+            if self._is_paused:
+                self.planner.forget()
+            else:
+                self.planner.plan(self.requests, self._in_full, self._sweep.leads)
         for rotary_tap in self._survey.rotaries:
             rotary_tap.begin_step(self.requests.segments.values())
         if self._runner is None:
@@ -123,24 +168,44 @@ class Session:
             self._runner.begin_step(scheduler_output)
         return "history"
 
-    def _plan_vision(self, images: list[Image]) -> None:
-        plan_vision(self._survey.vision, images, self._context.budget, self._splits_images)
+    def _choose_segments(self) -> None:
+        is_unlimited = self._context.budget.unlimited
+        if not self._is_paused:
+            self._segments = list(self.requests.segments.values())
+        self._in_full = [x for x in self._segments if is_unlimited or x.request in self._asks]
+        self._context.is_asked = bool(self._in_full)
 
-    def _settle(self) -> Account | None:
+    def _plan_vision(self, images: list[Image]) -> None:
+        if self._is_paused:
+            return
+        asked = {segment.request.label for segment in self._in_full}
+        is_asked = any(crop.request in asked for image in images for crop in image.crops)
+        budget = self._context.budget
+        plan_vision(self._survey.vision, images, budget, self._splits_images, is_asked)
+
+    def _settle(self) -> Account:
         """Account for everything that the step was to compute, and that we were to check."""
-        if not self._is_in_step:
-            return None
-        self._is_in_step = False
         for rotary_tap in self._survey.rotaries:
             rotary_tap.end_step()
         left_out = [] if self._runner is None else self._runner.end_step()
-        for segment in left_out:
+        for segment in left_out if self._survey.decoder else ():
             self._survey.decoder[0].report_dropped(segment)
         for tap in self._survey.decoder:
             tap.end_step(left_out)
         for vision_tap in self._survey.vision:
             vision_tap.settle()
         return "history"
+
+
+def _accounts(survey: Survey, has_reference: bool) -> list[Account]:
+    accounts: list[Account] = ["history"]
+    if survey.vision:
+        accounts.append("vision")
+    if survey.decoder:
+        accounts += ["prefill", "decode", "sweep"]
+    if has_reference:
+        accounts += ["model", "spare"]
+    return accounts
 
 
 def _manifest(
@@ -164,44 +229,3 @@ def _manifest(
 
 def _describe(device: torch.device) -> str:
     return f"cuda ({current_platform.get_device_name()})" if device.type == "cuda" else device.type
-
-
-def _answer_calls(worker: Worker, status: Status, flush: Callable[[], None]) -> None:
-    expose(worker, STATUS_METHOD, lambda: plain(status.copy()))
-    expose(worker, "vllm_toy_flush", flush)
-
-
-@contextlib.contextmanager
-def _starting(worker: Worker) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        logger.error(
-            "Shadow mode could not start, and serving goes on unchecked. %s",
-            printable(f"{type(error).__name__}: {error}"),
-            exc_info=True,
-        )
-        _answer_calls(worker, Status(errors=1), lambda: None)
-
-
-def _prepare(worker: Worker, settings: Settings) -> None:
-    with _starting(worker):
-        prepare_graphs(worker, settings)
-
-
-def _start(worker: Worker, settings: Settings, text_config: object) -> None:
-    with _starting(worker):
-        session = Session(worker, settings, text_config)
-        checker = session.checker
-        expose(worker, "vllm_toy_session", session)
-        _answer_calls(worker, checker.status, lambda: checker.flush(_FLUSH_SECONDS))
-
-
-def attach(worker: Worker, settings: Settings) -> None:
-    """Call before the model is built. Checks begin after warm-up, and so never see it."""
-    remember_arguments()
-    with _starting(worker):
-        # It has the user's overrides by now. Building the model may write to it.
-        text_config = copy.deepcopy(worker.vllm_config.model_config.hf_text_config)
-        after_loading(worker, lambda: _prepare(worker, settings))
-        after_first_warm_up(worker, lambda: _start(worker, settings, text_config))

@@ -24,21 +24,26 @@ class Context:
     budget: TimeBudget
     checker: Checker
     serving: bool = False  # Inside a real step, and not a dummy run.
+    is_asked: bool = False  # The step has a request that asked for its checks, and pays nothing.
+
+    def run(self, hook: Callable[..., Account | None], *args: object, **kwargs: object) -> None:
+        """Run `hook` in real steps only, contain its errors, and charge the account it returns."""
+        if not self.serving:
+            return
+        start = time.perf_counter()
+        try:  # Cheaper than `Checker.contained`, and some hooks run in every layer.
+            account = hook(*args, **kwargs)
+            if account is not None and not self.is_asked:
+                self.budget.spend(account, time.perf_counter() - start)
+        except Exception as error:
+            self.checker.count_error(error)
 
     def guard(self, hook: Callable[..., Account | None]) -> Callable[..., None]:
-        """Run `hook` in real steps only, contain its errors, and charge the account it returns."""
+        """`hook`, as a function that goes through `run`."""
 
         @functools.wraps(hook)
         def guarded(*args: object, **kwargs: object) -> None:
-            if not self.serving:
-                return
-            start = time.perf_counter()
-            try:  # Cheaper than `Checker.contained`, and some hooks run in every layer.
-                account = hook(*args, **kwargs)
-                if account is not None:
-                    self.budget.spend(account, time.perf_counter() - start)
-            except Exception as error:
-                self.checker.count_error(error)
+            self.run(hook, *args, **kwargs)
 
         return guarded
 

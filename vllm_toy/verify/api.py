@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration import verify_calls as calls
+from vllm_toy.integration.checkpoint_facts import formats_of, source_of
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
 from vllm_toy.oracle.parts.reference import Reference
@@ -16,7 +17,7 @@ from vllm_toy.trace.tape import Tape
 from vllm_toy.verify import traits
 from vllm_toy.verify.conclusion import nothing_checked
 from vllm_toy.verify.engine_client import EngineClient, limits_of
-from vllm_toy.verify.engine_facts import formats_of, source_of, why_no_parts, why_no_reference
+from vllm_toy.verify.engine_facts import why_no_parts, why_nothing
 from vllm_toy.verify.exchange import Answer, Progress
 from vllm_toy.verify.judging import Judging
 from vllm_toy.verify.result import Gap, Verification
@@ -48,7 +49,7 @@ def verify(
     config = llm.llm_engine.vllm_config
     description = calls.Description(**llm.collective_rpc(calls.DESCRIBE)[0])
     try:
-        why = why_no_reference(config, description)
+        why = why_nothing(config, description)
         if why is not None:
             raise NoReference(why)
         checkpoint = Checkpoint(source_of(config.model_config, config.load_config.download_dir))

@@ -59,10 +59,11 @@ def _run(job: Job, send: Send) -> EngineResult:
     from vllm import LLM
     from vllm.platforms import current_platform
 
+    from vllm_toy.integration.checkpoint_facts import source_of
     from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
     from vllm_toy.verify.api import verify
     from vllm_toy.verify.conclusion import nothing_checked
-    from vllm_toy.verify.engine_facts import source_of, why_no_parts
+    from vllm_toy.verify.engine_facts import why_no_parts
     from vllm_toy.verify.limits import Limits
     from vllm_toy.verify.switches import switches_on
     from vllm_toy.verify.workload import build_workload

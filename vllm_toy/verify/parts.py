@@ -12,7 +12,8 @@ from vllm_toy.oracle.finding import JUST_ROUNDING, NO_KNOWN_FAULT, Diagnosis, Ex
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.parts import findings
 from vllm_toy.oracle.parts.examination import Examination, Examined
-from vllm_toy.oracle.parts.layout import Kind, Point, parent_of
+from vllm_toy.oracle.parts.layout import EngineModules, Kind, Point, parent_of
+from vllm_toy.oracle.parts.matching import match_modules
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.rows import Rows, Suspects, find_suspects, has_gain
 from vllm_toy.oracle.parts.run import Run
@@ -23,7 +24,6 @@ from vllm_toy.trace.tape import Tape
 from vllm_toy.verify.cases import case_of, save_case
 from vllm_toy.verify.guide import Origin, TapeGuide
 from vllm_toy.verify.ledger import Entry, Ledger
-from vllm_toy.verify.matching import match_modules
 from vllm_toy.verify.result import Part
 
 _EXPLAINED_PARTS = 3  # Later ones get only the causes that cost no run, and no saved case.
@@ -48,7 +48,9 @@ class GuidedPass:
     ) -> None:
         self.reference = reference
         self.ledger = Ledger(reference.roundings.of_ops)
-        matches = match_modules(reference, tapes[0].index)
+        index = tapes[0].index
+        engine = EngineModules(index.decoder, list(index.stacks), index.norms, list(index.pieces))
+        matches = match_modules(reference, engine)
         matches = {ours: x for ours, x in matches.items() if parent_of(ours) not in whole}
         self.subjects = {request.subject.number: request.subject for request in requests}
         self.guides = {

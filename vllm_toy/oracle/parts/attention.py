@@ -41,7 +41,12 @@ def _attend(
     formula = sys.modules[type(module).__module__].eager_attention_forward
     run = current_run()
     noise = run.noise
-    call = run.observer.attending(Attending(query, key, value, attention_mask, options))
+    call = Attending(query, key, value, attention_mask, options)
+    with torch._C.DisableTorchFunction():
+        supplied = run.observer.supplied(call)
+    if supplied is not None:
+        return supplied, None
+    call = run.observer.attending(call)
     query, key, value, attention_mask, _ = call
     options = dict(call.options)
     with noise.at(0):

@@ -1,7 +1,7 @@
 """Finds the layers and parts of any model, transformers' or vLLM's, by where they stand."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -60,6 +60,15 @@ class Point(NamedTuple):
 
 
 AT_LOGITS = Point(LOGITS.name, True)
+
+
+class EngineModules(NamedTuple):
+    """An engine's model, by the paths of its modules."""
+
+    decoder: str  # The decoder's list of layers.
+    stacks: list[str]  # Every list of layers.
+    norms: set[str]
+    called: Sequence[str]  # Those that were tapped, in the order of their first calls.
 
 
 def parent_of(path: str) -> str:

@@ -145,3 +145,16 @@ class Noise(TorchFunctionMode):
         shift = self._random.uniform(0.75, 1.0)
         fits = x.abs() < torch.finfo(dtype).max
         return torch.where(fits, (x * shift).to(dtype).float() / shift, x)
+
+
+class Silence(Noise):
+    """For an exact run that need not note a router's choices. It sees no op, so it is quick."""
+
+    def __init__(self) -> None:
+        super().__init__(EXACT)
+
+    def __enter__(self) -> "Silence":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass

@@ -83,7 +83,7 @@ class Reference:
         for path in sorted(self.stacks, key=lambda path: path == self.decoder):
             self.layers |= layout.layers_of(self.stacks[path], path)
         self.outside = layout.outside_stacks(self.model)
-        self._weights = Weights(self.model, files, self.layers, getattr(torch, formats.dtype))
+        self.weights = Weights(self.model, files, self.layers, getattr(torch, formats.dtype))
         self._tuple_lengths: dict[str, int] = {}  # Of a stack's results; 0 for a bare tensor.
         self._take_over_modules()
 
@@ -142,7 +142,7 @@ class Reference:
 
     def loaded(self, layer: str) -> contextlib.AbstractContextManager[None]:
         """To call one of its modules outside a run."""
-        return self._weights.loaded(layer)
+        return self.weights.loaded(layer)
 
     @torch.no_grad()
     def run(self, runs: Sequence[Run], progress: Progress | None = None) -> None:
@@ -152,7 +152,7 @@ class Reference:
         order = list(self.layers)
         while any(waiting.values()):
             layer = min(filter(None, waiting.values()), key=order.index)
-            with self._weights.loaded(layer):
+            with self.weights.loaded(layer):
                 for run in runs:
                     if waiting[run] == layer:
                         waiting[run] = _resume(run, passes[run], layer)

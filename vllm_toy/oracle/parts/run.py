@@ -43,6 +43,10 @@ class Observer:
     def visit(self, point: Point, x: Tensor) -> None:
         """`x` is `[..., width]`. To change it in place is to change the rest of the run."""
 
+    def supplied(self, call: Attending) -> Tensor | None:
+        """Return attention's result, `[B, L, H, D]`, if it is not to be computed."""
+        return None
+
     def attending(self, call: Attending) -> Attending:
         """Return what it gets instead."""
         return call

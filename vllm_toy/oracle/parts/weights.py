@@ -38,6 +38,8 @@ class Weights:
         self._dtype = dtype
         self._conversions = get_model_conversion_mapping(model)
         self._layers = set(layers)
+        self._kept: set[str] | None = None
+        self.columns: Tensor | None = None  # If set, the other logits are left at zero.
         self._stored_as = self._find_stored_names()
 
         tables = self._take_over_tables()
@@ -50,8 +52,18 @@ class Weights:
         for layer in layers:
             self._unload(layer)
 
+    def keep_layers(self) -> None:
+        """From now on a layer stays in memory once it has been read."""
+        self._kept = set()
+
     @contextlib.contextmanager
     def loaded(self, layer: str) -> Iterator[None]:
+        if self._kept is not None:
+            if layer not in self._kept:
+                self._load(layer)
+                self._kept.add(layer)
+            yield
+            return
         try:
             self._load(layer)
             yield
@@ -144,9 +156,16 @@ class Weights:
         embedding.register_forward_pre_hook(fill)
 
     def _multiply_in_slices(self, head: nn.Linear, table: Tensor) -> None:
+        def multiply(input: Tensor, rows: Tensor) -> Tensor:
+            slices = rows.split(max(1, _HEAD_ELEMENTS // table.shape[1]))
+            return torch.cat([F.linear(input, self._as_held(x).float()) for x in slices], dim=-1)
+
         def forward(input: Tensor) -> Tensor:
-            slices = table.split(max(1, _HEAD_ELEMENTS // table.shape[1]))
-            logits = torch.cat([F.linear(input, self._as_held(x).float()) for x in slices], dim=-1)
+            if self.columns is None:
+                logits = multiply(input, table)
+            else:
+                logits = input.new_zeros(*input.shape[:-1], len(table))
+                logits[..., self.columns] = multiply(input, table[self.columns])
             return logits if head.bias is None else logits + head.bias
 
         head.weight = _placeholder(table)

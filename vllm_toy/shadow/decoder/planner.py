@@ -1,14 +1,16 @@
 """Chooses which requests to follow in which decoder layers, and what to check in each step."""
 
+import collections
 import itertools
 import math
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from vllm_toy.integration.requests import DecoderPhase, Requests, Segment
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.decoder.history import History, Task
+from vllm_toy.shadow.decoder.sweep import Lead
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import SAMPLED_ROWS, turn_of
 from vllm_toy.trace.schema import Skip
@@ -35,6 +37,17 @@ class _Option(NamedTuple):
     segment: Segment
 
 
+def _forget_broken(followed: dict[_Pair, History], requests: Requests) -> None:
+    """Drop the histories that this step does not continue from where they end."""
+    for pair, history in list(followed.items()):
+        segment = requests.segments.get(pair.request_id)
+        if segment is not None:
+            history.drop_rejected(segment)
+        has_gap = segment is not None and segment.start != history.length
+        if has_gap or pair.request_id in requests.ended:
+            del followed[pair]
+
+
 class Planner:
     def __init__(
         self, taps: Sequence[DecoderTap], budget: TimeBudget, skip: Callable[[Skip], None]
@@ -43,48 +56,75 @@ class Planner:
         self._budget = budget
         self._skip = skip
         self._followed: dict[_Pair, History] = {}
+        self._followed_in_full: dict[_Pair, History] = {}
         self._patience = itertools.cycle(_PATIENCE)
         self._random = random.Random(0)
         self._unseen = set(taps)
 
     def __len__(self) -> int:
-        return len(self._followed)
+        return len(self._followed) + len(self._followed_in_full)
 
-    def plan(self, requests: Requests) -> None:
+    def plan(
+        self,
+        requests: Requests,
+        in_full: Collection[Segment] = (),
+        leads: collections.deque[Lead] | None = None,
+    ) -> None:
+        """`in_full` are checked in every layer and row. `leads` say where else to look first."""
         for tap in self._taps:
             tap.tasks = {}
-        self._forget_broken(requests)
-        if self._budget.unlimited:
-            self._plan_everything(requests.segments.values())
-        else:
-            self._plan_histories(requests)
-            self._plan_checks(requests.segments.values())
+        _forget_broken(self._followed, requests)
+        _forget_broken(self._followed_in_full, requests)
+        others = requests.segments
+        if in_full:
+            self._plan_everything(in_full)
+            taken = {segment.request.id for segment in in_full}
+            others = {name: x for name, x in others.items() if name not in taken}
+        if others:
+            self._plan_histories(others, requests.ended)
+            self._plan_checks(others.values())
+            if leads:
+                self._plan_leads(leads, others)
 
-    def _forget_broken(self, requests: Requests) -> None:
-        """Drop the histories that this step does not continue from where they end."""
-        for pair, history in list(self._followed.items()):
-            segment = requests.segments.get(pair.request_id)
-            has_gap = segment is not None and segment.start != history.length
-            if has_gap or pair.request_id in requests.ended:
-                del self._followed[pair]
+    def forget(self) -> None:
+        """Plan nothing for this step, and give up every history."""
+        self._followed = {}
+        self._followed_in_full = {}
+        for tap in self._taps:
+            tap.tasks = {}
 
     def _plan_everything(self, segments: Collection[Segment]) -> None:
+        is_asked = not self._budget.unlimited
         for segment, tap in itertools.product(segments, self._taps):
             pair = _Pair(segment.request.id, tap)
-            if pair not in self._followed and not tap.can_join(segment):
+            if pair not in self._followed_in_full and not tap.can_join(segment):
                 self._skip(Skip.NO_HISTORY)
                 continue
             heads = slice(0, tap.module.num_kv_heads)
-            history = self._followed.setdefault(pair, History(heads))
-            tap.tasks[pair.request_id] = Task(segment, history, range(segment.length), heads)
+            history = self._followed_in_full.setdefault(pair, History(heads))
+            rows = range(segment.length)
+            tap.tasks[pair.request_id] = Task(segment, history, rows, heads, is_asked=is_asked)
 
-    def _plan_histories(self, requests: Requests) -> None:
-        segments = requests.segments
+    def _plan_leads(self, leads: collections.deque[Lead], segments: Mapping[str, Segment]) -> None:
+        """These are paid for later. A lead waits for a step with its phase."""
+        for _ in range(len(leads)):
+            lead = leads.popleft()
+            in_phase = [segment for segment in segments.values() if segment.phase == lead.phase]
+            if not in_phase:
+                leads.append(lead)
+                continue
+            same = [segment for segment in in_phase if segment.request.id == lead.request_id]
+            segment = (same or in_phase)[-1]
+            heads = slice(lead.kv_head, lead.kv_head + 1)
+            rows = range(segment.length)[-SAMPLED_ROWS:]
+            lead.tap.tasks[segment.request.id] = Task(segment, History(heads), rows, heads)
+
+    def _plan_histories(self, segments: Mapping[str, Segment], ended: set[str]) -> None:
         if self._followed and self._budget.is_overdrawn("history"):
             self._followed.popitem()
         if self._budget.allows("history"):
             # A new request counts as ended, since its id may have been in use.
-            self._follow([segments[name] for name in segments if name in requests.ended])
+            self._follow([segments[name] for name in segments if name in ended])
         for (request_id, tap), history in self._followed.items():
             if request_id in segments:
                 tap.tasks[request_id] = Task(segments[request_id], history)
@@ -135,7 +175,8 @@ class Planner:
         fresh = [segment for segment in segments if segment.start == 0]
         options = []
         for tap in self._taps:
-            followed = [task.segment for task in tap.tasks.values() if task.segment.phase == phase]
+            sampled = [task.segment for task in tap.tasks.values() if not task.is_asked]
+            followed = [segment for segment in sampled if segment.phase == phase]
             own = followed or fresh  # Those whose whole history we would have seen arrive.
             segment = self._random.choice(own or segments)
             if own:

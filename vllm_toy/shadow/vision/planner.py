@@ -10,7 +10,11 @@ _CHECKS_PER_STEP = 4
 
 
 def plan_vision(
-    taps: Sequence[VisionTap], images: list[Image], budget: TimeBudget, is_split: bool = False
+    taps: Sequence[VisionTap],
+    images: list[Image],
+    budget: TimeBudget,
+    is_split: bool = False,
+    is_asked: bool = False,
 ) -> None:
     """The least-checked layers go first. Every layer's first check is paid for later.
 
@@ -21,5 +25,5 @@ def plan_vision(
     crops = [] if is_split else [crop for image in images for crop in image.crops]
     affordable = min(_CHECKS_PER_STEP, budget.affordable_checks("vision"))
     for index, tap in enumerate(sorted(taps, key=lambda tap: tap.turns)):
-        is_wanted = budget.unlimited or index < affordable or not tap.turns
+        is_wanted = budget.unlimited or is_asked or index < affordable or not tap.turns
         tap.expect(is_wanted, crops)

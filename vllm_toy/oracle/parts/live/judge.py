@@ -1,0 +1,270 @@
+"""Judges sample after sample from one engine, at the least cost that is safe."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.finding import Explanation, Finding, Verdict
+from vllm_toy.oracle.parts.layout import EngineModules, Inner, Kind, PartId, Point, parent_of
+from vllm_toy.oracle.parts.live import sample as keys
+from vllm_toy.oracle.parts.live.blame import Blame, Lead, blame
+from vllm_toy.oracle.parts.live.evidence import ROW_LIMIT, STILL_OFF, Evidence, Weighed
+from vllm_toy.oracle.parts.live.measuring import Measured, measure
+from vllm_toy.oracle.parts.live.route import Followed, Parts, Route
+from vllm_toy.oracle.parts.live.sample import Sample
+from vllm_toy.oracle.parts.matching import match_modules
+from vllm_toy.oracle.parts.reference import Reference
+
+_TOP_LOGITS = 16
+_OTHER_LOGITS = 48
+_ROUTINE_RUNS = 1  # With noise. A row's width averages out most of what more would.
+_CAREFUL_RUNS = 3
+_PASSES_PER_NOISE = 16
+_PASSES_PER_FIT = 16
+_FAR_OFF = 0.1
+_COARSER = Explanation("coarser_dtype", "Cause: it is computed as coarsely as in bfloat16.")
+
+
+class Failure(NamedTuple):
+    part: PartId
+    finding: Finding
+    tokens: list[int]  # Their places in the sample.
+
+
+class Check(NamedTuple):
+    ratio: float  # The worst token's error over a token's limit.
+    rows: int
+
+
+@dataclass(frozen=True)
+class Judged:
+    followed: Followed
+    by_part: dict[PartId, Check]  # Of those that were judged.
+    failures: list[Failure]
+    num_tied: int  # Tokens that were excused somewhere.
+    num_hidden: int  # Tokens that a fault kept from later stations.
+
+
+class _Look(NamedTuple):
+    route: Route
+    measured: Measured
+    weighed: Weighed
+
+
+class Judge:
+    def __init__(self, reference: Reference, engine: EngineModules) -> None:
+        self._reference = reference
+        self._engine = engine
+        self._parts = Parts.of(reference)
+        self._passes = 0
+        self._generator = torch.Generator().manual_seed(0)
+        self._matches: dict[tuple[str, ...], dict[str, str]] = {}
+        self._evidence: dict[tuple[str, ...], Evidence] = collections.defaultdict(
+            lambda: Evidence(reference.roundings.of_ops)
+        )
+        self._blames: dict[Point, tuple[int, Blame]] = {}
+        self.whole: set[str] = set()  # Layers whose modules do not line up with the engine's.
+        self.left_out = (Inner.QUERY, Inner.KEY) if _has_dynamic_rope(reference) else ()
+
+    def warm_up(self) -> None:
+        """Read every layer once, and fail now if the model cannot run."""
+        token = {
+            name: torch.zeros(1, dtype=torch.long) for name in (keys.TOKEN_IDS, keys.POSITIONS)
+        }
+        measure(self._reference, self._route(Sample(token, [], {})))
+
+    @torch.no_grad()
+    def judge(self, sample: Sample) -> Judged:
+        look = self._first_look(self._route(sample))
+        if look.weighed.wrong.any():
+            look = self._with_right_boundaries(self._look(look.route, _CAREFUL_RUNS))
+        self._passes += 1
+        is_hidden = _after_a_fault(look)
+        ratio = look.weighed.ratio.where(~(is_hidden | look.weighed.excused), torch.nan)
+        leads = list(_leads(look, is_hidden))
+        points = {lead.stations[0].point for lead in leads}
+        self._blames = {point: x for point, x in self._blames.items() if point in points}
+        by_part = _by_part(look.measured, ratio)
+        for lead in leads:  # Of the parts that ran together, none has passed.
+            for part in lead.stations[0].parts:
+                by_part.pop(part, None)
+        failures: dict[PartId, Failure] = {}
+        for failure in (self._failure(look.route, lead) for lead in leads):
+            earlier = failures.get(failure.part)
+            if earlier is None or earlier.finding.verdict != Verdict.BUG:
+                failures[failure.part] = failure
+                by_part[failure.part] = Check(failure.finding.budget_ratio, len(sample))
+        is_lost = is_hidden | look.weighed.ratio.isinf()
+        return Judged(
+            followed=look.measured.followed,
+            by_part=by_part,
+            failures=list(failures.values()),
+            num_tied=int(look.weighed.excused.any(dim=1).sum()),
+            num_hidden=int(is_lost.any(dim=1).sum()),
+        )
+
+    def _route(self, sample: Sample) -> Route:
+        called = tuple(sample.called)
+        if called not in self._matches:
+            engine = self._engine._replace(called=called)
+            self._matches[called] = match_modules(self._reference, engine)
+        route = Route(self._parts, sample, self._matches[called], self._columns(sample))
+        return _without(replace(route, left_out=self.left_out), self.whole)
+
+    def _columns(self, sample: Sample) -> Tensor:
+        """The device's best, and others by chance, in case it lost a part of the vocabulary."""
+        logits = sample.tensors.get(keys.LOGITS)
+        if logits is None:
+            return torch.zeros(len(sample), 1, dtype=torch.long)
+        size = min(logits.shape[1], self._reference.model.config.get_text_config().vocab_size)
+        best = logits[:, :size].float().topk(min(size, _TOP_LOGITS)).indices
+        others = torch.randint(size, (1, _OTHER_LOGITS), generator=self._generator)
+        return torch.cat([best, others.expand(len(sample), -1)], dim=1)
+
+    def _first_look(self, route: Route) -> _Look:
+        """The typical noise errs towards a closer look, so most passes need no run with noise."""
+        is_due = self._passes % _PASSES_PER_NOISE == 0 or self._parts.has_router
+        is_due = is_due or not all(evidence.knows_noise for evidence in self._evidence.values())
+        return self._look(route, _ROUTINE_RUNS if is_due else 0)
+
+    def _look(self, route: Route, num_noisy: int) -> _Look:
+        measured = measure(self._reference, route, [self._reference.roundings] * num_noisy)
+        evidence = self._evidence[tuple(station.name for station in measured.stations)]
+        return _Look(route, measured, evidence.weigh(route.sample, measured))
+
+    def _with_right_boundaries(self, look: _Look) -> _Look:
+        """A faulty part's output is used as it is, so the glue after it is right. Where the two
+        sides only split a layer differently, both are off, and the whole layer is not.
+        """
+        far_off = set()
+        with_wrong_glue = set()
+        errors = look.measured.error.nanmedian(dim=0).values
+        for place, station in enumerate(look.measured.stations):
+            part = station.parts[-1]
+            if part.kind == Kind.GLUE and look.weighed.wrong[:, place].any():
+                with_wrong_glue.add(part.name)
+            elif station.is_followed and errors[place] > _FAR_OFF:
+                far_off.add(part.layer)
+        doubtful = with_wrong_glue & far_off
+        if not doubtful:
+            return look
+        again = self._look(_without(look.route, doubtful), _CAREFUL_RUNS)
+        places = [
+            place
+            for place, station in enumerate(again.measured.stations)
+            if any(part.layer in doubtful for part in station.parts)
+        ]
+        ratios = again.weighed.ratio[:, places].nanmedian(dim=0).values
+        if not (ratios < STILL_OFF).sum() > len(places) / 2:
+            return look
+        self.whole |= doubtful
+        return again
+
+    def _failure(self, route: Route, lead: Lead) -> Failure:
+        found = self._blame(route, lead)
+        is_coarse = found.explanation.cause == "unexplained" and self._is_just_coarse(route, lead)
+        explanation = _COARSER if is_coarse else found.explanation
+        station = lead.measured.stations[lead.worst]
+        ratio = lead.weighed.ratio[lead.tokens, lead.worst]
+        error = lead.measured.error[lead.tokens, lead.worst]
+        size = (
+            f"{len(ratio):,} of {len(route.sample):,} tokens are wrong: typically by "
+            f"{error.nanmedian():.2%}, which is {ratio.nanmedian():.3g} times their noise."
+        )
+        if not lead.weighed.alone[:, lead.places].any():
+            size += " No single token proves it; the latest ones together do."
+        difference = (station.got - station.expected)[lead.tokens]
+        finding = Finding(
+            verdict=Verdict.PRECISION_LOSS if is_coarse else Verdict.BUG,
+            causes=(explanation.cause,),
+            max_abs_error=float(difference.abs().nan_to_num(torch.inf, torch.inf).max()),
+            relative_error=float(error.nanmedian()),
+            budget_ratio=float(ratio.nan_to_num(0.0, torch.inf).max()) / ROW_LIMIT,
+            evidence=(explanation.evidence, size, *found.where),
+            rows=len(route.sample),
+            dtype=self._reference.formats.dtype,
+        )
+        return Failure(found.part, finding, lead.tokens.nonzero().flatten().tolist())
+
+    def _blame(self, route: Route, lead: Lead) -> Blame:
+        """A fit takes many runs, and a fault that stays would ask for one in every pass."""
+        station = lead.stations[0]
+        made_in, found = self._blames.get(station.point, (0, None))
+        if found is None or len(station.parts) == 1 or self._passes > made_in + _PASSES_PER_FIT:
+            found = blame(self._reference, route, lead)
+            self._blames[station.point] = (self._passes, found)
+        return found
+
+    def _is_just_coarse(self, route: Route, lead: Lead) -> bool:
+        roundings = self._reference.roundings
+        coarser = roundings.coarser()
+        if coarser.of_ops == roundings.of_ops:
+            return False
+        error = lead.measured.error[lead.tokens][:, lead.places]
+        assert lead.measured.noise is not None
+        noise = lead.measured.noise[lead.tokens][:, lead.places] / roundings.of_ops
+        ratio = error / (coarser.of_ops * noise.clamp(min=3**0.5))
+        return bool(ratio.nanmedian() < STILL_OFF and not (ratio > ROW_LIMIT).any())
+
+
+def _has_dynamic_rope(reference: Reference) -> bool:
+    """transformers then scales by the length so far, and vLLM once for the longest."""
+    parameters = getattr(reference.model.config.get_text_config(), "rope_parameters", None) or {}
+    return parameters.get("rope_type") == "dynamic"
+
+
+def _without(route: Route, layers: set[str]) -> Route:
+    matches = {path: x for path, x in route.matches.items() if parent_of(path) not in layers}
+    return replace(route, matches=matches)
+
+
+def _points(measured: Measured) -> Iterator[list[int]]:
+    """The places of the stations at each point. Q, K and V share one."""
+    stations = measured.stations
+
+    def point_of(place: int) -> tuple[Point, bool]:
+        return stations[place].point, stations[place].inner is None
+
+    for _, places in itertools.groupby(range(len(stations)), point_of):
+        yield list(places)
+
+
+def _after_a_fault(look: _Look) -> Tensor:
+    """`[tokens, stations]`. An error stays until the reference goes on from the device's tensor."""
+    wrong = look.weighed.wrong
+    is_hidden = torch.zeros_like(wrong)
+    if not wrong.any():
+        return is_hidden
+    carried = torch.zeros(len(wrong), dtype=torch.bool)
+    for places in _points(look.measured):
+        station = look.measured.stations[places[0]]
+        is_hidden[:, places] = carried[:, None]
+        if station.is_followed:
+            carried = torch.zeros_like(carried)
+        elif len(station.parts) > 1:
+            carried = carried | wrong[:, places].any(dim=1)
+    return is_hidden
+
+
+def _leads(look: _Look, is_hidden: Tensor) -> Iterator[Lead]:
+    wrong = look.weighed.wrong & ~is_hidden
+    for places in _points(look.measured) if wrong.any() else ():
+        tokens = wrong[:, places].any(dim=1)
+        if tokens.any():
+            yield Lead(look.measured, look.weighed, places, tokens)
+
+
+def _by_part(measured: Measured, ratio: Tensor) -> dict[PartId, Check]:
+    worst = (ratio.nan_to_num(0.0, torch.inf).amax(dim=0) / ROW_LIMIT).tolist()
+    rows = (~ratio.isnan()).sum(dim=0).tolist()
+    checks: dict[PartId, Check] = {}
+    for station, check in zip(measured.stations, map(Check, worst, rows), strict=True):
+        for part in station.parts if check.rows else ():
+            earlier = checks.get(part, check)
+            checks[part] = Check(max(earlier.ratio, check.ratio), max(earlier.rows, check.rows))
+    return checks

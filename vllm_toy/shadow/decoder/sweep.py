@@ -1,0 +1,205 @@
+"""Breadth first: one token in every layer, in one cheap look that only says where to check.
+
+A sweep gives no verdict. It trusts the cache, and has a plain limit where a check has a budget.
+"""
+
+import collections
+import random
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_toy.integration.caches import KV
+from vllm_toy.integration.capture import Call
+from vllm_toy.integration.requests import DecoderPhase, Request, Segment
+from vllm_toy.shadow.budget import Account
+from vllm_toy.shadow.decoder.tap import DecoderTap
+from vllm_toy.shadow.jobs import Checked, Work
+from vllm_toy.shadow.tap import Context, turn_of
+
+_SWEEP_BYTES = 2**24  # Of K and V. Longer requests are swept in fewer heads, then fewer layers.
+_PHASES: tuple[DecoderPhase, ...] = ("decode", "decode", "decode", "prefill")
+# A head's error over its size, above which it gets a check.
+_LIMITS = {torch.bfloat16: 0.03, torch.float16: 0.004, torch.float32: 0.0005}
+# Each lead raises its layer's limit, so a coarse kernel, or a known bug, soon stops giving more.
+_RAISE = 3.0
+_SWEEPS_PER_RESET = 1000
+
+
+class Lead(NamedTuple):
+    tap: DecoderTap
+    phase: DecoderPhase
+    request_id: str
+    kv_head: int
+
+
+@dataclass(eq=False)
+class _Glance:
+    """One layer's part in a sweep. It listens to that layer's calls."""
+
+    tap: DecoderTap
+    limit: float = 0.0
+    segment: Segment | None = None  # Whose last token is wanted, in the step under way.
+    kv_heads: slice = field(default_factory=lambda: slice(0))
+    query: Tensor | None = None
+    copies: "_Copies | None" = None
+
+    def install(self, context: Context) -> None:
+        self.on_inputs = context.guard(self._copy_query)
+        self.on_output = context.guard(self._copy_rest)
+        self.tap.capture.install(self)
+
+    @property
+    def _heads(self) -> slice:
+        return slice(self.kv_heads.start * self.tap.group, self.kv_heads.stop * self.tap.group)
+
+    def wants_call(self) -> bool:
+        return self.segment is not None
+
+    def wanted_tokens(self) -> list[slice]:
+        placement = None if self.segment is None else self.tap.runner.placement(self.segment)
+        if self.segment is None or placement is None:
+            return []
+        end = placement.offset + self.segment.length
+        return [slice(end - 1, end)]
+
+    def _copy_query(self, call: Call) -> Account:
+        for token in filter(call.holds, self.wanted_tokens()):
+            self.query = call.copy_query(token, self._heads)
+        return "sweep"
+
+    def _copy_rest(self, call: Call) -> Account:
+        tap = self.tap
+        if self.query is None or self.segment is None or tap.cache is None:
+            return "sweep"
+        (token,) = self.wanted_tokens()
+        slots = tap.runner.scheduled_slots(self.segment, tap.module)
+        window = tap.module.sliding_window
+        history = tap.cache.read(call.storage, slots[-window:] if window else slots, self.kv_heads)
+        output = call.copy_output(token, self._heads)
+        self.copies = _Copies(self, self.kv_heads, self.query, history, output)
+        self.query = None
+        self.segment = None
+        return "sweep"
+
+
+class _Copies(NamedTuple):
+    glance: _Glance
+    kv_heads: slice
+    query: Tensor  # [1, H, D]
+    history: KV  # The keys that the token may see.
+    output: Tensor
+
+
+def _errors(copies: _Copies) -> Tensor:
+    """`[kv_heads]`: the largest error of each one's query heads, over that head's size."""
+    tap = copies.glance.tap
+    spec = tap.formula.spec
+    heads = slice(copies.kv_heads.start * tap.group, copies.kv_heads.stop * tap.group)
+    query = copies.query.float().view(-1, tap.group, copies.query.shape[-1])
+    logits = (query @ copies.history.key.float().permute(1, 2, 0)) * spec.scale
+    if spec.softcap:
+        logits = spec.softcap * torch.tanh(logits / spec.softcap)
+    num_keys = logits.shape[-1]
+    if spec.alibi_slopes is not None:
+        logits += spec.alibi_slopes[heads].view(-1, tap.group, 1) * torch.arange(1 - num_keys, 1)
+    if spec.sinks is not None:
+        logits = torch.cat([logits, spec.sinks[heads].view(-1, tap.group, 1).float()], dim=-1)
+    expected = logits.softmax(dim=-1)[..., :num_keys] @ copies.history.value.float().transpose(0, 1)
+    error = (copies.output.view(expected.shape) - expected).norm(dim=-1)
+    return (error / expected.norm(dim=-1)).nan_to_num(torch.inf, torch.inf).amax(dim=1)
+
+
+@dataclass(kw_only=True)
+class _SweepJob(Work):
+    phase: DecoderPhase
+    request_id: str
+    copies: Sequence[_Copies]
+    leads: collections.deque[Lead]
+
+    @property
+    def account(self) -> Account:
+        return "sweep"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.history.key.nbytes + x.history.value.nbytes for x in self.copies)
+
+    def run(self) -> Iterator[Checked]:
+        for copies in self.copies:
+            glance = copies.glance
+            error, head = _errors(copies).max(dim=0)
+            if min(float(error), _RAISE) > glance.limit:
+                glance.limit *= _RAISE
+                kv_head = copies.kv_heads.start + int(head)
+                self.leads.append(Lead(glance.tap, self.phase, self.request_id, kv_head))
+        return iter(())
+
+
+class Sweep:
+    def __init__(self, taps: Sequence[DecoderTap], context: Context) -> None:
+        self.leads: collections.deque[Lead] = collections.deque(maxlen=2 * len(taps))
+        self._context = context
+        self._glances = [_Glance(tap) for tap in taps if type(tap) is DecoderTap and tap.cache]
+        self._turn = 0
+        self._segment: Segment | None = None
+        self._visits: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
+        self._random = random.Random(0)
+        for glance in self._glances:
+            glance.install(context)
+
+    def begin_step(self, segments: Sequence[Segment]) -> Account:
+        budget = self._context.budget
+        if self._glances and not budget.unlimited and budget.allows("sweep"):
+            self._segment = self._choose(segments)
+        if self._segment is not None:
+            self._aim(self._segment)
+        return "sweep"
+
+    def _aim(self, segment: Segment) -> None:
+        if self._turn % _SWEEPS_PER_RESET == 0:
+            for glance in self._glances:
+                glance.limit = _LIMITS[glance.tap.formula.dtype]
+        self._turn += 1
+        self._visits[segment.request] = self._visits.get(segment.request, 0) + 1
+        per_head = segment.end * self._glances[0].tap.bytes_per_kv_head
+        fitting = _SWEEP_BYTES // per_head
+        for glance in self._glances[turn_of(len(self._glances), fitting, self._turn)]:
+            num_heads = glance.tap.module.num_kv_heads
+            turn = self._random.getrandbits(16)
+            glance.kv_heads = turn_of(num_heads, fitting // len(self._glances), turn)
+            glance.segment = segment
+
+    def _choose(self, segments: Sequence[Segment]) -> Segment | None:
+        """Each request in its turn, since a fault may be in few of them."""
+        plain = [x for x in segments if x.overshoot is None and not _may_look_ahead(x)]
+        phase = _PHASES[self._turn % len(_PHASES)]
+
+        def order(segment: Segment) -> tuple[bool, int, float]:
+            visits = self._visits.get(segment.request, 0)
+            return segment.phase != phase, visits, self._random.random()
+
+        return min(plain, key=order, default=None)
+
+    def end_step(self) -> Account:
+        segment = self._segment
+        if segment is None:
+            return "sweep"
+        self._segment = None
+        copies = [glance.copies for glance in self._glances if glance.copies is not None]
+        for glance in self._glances:
+            glance.segment = glance.query = glance.copies = None
+        job = _SweepJob(
+            phase=segment.phase, request_id=segment.request.id, copies=copies, leads=self.leads
+        )
+        self._context.checker.submit(job)
+        return "sweep"
+
+
+def _may_look_ahead(segment: Segment) -> bool:
+    """Whether its last token may be an image's."""
+    return bool(segment.request.placeholders) and segment.end < segment.request.prompt_length

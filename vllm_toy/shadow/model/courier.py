@@ -1,0 +1,210 @@
+"""The thread that takes copied tokens to the reference, when the budget or a lull allows."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from vllm_toy.log import logger
+from vllm_toy.oracle.parts.refusal import NoReference
+from vllm_toy.shadow.checker import QUEUE_BYTES
+from vllm_toy.shadow.model.child import Child, Died
+from vllm_toy.shadow.model.copied import Copied, batch_of
+from vllm_toy.shadow.model.ledger import Ledger
+from vllm_toy.shadow.model.messages import Question, Setup
+from vllm_toy.shadow.model.ranks import Meeting
+from vllm_toy.shadow.tap import Context
+from vllm_toy.trace.parts import RowSkip
+
+_SAMPLED_PER_PASS = 32
+_URGENT_PER_PASS = 256
+_BYTES_PER_PASS = 2**27
+_SPARE_TOKENS = 64  # Older ones give way.
+_POLL_SECONDS = 0.25
+_MAX_DEATHS = 3
+
+
+def _num_tokens(copies: list[Copied]) -> int:
+    return sum(len(each.tokens) for each in copies)
+
+
+class Courier:
+    def __init__(
+        self,
+        child: Child,
+        setup: Setup,
+        ledger: Ledger,
+        context: Context,
+        meeting: Meeting | None,
+        is_paused: Callable[[], bool],
+    ) -> None:
+        self.child = child
+        self._setup = setup
+        self._ledger = ledger
+        self._budget = context.budget
+        self._checker = context.checker
+        self._meeting = meeting
+        self._is_paused = is_paused
+        self._changed = threading.Condition()
+        self._urgent: list[Copied] = []
+        self._sampled: list[Copied] = []
+        self._under_way: list[Copied] = []
+        self._is_ready = False
+        self._is_paid = False  # The budget has paid for a pass over the sampled tokens.
+        self._flushes = 0
+        self._deaths = 0
+        self.has_ended = False
+        threading.Thread(target=self._work, name="vllm_toy courier", daemon=True).start()
+
+    @property
+    def is_free(self) -> bool:
+        return self._is_ready and not self._under_way and not self._is_paid
+
+    def wait_until_ready(self, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._is_ready or self.has_ended, timeout)
+
+    def add(self, copied: Copied) -> None:
+        with self._changed:
+            waiting = sum(each.nbytes for each in self._urgent)
+            if self.has_ended:
+                self._ledger.skip({RowSkip.NO_REFERENCE: len(copied.tokens)})
+            elif not copied.is_urgent:
+                self._sampled.append(copied)
+                while _num_tokens(self._sampled) > _SPARE_TOKENS:
+                    del self._sampled[0]
+            elif waiting + copied.nbytes > QUEUE_BYTES and not self._budget.unlimited:
+                self._ledger.skip({RowSkip.TOO_MANY: len(copied.tokens)})
+            else:
+                self._urgent.append(copied)
+                self._changed.notify_all()
+
+    def pay(self) -> None:
+        with self._changed:
+            self._is_paid = bool(self._sampled)
+            self._changed.notify_all()
+
+    def flush(self, timeout: float | None) -> None:
+        with self._changed:
+            self._flushes += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._waiting, timeout)
+            self._flushes -= 1
+
+    @property
+    def _waiting(self) -> list[Copied]:
+        return [*self._under_way, *self._urgent, *self._sampled]
+
+    def end(self, skip: RowSkip, reason: str | None = None) -> None:
+        with self._changed:
+            if self.has_ended:
+                return
+            self.has_ended = True
+            self._ledger.skip({skip: _num_tokens(self._waiting)})
+            self._ledger.set_running(False)
+            if reason is not None:
+                self._ledger.give_up(reason)
+            self._under_way = []
+            self._urgent = []
+            self._sampled = []
+            self._changed.notify_all()
+        self.child.stop()
+
+    def _work(self) -> None:
+        while not self.has_ended:
+            try:
+                self._turn()
+            except Died:
+                self._replace_child()
+            except NoReference as error:
+                self.end(RowSkip.NO_REFERENCE, str(error))
+            except Exception as error:
+                self._checker.count_error(error)
+                self.end(RowSkip.NO_REFERENCE, "shadow mode hit an error, which the log shows")
+
+    def _turn(self) -> None:
+        if not self._is_ready:
+            self._set_up()
+        with self._changed:
+            if self._changed.wait_for(self._is_due, _POLL_SECONDS):
+                self._under_way = self._next_copies()
+        if not self.child.is_running():
+            raise Died
+        if self._under_way:
+            self._judge(self._under_way)
+            self._finish()
+
+    def _set_up(self) -> None:
+        self.child.ask(self._setup, {})
+        if self._deaths:
+            self._budget.settle("model", 0.0, self.child.cpu_seconds())
+        with self._changed:
+            self._is_ready = True
+            self._ledger.set_running(not self.has_ended)
+            self._changed.notify_all()
+
+    def _is_due(self) -> bool:
+        if self._flushes:
+            return bool(self._urgent or self._sampled)
+        has_time = self._is_paid or self._budget.idle_seconds() > 0
+        return not self._is_paused() and bool(self._urgent or (self._sampled and has_time))
+
+    def _next_copies(self) -> list[Copied]:
+        """What was asked for goes in its order. Of samples, the newest say most."""
+        queue = self._urgent or self._sampled
+        end = 0 if self._urgent else -1
+        limit = _URGENT_PER_PASS if self._urgent else _SAMPLED_PER_PASS
+        copies = [queue.pop(end)]
+        while queue and queue[end].called == copies[0].called:
+            more = [*copies, queue[end]]
+            if _num_tokens(more) > limit or sum(x.nbytes for x in more) > _BYTES_PER_PASS:
+                break
+            copies.append(queue.pop(end))
+        return sorted(copies, key=lambda each: each.call)
+
+    def _judge(self, copies: list[Copied]) -> None:
+        before = self.child.cpu_seconds() + time.thread_time()
+        for each in list(copies):
+            each.wait_for_copies()
+            if self._meeting is not None and not self._meeting.join(each):
+                self._ledger.skip({RowSkip.NOT_CAPTURED: len(each.tokens)})
+                copies.remove(each)
+        if not copies:
+            return
+        batch = batch_of(copies)
+        question = Question(copies[0].called, list(batch.parity))
+        answer, outputs = self.child.ask(question, batch.tensors)
+        with self._changed:
+            self._under_way = [] if self.has_ended else self._under_way
+            if self._under_way:  # Or they have been counted as skipped.
+                self._ledger.add(batch, answer, outputs)
+        if not copies[0].is_urgent:
+            seconds = self.child.cpu_seconds() + time.thread_time() - before
+            self._budget.settle("model", 0.0, seconds)
+
+    def _finish(self) -> None:
+        with self._changed:
+            step = max((each.call.step for each in self._under_way), default=0)
+            self._under_way = []
+            self._is_paid = False
+            oldest = min((each.call.step for each in self._waiting), default=step)
+            self._changed.notify_all()
+        if self._meeting is not None:
+            self._meeting.forget_before(min(oldest, step))
+
+    def _replace_child(self) -> None:
+        if self.has_ended:
+            return
+        self._is_ready = False
+        self._deaths += 1
+        self._ledger.set_running(False)
+        self._ledger.skip({RowSkip.NO_REFERENCE: _num_tokens(self._under_way)})
+        self._finish()
+        self.child.stop()
+        if self._deaths == _MAX_DEATHS:
+            self.end(RowSkip.NO_REFERENCE, f"its reference's process died {_MAX_DEATHS} times")
+            return
+        logger.warning("The process of shadow mode's reference died. Another takes its place.")
+        try:
+            self.child = Child(self._setup.max_memory)
+        except OSError as error:
+            self.end(RowSkip.NO_REFERENCE, f"its reference's process cannot start: {error}")

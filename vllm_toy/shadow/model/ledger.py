@@ -1,0 +1,113 @@
+"""Counts and records what the reference found."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+
+import safetensors.torch
+from torch import Tensor
+
+from vllm_toy.log import logger
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.pattern import spans
+from vllm_toy.shadow.checker import Checker
+from vllm_toy.shadow.model.copied import Batch
+from vllm_toy.shadow.model.messages import Answer, Wrong
+from vllm_toy.text import printable
+from vllm_toy.trace.parts import Method, PartFailure, PartList, Pass, RowSkip
+from vllm_toy.trace.writer import Priority
+
+
+def _add(counts: dict[str, int], name: str, count: int = 1) -> None:
+    if count:
+        counts[str(name)] = counts.get(name, 0) + count
+
+
+class Ledger:
+    def __init__(
+        self, checker: Checker, rank: int, method: Method | None, notes: tuple[str, ...] = ()
+    ) -> None:
+        self._checker = checker
+        self._status = checker.status
+        self._rank = rank
+        self._notes = notes
+        self._list = PartList(method, notes=notes)
+        self._written: PartList | None = None
+        self._announced: set[tuple[str, Verdict]] = set()
+        self._write_list()
+
+    def skip(self, skipped: Mapping[RowSkip, int]) -> None:
+        with self._checker.counting:
+            for reason, count in skipped.items():
+                _add(self._status.part_skipped, reason, count)
+
+    def set_running(self, is_running: bool) -> None:
+        self._status.references = int(is_running)
+
+    def give_up(self, reason: str) -> None:
+        self.set_running(False)
+        method = self._list.method if self._list.parts else None
+        self._list = dataclasses.replace(self._list, method=method, unchecked=reason)
+        logger.warning("Shadow mode checks attention only, because %s.", printable(reason))
+        self._write_list()
+
+    def _write_list(self) -> None:
+        if self._list != self._written:
+            with self._checker.contained(), self._checker.writing() as writer:
+                writer.write_parts(self._list)
+                self._written = self._list
+
+    def add(self, batch: Batch, answer: Answer, outputs: dict[str, Tensor]) -> None:
+        notes = (*self._notes, *answer.notes)
+        self._list = dataclasses.replace(self._list, parts=answer.parts, notes=notes)
+        self._write_list()
+        skipped = {RowSkip.ROUTER_TIE: answer.num_tied, RowSkip.AFTER_A_FAULT: answer.num_hidden}
+        made = Pass(
+            tokens=tuple(batch.tokens),
+            ratios=answer.ratios,
+            failures=tuple(_failure(wrong, batch) for wrong in answer.wrong),
+            skipped={reason.value: count for reason, count in skipped.items() if count},
+            rank=self._rank,
+            time=round(time.time(), 3),
+            rows=answer.rows,
+        )
+        new = [x for x in made.failures if (x.part, x.finding.verdict) not in self._announced]
+        priority = Priority.FAILURE if made.failures else Priority.ROUTINE
+        is_written = False
+        with self._checker.contained(), self._checker.writing() as writer:
+            if outputs:
+                data = safetensors.torch.save(outputs)
+                made.parity = writer.add_file("parts", data, Priority.ROUTINE)
+                made.parity_rows = tuple(batch.parity.values()) if made.parity else ()
+            is_written = writer.add_pass(made, Priority.FIRST_FAILURE if new else priority)
+        self.skip(skipped)
+        self._count(made, is_written)
+        for failure in new:
+            self._announce(failure)
+
+    def _count(self, made: Pass, is_written: bool) -> None:
+        status = self._status
+        num_judged = sum(ratio is not None for ratio in made.ratios)
+        with self._checker.counting:
+            status.part_tokens += len(made.tokens)
+            status.part_unrecorded += not is_written
+            _add(status.part_verdicts, Verdict.ROUNDING, num_judged - len(made.failures))
+            for failure in made.failures:
+                _add(status.part_verdicts, failure.finding.verdict)
+                _add(status.part_causes, failure.finding.causes[0])
+
+    def _announce(self, failure: PartFailure) -> None:
+        self._announced.add((failure.part, failure.finding.verdict))
+        if failure.finding.verdict == Verdict.BUG:
+            part = printable(failure.part)
+            logger.error("Shadow mode found a bug in %s.\n  %s", part, failure.finding)
+
+
+def _failure(wrong: Wrong, batch: Batch) -> PartFailure:
+    tokens = [batch.tokens[place] for place in wrong.tokens]
+    phases = tuple(dict.fromkeys(token.phase for token in tokens))
+    positions = spans(sorted({token.position for token in tokens}))
+    evidence = (*wrong.finding.evidence, f"In {' and '.join(phases)}, at positions {positions}.")
+    finding = dataclasses.replace(wrong.finding, evidence=evidence)
+    requests = tuple(dict.fromkeys(token.request for token in tokens))
+    return PartFailure(wrong.part, finding, requests, phases)

@@ -1,0 +1,66 @@
+"""What a worker and the reference's process say to each other. Nothing is pickled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+import msgspec
+import safetensors.torch
+from torch import Tensor
+
+from vllm_toy.oracle.finding import Finding
+from vllm_toy.oracle.parts.layout import EngineModules
+from vllm_toy.oracle.parts.source import Formats, Source
+from vllm_toy.trace.parts import ListedPart
+
+Message = TypeVar("Message")
+
+
+@dataclass(frozen=True)
+class Setup:
+    source: Source
+    formats: Formats
+    engine: EngineModules
+    scales: dict[int, float]  # By depth, what the model told its attention kernel.
+    max_memory: int
+
+
+@dataclass(frozen=True)
+class Question:
+    """It comes with a sample's tensors."""
+
+    called: list[str]
+    kept: list[int]  # The tokens whose outputs the answer brings back, under the parts' names.
+
+
+@dataclass(frozen=True)
+class Wrong:
+    part: str
+    finding: Finding
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To a `Setup` or a `Question`."""
+
+    refusal: str | None = None  # Why there is no reference. The process then ends.
+    parts: tuple[ListedPart, ...] = ()
+    notes: tuple[str, ...] = ()
+    ratios: tuple[float | None, ...] = ()
+    rows: tuple[int, ...] = ()
+    wrong: tuple[Wrong, ...] = ()
+    num_tied: int = 0
+    num_hidden: int = 0
+
+
+def send(connection: Connection, message: object, tensors: Mapping[str, Tensor]) -> None:
+    header = msgspec.msgpack.encode(message)
+    connection.send_bytes(header)
+    connection.send_bytes(safetensors.torch.save(dict(tensors)))
+
+
+def receive(connection: Connection, kind: type[Message]) -> tuple[Message, dict[str, Tensor]]:
+    message = msgspec.msgpack.decode(connection.recv_bytes(), type=kind)
+    return message, safetensors.torch.load(connection.recv_bytes())

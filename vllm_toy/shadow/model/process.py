@@ -1,0 +1,117 @@
+"""The reference's process. It answers one worker, and ends when that worker hangs up."""
+
+import contextlib
+import gc
+import sys
+from multiprocessing.connection import Connection
+
+import torch
+from torch import Tensor
+
+from vllm_toy.errors import ToyError
+from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
+from vllm_toy.oracle.parts.layout import PartId
+from vllm_toy.oracle.parts.live import sample as keys
+from vllm_toy.oracle.parts.live.judge import Judge, Judged
+from vllm_toy.oracle.parts.live.sample import Sample
+from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.shadow.model.messages import Answer, Question, Setup, Wrong, receive, send
+from vllm_toy.trace.parts import PARITY_LOGITS, ListedPart
+
+_PARITY_COLUMNS = 256
+_KEPT_SHARE = 0.25  # A model stays in memory if it takes no more of the cap.
+_WITH_STATE = "it depends on a request's earlier tokens; `vllm-toy verify` checks it"
+_DYNAMIC_ROPE = (
+    "Q and K are left out, because vLLM and transformers scale dynamic RoPE differently."
+)
+
+
+def _build(setup: Setup) -> Judge:
+    reference = Reference(Checkpoint(setup.source), setup.formats)
+    decoder = reference.stacks[reference.decoder]
+    sizes = [4 * sum(x.numel() for x in layer.parameters()) for layer in decoder.children()]
+    if max(sizes) > setup.max_memory:
+        raise NoReference(
+            f"one layer takes {max(sizes) / 2**30:.2f} GiB in float32, which is more than "
+            "--toy-shadow-max-memory allows"
+        )
+    judge = Judge(reference, setup.engine)
+    if sum(sizes) <= _KEPT_SHARE * setup.max_memory:
+        reference.weights.keep_layers()
+        judge.warm_up()
+    return judge
+
+
+class _Answering:
+    def __init__(self, setup: Setup) -> None:
+        self._judge = _build(setup)
+        self._scales = setup.scales
+        self._ever_judged: set[PartId] = set()
+
+    def answer(
+        self, question: Question, tensors: dict[str, Tensor]
+    ) -> tuple[Answer, dict[str, Tensor]]:
+        sample = Sample(tensors, question.called, self._scales)
+        judged = self._judge.judge(sample)
+        self._ever_judged.update(judged.by_part)
+        parts = list(judged.followed.parts)
+        checks = [judged.by_part.get(part) for part in parts]
+        answer = Answer(
+            parts=tuple(self._listed(part, judged) for part in parts),
+            notes=self._notes(),
+            ratios=tuple(None if x is None else round(x.ratio, 3) for x in checks),
+            rows=tuple(0 if x is None else x.rows for x in checks),
+            wrong=tuple(Wrong(x.part.name, x.finding, x.tokens) for x in judged.failures),
+            num_tied=judged.num_tied,
+            num_hidden=judged.num_hidden,
+        )
+        return answer, _outputs(sample, judged, question.kept) if question.kept else {}
+
+    def _listed(self, part: PartId, judged: Judged) -> ListedPart:
+        has_state = part in judged.followed.with_state and part not in self._ever_judged
+        return ListedPart(
+            part.name, part.kind.value, part.layer, _WITH_STATE if has_state else None
+        )
+
+    def _notes(self) -> tuple[str, ...]:
+        notes = [_DYNAMIC_ROPE] if self._judge.left_out else []
+        if self._judge.whole:
+            notes.append(
+                f"In {len(self._judge.whole)} layers the engine's modules do not line up with "
+                "transformers', so their parts are judged together."
+            )
+        return tuple(notes)
+
+
+def _outputs(sample: Sample, judged: Judged, kept: list[int]) -> dict[str, Tensor]:
+    """The columns of the logits are the same on every machine, and say nothing of the tokens."""
+    stations = [x for x in judged.followed.stations if x.is_followed and x.point.is_output]
+    outputs = {station.point.module: station.got[kept] for station in stations}
+    logits = sample.tensors.get(keys.LOGITS)
+    if logits is not None:
+        columns = torch.linspace(0, logits.shape[1] - 1, _PARITY_COLUMNS).long()
+        has_logits = sample.tensors[keys.HAS_LOGITS][kept, None]
+        outputs[PARITY_LOGITS] = logits[kept][:, columns].float().where(has_logits, torch.nan)
+    return outputs
+
+
+def _serve(connection: Connection) -> None:
+    setup, _ = receive(connection, Setup)
+    try:
+        answering = _Answering(setup)
+        gc.freeze()  # Or a full collection would cost more than a pass.
+        send(connection, Answer(), {})
+        while True:
+            send(connection, *answering.answer(*receive(connection, Question)))
+    except ToyError as error:
+        send(connection, Answer(refusal=str(error)), {})
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    with contextlib.suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))
+
+
+if __name__ == "__main__":
+    main()

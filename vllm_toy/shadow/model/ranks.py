@@ -1,0 +1,90 @@
+"""Under tensor parallelism, brings every rank's heads to the first rank.
+
+They meet in a folder of the trace directory. A collective would stall serving if one rank failed.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.parts.layout import Inner
+from vllm_toy.shadow.model.copied import CallId, Copied
+
+STEPS_AHEAD = 2  # Another rank may have begun the next step already.
+_PLAN_BYTES = 8
+_PATIENCE_SECONDS = 3.0
+_POLL_SECONDS = 0.02
+_MAX_WAITING_FILES = 512
+
+
+def _is_of_kernel(name: str) -> bool:
+    return name.startswith("kernel/")
+
+
+class Meeting:
+    def __init__(self, folder: Path, rank: int, size: int, kv_copies: int) -> None:
+        """`kv_copies` neighbouring ranks hold the same KV head."""
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._folder = folder
+        self._rank = rank
+        self._size = size
+        self._kv_copies = kv_copies
+        self._plan = os.open(folder / "plan", os.O_RDWR | os.O_CREAT, 0o600)
+
+    def announce(self, step: int) -> None:
+        os.pwrite(self._plan, step.to_bytes(_PLAN_BYTES), 0)
+
+    def announced(self) -> int:
+        return int.from_bytes(os.pread(self._plan, _PLAN_BYTES, 0))
+
+    def _path(self, call: CallId, rank: int) -> Path:
+        return self._folder / f"{call.step}-{call.number}-{rank}.heads"
+
+    def hand_over(
+        self, call: CallId, pieces: Mapping[str, list[Tensor]], wait_for_copies: Callable[[], None]
+    ) -> None:
+        """On the other ranks, off the serving thread."""
+        wait_for_copies()
+        if len(os.listdir(self._folder)) > _MAX_WAITING_FILES:  # Nobody collects them.
+            return
+        heads = {name: torch.cat(x) for name, x in pieces.items() if _is_of_kernel(name)}
+        path = self._path(call, self._rank)
+        draft = path.with_suffix(".part")
+        draft.write_bytes(safetensors.torch.save(heads))
+        draft.replace(path)
+
+    def join(self, copied: Copied) -> bool:
+        """Give its kernels' tensors all heads. If some do not come, it loses those tensors."""
+        own = {name: copied.pieces.pop(name) for name in list(copied.pieces) if _is_of_kernel(name)}
+        by_rank = [{name: torch.cat(pieces) for name, pieces in own.items()}]
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for rank in range(1, self._size):
+            path = self._path(copied.call, rank)
+            while not path.exists() and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            with contextlib.suppress(FileNotFoundError):
+                by_rank.append(safetensors.torch.load(path.read_bytes()))
+                path.unlink()
+        shapes = [{name: x.shape for name, x in heads.items()} for heads in by_rank]
+        if shapes != shapes[:1] * self._size:
+            return False
+        for name in own:
+            is_kv = name.rpartition("/")[2] in (Inner.KEY, Inner.VALUE)
+            holders = by_rank[:: self._kv_copies] if is_kv else by_rank
+            copied.pieces[name] = [torch.cat([heads[name] for heads in holders], dim=1)]
+        return True
+
+    def forget_before(self, step: int) -> None:
+        for path in self._folder.glob("*.heads"):
+            if int(path.name.partition("-")[0]) < step:
+                path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,135 @@
+"""Puts a worker's watch over the whole model together, or records why there is none."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+
+from vllm_toy.errors import ToyError
+from vllm_toy.integration.engine import VllmConfig
+from vllm_toy.integration.model_map import follow_logits
+from vllm_toy.integration.protocols import Worker
+from vllm_toy.integration.runners import Runner
+from vllm_toy.integration.verify_calls import has_new_weights
+from vllm_toy.log import logger
+from vllm_toy.oracle.parts.refusal import NoReference
+from vllm_toy.settings import Settings
+from vllm_toy.shadow.model.child import Child
+from vllm_toy.shadow.model.courier import Courier
+from vllm_toy.shadow.model.ledger import Ledger
+from vllm_toy.shadow.model.picking import SAMPLED_TOKENS, Picker
+from vllm_toy.shadow.model.ranks import Meeting
+from vllm_toy.shadow.model.survey import ModelSurvey, why_not
+from vllm_toy.shadow.model.taps import ModelTaps
+from vllm_toy.shadow.model.watch import FollowingWatch, LeadingWatch, Pace, Parts, Watch
+from vllm_toy.shadow.survey import Survey
+from vllm_toy.shadow.tap import Context
+from vllm_toy.trace.parts import Method
+
+_READY_SECONDS = 90.0
+# Along a path a small fault shows only across tokens, which are also cheaper to copy.
+_PACES = {Method.BY_PART: Pace(SAMPLED_TOKENS, 4), Method.BY_PATH: Pace(32, 16)}
+_TOKENS_PER_STEP = 256
+_BYTES_PER_STEP = 2**27
+_COPIES_PER_LAYER = 14
+
+
+def is_first_rank() -> bool:
+    return get_tensor_model_parallel_rank() == 0 and get_pp_group().is_first_rank
+
+
+class ModelStart:
+    """Make it before the model loads, so that the reference's process starts meanwhile."""
+
+    def __init__(self, worker: Worker, settings: Settings) -> None:
+        self._worker = worker
+        self._settings = settings
+        self._child: Child | None = None
+        self._found: ModelSurvey | None = None
+        self._reason = why_not(worker.vllm_config, settings)
+        if self._reason is None and is_first_rank():
+            try:
+                self._child = Child(settings.shadow_max_memory)
+            except OSError as error:
+                self._reason = f"its reference's process cannot start: {error}"
+
+    def survey(self, survey: Survey, runner: Runner | None) -> bool:
+        """Return whether the whole model can be checked."""
+        if runner is None:
+            self._reason = self._reason or "this model runner's layout of a step is unknown"
+        try:
+            if self._reason is None:
+                self._found = ModelSurvey.of(self._worker, survey)
+        except ToyError as error:
+            self._reason = str(error)
+        return self._found is not None
+
+    def watch(
+        self, runner: Runner | None, context: Context, is_paused: Callable[[], bool]
+    ) -> Watch | None:
+        try:
+            if self._found is None or runner is None:
+                raise NoReference(self._reason)
+            return self._watch(self._found, runner, context, is_paused)
+        except ToyError as error:
+            if self._child is not None:
+                self._child.stop()
+            if is_first_rank():
+                Ledger(context.checker, self._worker.rank, None).give_up(str(error))
+            return None
+
+    def _watch(
+        self, found: ModelSurvey, runner: Runner, context: Context, is_paused: Callable[[], bool]
+    ) -> Watch:
+        worker = self._worker
+        setup = found.setup(worker, self._settings)
+        meeting = self._meeting()
+        is_leading = self._child is not None
+        modules = found.modules if is_leading else {}
+        keeps_all = self._settings.shadow_budget == "all"
+        taps = ModelTaps(runner, context, found.kernels, modules, keeps_all)
+        config = worker.vllm_config
+        picker = Picker(
+            config.model_config.uses_mrope, _max_tokens(config), self._settings.shadow_parity
+        )
+        device: torch.device = next(worker.get_model().parameters()).device
+        parts = Parts(taps, picker, context, device, meeting, lambda: has_new_weights(worker))
+        if self._child is None:
+            assert meeting is not None
+            return FollowingWatch(parts, meeting)
+
+        follow_logits(worker.model_runner, taps.on_logits)
+        ledger = Ledger(context.checker, worker.rank, found.method, found.notes)
+        courier = Courier(self._child, setup, ledger, context, meeting, is_paused)
+        if not courier.wait_until_ready(_READY_SECONDS):
+            logger.info("Shadow mode's reference is not ready yet, and serving does not wait.")
+        if not courier.has_ended:
+            how = "part by part" if found.method == Method.BY_PART else "along a token's path"
+            logger.info(
+                "Shadow mode checks the whole model %s, in process %d.", how, courier.child.pid
+            )
+        depths = {tap.layer.index for tap in found.kernels}
+        return LeadingWatch(parts, courier, ledger, _PACES[found.method], depths)
+
+    def _meeting(self) -> Meeting | None:
+        config = self._worker.vllm_config
+        parallel = config.parallel_config
+        size = parallel.tensor_parallel_size
+        if size == 1:
+            return None
+        assert self._settings.shadow is not None
+        folder = (
+            Path(self._settings.shadow)
+            / f".ranks-{config.instance_id}-{parallel.data_parallel_rank}"
+        )
+        kv_copies = max(1, size // config.model_config.get_total_num_kv_heads())
+        return Meeting(folder, get_tensor_model_parallel_rank(), size, kv_copies)
+
+
+def _max_tokens(config: VllmConfig) -> int:
+    model = config.model_config
+    num_layers = model.get_num_layers(config.parallel_config)
+    width = _COPIES_PER_LAYER * num_layers * model.get_hidden_size() + model.get_vocab_size()
+    fitting = _BYTES_PER_STEP // (width * model.dtype.itemsize)
+    return max(SAMPLED_TOKENS, min(_TOKENS_PER_STEP, fitting))

@@ -1,0 +1,190 @@
+"""Step by step: whether tokens are copied for the reference, and where they go."""
+
+import abc
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from vllm_toy.integration.checkpoint_facts import NEW_WEIGHTS
+from vllm_toy.integration.copies import fence
+from vllm_toy.integration.requests import Segment
+from vllm_toy.oracle.parts.live import sample as keys
+from vllm_toy.shadow.budget import Account
+from vllm_toy.shadow.model.copied import CallId, Copied
+from vllm_toy.shadow.model.courier import Courier
+from vllm_toy.shadow.model.ledger import Ledger
+from vllm_toy.shadow.model.picking import SAMPLED_TOKENS, Picker, Take
+from vllm_toy.shadow.model.ranks import STEPS_AHEAD, Meeting
+from vllm_toy.shadow.model.taps import ModelTaps
+from vllm_toy.shadow.tap import Context
+from vllm_toy.trace.parts import RowSkip
+
+
+class Parts(NamedTuple):
+    """What every rank's watch is made of."""
+
+    taps: ModelTaps
+    picker: Picker
+    context: Context
+    device: torch.device
+    meeting: Meeting | None  # Under tensor parallelism.
+    has_new_weights: Callable[[], bool]
+
+
+class Watch(abc.ABC):
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._step = 0
+        self._is_urgent = False
+        self._num_wished = 0
+
+    def begin_step(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> Account:
+        """Call it in every step, also without segments, so that all ranks count alike."""
+        self._step += 1
+        if segments and not self._has_ended():
+            self._plan(segments, in_full)
+        return self._parts.taps.account
+
+    def _plan(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> None:
+        picker = self._parts.picker
+        self._is_urgent = bool(in_full)
+        if in_full:
+            wishes, skipped = picker.everything(in_full)
+        elif self._samples_now():
+            wishes, skipped = picker.sample(segments, self._step)
+        else:
+            return
+        self._skip(skipped)
+        self._num_wished = sum(len(wish.rows) for wish in wishes)
+        has_drafts = any(segment.num_drafts for segment in segments)
+        self._parts.taps.begin_step(wishes, None if in_full else SAMPLED_TOKENS, has_drafts)
+
+    def end_step(self) -> Account:
+        if self._parts.taps.is_active:
+            self._pass_on(self._parts.taps.end_step(), fence(self._parts.device))
+        return self._parts.taps.account
+
+    def _has_ended(self) -> bool:
+        return self._parts.has_new_weights()
+
+    def _skip(self, skipped: Counter[RowSkip]) -> None:  # noqa: B027
+        """One rank counts for all."""
+
+    def flush(self, timeout: float) -> None:  # noqa: B027
+        """Wait until what was copied has been judged."""
+
+    def close(self) -> None:  # noqa: B027
+        """At shutdown."""
+
+    @abc.abstractmethod
+    def _samples_now(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _pass_on(self, takes: list[Take], wait_for_copies: Callable[[], None]) -> None: ...
+
+
+class FollowingWatch(Watch):
+    """On the other ranks of a tensor-parallel engine, which only have more heads to add."""
+
+    def __init__(self, parts: Parts, meeting: Meeting) -> None:
+        super().__init__(parts)
+        self._meeting = meeting
+        self._writer = ThreadPoolExecutor(1, "vllm_toy heads")
+
+    def _samples_now(self) -> bool:
+        return self._meeting.announced() == self._step
+
+    def _pass_on(self, takes: list[Take], wait_for_copies: Callable[[], None]) -> None:
+        def hand_over() -> None:
+            with self._parts.context.checker.contained():
+                for number, take in enumerate(takes):
+                    call = CallId(step, number)
+                    self._meeting.hand_over(call, take.pieces, wait_for_copies)
+
+        step = self._step
+        self._writer.submit(hand_over)
+
+
+class Pace(NamedTuple):
+    """A pass that the budget pays for waits for so many fresh tokens, but not for more steps."""
+
+    tokens: int
+    steps: int
+
+
+class LeadingWatch(Watch):
+    def __init__(
+        self, parts: Parts, courier: Courier, ledger: Ledger, pace: Pace, depths: set[int]
+    ) -> None:
+        """A token that missed the attention of one of `depths` cannot be judged."""
+        super().__init__(parts)
+        self.courier = courier
+        self._ledger = ledger
+        self._pace = pace
+        self._depths = depths
+        self._is_gathering = False
+        self._fresh = Pace(0, 0)
+        self._announced = 0
+
+    def _has_ended(self) -> bool:
+        if super()._has_ended():
+            self.courier.end(RowSkip.NO_REFERENCE, NEW_WEIGHTS)
+        return self.courier.has_ended
+
+    def _skip(self, skipped: Counter[RowSkip]) -> None:
+        if skipped:
+            self._ledger.skip(skipped)
+            # Or a server with only such requests would try, and count, in every step.
+            self._parts.context.budget.spend(self._parts.taps.account, 0.001)
+
+    def _payer(self) -> Account | None:
+        budget = self._parts.context.budget
+        self._is_gathering |= budget.allows("model") and self.courier.is_free
+        if self._is_gathering:
+            return "model"
+        return "spare" if budget.allows("spare") else None
+
+    def _samples_now(self) -> bool:
+        meeting = self._parts.meeting
+        if self._announced >= self._step:
+            return self._announced == self._step
+        payer = self._payer()
+        if payer is None:
+            return False
+        self._parts.taps.account = payer
+        if meeting is not None:
+            self._announced = self._step + STEPS_AHEAD
+            meeting.announce(self._announced)
+        return meeting is None
+
+    def _pass_on(self, takes: list[Take], wait_for_copies: Callable[[], None]) -> None:
+        num_copied = 0
+        for number, take in enumerate(takes):
+            if keys.TOKEN_IDS in take.pieces and take.depths >= self._depths:
+                call = CallId(self._step, number)
+                self.courier.add(Copied.of(take, call, wait_for_copies, self._is_urgent))
+                num_copied += len(take)
+        num_wished = self._num_wished if self._is_urgent else sum(map(len, takes)) or 1
+        self._ledger.skip({RowSkip.NOT_CAPTURED: num_wished - num_copied})
+        if self._parts.context.budget.unlimited:
+            self.courier.flush(None)
+        elif self._is_gathering and not self._is_urgent:
+            self._gathered(num_copied)
+
+    def _gathered(self, num_tokens: int) -> None:
+        self._fresh = Pace(self._fresh.tokens + num_tokens, self._fresh.steps + 1)
+        if self._fresh.tokens >= self._pace.tokens or self._fresh.steps >= self._pace.steps:
+            self._fresh = Pace(0, 0)
+            self._is_gathering = False
+            self.courier.pay()
+
+    def flush(self, timeout: float) -> None:
+        self.courier.flush(timeout)
+
+    def close(self) -> None:
+        self.courier.end(RowSkip.SHUTDOWN)
+        if self._parts.meeting is not None:
+            self._parts.meeting.close()
