@@ -55,7 +55,7 @@ def cached(history, given):
     return KV(stored(history.key, given.key), stored(history.value, given.value))
 
 
-def run(query, history, output, given=None, held=None, **fields):
+def run(query, history, output, given=None, held=None, images=None, **fields):
     start = NUM_KEYS - len(query)
     spec = AttentionSpec(
         layout="NHD",
@@ -77,6 +77,7 @@ def run(query, history, output, given=None, held=None, **fields):
         values=[history.value],
         history_bytes=0,
         num_cached=start,
+        images=images,
         quantised=given and Quantised("float8_e4m3fn", given),
     )
     if given is not None:
@@ -196,3 +197,13 @@ def test_features_that_no_row_exercised_are_recorded(gain, features, unused):
         ignoring = attend(query, history, **features | {"softcap": None})
         passes = verdict(run(query, history, ignoring, **features))[0] == "rounding"
         assert passes == ("softcap" in unused)
+
+
+def test_a_step_that_ends_inside_an_image_is_a_bug():
+    """The kernel is right for the keys that there are, but the image has more."""
+    query, history = inputs()
+    output = attend(query, history)
+    assert verdict(run(query, history, output, images=[range(90, NUM_KEYS)])) == ("rounding", ())
+    checks = run(query, history, output, images=[range(90, NUM_KEYS + 1)])
+    assert verdict(checks) == ("bug", ("wrong_keys",))
+    assert "--disable-chunked-mm-input" in checks[0].record.finding.evidence[0]

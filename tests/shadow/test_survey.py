@@ -31,12 +31,12 @@ def surveyed(model, config, runner):
     return Survey.of(model, config, runner, config.model_config.hf_text_config)
 
 
-def plain_attention():
+def plain_attention(prefix="attn"):
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.backends.flex_attention import FlexAttentionBackend
 
     remember_arguments()
-    return Attention(4, 32, 0.2, prefix="attn", attn_backend=FlexAttentionBackend)
+    return Attention(4, 32, 0.2, prefix=prefix, attn_backend=FlexAttentionBackend)
 
 
 def test_an_unknown_runner_is_listed_as_unchecked(config, tmp_path):
@@ -48,17 +48,31 @@ def test_an_unknown_runner_is_listed_as_unchecked(config, tmp_path):
     assert "metadata layout is unknown" in out
 
 
-def test_mla_and_state_space_layers_are_listed_with_the_reason(config):
+def test_other_kinds_of_mla_and_state_space_layers_are_listed_with_the_reason(config):
     from vllm.model_executor.layers.attention import MLAAttention
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-    for name, kind in (("mla", MLAAttention), ("mixer", MambaMixer2)):
+    class Sparse(MLAAttention):
+        pass
+
+    for name, kind in (("mla", Sparse), ("mixer", MambaMixer2)):
         layer = object.__new__(kind)  # Their kernels need a GPU.
         torch.nn.Module.__init__(layer)
         config.compilation_config.static_forward_context[name] = layer
     mla, mixer = surveyed(torch.nn.Module(), config, None).layers
-    assert "MLA" in mla.unchecked
+    assert "Sparse is a model's own kind of MLA" in mla.unchecked
     assert "state-space" in mixer.unchecked
+
+
+def test_a_draft_models_layers_are_listed_beside_the_targets(config):
+    config.speculative_config = SimpleNamespace()
+    config.scheduler_config.async_scheduling = False
+    model = torch.nn.ModuleDict({"attn": plain_attention()})
+    plain_attention(prefix="draft.attn")
+    model_runner = SimpleNamespace(kv_cache_config=SimpleNamespace(kv_cache_groups=[]))
+    target, draft = surveyed(model, config, PackedRunner(model_runner, Requests(False))).layers
+    assert target.unchecked is None
+    assert "draft model" in draft.unchecked
 
 
 def test_linear_attention_is_listed_beside_the_layers_that_can_be_checked(config):
