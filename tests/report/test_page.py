@@ -2,7 +2,6 @@
 
 import shlex
 
-from tests.report.conftest import browser as browser
 from tests.report.looking import MARKUP, STORED, at_each_width, copied, coverage, is_on_screen
 from tests.support.checkpoints import write_decoder
 from tests.support.shadows import recorder

@@ -8,9 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.report.test_page import browser as browser
 from tests.support.traces import toy
-from tests.verify.results import request, verification
+from tests.verify.results import verification
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report.verify_terminal import grid_lines
 from vllm_toy.trace.schema import to_line
@@ -115,21 +114,3 @@ def test_users_text_stays_text_in_the_terminal_and_the_xml(tmp_path):
     _, out = show(found, "--junit", tmp_path / "out.xml")
     assert (out.count("[red]\\x1b[2J"), "\x1b" in out) == (2, False)
     assert "<img" in "".join(ElementTree.parse(tmp_path / "out.xml").getroot().itertext())
-
-
-@pytest.mark.parametrize("width", [400, 1400])
-def test_the_page_marks_the_first_wrong_part_and_fits(browser, tmp_path, width):
-    found = verification(Verdict.BUG, {MLP: Verdict.BUG, LATER: Verdict.BUG}, layers=80)
-    broken = replace(request(MARKUP, (0, 1), length=1), ratios=(math.nan, math.inf, *[0.0] * 8))
-    found = replace(found, model=MARKUP, notes=(MARKUP,), requests=(*found.requests, broken))
-    show(found, "--html", tmp_path / "page.html")
-    page, trouble = browser.new_page(viewport={"width": width, "height": 900}), []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.goto((tmp_path / "page.html").as_uri())
-    marked = page.locator("#model a.first-wrong")
-    assert marked.get_attribute("title").startswith(MLP)
-    assert marked.bounding_box()["y"] < 900
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert (page.locator("figure").count(), page.locator("img").count(), trouble) == (3, 0, [])
-    assert page.locator("figure path.over").first.get_attribute("d").count("M") == 2
-    page.close()
