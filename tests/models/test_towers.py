@@ -11,7 +11,7 @@ from tests.support.checkpoints import VISION, randomise
 from tests.support.modules import pixels, stock_tower
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.models.pixtral import replace_tower
-from vllm_toy.ops.buckets import buckets_up_to
+from vllm_toy.ops.buckets import LARGEST_BATCHED, buckets_up_to
 
 GRIDS = [(6, 11), (14, 3), (1, 1), (9, 17)]
 CLOSE = {"atol": 3e-4, "rtol": 0}  # Outputs reach about 8.
@@ -113,10 +113,11 @@ def test_a_thousand_requests_compile_nothing_after_warm_up():
         "num_hidden_layers": 2,
     }
     tower, draw = our_tower("mistral", **sizes), random.Random(0)
+    shapes = len(buckets_up_to(12100)) + len(buckets_up_to(LARGEST_BATCHED))
     with gaudi.standin(), torch.inference_mode():
         compile_blocks(tower, counting_backend)
-        tower.warm_up()
-        assert len(graphs) == len(buckets_up_to(12100)) <= 48
+        tower.warm_up(max_tokens=None)
+        assert len(graphs) == shapes <= 48
         for _ in range(1000):
             tower(
                 [
@@ -124,4 +125,4 @@ def test_a_thousand_requests_compile_nothing_after_warm_up():
                     for _ in range(draw.randint(1, 8))
                 ]
             )
-    assert len(graphs) == len(buckets_up_to(12100))
+    assert len(graphs) == shapes

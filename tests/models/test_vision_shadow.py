@@ -1,12 +1,14 @@
 """The vision taps at module level, on stock towers and ours. CI also runs this under vLLM 0.26."""
 
 import contextlib
+import math
+from collections import Counter
 
 import pytest
 import torch
 
 from tests.support import gaudi
-from tests.support.modules import pixels, stock_tower
+from tests.support.modules import OTHER_TOWERS, holder, pixels, replaced, stock_tower, tower_inputs
 from tests.support.shadows import shadow_context
 from tests.support.traces import blamed
 from vllm_toy import load_trace
@@ -18,23 +20,31 @@ from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.vision.planner import plan_vision
 
 GRIDS = [(6, 11), (14, 3), (9, 17)]
+# Frames, rows and columns. On an HPU, the last four frames make one batch.
+SIZES = [(1, 10, 22), (2, 14, 4), (1, 2, 6), (1, 10, 12)]
 
 
 @pytest.fixture
 def shadowed(tmp_path, vllm_config):
     """Runs images through a tapped tower, and gives the records."""
 
-    def run(tower, budget="all", grids=GRIDS, steps=1):
-        survey = Survey.of(
-            torch.nn.ModuleDict({"tower": tower}), vllm_config, runner=None, text_config=None
-        )
+    def run(tower, budget="all", sizes=SIZES, steps=1):
+        """`tower` is Pixtral's, or a `holder` of another."""
+        dtype = next(tower.parameters()).dtype
+        if isinstance(tower, torch.nn.ModuleDict):
+            model = tower
+            inputs = tower_inputs(model, sizes, dtype)
+        else:
+            model = torch.nn.ModuleDict({"tower": tower})
+            inputs = (pixels(GRIDS, dtype=dtype),)
+        survey = Survey.of(model, vllm_config, runner=None, text_config=None)
         context = shadow_context(tmp_path, survey.layers, budget)
         survey.install(context)
-        images = [Image(str(n), [Crop(f"request {n}", None)]) for n in range(len(grids))]
+        images = [Image(str(n), [Crop(f"request {n}", None)]) for n in range(len(inputs[-1]))]
         for _ in range(steps):
             context.budget.earn(60)  # Or a busy machine would run out of it.
             plan_vision(survey.vision, images, context.budget)
-            tower(pixels(grids, dtype=tower.patch_conv.weight.dtype))
+            model.tower(*inputs)
             context.checker.flush(60)
         assert not context.checker.status.errors
         assert not context.checker.status.skipped
@@ -102,3 +112,75 @@ def test_sampling_takes_a_few_rows_and_turns_through_the_heads(shadowed, monkeyp
     assert not blamed(records)
     assert len({(record.layer, record.first_head) for record in records}) == 3 * 4
     assert all(record.finding.rows < 50 for record in records)
+
+
+def causes(records):
+    """By layer and stage, the likeliest causes of the failures."""
+    found = {}
+    for record in records:
+        if record.failed:
+            index = next(int(part) for part in record.layer.split(".") if part.isdigit())
+            found.setdefault((index, record.stage), set()).add(record.finding.causes[0])
+    return found
+
+
+@pytest.mark.parametrize("kind", OTHER_TOWERS)
+@pytest.mark.parametrize(
+    ("whose", "dtype"),
+    [("stock", torch.bfloat16), ("ours", torch.float32), ("ours on hpu", torch.bfloat16)],
+)
+def test_other_sound_towers_pass_in_every_row(shadowed, kind, whose, dtype):
+    model = holder(kind, dtype) if whose == "stock" else replaced(holder(kind, dtype))
+    with gaudi.standin() if "hpu" in whose else contextlib.nullcontext():
+        records = shadowed(model)
+    assert not blamed(records)
+    assert all(record.request for record in records)
+    rows = Counter()
+    for record in records:
+        rows[record.stage] += record.finding.rows
+    patches = sum(map(math.prod, SIZES))
+    expected = {"rope": patches, "attention": patches} if "qwen" in kind else {"attention": 5 * 144}
+    assert rows == {stage: 3 * 4 * count for stage, count in expected.items()}
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_layer_that_ignores_its_windows_is_caught(shadowed, is_ours):
+    model = replaced(holder("qwen2_5")) if is_ours else holder("qwen2_5")
+    model.tower.fullatt_block_indexes = [1, 2]
+    assert causes(shadowed(model)).keys() == {(2, "attention")}
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_windows_of_another_size_are_caught_when_sampling(shadowed, is_ours):
+    model = replaced(holder("qwen2_5")) if is_ours else holder("qwen2_5")
+    model.tower.window_size = 56
+    assert {(0, "attention"), (2, "attention")} <= causes(shadowed(model, budget=1.0)).keys()
+
+
+def test_swapped_axes_in_stock_qwen_are_named(shadowed, monkeypatch):
+    model = holder("qwen3")
+    sound = model.tower.rot_pos_ids
+    monkeypatch.setattr(model.tower, "rot_pos_ids", lambda *grid: sound(*grid).flip(1))
+    assert causes(shadowed(model)) == {(index, "rope"): {"rope_grid"} for index in range(3)}
+
+
+def test_tiles_that_see_each_other_in_stock_siglip_are_caught(shadowed):
+    model = holder("siglip")
+    attention = model.tower.encoder.layers[1].self_attn
+    attention.attn.register_forward_pre_hook(
+        lambda _, qkv: tuple(x.flatten(0, 1)[None] for x in qkv)
+    )
+    attention.attn.register_forward_hook(lambda _, qkv, output: output.view(5, 144, -1))
+    assert causes(shadowed(model)) == {(1, "attention"): {"mask_dropped"}}
+
+
+def test_a_fault_in_a_padded_batch_is_blamed_on_the_right_request(shadowed, monkeypatch):
+    def attend(query, key, value, is_real, sound=hpu.attend_padded):
+        if is_real.ndim == 2:
+            is_real = is_real.index_fill(0, torch.tensor(2), True)
+        return sound(query, key, value, is_real)
+
+    monkeypatch.setattr(hpu, "attend_padded", attend)
+    with gaudi.standin():
+        records = shadowed(replaced(holder("qwen3")))
+    assert {record.request for record in records if record.failed} == {"request 2"}

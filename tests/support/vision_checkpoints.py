@@ -1,6 +1,7 @@
 """Small vision-language checkpoints, each with a byte tokenizer and a processor of our making."""
 
 import copy
+import json
 import re
 from pathlib import Path
 
@@ -145,11 +146,19 @@ def _name_as_released(path):
     save_file({name: x.clone() for name, x in weights.items()}, path, {"format": "pt"})
 
 
+def _configure_as_released(path):
+    """Released Qwens say nothing of the tower's RoPE, and older transformers cannot read it."""
+    config = json.loads(path.read_text())
+    config["vision_config"].pop("rope_parameters", None)
+    path.write_text(json.dumps(config))
+
+
 def write_vision_model(folder, family, seed=0):
     """Write one of `VISION_MODELS`."""
     config, processor = VISION_MODELS[family]()
     model = tf.AutoModelForImageTextToText.from_config(config)
     randomise_vision(model, seed).save_pretrained(folder)
     _name_as_released(Path(folder) / "model.safetensors")
+    _configure_as_released(Path(folder) / "config.json")
     processor.chat_template = _chat_template(family)
     processor.save_pretrained(folder)

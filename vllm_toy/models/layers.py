@@ -1,8 +1,11 @@
-"""Pixtral's block and attention, on our ops.
+"""The kernel and the steps that all towers share, and Pixtral's block and attention.
 
 vLLM builds the modules and loads their weights. These classes then take their place, so they
 have no constructors, and the annotations list the children that they inherit.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +14,17 @@ from vllm_toy import ops
 from vllm_toy.ops import hpu
 from vllm_toy.ops.interface import backend_for
 
-# The lengths of packed images, or for one padded image a boolean [N] that marks real patches.
-Images = list[int] | Tensor
+
+class Windows(NamedTuple):
+    """Padded images whose patches see only their own window."""
+
+    is_real: Tensor
+    mask: Tensor  # From `hpu.window_mask`.
+
+
+# The lengths of packed images or windows. For padded images, a boolean [L] or [B, L] that marks
+# real patches, or their windows.
+Images = list[int] | Tensor | Windows
 
 
 class Kernel(nn.Module):
@@ -20,9 +32,20 @@ class Kernel(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, images: Images) -> Tensor:
         """Tensors and the result are `[N, H, D]`."""
+        if isinstance(images, Windows):
+            return hpu.attend_in_windows(query, key, value, images.mask)
         if isinstance(images, Tensor):
             return hpu.attend_padded(query, key, value, images)
         return ops.packed_attention(query, key, value, images)
+
+
+def in_runs_of_rows(step: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply an MLP to `x`, `[B, N, hidden]`, as many rows at a time as suit the device."""
+    rows = backend_for(x.device).MLP_ROWS
+    if rows is None or x.shape[:2].numel() <= rows:
+        return step(x)
+    parts = x.flatten(0, 1)[None].split(rows, dim=1)
+    return torch.cat([step(part) for part in parts], dim=1).view(x.shape)
 
 
 class Attention(nn.Module):
@@ -52,7 +75,4 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cos_sin, images)
-        rows = backend_for(x.device).MLP_ROWS
-        inputs = x.split(rows, dim=1) if rows else [x]
-        parts = [part + self.feed_forward(self.ffn_norm(part)) for part in inputs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return in_runs_of_rows(lambda part: part + self.feed_forward(self.ffn_norm(part)), x)

@@ -1,5 +1,10 @@
 """The lengths to which images are padded on a device that compiles once per shape."""
 
+# This many neighbouring images go as one batch if they share a bucket up to `LARGEST_BATCHED`.
+# A batch is as long as a larger bucket, so only its attention has shapes of its own.
+BATCH = 4
+LARGEST_BATCHED = 1024
+
 
 def bucket_for(num_patches: int) -> int:
     """Round up to 128 patches at first, and from 2,048 on to eight steps per doubling."""

@@ -6,7 +6,7 @@ import torch
 
 from vllm_toy.ops import native, portable
 
-DESCRIPTION = "one attention call per image, single-pass RoPE"
+DESCRIPTION = "attention image by image, single-pass RoPE"
 STATIC_SHAPES = False
 MLP_ROWS: int | None = 512  # The MLP's wide activations then stay in the cache.
 MAX_PATCHES: int | None = 2048  # So do the others, and memory does not grow with the images.
@@ -66,15 +66,6 @@ def _sdpa(
     return portable.sdpa(query.to(dtype), key, value, scale).to(query.dtype)
 
 
-def _flash(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
-) -> torch.Tensor:
-    """Tensors and the result are `[1, H, L, D]`."""
-    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    output = native.flash(query, key, value, scale)
-    return output.transpose(0, 1)[None]
-
-
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -82,5 +73,8 @@ def attend(
     seq_lens: list[int],
     scale: float | None,
 ) -> torch.Tensor:
-    kernel = _flash if native.can_flash(query, key, value) else _sdpa
-    return portable.per_image(kernel, query, key, value, seq_lens, scale)
+    if not native.can_flash(query, key, value):
+        return portable.per_image(_sdpa, query, key, value, seq_lens, scale)
+    images = zip(query.split(seq_lens), key.split(seq_lens), value.split(seq_lens), strict=True)
+    outputs = [native.flash(*image, scale) for image in images]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -1,13 +1,14 @@
 """The Gaudi back end. An HPU has no complex dtypes and no float64."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.ops import portable
 from vllm_toy.settings import fp32_softmax_vision
 
-DESCRIPTION = "FusedSDPA on one padded image at a time, fused real-valued RoPE"
+DESCRIPTION = "FusedSDPA on images padded to buckets, fused real-valued RoPE"
 STATIC_SHAPES = True
 MLP_ROWS: int | None = None
 MAX_PATCHES: int | None = 0
@@ -45,7 +46,7 @@ def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tu
 def _fused_sdpa(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None = None
 ) -> Tensor:
-    """Tensors and the result are `[1, H, L, D]`."""
+    """Tensors and the result are `[B, H, L, D]`."""
     try:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
     except ImportError as error:
@@ -58,7 +59,7 @@ def _fused_sdpa(
     elif fp32_softmax_vision() or dtype == torch.float16:  # The vendor does not test float16.
         query, key, value = query.float(), key.float(), value.float()
     tile_rows = query.shape[2]
-    if mask is not None:
+    if mask is not None and mask.shape[2] == 1:  # A mask with rows is one of small windows.
         bytes_per_row = key.shape[2] * query.element_size()
         tile_rows = max(1, _MAX_PLANE_BYTES // bytes_per_row)
     # Positional, and only the eight arguments that every known release takes:
@@ -78,13 +79,45 @@ def attend(
 
 
 def attend_padded(query: Tensor, key: Tensor, value: Tensor, is_real: Tensor) -> Tensor:
-    """Attend within one padded image, `[N, H, D]`, whose real patches `is_real`, `[N]`, marks.
+    """Attend within padded images, `[B * L, H, D]`. `is_real`, `[L]` or `[B, L]`, marks patches.
 
     Padding queries see the real keys like any other, so that no row is fully masked.
     """
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    output = _fused_sdpa(query, key, value, scale=None, mask=is_real.view(1, 1, 1, -1))
-    return output[0].transpose(0, 1)
+    length = is_real.shape[-1]
+    query, key, value = (portable.as_batch(x, length) for x in (query, key, value))
+    output = _fused_sdpa(query, key, value, scale=None, mask=is_real.view(-1, 1, 1, length))
+    return portable.as_rows(output)
+
+
+def _with_neighbours(x: Tensor, block: int, filler: int = 0) -> Tensor:
+    """`[N, ...]` as `[B, 3 * block, ...]`: each block between the one before and the one after."""
+    other_axes = (0, 0) * (x.ndim - 1)
+    ends = (block, block + -len(x) % block)
+    blocks = F.pad(x, other_axes + ends, value=filler).unflatten(0, (-1, block))
+    return torch.cat([blocks[:-2], blocks[1:-1], blocks[2:]], dim=1)
+
+
+def window_mask(windows: Tensor, longest: int) -> Tensor:
+    """For `attend_in_windows`. `windows`, `[N]`, numbers each row's window, or is -1 in padding.
+
+    A window is a run of at most `longest` rows. Cut into blocks of that length, every row finds
+    its window in its own block or the two beside it. So the mask is `[B, 1, longest, 3 * longest]`,
+    and its shape follows from N alone, however an image's edges cut its windows short.
+    """
+    of_keys = _with_neighbours(windows, longest, filler=-1)
+    of_queries = of_keys[:, longest : 2 * longest]
+    return (of_queries[:, :, None] == of_keys[:, None, :])[:, None]
+
+
+def attend_in_windows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Attend within all windows as one batch. Tensors and the result are `[N, H, D]`."""
+    num_rows = len(query)
+    block = mask.shape[2]
+    if num_rows % block:
+        query = F.pad(query, (0, 0, 0, 0, 0, -num_rows % block))
+    key, value = (_with_neighbours(x, block).transpose(1, 2) for x in (key, value))
+    output = _fused_sdpa(portable.as_batch(query, block), key, value, scale=None, mask=mask)
+    return portable.as_rows(output)[:num_rows]
 
 
 def end_graph() -> None:

@@ -1,5 +1,6 @@
 """Building blocks in plain real-valued torch, which run on every device."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -27,9 +28,19 @@ def rotate_both(
 def sdpa(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
 ) -> torch.Tensor:
-    """Torch's fused attention on `[1, H, L, D]`."""
+    """Torch's fused attention on `[B, H, L, D]`."""
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped)
+
+
+def as_batch(x: torch.Tensor, length: int) -> torch.Tensor:
+    """`[B * L, H, D]` as `[B, H, L, D]`."""
+    return x.unflatten(0, (-1, length)).transpose(1, 2)
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    """`[B, H, L, D]` as `[B * L, H, D]`."""
+    return x.transpose(1, 2).flatten(0, 1)
 
 
 def per_image(
@@ -40,13 +51,15 @@ def per_image(
     seq_lens: list[int],
     scale: float | None,
 ) -> torch.Tensor:
-    """Call `kernel` once per image, without a mask, on `[1, H, L, D]` views of `[N, H, D]`."""
+    """Call `kernel`, without a mask, on `[B, H, L, D]` views of `[N, H, D]`.
 
-    def by_image(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return x.transpose(0, 1)[None].split(seq_lens, dim=2)
-
+    Neighbours of equal length, such as windows or tiles, make one batch.
+    """
     outputs = []
-    for q, k, v in zip(by_image(query), by_image(key), by_image(value), strict=True):
-        output = kernel(q, k, v, scale)
-        outputs.append(output[0].transpose(0, 1))
+    start = 0
+    for length, run in itertools.groupby(seq_lens):
+        end = start + length * len(list(run))
+        q, k, v = (as_batch(x[start:end], length) for x in (query, key, value))
+        outputs.append(as_rows(kernel(q, k, v, scale)))
+        start = end
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -5,12 +5,24 @@ from typing import Any
 
 from torch import nn
 
-from vllm_toy.integration.towers.base import Grid, Tower, TowerLayer
+from vllm_toy.integration.towers.base import Call, Frame, Grid, Tower, TowerLayer, vision_config_in
 from vllm_toy.integration.towers.pixtral import PixtralTower
+from vllm_toy.integration.towers.qwen2_5 import Qwen25Tower
+from vllm_toy.integration.towers.qwen3 import Qwen3Tower
+from vllm_toy.integration.towers.siglip import SiglipTower
 
-__all__ = ["TOWERS", "Grid", "Tower", "TowerLayer", "find_towers", "has_known_tower"]
+__all__ = [
+    "TOWERS",
+    "Call",
+    "Frame",
+    "Grid",
+    "Tower",
+    "TowerLayer",
+    "find_towers",
+    "has_known_tower",
+]
 
-TOWERS: list[type[Tower]] = [PixtralTower]
+TOWERS: list[type[Tower]] = [PixtralTower, Qwen25Tower, Qwen3Tower, SiglipTower]
 
 
 def has_known_tower(model_config: Any) -> bool:
@@ -18,8 +30,9 @@ def has_known_tower(model_config: Any) -> bool:
 
 
 def find_towers(model: nn.Module) -> Iterator[Tower]:
+    config = vision_config_in(getattr(model, "config", None))
     for name, module in model.named_modules():
         for kind in TOWERS:
-            if kind.fits(module):
-                yield kind(name, module)
+            if kind.fits(module, config):
+                yield kind(name, module, config)
                 break

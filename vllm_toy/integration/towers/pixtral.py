@@ -11,7 +11,15 @@ from torch import Tensor, nn
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.patching import require, wrap
 from vllm_toy.integration.protocols import Guard
-from vllm_toy.integration.towers.base import Grid, LayerListener, OnCalls, Tower, TowerLayer
+from vllm_toy.integration.towers.base import (
+    Frame,
+    Grid,
+    LayerListener,
+    OnCalls,
+    Tower,
+    TowerLayer,
+    unwrapped,
+)
 from vllm_toy.oracle.rope.spec import RopeSpec
 
 
@@ -45,10 +53,9 @@ def geometry_of(tower: Any) -> Geometry:
 
 
 def blocks_of(tower: Any) -> list[Any]:
-    """The tower's blocks, out of the `torch.compile` wrappers that vllm-gaudi puts them in."""
     require(tower, "patch_conv", "ln_pre", "transformer")
     require(tower.transformer, "layers")
-    blocks = [getattr(block, "_orig_mod", block) for block in tower.transformer.layers]
+    blocks = unwrapped(tower.transformer.layers)
     for block in blocks:
         require(block, "attention", "attention_norm", "feed_forward", "ffn_norm")
         require(block.attention, "qkv_proj", "o_proj", "n_heads", "head_dim")
@@ -65,7 +72,7 @@ class PixtralTower(Tower):
         return in_hf_format or "PixtralForConditionalGeneration" in model_config.architectures
 
     @classmethod
-    def fits(cls, module: nn.Module) -> bool:
+    def fits(cls, module: nn.Module, config: Any) -> bool:
         # A model that holds a tower has imported its module. Others need not pay for the import.
         stock = sys.modules.get("vllm.model_executor.models.pixtral")
         if stock is None:
@@ -90,9 +97,6 @@ class PixtralTower(Tower):
             for index, block in enumerate(blocks_of(self.module))
         ]
 
-    def seq_lens(self, grids: Sequence[Grid]) -> list[int]:
-        return [rows * columns for rows, columns in grids]
-
     def rope(self, grids: Sequence[Grid]) -> RopeSpec:
         geometry = self._geometry
         return RopeSpec(grids=tuple(grids), theta=geometry.theta, interleaved=geometry.interleaved)
@@ -103,13 +107,15 @@ class PixtralTower(Tower):
         def announce(tower: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
             images = args[0] if args else kwargs[keyword]
             grids = self._geometry.grids(images)
-            # Only our replacement takes several passes.
-            passes = tower.passes(grids) if hasattr(tower, "passes") else [slice(None)]
-            return on_calls([grids[part] for part in passes])
+            return on_calls(self._calls([Frame(grid, item) for item, grid in enumerate(grids)]))
 
         self.module.register_forward_pre_hook(guard(announce), with_kwargs=True)
 
     def follow_layer(self, layer: TowerLayer, guard: Guard, listener: LayerListener) -> None:
+        qkv = layer.attention.get_submodule("qkv_proj")
+        self._follow_projections(qkv, layer, guard, listener)
+        if layer.kernel is not None:
+            return self._follow_kernel(layer.kernel, guard, listener)
         interleaved = self._geometry.interleaved
 
         @guard
@@ -119,27 +125,11 @@ class PixtralTower(Tower):
             return listener.on_rotated(*rotated)
 
         @guard
-        def after_qkv(module: nn.Module, args: object, output: tuple[Tensor, object]) -> object:
-            if layer.kernel is None:
-                _awaiting_rotation[:] = [after_rotation]
-            qkv = output[0].reshape(-1, 3, layer.num_heads, layer.head_size)
-            return listener.on_projected(*qkv.unbind(1))
+        def await_rotation(*call: object) -> None:
+            _awaiting_rotation[:] = [after_rotation]
 
-        @guard
-        def before_kernel(module: nn.Module, args: tuple[Tensor, ...]) -> object:
-            return listener.on_rotated(*args[:2])
-
-        @guard
-        def before_projection(module: nn.Module, args: tuple[Tensor, ...]) -> object:
-            return listener.on_attended(args[0])
-
-        # Stock blocks call `attention.forward` directly, so only its children's hooks fire.
-        layer.attention.get_submodule("qkv_proj").register_forward_hook(after_qkv)
-        layer.projection.register_forward_pre_hook(before_projection)
-        if layer.kernel is None:
-            _follow_rotations(layer.attention, interleaved)
-        else:
-            layer.kernel.register_forward_pre_hook(before_kernel)
+        qkv.register_forward_hook(await_rotation)
+        _follow_rotations(layer.attention, interleaved)
 
 
 # In vLLM 0.26 a layer has no kernel child, so rotated Q and K show only in a function that all

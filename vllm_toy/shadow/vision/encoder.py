@@ -57,7 +57,7 @@ class EncoderTap(VisionTap):
         num_sequences = batch * (1 if lengths is None else lengths.numel())
         group = module.num_heads // module.num_kv_heads
         by_head = query.reshape(-1, module.num_heads, module.head_size)
-        job = self._open(by_head, num_sequences, group)
+        job = self._open(by_head, self._next_crops(num_sequences), num_sequences, group)
         if job is None:
             return None
 

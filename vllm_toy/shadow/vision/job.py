@@ -3,9 +3,10 @@
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from vllm_toy.integration.requests import Crop
@@ -14,49 +15,66 @@ from vllm_toy.oracle.attention.problem import sample_rows
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.op import ROPE, rope_tensors
-from vllm_toy.oracle.rope.spec import RopeSpec
+from vllm_toy.oracle.rope.spec import Grid, RopeSpec
 from vllm_toy.shadow.jobs import Checked, Job
 from vllm_toy.trace.parity import image_rows
-from vllm_toy.trace.schema import Record
+from vllm_toy.trace.schema import Record, RowKey
 
 
 @dataclass(kw_only=True)
 class VisionJob(Job):
     spec: AttentionSpec  # The layer's, without this call's boundaries and rows.
-    crops: list[Crop]  # One per sequence, or none if they are unknown.
+    crops: list[Crop]  # One per image, or none if they are unknown.
     max_rows: int | None
     seed: int
-    seq_lens: Tensor | None = None  # [sequences], unless the call is one sequence.
-    padded: bool = False  # The last of `seq_lens` is padding.
+    seq_lens: Tensor | None = None  # [sequences], with any padding, unless the call is one.
+    # The rows of each image, in one sequence or in several. None: each sequence is an image.
+    images: list[range] | None = None
     rope: RopeSpec | None = None
+    # With `rope`: where an image's patches, taken row by row, stand among its rows.
+    row_order: Callable[[Grid], Tensor] | None = None
 
     def run(self) -> Iterator[Checked]:
-        lengths = self._real_lengths()
-        if self.rope is not None:
-            real = rope_tensors(self.tensors, sum(lengths))
+        images = self.images or self._sequences()
+        lengths = [len(image) for image in images]
+        starts = [image.start for image in images]
+        num_rows = len(self.tensors["query"])
+        if self.rope is not None and self.row_order is not None:
+            orders = [self.row_order(grid) for grid in self.rope.grids or ()]
+            patches = torch.cat([start + x for start, x in zip(starts, orders, strict=True)])
+            if (patches.diff() < 0).any():  # For the report's pictures.
+                self.tensors["patch_order"] = torch.cat([order.argsort() for order in orders])
+            tensors = rope_tensors(self.tensors, num_rows)
+            real = {name: x[patches] for name, x in tensors.items()}
             rotation = Case(ROPE, real, self.rope, self.numbering)
-            yield Checked(self._judge(rotation, lengths), rotation)
+            packed_starts = [0, *itertools.accumulate(lengths[:-1])]
+            yield Checked(self._judge(rotation, packed_starts), rotation)
 
         rows = None
-        if self.padded or self.max_rows is not None:
-            rows = sample_rows(lengths, self.max_rows, self.seed)
+        if sum(lengths) < num_rows or self.max_rows is not None:
+            real_rows = torch.cat([torch.arange(image.start, image.stop) for image in images])
+            rows = real_rows[sample_rows(lengths, self.max_rows, self.seed)]
         spec = dataclasses.replace(self.spec, seq_lens=self.seq_lens, rows=rows)
         attention = Case(ATTENTION, self.tensors, spec, self.numbering)
-        crops = zip(self.crops, lengths, strict=False)
-        keys = [(crop.key, length) for crop, length in crops if crop.key]
-        yield Checked(self._judge(attention, lengths), attention, image_rows(keys))
+        yield Checked(self._judge(attention, starts), attention, self._parity_rows(images))
 
-    def _real_lengths(self) -> list[int]:
-        if self.seq_lens is None:
-            return [len(self.tensors["query"])]
-        lengths = self.seq_lens.tolist()
-        return lengths[:-1] if self.padded else lengths
+    def _sequences(self) -> list[range]:
+        lengths = [len(self.tensors["query"])] if self.seq_lens is None else self.seq_lens.tolist()
+        edges = [0, *itertools.accumulate(lengths)]
+        return [range(start, end) for start, end in itertools.pairwise(edges)]
 
-    def _judge(self, case: Case, lengths: list[int]) -> Record:
+    def _parity_rows(self, images: list[range]) -> dict[int, RowKey]:
+        return {
+            image.start + row: key
+            for crop, image in zip(self.crops, images, strict=False)
+            if crop.key
+            for row, key in image_rows([(crop.key, len(image))]).items()
+        }
+
+    def _judge(self, case: Case, starts: list[int]) -> Record:
         """The record names the request whose image holds the worst row."""
         finding = case.judge()
         request = None
         if self.crops and finding.worst is not None:
-            ends = list(itertools.accumulate(lengths))
-            request = self.crops[bisect.bisect(ends, finding.worst.row)].request
+            request = self.crops[bisect.bisect(starts, finding.worst.row) - 1].request
         return self._record(case.op, finding, request)

@@ -18,6 +18,10 @@ from vllm_toy.trace.schema import Layer
 _ENCODER = "image boundaries come from the kernel's arguments, and RoPE, if any, is not checked"
 
 
+def _why_unchecked(kernel: nn.Module | None) -> str | None:
+    return "it computes in float8" if getattr(kernel, "fp8_enabled", False) else None
+
+
 @dataclass
 class VisionSurvey:
     layers: list[Layer] = field(default_factory=list)
@@ -27,12 +31,14 @@ class VisionSurvey:
         for parts in tower.layers():
             design = design_of_encoder(parts.kernel)
             layer = self._next_layer(parts.name, parts.attention, parts.num_heads, design)
+            layer = dataclasses.replace(layer, unchecked=_why_unchecked(parts.kernel))
             self.layers.append(layer)
-            self.taps.append(TowerTap(layer, tower, parts, design.spec))
+            if layer.unchecked is None:
+                self.taps.append(TowerTap(layer, tower, parts, design.spec))
 
     def add_encoder(self, name: str, module: MMEncoderAttention, parent: nn.Module) -> None:
         design = design_of_encoder(module)
-        unchecked = "it computes in float8" if getattr(module, "fp8_enabled", False) else None
+        unchecked = _why_unchecked(module)
         layer = self._next_layer(name, parent, module.num_heads, design)
         layer = dataclasses.replace(layer, unchecked=unchecked, notes=(_ENCODER,))
         self.layers.append(layer)
@@ -67,7 +73,7 @@ def survey_vision(model: nn.Module, config: VllmConfig) -> VisionSurvey:
         if isinstance(module, MMEncoderAttention) and module not in in_towers:
             survey.add_encoder(name, module, parent_of(model, name))
     if not survey.layers and config.model_config.is_multimodal_model:
-        known = ", ".join(f"{kind.family}'s attention" for kind in TOWERS)
-        reason = f"no loaded tower uses {known} or vLLM's encoder attention"
+        known = ", ".join(kind.family for kind in TOWERS)
+        reason = f"no loaded tower is of a known kind ({known}) or uses vLLM's encoder attention"
         survey.layers.append(Layer("(encoder)", "vision", 0, unchecked=reason))
     return survey

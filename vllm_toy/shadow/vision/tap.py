@@ -55,13 +55,19 @@ class VisionTap:
         self._is_wanted = False
         self._close()
 
-    def _open(self, query: Tensor, num_sequences: int, group: int = 1) -> VisionJob | None:
+    def _next_crops(self, count: int) -> list[Crop]:
+        """Those of the next `count` images, or none if the scheduler did not announce as many."""
+        crops = self._crops[:count]
+        self._crops = self._crops[count:]
+        return crops if len(crops) == count else []
+
+    def _open(
+        self, query: Tensor, crops: list[Crop], num_images: int, group: int = 1
+    ) -> VisionJob | None:
         """Start a job for `query`, `[N, H, D]`, if this call is to be checked.
 
         `group` query heads share a KV head.
         """
-        crops = self._crops[:num_sequences]
-        self._crops = self._crops[num_sequences:]
         self._close()
         self._is_awaited = False
         self._calls_to_skip -= 1
@@ -85,8 +91,8 @@ class VisionTap:
             phase="vision",
             numbering=Numbering(first_head, first_head // group),
             spec=self._spec,
-            crops=crops if len(crops) == num_sequences else [],
-            max_rows=None if is_unlimited else SAMPLED_ROWS + 2 * num_sequences,
+            crops=crops,
+            max_rows=None if is_unlimited else SAMPLED_ROWS + 2 * num_images,
             seed=self.turns,
         )
         return self._job

@@ -1,0 +1,81 @@
+"""Gemma 3, Qwen2.5-VL and Qwen3-VL on the host: stock vLLM, our towers and transformers."""
+
+from typing import NamedTuple
+
+import pytest
+
+from tests.engine.compare import greedy
+from tests.support.engines import offline
+from tests.support.probe import Probe
+from tests.support.traces import toy_json
+from tests.support.vision_checkpoints import VISION_MODELS
+from tests.support.vision_runs import IMAGES, prompt, transformers_logprobs
+
+pytestmark = pytest.mark.thorough
+
+
+class ReplacingProbe(Probe):
+    def replace_towers(self):
+        """What `--plugin vllm_toy` does after loading. One engine then serves for both sides."""
+        from vllm_toy.plugin import worker
+
+        worker._replace(self)
+
+
+class Runs(NamedTuple):
+    family: str
+    stock: list[float]
+    ours: list[float]
+    transformers: list[float]
+    op_calls: dict[str, int]
+    stock_report: dict
+
+
+@pytest.fixture(scope="module", params=VISION_MODELS)
+def runs(request, checkpoint, tmp_path_factory):
+    family = request.param
+    tokens, expected = transformers_logprobs(checkpoint(family), family)
+
+    def logprobs(llm):
+        llm.llm_engine.reset_encoder_cache()
+        inputs = {"prompt": prompt(family), "multi_modal_data": {"image": IMAGES}}
+        (output,) = llm.generate(inputs, greedy(1, prompt_logprobs=0))
+        assert output.prompt_token_ids == tokens
+        steps = zip(tokens[1:], output.prompt_logprobs[1:], strict=True)
+        return [step[token].logprob for token, step in steps]
+
+    trace = tmp_path_factory.mktemp("stock")
+    with offline(
+        checkpoint(family),
+        {"replace": False, "shadow": trace, "shadow_parity": True},
+        limit_mm_per_prompt={"image": 3, "video": 0},
+        enable_prefix_caching=False,
+        worker_extension_cls=f"{__name__}.ReplacingProbe",
+    ) as llm:
+        stock = logprobs(llm)
+        assert llm.collective_rpc("vision_op_calls") == [{}]
+        llm.collective_rpc("vllm_toy_flush")
+        _, report = toy_json("report", trace)
+        llm.collective_rpc("replace_towers")
+        ours = logprobs(llm)
+        (calls,) = llm.collective_rpc("vision_op_calls")
+    theirs = [float(expected[row, token]) for row, token in enumerate(tokens[1:])]
+    return Runs(family, stock, ours, theirs, calls, report)
+
+
+def test_logprobs_match_stock_vllm(runs):
+    assert runs.op_calls["attend"] == 3
+    assert runs.ours == pytest.approx(runs.stock, abs=5e-4)
+
+
+def test_logprobs_match_transformers(runs):
+    assert runs.ours == pytest.approx(runs.transformers, abs=1e-3)
+
+
+def test_the_stock_tower_is_checked_in_full(runs):
+    report = runs.stock_report
+    assert report["errors"] == 0
+    vision = [layer for layer in report["layers"] if layer["kind"] == "vision"]
+    assert {layer["verdict"] for layer in vision} == {"rounding"}
+    has_rope = runs.family != "gemma3_vision"
+    assert [(x["heads_checked"], x["rope_checks"] > 0) for x in vision] == [(4, has_rope)] * 3
