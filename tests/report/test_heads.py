@@ -101,6 +101,16 @@ def test_a_large_model_can_be_used_at_any_width(visit, tmp_path):
             assert is_on_screen(other)
 
 
+def test_a_failure_of_no_head_in_particular_is_not_hidden(visit, tmp_path):
+    writing = samples.write(tmp_path / "trace", faults=(None, None, None))
+    finding = Finding(Verdict.BUG, ("unexplained",), evidence=("The kernel raised.",))
+    writing.add(Record("layers.1", "decoder", "attention", "prefill", finding), None)
+    page = visit("report", tmp_path / "trace")
+    assert page.inner_text("#map th:has(.bug)") == "1"
+    assert page.inner_text("#detail h2").startswith("layers.1, ")
+    assert "The kernel raised." in page.inner_text("#detail")
+
+
 def _visit_tower(visit, folder, case):
     record = Record("tower", "vision", case.op.name, "vision", case.judge())
     recorder(folder, [Layer("tower", "vision", 0, 4)]).add(record, case, keep=True)

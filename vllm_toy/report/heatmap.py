@@ -79,8 +79,11 @@ def _layer(summary: LayerSummary, notes: _Notes, picture_bytes: int) -> JsonObje
     _add_pictures(heads, _with_tensors(summary), picture_bytes)
     not_sampled = "none of the layer's checks sampled it"
     reason = not_sampled if summary.checks else summary_wording.why_unchecked(summary)
+    # A kernel that raised, say, has failed in no head in particular.
+    headless = [each for each in summary.failures if not each.example.finding.head_ratios]
     return {
         "name": printable(layer.name),
+        "failure": _headless(headless[0].example) if headless else None,
         "kind": layer.kind,
         "notes": [printable(note) for note in summary_wording.notes(summary)],
         "unchecked": printable(reason),
@@ -102,6 +105,10 @@ def _head(layer: LayerSummary, number: int, notes: _Notes) -> JsonObject:
         data["failure"] = _check(head.failure)
         data["note"] = notes.setdefault(_note(head.failure.record), len(notes))
     return data
+
+
+def _headless(record: Record) -> JsonObject:
+    return {"verdict": record.finding.verdict, "lines": [printable(x) for x in _note(record)]}
 
 
 def _check(check: HeadCheck) -> JsonObject:

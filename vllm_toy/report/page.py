@@ -43,8 +43,9 @@ def _meters(summary: Summary) -> list[Meter]:
 def _tile(part: PartSummary) -> Tile:
     lines = []
     for failure in part.failures:
-        lines.append(f"{failure.verdict} ({failure.cause}): {part_wording.place(part, failure)}.")
+        place = part_wording.place(part, failure).removeprefix(f"{part.name}, ")
         lines += failure.example.finding.evidence
+        lines.append(f"Found as {failure.verdict} ({failure.cause}) in {place}.")
     if part.unchecked:
         lines.append(f"Not checked, because {part.unchecked}.")
     else:

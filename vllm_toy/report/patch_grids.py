@@ -19,6 +19,7 @@ class Grid:
     rows: int
     columns: int
     order: Tensor  # [patches]: where each stands in the image, counted line by line
+    is_assumed: bool  # The case does not state the shape.
 
     @property
     def size(self) -> int:
@@ -42,6 +43,7 @@ class Grid:
 def grids_of(case: Case) -> list[Grid]:
     shapes, lengths = _images(case)
     patch_order = case.tensors.get("patch_order")
+    is_assumed = case.op is not ROPE and "grids" not in case.tensors
     grids = []
     first_row = 0
     for image, (rows, columns) in enumerate(shapes):
@@ -49,7 +51,7 @@ def grids_of(case: Case) -> list[Grid]:
         start = end - rows * columns
         if start < end and start - first_row <= 1:
             order = torch.arange(end - start) if patch_order is None else patch_order[start:end]
-            grids.append(Grid(image, first_row, start, rows, columns, order))
+            grids.append(Grid(image, first_row, start, rows, columns, order, is_assumed))
         first_row = end
     return grids
 
@@ -59,7 +61,7 @@ def grid_at(grids: Sequence[Grid], row: int) -> Grid | None:
 
 
 def _images(case: Case) -> tuple[Sequence[tuple[int, int]], list[int]]:
-    """Each one's rows and columns, and its length. Without grids, they are taken to be square."""
+    """Each one's rows and columns, and its length. Without grids, equal ones count as square."""
     if case.op is ROPE:
         shapes = case.spec.grids or ()
     elif "grids" in case.tensors:
@@ -67,5 +69,7 @@ def _images(case: Case) -> tuple[Sequence[tuple[int, int]], list[int]]:
     else:
         seq_lens = case.spec.seq_lens
         lengths = [len(case.tensors["key"])] if seq_lens is None else seq_lens.tolist()
+        if len(set(lengths)) > 1:
+            return (), []
         return [(math.isqrt(length), math.isqrt(length)) for length in lengths], lengths
     return shapes, [rows * columns for rows, columns in shapes]

@@ -146,7 +146,8 @@ def _errors_over_patches(grid: Grid, errors: _Errors, max_bytes: int) -> JsonObj
     levels[errors.rows[is_inside] - grid.start] = torch.where(
         ratios > 1, 128 + 127 * excess, 1 + 126 * ratios
     )
-    return _bitmap(grid, levels, int(errors.rows[errors.worst]), max_bytes)
+    bitmap = _bitmap(grid, levels, int(errors.rows[errors.worst]), max_bytes)
+    return bitmap | {"isAssumed": grid.is_assumed}
 
 
 def _bitmap(grid: Grid, levels: Tensor, row: int, max_bytes: int) -> JsonObject:

@@ -15,7 +15,7 @@ function barChart(bars, description) {
   const y = (ratio) => Math.max(0, top - Math.log10(Math.max(ratio, 0.011))) / (top - FLOOR);
   const own = bars.filter((bar) => !bar.other);
   const room = own.length < bars.length ? 0.8 : 1;
-  const width = room / Math.max(own.length, 12);
+  const width = room / Math.max(own.length, 8);
   const rects = bars.map((bar, index) => make("rect", {
     class: bar.ratio > 1 ? "over" : "within",
     "data-ratio": bar.ratio,
@@ -31,7 +31,7 @@ function barChart(bars, description) {
     make("line", { class: "dashed", x2: "100%", y1: percent(y(1)), y2: percent(y(1)) }),
     level(10 ** top, top > 3 ? `1e${top}` : 10 ** top), level(1, "budget"), level(0.01, 0.01),
     own.length ? tick(0, "start", `row ${own[0].first}`) : "",
-    own.length > 4 ? tick(own.length * width, "end", own.at(-1).last) : "",
+    own.length > 2 ? tick(own.length * width, "end", own.at(-1).last) : "",
     room < 1 ? tick(1, "end", "worst") : "",
   ));
 }
@@ -55,7 +55,7 @@ function patchGrid(picture, colour, description) {
   const pooled = picture.size.map((side) => Math.ceil(side / picture.pool));
   const frame = bitmap(decode(picture.levels), ...pooled, colour, description);
   frame.style.aspectRatio = `${columns} / ${rows}`;
-  frame.style.width = `min(100%, min(16rem, 33vh) * ${columns / rows})`;
+  frame.style.width = `min(100%, ${2 * columns}rem, min(16rem, 33vh) * ${columns / rows})`;
   if (picture.patch) {
     const [row, column] = picture.patch;
     const place = `top: ${percent((row + 0.5) / rows)}; left: ${percent((column + 0.5) / columns)}`;
@@ -75,7 +75,8 @@ function querySlider(rows, start, draw) {
 }
 
 function patchErrors(errors) {
-  const worst = `Worst: ${patchName(errors.patch)} of image ${errors.image}, which has ${errors.size.join(" by ")}.`;
+  const has = errors.isAssumed ? "is taken to have" : "has";
+  const worst = `Worst: ${patchName(errors.patch)} of image ${errors.image}, which ${has} ${errors.size.join(" by ")} patches.`;
   const legend = "Red is over the budget, and blank was not checked.";
   return make("div", { id: "patch-errors" }, make("h3", {}, "Error by patch"), patchGrid(errors, errorColour, worst), quiet(`${worst} ${legend}`));
 }

@@ -69,6 +69,7 @@ function showHead(cell) {
     back,
     make("h2", {}, `${layer.name}, head ${number}`),
     make("p", {}, make("span", { class: `badge ${head.verdict}` }, describe(head))),
+    ...titled("The layer failed as a whole", paragraphs(layer.failure?.lines ?? [])),
     ...findings(head, layer),
     ...titled("Notes on the layer", paragraphs(layer.notes)),
   );
@@ -85,6 +86,11 @@ function cellsOf(layer) {
   });
 }
 
+function rowHeader({ label, failure }) {
+  const mark = failure ? make("span", { class: `cell ${failure.verdict}`, title: `The layer as a whole: ${failure.verdict}` }) : "";
+  return make("th", { scope: "row" }, mark, label);
+}
+
 // `rows` are the cells of layers whose names differ only in a number.
 function table(name, rows) {
   const widest = Math.max(...rows.map((cells) => cells.length));
@@ -92,17 +98,18 @@ function table(name, rows) {
   const body = make(
     "tbody", {},
     make("tr", {}, make("th", { scope: "col" }, "*"), ...numbers),
-    ...rows.map((cells) => make("tr", {}, make("th", { scope: "row" }, cells[0].layer.label), ...cells)),
+    ...rows.map((cells) => make("tr", {}, rowHeader(cells[0].layer), ...cells)),
   );
   return [make("h3", {}, name), make("div", { class: "scroll" }, make("table", { role: "grid", "aria-label": name }, body))];
 }
 
 // The worst head of the first layer that failed, which the headline names, or else of all layers.
 function headToOpen(cells) {
-  const severity = (cell) => SEVERITY.indexOf(cell.head.verdict);
+  const severity = (cell) => Math.max(SEVERITY.indexOf(cell.head.verdict), SEVERITY.indexOf(cell.layer.failure?.verdict));
   const ratio = (cell) => cell.head.largest?.ratio ?? 0;
   const first = cells.reduce((a, b) => (severity(b) > severity(a) ? b : a));
-  const rivals = cells.filter((cell) => severity(cell) === severity(first) && (!first.head.failure || cell.layer === first.layer));
+  const hasFailed = severity(first) > SEVERITY.indexOf("rounding");
+  const rivals = cells.filter((cell) => severity(cell) === severity(first) && (!hasFailed || cell.layer === first.layer));
   return rivals.reduce((a, b) => (ratio(b) > ratio(a) ? b : a));
 }
 
