@@ -41,7 +41,7 @@ def _meters(summary: Summary) -> list[Meter]:
 
 
 def _tile(part: PartSummary) -> Tile:
-    lines = []
+    lines: list[str] = []
     for failure in part.failures:
         place = part_wording.place(part, failure).removeprefix(f"{part.name}, ")
         lines += failure.example.finding.evidence
