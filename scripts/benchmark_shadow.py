@@ -1,12 +1,15 @@
 """What shadow mode costs at its default budget: two servers get the same load in turn."""
 
 import argparse
+import contextlib
 import itertools
 import json
+import random
 import statistics
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,8 @@ from vllm_toy import load_trace
 from vllm_toy.trace.summary import summarise
 
 CLIENTS = 8
+WARM_UP_ROUNDS = 4
+MODELS = {"SmolLM2": SMOLLM, "SmolVLM": SMOLVLM}
 Request = tuple[str, dict[str, Any]]
 
 
@@ -75,7 +80,33 @@ def memory_growth(server: Server) -> str:
     return ", ".join(f"{size / sizes[0]:.3f}" for size in sizes)
 
 
-def measure(model: str, folder: Path, rounds: int) -> list[str]:
+@contextlib.contextmanager
+def frozen(server: Server) -> Iterator[None]:
+    """Or shadow mode would use the other server's turn as idle time."""
+    first = psutil.Process(server.process.pid)
+    processes = [first, *first.children(recursive=True)]
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def interval(off: Sequence[float], on: Sequence[float]) -> str:
+    """The ratio of the total times, and its 95% interval from resampling pairs of rounds."""
+    chance = random.Random(0)
+    pairs = list(zip(off, on, strict=True))
+    ratios = []
+    for _ in range(4000):
+        drawn_off, drawn_on = zip(*chance.choices(pairs, k=len(pairs)), strict=True)
+        ratios.append(sum(drawn_off) / sum(drawn_on))
+    cuts = statistics.quantiles(ratios, n=40)
+    return f"{sum(off) / sum(on):.3f} ({cuts[0]:.3f} to {cuts[-1]:.3f})"
+
+
+def measure(model: str, folder: Path, rounds: int, with_memory: bool) -> list[str]:
     # In float32, so that tokens do not depend on which requests happen to share a step.
     flags = [
         "--plugin",
@@ -95,15 +126,16 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
         serve(model, folder / "on.log", *flags, "--toy-shadow", folder / "trace") as on,
     ):
         results: dict[Server, list[Any]] = {off: [], on: []}
-        for index in range(rounds + 1):
+        for index in range(WARM_UP_ROUNDS + rounds):
             requests = [make_request(model, index * per_round + n, 24) for n in range(per_round)]
-            for server in (off, on)[:: -1 if index % 2 else 1]:
-                results[server].append(load(server, requests))
+            for server, other in ((off, on), (on, off))[:: -1 if index % 2 else 1]:
+                with frozen(other):
+                    results[server].append(load(server, requests))
         summary = summarise(load_trace(folder / "trace"))
-        memory = [memory_growth(server) if model == SMOLLM else "-" for server in (on, off)]
-    # The first round warms both servers up.
+        has_memory = with_memory and model == SMOLLM
+        memory = [memory_growth(server) if has_memory else "-" for server in (on, off)]
     (slow_off, tokens_off, gaps_off), (slow_on, tokens_on, gaps_on) = (
-        zip(*results[server][1:], strict=True) for server in (off, on)
+        zip(*results[server][WARM_UP_ROUNDS:], strict=True) for server in (off, on)
     )
     same = [
         a == b
@@ -120,7 +152,7 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
         )
     return [
         ratio(slow_off, slow_on),
-        f"{sum(slow_off) / sum(slow_on):.3f}",
+        interval(slow_off, slow_on),
         f"{p99_on / p99_off:.3f}",
         f"{sum(same)}/{len(same)}",
         f"{summary.checks:,} ({summary.verdict})",
@@ -131,14 +163,17 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=16)
-    rounds, columns = parser.parse_args().rounds, []
-    for model in (SMOLLM, SMOLVLM):
+    parser.add_argument("--rounds", type=int, default=48)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--memory", action="store_true", help="also serve 2,000 more requests")
+    args = parser.parse_args()
+    columns = []
+    for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
-            columns.append(measure(model, Path(folder), rounds))
+            columns.append(measure(MODELS[name], Path(folder), args.rounds, args.memory))
     names = [
         "Throughput, on over off: median round (range)",
-        "The same over all rounds",
+        "The same over all rounds (95% interval)",
         "p99 inter-token latency, on over off",
         "Requests with identical tokens",
         "Checks made",
@@ -147,7 +182,7 @@ def main() -> None:
         "The same with shadow off",
     ]
     print_hardware()
-    print_table(["", "SmolLM2", "SmolVLM"], list(zip(names, *columns, strict=True)))
+    print_table(["", *args.models], list(zip(names, *columns, strict=True)))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ def served(tmp_path_factory):
         "vllm_toy",
         "--toy-shadow",
         trace,
+        "--toy-shadow-model",
         "--mm-processor-kwargs",
         {"do_image_splitting": False},
     ]
@@ -27,6 +28,7 @@ def served(tmp_path_factory):
         answer = server.chat(messages([house()], "What is in this picture?"), max_tokens=24)
         calls = server.rpc("vision_op_calls")
         server.rpc("wait_for_checks")  # A busy machine needs longer for them than a shutdown has.
+        server.rpc("wait_for_the_reference")
         assert not load_trace(trace).runs[0].status.verdicts
     return answer["choices"][0]["message"]["content"], calls, trace
 
@@ -44,6 +46,7 @@ def test_one_request_gets_every_layer_checked(served):
         "decoder"
     ] * 30
     assert any("decode" in layer["phases"] for layer in report["layers"])
+    assert [part["verdict"] for part in report["parts"]] == ["rounding"] * (30 * 5 + 3)
 
 
 def test_a_clean_shutdown_flushes(served):

@@ -29,6 +29,7 @@ def trace(tmp_path_factory):
 def server(checkpoint, trace):
     flags = ["--plugin", "vllm_toy", "--toy-shadow", trace, "--toy-shadow-budget", "all"]
     flags += [
+        "--toy-shadow-model",
         "--toy-shadow-tensors",
         "*.layers.0.*",
         "--tensor-parallel-size",
@@ -53,6 +54,9 @@ def test_it_answers_with_every_layer_checked_on_both_ranks(server, trace):
     assert server.metric('vllm_toy_shadow_checks_total{verdict="rounding"}') == report["checks"]
     assert 0 < server.metric("vllm_toy_shadow_worst_budget_ratio") <= 1
     assert "vllm:num_requests_running" in server.http.get("/metrics").text
+    # The projections around attention need the heads of both ranks.
+    assert {part["verdict"] for part in report["parts"]} == {"rounding"}
+    assert {"attention", "mlp", "logits"} <= {part["kind"] for part in report["parts"]}
 
 
 def test_the_log_says_what_was_replaced_and_where_it_runs(server):

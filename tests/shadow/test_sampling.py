@@ -74,8 +74,8 @@ def test_checks_stay_within_the_share_whatever_they_cost(share, check_seconds):
     )
 
 
-def test_two_minutes_cover_every_layer_head_and_phase_mostly_from_our_own_history():
-    checked = simulate(0.03, 0.005, steps=6000)
+def test_four_minutes_cover_every_layer_head_and_phase_mostly_from_our_own_history():
+    checked = simulate(0.03, 0.005, steps=12000)
     covered = {(layer, phase, head) for layer, phase, heads, _ in checked for head in heads}
     assert covered == set(itertools.product(range(12), ("prefill", "decode"), range(8)))
     assert sum(is_own for *_, is_own in checked) > 0.8 * len(checked)

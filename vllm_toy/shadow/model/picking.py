@@ -119,15 +119,19 @@ def take_from_call(wishes: Sequence[Wish], runner: Runner, limit: int | None) ->
     for wish in wishes:
         placement = runner.placement(wish.segment)
         if placement is not None:
-            offsets[wish] = placement.offset
-    if not offsets or (limit is not None and wishes[0] not in offsets):
+            offsets[wish.segment.request] = placement.offset
+
+    def start_of(wish: Wish) -> int:
+        return offsets[wish.segment.request] + wish.rows.start
+
+    placed = sorted((wish for wish in wishes if wish.segment.request in offsets), key=start_of)
+    if not placed or (limit is not None and wishes[0].segment.request not in offsets):
         return None
-    placed = sorted(offsets, key=lambda wish: offsets[wish] + wish.rows.start)
     if limit is not None:
         placed = _around(placed, placed.index(wishes[0]), limit)
     runs: list[slice] = []
     for wish in placed:
-        start = offsets[wish] + wish.rows.start
+        start = start_of(wish)
         stop = start + len(wish.rows)
         if runs and runs[-1].stop == start:
             start = runs.pop().start

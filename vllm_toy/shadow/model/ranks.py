@@ -1,6 +1,6 @@
 """Under tensor parallelism, brings every rank's heads to the first rank.
 
-They meet in a folder of the trace directory. A collective would stall serving if one rank failed.
+They meet in a temporary folder. A collective would stall serving if one rank failed.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.parts.layout import Inner
+from vllm_toy.oracle.parts.refusal import NoReference
 from vllm_toy.shadow.model.copied import CallId, Copied
 
 STEPS_AHEAD = 2  # Another rank may have begun the next step already.
@@ -32,6 +33,8 @@ class Meeting:
     def __init__(self, folder: Path, rank: int, size: int, kv_copies: int) -> None:
         """`kv_copies` neighbouring ranks hold the same KV head."""
         folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            raise NoReference(f"{folder}, where its ranks would meet, is another user's")
         self._folder = folder
         self._rank = rank
         self._size = size

@@ -1,5 +1,6 @@
 """Puts a worker's watch over the whole model together, or records why there is none."""
 
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -72,7 +73,7 @@ class ModelStart:
             if self._found is None or runner is None:
                 raise NoReference(self._reason)
             return self._watch(self._found, runner, context, is_paused)
-        except ToyError as error:
+        except (ToyError, OSError) as error:
             if self._child is not None:
                 self._child.stop()
             if is_first_rank():
@@ -118,11 +119,8 @@ class ModelStart:
         size = parallel.tensor_parallel_size
         if size == 1:
             return None
-        assert self._settings.shadow is not None
-        folder = (
-            Path(self._settings.shadow)
-            / f".ranks-{config.instance_id}-{parallel.data_parallel_rank}"
-        )
+        name = f"vllm-toy-ranks-{config.instance_id}-{parallel.data_parallel_rank}"
+        folder = Path(tempfile.gettempdir(), name)
         kv_copies = max(1, size // config.model_config.get_total_num_kv_heads())
         return Meeting(folder, get_tensor_model_parallel_rank(), size, kv_copies)
 

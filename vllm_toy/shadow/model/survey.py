@@ -36,6 +36,7 @@ def why_not(config: VllmConfig, settings: Settings) -> str | None:
         return "--no-toy-shadow-model turns the check of the whole model off"
     reasons = {
         "pipeline parallelism splits the layers": config.parallel_config.pipeline_parallel_size > 1,
+        "its ranks are on several machines": config.parallel_config.nnodes_within_dp > 1,
         "some layers skip tokens": config.cache_config.kv_sharing_fast_prefill,
     }
     found = next((reason for reason, applies in reasons.items() if applies), None)
