@@ -39,6 +39,10 @@ class HeadCheck(NamedTuple):
         return Verdict.ROUNDING
 
 
+def _bucket(row: int) -> int:
+    return max(0, row).bit_length()
+
+
 def _badness(check: HeadCheck) -> tuple[int, float]:
     return check.verdict.severity, check.ratio
 
@@ -73,7 +77,7 @@ class HeadSummary:
             self.largest = check
         row = check.row
         if row is not None:
-            bucket = max(0, row).bit_length()
+            bucket = _bucket(row)
             self.by_bucket[bucket] = max(check.ratio, self.by_bucket.get(bucket, 0))
         has_failed = check.verdict != Verdict.ROUNDING
         if has_failed:
@@ -86,10 +90,15 @@ class Heads(dict[int, HeadSummary]):
     """The heads of one layer that were checked, by global number."""
 
     def add(self, record: Record) -> None:
-        if record.finding.verdict == Verdict.UNCHECKED:
+        finding = record.finding
+        if finding.verdict == Verdict.UNCHECKED:
             return
-        for head, ratio in enumerate(record.finding.head_ratios, record.first_head):
-            check = HeadCheck(record, head, ratio)
-            if head not in self:
-                self[head] = HeadSummary(check)
-            self[head].add(check)
+        is_routine = not record.failed and not record.tensors
+        bucket = 0 if finding.worst is None else _bucket(finding.worst.row)
+        for head, ratio in enumerate(finding.head_ratios, record.first_head):
+            summary = self.get(head)
+            if summary is None:
+                summary = self[head] = HeadSummary(HeadCheck(record, head, ratio))
+            elif is_routine and ratio <= summary.by_bucket.get(bucket, -1):
+                continue  # Most of a long trace tells nothing new.
+            summary.add(HeadCheck(record, head, ratio))
