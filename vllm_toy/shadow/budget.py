@@ -57,7 +57,7 @@ class TimeBudget:
 
     def begin_serving(self) -> None:
         now = time.monotonic()
-        pause = now - self._last_served
+        pause = max(0.0, now - self._last_served)
         self._began = now - min(pause, _GAP_SECONDS)
         self._last_served = math.inf
         if pause > _IDLE_SECONDS:
@@ -87,8 +87,8 @@ class TimeBudget:
     def allows(self, account: Account) -> bool:
         return self.unlimited or self._credit[account] > 0
 
-    def is_overdrawn(self, account: Account) -> bool:
-        return not self.unlimited and self._credit[account] < -self._limits[account]
+    def is_overdrawn(self, account: Account, grace: float = 0.0) -> bool:
+        return not self.unlimited and self._credit[account] < -self._limits[account] - grace
 
     def affordable_checks(self, account: Account) -> int:
         credit = max(0, self._credit[account])

@@ -100,6 +100,7 @@ def _errors(copies: _Copies) -> Tensor:
     tap = copies.glance.tap
     spec = tap.formula.spec
     heads = slice(copies.kv_heads.start * tap.group, copies.kv_heads.stop * tap.group)
+    assert spec.scale is not None
     query = copies.query.float().view(-1, tap.group, copies.query.shape[-1])
     logits = (query @ copies.history.key.float().permute(1, 2, 0)) * spec.scale
     if spec.softcap:

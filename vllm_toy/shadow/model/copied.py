@@ -55,9 +55,17 @@ class Copied:
             x.nbytes for pieces in [*take.pieces.values(), logits.values()] for x in pieces
         )
         return cls(
-            call, tokens, overshoots, parity, take.pieces, logits, take.called, wait_for_copies,
-            is_urgent, nbytes,
-        )  # fmt: skip
+            call=call,
+            tokens=tokens,
+            overshoots=overshoots,
+            parity=parity,
+            pieces=take.pieces,
+            logits=logits,
+            called=take.called,
+            wait_for_copies=wait_for_copies,
+            is_urgent=is_urgent,
+            nbytes=nbytes,
+        )
 
     def settled_tokens(self) -> list[Token]:
         """At their true positions, once the drafts that were rejected are known."""
@@ -78,8 +86,8 @@ def batch_of(copies: Sequence[Copied]) -> Batch:
     names = [name for name in copies[0].pieces if all(name in x.pieces for x in copies)]
     tensors = {name: torch.cat([x for each in copies for x in each.pieces[name]]) for name in names}
     tokens: list[Token] = []
-    parity = {}
-    logits = {}
+    parity: dict[int, RowKey] = {}
+    logits: dict[int, Tensor] = {}
     for each in copies:
         parity |= {len(tokens) + place: key for place, key in each.parity.items()}
         logits |= {len(tokens) + place: row for place, row in each.logits.items()}

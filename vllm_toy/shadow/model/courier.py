@@ -45,6 +45,9 @@ class Courier:
         self._meeting = meeting
         self._is_paused = is_paused
         self._changed = threading.Condition()
+        # Apart from that one, so that a step never waits for the disk.
+        self._recording = threading.Lock()
+        self._last_cost = 0.0
         self._urgent: list[Copied] = []
         self._sampled: list[Copied] = []
         self._under_way: list[Copied] = []
@@ -95,7 +98,7 @@ class Courier:
         return [*self._under_way, *self._urgent, *self._sampled]
 
     def end(self, skip: RowSkip, reason: str | None = None) -> None:
-        with self._changed:
+        with self._recording, self._changed:
             if self.has_ended:
                 return
             self.has_ended = True
@@ -131,7 +134,6 @@ class Courier:
             raise Died
         if self._under_way:
             self._judge(self._under_way)
-            self._finish()
 
     def _set_up(self) -> None:
         self.child.ask(self._setup, {})
@@ -145,7 +147,9 @@ class Courier:
     def _is_due(self) -> bool:
         if self._flushes:
             return bool(self._urgent or self._sampled)
-        has_time = self._is_paid or self._budget.idle_seconds() > 0
+        # A pass that outlasts its lull is paid for, and such debts must not pile up.
+        is_solvent = not self._budget.is_overdrawn("model", grace=2 * self._last_cost)
+        has_time = self._is_paid or (self._budget.idle_seconds() > 0 and is_solvent)
         return not self._is_paused() and bool(self._urgent or (self._sampled and has_time))
 
     def _next_copies(self) -> list[Copied]:
@@ -169,17 +173,18 @@ class Courier:
                 self._ledger.skip({RowSkip.NOT_CAPTURED: len(each.tokens)})
                 copies.remove(each)
         if not copies:
+            self._finish()
             return
         batch = batch_of(copies)
         question = Question(copies[0].called, list(batch.parity))
         answer, outputs = self.child.ask(question, batch.tensors)
-        with self._changed:
-            self._under_way = [] if self.has_ended else self._under_way
-            if self._under_way:  # Or they have been counted as skipped.
+        with self._recording:
+            if not self.has_ended:  # Or they have been counted as skipped.
                 self._ledger.add(batch, answer, outputs)
-        if not copies[0].is_urgent:
-            seconds = self.child.cpu_seconds() + time.thread_time() - before
-            self._budget.settle("model", 0.0, seconds)
+            if not copies[0].is_urgent:
+                self._last_cost = self.child.cpu_seconds() + time.thread_time() - before
+                self._budget.settle("model", 0.0, self._last_cost)
+            self._finish()
 
     def _finish(self) -> None:
         with self._changed:

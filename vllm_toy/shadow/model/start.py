@@ -23,7 +23,7 @@ from vllm_toy.shadow.model.picking import SAMPLED_TOKENS, Picker
 from vllm_toy.shadow.model.ranks import Meeting
 from vllm_toy.shadow.model.survey import ModelSurvey, why_not
 from vllm_toy.shadow.model.taps import ModelTaps
-from vllm_toy.shadow.model.watch import FollowingWatch, LeadingWatch, Pace, Parts, Watch
+from vllm_toy.shadow.model.watch import Equipment, FollowingWatch, LeadingWatch, Pace, Watch
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.parts import Method
@@ -95,10 +95,12 @@ class ModelStart:
             config.model_config.uses_mrope, _max_tokens(config), self._settings.shadow_parity
         )
         device: torch.device = next(worker.get_model().parameters()).device
-        parts = Parts(taps, picker, context, device, meeting, lambda: has_new_weights(worker))
+        equipment = Equipment(
+            taps, picker, context, device, meeting, lambda: has_new_weights(worker)
+        )
         if self._child is None:
             assert meeting is not None
-            return FollowingWatch(parts, meeting)
+            return FollowingWatch(equipment, meeting)
 
         follow_logits(worker.model_runner, taps.on_logits)
         ledger = Ledger(context.checker, worker.rank, found.method, found.notes)
@@ -111,7 +113,7 @@ class ModelStart:
                 "Shadow mode checks the whole model %s, in process %d.", how, courier.child.pid
             )
         depths = {tap.layer.index for tap in found.kernels}
-        return LeadingWatch(parts, courier, ledger, _PACES[found.method], depths)
+        return LeadingWatch(equipment, courier, ledger, _PACES[found.method], depths)
 
     def _meeting(self) -> Meeting | None:
         config = self._worker.vllm_config

@@ -22,8 +22,10 @@ from vllm_toy.shadow.model.taps import ModelTaps
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.parts import RowSkip
 
+_IN_VAIN_SECONDS = 0.001
 
-class Parts(NamedTuple):
+
+class Equipment(NamedTuple):
     """What every rank's watch is made of."""
 
     taps: ModelTaps
@@ -35,8 +37,8 @@ class Parts(NamedTuple):
 
 
 class Watch(abc.ABC):
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, equipment: Equipment) -> None:
+        self._equipment = equipment
         self._step = 0
         self._is_urgent = False
         self._num_wished = 0
@@ -46,10 +48,10 @@ class Watch(abc.ABC):
         self._step += 1
         if segments and not self._has_ended():
             self._plan(segments, in_full)
-        return self._parts.taps.account
+        return self._equipment.taps.account
 
     def _plan(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> None:
-        picker = self._parts.picker
+        picker = self._equipment.picker
         self._is_urgent = bool(in_full)
         if in_full:
             wishes, skipped = picker.everything(in_full)
@@ -57,20 +59,20 @@ class Watch(abc.ABC):
             wishes, skipped = picker.sample(segments, self._step)
         else:
             return
-        self._skip(skipped)
+        self._note_plan(bool(wishes), skipped)
         self._num_wished = sum(len(wish.rows) for wish in wishes)
         has_drafts = any(segment.num_drafts for segment in segments)
-        self._parts.taps.begin_step(wishes, None if in_full else SAMPLED_TOKENS, has_drafts)
+        self._equipment.taps.begin_step(wishes, None if in_full else SAMPLED_TOKENS, has_drafts)
 
     def end_step(self) -> Account:
-        if self._parts.taps.is_active:
-            self._pass_on(self._parts.taps.end_step(), fence(self._parts.device))
-        return self._parts.taps.account
+        if self._equipment.taps.is_active:
+            self._pass_on(self._equipment.taps.end_step(), fence(self._equipment.device))
+        return self._equipment.taps.account
 
     def _has_ended(self) -> bool:
-        return self._parts.has_new_weights()
+        return self._equipment.has_new_weights()
 
-    def _skip(self, skipped: Counter[RowSkip]) -> None:  # noqa: B027
+    def _note_plan(self, has_wishes: bool, skipped: Counter[RowSkip]) -> None:  # noqa: B027
         """One rank counts for all."""
 
     def flush(self, timeout: float) -> None:  # noqa: B027
@@ -89,8 +91,8 @@ class Watch(abc.ABC):
 class FollowingWatch(Watch):
     """On the other ranks of a tensor-parallel engine, which only have more heads to add."""
 
-    def __init__(self, parts: Parts, meeting: Meeting) -> None:
-        super().__init__(parts)
+    def __init__(self, equipment: Equipment, meeting: Meeting) -> None:
+        super().__init__(equipment)
         self._meeting = meeting
         self._writer = ThreadPoolExecutor(1, "vllm_toy heads")
 
@@ -99,7 +101,7 @@ class FollowingWatch(Watch):
 
     def _pass_on(self, takes: list[Take], wait_for_copies: Callable[[], None]) -> None:
         def hand_over() -> None:
-            with self._parts.context.checker.contained():
+            with self._equipment.context.checker.contained():
                 for number, take in enumerate(takes):
                     call = CallId(step, number)
                     self._meeting.hand_over(call, take.pieces, wait_for_copies)
@@ -117,10 +119,10 @@ class Pace(NamedTuple):
 
 class LeadingWatch(Watch):
     def __init__(
-        self, parts: Parts, courier: Courier, ledger: Ledger, pace: Pace, depths: set[int]
+        self, equipment: Equipment, courier: Courier, ledger: Ledger, pace: Pace, depths: set[int]
     ) -> None:
         """A token that missed the attention of one of `depths` cannot be judged."""
-        super().__init__(parts)
+        super().__init__(equipment)
         self.courier = courier
         self._ledger = ledger
         self._pace = pace
@@ -134,27 +136,28 @@ class LeadingWatch(Watch):
             self.courier.end(RowSkip.NO_REFERENCE, NEW_WEIGHTS)
         return self.courier.has_ended
 
-    def _skip(self, skipped: Counter[RowSkip]) -> None:
-        if skipped:
-            self._ledger.skip(skipped)
-            # Or a server with only such requests would try, and count, in every step.
-            self._parts.context.budget.spend(self._parts.taps.account, 0.001)
+    def _note_plan(self, has_wishes: bool, skipped: Counter[RowSkip]) -> None:
+        self._ledger.skip(skipped)
+        if not has_wishes and not self._is_urgent:
+            # Or a server with only such requests would try again in every step.
+            self._is_gathering = False
+            self._equipment.context.budget.spend(self._equipment.taps.account, _IN_VAIN_SECONDS)
 
     def _payer(self) -> Account | None:
-        budget = self._parts.context.budget
+        budget = self._equipment.context.budget
         self._is_gathering |= budget.allows("model") and self.courier.is_free
         if self._is_gathering:
             return "model"
         return "spare" if budget.allows("spare") else None
 
     def _samples_now(self) -> bool:
-        meeting = self._parts.meeting
+        meeting = self._equipment.meeting
         if self._announced >= self._step:
             return self._announced == self._step
         payer = self._payer()
         if payer is None:
             return False
-        self._parts.taps.account = payer
+        self._equipment.taps.account = payer
         if meeting is not None:
             self._announced = self._step + STEPS_AHEAD
             meeting.announce(self._announced)
@@ -169,7 +172,7 @@ class LeadingWatch(Watch):
                 num_copied += len(take)
         num_wished = self._num_wished if self._is_urgent else sum(map(len, takes)) or 1
         self._ledger.skip({RowSkip.NOT_CAPTURED: num_wished - num_copied})
-        if self._parts.context.budget.unlimited:
+        if self._equipment.context.budget.unlimited:
             self.courier.flush(None)
         elif self._is_gathering and not self._is_urgent:
             self._gathered(num_copied)
@@ -186,5 +189,5 @@ class LeadingWatch(Watch):
 
     def close(self) -> None:
         self.courier.end(RowSkip.SHUTDOWN)
-        if self._parts.meeting is not None:
-            self._parts.meeting.close()
+        if self._equipment.meeting is not None:
+            self._equipment.meeting.close()
