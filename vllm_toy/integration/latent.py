@@ -4,9 +4,9 @@ Its "K" is the latent and its "V" the rotary key, each `[tokens, 1, D]`, whateve
 for. The checker expands them with the model's own up-projection.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,23 @@ class LatentView:
         return to_host(weight.unflatten(0, (self.num_heads, -1))[heads])
 
 
+class _KeyByToken(NamedTuple):
+    """A `Watcher` that passes the key on as `[tokens, 1, R]`, however the runner batches it."""
+
+    watcher: Watcher
+
+    def before_rope(self, pair: Sequence[Tensor | None]) -> None:
+        self.watcher.before_rope(_with_flat_key(pair))
+
+    def after_rope(self, pair: Sequence[Tensor | None]) -> None:
+        self.watcher.after_rope(_with_flat_key(pair))
+
+
+def _with_flat_key(pair: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    key = pair[1] if len(pair) == 2 else None
+    return pair if key is None else (pair[0], key.reshape(-1, 1, key.shape[-1]))
+
+
 class SharedKeySite(RotarySite):
     """The rotation of MLA's rotary channels, where one key stands for every head's."""
 
@@ -58,7 +75,7 @@ class SharedKeySite(RotarySite):
         self._site = site
 
     def watched(self, watcher: Watcher) -> AbstractContextManager[None]:
-        return self._site.watched(watcher)
+        return self._site.watched(_KeyByToken(watcher))
 
     def by_head(self, x: Tensor, num_heads: int) -> Tensor:
         return self._site.by_head(x, x.shape[-2]).expand(-1, num_heads, -1)
