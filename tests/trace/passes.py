@@ -30,10 +30,12 @@ def failure(part, verdict=Verdict.BUG, cause="gain", request=REQUEST):
     return PartFailure(part, finding, (request,), ("decode",))
 
 
-def add_pass(recorder, failures=(), requests=(REQUEST, REQUEST), unjudged=(), **more):
+def add_pass(recorder, failures=(), requests=(REQUEST, REQUEST), unjudged=(), over=(), **more):
     """Write one pass and count it, as a worker does."""
     failing = {each.part: each.finding for each in failures}
-    ratios = [None if p.name in unjudged else 7.0 if p.name in failing else 0.25 for p in PARTS]
+    ratios = [
+        None if p.name in unjudged else 7.0 if p.name in (*failing, *over) else 0.25 for p in PARTS
+    ]
     tokens = [Token(request, position, "decode") for position, request in enumerate(requests)]
     made = Pass(tuple(tokens), tuple(ratios), tuple(failures), **more)
     status = recorder.status

@@ -71,6 +71,14 @@ def test_a_parts_bug_fails_the_run_and_the_first_is_named(tmp_path):
     assert {layer["verdict"] for layer in report["layers"]} == {"rounding"}
 
 
+def test_a_part_that_shares_anothers_error_is_not_cleared(tmp_path):
+    recorder = with_parts(tmp_path, method="by_path")
+    add_pass(recorder, [failure("layers.0.mlp")], over=["layers.1.norm"])
+    parts = {part["name"]: part for part in toy_json("report", tmp_path)[1]["parts"]}
+    assert (parts["layers.1.norm"]["checks"], parts["layers.1.norm"]["budget_ratio"]) == (3, 0.25)
+    assert parts["layers.2.norm"]["checks"] == 4
+
+
 def test_coverage_is_that_of_the_attention_layers(tmp_path):
     with_parts(tmp_path, only=[])
     assert toy("report", tmp_path)[0] == 3

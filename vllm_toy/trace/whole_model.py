@@ -155,6 +155,8 @@ class WholeModel:
             failure = failures.pop(part.name, None)
             if failure is None and part.name in failing:
                 ratio = 0.0  # It is another request's.
+            elif failure is None and failing and ratio > 1:
+                continue  # On a token's path, parts share an error. It clears none of them.
             self._part(model, part).add(ratio, rows, failure)
         # A failure counts whatever else is amiss, and its evidence may be from earlier passes.
         for failure in failures.values():
