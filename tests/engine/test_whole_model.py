@@ -173,6 +173,30 @@ def test_along_a_path_the_part_is_found_by_a_fit(checkpoint, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
+    ("family", "with_state"),
+    [
+        ("bloom", 2),  # transformers adds the residual inside the MLP, and vLLM after it.
+        pytest.param("qwen3_moe", 0, marks=pytest.mark.thorough),
+        pytest.param("qwen3_next", 3, marks=pytest.mark.thorough),
+        pytest.param("deepseek_v3", 2, marks=pytest.mark.thorough),
+        *(
+            pytest.param(family, 0, marks=pytest.mark.thorough)
+            for family in ("olmo2", "phi3", "qwen2", "gpt_neox", "cohere", "opt", "qwen2_moe")
+        ),
+    ],
+)
+def test_other_families_pass_and_list_their_parts_with_state(
+    checkpoint, tmp_path, family, with_state
+):
+    with shadowed(checkpoint(family), tmp_path, {"shadow_budget": "all"}) as llm:
+        generate(llm)
+    code, report = toy_json("report", tmp_path)
+    unchecked = [part for part in report["parts"] if part["verdict"] != "rounding"]
+    assert (code, report["errors"], len(unchecked)) == (0, 0, with_state), unchecked
+    assert len(report["parts"]) > 10
+
+
+@pytest.mark.parametrize(
     ("shadow", "options", "why"),
     [
         ({}, {"load_format": "dummy"}, "weights are dummies"),

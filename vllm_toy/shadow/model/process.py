@@ -75,10 +75,11 @@ class _Answering:
 
     def _notes(self) -> tuple[str, ...]:
         notes = [_DYNAMIC_ROPE] if self._judge.left_out else []
-        if self._judge.whole:
+        unshared = sorted({point.module for point in self._judge.unshared})
+        if unshared:
             notes.append(
-                f"In {len(self._judge.whole)} layers the engine's modules do not line up with "
-                "transformers', so their parts are judged together."
+                f"The engine draws other lines than transformers around {len(unshared)} parts, "
+                f"such as {unshared[0]}, so they are judged with what follows them."
             )
         return tuple(notes)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import Explanation, Finding, Verdict
-from vllm_toy.oracle.parts.layout import EngineModules, Inner, Kind, PartId, Point, parent_of
+from vllm_toy.oracle.parts.layout import EngineModules, Inner, PartId, Point
+from vllm_toy.oracle.parts.live import boundaries
 from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.blame import Blame, Lead, blame
 from vllm_toy.oracle.parts.live.evidence import ROW_LIMIT, STILL_OFF, Evidence, Weighed
@@ -26,7 +27,6 @@ _ROUTINE_RUNS = 1  # With noise. A row's width averages out most of what more wo
 _CAREFUL_RUNS = 3
 _PASSES_PER_NOISE = 16
 _PASSES_PER_FIT = 16
-_FAR_OFF = 0.1
 _COARSER = Explanation("coarser_dtype", "Cause: it is computed as coarsely as in bfloat16.")
 
 
@@ -68,7 +68,7 @@ class Judge:
             lambda: Evidence(reference.roundings.of_ops)
         )
         self._blames: dict[Point, tuple[int, Blame]] = {}
-        self.whole: set[str] = set()  # Layers whose modules do not line up with the engine's.
+        self.unshared: frozenset[Point] = frozenset()  # Where the engine draws other lines.
         self.left_out = (Inner.QUERY, Inner.KEY) if _has_dynamic_rope(reference) else ()
 
     def warm_up(self) -> None:
@@ -113,8 +113,9 @@ class Judge:
         if called not in self._matches:
             engine = self._engine._replace(called=called)
             self._matches[called] = match_modules(self._reference, engine)
-        route = Route(self._parts, sample, self._matches[called], self._columns(sample))
-        return _without(replace(route, left_out=self.left_out), self.whole)
+        matches = self._matches[called]
+        columns = self._columns(sample)
+        return Route(self._parts, sample, matches, columns, self.left_out, self.unshared)
 
     def _columns(self, sample: Sample) -> Tensor:
         """The device's best, and others by chance, in case it lost a part of the vocabulary."""
@@ -138,32 +139,13 @@ class Judge:
         return _Look(route, measured, evidence.weigh(route.sample, measured))
 
     def _with_right_boundaries(self, look: _Look) -> _Look:
-        """A faulty part's output is used as it is, so the glue after it is right. Where the two
-        sides only split a layer differently, both are off, and the whole layer is not.
-        """
-        far_off = set()
-        with_wrong_glue = set()
-        errors = look.measured.error.nanmedian(dim=0).values
-        for place, station in enumerate(look.measured.stations):
-            part = station.parts[-1]
-            if part.kind == Kind.GLUE and look.weighed.wrong[:, place].any():
-                with_wrong_glue.add(part.name)
-            elif station.is_followed and errors[place] > _FAR_OFF:
-                far_off.add(part.layer)
-        doubtful = with_wrong_glue & far_off
-        if not doubtful:
-            return look
-        again = self._look(_without(look.route, doubtful), _CAREFUL_RUNS)
-        places = [
-            place
-            for place, station in enumerate(again.measured.stations)
-            if any(part.layer in doubtful for part in station.parts)
-        ]
-        ratios = again.weighed.ratio[:, places].nanmedian(dim=0).values
-        if not (ratios < STILL_OFF).sum() > len(places) / 2:
-            return look
-        self.whole |= doubtful
-        return again
+        for points in boundaries.doubtful(look.measured, look.weighed):
+            route = replace(look.route, unshared=self.unshared | points)
+            again = self._look(route, _CAREFUL_RUNS)
+            if boundaries.are_right_together(again.measured, again.weighed, points):
+                self.unshared = route.unshared
+                return again
+        return look
 
     def _failure(self, route: Route, lead: Lead) -> Failure:
         found = self._blame(route, lead)
@@ -216,11 +198,6 @@ def _has_dynamic_rope(reference: Reference) -> bool:
     """transformers then scales by the length so far, and vLLM once for the longest."""
     parameters = getattr(reference.model.config.get_text_config(), "rope_parameters", None) or {}
     return parameters.get("rope_type") == "dynamic"
-
-
-def _without(route: Route, layers: set[str]) -> Route:
-    matches = {path: x for path, x in route.matches.items() if parent_of(path) not in layers}
-    return replace(route, matches=matches)
 
 
 def _points(measured: Measured) -> Iterator[list[int]]:

@@ -69,6 +69,7 @@ class Route:
     matches: Mapping[str, str]  # The engine's path for each of the reference's that is compared.
     columns: Tensor  # [n, k]: the logits that are compared
     left_out: Collection[Inner] = ()
+    unshared: frozenset[Point] = frozenset()  # The engine's tensor there means something else.
 
 
 @dataclass
@@ -154,7 +155,7 @@ class Follower(Observer):
 
     def _of_module(self, point: Point, x: Tensor) -> Tensor | None:
         if (point, None) not in self._held:
-            path = self._route.matches.get(point.module)
+            path = None if point in self._route.unshared else self._route.matches.get(point.module)
             got = None if path is None else self._route.sample.of_module(path, point.is_output)
             fits = got is not None and got.shape == (x.shape[:-1].numel(), x.shape[-1])
             self._held[point, None] = got if fits else None

@@ -1,0 +1,44 @@
+"""Tells a fault from an engine that merely draws the lines between its modules elsewhere.
+
+A faulty part's output is used as it is, so the glue after it is right. Where the two sides only
+split a layer differently, both are off, and the two together are not.
+"""
+
+from collections.abc import Collection
+
+from vllm_toy.oracle.parts.layout import Kind, Point, parent_of
+from vllm_toy.oracle.parts.live.evidence import STILL_OFF, Weighed
+from vllm_toy.oracle.parts.live.measuring import Measured
+
+_FAR_OFF = 0.1
+
+
+def doubtful(measured: Measured, weighed: Weighed) -> list[frozenset[Point]]:
+    """Points to try without: the outputs of such parts, and then all of their layers."""
+    errors = measured.error.nanmedian(dim=0).values.tolist()
+    is_wrong = weighed.wrong.any(dim=0).tolist()
+    far_off = []
+    with_wrong_glue = set()
+    for place, station in enumerate(measured.stations):
+        part = station.parts[-1]
+        if part.kind == Kind.GLUE and is_wrong[place]:
+            with_wrong_glue.add(part.name)
+        elif station.is_followed and errors[place] > _FAR_OFF:
+            far_off.append(station.point)
+    outputs = frozenset(x for x in far_off if parent_of(x.module) in with_wrong_glue)
+    layers = {parent_of(point.module) for point in outputs}
+    followed = [station.point for station in measured.stations if station.is_followed]
+    whole = frozenset(point for point in followed if parent_of(point.module) in layers)
+    return [outputs, whole] if outputs else []
+
+
+def are_right_together(measured: Measured, weighed: Weighed, points: Collection[Point]) -> bool:
+    """`measured` comes from a pass without these points. One real fault does not outvote it."""
+    modules = {point.module for point in points}
+    places = [
+        place
+        for place, station in enumerate(measured.stations)
+        if any(part.name in modules for part in station.parts)
+    ]
+    ratios = weighed.ratio[:, places].nanmedian(dim=0).values
+    return bool(places) and bool(2 * (ratios < STILL_OFF).sum() >= len(places))
