@@ -8,14 +8,15 @@ import gc
 from unittest import mock
 
 import torch
+from vllm.model_executor.models.utils import extract_layer_index
 
 
 def _launches(layer):
     """The arguments of the layer's attention kernel, in each graph."""
-    cache = layer.kv_cache.data_ptr()
+    depth = extract_layer_index(layer.layer_name)
     graphs = [x for x in gc.get_objects() if type(x) is torch.cuda.CUDAGraph]
-    launches = [step.keywords for graph in graphs for step in graph.steps]
-    return [x for x in launches if "query_ptr" in x and x["key_cache_ptr"].data_ptr() == cache]
+    kernels = [[x.keywords for x in graph.steps if "query_ptr" in x.keywords] for graph in graphs]
+    return [launches[depth] for launches in kernels]
 
 
 def _argument(name, change):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.beds.whole_model import assert_every_part_sound_by_path
 from tests.cuda import engines
 from tests.cuda.engines import BLOCK_SIZE, thorough
 from tests.cuda.expect import assert_all_checked, assert_like_transformers, assert_sound
@@ -15,7 +16,9 @@ from vllm_toy.settings import DEFAULT_BUDGET
 LAYER = "model.layers.0.self_attn.attn"
 # Three requests are padded to a graph for four.
 EVERYTHING = replace(engines.TRITON_BFLOAT16, graphs=True, flags=("--max-num-seqs", "4"))
-SAMPLED = replace(EVERYTHING, budget=DEFAULT_BUDGET)
+SAMPLED = replace(
+    EVERYTHING, budget=DEFAULT_BUDGET, flags=(*EVERYTHING.flags, "--toy-shadow-model")
+)
 STOCK = replace(EVERYTHING, budget=None)
 _PREFILL_TOO = ("--compilation-config", '{"cudagraph_mode": "FULL"}')
 
@@ -91,6 +94,7 @@ def test_the_default_budget_finds_it_after_every_layers_first_check(bed):
     decodes = [record for record in sound.attention if record.phase == "decode"]
     assert len({record.layer for record in decodes}) == 2
     assert (blamed(sound.attention), sound.errors, sound.skipped) == ({}, 0, {})
+    assert_every_part_sound_by_path(engine.trace, engine.call("vllm_toy_status"))
     with engine.planted("tests.cuda.graph_faults:scale", LAYER):
         for _ in range(20):
             with engine.watch() as run:
@@ -100,6 +104,7 @@ def test_the_default_budget_finds_it_after_every_layers_first_check(bed):
     assert (bugs(run, "prefill"), bugs(run, "decode")) == ({}, {LAYER: {"scale"}})
 
 
+@pytest.mark.thorough
 def test_tokens_and_logprobs_are_those_of_an_engine_without_shadow_mode(bed):
     def answer(setup):
         engine = bed(setup)

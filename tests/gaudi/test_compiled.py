@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.beds.whole_model import assert_every_part_sound_by_path
 from tests.gaudi import bed
 from tests.support.inputs import messages, noise_images, random_tokens
 from vllm_toy.settings import DEFAULT_BUDGET
@@ -57,7 +58,8 @@ class Compiled(NamedTuple):
 
 @contextlib.contextmanager
 def compiled(model, folder, budget, **variables):
-    with bed.shadowed(model, folder, *FLAGS, graphs=True, budget=budget, **variables) as running:
+    flags = [*FLAGS, "--toy-shadow-model", "--toy-shadow-requests", 1]
+    with bed.shadowed(model, folder, *flags, graphs=True, budget=budget, **variables) as running:
         with running.recording() as records:
             outcome = workload(running.server)
             running.server.rpc("vllm_toy_flush")
@@ -76,7 +78,7 @@ def everything(checkpoint, tmp_path_factory):
         yield x
 
 
-@pytest.fixture(params=["sampled", "everything"])
+@pytest.fixture(params=["sampled", pytest.param("everything", marks=pytest.mark.thorough)])
 def either(request):
     return request.getfixturevalue(request.param)
 
@@ -108,15 +110,33 @@ def test_every_layer_is_checked_under_its_plain_name(either):
     assert not bed.bugs(either.records)
     counters = status(either.running)
     assert (counters["errors"], counters["skipped"]) == (0, {})
+    assert_every_part_sound_by_path(either.running.trace, counters)
 
 
-def test_a_long_prompt_has_its_history_from_the_cache_unless_all_is_kept(sampled, everything):
+def test_a_long_prompt_has_its_history_from_the_cache(sampled):
     assert attention(sampled.records)[0].history == "cache"
+
+
+def test_rows_of_a_full_check_that_do_not_fit_are_counted(sampled):
+    running = sampled.running
+    with running.recording() as records:
+        asking = {"vllm_xargs": {"vllm_toy_check": 1}, "request_id": "asking"}
+        running.server.complete(random_tokens(LONG, 1), max_tokens=3, ignore_eos=True, **asking)
+        counters = status(running)
+    assert (counters["errors"], counters["skipped"]) == (0, {"no_room": len(LAYERS)})
+    rows = [record.finding.rows for record in attention(records) if "asking" in record.request]
+    assert sum(rows) == (32 + 2) * HEADS * len(LAYERS)
+    assert not bed.bugs(records)
+
+
+@pytest.mark.thorough
+def test_a_budget_of_all_keeps_every_token(everything):
     assert {record.history for record in attention(everything.records)} == {"own"}
     rows = sum(record.finding.rows for record in attention(everything.records))
     assert rows == (LONG + 5 + 12 + 5) * HEADS * len(LAYERS)
 
 
+@pytest.mark.thorough
 def test_padded_batches_and_chunks_are_sound(everything):
     running = everything.running
     prompts = [random_tokens(length, seed=length) for length in (5, 37, 200)]
@@ -144,6 +164,7 @@ def test_a_fault_that_is_only_in_the_compiled_code_is_named(either):
     assert {(record.phase, record.finding.causes[0]) for record in found} == {("decode", "scale")}
 
 
+@pytest.mark.thorough
 def test_the_metadata_is_that_which_the_compiled_code_got(everything):
     found = first_bugs(everything.running, "block_usage")
     assert found
@@ -158,7 +179,9 @@ def test_after_warm_up_no_request_compiles_a_layer(checkpoint, tmp_path):
     options = {"graphs": True, "budget": DEFAULT_BUDGET, "VLLM_SKIP_WARMUP": "false"}
 
     def tapped(server):
-        return [graph["recipes"] for graph in server.rpc("graphs")[0] if "gathered" in graph["code"]]
+        return [
+            graph["recipes"] for graph in server.rpc("graphs")[0] if "gathered" in graph["code"]
+        ]
 
     with bed.shadowed(checkpoint("mistral"), tmp_path, *flags, **options) as running:
         warmed = tapped(running.server)
@@ -183,11 +206,14 @@ def test_a_model_that_is_compiled_as_a_whole(checkpoint, tmp_path):
 def test_a_tower_stays_uncompiled_and_checked_beside_a_compiled_decoder(checkpoint, tmp_path):
     with bed.shadowed(checkpoint("pixtral"), tmp_path, *FLAGS, graphs=True) as running:
         with running.recording() as records:
-            running.server.chat(messages(noise_images(0, [(64, 96)])), max_tokens=1)
+            answer = running.server.chat(messages(noise_images(0, [(128, 144)])), max_tokens=1)
         (modules,) = running.server.rpc("compiled_modules")
         assert running.server.log.count("leaves the vision tower uncompiled") == 1
     assert any(name.startswith("language_model.model.layers.") for name in modules)
     assert not any("transformer.layers" in name for name in modules)
     checked = {(record.kind, record.layer) for record in attention(records)}
     assert sorted(kind for kind, _ in checked) == ["decoder"] * 2 + ["vision"] * 3
+    rows = sum(record.finding.rows for record in attention(records) if record.kind == "decoder")
+    assert answer["usage"]["prompt_tokens"] > 64
+    assert rows == answer["usage"]["prompt_tokens"] * HEADS * len(LAYERS)
     assert not bed.bugs(records)

@@ -36,6 +36,13 @@ def test_a_cached_prefix_is_read_from_the_cache(decoder):
     assert {record.history for record in attention_checks(records)} == {"cache"}
 
 
+def test_a_growing_history_meets_the_device_in_few_shapes(decoder):
+    decoder.server.rpc("device_costs")
+    decoder.server.complete(random_tokens(3, seed=3), max_tokens=40, ignore_eos=True)
+    (costs,) = decoder.server.rpc("device_costs")
+    assert costs["shapes"]["aten::index_select"] < 20
+
+
 @pytest.mark.parametrize(
     ("fault", "layers", "phases", "cause"),
     [

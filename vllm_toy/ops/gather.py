@@ -80,7 +80,7 @@ class Gather:
         """Where the buffers hold these tokens, unless some were not chosen."""
         first = self._rows.get(tokens.start)
         last = self._rows.get(tokens.stop - 1)
-        if first is None or last != first + tokens.stop - 1 - tokens.start:
+        if first is None or last is None or last - first != tokens.stop - 1 - tokens.start:
             return None
         return slice(first, last + 1)
 

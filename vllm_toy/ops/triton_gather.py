@@ -49,7 +49,7 @@ def copy_with_triton(index: Tensor, transfers: Sequence[Transfer]) -> None:
     """Up to three transfers. Those that are missing get a width of 0."""
     missing = _MAX_TRANSFERS - len(transfers)
     widths = [buffer.shape[1] for _, buffer in transfers] + [0] * missing
-    padded = [*transfers, *transfers[:1] * missing]
+    padded = list(transfers) + [transfers[0]] * missing
     sources = [x if x.stride(1) == 1 else x.contiguous() for x, _ in padded]
     strides = [source.stride(0) for source in sources]
     buffers = [buffer for _, buffer in padded]

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from vllm_toy.integration.caches.base import KV, Cache
 from vllm_toy.integration.protocols import DecoderAttention
@@ -17,6 +18,13 @@ class GaudiCache(Cache):
 
     def stored_dtype(self, storage: tuple[Tensor, ...]) -> torch.dtype:
         return storage[0].dtype
+
+    def read(self, storage: tuple[Tensor, ...], slots: Tensor, heads: slice) -> KV:
+        # A card compiles a recipe for every shape, so the device meets only powers of two.
+        count = len(slots)
+        padding = (1 << (count - 1).bit_length()) - count
+        key, value = super().read(storage, pad(slots, (0, padding)), heads)
+        return KV(key[:count], value[:count])
 
     def _entries(self, storage: tuple[Tensor, ...], slots: Tensor, heads: slice) -> KV:
         keys, values = storage[:2]

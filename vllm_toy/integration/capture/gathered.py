@@ -24,14 +24,14 @@ class Arguments(NamedTuple):
 
 
 class _GatheredCall:
-    def __init__(self, layer: DecoderAttention, gather: Gather, arguments: Arguments) -> None:
+    def __init__(self, layer: Any, gather: Gather, arguments: Arguments) -> None:
         self._layer = layer
         self._gather = gather
         self.num_tokens = arguments.num_tokens
         self.has_keys = arguments.has_keys
         self.has_float8_query = arguments.has_float8_query
         self.metadata = arguments.metadata
-        self.storage = layer.kv_cache
+        self.storage = layer.kv_cache  # As it is now: a cache may grow after the capture.
         self._is_kept = arguments.is_kept
 
     def holds(self, tokens: slice) -> bool:

@@ -172,6 +172,9 @@ class DecoderTap:
                 self._skip(task, Skip.NO_HISTORY)
             elif not call.holds(place.tokens) and self._reader is None:
                 self._skip(task, Skip.NO_ROOM)
+            elif task.segment.overshoot and not (call.has_keys and call.holds(place.tokens)):
+                # Where these tokens stand in the cache is not known yet.
+                self._skip(task, Skip.NO_ROOM if call.has_keys else Skip.NO_HISTORY)
             else:
                 task.progress = Progress.ARRIVED
                 admitted.append(place)
