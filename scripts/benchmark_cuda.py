@@ -55,7 +55,7 @@ def compare(
                 "The same against complex RoPE and the same flash call",
                 "ours",
                 "complex and flash",
-                "1.15",
+                "1.3",
             ),
         )
     ]

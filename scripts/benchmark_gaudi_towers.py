@@ -4,12 +4,12 @@ Run it as `scripts/gaudi_bed.sh python -m scripts.benchmark_gaudi_towers`.
 """
 
 import argparse
+import ctypes
 import random
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from scripts.measuring import print_table
 from scripts.op_counts import OpCounts
@@ -22,6 +22,7 @@ KINDS = {"pixtral": "Pixtral"} | {kind: name for kind, name in NAMES.items() if 
 MAX_SIDE = 96  # In patches.
 MAX_IMAGES = 4
 MAX_TILES = 17  # Of an image, in SmolVLM.
+_M_MMAP_THRESHOLD = -3
 
 Request = list[Grid]
 
@@ -66,10 +67,9 @@ def measure(kind: str, requests: list[Request], is_ours: bool) -> list[str]:
     warmed = set(counts.shapes)
     counts.flops = counts.largest_bytes = 0
     counters.reset()
-    blank: Callable[..., Tensor] = torch.empty
     with counts:
         for request in requests:
-            run_tower(model, request, blank)
+            run_tower(model, request, fill=torch.empty)
     later = counts.shapes - warmed
     only_ops = ", ".join(sorted({name.partition("::")[2] for name, _ in later}))
     return [
@@ -90,6 +90,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not hasattr(torch, "hpu"):
         raise SystemExit("Nothing was counted: start this through scripts/gaudi_bed.sh.")
+    # Large tensors are never written. Kept off the heap, they take no memory.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
     with gaudi_context(), torch.no_grad():
         rows = [
             measure(kind, draw_requests(kind, arguments.requests), is_ours)

@@ -11,6 +11,7 @@ from transformers import AutoModel, PixtralVisionConfig
 
 from scripts import peers
 from scripts.measuring import interleave, peak_extra_mib, print_hardware, print_table, ratio
+from scripts.tower_sizes import PIXTRAL as SIZES
 from tests.support.checkpoints import randomise
 from tests.support.modules import pixels, stock_tower, vllm_context
 from vllm_toy import ops
@@ -18,16 +19,6 @@ from vllm_toy.models.pixtral import replace_tower
 
 Work = Callable[[], object]
 Row = tuple[str, str, str]  # The work, the peer, and the speed-up.
-SIZES = {
-    "hidden_size": 1024,
-    "intermediate_size": 4096,
-    "num_attention_heads": 16,
-    "head_dim": 64,
-    "hidden_act": "silu",
-    "image_size": 1024,
-    "patch_size": 16,
-    "num_hidden_layers": 2,  # Of 24, which are all alike.
-}
 
 
 def _joined(result: object) -> Tensor:

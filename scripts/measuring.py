@@ -28,14 +28,18 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print()
 
 
-def interleave(work: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def interleave(
+    work: Mapping[str, Callable[[], object]],
+    rounds: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, list[float]]:
     """Time each piece of work once per round, so that a slow spell hits them all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in work}
     for index in range(rounds):
         for name in list(work)[:: -1 if index % 2 else 1]:
-            start = time.perf_counter()
+            start = clock()
             work[name]()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     return seconds
 
 

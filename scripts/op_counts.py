@@ -1,23 +1,38 @@
 """Counts what reaches an `hpu` device: shapes, matrix FLOPs and the largest tensor."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 # Larger results are allocated and not computed. No tower reads one back or branches on one.
 _COMPUTED_ELEMENTS = 2**16
+_REMEMBERED_RESULTS = 4096
 _COPIES = ("aten::_to_copy", "aten::copy_")
 _ALLOCATIONS = ("aten::empty", "aten::new_empty", "aten::_unsafe_view")
 
 Shape = tuple[str, tuple[torch.Size, ...]]  # An op, and the sizes of its tensors.
 
 
-def _tensors(tree: object) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+def _tensors(x: object) -> list[Tensor]:
+    """Torch's own tree functions would take most of the run."""
+    if isinstance(x, list | tuple):
+        return [tensor for each in x for tensor in _tensors(each)]
+    return [x] if isinstance(x, Tensor) else []
+
+
+def _layouts(x: object) -> object:
+    if isinstance(x, list | tuple):
+        return tuple(map(_layouts, x))
+    return (x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x
+
+
+def _allocated(blank: Any) -> object:
+    if isinstance(blank, list | tuple):
+        return type(blank)(map(_allocated, blank))
+    return torch.empty_strided(blank.shape, blank.stride(), dtype=blank.dtype, device="hpu")
 
 
 def _flops(name: str, args: tuple[Any, ...]) -> int:
@@ -41,22 +56,21 @@ class OpCounts(TorchDispatchMode):
         self.shapes: set[Shape] = set()
         self.flops = 0
         self.largest_bytes = 0
-        self._results: dict[str, object] = {}
+        self._results: dict[object, object] = {}
 
     def __torch_dispatch__(
         self, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        inputs = _tensors((args, kwargs))
+        inputs = _tensors((args, *kwargs.values()))
         devices = {x.device.type for x in inputs}
         if kwargs.get("device") is not None:
             devices.add(kwargs["device"].type)
         if "hpu" not in devices:
             return op(*args, **kwargs)
-        with self:
-            decomposed = op.decompose(*args, **kwargs)
-        if decomposed is not NotImplemented:
-            return decomposed
+        if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            with self:
+                return op.decompose(*args, **kwargs)
         name = op._schema.name
         is_transfer = name in _COPIES and "cpu" in devices
         if op.is_view or is_transfer or name.startswith(_ALLOCATIONS):
@@ -74,16 +88,17 @@ class OpCounts(TorchDispatchMode):
         if op is not torch.ops.aten.index.Tensor and reads_values & set(op.tags):
             return op(*args, **kwargs)
         blank = self._without_values(op, args, kwargs)
-        if sum(math.prod(x.shape) for x in _tensors(blank)) <= _COMPUTED_ELEMENTS:
+        if sum(x.numel() for x in _tensors(blank)) <= _COMPUTED_ELEMENTS:
             return op(*args, **kwargs)
         if op._schema.is_mutable:
             return kwargs.get("out", args[0])
-        return tree_map_only(Tensor, lambda x: torch.empty_like(x, device="hpu"), blank)
+        return _allocated(blank)
 
     def _without_values(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        layouts = tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), (args, kwargs))
-        key = f"{op}{layouts}"
+        key = (op, _layouts((args, *kwargs.items())))
         if key not in self._results:
+            if len(self._results) == _REMEMBERED_RESULTS:
+                self._results.clear()
             args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs))
             kwargs = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
             self._results[key] = op(*args, **kwargs)

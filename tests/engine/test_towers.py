@@ -74,8 +74,7 @@ def test_logprobs_match_transformers(runs):
 
 def test_the_stock_tower_is_checked_in_full(runs):
     report = runs.stock_report
-    assert report["errors"] == 0
+    assert (report["verdict"], report["errors"]) == ("rounding", 0)
     vision = [layer for layer in report["layers"] if layer["kind"] == "vision"]
-    assert {layer["verdict"] for layer in vision} == {"rounding"}
     has_rope = runs.family != "gemma3_vision"
     assert [(x["heads_checked"], x["rope_checks"] > 0) for x in vision] == [(4, has_rope)] * 3

@@ -13,6 +13,7 @@ from tests.support.shadows import shadow_context
 from tests.support.traces import blamed
 from vllm_toy import load_trace
 from vllm_toy.integration.requests import Crop, Image
+from vllm_toy.models.encoder import replace_encoder_attention
 from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
@@ -184,3 +185,14 @@ def test_a_fault_in_a_padded_batch_is_blamed_on_the_right_request(shadowed, monk
     with gaudi.standin():
         records = shadowed(replaced(holder("qwen3")))
     assert {record.request for record in records if record.failed} == {"request 2"}
+
+
+def test_an_unknown_tower_is_served_and_checked_through_vllms_encoder_attention(shadowed):
+    model = holder("qwen3")
+    inputs = tower_inputs(model, SIZES)
+    expected = model.tower(*inputs)
+    model.tower.__class__ = type("Variant", (type(model.tower),), {})
+    assert replace_encoder_attention(model) == 3
+    torch.testing.assert_close(model.tower(*inputs), expected, atol=5e-4, rtol=0)
+    records = shadowed(model)
+    assert [(x.stage, x.finding.verdict) for x in records] == [("attention", "rounding")] * 3

@@ -1,4 +1,4 @@
-"""vLLM's general encoder attention on our ops, so that trained towers exercise them."""
+"""vLLM's general encoder attention on our ops, for the towers that have no replacement."""
 
 from torch import Tensor, nn
 

@@ -26,6 +26,10 @@ class _Tiling(NamedTuple):
 class Qwen25Tower(qwen.Tower, stock.Qwen2_5_VisionTransformer):
     family = "Qwen2.5-VL"
 
+    window_size: int  # In pixels.
+    patch_size: int
+    fullatt_block_indexes: Sequence[int]
+
     def get_image_embeds(
         self, pixel_values: Tensor, grid_thw: GridThw, vision_buckets: object
     ) -> Tensor:

@@ -17,6 +17,11 @@ from vllm_toy.ops.transfer import to_device
 class Qwen3Tower(qwen.Tower, stock.Qwen3_VisionTransformer):
     family = "Qwen3-VL"
 
+    pos_embed: nn.Embedding
+    num_grid_per_side: int  # Of `pos_embed`.
+    deepstack_visual_indexes: Sequence[int]
+    deepstack_merger_list: nn.ModuleList
+
     def _run(self, embedded: Tensor, grids: Sequence[Grid], packing: Packing) -> Tensor:
         device = embedded.device
         cos_sin = to_device(packing.join([self._cos_sin(grid) for grid in grids]), device)
