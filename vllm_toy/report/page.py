@@ -24,6 +24,7 @@ def summary_page(summary: Summary, statement: Statement, tokens: Sequence[str] =
         advice=advice.text,
         commands=reproductions(advice.commands),
         picture=ModelPicture([_tile(part) for part in summary.parts]),
+        method=part_wording.how(summary.whole_model),
         data=heatmap(summary, tokens),
     )
 

@@ -80,7 +80,8 @@ def _tile(part: Part, reasons: dict[str, str]) -> Tile:
         lines.append(f"Not checked: {reason}")
     elif finding.causes:
         heading = words.part_heading(part).removeprefix(f"{part.name} [{part.kind}]: ")
-        lines.insert(0, f"{heading}.")
+        lines.append(f"Found as {heading}.")
+        lines.sort(key=lambda line: line not in finding.evidence)
     return Tile(part.name, part.kind, part.layer, finding.verdict, lines, commands)
 
 
