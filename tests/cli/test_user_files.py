@@ -1,8 +1,11 @@
 """Pictures, prompts and tensors as people save them."""
 
+import argparse
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from tests.support.traces import toy
@@ -44,3 +47,37 @@ def test_a_file_of_another_format_is_refused_in_one_line(tmp_path):
     for name, words in expected.items():
         code, _, err = toy("check", tmp_path / name)
         assert (code, err.count("\n"), words in err) == (2, 1, True)
+
+
+def _call(dtype=torch.float32):
+    q, k, v = torch.randn(3, 1, 2, 8, 16).to(dtype)
+    return {"q": q, "k": k, "v": v, "out": F.scaled_dot_product_attention(q, k, v)}
+
+
+def test_bfloat16_as_numpy_saves_it_from_jax(tmp_path):
+    untyped = {
+        name: x.view(torch.int16).numpy().view("V2") for name, x in _call(torch.bfloat16).items()
+    }
+    np.savez(tmp_path / "call.npz", **untyped)
+    code, out, _ = toy("check", tmp_path / "call.npz")
+    assert code == 0
+    assert "within what bfloat16 rounding explains" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "entries", "words"),
+    [
+        ("a.npz", {"attn_mask": None}, "'attn_mask' is a Python object"),
+        ("a.pt", {"scale": 1 / np.sqrt(16)}, "a NumPy number"),
+        ("a.pt", {"args": argparse.Namespace()}, "argparse.Namespace"),
+        ("a.pt", {"k": torch.empty(1, 2, 8, 16, device="meta")}, "is a meta tensor"),
+    ],
+)
+def test_an_entry_that_cannot_be_read_is_named(tmp_path, name, entries, words):
+    if name.endswith(".npz"):
+        np.savez(tmp_path / name, **_call(), **entries)
+    else:
+        torch.save(_call() | entries, tmp_path / name)
+    code, _, err = toy("check", tmp_path / name)
+    assert code == 2
+    assert words in err

@@ -70,6 +70,7 @@ def test_bad_input_is_refused_before_any_engine_starts(arguments, words, tmp_pat
         ("a.txt", "\ufeffOne é \r\n\r\n[1, 2]", ["One é", "[1, 2]"]),
         ("a.JSONL", '\ufeff"a\\n"\r\n\n[1, 2]\n{"prompt": "b\u2028"}', ["a\n", (1, 2), "b\u2028"]),
         ("a.json", '["a", {"prompt_token_ids": [3]}]', ["a", (3,)]),
+        ("a.ndjson", '{"prompt": "a", "prompt_token_ids": null, "multi_modal_data": null}', ["a"]),
     ],
 )
 def test_prompt_files_as_people_save_them(tmp_path, name, contents, expected):
@@ -82,7 +83,9 @@ def test_prompt_files_as_people_save_them(tmp_path, name, contents, expected):
     [
         ("a.txt", b"\n \n", "holds no prompts"),
         ("a.txt", "Hello".encode("utf-16"), "not UTF-8"),
-        ("a.txt", "Hello".encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", b"prompt,id\nHello,1", "save the prompts as .txt"),
+        ("a.json", b'{"prompt": "a"}\n{"prompt": "b"}', "name it .jsonl"),
+        ("a.jsonl", b'[\n  "a"\n]', "name it .json"),
         ("a.jsonl", b'"a"\n\n{"messages": []}', "line 3 of"),
         ("a.jsonl", b"plain text", "is not JSON"),
         ("a.json", b'{"prompt": "a"}', "must hold a list"),

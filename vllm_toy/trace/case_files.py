@@ -1,6 +1,7 @@
 """A case in one file: ours in safetensors, or a user's in safetensors, `.npz` or `.pt`."""
 
 import pickle
+import re
 import warnings
 import zipfile
 from collections.abc import Collection, Mapping
@@ -24,6 +25,7 @@ from vllm_toy.trace import user_files, user_specs
 from vllm_toy.trace.schema import NEWEST_CASE_FORMAT, Versioned, require_known_format, to_line
 
 _METADATA_KEY = "vllm_toy"
+_REFUSED_BY_TORCH = re.compile(r"GLOBAL ([\w.]+)")
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,43 @@ def _open(path: Path) -> _File:
             if not zipfile.is_zipfile(path):
                 raise InputError("it is cut short, or was not written by numpy.savez")
             with np.load(path, allow_pickle=False) as archive:
-                return _File(dict(archive))
+                return _File({name: _array(archive, name) for name in archive})
         case ".pt" | ".pth":
-            with warnings.catch_warnings(action="ignore"):  # They come before our own error.
-                return _File(torch.load(path, map_location="cpu", weights_only=True))
+            return _File(_unpickled(path))
     raise InputError("its name must end in .safetensors, .npz or .pt")
+
+
+def _array(archive: Mapping[str, np.ndarray], name: str) -> np.ndarray | Tensor:
+    try:
+        array = archive[name]
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise InputError(
+            f"{name!r} is a Python object, such as None or a dict, which is unsafe to load; "
+            "leave it out, or save it as JSON text"
+        ) from None
+    # NumPy saves JAX's bfloat16 as pairs of bytes without a type.
+    if isinstance(array, np.ndarray) and array.dtype == "V2":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return array
+
+
+def _unpickled(path: Path) -> object:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They come before our own error.
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        refused = _REFUSED_BY_TORCH.search(str(error))
+    if refused is None:
+        problem = "it is damaged, or holds objects that are unsafe to load"
+    elif refused[1].startswith("numpy"):
+        problem = "it holds a NumPy number or array, which is unsafe to load"
+    else:
+        problem = f"it needs {refused[1]}, which is unsafe to load"
+    raise InputError(
+        f"{problem}; save a dict of tensors and Python numbers, with torch.save's defaults"
+    )
 
 
 def _read(path: Path) -> _File:
@@ -79,11 +113,6 @@ def _read(path: Path) -> _File:
         raise InputError(f"{path} is empty")
     try:
         return _open(path)
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"cannot read {path}: it is damaged, or holds objects that are unsafe to load; "
-            "save a dict of plain tensors, with torch.save's defaults"
-        ) from None
     except safetensors.SafetensorError as error:
         raise InputError(
             f"cannot read {path}: it is cut short, or is no safetensors file ({error})"

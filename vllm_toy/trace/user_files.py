@@ -42,7 +42,10 @@ def read_user_file(
     rest = {name: x for name, x in contents.items() if x is not None and name not in ignored}
     tensors = {}
     for name in spellings.TENSORS:
-        tensors[name] = as_tensor(name, rest.pop(_name_of(name, rest, contents, path)))
+        stored = rest.pop(_name_of(name, rest, contents, path))
+        if isinstance(stored, Tensor) and stored.is_meta:
+            raise InputError(f"the {name} in {path} is a meta tensor, which has no values")
+        tensors[name] = as_tensor(name, stored)
     return UserFile(tensors, [*entries_in(rest, ignored), *entries_in(metadata, ignored)])
 
 

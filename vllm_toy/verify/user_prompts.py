@@ -41,7 +41,9 @@ def from_prompt(drafter: Drafter, name: str, prompt: Prompt) -> Request | Gap:
     images = list(given) if isinstance(given, list | tuple) else [given]
     if set(data) - {"image"} or not all(isinstance(image, Image) for image in images):
         return Gap(name, "the reference reads only text and PIL images")
-    return _request(drafter, name, prompt.get("prompt_token_ids", prompt.get("prompt")), images)
+    token_ids = prompt.get("prompt_token_ids")
+    content = prompt.get("prompt") if token_ids is None else token_ids
+    return _request(drafter, name, content, images)
 
 
 def from_image(drafter: Drafter, name: str, image: Image) -> Request:
