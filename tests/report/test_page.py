@@ -151,3 +151,9 @@ def test_eighty_layers_of_sixty_four_failing_heads_fit_in_ten_megabytes(tmp_path
                 Record(layer.name, "decoder", "attention", "decode", finding, head), 1
             )
     assert len(html_report(tmp_path).html.encode()) < 10**7
+
+
+def test_a_page_gets_its_folder_as_junit_xml_does(tmp_path):
+    page = tmp_path / "new" / "page.html"
+    assert toy("report", STORED, "--html", page)[0] == 1
+    assert page.exists()

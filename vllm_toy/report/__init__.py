@@ -1,1 +1,1 @@
-"""Summaries and comparisons of traces, and their terminal output."""
+"""Puts results into words, JSON, JUnit XML and pages. It decides nothing."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.report import junit, wording
-from vllm_toy.report.json_output import JsonObject
+from vllm_toy.report.json_output import JsonObject, finding_fields
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import say
 from vllm_toy.trace.verdict import Outcome
@@ -28,8 +28,7 @@ def finding_statement(
 
 
 def finding_json(finding: Finding, statement: Statement) -> JsonObject:
-    worst = None if finding.worst is None else finding.worst._asdict()
-    return {**vars(finding), "worst": worst, **statement.as_json()}
+    return finding_fields(finding) | statement.as_json()
 
 
 def finding_case(name: str, finding: Finding) -> junit.Case:

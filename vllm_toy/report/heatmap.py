@@ -9,7 +9,6 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.report import summary_wording, wording
 from vllm_toy.report.json_output import JsonObject, short
-from vllm_toy.report.templates import Command, reproductions
 from vllm_toy.text import printable
 from vllm_toy.trace.heads import HeadCheck
 from vllm_toy.trace.reader import file_of
@@ -52,11 +51,10 @@ def heatmap(summary: Summary, tokens: Sequence[str]) -> JsonObject:
     }
 
 
-def _commands(layer: LayerSummary) -> list[Command]:
+def _commands(layer: LayerSummary) -> list[wording.Command]:
     for failure in layer.failures:
-        record = failure.example
-        if record.case:
-            return reproductions([wording.reproduction(record), wording.export(record)])
+        if failure.example.case:
+            return wording.reproductions(failure.example)
     return []
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report import part_wording
 from vllm_toy.report.statement import Statement
 from vllm_toy.trace.failures import Failure
@@ -88,6 +88,11 @@ def _part_failure(failure: Failure[PartFailure]) -> JsonObject:
         "requests": example.requests,
         "evidence": example.finding.evidence,
     }
+
+
+def finding_fields(finding: Finding) -> JsonObject:
+    worst = None if finding.worst is None else finding.worst._asdict()
+    return {**vars(finding), "worst": worst}
 
 
 def unknown_ops_json(ops: Mapping[Stage, UnknownOp]) -> list[JsonObject]:

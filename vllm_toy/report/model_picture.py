@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report.templates import Command
-from vllm_toy.report.verify_grid import Block, blocks_of
+from vllm_toy.report.part_grid import Block, blocks_of
+from vllm_toy.report.wording import Command
 from vllm_toy.trace.schema import FAILURES
 
 

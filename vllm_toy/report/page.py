@@ -7,7 +7,7 @@ from vllm_toy.report import part_wording, summary_wording, wording
 from vllm_toy.report.heatmap import heatmap
 from vllm_toy.report.model_picture import ModelPicture, Tile
 from vllm_toy.report.statement import Statement
-from vllm_toy.report.templates import Meter, Page, render, reproductions
+from vllm_toy.report.templates import Meter, Page, render
 from vllm_toy.trace.reader import Trace, load_trace
 from vllm_toy.trace.summary import Summary, summarise
 from vllm_toy.trace.whole_model import PartSummary
@@ -15,14 +15,14 @@ from vllm_toy.trace.whole_model import PartSummary
 
 def summary_page(summary: Summary, statement: Statement, tokens: Sequence[str] = ()) -> Page:
     """Of a summary by head. `tokens` label the keys of decoder layers."""
-    advice = summary_wording.advice_parts(summary, statement.outcome)
+    advice = summary_wording.advice(summary, statement.outcome)
     return render(
         "report.html",
         statement=statement,
         runs=wording.titles(summary.manifests),
         meters=_meters(summary),
         advice=advice.text,
-        commands=reproductions(advice.commands),
+        commands=advice.commands,
         picture=ModelPicture([_tile(part) for part in summary.parts]),
         method=part_wording.how(summary.whole_model),
         data=heatmap(summary, tokens),

@@ -1,6 +1,7 @@
 """The sentences of a trace's report, for the terminal and the page."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_toy.oracle.finding import HEALTH, Verdict
@@ -22,7 +23,7 @@ _HOW_TO_ASK = (
 
 class Advice(NamedTuple):
     text: str
-    commands: tuple[str, ...] = ()  # That reproduce the failure: here, and for sending away.
+    commands: Sequence[wording.Command] = ()
 
 
 def statement(summary: Summary, outcome: Outcome) -> Statement:
@@ -85,12 +86,7 @@ def _passing_headline(summary: Summary) -> str:
     return f"{text}."
 
 
-def advice(summary: Summary, outcome: Outcome) -> str:
-    text, commands = advice_parts(summary, outcome)
-    return f"{text} Reproduce it without the model: {commands[0]}" if commands else text
-
-
-def advice_parts(summary: Summary, outcome: Outcome) -> Advice:
+def advice(summary: Summary, outcome: Outcome) -> Advice:
     verdict = outcome.verdict
     if verdict == Verdict.ROUNDING:
         return Advice(_passing_advice(summary))
@@ -128,8 +124,7 @@ def _passing_advice(summary: Summary) -> str:
 def _first_steps(failing: LayerSummary) -> Advice:
     record = failing.failures[0].example
     text = " ".join([f"Start with {failing.layer.name}.", *record.finding.evidence[:1]])
-    commands = [wording.reproduction(record), wording.export(record)] if record.case else []
-    return Advice(text, tuple(command for command in commands if command))
+    return Advice(text, wording.reproductions(record))
 
 
 def _covered(summary: Summary) -> str:

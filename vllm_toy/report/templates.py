@@ -3,7 +3,6 @@
 import html
 import json
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -21,7 +20,9 @@ class Page:
     html: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.html, "utf-8")
+        file = Path(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(self.html, "utf-8")
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" allow="clipboard-write" title="vllm_toy report" '
@@ -36,17 +37,6 @@ class Meter(NamedTuple):
     done: int
     total: int
     unit: str
-
-
-class Command(NamedTuple):
-    purpose: str
-    line: str
-
-
-def reproductions(lines: Iterable[str | None]) -> list[Command]:
-    """`lines` hold the command that replays a case, and then the one that exports it."""
-    purposes = ("Reproduce it without the model:", "Write a reproduction to send away:")
-    return [Command(purpose, line) for purpose, line in zip(purposes, lines, strict=False) if line]
 
 
 def _asset(name: str) -> str:

@@ -5,24 +5,20 @@ from collections.abc import Iterator
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report import junit
 from vllm_toy.report import verify_wording as words
-from vllm_toy.report.json_output import JsonObject
+from vllm_toy.report.json_output import JsonObject, finding_fields
 from vllm_toy.report.statement import Statement
 from vllm_toy.verify.restarts import Narrowed
 from vllm_toy.verify.result import Part, Verification
 
 
-def _finding_json(finding: Finding) -> JsonObject:
-    return {**vars(finding), "worst": None if finding.worst is None else finding.worst._asdict()}
-
-
 def _part_json(part: Part) -> JsonObject:
     finding = part.finding
     brief = {"verdict": finding.verdict, "causes": finding.causes}
-    return {**vars(part), **brief, "finding": _finding_json(finding)}
+    return {**vars(part), **brief, "finding": finding_fields(finding)}
 
 
 def _narrowed_json(narrowed: Narrowed) -> JsonObject:
-    cures = [trial.switch for trial in narrowed.trials if trial.cures]
+    cures = [trial.switch for trial in narrowed.cures]
     return {"command": narrowed.command, "cures": cures, "trials": narrowed.trials}
 
 
@@ -35,7 +31,7 @@ def verification_json(
         "device": found.device,
         "dtype": found.dtype,
         "first": None if found.first is None else found.first.name,
-        "outputs": _finding_json(found.outputs),
+        "outputs": finding_fields(found.outputs),
         "notes": found.notes,
         "narrowed": None if narrowed is None else _narrowed_json(narrowed),
         "unchecked": found.unchecked,

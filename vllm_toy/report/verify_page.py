@@ -1,7 +1,6 @@
 """The page of a `Verification`."""
 
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,8 +8,8 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import verify_wording as words
 from vllm_toy.report.model_picture import ModelPicture, Tile
 from vllm_toy.report.statement import Statement
-from vllm_toy.report.templates import Command, Meter, Page, render, reproductions
-from vllm_toy.report.wording import counted
+from vllm_toy.report.templates import Meter, Page, render
+from vllm_toy.report.wording import Command, counted, replay
 from vllm_toy.verify.restarts import Narrowed
 from vllm_toy.verify.result import THE_PARTS, Part, RequestResult, Verification
 
@@ -73,7 +72,7 @@ def _without(lines: Sequence[str], commands: Sequence[Command]) -> list[str]:
 
 def _tile(part: Part, reasons: dict[str, str]) -> Tile:
     finding = part.finding
-    commands = reproductions([f"vllm-toy check {shlex.quote(part.case)}"] if part.case else [])
+    commands = [replay(part.case)] if part.case else []
     lines = _without(words.part_lines(part), commands)
     reason = reasons.get(part.name) or reasons.get(THE_PARTS)
     if finding.verdict == Verdict.UNCHECKED and reason:

@@ -6,9 +6,9 @@ from rich.text import Text
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import verify_wording as words
+from vllm_toy.report.part_grid import Block, blocks_of
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import STYLES, new_console, say
-from vllm_toy.report.verify_grid import SYMBOLS, Block, blocks_of
 from vllm_toy.report.wording import listed
 from vllm_toy.text import printable
 from vllm_toy.verify.restarts import Narrowed
@@ -17,7 +17,13 @@ from vllm_toy.verify.result import Part, Verification
 _GROUP = 10  # Layers between two marks of the ruler.
 _BAND = 40  # Layers in a line, which then fits 80 columns.
 _MAX_DETAILED = 3
-_LEGEND = "  ".join(f"{symbol} {verdict}" for verdict, symbol in SYMBOLS.items())
+_SYMBOLS = {
+    Verdict.ROUNDING: ".",
+    Verdict.PRECISION_LOSS: "~",
+    Verdict.BUG: "X",
+    Verdict.UNCHECKED: "?",
+}
+_LEGEND = "  ".join(f"{symbol} {verdict}" for verdict, symbol in _SYMBOLS.items())
 
 
 def print_verification(
@@ -28,7 +34,7 @@ def print_verification(
     say(words.title(found), "")
     say(f"Outputs: {found.outputs.verdict}", verdict=found.outputs.verdict)
     _indented(words.outputs_lines(found))
-    if any(part.finding.verdict != Verdict.UNCHECKED for part in found.parts):
+    if found.parts_checked:
         say("", f"Parts:  {_LEGEND}")
         for line in grid_lines(found.parts):
             new_console().print(line, soft_wrap=True)
@@ -51,7 +57,8 @@ def _print_failures(parts: Sequence[Part]) -> None:
     for part in parts[:_MAX_DETAILED]:
         say("", words.part_heading(part), verdict=part.finding.verdict)
         _indented(words.part_lines(part))
-    if others := [part.name for part in parts[_MAX_DETAILED:]]:
+    others = [part.name for part in parts[_MAX_DETAILED:]]
+    if others:
         say("", f"Also beyond rounding (--json has the details): {listed(others)}.")
 
 
@@ -83,5 +90,5 @@ def _cells(parts: Sequence[Part | None]) -> Text:
         if part is None:
             text.append(" ")
         else:
-            text.append(SYMBOLS[part.finding.verdict], STYLES[part.finding.verdict])
+            text.append(_SYMBOLS[part.finding.verdict], STYLES[part.finding.verdict])
     return text

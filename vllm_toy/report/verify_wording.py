@@ -1,12 +1,11 @@
 """Puts a `Verification` into words."""
 
-import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report.statement import Statement
-from vllm_toy.report.wording import counted, listed
+from vllm_toy.report.wording import NOTHING_TO_FIX, counted, listed, replay
 from vllm_toy.trace.schema import FAILURES
 from vllm_toy.trace.verdict import ExitCode, Outcome
 from vllm_toy.verify.restarts import Narrowed, Trial
@@ -29,29 +28,27 @@ def failing_parts(found: Verification) -> list[Part]:
     return sorted(failing, key=lambda part: -part.finding.verdict.severity)
 
 
-def _num_checked(found: Verification) -> int:
-    return sum(part.finding.verdict != Verdict.UNCHECKED for part in found.parts)
-
-
 def _causes(finding: Finding) -> str:
     return f" ({', '.join(finding.causes)})" if finding.causes else ""
 
 
 def _headline(found: Verification, outcome: Outcome) -> str:
     outputs = found.outputs
+    num_checked = found.parts_checked
     if found.first is not None:
         return f"The first wrong part is {found.first.name}{_causes(found.first.finding)}."
     if outputs.verdict == Verdict.BUG:
-        though = ", though no part that was checked is" if _num_checked(found) else ""
+        though = ", though no part that was checked is" if num_checked else ""
         return f"The outputs are wrong{_causes(outputs)}{though}."
-    if coarse := failing_parts(found):
+    coarse = failing_parts(found)
+    if coarse:
         return f"No bug, but precision is lost, first in {coarse[0].name}."
     if outputs.verdict == Verdict.PRECISION_LOSS:
         return "No bug, but the outputs have lost precision."
     if outcome.exit_code == ExitCode.UNCHECKED:
         return ""
     subjects = ["the outputs"] if outputs.verdict == Verdict.ROUNDING else []
-    if num_checked := _num_checked(found):
+    if num_checked:
         share = "all" if num_checked == len(found.parts) else f"{num_checked:,} of"
         subjects.append(f"{share} {len(found.parts):,} parts")
     subject = " and ".join(subjects).capitalize()
@@ -64,7 +61,7 @@ def _covered(found: Verification) -> str:
     outputs = (
         f"logprobs at {counted(num_positions, 'position')} of {counted(len(judged), 'request')}"
     )
-    num_checked = _num_checked(found)
+    num_checked = found.parts_checked
     parts = f"{num_checked:,} of {len(found.parts):,} parts" if num_checked else "no parts"
     return f"Checked: {outputs if judged else 'no outputs'}, and {parts}."
 
@@ -78,14 +75,13 @@ def _left_out(gaps: Sequence[Gap]) -> list[str]:
     ]
 
 
-def _details(finding: Finding) -> Iterator[str]:
-    yield from finding.evidence
-    yield from finding.warnings
+def _details(finding: Finding) -> list[str]:
+    return [*finding.evidence, *finding.warnings]
 
 
 def outputs_lines(found: Verification) -> list[str]:
     counts = Counter(request.verdict for request in found.requests)
-    lines = list(_details(found.outputs))
+    lines = _details(found.outputs)
     if 0 < counts[Verdict.BUG] < len(found.requests):
         names = [request.name for request in found.requests if request.verdict == Verdict.BUG]
         lines.append(f"Wrong: {listed([repr(name) for name in names])}.")
@@ -112,7 +108,7 @@ def part_lines(part: Part) -> list[str]:
         )
     lines += _details(finding)
     if part.case is not None:
-        lines.append(f"Replay it: vllm-toy check {shlex.quote(part.case)}")
+        lines.append(f"Replay it: {replay(part.case).line}")
     return lines
 
 
@@ -128,7 +124,8 @@ def _trial_line(trial: Trial) -> str:
 def narrowing_lines(narrowed: Narrowed) -> list[str]:
     lines = [_trial_line(trial) for trial in narrowed.trials]
     lines.append(f"The smallest command that still fails: {narrowed.command}")
-    if cures := [trial for trial in narrowed.trials if trial.cures]:
+    cures = narrowed.cures
+    if cures:
         lines.append(f"What cures it: turning off {cures[0].switch} ({cures[0].change}).")
     else:
         lines.append("No setting was shown to cure it.")
@@ -151,4 +148,4 @@ def advice(found: Verification, outcome: Outcome, narrowed: Narrowed | None) -> 
         return "If you did not ask for a coarser format there, look at that kernel's dtypes."
     if outcome.exit_code == ExitCode.UNCHECKED:
         return "See what was not checked, and why."
-    return "Nothing that was checked needs fixing."
+    return NOTHING_TO_FIX

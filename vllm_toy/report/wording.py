@@ -1,7 +1,9 @@
-"""Words that the report of a trace and that of a diff share."""
+"""Words that the reports of a trace, of a diff and of `verify` share."""
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.reader import file_of
@@ -9,10 +11,17 @@ from vllm_toy.trace.schema import Manifest, Record, Stage
 from vllm_toy.trace.unknown_ops import UnknownOp
 from vllm_toy.trace.verdict import Gap
 
-NOTHING_TO_FIX = "Nothing in these layers needs fixing."
+NOTHING_TO_FIX = "Nothing that was checked needs fixing."
 UNKNOWN_OP_ADVICE = "Open the trace with the release of vllm_toy, and the ops, that wrote it."
 REPRODUCIBLE = ("attention", "rope")
 _MAX_NAMES = 6
+
+
+class Command(NamedTuple):
+    """A page gives it a block with a copy button."""
+
+    purpose: str
+    line: str
 
 
 def counted(count: int, noun: str) -> str:
@@ -33,22 +42,27 @@ def titles(manifests: Iterable[Manifest]) -> list[str]:
     return list(dict.fromkeys(manifest.title for manifest in manifests))
 
 
-def reproduction(record: Record) -> str:
-    path = file_of(record, record.case or "")
-    return f"vllm-toy check {shlex.quote(str(path))}"
+def replay(case: Path | str) -> Command:
+    return Command("Reproduce it without the model:", f"vllm-toy check {shlex.quote(str(case))}")
 
 
-def export(record: Record) -> str | None:
-    """The command that makes a folder to send away, if the record has a case for one."""
-    if record.case is None or record.stage not in REPRODUCIBLE:
-        return None
-    return f"vllm-toy reproduce {shlex.quote(str(file_of(record, record.case)))}"
+def reproductions(record: Record) -> list[Command]:
+    """The command that replays a saved case, and then the one that exports it, if its op can be."""
+    if record.case is None:
+        return []
+    path = file_of(record, record.case)
+    commands = [replay(path)]
+    if record.stage in REPRODUCIBLE:
+        export = f"vllm-toy reproduce {shlex.quote(str(path))}"
+        commands.append(Command("Write a reproduction to send away:", export))
+    return commands
 
 
 def reproduction_hints(record: Record) -> list[str]:
-    hints = [f"Reproduce it: {reproduction(record)}"] if record.case else []
-    command = export(record)
-    return hints if command is None else [*hints, f"For a script to send away: {command}"]
+    """The same for the terminal, in fewer words."""
+    openings = ("Reproduce it", "For a script to send away")
+    pairs = zip(openings, reproductions(record), strict=False)
+    return [f"{opening}: {command.line}" for opening, command in pairs]
 
 
 def failure_in_words(verdict: Verdict) -> str:

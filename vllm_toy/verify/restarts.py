@@ -30,6 +30,10 @@ class Narrowed:
     trials: tuple[Trial, ...]
     command: str  # The one with the least turned on that was seen to fail.
 
+    @property
+    def cures(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.cures]
+
 
 def narrow(job: Job, result: EngineResult, launch: Launch, extras: tuple[str, ...]) -> Narrowed:
     """`job` gave `result`, a bug. A setting stays off if the bug is still there without it.
@@ -50,7 +54,8 @@ def narrow(job: Job, result: EngineResult, launch: Launch, extras: tuple[str, ..
         trial = _trial(switch, change, result, restarted, by_outputs=not job.check_parts)
         trials.append(trial)
         if trial.verdict == Verdict.BUG:
-            job, result = smaller, restarted
+            job = smaller
+            result = restarted
     return Narrowed(tuple(trials), command_line(job.model, job.flags, extras))
 
 

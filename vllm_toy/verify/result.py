@@ -62,13 +62,16 @@ class Verification:
         """The first part with a bug."""
         return next((part for part in self.parts if part.finding.verdict == Verdict.BUG), None)
 
+    @property
+    def parts_checked(self) -> int:
+        return sum(part.finding.verdict != Verdict.UNCHECKED for part in self.parts)
+
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.model} on {self.device}, in {self.dtype}."]
         if self.first is not None:
             lines.append(f"The first wrong part is {self.first.name}: {self.first.finding}")
         lines.append(f"Outputs: {self.outputs}")
-        num_checked = sum(part.finding.verdict != Verdict.UNCHECKED for part in self.parts)
-        lines.append(f"Checked {num_checked} of {len(self.parts)} parts.")
+        lines.append(f"Checked {self.parts_checked} of {len(self.parts)} parts.")
         lines += self.notes
         lines += [f"Left out, {gap}" for gap in self.unchecked]
         return "\n".join(lines)

@@ -5,15 +5,6 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from vllm_toy.oracle.finding import Verdict
-
-SYMBOLS = {
-    Verdict.ROUNDING: ".",
-    Verdict.PRECISION_LOSS: "~",
-    Verdict.BUG: "X",
-    Verdict.UNCHECKED: "?",
-}
-
 
 class Placed(Protocol):
     @property
