@@ -19,7 +19,8 @@ def steps() -> Iterator[Callable[[str, int, int], None]]:
             nonlocal current, update
             if title != current:
                 bars.close()
-                current, update = title, None
+                current = title
+                update = None
                 print(f"{printable(title)} ...", file=sys.stderr, flush=True)
             if total:
                 update = update or bars.enter_context(progress(title))

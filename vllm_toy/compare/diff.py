@@ -1,12 +1,12 @@
 """Compares two traces by layer and by part, each launch of one with each launch of the other."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from vllm_toy.compare import limits
 from vllm_toy.compare.layer import LayerDiff
 from vllm_toy.compare.measure import measure
+from vllm_toy.compare.part_rows import against_the_first
 from vllm_toy.compare.parts import PartDiff, PartLeftOut, compare_parts
 from vllm_toy.compare.sides import OwnFailure, Place, Recording, Rows, Side
 from vllm_toy.oracle.finding import Verdict
@@ -74,8 +74,8 @@ class Diff:
         parts += [layer.verdict for layer in self.left_out]
         status = self.status
         # A side that loses precision is no finding of a diff, unless the two part there.
-        status.verdicts[Verdict.ROUNDING] = status.verdicts.get(Verdict.ROUNDING, 0)
-        status.verdicts[Verdict.ROUNDING] += status.verdicts.pop(Verdict.PRECISION_LOSS, 0)
+        coarse = status.verdicts.pop(Verdict.PRECISION_LOSS, 0)
+        status.verdicts[Verdict.ROUNDING] = status.verdicts.get(Verdict.ROUNDING, 0) + coarse
         status.part_verdicts.pop(Verdict.PRECISION_LOSS, None)
         checks = sum(side.checks for side in self.sides)
         others = [part.verdict for part in self.all_parts]
@@ -136,7 +136,7 @@ class _Pairing:
             own_failures += [OwnFailure(label, record) for record in recording.failures(place)]
         earlier = max(self._largest_so_far, self._last_coarse_output)
         found = []
-        for of_a, of_b in _against_the_first(takes[a], takes[b]):
+        for of_a, of_b in against_the_first(takes[a], takes[b]):
             measured = measure(name, of_a, of_b, a.uses_tf32 or b.uses_tf32)
             if measured is not None:
                 limit = limits.input_limit(measured.roundoff, depth, earlier)
@@ -155,13 +155,6 @@ class _Pairing:
         else:
             self._largest_so_far = max(self._largest_so_far, inputs, output)
             self._last_coarse_output = 0.0
-
-
-def _against_the_first(a: list[Rows], b: list[Rows]) -> Iterator[tuple[Rows, Rows]]:
-    """A first take has every row, so this compares all takes in linear time."""
-    if a and b:
-        yield from ((take, b[0]) for take in a)
-        yield from ((a[0], take) for take in b[1:])
 
 
 def compare(first: Trace, second: Trace) -> Diff:

@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import safetensors
 import safetensors.torch
@@ -17,6 +17,8 @@ from vllm_toy.errors import InputError
 from vllm_toy.trace.parts import PARITY_LOGITS
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import RowKey
+
+T = TypeVar("T")
 
 _OPEN_FILES = 16
 
@@ -76,11 +78,17 @@ class PartRows:
                 seen[key] += 1
 
 
+def against_the_first(a: Sequence[T], b: Sequence[T]) -> Iterator[tuple[T, T]]:
+    """Pairs of takes. A first take has every row, so this compares all takes in linear time."""
+    if a and b:
+        yield from ((take, b[0]) for take in a)
+        yield from ((a[0], take) for take in b[1:])
+
+
 def differences(a: PartRows, b: PartRows) -> Iterator[dict[str, Difference]]:
-    """By part, for each take of one side against the first of the other."""
-    if a.takes and b.takes:
-        yield from (_between(take, b.takes[0]) for take in a.takes)
-        yield from (_between(a.takes[0], take) for take in b.takes[1:])
+    """By part, for each pair of takes."""
+    for of_a, of_b in against_the_first(a.takes, b.takes):
+        yield _between(of_a, of_b)
 
 
 def _between(a: _Take, b: _Take) -> dict[str, Difference]:

@@ -9,14 +9,22 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-WIDTH, HEADS, KV_HEADS, MLP_WIDTH, VISION_LAYERS, TEXT_LAYERS = 128, 4, 2, 256, 3, 2
-_VOCABULARY, _IMAGE_TOKEN, _PATCH_SIZE = 131072, 10, 16  # Those of the tokenizer.
+WIDTH = 128
+HEADS = 4
+KV_HEADS = 2
+MLP_WIDTH = 256
+VISION_LAYERS = 3
+TEXT_LAYERS = 2
+# These three are the tokenizer's.
+_VOCABULARY = 131072
+_IMAGE_TOKEN = 10
+_PATCH_SIZE = 16
 # Usual random weights give near-uniform attention, which hides faults in RoPE and masks.
 LOGIT_STD = 3.0
 
 
-def _weights(seed: int) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(seed)
+def _weights() -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
 
     def linear(outputs: int, *inputs: int, gain: float = 1.0) -> Tensor:
         weight = torch.randn(outputs, *inputs, generator=generator)
@@ -55,7 +63,7 @@ def _weights(seed: int) -> dict[str, Tensor]:
     return {f"{name}.weight": weight.bfloat16() for name, weight in weights.items()}
 
 
-def write_pixtral(folder: Path, seed: int = 0) -> None:
+def write_pixtral(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     vision = {
         "hidden_size": WIDTH,
@@ -83,6 +91,6 @@ def write_pixtral(folder: Path, seed: int = 0) -> None:
         "vision_encoder": vision,
     }
     (folder / "params.json").write_text(json.dumps(params, indent=2))
-    save_file(_weights(seed), folder / "consolidated.safetensors")
+    save_file(_weights(), folder / "consolidated.safetensors")
     with as_file(files("mistral_common") / "data" / "tekken_240911.json") as tokenizer:
         shutil.copyfile(tokenizer, folder / "tekken.json")

@@ -18,8 +18,11 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this picture in one sentence."
 _STORY = "The house stood at the edge of the field, and on clear mornings its red walls"
 FAULTY_LAYER = "vision_encoder.transformer.layers.1.attention"
-FAULTY_MLP, MLP_GAIN = "model.text_model.layers.11.mlp", 1.05
-PICTURE, ANSWER, VERIFICATION = "picture.png", "answer.txt", "verification.json"
+FAULTY_MLP = "model.text_model.layers.11.mlp"
+MLP_GAIN = 1.05
+PICTURE = "picture.png"
+ANSWER = "answer.txt"
+VERIFICATION = "verification.json"
 
 
 def _engine(model: str, trace: Path, **options: Any) -> Any:

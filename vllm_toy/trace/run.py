@@ -22,9 +22,9 @@ _MAX_LINE_BYTES = 2**26
 _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 # Not strict, here and below, so that "inf" reads as a number.
 _RECORD_DECODER = msgspec.json.Decoder(Record, strict=False)
-# How the first release opened a cause. It read like a pass.
-_OLD_CAUSE = re.compile(r"\A(?:Matches|The worst rows match)(?: within [a-z ]*?rounding)?(.*?) if ")
 _PASS_DECODER = msgspec.json.Decoder(Pass, strict=False)
+# Older traces open a cause with these words, which read like a pass.
+_OLD_CAUSE = re.compile(r"\A(?:Matches|The worst rows match)(?: within [a-z ]*?rounding)?(.*?) if ")
 
 
 def _read_json(path: Path, kind: type[T]) -> T:

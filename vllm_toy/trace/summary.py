@@ -133,7 +133,7 @@ class Summary:
     gaps: list[Gap]
     copies: tuple[str, ...]
     whole_model: WholeModel
-    request: "OneRequest | None" = None
+    request: OneRequest | None = None
 
     @property
     def parts(self) -> list[PartSummary]:

@@ -37,7 +37,6 @@ def verify(
     save: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     check_parts: bool = True,
-    check_outputs: bool = True,
 ) -> Verification:
     """Say whether this `vllm.LLM` computes its checkpoint's model, and if not, which part is wrong.
 
@@ -55,7 +54,7 @@ def verify(
         checkpoint = Checkpoint(source_of(config.model_config, config.load_config.download_dir))
         reference = Reference(checkpoint, formats_of(config, description))
         workload = build_workload(checkpoint, limits_of(llm), prompts, images, also_built_in)
-        why_not = why_no_parts(llm) if check_parts else "they were not asked for"
+        why_not = why_no_parts(config) if check_parts else "they were not asked for"
         with tempfile.TemporaryDirectory(prefix="vllm-toy-") as folder:
             if why_not is None:
                 answers, why_not = _ask_and_record(llm, workload, progress, folder)
@@ -66,7 +65,7 @@ def verify(
             if why_not is not None:
                 return judging.outputs_only(why_not)
             cases = None if save is None else Path(save)
-            return judging.with_parts(Tape.all_in(Path(folder)), cases, check_outputs)
+            return judging.with_parts(Tape.all_in(Path(folder)), cases)
     except NoReference as error:
         dtype = str(config.model_config.dtype).removeprefix("torch.")
         return nothing_checked(config.model_config.model, description.device, dtype, str(error))

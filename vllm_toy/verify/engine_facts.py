@@ -5,24 +5,24 @@ from typing import Any
 from vllm_toy.integration.checkpoint_facts import why_no_reference
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.verify_calls import Description
+from vllm_toy.verify.limits import MIN_LOGPROBS
 
-NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
+_NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
 
 
 def why_nothing(vllm_config: Any, description: Description) -> str | None:
     """Why not even this engine's outputs can be judged, if so."""
-    if 0 <= vllm_config.model_config.max_logprobs < 5:
+    if 0 <= vllm_config.model_config.max_logprobs < MIN_LOGPROBS:
         return "it gives fewer than five logprobs (--max-logprobs)"
     return why_no_reference(vllm_config, description.has_new_weights)
 
 
-def why_no_parts(llm: Any) -> str | None:
+def why_no_parts(config: Any) -> str | None:
     """Why only this engine's outputs can be judged, if so."""
-    config = llm.llm_engine.vllm_config
     parallel = config.parallel_config
     splits = ("decode_context_parallel_size", "prefill_context_parallel_size")
     reasons = {
-        NOT_EAGER: not calls_every_module(config),
+        _NOT_EAGER: not calls_every_module(config),
         "speculative decoding moves positions after a step is scheduled": config.speculative_config,
         "pipeline parallelism splits the layers": parallel.pipeline_parallel_size > 1,
         "data parallelism splits the requests": parallel.data_parallel_size > 1,

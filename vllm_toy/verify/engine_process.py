@@ -82,7 +82,7 @@ def _run(job: Job, send: Send) -> EngineResult:
             nothing_checked(job.model, current_platform.device_type, dtype, str(error))
         )
 
-    llm = LLM(**{name: x for name, x in vars(engine_args).items() if name in _fields(engine_args)})
+    llm = LLM(**_keywords(engine_args))
     found = verify(
         llm,
         job.prompts,
@@ -92,13 +92,15 @@ def _run(job: Job, send: Send) -> EngineResult:
         progress=lambda title, done, total: send(Message(step=Step(title, done, total))),
         check_parts=job.check_parts,
     )
-    switches = switches_on(llm.llm_engine.vllm_config, current_platform.device_type)
-    return EngineResult(found, switches, why_no_parts(llm))
+    config = llm.llm_engine.vllm_config
+    switches = switches_on(config, current_platform.device_type)
+    return EngineResult(found, switches, why_no_parts(config))
 
 
-def _fields(engine_args: Any) -> set[str]:
+def _keywords(engine_args: Any) -> dict[str, object]:
     """The plugin leaves a mark on arguments from a command line, which `LLM` would refuse."""
-    return {field.name for field in dataclasses.fields(engine_args)}
+    fields = {field.name for field in dataclasses.fields(engine_args)}
+    return {name: value for name, value in vars(engine_args).items() if name in fields}
 
 
 def main(job_file: Path, message_file: Path) -> None:

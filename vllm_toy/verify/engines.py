@@ -35,7 +35,8 @@ def verify_in_engines(job: Job, launch: Launch, narrows: bool, extras: tuple[str
     """`extras` are the command's own flags for prompts and images."""
     configured = launch(job, "as configured")
     found = configured.found
-    part_job, part_result = job, configured
+    part_job = job
+    part_result = configured
     bypassing = [switch for switch in configured.switches if switch in switches.BYPASS_HOOKS]
     if configured.why_no_parts is not None and bypassing and found.parts:
         part_job = replace(job, flags=switches.eager(job.flags))
@@ -65,13 +66,14 @@ def _without_parts(found: Verification, why: str) -> Verification:
 
 def _merged(configured: Verification, eager: Verification, change: str) -> Verification:
     notes = [*configured.notes, f"The parts are those of a second engine ({change})."]
-    verdicts = (configured.outputs.verdict, eager.outputs.verdict)
-    if verdicts == (Verdict.BUG, Verdict.BUG):
-        notes.append("Its outputs are wrong too.")
-    elif verdicts == (Verdict.BUG, Verdict.ROUNDING):
-        notes.append("Its outputs are right, so the fault depends on what that turns off.")
     gaps = [*_other_gaps(configured), *eager.unchecked]
-    if verdicts[1] == Verdict.BUG != verdicts[0]:
+    configured_is_wrong = configured.outputs.verdict == Verdict.BUG
+    eager_is_wrong = eager.outputs.verdict == Verdict.BUG
+    if configured_is_wrong and eager_is_wrong:
+        notes.append("Its outputs are wrong too.")
+    elif configured_is_wrong and eager.outputs.verdict == Verdict.ROUNDING:
+        notes.append("Its outputs are right, so the fault depends on what that turns off.")
+    elif eager_is_wrong:
         notes.append("Its outputs are wrong, unlike those of the engine as configured.")
         if eager.first is None:
             why = "its outputs are wrong, and no part explains that"

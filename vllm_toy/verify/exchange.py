@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -41,7 +41,3 @@ class Answer:
     def fed(self) -> tuple[int, ...]:
         """The tokens that went through the model."""
         return self.prompt + self.generated[:-1]
-
-
-class Client(Protocol):
-    def ask(self, wave: Wave) -> list[Answer]: ...

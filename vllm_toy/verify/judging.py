@@ -24,8 +24,6 @@ from vllm_toy.verify.parts import GuidedPass, PartJudge, Recorded
 from vllm_toy.verify.result import THE_PARTS, Gap, Part, Verification
 from vllm_toy.verify.subjects import subject_of
 
-_NO_OUTPUTS = JudgedOutputs(Finding(Verdict.UNCHECKED), ())
-
 
 def judge_answers(
     source: Source,
@@ -56,15 +54,13 @@ class Judging:
         self._run("Running the reference", list(free.runs()))
         return self._verification(free.judge(self.answers), self._unchecked_parts(why_no_parts))
 
-    def with_parts(
-        self, tapes: Sequence[Tape], save: Path | None, check_outputs: bool = True
-    ) -> Verification:
+    def with_parts(self, tapes: Sequence[Tape], save: Path | None) -> Verification:
         subjects = self._subjects()
         requests = list(self._recorded(subjects, tapes))
-        free = FreePass(self.reference, subjects if check_outputs else [])
+        free = FreePass(self.reference, subjects)
         guided = GuidedPass(self.reference, tapes, requests)
         self._run("Running the reference", [*free.runs(), *guided.runs()])
-        outputs = free.judge(self.answers) if check_outputs else _NO_OUTPUTS
+        outputs = free.judge(self.answers)
         guided = self._with_right_boundaries(guided, tapes, requests)
 
         entries = guided.ledger.entries
@@ -113,9 +109,8 @@ class Judging:
             return guided
         again = GuidedPass(self.reference, tapes, requests, whole=doubtful)
         self._run("Comparing whole layers", list(again.runs()))
-        return (
-            again if boundaries.any_is_right(again.ledger.entries, doubtful, rounding) else guided
-        )
+        fits_better = boundaries.any_is_right(again.ledger.entries, doubtful, rounding)
+        return again if fits_better else guided
 
     def _judge_parts(self, guided: GuidedPass, save: Path | None) -> list[Part]:
         judge = PartJudge(guided, [answer.request.name for answer in self.answers], save)

@@ -29,7 +29,8 @@ class EngineFailed(UnsupportedError):
 
 def run_job(job: Job, log: Path, progress: Progress) -> EngineResult:
     """vLLM's output goes to `log`. Two more files lie beside it while the job runs."""
-    job_file, message_file = log.with_suffix(".job"), log.with_suffix(".messages")
+    job_file = log.with_suffix(".job")
+    message_file = log.with_suffix(".messages")
     job_file.write_bytes(to_line(job))
     message_file.write_bytes(b"")
     # -P: a checkout of vLLM in the working directory must not shadow the installed one.

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 NUM_LOGPROBS = 20  # The most that vLLM gives by default.
+MIN_LOGPROBS = 5  # Fewer are too few to judge a token by.
+MINUS_INFINITY = -9999.0  # As a server spells that logprob.
 
 
 @dataclass(frozen=True)

@@ -136,9 +136,10 @@ def _formats(checkpoint: Checkpoint, flags: ServerFlags, cache: Mapping[str, str
 
 def _limits(max_model_len: int, flags: ServerFlags, cache: Mapping[str, str]) -> Limits:
     told = cache.get("block_size", "")
+    told_size = int(told) if told.isdecimal() else None
     return Limits(
         max_model_len=max_model_len,
-        block_size=flags.block_size or (told.isdecimal() and int(told)) or Limits.block_size,
+        block_size=flags.block_size or told_size or Limits.block_size,
         max_num_batched_tokens=flags.max_num_batched_tokens,
         has_prefix_cache=cache.get("enable_prefix_caching") != "False",
     )

@@ -12,14 +12,12 @@ import msgspec
 
 from vllm_toy.errors import InputError, UnsupportedError
 from vllm_toy.verify.exchange import Answer, Request, Wave
-from vllm_toy.verify.limits import NUM_LOGPROBS
+from vllm_toy.verify.limits import MIN_LOGPROBS, MINUS_INFINITY, NUM_LOGPROBS
 
 T = TypeVar("T")
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
 _MAX_CONNECTIONS = 32
-_MIN_LOGPROBS = 5
-_MINUS_INFINITY = -9999.0  # As the API spells it.
 _CAP = re.compile(r"logprobs.*max allowed: (\d+)")
 _CACHE_INFO = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 # A server fills in whatever is left out from the model's generation_config.json.
@@ -209,10 +207,10 @@ class ServerClient:
 
 
 def _enough(num_logprobs: int) -> int:
-    if num_logprobs < _MIN_LOGPROBS:
+    if num_logprobs < MIN_LOGPROBS:
         raise UnsupportedError(
             f"the server gives {num_logprobs} logprobs for a token, and judging takes "
-            f"{_MIN_LOGPROBS}. Start it with --max-logprobs {NUM_LOGPROBS}"
+            f"{MIN_LOGPROBS}. Start it with --max-logprobs {NUM_LOGPROBS}"
         )
     return num_logprobs
 
@@ -229,7 +227,7 @@ def _token(text: str) -> int:
 def _number(logprob: float | None) -> float:
     if logprob is None:
         return math.nan
-    return -math.inf if logprob == _MINUS_INFINITY else logprob
+    return -math.inf if logprob == MINUS_INFINITY else logprob
 
 
 def _answer(request: Request, prompt: tuple[int, ...], choice: _Choice, num_cached: int) -> Answer:

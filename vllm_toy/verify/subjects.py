@@ -8,10 +8,9 @@ from torch import Tensor
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference, first_line
 from vllm_toy.oracle.parts.subject import Scores, Subject
 from vllm_toy.verify.exchange import Answer
+from vllm_toy.verify.limits import MINUS_INFINITY, NUM_LOGPROBS
 
 _MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
-_MAX_TOP = 20
-_FLOOR = -9999.0  # What a server writes for minus infinity.
 
 
 def subject_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Subject:
@@ -63,7 +62,7 @@ def _scores(answer: Answer) -> Scores:
         earlier = positions[:-half]
         positions = earlier[:: math.ceil(len(earlier) / half)] + positions[-half:]
     rows = [_likeliest(answer.logprobs[position]) for position in positions]
-    width = min(_MAX_TOP, *map(len, rows))
+    width = min(NUM_LOGPROBS, *map(len, rows))
     return Scores(
         positions=torch.tensor(positions),
         ids=torch.tensor([list(row)[:width] for row in rows]),
@@ -73,5 +72,5 @@ def _scores(answer: Answer) -> Scores:
 
 def _likeliest(logprobs: dict[int, float]) -> dict[int, float]:
     """Best first. A value that is not a number stays, to be found."""
-    tokens = sorted(logprobs, key=logprobs.__getitem__, reverse=True)
-    return {token: logprobs[token] if logprobs[token] > _FLOOR else math.nan for token in tokens}
+    ranked = sorted(logprobs.items(), key=lambda entry: entry[1], reverse=True)
+    return {token: value if value > MINUS_INFINITY else math.nan for token, value in ranked}

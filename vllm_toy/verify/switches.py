@@ -79,7 +79,8 @@ def command_line(model: str, flags: Flags, extras: Sequence[str]) -> str:
 
 def difference(before: Flags, after: Flags) -> str:
     """What to type to get from one to the other."""
-    old, new = list(_options(before)), list(_options(after))
+    old = list(_options(before))
+    new = list(_options(after))
     added = [word for option in new if option not in old for word in option.words]
     kept = {option.name for option in new}
     removed = dict.fromkeys(option.name for option in old if option.name not in kept)

@@ -56,12 +56,12 @@ def _pick(x: Tensor, rows: Tensor) -> Tensor:
 def _plain_call(case: Case[AttentionSpec], cell: Location) -> _PlainCall:
     query, key, value, output = case.pick(*ATTENTION_TENSORS)
     spec = case.spec
+    lse = None
     if not spec.is_ragged:
         call = build_call(query, key, value, spec)
         output = call.read_output(output)
-        lse = (
-            None if spec.lse is None else results.read_lse(spec.lse, output.shape[:3], call.layout)
-        )
+        if spec.lse is not None:
+            lse = results.read_lse(spec.lse, output.shape[:3], call.layout)
         return _PlainCall(call, cell.batch, 0, call.rows_to_check(), output, lse)
 
     ragged = build_ragged_call(query, key, value, spec)
@@ -69,7 +69,6 @@ def _plain_call(case: Case[AttentionSpec], cell: Location) -> _PlainCall:
     sequence = next(each for each in sequences if each.place.batch == cell.batch)
     place = sequence.place
     output = results.read_output(output, ragged.output_shape, ragged.layout)
-    lse = None
     if spec.lse is not None:
         lse = place.of(results.read_lse(spec.lse, output.shape[:3], ragged.layout))
     rows = place.own_rows(chosen_rows(spec, ragged.row_runs))

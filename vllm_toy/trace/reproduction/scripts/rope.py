@@ -24,9 +24,12 @@ def expected(name: str, tensors: dict[str, Tensor], spec: dict) -> Tensor:
     cos = spec["gain"] * angles.cos()
     sin = spec["gain"] * angles.sin()
     pairs = torch.arange(angles.shape[1])
-    first, second = (
-        (2 * pairs, 2 * pairs + 1) if spec["interleaved"] else (pairs, pairs + len(pairs))
-    )
+    if spec["interleaved"]:
+        first = 2 * pairs
+        second = first + 1
+    else:
+        first = pairs
+        second = first + len(pairs)
     x = tensors[name].double()
     rotated = x.clone()
     rotated[:, first] = x[:, first] * cos - x[:, second] * sin
