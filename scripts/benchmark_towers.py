@@ -9,7 +9,7 @@ from scripts import peers
 from scripts.measuring import interleave, print_hardware, print_table, ratio
 from scripts.tower_sizes import NAMES, RELEASED
 from tests.support.modules import holder, replaced, tower_inputs, vllm_context
-from vllm_toy.host import linear
+from vllm_toy.host import convolution, linear
 
 TARGETS = {torch.float32: 1.05, torch.bfloat16: 1.2}
 
@@ -17,9 +17,10 @@ TARGETS = {torch.float32: 1.05, torch.bfloat16: 1.2}
 def speed_up(kind: str, dtype: torch.dtype, arguments: argparse.Namespace) -> str:
     stock = holder(kind, dtype, **RELEASED[kind])
     ours = replaced(holder(kind, dtype, **RELEASED[kind]))
-    if linear.is_supported():  # As the host platform does, for both sides.
-        linear.pack_weights(stock)
-        linear.pack_weights(ours)
+    for model in (stock, ours):  # As the host platform does.
+        convolution.widen_convolutions(model)
+        if linear.is_supported():
+            linear.pack_weights(model)
     sizes = [(1, *grid) for grid in peers.EIGHT_IMAGES[: arguments.images]]
     inputs = tower_inputs(stock, sizes, dtype)
     work = {"ours": lambda: ours.tower(*inputs), "stock": lambda: stock.tower(*inputs)}

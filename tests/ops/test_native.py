@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_toy import check_attention, ops
-from vllm_toy.ops import native
+from vllm_toy.ops import cpu, native
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
 compiled = pytest.mark.skipif(
@@ -72,8 +72,30 @@ def test_scattered_attention_is_within_rounding(dtype, length, kv_heads, keys, s
 
 def flashed(query, key, value, scale=None):
     if not native.can_flash(query, key, value):
-        pytest.skip("the blocked kernel is for CPUs with AVX-512 BF16 and no AMX")
-    return native.flash(query, key, value, scale)
+        pytest.skip("the blocked kernel is not built for this CPU")
+    return cpu._flash(query, key, value, scale)
+
+
+@compiled
+@given(dtypes, st.sampled_from([0.01, 1, 4, 30, 1e20]), st.sampled_from([0, 7, 40_000]))
+def test_gelu_rounds_once(dtype, spread, count):
+    x = (spread * torch.randn(count, 2)).to(dtype)[:, 0]
+    exact = F.gelu(x.double(), approximate="tanh")
+    roundoff = torch.finfo(dtype).eps / 2 + 1e-6
+    torch.testing.assert_close(native.tanh_gelu(x).double(), exact, rtol=roundoff, atol=1e-7)
+
+
+@compiled
+def test_gelu_hides_no_value_that_is_not_finite():
+    assert not native.tanh_gelu(torch.tensor([math.nan, math.inf, -math.inf])).isfinite().any()
+
+
+@pytest.mark.parametrize(
+    ("seq_lens", "pays"), [([1024, 768], True), ([64] * 20, False), ([513], False)]
+)
+def test_with_only_avx2_short_images_stay_with_torch(monkeypatch, seq_lens, pays):
+    monkeypatch.setattr(native, "has_flash", lambda dtype: dtype == torch.float32)
+    assert cpu._flash_pays(seq_lens) == pays
 
 
 @given(

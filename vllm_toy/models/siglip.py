@@ -15,7 +15,7 @@ from vllm_toy import ops
 from vllm_toy.integration.replacing import recast
 from vllm_toy.integration.towers.siglip import blocks_of, grids_of
 from vllm_toy.models.base import Replacement
-from vllm_toy.models.layers import in_runs_of_rows
+from vllm_toy.models.layers import in_runs_of_rows, replace_gelus
 from vllm_toy.models.packing import joined
 
 
@@ -116,5 +116,6 @@ def replace_tower(tower: nn.Module) -> Tower:
         attention = block.self_attn
         attention.attn = TileKernel(attention.head_dim)
         recast(block.mlp, MLP)
+    replace_gelus(tower)
     is_siglip = isinstance(tower, SiglipVisionTransformer)
     return recast(tower, SiglipTower if is_siglip else IdeficsTower)

@@ -13,6 +13,7 @@ from vllm_toy.integration.towers import Grid
 from vllm_toy.integration.towers.pixtral import Geometry
 from vllm_toy.models.base import Replacement
 from vllm_toy.models.packing import Packing
+from vllm_toy.ops.cpu import compute_dtype
 from vllm_toy.ops.transfer import to_device
 
 # Turns the hidden states that were kept, each [1, N, hidden], into the tower's output.
@@ -71,6 +72,12 @@ class Tower(Replacement):
         table = _rope_table(geometry.head_size, side, side, geometry.theta)
         return table[:rows, :columns].flatten(0, 1)
 
+    def _embed(self, patches: Tensor) -> Tensor:
+        """With its stride equal to its kernel, the convolution is a matrix product."""
+        dtype = compute_dtype(patches.dtype) if patches.is_cpu else patches.dtype
+        weight = self.first_weight.flatten(1)
+        return F.linear(patches.to(dtype), weight.to(dtype)).to(patches.dtype)
+
     def _run(
         self, patches: list[Tensor], tables: list[Tensor], select: Select | None
     ) -> list[Tensor]:
@@ -79,8 +86,7 @@ class Tower(Replacement):
         packing = Packing([len(each) for each in patches], self.pads_images)
         cos_sin = to_device(packing.join(tables), device)
         images = packing.images(device)
-        # With its stride equal to its kernel, the convolution is a matrix product.
-        embedded = F.linear(self._normalised(packing.join(patches)), self.first_weight.flatten(1))
+        embedded = self._embed(self._normalised(packing.join(patches)))
         states = [self.ln_pre(embedded[None])]
         del embedded
         for block in self.transformer.layers:

@@ -1,6 +1,7 @@
 """The CPU back end."""
 
 import functools
+import math
 
 import torch
 
@@ -10,6 +11,11 @@ DESCRIPTION = "attention image by image, single-pass RoPE"
 STATIC_SHAPES = False
 MLP_ROWS: int | None = 512  # The MLP's wide activations then stay in the cache.
 MAX_PATCHES: int | None = 2048  # So do the others, and memory does not grow with the images.
+
+_PACKED_FROM = 512
+_TILE = 64  # Queries, and keys, in our attention kernel.
+_TILE_OVERHEAD = 24  # Packing an image costs about as much as so many more patches.
+_AVX2_LEAD = 1.15
 
 
 @functools.cache
@@ -61,9 +67,26 @@ def _sdpa(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
 ) -> torch.Tensor:
     dtype = compute_dtype(query.dtype)
-    # Keys and values are read once per block of queries, so packing them by head pays.
-    key, value = (x.contiguous().to(dtype) for x in (key, value))
-    return portable.sdpa(query.to(dtype), key, value, scale).to(query.dtype)
+    # Keys and values are read once per block of queries, so with many, packing them by head pays.
+    if query.shape[2] >= _PACKED_FROM:
+        key = key.contiguous()
+        value = value.contiguous()
+    return portable.sdpa(query.to(dtype), key.to(dtype), value.to(dtype), scale).to(query.dtype)
+
+
+def _flash_pays(seq_lens: list[int]) -> bool:
+    """With only AVX2 our kernel's lead is small, and short images lose it to whole tiles."""
+    if native.has_flash(torch.bfloat16):
+        return True
+    padded = (_TILE * math.ceil(length / _TILE) + _TILE_OVERHEAD for length in seq_lens)
+    return sum(x**2 for x in padded) < _AVX2_LEAD * sum(x**2 for x in seq_lens)
+
+
+def _flash(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    dtype = query.dtype if native.has_flash(query.dtype) else torch.float32
+    return native.flash(query.to(dtype), key.to(dtype), value.to(dtype), scale).to(query.dtype)
 
 
 def attend(
@@ -73,8 +96,8 @@ def attend(
     seq_lens: list[int],
     scale: float | None,
 ) -> torch.Tensor:
-    if not native.can_flash(query, key, value):
+    if not native.can_flash(query, key, value) or not _flash_pays(seq_lens):
         return portable.per_image(_sdpa, query, key, value, seq_lens, scale)
     images = zip(query.split(seq_lens), key.split(seq_lens), value.split(seq_lens), strict=True)
-    outputs = [native.flash(*image, scale) for image in images]
+    outputs = [_flash(*image, scale) for image in images]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -65,6 +65,33 @@ void rms_norm(const T* x, T* out, const T* weight, Size rows, Size size, double 
   }
 }
 
+// e ** x for x from -87 to 88, in ops that the compiler can vectorise. NaN stays NaN.
+inline float exponential(float x) {
+  const int32_t whole = x == x ? int32_t(x * float(M_LOG2E) + 128.5f) - 128 : 0;
+  const float rest = x - whole * float(M_LN2);
+  constexpr float kTerms[] = {1, 1, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040};
+  float sum = kTerms[7];
+#pragma GCC unroll 7
+  for (int n = 6; n >= 0; --n) sum = sum * rest + kTerms[n];
+  const int32_t bits = (whole + 127) << 23;
+  float power;
+  std::memcpy(&power, &bits, 4);
+  return sum * power;
+}
+
+// GELU's tanh form, since x * (1 + tanh(u)) / 2 is x / (1 + exp(-2u)).
+template <class T>
+void tanh_gelu(const T* x, T* out, Size count) {
+  constexpr float kFactor = -2 * M_SQRT1_2 * M_2_SQRTPI;
+#pragma omp parallel for simd if (parallel : count > kParallelFrom)
+  for (Size i = 0; i < count; ++i) {
+    const float value = load(x[i]);
+    const float exponent = kFactor * value * (1 + 0.044715f * value * value);
+    const float bounded = exponent < -87 ? -87 : exponent > 88 ? 88 : exponent;
+    store(out[i], exponent > 80 ? 0 * value : value / (1 + exponential(bounded)));
+  }
+}
+
 // query and out are [batch, length, heads, size]. An entry is a key, then its value.
 // rows, [batch, kv_heads, keys], picks entries, and visible is [batch, length, keys].
 template <class T>
@@ -121,6 +148,7 @@ void attend(const T* query, T* out, const T* entries, const Size* rows, const bo
   auto rotate_pairs_##dtype = &rotate<T, true>;   \
   auto rotate_halves_##dtype = &rotate<T, false>; \
   auto rms_norm_##dtype = &rms_norm<T>;           \
+  auto tanh_gelu_##dtype = &tanh_gelu<T>;         \
   auto attend_##dtype = &attend<T>;
 
 extern "C" {

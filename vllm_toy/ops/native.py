@@ -84,10 +84,15 @@ def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     return _run(name, rows, cos_sin.contiguous(), *sizes).view(x.shape)
 
 
-def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def has_flash(dtype: torch.dtype) -> bool:
     """The kernel is built only for CPUs on which it beats torch's."""
+    return dtype in _DTYPES and hasattr(library(), f"flash_{_DTYPES[dtype]}")
+
+
+def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the kernel takes these tensors, at least in float32."""
     fits = query.shape == key.shape == value.shape and query.shape[-1] % 4 == 0
-    return fits and accepts(query, key, value) and hasattr(library(), "flash_bfloat16")
+    return fits and accepts(query, key, value) and has_flash(torch.float32)
 
 
 def _with_dense_rows(x: Tensor) -> Tensor:
@@ -108,6 +113,10 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """`x` is `[..., D]` and `weight` `[D]`."""
     sizes = (x.shape[:-1].numel(), x.shape[-1])
     return _run("rms_norm", x.contiguous(), weight.contiguous(), *sizes, float(epsilon))
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    return _run("tanh_gelu", x.contiguous(), x.numel())
 
 
 def attend(query: Tensor, entries: Tensor, rows: Tensor, visible: Tensor, scale: float) -> Tensor:
