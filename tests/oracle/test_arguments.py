@@ -11,6 +11,8 @@ from vllm_toy.errors import InputError
     ("spec", "words"),
     [
         ({"causal": True}, "did you mean 'is_causal'"),
+        ({"is_causal": torch.ones(16, 16, dtype=torch.bool)}, "True or False"),
+        ({"is_causal": torch.ones(16, 16).numpy()}, "True or False"),
         ({"window": 0}, "window must be"),
         ({"window": 2.5}, "window must be"),
         ({"scale": float("nan")}, "scale must be"),

@@ -104,7 +104,11 @@ def positive_real(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if value not in (True, False):
+    try:
+        is_flag = value in (True, False)
+    except (RuntimeError, ValueError):  # An array, such as a mask under the wrong keyword.
+        raise InputError(f"{name} must be True or False, not an array") from None
+    if not is_flag:
         raise InputError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
