@@ -199,6 +199,23 @@ def test_a_nodes_spec_holds_the_keywords_that_repeat_its_check(attend, keywords)
     assert check_attention(*node.tensors.values(), **node.spec).verdict == "rounding"
 
 
+@pytest.mark.parametrize("mode", ["hooks", "export"])
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda products, bias: torch.add(products, bias, alpha=0.5),
+        lambda products, bias: torch.add(bias, products, alpha=0.25),
+    ],
+    ids=["on the bias", "on the products"],
+)
+def test_the_factor_of_an_addition_is_part_of_the_formula(add, mode):
+    def attend(x, mask):
+        bias = torch.arange(8.0) * mask
+        return add(x @ x.mT / 8, bias).softmax(-1) @ x
+
+    assert ToyModel(Careless(attend), batch(8), mode=mode).evaluation().verdict == "rounding"
+
+
 def test_a_mask_that_hides_nothing_and_the_keys_that_it_lets_through_are_warned_of():
     model = Careless(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask.float()))
     (node,) = ToyModel(model, batch(8)).evaluation().nodes

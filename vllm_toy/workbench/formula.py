@@ -115,6 +115,11 @@ def _scaled(logits: Logits, factor: float) -> Logits | None:
     return replace(logits, cap=logits.cap * factor, bias=bias)
 
 
+def _biased(logits: Logits, addend: Tensor) -> Logits:
+    bias = addend if logits.bias is None else logits.bias.double() + addend
+    return replace(logits, bias=bias)
+
+
 def _hidden(logits: Logits, is_hidden: Tensor) -> Logits:
     bias = 0.0 if logits.bias is None else logits.bias
     return replace(logits, bias=torch.where(is_hidden, -torch.inf, bias))
@@ -157,11 +162,17 @@ def _sub(logits: Logits, x: Tensor, call: AtenCall) -> Logits | None:
 
 
 def _add(logits: Logits, x: Tensor, call: AtenCall) -> Logits | None:
+    """It computes `first + alpha * second`."""
     addend = call.operand_besides(x)
     if not isinstance(addend, Tensor) or logits.sinks is not None:
         return None
-    bias = addend if logits.bias is None else logits.bias.double() + addend
-    return replace(logits, bias=bias)
+    alpha = call.kwargs.get("alpha", 1)
+    if alpha == 1:
+        return _biased(logits, addend)
+    if call.args[0] is x:
+        return _biased(logits, alpha * addend.double())
+    scaled = _scaled(logits, alpha) if alpha else None
+    return None if scaled is None else _biased(scaled, addend)
 
 
 def _masked_fill(logits: Logits, x: Tensor, call: AtenCall) -> Logits | None:
