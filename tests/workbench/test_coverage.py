@@ -10,6 +10,7 @@ from tests.support.checkpoints import TEXT, randomise, write_decoder
 from tests.support.traces import toy, toy_json
 from tests.workbench.models import gemma3, llama
 from vllm_toy import ToyModel
+from vllm_toy.errors import UnsupportedError
 
 TOKENS = torch.arange(20, 28)[None]
 
@@ -54,6 +55,13 @@ def test_other_mixers_of_transformers(model_type, settings, unchecked, verdict):
     found = evaluation(generated(model_type, **settings))
     assert [layer.module for layer in found.unchecked] == unchecked
     assert found.verdict == verdict
+
+
+def test_generate_refuses_a_model_with_blocks_that_cache_no_keys():
+    config = tf.AutoConfig.for_model("lfm2", **TEXT, layer_types=["conv", "full_attention"])
+    model = randomise(tf.AutoModelForCausalLM.from_config(config))
+    with pytest.raises(UnsupportedError, match="keys and values in every block"):
+        next(ToyModel(model, TOKENS, mode="hooks").generate(TOKENS))
 
 
 class Block(nn.Module):

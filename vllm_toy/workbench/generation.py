@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from vllm_toy.errors import InputError
+from vllm_toy.errors import InputError, UnsupportedError
 from vllm_toy.oracle.between_runs import fresh_limit, roundoff
 from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
 from vllm_toy.workbench.finder import Finder
@@ -42,6 +42,10 @@ class _Snapshot:
     @classmethod
     def of(cls, output: "CausalLMOutputWithPast") -> "_Snapshot":
         blocks = output.past_key_values.layers
+        if any(getattr(block, "keys", None) is None for block in blocks):
+            raise UnsupportedError(
+                "generate needs keys and values in every block, and this model has other state"
+            )
         return cls(
             keys=[block.keys[0].clone() for block in blocks],
             values=[block.values[0].clone() for block in blocks],
