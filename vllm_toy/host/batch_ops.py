@@ -21,9 +21,8 @@ def gather_block_table(
     counts = num_blocks[slots]
     width = int(counts.max())
     # Past its count, a row still holds the blocks of the slot's previous request.
-    output[: len(slots), :width] = block_table[slots, :width] * (
-        torch.arange(width) < counts[:, None]
-    )
+    is_own = torch.arange(width) < counts[:, None]
+    output[: len(slots), :width] = block_table[slots, :width] * is_own
     output[len(slots) : num_rows] = 0
 
 
@@ -130,7 +129,9 @@ def post_update(
     total_len: Tensor,
 ) -> None:
     """Record a step. A request has sampled one token, or none in the middle of its prefill."""
-    slot, token = slots[num_sampled > 0], sampled[num_sampled > 0, 0]
+    has_sampled = num_sampled > 0
+    slot = slots[has_sampled]
+    token = sampled[has_sampled, 0]
     last_sampled[slot, 0] = token
     # A request's final token can fall past the table. Nothing reads it.
     fits = total_len[slot] < tokens.shape[1]
@@ -138,4 +139,5 @@ def post_update(
     total_len[slot] += 1
     if bin_counts is not None:
         bin_counts[slot, token] += 1
-    num_computed[slots] += (0 if starts is None else starts.diff()) - num_rejected
+    num_scheduled = 0 if starts is None else starts.diff()
+    num_computed[slots] += num_scheduled - num_rejected

@@ -10,15 +10,16 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedT
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from vllm_toy.host import limits, mixture
+from vllm_toy.host.mixture import Choice
 
 
 class HostTopKRouter(FusedTopKRouter):
-    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Any:
+    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Choice:
         return mixture.Routing(self.top_k, self.scoring_func, self.renormalize).choose(logits)
 
 
 class HostBiasRouter(FusedTopKBiasRouter):
-    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Any:
+    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Choice:
         routing = mixture.Routing(
             self.top_k,
             self.scoring_func,
@@ -30,7 +31,7 @@ class HostBiasRouter(FusedTopKBiasRouter):
 
 
 class HostGroupedRouter(GroupedTopKRouter):
-    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Any:
+    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Choice:
         routing = mixture.Routing(
             self.top_k,
             self.scoring_func,
@@ -67,7 +68,7 @@ class HostExperts(UnquantizedFusedMoEMethod):
     ) -> Tensor:
         """`x` is `[tokens, hidden]`. vLLM adds the shared experts, and sums over ranks."""
         experts = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-        choice = mixture.Choice(topk_weights, experts)
+        choice = Choice(topk_weights, experts)
         return mixture.mix(x, choice, layer.w13_weight, layer.w2_weight, layer.activation.value)
 
 

@@ -78,7 +78,7 @@ class LatentAttention(MLAAttentionImpl):
         cache = kv_cache[:, None]
         for piece in attn_metadata.pieces(self.sliding_window, cache):
             key = paged.read(cache, piece)  # [B, 1, S, rank + R]
-            rows = query[piece.tokens].unflatten(0, (len(key), -1)).transpose(1, 2).float()
+            rows = piece.queries(query)
             value = key[..., : self.kv_lora_rank]
             result = F.scaled_dot_product_attention(
                 rows, key, value, piece.visible, scale=self.scale

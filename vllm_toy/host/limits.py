@@ -12,21 +12,22 @@ _QWEN_LINEAR_ATTENTION = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 def refuse(asked_for: dict[str, object]) -> None:
     """Fail, naming each feature whose value is true."""
-    if refused := [name for name, wanted in asked_for.items() if wanted]:
+    refused = [name for name, wanted in asked_for.items() if wanted]
+    if refused:
         raise UnsupportedError(f"the host platform does not support {', '.join(refused)}")
 
 
 def check_config(config: "VllmConfig") -> None:
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
     if model is None:
         return
+    parallel = config.parallel_config
     backend = config.attention_config.backend
+    cache_dtype = config.cache_config.cache_dtype
+    cache_dtypes = ("auto", "fp8", "fp8_e4m3", str(model.dtype).removeprefix("torch."))
     asked_for = {
         f"quantised weights ({model.quantization})": model.quantization,
-        f"the KV cache dtype {config.cache_config.cache_dtype}": (
-            config.cache_config.cache_dtype
-            not in ("auto", "fp8", "fp8_e4m3", str(model.dtype).split(".")[-1])
-        ),
+        f"the KV cache dtype {cache_dtype}": cache_dtype not in cache_dtypes,
         f"the attention back end {getattr(backend, 'name', backend)}": backend,
         "sparse attention": hasattr(model.hf_text_config, "index_topk"),
         "state-space layers, or linear attention other than Qwen's": (

@@ -23,9 +23,9 @@ class _Packed:
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = layer.packed_weight
         bias = None if bias is None else bias.to(weight.dtype)
-        return torch.ops.mkldnn._linear_pointwise(
-            x.to(weight.dtype), weight, bias, "none", [], ""
-        ).to(x.dtype)
+        rows = x.to(weight.dtype)
+        result = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return result.to(x.dtype)
 
 
 class PackedLinearMethod(_Packed, UnquantizedLinearMethod):
@@ -47,11 +47,8 @@ def pack_weights(model: nn.Module) -> None:
     for layer in layers:
         method = type(getattr(layer, "quant_method", None))
         is_head = isinstance(layer, ParallelLMHead) and method is UnquantizedEmbeddingMethod
-        if (
-            not (is_head or method is UnquantizedLinearMethod)
-            or layer.weight.ndim != 2
-            or layer.weight.is_meta
-        ):
+        is_plain = is_head or method is UnquantizedLinearMethod
+        if not is_plain or layer.weight.ndim != 2 or layer.weight.is_meta:
             continue
         # A CPU without 16-bit arithmetic is far faster in float32 than emulating it.
         weight = layer.weight.detach().to(compute_dtype(layer.weight.dtype))

@@ -31,6 +31,11 @@ class Piece:
     distance: Tensor  # [B, 1, L, S] query position minus key position
     visible: Tensor  # [B, 1, L, S]
 
+    def queries(self, packed: Tensor) -> Tensor:
+        """From the step's `[tokens, H, D]` to its own `[B, H, L, D]`, in float32."""
+        by_request = packed[self.tokens].unflatten(0, (len(self.visible), -1))
+        return by_request.transpose(1, 2).float()
+
 
 def _cache_rows(slots: Tensor, cache: Tensor) -> Tensor:
     """Turn slots `[..., S]` into rows `[..., kv_heads, S]` of `cache.view(-1, 2 * D)`."""
@@ -45,8 +50,10 @@ def write(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     slots = slots.clamp(min=0)  # Block 0 is vLLM's null block, which no request reads.
     entries = torch.cat([key, value], dim=-1)[: len(slots)]
     if cache.dtype == torch.uint8:
-        entries = entries.clamp(-_FLOAT8.max, _FLOAT8.max).to(torch.float8_e4m3fn).view(torch.uint8)
-    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = entries
+        saturated = entries.clamp(-_FLOAT8.max, _FLOAT8.max)
+        entries = saturated.to(torch.float8_e4m3fn).view(torch.uint8)
+    block_size = cache.shape[2]
+    cache[slots // block_size, :, slots % block_size] = entries
 
 
 def read(cache: Tensor, piece: Piece) -> Tensor:
@@ -79,14 +86,16 @@ def plan(
 
     def piece(requests: list[int], first_tokens: list[int], length: int) -> Piece:
         tokens = torch.tensor(first_tokens)[:, None] + torch.arange(length)
-        positions = tokens + torch.tensor([seq_lens[r] - starts[r + 1] for r in requests])[:, None]
+        # A request's last token in the step stands at the end of its sequence.
+        offsets = torch.tensor([seq_lens[request] - starts[request + 1] for request in requests])
+        positions = tokens + offsets[:, None]  # [B, L]
         reach = positions
         if images and len(requests) == 1:  # Batched rows end their sequences.
             request = requests[0]
             reach = _last_visible(positions, images.get(request, []), seq_lens[request])
         last = reach[:, -1:]
         first = (positions[:, :1] - window + 1).clamp(min=0) if window else torch.zeros_like(last)
-        keys = first + torch.arange(int((last - first).max()) + 1)
+        keys = first + torch.arange(int((last - first).max()) + 1)  # [B, S]
         distance = (positions[:, :, None] - keys[:, None, :])[:, None].int()
         visible = (keys[:, None, :] <= reach[:, :, None])[:, None]
         if window:  # It hides only earlier keys, also within an image.
@@ -94,19 +103,21 @@ def plan(
         # Padding repeats the request's own last token. Another slot could hold NaN.
         keys = torch.minimum(keys, last)
         blocks = block_table[requests].gather(1, keys // block_size).long()
+        slots = blocks * block_size + keys % block_size
         rows = range(first_tokens[0], first_tokens[-1] + length, length)
-        adjacent = first_tokens == list(rows)
+        are_adjacent = first_tokens == list(rows)
         return Piece(
-            slice(rows.start, rows.stop) if adjacent else tokens.flatten(),
-            _cache_rows(blocks * block_size + keys % block_size, cache),
-            distance,
-            visible,
+            tokens=slice(rows.start, rows.stop) if are_adjacent else tokens.flatten(),
+            cache_rows=_cache_rows(slots, cache),
+            distance=distance,
+            visible=visible,
         )
 
     def size_class(request: int) -> int:
         return min(seq_lens[request], window or seq_lens[request]).bit_length()
 
-    pieces, decodes = [], []
+    pieces = []
+    decodes = []
     for request, (start, end) in enumerate(itertools.pairwise(starts)):
         if end - start == 1:
             decodes.append(request)
@@ -114,8 +125,10 @@ def plan(
             for first in range(start, end, _MAX_QUERIES):
                 pieces.append(piece([request], [first], min(_MAX_QUERIES, end - first)))
     for bits, group in itertools.groupby(sorted(decodes, key=size_class), key=size_class):
-        while batch := list(itertools.islice(group, max(1, _MAX_BATCHED_KEYS >> bits))):
-            batch.sort()
+        requests = list(group)
+        batch_size = max(1, _MAX_BATCHED_KEYS >> bits)
+        for first in range(0, len(requests), batch_size):
+            batch = requests[first : first + batch_size]
             pieces.append(piece(batch, [starts[request] for request in batch], 1))
     return pieces
 
@@ -130,15 +143,17 @@ def attend(
     alibi_slopes: Tensor | None = None,
 ) -> Tensor:
     """Return `[B * L, H, Dv]` for one piece of `query`, `[tokens, H, D]`."""
-    head_size, (length, num_keys) = query.shape[-1], piece.visible.shape[2:]
+    head_size = query.shape[-1]
+    length, num_keys = piece.visible.shape[2:]
     is_plain = not softcap and sinks is None and alibi_slopes is None
     is_small = length == 1 or length * num_keys <= _MAX_SCATTERED_SCORES
     if is_plain and is_small and cache.shape[-1] == 2 * head_size and native.accepts(query, cache):
         return native.attend(query[piece.tokens], cache, piece.cache_rows, piece.visible, scale)
 
     entries = read(cache, piece)
-    key, value = entries[..., :head_size], entries[..., head_size:]
-    query = query[piece.tokens].unflatten(0, (len(key), -1)).transpose(1, 2).float()
+    key = entries[..., :head_size]
+    value = entries[..., head_size:]
+    query = piece.queries(query)
     batch, num_heads = query.shape[:2]
     by_kv_head = (batch, key.shape[1], -1)
     if is_plain:
@@ -151,15 +166,16 @@ def attend(
         )
         return output.transpose(1, 2).flatten(0, 1)
 
-    logits = (query.reshape(*by_kv_head, head_size) @ key.mT).view(batch, num_heads, length, -1)
+    products = query.reshape(*by_kv_head, head_size) @ key.mT
+    logits = products.view(batch, num_heads, length, num_keys)
     logits *= scale
     if softcap:
         logits.div_(softcap).tanh_().mul_(softcap)
     if alibi_slopes is not None:
         logits -= alibi_slopes[:, None, None] * piece.distance
     logits.masked_fill_(~piece.visible, -torch.inf)
-    output = logits.softmax(-1).view(*by_kv_head, key.shape[2]) @ value
-    output = output.view(batch, num_heads, length, -1)
+    weights = logits.softmax(-1).view(*by_kv_head, num_keys)
+    output = (weights @ value).view(batch, num_heads, length, -1)
     if sinks is not None:
         # The keys' share of a softmax that the sink has joined.
         output *= torch.sigmoid(logits.logsumexp(-1, keepdim=True) - sinks.float()[:, None, None])

@@ -1,7 +1,7 @@
 """Supplies the `torch.ops._C` ops that vLLM's standalone CPU runner calls."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from vllm import _cpu_ops
@@ -10,7 +10,7 @@ from vllm_toy.host import batch_ops, sampling_ops
 from vllm_toy.integration.patching import require
 
 # Each op, with the arguments that it writes to.
-_OPS: dict[Any, Any] = {
+_OPS: dict[Callable[..., object], list[str]] = {
     batch_ops.gather_block_table: ["output"],
     batch_ops.compute_slot_mapping: ["slot_mapping"],
     batch_ops.prepare_prefill_inputs: ["input_ids", "next_prefill_tokens"],

@@ -25,11 +25,13 @@ def apply_logit_bias(
 ) -> None:
     """Apply `allowed_token_ids`, then `logit_bias`, then `min_tokens`."""
     for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
-        if len(allowed := allowed_ids[slot, : num_allowed[slot]]):
+        allowed = allowed_ids[slot, : num_allowed[slot]]
+        if len(allowed):
             kept = row[allowed]
             row.fill_(-torch.inf)
             row[allowed] = kept
-        row[biased_ids[slot, : num_biased[slot]]] += biases[slot, : num_biased[slot]]
+        biased = biased_ids[slot, : num_biased[slot]]
+        row[biased] += biases[slot, : len(biased)]
         if position + 1 < min_lens[slot]:
             stops = stop_ids[slot, : num_stops[slot]]
             kept = row[stops]
@@ -59,5 +61,6 @@ def gumbel_sample(
         slot = int(slots[row])
         stream = np.random.default_rng([int(seeds[slot]) % 2**64, int(positions[row])])
         scores = logits[row].double() / (temperatures[slot] if apply_temperature else 1)
-        sampled[row] = (scores + torch.from_numpy(stream.gumbel(size=len(scores)))).argmax()
+        noise = torch.from_numpy(stream.gumbel(size=len(scores)))
+        sampled[row] = (scores + noise).argmax()
     return sampled

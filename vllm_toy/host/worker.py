@@ -15,7 +15,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.host import experts, linear, norm, recurrent, runner_ops
+from vllm_toy.host import convolution, experts, linear, norm, recurrent, runner_ops
 from vllm_toy.log import logger
 from vllm_toy.ops import native
 
@@ -24,7 +24,9 @@ _USUAL_CACHE_BYTES = 2 * _GIB
 # A recurrent layer keeps a request's present state, and the one at its last block boundary.
 _RECURRENT_BLOCKS = 2
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def _keep_freed_memory() -> None:
@@ -62,6 +64,7 @@ class HostWorker(CPUWorker):
                 self.get_model().mm_prefix_clamp_sliding_window = True
             if self.compilation_config.mode == CompilationMode.NONE:  # Else the compiler tunes it.
                 norm.fuse_norms(self.get_model())
+                convolution.widen_convolutions(self.get_model())
                 if linear.is_supported():
                     linear.pack_weights(self.get_model())
         _keep_freed_memory()
@@ -74,7 +77,8 @@ class HostWorker(CPUWorker):
         if self.compilation_config.mode != CompilationMode.NONE:
             self.model_runner.warming_up_model()
         free = psutil.virtual_memory().available // self.parallel_config.world_size
-        if (size := self.cache_config.kv_cache_memory_bytes) is None:
+        size = self.cache_config.kv_cache_memory_bytes
+        if size is None:
             size = min(self._useful_cache_bytes(), free // 2)
         elif size > free:
             raise UnsupportedError(
