@@ -162,3 +162,6 @@ class Finding:
         lines += [f"Warning: {warning}" for warning in self.warnings]
         lines += [f"Health, {flag}: {HEALTH.get(flag, 'see the docs')}" for flag in self.health]
         return "\n  ".join(lines)
+
+
+OF_EMPTY_TENSORS = Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from vllm_toy.oracle.finding import Numbering
 
+_MAX_SPANS = 6
 
-def spans(numbers: Sequence[int], limit: int = 6) -> str:
+
+def spans(numbers: Sequence[int]) -> str:
     """Write ascending numbers as "0-3, 7"."""
     runs: list[list[int]] = []
     for number in numbers:
@@ -15,8 +17,8 @@ def spans(numbers: Sequence[int], limit: int = 6) -> str:
             runs[-1].append(number)
         else:
             runs.append([number])
-    words = [_span(run) for run in runs[:limit]]
-    if len(runs) > limit:
+    words = [_span(run) for run in runs[:_MAX_SPANS]]
+    if len(runs) > _MAX_SPANS:
         words.append("...")
     return ", ".join(words)
 
@@ -25,23 +27,25 @@ def _span(run: Sequence[int]) -> str:
     return str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}"
 
 
+def numbered(noun: str, numbers: Sequence[int], plural: str | None = None) -> str:
+    """Write ascending numbers as "head 2" or "heads 0-3, 7"."""
+    if len(numbers) != 1:
+        noun = plural or f"{noun}s"
+    return f"{noun} {spans(numbers)}"
+
+
 def describe(wrong: Tensor, rows: Tensor, numbering: Numbering) -> str:
     """Describe `wrong`, `[B, H, r]`, whose last axis stands for `rows`."""
     places = []
     if len(wrong) > 1:
-        by_batch = wrong.flatten(1).any(dim=1)
-        places.append(_some("batch entry", "batch entries", by_batch))
-    by_head = wrong.any(dim=2).any(dim=0)
-    places.append(_some("head", "heads", by_head, numbering.head))
+        entries = wrong.flatten(1).any(dim=1).nonzero().flatten()
+        places.append(numbered("batch entry", entries.tolist(), plural="batch entries"))
+    heads = wrong.any(dim=2).any(dim=0).nonzero().flatten() + numbering.head
+    places.append(numbered("head", heads.tolist()))
     by_row = wrong.flatten(0, 1).any(dim=0)
     places.append(_some_rows(by_row, rows + numbering.row))
     count = f"{int(wrong.sum()):,} of {wrong.numel():,}"
     return f"Outside the budget: {count} rows, in {'; '.join(places)}."
-
-
-def _some(noun: str, plural: str, flags: Tensor, first: int = 0) -> str:
-    numbers = (flags.nonzero().flatten() + first).tolist()
-    return f"{noun if len(numbers) == 1 else plural} {spans(numbers)}"
 
 
 def _some_rows(flags: Tensor, rows: Tensor) -> str:

@@ -25,9 +25,13 @@ class Precision:
         return self.epsilon if self.truncates else self.epsilon / 2
 
     @property
+    def is_float8(self) -> bool:
+        return self.epsilon > BFLOAT16.epsilon
+
+    @property
     def result(self) -> "Precision":
         """The format of results. Float8 is only ever an input to a matrix product."""
-        return BFLOAT16 if self.epsilon > BFLOAT16.epsilon else self
+        return BFLOAT16 if self.is_float8 else self
 
     @property
     def accumulator_roundoff(self) -> float:

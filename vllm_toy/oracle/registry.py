@@ -33,6 +33,10 @@ def op_named(name: str) -> "Op":
     return pkgutil.resolve_name(OPS[name].home)
 
 
-register(OpEntry("attention", "attention", "vllm_toy.oracle.attention.op:ATTENTION", True))
+register(
+    OpEntry(
+        "attention", "attention", "vllm_toy.oracle.attention.op:ATTENTION", is_layer_output=True
+    )
+)
 register(OpEntry("rope", "RoPE", "vllm_toy.oracle.rope.op:ROPE"))
 register(OpEntry("part", "part", "vllm_toy.oracle.parts.op:PART"))

@@ -9,15 +9,15 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention import results
 from vllm_toy.oracle.attention.cache_contents import cache_contents
 from vllm_toy.oracle.attention.call import Call, build_call
-from vllm_toy.oracle.attention.comparison.scan import Progress
 from vllm_toy.oracle.attention.comparison.unexercised import Exercise
 from vllm_toy.oracle.attention.diagnosis import wrong_arguments
 from vllm_toy.oracle.attention.measurement import Measurement
 from vllm_toy.oracle.attention.problem import Tensors
 from vllm_toy.oracle.attention.ragged import examine_sequences
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, NO_LIMIT, OTHER_NAMES, AttentionSpec
-from vllm_toy.oracle.finding import Diagnosis, Finding, Numbering, Verdict
+from vllm_toy.oracle.finding import OF_EMPTY_TENSORS, Diagnosis, Finding, Numbering, Verdict
 from vllm_toy.oracle.keywords import flag, parse_keywords, refuse_unknown
+from vllm_toy.oracle.op import Progress
 from vllm_toy.oracle.precision import of_dtype
 
 
@@ -89,7 +89,7 @@ def examine(
     output = call.read_output(tensors.output)
     lse = None if spec.lse is None else results.read_lse(spec.lse, output.shape[:3], call.layout)
     if not output.numel() or not call.problem.num_keys:
-        return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
+        return OF_EMPTY_TENSORS
     cache = cache_contents(call)
 
     # Steps 2 and 3, rounding/ and comparison/: each row's budget, and its error against that.

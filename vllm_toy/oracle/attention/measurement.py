@@ -10,7 +10,7 @@ from vllm_toy.oracle.attention.cache_contents import CacheContents
 from vllm_toy.oracle.attention.call import Call
 from vllm_toy.oracle.attention.comparison.float8_row import Float8Row
 from vllm_toy.oracle.attention.comparison.lse import LseScan
-from vllm_toy.oracle.attention.comparison.scan import Progress, Scan
+from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.diagnosis import wrong_arguments
 from vllm_toy.oracle.attention.diagnosis.cache_faults import cache_faults
 from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
@@ -24,6 +24,7 @@ from vllm_toy.oracle.finding import (
     Verdict,
     worst_of,
 )
+from vllm_toy.oracle.op import Progress
 from vllm_toy.oracle.precision import working_precision
 
 _NON_FINITE_WITHOUT_KEYS = Explanation(
@@ -37,15 +38,14 @@ def arithmetic_of(call: Call, output: Tensor) -> Arithmetic:
     spec = call.spec
     declared = spec.dtype if spec.history_is_quantised else spec.cache_dtype or spec.dtype
     precision = working_precision(declared, (*call.operands, output))
-    if spec.history_is_quantised and precision.result is not precision:
+    if spec.history_is_quantised and precision.is_float8:
         return Arithmetic(precision)  # Q, K and V are exact in float8, but for their scales.
     return Arithmetic.of(call.problem, precision, spec.output_roundings or 1)
 
 
 def _is_float8_decode(call: Call, arithmetic: Arithmetic) -> bool:
     """One row with operands that are exact in float8, so that only its weights are rounded."""
-    precision = arithmetic.precision
-    is_exact = call.spec.history_is_quantised and precision.result is not precision
+    is_exact = call.spec.history_is_quantised and arithmetic.precision.is_float8
     return is_exact and call.problem.num_rows == 1
 
 

@@ -42,6 +42,14 @@ class Origin:
         """`[S]`: those of this sequence's keys."""
         return self.slots_of(self.sequence, self.lengths[self.sequence])
 
+    @property
+    def blocks(self) -> Tensor:
+        """Those that hold this sequence's keys, if it is paged."""
+        return self.slots[:: self.block_size] // self.block_size
+
+    def slots_in(self, blocks: Tensor) -> Tensor:
+        return (blocks[:, None] * self.block_size + torch.arange(self.block_size)).flatten()
+
     def slots_of(self, sequence: int, length: int) -> Tensor:
         """Those that a sequence of this length would read, as far as they exist."""
         if self.block_table is None:
@@ -51,8 +59,7 @@ class Origin:
         blocks = self.block_table[sequence, :num_blocks]
         exists = (blocks >= 0) & (blocks < len(self.key))
         blocks = blocks[exists.cumprod(0).bool()]
-        slots = blocks[:, None] * self.block_size + torch.arange(self.block_size)
-        return slots.flatten()[:length]
+        return self.slots_in(blocks)[:length]
 
     def stored(self, slots: Tensor) -> KeysAndValues:
         """What `slots`, `[n]`, hold."""

@@ -11,15 +11,16 @@ from vllm_toy.oracle.attention import results
 from vllm_toy.oracle.attention.cache_contents import CacheContents
 from vllm_toy.oracle.attention.call import chosen_rows
 from vllm_toy.oracle.attention.comparison.health import merged_flags
-from vllm_toy.oracle.attention.comparison.scan import Progress, relative_error
+from vllm_toy.oracle.attention.comparison.scan import relative_error
 from vllm_toy.oracle.attention.comparison.unexercised import Exercise
 from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse
 from vllm_toy.oracle.attention.measurement import Measurement
 from vllm_toy.oracle.attention.problem import Tensors
 from vllm_toy.oracle.attention.sequences import Place, RaggedCall, Sequence, build_ragged_call
 from vllm_toy.oracle.attention.spec import AttentionSpec
-from vllm_toy.oracle.finding import JUST_ROUNDING, Finding, Location, Verdict
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.finding import JUST_ROUNDING, OF_EMPTY_TENSORS, Finding, Location, Verdict
+from vllm_toy.oracle.op import Progress
+from vllm_toy.oracle.pattern import numbered
 
 _NO_CACHE = CacheContents(None, None, None)
 _OTHER_LAYOUT = {"BLHD": "BHLD", "BHLD": "BLHD"}
@@ -60,16 +61,15 @@ def examine_sequences(tensors: Tensors, spec: AttentionSpec, progress: Progress 
     suspect: _Suspect | None = None
     exercise = Exercise(spec)
     for measured in _measure(ragged, tensors.output, progress):
-        scan = measured.measurement.scan
-        tallies[measured.sequence.number] = _tally(
-            measured, measured.measurement.finding(JUST_ROUNDING)
-        )
+        sequence, measurement = measured
+        scan = measurement.scan
+        tallies[sequence.number] = _tally(measured, measurement.finding(JUST_ROUNDING))
         if not scan.is_within_budget:
             suspect = _worse(suspect, measured)
         if suspect is None or not suspect.is_proven_bug:
             exercise.observe(scan)
     if not tallies:
-        return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
+        return OF_EMPTY_TENSORS
 
     if suspect is not None:
         sequence, measurement = suspect.measured
@@ -175,8 +175,7 @@ def _where(lead: _Tally, tallies: list[_Tally], ragged: RaggedCall) -> tuple[str
     others = [t.number for t in tallies if t is not lead and t.finding.budget_ratio > 1]
     if not others:
         return (first,)
-    noun = "sequence" if len(others) == 1 else "sequences"
-    return (f"Also outside the budget, and not diagnosed: {noun} {spans(others)}.", first)
+    return (f"Also outside the budget, and not diagnosed: {numbered('sequence', others)}.", first)
 
 
 def _or_other_layout(finding: Finding, tensors: Tensors, ragged: RaggedCall) -> Finding:

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle import pattern
-from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Finding, Location, Numbering, Verdict
+from vllm_toy.oracle.finding import (
+    JUST_ROUNDING,
+    OF_EMPTY_TENSORS,
+    Diagnosis,
+    Finding,
+    Location,
+    Numbering,
+    Verdict,
+)
 from vllm_toy.oracle.keywords import parse_keywords
 from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.rope.comparison import Comparison, excuse_constant_shift, side_by_side
@@ -122,7 +130,7 @@ def examine(
     # Step 1, exact.py: what should have been computed.
     rotation = rotation_of(spec, num_rows, head_size)
     if not query.numel():
-        return Finding(Verdict.UNCHECKED, evidence=("The tensors are empty.",))
+        return OF_EMPTY_TENSORS
 
     # Step 2, budget.py: the format in which the kernel worked sets each row's budget.
     precision = working_precision(spec.dtype, (query, key, rotated_query, rotated_key))

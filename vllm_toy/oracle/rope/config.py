@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.keywords import count, integer, positive_real, real
 from vllm_toy.oracle.rope import families
-from vllm_toy.oracle.rope.spec import SCALINGS
+from vllm_toy.oracle.rope.spec import as_scaling
 
 Fields = Mapping[str, object]
 
@@ -33,6 +33,7 @@ _KNOWN_PARAMETERS = {
     *("finetuned", "llama_4_scaling_beta"),  # These two leave the rotation as it is.
 }
 _OLD_TYPES = {"su": "longrope", "mrope": "default"}
+_NO_ROPE = "the config gives this layer no RoPE"
 
 
 def text_fields(config: object) -> Fields:
@@ -129,9 +130,9 @@ def _parameters(fields: Fields, layer: int | str | None) -> Fields:
         parameters["rope_theta"] = _of_layer(fields, "layer_rope_theta", layer)
     is_listed_without = isinstance(layer, int) and fields.get("no_rope_layers")
     if is_listed_without and not _of_layer(fields, "no_rope_layers", layer):
-        raise InputError("the config gives this layer no RoPE")
+        raise InputError(_NO_ROPE)
     if parameters.get("rope_theta") == 0:
-        raise InputError("the config gives this layer no RoPE")
+        raise InputError(_NO_ROPE)
     return parameters
 
 
@@ -160,7 +161,7 @@ def _of_layer_type(by_type: Fields, fields: Fields, layer: int | str | None) -> 
         raise InputError(f"the config's RoPE depends on the layer: give layer, an index or {types}")
     parameters = by_type[layer]
     if not isinstance(parameters, Mapping):
-        raise InputError("the config gives this layer no RoPE")
+        raise InputError(_NO_ROPE)
     return parameters
 
 
@@ -180,8 +181,7 @@ def _scaling(parameters: Fields, width: int) -> dict[str, object]:
     kind = _OLD_TYPES.get(stated, stated)
     if kind == "default":
         return {}
-    if kind not in SCALINGS:
-        raise InputError(f"the RoPE scaling {kind!r} is unknown; known: {', '.join(SCALINGS)}")
+    kind = as_scaling("rope_type", kind)
     if kind == "linear":
         return {"scaling": kind, "factor": _number(parameters, "factor")}
     if kind == "dynamic":

@@ -54,7 +54,7 @@ def _frequencies(name: str, value: object) -> tuple[float, ...]:
     return tuple(as_float_tensor(name, value).flatten().tolist())
 
 
-def _scaling(name: str, value: object) -> str:
+def as_scaling(name: str, value: object) -> str:
     if value not in SCALINGS:
         raise InputError(f"the RoPE scaling {value!r} is unknown; known: {', '.join(SCALINGS)}")
     return str(value)
@@ -84,7 +84,7 @@ class RopeSpec:
     seq_len: int | None = keyword(count, None)
 
     # What only a configuration states. `config.py` fills these in, and `scaling.py` uses them.
-    scaling: str | None = keyword(_scaling, None)
+    scaling: str | None = keyword(as_scaling, None)
     factor: float = keyword(positive_real, 1.0)
     original_length: int = keyword(count, 1)  # The context that the model was first trained on.
     # Llama 3 and YaRN slow down in full the pairs that turn less than `slow_turns` times over the

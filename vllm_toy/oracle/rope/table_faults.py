@@ -121,10 +121,10 @@ def _width_faults(measured: Measured, spec: RopeSpec) -> Iterator[Fault]:
 
 def _section_faults(right: Rotation, spec: RopeSpec) -> Iterator[Fault]:
     assert spec.mrope_section is not None
-    layouts = ["end to end", "interleaved"]
-    wrong_layout = layouts.pop(not spec.mrope_interleaved)
+    right_layout = "interleaved" if spec.mrope_interleaved else "end to end"
+    wrong_layout = "end to end" if spec.mrope_interleaved else "interleaved"
     axes = mrope_axes(spec.mrope_section, not spec.mrope_interleaved)
-    condition = f"M-RoPE's sections are {wrong_layout}, not {layouts[0]}"
+    condition = f"M-RoPE's sections are {wrong_layout}, not {right_layout}"
     yield Fault("rope_grid", condition, replace(right, axes=axes))
 
     for axis, name in enumerate(MROPE_AXES):

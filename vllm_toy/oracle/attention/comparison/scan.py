@@ -1,6 +1,6 @@
 """The pass over all rows: each row's error against its budget."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,10 +16,8 @@ from vllm_toy.oracle.attention.problem import Cells, Problem
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
 from vllm_toy.oracle.attention.rounding.tight_budget import tight_budget
 from vllm_toy.oracle.finding import Location
+from vllm_toy.oracle.op import Progress
 from vllm_toy.oracle.precision import FLOAT16
-
-# Called with the cells that are done, and with their total.
-Progress = Callable[[int, int], None]
 
 
 class Offenders(NamedTuple):

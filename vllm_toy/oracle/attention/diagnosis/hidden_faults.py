@@ -10,6 +10,7 @@ from vllm_toy.oracle.attention.comparison.errors import distance
 from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_run_weighted
+from vllm_toy.oracle.attention.diagnosis.probes import places_of_largest
 from vllm_toy.oracle.attention.diagnosis.trial import RESCALED_CELLS
 from vllm_toy.oracle.attention.rounding.emulation import (
     Shortcut,
@@ -37,8 +38,7 @@ class _Residue:
     excess: Tensor  # The error over its budget, in trusted cells.
 
     def worst_rows(self) -> "_Residue":
-        by_row = self.excess.amax(dim=0)
-        places = by_row.topk(min(_ROWS, len(by_row))).indices.sort().values
+        places = places_of_largest(self.excess.amax(dim=0), _ROWS)
         return _Residue(
             probe=self.probe.at_rows(places),
             shortcut=self.shortcut,
@@ -97,9 +97,8 @@ def _fit_skipped_key(residue: _Residue) -> Fault | None:
     without_each_key = (softmax.output[0] - weights * block.value[0]) / (1 - weights)  # [c, Dv]
     best = int(distance(without_each_key, probe.output[head, row]).argmin())
     key = int(block.keys[best])
-    return Fault(
-        "wrong_keys", f"key {key} is skipped", with_run_weighted(probe.problem, key, key + 1, 0)
-    )
+    faulty = with_run_weighted(probe.problem, key, key + 1, weight=0)
+    return Fault("wrong_keys", f"key {key} is skipped", faulty)
 
 
 def _explains(fault: Fault, residue: _Residue) -> bool:

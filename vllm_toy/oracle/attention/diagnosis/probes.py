@@ -1,6 +1,7 @@
 """Chooses the few cells on which faults are tried."""
 
 import torch
+from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.scan import Scan
@@ -37,3 +38,8 @@ def probe_around(
         spread = torch.linspace(0, len(scan.rows) - 1, num_rows * 3 // 4).round().long()
     rows = torch.cat([torch.tensor([focus.row]), scan.rows[worst], scan.rows[spread]]).unique()
     return scan.compare(Cells(focus.batch, heads, rows))
+
+
+def places_of_largest(x: Tensor, count: int) -> Tensor:
+    """Where up to `count` of the largest of `x`, `[n]`, stand, ascending."""
+    return x.topk(min(count, len(x))).indices.sort().values

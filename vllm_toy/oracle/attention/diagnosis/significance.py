@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.probes import places_of_largest
 from vllm_toy.oracle.attention.exact.blocks import blocks
 from vllm_toy.oracle.attention.exact.formula import Block, Softmax
 from vllm_toy.oracle.attention.problem import Cells
@@ -104,7 +105,9 @@ class CoarseNoise:
     @cached_property
     def _emulated(self) -> list[Tensor]:
         probe = self._probe
-        return emulation.coarse_outputs(probe.problem, probe.cells, probe.precision, False)
+        return emulation.coarse_outputs(
+            probe.problem, probe.cells, probe.precision, truncating=False
+        )
 
     @cached_property
     def _model(self) -> _Model | None:
@@ -116,8 +119,8 @@ class CoarseNoise:
         affordable = _MAX_ELEMENTS // (problem.num_keys * problem.value_size)
         num_cells = max(1, min(_MAX_CELLS, affordable))
         excess = probe.error / probe.tight
-        heads = _largest(excess.amax(dim=1), min(_MAX_HEADS, num_cells))
-        rows = _largest(excess[heads].amax(dim=0), num_cells // len(heads))
+        heads = places_of_largest(excess.amax(dim=1), min(_MAX_HEADS, num_cells))
+        rows = places_of_largest(excess[heads].amax(dim=0), num_cells // len(heads))
 
         cells = probe.cells
         chosen = Cells(cells.batch, cells.heads[heads.cpu()], cells.rows[rows.cpu()])
@@ -127,11 +130,6 @@ class CoarseNoise:
         ]
         model = _Model(*(torch.cat(field) for field in zip(*parts, strict=True)))
         return model if len(model.heads) else None
-
-
-def _largest(x: Tensor, count: int) -> Tensor:
-    """Their ascending places in `x`, `[n]`."""
-    return x.topk(min(count, len(x))).indices.sort().values
 
 
 def _block_model(probe: Comparison, block: Block, heads: Tensor, rows: Tensor) -> _Model:

@@ -54,17 +54,11 @@ class Block:
 
     def products(self) -> Tensor:
         """Scaled and capped products, `[h, r, c]`."""
-        scores = (self.query * self.scale) @ self.key.mT
-        if self.softcap:
-            scores.div_(self.softcap).tanh_().mul_(self.softcap)
-        return scores
-
-    def modify(self, products: Tensor) -> Tensor:
-        return products if self.score_mod is None else self.score_mod(products)
+        return self._cap(self._scaled_products())
 
     def scores(self) -> Tensor:
         """The logits, `[h, r, c]`, before any bias or mask."""
-        return self.modify(self.products())
+        return self._modify(self.products())
 
     def hide(self, logits: Tensor) -> Tensor:
         """Set the logits of hidden keys to minus infinity, in place."""
@@ -72,8 +66,11 @@ class Block:
             logits.masked_fill_(self.hidden, -torch.inf)
         return logits
 
-    def logits(self) -> Tensor:
-        scores = self.scores()
+    def logits(self, scaled_products: Tensor | None = None) -> Tensor:
+        """Cap, modify, bias and mask `scaled_products`, `[h, r, c]`, which it overwrites."""
+        if scaled_products is None:
+            scaled_products = self._scaled_products()
+        scores = self._modify(self._cap(scaled_products))
         if self.bias is not None:
             scores.add_(self.bias)
         return self.hide(scores)
@@ -98,3 +95,14 @@ class Block:
             top_logit=top_logit,
             top_key=top_key,
         )
+
+    def _scaled_products(self) -> Tensor:
+        return (self.query * self.scale) @ self.key.mT
+
+    def _cap(self, products: Tensor) -> Tensor:
+        if self.softcap:
+            products.div_(self.softcap).tanh_().mul_(self.softcap)
+        return products
+
+    def _modify(self, products: Tensor) -> Tensor:
+        return products if self.score_mod is None else self.score_mod(products)

@@ -20,7 +20,7 @@ class Arithmetic:
     ) -> "Arithmetic":
         """That of a kernel which solves `problem` in `precision`."""
         inputs: tuple[Tensor, ...] = (problem.query, problem.key, problem.value)
-        if problem.kv_scales is not None and precision.result is not precision:
+        if problem.kv_scales is not None and precision.is_float8:
             # A float8 product takes the stored keys and values as they are, and scales after.
             inputs = (problem.query,)
         holds_inputs = all(precision.holds(x) for x in inputs)

@@ -12,7 +12,7 @@ from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise, swing
 from vllm_toy.oracle.precision import Precision
 
 # Coarse kernels are assumed to round their running totals at most once per this many keys.
-_KEYS_PER_TILE = 64
+KEYS_PER_TILE = 64
 
 
 class Exposure(NamedTuple):
@@ -61,7 +61,7 @@ def logit_noise(block: Block, softmax: Softmax) -> Tensor:
 
 
 def _num_tiles(block: Block) -> Tensor:
-    return block.num_visible.double() / _KEYS_PER_TILE
+    return block.num_visible.double() / KEYS_PER_TILE
 
 
 def _from_totals(block: Block, softmax: Softmax, precision: Precision) -> Tensor:

@@ -53,7 +53,7 @@ def sound_outputs(problem: Problem, cells: Cells, arithmetic: Arithmetic) -> lis
             grid = _Grid(precision, stretch, truncate=precision.truncates and index < 2)
             # Fused kernels round weights relative to the largest; others after normalising,
             # which float8 has no range for.
-            is_fused = index % 2 == 0 or precision.result is not precision
+            is_fused = index % 2 == 0 or precision.is_float8
             output = _sound_output(block, grid, arithmetic.rounds_inputs, is_fused)
             outputs[index][block.place] = output
     return outputs
@@ -96,7 +96,7 @@ def shortcut_softmax(block: Block, precision: Precision, shortcut: Shortcut | No
             logits = _rounded_logits(block, scores, grid)
         case Shortcut.QUERY:
             query = grid.round(block.query * block.scale)
-            logits = _exact_logits(block, query @ block.key.mT)
+            logits = block.logits(query @ block.key.mT)
     return block.softmax(logits)
 
 
@@ -104,7 +104,7 @@ def _sound_output(block: Block, grid: _Grid, rounds_inputs: bool, is_fused: bool
     query = grid.round(block.query) if rounds_inputs else block.query
     key = grid.round(block.key) if rounds_inputs else block.key
     value = grid.round(block.value) if rounds_inputs else block.value
-    softmax = block.softmax(_exact_logits(block, query @ key.mT * block.scale))
+    softmax = block.softmax(block.logits(query @ key.mT * block.scale))
     if not is_fused:
         return grid.round(softmax.weights) @ value
     top_weight = (softmax.top_logit - softmax.log_sum).exp().clamp_(min=1e-300)[..., None]
@@ -121,18 +121,8 @@ def _coarse_output(block: Block, grid: _Grid) -> Tensor:
     return grid.round(softmax.weights) @ block.value
 
 
-def _exact_logits(block: Block, scores: Tensor) -> Tensor:
-    """Cap, bias and mask scaled products, `[h, r, c]`, in place."""
-    if block.softcap:
-        scores.div_(block.softcap).tanh_().mul_(block.softcap)
-    scores = block.modify(scores)
-    if block.bias is not None:
-        scores.add_(block.bias)
-    return block.hide(scores)
-
-
 def _rounded_logits(block: Block, scores: Tensor, grid: _Grid) -> Tensor:
-    """Like `_exact_logits`, with a rounding after every step."""
+    """Like `Block.logits`, with a rounding after every step."""
     if block.softcap:
         scores = grid.round(scores / block.softcap)
         scores = grid.round(scores.tanh())

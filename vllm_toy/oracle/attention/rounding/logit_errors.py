@@ -6,7 +6,7 @@ from torch.linalg import vector_norm
 from vllm_toy.oracle.attention.exact.formula import Block, Softmax
 
 # About five standard deviations of two roundings, in units of roundoff.
-_MARGIN = 3.0
+LOGIT_MARGIN = 3.0
 
 
 def operand_noise(block: Block) -> Tensor:
@@ -46,4 +46,4 @@ def swing(block: Block, softmax: Softmax, half_width: Tensor) -> Tensor:
     # An average of values cannot end up further away than the furthest of them.
     furthest = (distances * (excess > 0)).amax(dim=-1)
     higher_order = vector_norm(excess.mul_(distances), dim=-1).minimum(furthest)
-    return _MARGIN * first_order + higher_order
+    return LOGIT_MARGIN * first_order + higher_order

@@ -11,14 +11,12 @@ from torch.linalg import vector_norm
 
 from vllm_toy.oracle.attention.exact.formula import Block, Softmax
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
-from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise
+from vllm_toy.oracle.attention.rounding.coarse_budget import KEYS_PER_TILE
+from vllm_toy.oracle.attention.rounding.logit_errors import LOGIT_MARGIN, operand_noise
 from vllm_toy.oracle.precision import Precision
 
 # Units of accumulator roundoff by which a fast exponential and logarithm may be off.
 _FUNCTION_ERROR = 32.0
-# About five standard deviations of two roundings, in units of roundoff.
-_OPERAND_MARGIN = 3.0
-_KEYS_PER_TILE = 64
 
 
 class LseBudget(NamedTuple):
@@ -46,7 +44,7 @@ def lse_budget(
     logit_size += softmax.top_logit.abs()
     if block.position_bias is not None:
         logit_size += block.position_bias
-    in_operands = _OPERAND_MARGIN * mean(operand_noise(block))
+    in_operands = LOGIT_MARGIN * mean(operand_noise(block))
 
     in_accumulator = in_products + 2 * (logit_size + size + count.sqrt()) + _FUNCTION_ERROR
     tight = precision.accumulator_roundoff * in_accumulator
@@ -55,7 +53,7 @@ def lse_budget(
     if arithmetic.rounds_inputs:
         tight += precision.roundoff * in_operands
 
-    in_working_format = in_operands + 4 * logit_size + 2 * size + count / _KEYS_PER_TILE + 2
+    in_working_format = in_operands + 4 * logit_size + 2 * size + count / KEYS_PER_TILE + 2
     coarse = tight + precision.result.roundoff * in_working_format
     coarse += precision.accumulator_roundoff * count / 2
     return LseBudget(tight, coarse)

@@ -62,11 +62,12 @@ def fit_alibi(sample: Sample) -> Iterator[Fault]:
         words = f"{wording.values(fitted[order])}, not {wording.values(intended[order])}"
         condition = f"the ALiBi {subject} {words}{remark}"
         faulty = replace(problem, alibi_slopes=slopes)
-        yield Fault("alibi_wrong", condition, faulty, 8 * num_fitted, num_fitted)
+        yield Fault(
+            "alibi_wrong", condition, faulty, min_cells=8 * num_fitted, num_fitted=num_fitted
+        )
 
-    factor = intended.new_tensor(
-        fit_one(lambda x: model(intended * x.sinh()), sample, _FACTOR_STARTS)
-    ).sinh()
+    asinh_factor = fit_one(lambda x: model(intended * x.sinh()), sample, _FACTOR_STARTS)
+    factor = intended.new_tensor(asinh_factor).sinh()
     yield from fault(intended * factor, f" ({float(factor):.3g} times as large)", 1)
 
     num_keys = problem.num_keys

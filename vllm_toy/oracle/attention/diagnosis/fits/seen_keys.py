@@ -118,7 +118,9 @@ class _RunSearch:
             condition += ", and other rows see the wrong run of keys too"
         num_moved = int((seen.first != self.intended.first).sum())
         num_moved += int((seen.end != self.intended.end).sum())
-        yield Fault("wrong_keys", condition, self._seeing(seen), None, num_moved)
+        yield Fault(
+            "wrong_keys", condition, self._seeing(seen), min_cells=None, num_fitted=num_moved
+        )
 
     def _seeing(self, seen: Runs) -> Problem:
         return runs.seeing(self.sample.problem, self.sample.cells.rows, self.intended, seen)
@@ -158,4 +160,5 @@ def fit_weighted_run(sample: Sample) -> Iterator[Fault]:
             verb = "is" if first == last else "are"
             condition = f"{run_of_keys(int(first), int(last) + 1)} {verb} {what}"
             faulty = with_run_weighted(sample.problem, int(first), int(last) + 1, weight)
-            yield Fault("wrong_keys", condition, faulty, None, 1 if first == last else 2)
+            num_fitted = 1 if first == last else 2
+            yield Fault("wrong_keys", condition, faulty, min_cells=None, num_fitted=num_fitted)

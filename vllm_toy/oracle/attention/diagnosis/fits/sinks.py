@@ -45,9 +45,12 @@ def fit_sinks(sample: Sample) -> Iterator[Fault]:
     heads = sample.cells.heads
     intended = problem.sinks[heads]
     model = _by_sinks(sample)
-    fits = []
 
-    shift = fit_one(lambda shifts: model(intended + shifts), sample, _SHIFTS)
+    def by_shifts(shifts: Tensor) -> Tensor:
+        return model(intended + shifts)
+
+    fits = []
+    shift = fit_one(by_shifts, sample, _SHIFTS)
     times = f"{math.exp(shift):.2g}"
     how_often = "twice" if times == "2" else f"{math.exp(shift):.3g} times"
     fits.append((f"each sink is counted {how_often}", intended + shift, 1))
@@ -56,9 +59,7 @@ def fit_sinks(sample: Sample) -> Iterator[Fault]:
     fits.append((f"the sinks are multiplied by {factor:.3g}", intended * factor, 1))
 
     if len(heads) > 1:
-        each = intended + fit_groups(
-            lambda shifts: model(intended + shifts), sample, _SHIFTS, heads
-        )
+        each = intended + fit_groups(by_shifts, sample, _SHIFTS, heads)
         order = heads.argsort()
         numbers = spans((heads[order] + problem.numbering.head).tolist())
         words = f"{wording.values(each[order])}, not {wording.values(intended[order])}"
@@ -69,7 +70,9 @@ def fit_sinks(sample: Sample) -> Iterator[Fault]:
             sinks = problem.sinks.clone()
             sinks[heads] = fitted
             faulty = replace(problem, sinks=sinks)
-            yield Fault("sinks_wrong", condition, faulty, 8 * num_fitted, num_fitted)
+            yield Fault(
+                "sinks_wrong", condition, faulty, min_cells=8 * num_fitted, num_fitted=num_fitted
+            )
 
 
 def fit_empty_slots(sample: Sample) -> Iterator[Fault]:
@@ -92,4 +95,6 @@ def fit_empty_slots(sample: Sample) -> Iterator[Fault]:
             "1 slot too many, which holds" if count == 1 else f"{count} slots too many, which hold"
         )
         condition = f"a row sees {slots} zeros"
-        yield Fault("wrong_keys", condition, replace(problem, sinks=sinks), 8, num_fitted=1)
+        yield Fault(
+            "wrong_keys", condition, replace(problem, sinks=sinks), min_cells=8, num_fitted=1
+        )

@@ -255,4 +255,5 @@ def _with_any_weights(sample: Sample, split: _Split) -> Fault:
         f"not {float(log_odds[head, row].sigmoid()):.3g}"
     )
     num_fitted = 2 + int((has_both & sample.scope).sum())
-    return Fault("split_merge", condition, with_bias(problem, bias), None, num_fitted)
+    faulty = with_bias(problem, bias)
+    return Fault("split_merge", condition, faulty, min_cells=None, num_fitted=num_fitted)

@@ -85,7 +85,7 @@ def fit_blocks(sample: Sample) -> Iterator[Fault]:
         return
     row = _last_wrong_row(sample)
     size = origin.block_size
-    intended = origin.slots[::size] // size
+    intended = origin.blocks
     table = intended.clone()
     faulty = problem
     misfit = float(row.excess.square().log1p().sum())
@@ -95,7 +95,7 @@ def fit_blocks(sample: Sample) -> Iterator[Fault]:
             return
         misfit = swap.misfit
         table[swap.entry] = swap.block
-        faulty = reading(problem, origin, _slots_in(table, size)[: problem.num_keys])
+        faulty = reading(problem, origin, origin.slots_in(table)[: problem.num_keys])
 
         entries = (table != intended).nonzero().flatten().tolist()
         swaps = [
@@ -105,10 +105,6 @@ def fit_blocks(sample: Sample) -> Iterator[Fault]:
         ]
         condition = f"sequence {origin.sequence} reads {', and '.join(swaps)}"
         yield Fault("wrong_keys", condition, faulty, min_cells=None, num_fitted=len(entries))
-
-
-def _slots_in(blocks: Tensor, size: int) -> Tensor:
-    return (blocks[:, None] * size + torch.arange(size)).flatten()
 
 
 def _by_block(x: Tensor, size: int) -> Tensor:
@@ -121,7 +117,7 @@ def _blocks_to_try(origin: Origin) -> Tensor:
     """All of a small cache. Of a large one, first those near this sequence's, then the table's."""
     assert origin.block_table is not None
     num_blocks = len(origin.key)
-    own = origin.slots[:: origin.block_size] // origin.block_size
+    own = origin.blocks
     preference = torch.zeros(num_blocks)
     preference[origin.block_table.clamp(0, num_blocks - 1)] = 1
     preference[torch.cat([own - 1, own, own + 1, own.new_zeros(1)]).clamp(0, num_blocks - 1)] = 2
@@ -145,9 +141,8 @@ def _best_swap(row: Sample, problem: Problem, origin: Origin) -> _Swap:
 
     best = _Swap(torch.inf, 0, 0)
     for blocks in _blocks_to_try(origin).split(max(1, _SLOTS_AT_ONCE // size)):
-        stored = replace(
-            reading(problem, origin, _slots_in(blocks, size)).unmasked(), key_indices=None
-        )
+        stored = reading(problem, origin, origin.slots_in(blocks))
+        stored = replace(stored.unmasked(), key_indices=None)
         other = Terms.of(row, stored, in_full=True, top=own.top)
         for index, pattern in enumerate(patterns):
             entries = (pattern_of == index).nonzero().flatten()
