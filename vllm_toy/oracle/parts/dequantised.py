@@ -23,8 +23,7 @@ class Dequantised:
     @property
     def names(self) -> list[str]:
         """A packed weight goes by the name that it had before."""
-        pairs = (name.rpartition(".") for name in self._stored.names)
-        return [path + dot + ("weight" if last in _PACKED else last) for path, dot, last in pairs]
+        return [_before_packing(name) for name in self._stored.names]
 
     def read(self, name: str) -> Tensor:
         """A quantised weight comes as float32 `[outputs, inputs]`, and any other as stored."""
@@ -89,6 +88,11 @@ class Dequantised:
             scale = scale[:, groups]
             zero = None if zero is None else zero[:, groups]
         return _affine(levels, scale, zero, declared.block)
+
+
+def _before_packing(name: str) -> str:
+    module, dot, last = name.rpartition(".")
+    return f"{module}{dot}weight" if last in _PACKED else name
 
 
 def _is_quantised(stored: Tensor) -> bool:

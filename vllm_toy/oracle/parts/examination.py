@@ -1,6 +1,6 @@
 """A second look at one part on one request: with more noisy runs, and then a diagnosis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -21,6 +21,9 @@ _TIGHT_RUNS = 8
 _COARSE_RUNS = 3
 # Coarse rounding shows in most rows. An error in a few alone is a fault, however small.
 _WIDESPREAD = 0.5
+_COARSE = Explanation(
+    "coarser_dtype", "Its error is that of a kernel that keeps everything, logits too, in bfloat16."
+)
 
 
 class Examined(NamedTuple):
@@ -49,7 +52,7 @@ class Examination:
         subject = subject_in(self.tensors, self.spec)
         guide = CaseGuide(self.tensors, self.spec)
         point = Point.parse(self.spec.point)
-        skipped = frozenset(self.reference.layers) - set(self.spec.layers)
+        skipped = self.reference.layers_besides(self.spec.layers)
         noisy = [tight] * _TIGHT_RUNS + [coarse] * _COARSE_RUNS
         meetings: list[Meeting] = []
 
@@ -72,7 +75,7 @@ class Examination:
             return Examined(JUST_ROUNDING, rows, wrong)
         fits_coarse = not find_suspects(widened.rows(0, coarse.of_ops), coarse.of_ops).wrong.any()
         if fits_coarse and self._may_be_coarse(rows, wrong):
-            return Examined(Diagnosis(Verdict.PRECISION_LOSS, self._coarseness()), rows, wrong)
+            return Examined(Diagnosis(Verdict.PRECISION_LOSS, [_COARSE]), rows, wrong)
         failure = Failure(self.reference, self.spec, self.tensors, meeting, rows, wrong, explains)
         explained = explain(failure)
         diagnosis = Diagnosis(Verdict.BUG, explained.explanations)
@@ -83,7 +86,3 @@ class Examination:
             return False
         in_phase = rows.is_decode == rows.is_decode[wrong][0]
         return bool(wrong[in_phase].float().mean() > _WIDESPREAD)
-
-    def _coarseness(self) -> Sequence[Explanation]:
-        evidence = "Its error is that of a kernel that keeps everything, logits too, in bfloat16."
-        return [Explanation("coarser_dtype", evidence)]

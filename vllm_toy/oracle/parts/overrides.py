@@ -8,11 +8,16 @@ from transformers import PreTrainedConfig
 _ROPE_NAMES = ("rope_scaling", "rope_parameters")  # The first is transformers 4's.
 
 
+def rope_parameters_of(config: object) -> dict:
+    """The configuration's own dictionary, or an empty one if it has none."""
+    return getattr(config, "rope_parameters", None) or {}
+
+
 def apply_overrides(
     config: PreTrainedConfig, overrides: Mapping[str, object], merges: bool = False
 ) -> None:
     """As `--hf-overrides`: a dictionary replaces its namesake, but merges into it when nested."""
-    rope_before = dict(getattr(config, "rope_parameters", None) or {})
+    rope_before = dict(rope_parameters_of(config))
     for name, value in copy.deepcopy(dict(overrides)).items():
         attribute = "rope_parameters" if name in _ROPE_NAMES and rope_before else name
         present = getattr(config, attribute, None)
@@ -42,7 +47,7 @@ def _merge(present: dict, changes: Mapping[str, object]) -> None:
 def fix_longrope(config: PreTrainedConfig, max_model_len: int | None) -> None:
     """A cache cannot follow a change of factors, so an engine that may need the long ones
     uses them from the first token on."""
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = rope_parameters_of(config)
     if rope.get("rope_type") != "longrope" or max_model_len is None:
         return
     if max_model_len > rope["original_max_position_embeddings"]:

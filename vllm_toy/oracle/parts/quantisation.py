@@ -62,9 +62,9 @@ class _CompressedTensors(msgspec.Struct):
 
 
 def quantisation_of(config: PreTrainedConfig) -> Quantisation | None:
-    owners = (config, config.get_text_config())
-    declared = next(filter(None, (getattr(x, "quantization_config", None) for x in owners)), None)
-    if declared is None:
+    of_text = getattr(config.get_text_config(), "quantization_config", None)
+    declared = getattr(config, "quantization_config", None) or of_text
+    if not declared:
         return None
     method = str(declared.get("quant_method")).lower()
     if method not in _READERS:

@@ -46,7 +46,7 @@ def first_tensor(values: Iterable[object]) -> Tensor | None:
     return next(floats, None)
 
 
-def _as_sequence(result: object) -> Sequence[object]:
+def as_sequence(result: object) -> Sequence[object]:
     return result if isinstance(result, tuple | list) else [result]
 
 
@@ -125,7 +125,7 @@ class Reference:
     def _skip(self, path: str, hidden: Tensor | None) -> object:
         assert hidden is not None
         output = hidden.clone()
-        _visit(Point(path, True), [output])
+        _visit(Point(path, is_output=True), [output])
         length = self._tuple_lengths[layout.parent_of(path)]
         return (output, *[None] * (length - 1)) if length else output
 
@@ -140,9 +140,8 @@ class Reference:
                 logits = self.model(**inputs, use_cache=False).logits[:, run.scored]
             _visit(AT_LOGITS, [logits])
 
-    def loaded(self, layer: str) -> contextlib.AbstractContextManager[None]:
-        """To call one of its modules outside a run."""
-        return self.weights.loaded(layer)
+    def layers_besides(self, wanted: Iterable[str]) -> frozenset[str]:
+        return frozenset(self.layers) - set(wanted)
 
     @torch.no_grad()
     def run(self, runs: Sequence[Run], progress: Progress | None = None) -> None:
@@ -172,9 +171,9 @@ def _resume(run: Run, forward_pass: greenlet.greenlet, layer: str | None) -> str
 
 
 def _run_part(forward: Forward, path: str, *args: object, **kwargs: object) -> object:
-    _visit(Point(path, False), [*args, *kwargs.values()])
+    _visit(Point(path, is_output=False), [*args, *kwargs.values()])
     result = forward(*args, **kwargs)
-    _visit(Point(path, True), _as_sequence(result))
+    _visit(Point(path, is_output=True), as_sequence(result))
     return result
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.parts.layout import AT_LOGITS, Point
 from vllm_toy.oracle.parts.naming import Naming, Share, is_in_decoder
-from vllm_toy.oracle.parts.noise import EXACT, Choice, Noise, Roundings
+from vllm_toy.oracle.parts.noise import EXACT, Choice, Noise, Roundings, least_noise
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.routing import Ties
 from vllm_toy.oracle.parts.rows import Rows
@@ -65,8 +65,8 @@ class Meeting:
         noisy_gains = torch.stack(self.noisy_gains[: len(self.deviations)])
         return Rows(
             error=difference.norm(dim=1).nan_to_num(math.inf, math.inf),
-            # An input, a vector of weights and the result are rounded, and no op disturbs those.
-            noise=torch.maximum(spread, math.sqrt(3) * rounding * size),
+            # Some roundings are no op's, so the noisy runs lack them.
+            noise=torch.maximum(spread, least_noise(rounding, size)),
             size=size,
             gain=self._gains(got).nan_to_num(0.0),
             gain_noise=noisy_gains.square().mean(dim=0).sqrt().nan_to_num(0.0),

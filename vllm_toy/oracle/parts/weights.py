@@ -17,6 +17,7 @@ from transformers.utils import logging
 
 from vllm_toy.oracle.parts.checkpoint import NoReference
 from vllm_toy.oracle.parts.files import WeightFiles
+from vllm_toy.oracle.parts.layout import parent_of
 from vllm_toy.oracle.parts.noise import EXACT
 from vllm_toy.oracle.parts.run import current_run
 
@@ -73,7 +74,7 @@ class Weights:
 
     def _layer_of(self, name: str) -> str | None:
         while name and name not in self._layers:
-            name = name.rpartition(".")[0]
+            name = parent_of(name)
         return name or None
 
     def _find_stored_names(self) -> dict[str, list[str]]:

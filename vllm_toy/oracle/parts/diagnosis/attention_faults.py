@@ -1,7 +1,6 @@
 """Attention's usual faults, tried on the reference, for a kernel whose tensors are not known."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,12 +8,13 @@ from torch import Tensor
 
 from vllm_toy.oracle.parts.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.parts.diagnosis.target import Fit, is_about
+from vllm_toy.oracle.parts.overrides import rope_parameters_of
 from vllm_toy.oracle.parts.run import Attended, Attending, Observer
 
 _TABLE = "position_embeddings"  # transformers' name for RoPE's cosines and sines.
 
 
-class Listener(Observer):
+class _Listener(Observer):
     def __init__(self) -> None:
         self.calls: list[Attended] = []
 
@@ -48,11 +48,11 @@ def _with(**fields: object) -> Change:
 
 
 def only_call(
-    part: Isolated, change: Change | None = None, seed: int | None = None
+    part: Isolated, keywords: Mapping[str, object] | None = None, seed: int | None = None
 ) -> Attended | None:
     """The part's call of attention's core, if it makes exactly one."""
-    listener = Listener()
-    part.run(Change(keywords=change.keywords if change else {}, observer=listener), seed)
+    listener = _Listener()
+    part.run(Change(keywords=keywords or {}, observer=listener), seed)
     return listener.calls[0] if len(listener.calls) == 1 else None
 
 
@@ -136,9 +136,8 @@ def rope_fits(part: Isolated, call: Attended) -> Iterator[Fit]:
 def _other_rotations(
     part: Isolated, cos: Tensor, sin: Tensor
 ) -> Iterator[tuple[str, str, Attended]]:
-    rotated = functools.partial(only_call, part)
     for table in _other_tables(part, cos, sin):
-        other = rotated(Change(keywords={_TABLE: (table.cos, table.sin)}))
+        other = only_call(part, {_TABLE: (table.cos, table.sin)})
         if other is not None:
             yield table.cause, table.condition, other
     config = getattr(part.module, "config", None)
@@ -146,7 +145,7 @@ def _other_rotations(
         return
     config.rope_interleave = not config.rope_interleave
     try:
-        other = rotated()
+        other = only_call(part)
     finally:
         config.rope_interleave = not config.rope_interleave
     if other is not None:
@@ -160,7 +159,7 @@ def _other_tables(part: Isolated, cos: Tensor, sin: Tensor) -> Iterator[_Table]:
         words = f"RoPE's attention factor of {factor:.4g}"
         yield _Table("rope_scaling", f"{words} is left out", cos / factor, sin / factor)
         yield _Table("rope_scaling", f"{words} is applied twice", cos * factor, sin * factor)
-    rope = getattr(getattr(part.module, "config", None), "rope_parameters", None) or {}
+    rope = rope_parameters_of(getattr(part.module, "config", None))
     if rope.get("rope_type", "default") == "default" or "rope_theta" not in rope:
         return
     num_pairs = cos.shape[-1] // 2

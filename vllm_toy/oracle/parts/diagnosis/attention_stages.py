@@ -1,11 +1,7 @@
-"""Whether a wrong attention part goes wrong before its kernel, in it, or after it.
+"""Whether a wrong attention part goes wrong before its kernel, in it, or after it."""
 
-The device's Q, K, V and kernel output come from the case. What they should be, and what the
-kernel should do with them, comes from the reference's own call.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,18 +11,16 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.check import examine
 from vllm_toy.oracle.attention.problem import Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec
-from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation, Finding, Numbering, Verdict
-from vllm_toy.oracle.parts.diagnosis.attention_faults import only_call, scale_of, visible_in
+from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation, Finding, Verdict
+from vllm_toy.oracle.parts.diagnosis.attention_faults import scale_of, visible_in
+from vllm_toy.oracle.parts.diagnosis.attention_ranks import Rank, ranks_of
 from vllm_toy.oracle.parts.diagnosis.isolated import Isolated
 from vllm_toy.oracle.parts.layout import Inner, last_name
-from vllm_toy.oracle.parts.rows import ROW_LIMIT
+from vllm_toy.oracle.parts.overrides import rope_parameters_of
 from vllm_toy.oracle.parts.run import Attended
-from vllm_toy.oracle.parts.spec import inner_in
 from vllm_toy.oracle.rope.check import check_rope
 
 _WORDS = {Inner.QUERY: "queries", Inner.KEY: "keys", Inner.VALUE: "values"}
-_MEDIAN_LIMIT = 2.2  # In multiples of the noise.
-_NOISY_CALLS = 2
 
 
 class Stage(NamedTuple):
@@ -37,51 +31,14 @@ class Stage(NamedTuple):
     may_be_rope: bool = False
 
 
-def _by_slot(call: Attended) -> dict[Inner, Tensor]:
-    """Each `[rows, heads, D]`."""
-    return {
-        Inner.QUERY: call.query.transpose(1, 2).flatten(0, 1),
-        Inner.KEY: call.key.transpose(1, 2).flatten(0, 1),
-        Inner.VALUE: call.value.transpose(1, 2).flatten(0, 1),
-        Inner.ATTENDED: call.output.flatten(0, 1),
-    }
-
-
-@dataclass(frozen=True)
-class _Rank:
-    """One rank's heads. Tensors are `[rows, heads, D]`."""
-
-    number: int
-    numbering: Numbering
-    got: Mapping[Inner, Tensor]
-    expected: Mapping[Inner, Tensor]
-    noise: Mapping[Inner, Tensor]  # [rows]
-    query_gain: float  # By which the device's queries are meant to differ.
-
-    def ratio(self, slot: Inner) -> Tensor:
-        error = (self.got[slot].float() - self.expected[slot]).flatten(1).norm(dim=1)
-        return (error / self.noise[slot].clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)
-
-    def is_off(self, slot: Inner, rows: Tensor) -> bool:
-        """In most of these rows; or far off in any key or value that they may read."""
-        ratio = self.ratio(slot)
-        is_history = slot in (Inner.KEY, Inner.VALUE)
-        is_far = is_history and ratio.max() > 2 * ROW_LIMIT
-        return bool(is_far or ratio[rows].median() > _MEDIAN_LIMIT)
-
-    def keeps_lengths(self, slot: Inner) -> bool:
-        """As a rotation by wrong angles does."""
-        moved = self.got[slot].float().norm(dim=2) - self.expected[slot].norm(dim=2)
-        return bool((moved.norm(dim=1) <= self.noise[slot]).all())
-
-
 def locate(part: Isolated, call: Attended) -> Stage | None:
     """None unless the case holds the kernel's tensors, in the shapes of the reference's."""
-    ranks = list(_ranks(part, call))
+    ranks = list(ranks_of(part, call))
     if len(ranks) != part.failure.spec.world_size:
         return None
     rows = part.picked
-    stages = [x for rank in ranks if (x := _stage_of(part, call, rank, rows)) is not None]
+    by_rank = [_stage_of(part, call, rank, rows) for rank in ranks]
+    stages = [stage for stage in by_rank if stage is not None]
     if not stages:
         if any(rank.is_off(Inner.ATTENDED, rows) for rank in ranks):
             return None
@@ -91,55 +48,7 @@ def locate(part: Isolated, call: Attended) -> Stage | None:
     return stages[0]._replace(ranks=tuple(rank for stage in stages for rank in stage.ranks))
 
 
-def _ranks(part: Isolated, call: Attended) -> Iterator[_Rank]:
-    inner = inner_in(part.failure.tensors)
-    exact = _by_slot(call)
-    if not exact.keys() <= inner.keys():
-        return
-    noisy = [only_call(part, seed=seed) for seed in range(_NOISY_CALLS)]
-    disturbed = [_by_slot(x) for x in noisy if x is not None]
-    rounding = part.failure.reference.roundings.of_ops
-    num_rows, _, head_size = exact[Inner.QUERY].shape
-    world_size = len(inner[Inner.QUERY])
-    for number in range(world_size):
-        got = {}
-        heads = {}
-        for slot, x in inner.items():
-            size = exact[slot].shape[2] if slot in exact else head_size
-            if x.shape[1] != num_rows or x.shape[2] % size or len(x) != world_size:
-                return
-            got[slot] = x[number].view(num_rows, -1, size)
-        for slot, x in exact.items():
-            heads[slot] = _heads_of(number, world_size, got[slot].shape[1], x.shape[1])
-        expected = {slot: x[:, heads[slot]] for slot, x in exact.items()}
-        if any(got[slot].shape != x.shape for slot, x in expected.items()):
-            return
-        noise = {}
-        for slot, x in expected.items():
-            moved = torch.stack([other[slot][:, heads[slot]] - x for other in disturbed])
-            spread = moved.square().sum(dim=(2, 3)).mean(dim=0).sqrt()
-            noise[slot] = spread.maximum(3**0.5 * rounding * x.flatten(1).norm(dim=1))
-        gain = _query_gain(call, got[Inner.QUERY], expected[Inner.QUERY])
-        expected[Inner.QUERY] = gain * expected[Inner.QUERY]
-        noise[Inner.QUERY] = gain * noise[Inner.QUERY]
-        numbering = Numbering(heads[Inner.QUERY].start, heads[Inner.KEY].start)
-        yield _Rank(number, numbering, got, expected, noise, gain)
-
-
-def _heads_of(rank: int, world_size: int, held: int, total: int) -> slice:
-    """Ranks share a head where there are too few, and a tower may be whole on each."""
-    first = 0 if held >= total else rank * total // world_size
-    return slice(first, first + held)
-
-
-def _query_gain(call: Attended, got: Tensor, expected: Tensor) -> float:
-    """Where transformers scales the queries, an engine may leave that to its kernel."""
-    unscaled = got.shape[2] ** 0.5
-    is_larger = got.float().norm() > unscaled**0.5 * expected.norm()
-    return unscaled if scale_of(call) == 1 and is_larger else 1.0
-
-
-def _stage_of(part: Isolated, call: Attended, rank: _Rank, rows: Tensor) -> Stage | None:
+def _stage_of(part: Isolated, call: Attended, rank: Rank, rows: Tensor) -> Stage | None:
     ranks = (rank.number,)
     off = [slot for slot in _WORDS if rank.is_off(slot, rows)]
     if not off:
@@ -173,7 +82,7 @@ def _with_finding(stage: Stage, finding: Finding) -> Stage:
     )
 
 
-def _judge_kernel(part: Isolated, call: Attended, rank: _Rank, rows: Tensor) -> Finding:
+def _judge_kernel(part: Isolated, call: Attended, rank: Rank, rows: Tensor) -> Finding:
     formats = part.failure.spec.formats
     batch, _, length, _ = call.query.shape
     softcap = call.options.get("softcap")
@@ -220,12 +129,12 @@ def _masking(call: Attended) -> AttentionSpec:
     return AttentionSpec(attn_mask=visible[:, :1])
 
 
-def _judge_rope(part: Isolated, rank: _Rank) -> Finding | None:
+def _judge_rope(part: Isolated, rank: Rank) -> Finding | None:
     """None if it was not tapped, or the configuration does not say what it should do."""
     slots = (Inner.UNROTATED_QUERY, Inner.UNROTATED_KEY, Inner.ROTATED_QUERY, Inner.ROTATED_KEY)
     failure = part.failure
     config = failure.reference.model.config
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    rope = rope_parameters_of(config.get_text_config())
     if not part.is_in_decoder or not set(slots) <= rank.got.keys() or "mrope_section" in rope:
         return None
     dtype = getattr(torch, failure.spec.formats.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vllm_toy.oracle.parts.diagnosis.isolated import Isolated
 from vllm_toy.oracle.parts.diagnosis.target import Fit, Target, is_about, least_squares
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.pattern import numbered
 
 _CAUSE = "routing"
 _ROWS_FOR_ALL_EXPERTS = 32
@@ -34,23 +34,25 @@ class Routed:
         """None unless its experts are one module, as most of transformers' are."""
         children = list(part.module.children())
         stacked = [x for x in children if any(w.ndim == 3 for w in x.parameters(recurse=False))]
-        calls: list[tuple[Tensor, ...]] = []
         if len(stacked) != 1:
             return None
-        with stacked[0].register_forward_pre_hook(lambda _, args: calls.append(args)):
+        experts = stacked[0]
+        calls: list[tuple[Tensor, ...]] = []
+        with experts.register_forward_pre_hook(lambda _, args: calls.append(args)):
             part.run()
-        if len(calls) != 1 or len(calls[0]) != 3 or calls[0][1].is_floating_point():
+        if len(calls) != 1 or len(calls[0]) != 3:
             return None
-        if calls[0][1].shape != calls[0][2].shape:
+        hidden, chosen, weights = calls[0]
+        if chosen.is_floating_point() or chosen.shape != weights.shape:
             return None
         hidden, chosen, weights = (x.flatten(0, -2)[part.picked] for x in calls[0])
         if hidden.shape != part.target.got.shape:
             return None
-        shape = (_num_experts(stacked[0]), hidden.shape[1])
+        shape = (_num_experts(experts), hidden.shape[1])
         routers = [x for x in part.module.parameters() if x.shape == shape]
         logits = hidden @ routers[0].T if len(routers) == 1 else None
         scale = part.failure.setting("routed_scaling_factor") or 1.0
-        return cls(part.target, stacked[0], hidden, chosen, weights, logits, scale)
+        return cls(part.target, experts, hidden, chosen, weights, logits, scale)
 
     def total(self, chosen: Tensor, weights: Tensor) -> Tensor:
         return self.experts(self.hidden, chosen, weights)
@@ -147,8 +149,7 @@ def _num_experts(experts: nn.Module) -> int:
 
 
 def _listed(flags: Tensor) -> str:
-    numbers = flags.nonzero().flatten().tolist()
-    return f"{'expert' if len(numbers) == 1 else 'experts'} {spans(numbers)}"
+    return numbered("expert", flags.nonzero().flatten().tolist())
 
 
 def _describe(meant: Tensor, found: Tensor, is_missing: Tensor, is_extra: Tensor) -> str:

@@ -22,9 +22,10 @@ from vllm_toy.oracle.parts.diagnosis.attention_stages import Stage
 from vllm_toy.oracle.parts.diagnosis.experts import Routed
 from vllm_toy.oracle.parts.diagnosis.failure import Failure
 from vllm_toy.oracle.parts.diagnosis.isolated import Isolated, isolated
-from vllm_toy.oracle.parts.diagnosis.shares import Shares, named
+from vllm_toy.oracle.parts.diagnosis.shares import Shares
 from vllm_toy.oracle.parts.diagnosis.target import Fit, Target
 from vllm_toy.oracle.parts.layout import Kind
+from vllm_toy.oracle.pattern import numbered
 
 _AS_GOOD = 1.15  # Fits whose misfits differ by less than this factor cannot be told apart.
 _PERFECT = 1.2  # A misfit that no later fit could improve on.
@@ -88,7 +89,7 @@ class _Search:
     def _search(self, part: Isolated | None) -> None:
         failure = self.failure
         kind = failure.spec.kind
-        call = routed = None
+        call = None
         if part is not None and kind in (Kind.ATTENTION, Kind.MLA):
             call = attention_faults.only_call(part)
         if part is not None and call is not None:
@@ -96,8 +97,7 @@ class _Search:
         if self.stage is not None:
             self.settled = self.stage.explanations or self.settled
             self.ranks = self.stage.ranks
-        if part is not None and kind == Kind.EXPERTS:
-            routed = Routed.of(part)
+        routed = Routed.of(part) if part is not None and kind == Kind.EXPERTS else None
 
         if routed is not None:
             self.attempt(routed.scaled())
@@ -140,7 +140,7 @@ class _Search:
         if self.stage is not None:
             sentences.append(self.stage.words)
         if ranks and not (fits and fits[0].ranks):
-            sentences.append(f"It lies in the share of {named(ranks)}.")
+            sentences.append(f"It lies in the share of {numbered('rank', ranks)}.")
         return Explained([Explanation(first.cause, " ".join(sentences)), *others], ranks)
 
     def _best_fits(self) -> list[Fit]:

@@ -13,7 +13,7 @@ from vllm_toy.oracle.parts.diagnosis.target import Fit, Target, likeness
 from vllm_toy.oracle.parts.layout import Kind, Point
 from vllm_toy.oracle.parts.naming import is_in_decoder
 from vllm_toy.oracle.parts.noise import EXACT, Noise
-from vllm_toy.oracle.parts.reference import first_tensor
+from vllm_toy.oracle.parts.reference import as_sequence, first_tensor
 from vllm_toy.oracle.parts.run import CURRENT, Finished, Observer, Run
 from vllm_toy.oracle.parts.spec import CaseGuide, subject_in
 from vllm_toy.oracle.parts.trial import NOISY_RUNS, follow
@@ -54,11 +54,10 @@ class _Replay(Observer):
 def replay(failure: Failure, seen: Callable[[Point, Tensor], None] | None = None) -> None:
     """Run the case once more, without noise. `seen` is told of every point."""
     subject = subject_in(failure.tensors, failure.spec)
-    skipped = frozenset(failure.reference.layers) - set(failure.spec.layers)
+    skipped = failure.reference.layers_besides(failure.spec.layers)
     observer = _Replay(failure, seen)
-    failure.reference.run(
-        [Run(subject.inputs, subject.scores.positions, Noise(EXACT), observer, skipped)]
-    )
+    run = Run(subject.inputs, subject.scores.positions, Noise(EXACT), observer, skipped)
+    failure.reference.run([run])
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class Isolated:
 
         with _weights_replaced(self.module, change.weights):
             result = contextvars.Context().run(forward)
-        output = first_tensor(result if isinstance(result, tuple | list) else [result])
+        output = first_tensor(as_sequence(result))
         assert output is not None
         return output.flatten(0, -2)
 
@@ -160,7 +159,7 @@ def isolated(failure: Failure, target: Target) -> Iterator[Isolated | None]:
         return
     with contextlib.ExitStack() as stack:
         for layer in failure.spec.layers:
-            stack.enter_context(failure.reference.loaded(layer))
+            stack.enter_context(failure.reference.weights.loaded(layer))
         yield _aligned(part)
 
 

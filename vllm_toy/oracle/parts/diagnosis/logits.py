@@ -9,6 +9,7 @@ from vllm_toy.oracle.parts.diagnosis.failure import Failure
 from vllm_toy.oracle.parts.diagnosis.isolated import replay
 from vllm_toy.oracle.parts.diagnosis.target import Fit, Target
 from vllm_toy.oracle.parts.layout import Point
+from vllm_toy.oracle.parts.noise import least_noise
 
 _CAPS = torch.logspace(0, 3, 2000)
 
@@ -17,7 +18,7 @@ def fits(failure: Failure, target: Target) -> Iterator[Fit]:
     raw = _before_the_cap(failure, target)
     if raw is None:
         return
-    noise = 3**0.5 * failure.reference.roundings.of_ops * raw.norm(dim=1)
+    noise = least_noise(failure.reference.roundings.of_ops, raw.norm(dim=1))
     meant = failure.setting("final_logit_softcapping")
     if meant:
         condition = f"the final softcap of {meant:g} is missing"

@@ -12,14 +12,10 @@ from vllm_toy.oracle.parts.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.parts.diagnosis.target import Fit, least_squares
 from vllm_toy.oracle.parts.diagnosis.weight_faults import axes_of
 from vllm_toy.oracle.parts.layout import Kind
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.pattern import numbered
 
 _SIGNIFICANT = 6.0  # In standard errors.
 _MINOR = 0.2  # Of the largest rank's deviation. Shares are not quite independent.
-
-
-def named(ranks: tuple[int, ...]) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans(ranks)}"
 
 
 @dataclass(frozen=True)
@@ -64,9 +60,13 @@ class Shares:
         change = target.factor(share, target.error)
         predicted = target.expected + change * share
         if abs(1 + change) < 0.01:
-            fit = target.fit("zeros", f"the share of {named(ranks)} is missing", predicted)
+            fit = target.fit(
+                "zeros", f"the share of {numbered('rank', ranks)} is missing", predicted
+            )
         else:
-            condition = f"the share of {named(ranks)} is {1 + change:.4g} times the right one"
+            condition = (
+                f"the share of {numbered('rank', ranks)} is {1 + change:.4g} times the right one"
+            )
             fit = target.fit("gain", condition, predicted)
         yield fit._replace(ranks=ranks)
 
