@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm_toy import ops
-from vllm_toy.integration.replacing import recast
-from vllm_toy.ops import hpu, native
+from vllm_toy.ops import hpu
 from vllm_toy.ops.interface import backend_for
 
 
@@ -38,19 +37,6 @@ class Kernel(nn.Module):
         if isinstance(images, Tensor):
             return hpu.attend_padded(query, key, value, images)
         return ops.packed_attention(query, key, value, images)
-
-
-class TanhGelu(nn.GELU):
-    """Torch's takes several times as long on a CPU."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return native.tanh_gelu(x) if native.accepts(x) else super().forward(x)
-
-
-def replace_gelus(tower: nn.Module) -> None:
-    for module in tower.modules():
-        if type(module) is nn.GELU and module.approximate == "tanh":
-            recast(module, TanhGelu)
 
 
 def in_runs_of_rows(step: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

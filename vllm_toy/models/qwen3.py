@@ -10,7 +10,7 @@ from vllm.model_executor.models import qwen3_vl as stock
 from vllm_toy.integration.replacing import recast
 from vllm_toy.integration.towers import Grid
 from vllm_toy.models import qwen
-from vllm_toy.models.layers import replace_gelus
+from vllm_toy.models.gelu import replace_gelus
 from vllm_toy.models.packing import Packing
 from vllm_toy.ops.transfer import to_device
 

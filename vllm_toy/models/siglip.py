@@ -15,7 +15,8 @@ from vllm_toy import ops
 from vllm_toy.integration.replacing import recast
 from vllm_toy.integration.towers.siglip import blocks_of, grids_of
 from vllm_toy.models.base import Replacement
-from vllm_toy.models.layers import in_runs_of_rows, replace_gelus
+from vllm_toy.models.gelu import replace_gelus
+from vllm_toy.models.layers import in_runs_of_rows
 from vllm_toy.models.packing import joined
 
 

@@ -77,7 +77,7 @@ class DecoderJob(Job):
         if self.rope:
             yield self._check_rope()
         received = KV(torch.cat(list(self.keys)), torch.cat(list(self.values)))
-        attention = self._check_attention(received)
+        attention = self.check_attention(received)
         causes = attention.record.finding.causes
         misplaced = self._check_slots(is_cache_blamed=causes[:1] == ("kv_history",))
         cut = check_whole(self.images or (), self._positions, len(received.key), self._heads)
@@ -123,7 +123,7 @@ class DecoderJob(Job):
             return None
         return self.quantised.check_range(received, self._heads, self.numbering.row)
 
-    def _check_attention(self, received: KV) -> Checked:
+    def check_attention(self, received: KV) -> Checked:
         case = self._case(received)
         finding = case.judge()
         if finding.causes in SOUND_CAUSES:

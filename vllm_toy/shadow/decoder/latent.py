@@ -28,7 +28,7 @@ class LatentJob(DecoderJob):
     def nbytes(self) -> int:
         return super().nbytes + self.up_projection.nbytes
 
-    def _check_attention(self, received: KV) -> Checked:
+    def check_attention(self, received: KV) -> Checked:
         """A back end may take either form in any step, so a result that suits one is sound."""
         rounded = self._forms(self.up_projection.dtype)
         checked = self._first_sound(rounded, received)
@@ -64,7 +64,7 @@ class LatentJob(DecoderJob):
         )
         if isinstance(form, Absorbed):
             plain.parity = None  # Its Q and K cannot be compared with another run's.
-        return plain._check_attention(form.history(received))
+        return plain.check_attention(form.history(received))
 
 
 def _fields_of(job: DecoderJob) -> dict:

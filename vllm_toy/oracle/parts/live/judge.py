@@ -19,6 +19,7 @@ from vllm_toy.oracle.parts.live.measuring import Measured, measure
 from vllm_toy.oracle.parts.live.route import Followed, Parts, Route
 from vllm_toy.oracle.parts.live.sample import Sample
 from vllm_toy.oracle.parts.matching import match_modules
+from vllm_toy.oracle.parts.overrides import rope_parameters_of
 from vllm_toy.oracle.parts.reference import Reference
 
 _TOP_LOGITS = 16
@@ -196,7 +197,7 @@ class Judge:
 
 def _has_dynamic_rope(reference: Reference) -> bool:
     """transformers then scales by the length so far, and vLLM once for the longest."""
-    parameters = getattr(reference.model.config.get_text_config(), "rope_parameters", None) or {}
+    parameters = rope_parameters_of(reference.model.config.get_text_config())
     return parameters.get("rope_type") == "dynamic"
 
 
