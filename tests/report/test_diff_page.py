@@ -36,11 +36,15 @@ def test_it_names_the_first_and_the_largest_difference_and_what_is_missing(visit
     assert page.locator("polyline.outputs").count() == 2
     for _ in at_each_width(page):
         assert is_on_screen(page.locator("#landmarks"))
+        assert max(page.eval_on_selector_all("#landmarks .number", _LINES_IN_EACH)) == 1
 
 
 def test_no_number_wraps(visit):
     page = visit("diff", STORED, STORED)
     assert page.locator("circle.inputs").count() == 5
+    # Where the two are equal, the outputs' ring must not hide the inputs' dot.
+    fill = page.eval_on_selector("circle.outputs", "(ring) => getComputedStyle(ring).fill")
+    assert fill == "none"
     for _ in at_each_width(page):
         assert max(page.eval_on_selector_all(".numbers td", _LINES_IN_EACH)) == 1
 

@@ -101,6 +101,15 @@ def test_a_large_model_can_be_used_at_any_width(visit, tmp_path):
             assert is_on_screen(other)
 
 
+def test_a_lone_bar_names_all_its_rows(visit, tmp_path):
+    finding = Finding(Verdict.ROUNDING, worst=Location(0, 0, 7), rows=32, head_ratios=(0.5,) * 4)
+    record = Record("layers.0", "decoder", "attention", "prefill", finding)
+    recorder(tmp_path / "trace", samples.LAYERS[:1]).add(record, None)
+    page = visit("report", tmp_path / "trace")
+    assert "in row 7 of" in page.inner_text("#worst")
+    assert "rows 4 to 7" in page.locator("#detail svg > text").all_text_contents()
+
+
 def test_a_failure_of_no_head_in_particular_is_not_hidden(visit, tmp_path):
     writing = samples.write(tmp_path / "trace", faults=(None, None, None))
     finding = Finding(Verdict.BUG, ("unexplained",), evidence=("The kernel raised.",))

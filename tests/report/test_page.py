@@ -51,6 +51,7 @@ def test_the_whole_model_is_a_picture_with_the_first_wrong_part_marked(visit, tm
     ]
     passes.with_parts(tmp_path / "trace", failures)
     page = visit("report", tmp_path / "trace")
+    assert "is layers.1.mlp (gain); in all, 2 of 14 parts are wrong." in page.inner_text("h1")
     assert coverage(page)[-1] == "The whole model 14 of 14 parts"
     assert page.get_attribute("[role=gridcell].first-wrong", "title") == "layers.1.mlp: bug"
     assert "Cause: the output is 1.05 times" in page.inner_text("#part")

@@ -39,6 +39,7 @@ def test_the_top_is_the_model_and_the_error_along_the_tokens(verify):
     assert page.locator("img, b").count() == 0
     assert copied(page, "#part article:visible") == "vllm-toy check 'my cases/1.safetensors'"
     assert page.inner_text("#part").count("vllm-toy check") == 1
+    assert "Replay it with the checkpoint" in page.inner_text("#part")
 
 
 def test_without_parts_it_says_so_and_offers_the_smallest_command(verify):

@@ -62,7 +62,7 @@ def test_a_parts_bug_fails_the_run_and_the_first_is_named(tmp_path):
     with_parts(tmp_path / "t", [failure("logits", cause="offset"), failure("layers.2.mlp"), coarse])
     code, out, _ = toy("report", tmp_path / "t", "--junit", tmp_path / "out.xml")
     assert code == 1
-    assert "The first wrong part is layers.2.mlp (gain), and 1 more" in out.splitlines()[-1]
+    assert "The first wrong part is layers.2.mlp (gain); in all, 2 of 14" in out.splitlines()[-1]
     assert "Cause: the output is 1.05 times" in out
     cases = ElementTree.parse(tmp_path / "out.xml").findall(".//testcase[failure]")
     assert [case.get("name") for case in cases] == ["part layers.2.mlp", "part logits", "verdict"]

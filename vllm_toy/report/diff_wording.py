@@ -118,7 +118,7 @@ def _left_out(diff: Diff) -> list[str]:
     if diff.layers:
         widest = max(diff.layers, key=lambda layer: layer.input_limit)
         lines.append(
-            f"Not seen: a fault that stays under a limit. That on inputs reaches "
+            f"Not seen: a fault that stays under a limit. The limit on inputs reaches "
             f"{widest.input_limit:.2g}, at {widest.name}."
         )
     lines += _not_compared(diff.left_out, "layer")

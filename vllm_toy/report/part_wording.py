@@ -34,10 +34,10 @@ def finding(whole: WholeModel, verdict: Verdict) -> str | None:
     failing = whole.parts_with(verdict)
     if not failing:
         return None
-    first, *others = failing
+    first = failing[0]
     text = f"{first.name} ({first.causes[0]})"
-    if others:
-        text += f", and {len(others):,} more of {len(whole.parts):,} parts"
+    if len(failing) > 1:
+        text += f"; in all, {len(failing):,} of {len(whole.parts):,} parts are wrong"
     return text
 
 

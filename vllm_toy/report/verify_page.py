@@ -18,6 +18,7 @@ _FLOOR = 0.25
 _CEILING = 256.0
 _MIN_HEIGHT = 3.0
 _OPEN_STRIPS = 3
+_REPLAY = "Replay it with the checkpoint, and without an engine:"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _without(lines: Sequence[str], commands: Sequence[Command]) -> list[str]:
 
 def _tile(part: Part, reasons: dict[str, str]) -> Tile:
     finding = part.finding
-    commands = [replay(part.case)] if part.case else []
+    commands = [Command(_REPLAY, replay(part.case))] if part.case else []
     lines = _without(words.part_lines(part), commands)
     reason = reasons.get(part.name) or reasons.get(THE_PARTS)
     if finding.verdict == Verdict.UNCHECKED and reason:

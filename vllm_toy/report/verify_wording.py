@@ -108,7 +108,7 @@ def part_lines(part: Part) -> list[str]:
         )
     lines += _details(finding)
     if part.case is not None:
-        lines.append(f"Replay it: {replay(part.case).line}")
+        lines.append(f"Replay it: {replay(part.case)}")
     return lines
 
 

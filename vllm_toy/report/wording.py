@@ -42,8 +42,8 @@ def titles(manifests: Iterable[Manifest]) -> list[str]:
     return list(dict.fromkeys(manifest.title for manifest in manifests))
 
 
-def replay(case: Path | str) -> Command:
-    return Command("Reproduce it without the model:", f"vllm-toy check {shlex.quote(str(case))}")
+def replay(case: Path | str) -> str:
+    return f"vllm-toy check {shlex.quote(str(case))}"
 
 
 def reproductions(record: Record) -> list[Command]:
@@ -51,7 +51,7 @@ def reproductions(record: Record) -> list[Command]:
     if record.case is None:
         return []
     path = file_of(record, record.case)
-    commands = [replay(path)]
+    commands = [Command("Reproduce it without the model:", replay(path))]
     if record.stage in REPRODUCIBLE:
         export = f"vllm-toy reproduce {shlex.quote(str(path))}"
         commands.append(Command("Write a reproduction to send away:", export))

@@ -5,9 +5,10 @@ const RED = [205, 35, 50];
 const quiet = (text) => make("p", { class: "quiet" }, text);
 const decode = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
 const percent = (share) => `${100 * share}%`;
+const rowsName = (first, last) => (first === last ? `row ${first}` : `rows ${first} to ${last}`);
 const times = (ratio) => (ratio < 1e30 ? `${ratio < 1e6 ? ratio.toLocaleString("en", { maximumSignificantDigits: 3 }) : ratio.toExponential()} times the budget` : "not finite");
 
-// `bars` have a `label` and a `ratio`. The last is set apart if it is `other`.
+// `bars` have a `label`, a `ratio`, and a `first` and a `last` row. One that is `other` is set apart.
 function barChart(bars, description) {
   const FLOOR = -2;
   const largest = Math.max(...bars.map((bar) => bar.ratio), 1);
@@ -30,7 +31,7 @@ function barChart(bars, description) {
     "svg", { role: "img", "aria-label": description }, ...rects,
     make("line", { class: "dashed", x2: "100%", y1: percent(y(1)), y2: percent(y(1)) }),
     level(10 ** top, top > 3 ? `1e${top}` : 10 ** top), level(1, "budget"), level(0.01, 0.01),
-    own.length ? tick(0, "start", `row ${own[0].first}`) : "",
+    own.length ? tick(0, "start", own.length > 2 ? `row ${own[0].first}` : rowsName(own[0].first, own.at(-1).last)) : "",
     own.length > 2 ? tick(own.length * width, "end", own.at(-1).last) : "",
     room < 1 ? tick(1, "end", "worst") : "",
   ));

@@ -28,10 +28,7 @@ function commands(layer) {
 
 // The tallest bar is always the badge's number. If the rows at hand lack it, it gets its own.
 function errorsByRow({ largest, kept, rows }) {
-  const bars = (kept?.rows ?? rows).map(([first, last, ratio]) => {
-    const label = first === last ? `row ${first}` : `rows ${first} to ${last}`;
-    return { first, last, ratio, label };
-  });
+  const bars = (kept?.rows ?? rows).map(([first, last, ratio]) => ({ first, last, ratio, label: rowsName(first, last) }));
   const isDrawn = bars.some((bar) => bar.ratio === largest.ratio);
   const worst = `Worst: ${times(largest.ratio)}, in ${placeOf(kept && isSame(kept, largest) ? kept : largest)}.`;
   let source = "No tensors were kept, so only the rows that checks named as their worst are known. --toy-shadow-tensors keeps them, and adds a picture of the weights.";
@@ -73,7 +70,7 @@ function showHead(cell) {
     ...findings(head, layer),
     ...titled("Notes on the layer", paragraphs(layer.notes)),
   );
-  defineBudget(detail);
+  annotate(detail);
   detail.scrollTop = 0;
 }
 

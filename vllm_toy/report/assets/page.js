@@ -10,16 +10,23 @@ function make(tag, attributes = {}, ...children) {
   return element;
 }
 
-// Makes the word "budget" open its definition, in the sentences under `root`.
-function defineBudget(root) {
-  for (const sentence of root.querySelectorAll("p, li, .key")) {
-    for (const node of [...sentence.childNodes]) {
+// In the text that stands directly in `elements`, turns each match of `pattern` into an element.
+function wrapMatches(elements, pattern, wrap) {
+  for (const element of elements) {
+    for (const node of [...element.childNodes]) {
       if (node.nodeType !== Node.TEXT_NODE) continue;
-      const pieces = node.data.split(/\b(budget)\b/);
-      const term = () => make("button", { class: "term", popovertarget: "budget", tabindex: -1 }, "budget");
-      node.replaceWith(...pieces.map((piece, index) => (index % 2 ? term() : piece)));
+      const pieces = node.data.split(pattern);
+      node.replaceWith(...pieces.map((piece, index) => (index % 2 ? wrap(piece) : piece)));
     }
   }
+}
+
+// Makes the word "budget" open its definition, and keeps 1.7e-05 from breaking at its sign.
+function annotate(root) {
+  const term = (word) => make("button", { class: "term", popovertarget: "budget", tabindex: -1 }, word);
+  const number = (digits) => make("span", { class: "number" }, digits);
+  wrapMatches(root.querySelectorAll("main :is(p, li, .key)"), /\b(budget)\b/, term);
+  wrapMatches(root.querySelectorAll("h1, small, p, li, dd"), /\b(\d[\d.]*e[-+]\d+)\b/, number);
 }
 
 // Scrolls only if the top of `element` is off the screen, or too low to read on from.
@@ -78,4 +85,4 @@ async function copy(button) {
 }
 
 addEventListener("click", ({ target }) => target.matches("button.copy") && copy(target));
-defineBudget(document.querySelector("main"));
+annotate(document.body);
