@@ -2,38 +2,58 @@
 
 import pkgutil
 import re
-from pathlib import Path
+import shlex
 
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from tests.oracle.paged import offsets, one_sequence, paged_call
+from tests.support.manual import PAGES, ROOT, Example, assert_shows, blocks, examples, page
 from vllm_toy import assert_attention_close
+from vllm_toy.cli.arguments import parse
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
 from vllm_toy.oracle.finding import CAUSES, HEALTH
 from vllm_toy.settings import OPTIONS
-
-ROOT = Path(__file__).parents[1]
-
-
-def page(name):
-    return (ROOT / "docs" / name).read_text("utf-8")
+from vllm_toy.trace.parts import RowSkip
+from vllm_toy.trace.schema import Skip
 
 
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
-        ("checking.md", "bug (window_dropped"),
+        ("kernels.md", blocks(page("kernels.md"), "text")[0]),
         ("workbench.md", "Your function: bug (mask_dropped"),
         ("traces.md", "decode bug"),
     ],
+    ids=["kernels", "workbench", "traces"],
 )
 def test_python_examples_run(name, printed, capsys, monkeypatch, tmp_path):
     (tmp_path / "trace").symlink_to(ROOT / "tests/trace/version_1")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)), {})
-    assert printed in capsys.readouterr().out
+    exec("\n".join(blocks(page(name), "python")), {})
+    assert_shows(capsys.readouterr().out, printed)
+
+
+def test_the_parity_example_runs(tmp_path):
+    (example,) = examples("vision.md")
+    example.check(tmp_path)
+
+
+def test_the_reproduction_example_runs(tmp_path):
+    (tmp_path / "trace").symlink_to(ROOT / "tests/trace/version_1")
+    (script,) = [x for x in blocks(page("production.md"), "sh") if "reproduce" in x]
+    for command in script.splitlines():
+        Example(command, "").check(tmp_path)
+
+
+def test_every_command_shown_has_flags_that_exist():
+    text = "".join(block for path in PAGES for block in blocks(path.read_text(), "(?:sh|console)"))
+    commands = re.findall(r"^(?:\$ )?vllm-toy (.*)", text, re.MULTILINE)
+    assert len(commands) > 10
+    for command in commands:
+        words = shlex.split(command, comments=True)
+        assert parse(words).command == words[0]
 
 
 def flash_call():
@@ -85,7 +105,7 @@ def flex_call():
     ],
 )
 def test_one_line_tests_a_kernel(kernel, make_call):
-    (line,) = re.findall(rf"`{kernel}` \| `(.*)` \|", page("checking.md"))
+    (line,) = re.findall(rf"`{kernel}` \| `(.*)` \|", page("kernels.md"))
     names = make_call() | {"assert_attention_close": assert_attention_close}
     exec(line, names)
     with pytest.raises(AssertionError, match="bug"):
@@ -93,7 +113,7 @@ def test_one_line_tests_a_kernel(kernel, make_call):
 
 
 def test_links_lead_somewhere():
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for path in PAGES:
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
             target = path.parent / file if file else path
             assert target.exists(), (path.name, file)
@@ -119,4 +139,9 @@ def test_every_setting_cause_and_flag_is_documented():
         option.flag in page("settings.md") and option.variable in page("settings.md")
         for option in OPTIONS
     )
-    assert all(f"`{name}`" in page("checking.md") for name in (*CAUSES, *HEALTH, *CHECK_KEYWORDS))
+    names = {
+        "findings.md": (*CAUSES, *HEALTH),
+        "kernels.md": CHECK_KEYWORDS,
+        "support.md": (*Skip, *RowSkip),
+    }
+    assert not [name for file in names for name in names[file] if f"`{name}`" not in page(file)]

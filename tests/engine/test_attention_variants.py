@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine.compare import assert_greedy_like_transformers, greedy
-from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import random_tokens
 from tests.support.traces import blamed, new_records, toy_json
 
@@ -32,7 +32,7 @@ FAULTS = {
 def engine(request, checkpoint, tmp_path_factory):
     trace, model = tmp_path_factory.mktemp("trace"), checkpoint(request.param)
     toy = {"replace": False, "shadow": trace, "shadow_budget": "all"}
-    with offline(model, toy, max_num_batched_tokens=48, max_model_len=256) as llm:
+    with in_process(model, toy, max_num_batched_tokens=48, max_model_len=256) as llm:
         yield llm, model, trace, request.param
 
 

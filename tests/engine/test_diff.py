@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.compare import greedy
 from tests.support.checkpoints import SMOLLM
-from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import PROMPTS
 from tests.support.traces import toy, toy_json
 
@@ -18,9 +18,9 @@ def traces(tmp_path_factory):
     """A float32 run, and bfloat16 runs that are sound, faulty, or steered to other tokens."""
     root = tmp_path_factory.mktemp("traces")
     options = {"enable_prefix_caching": False, "max_model_len": 128}
-    with offline(SMOLLM, {"shadow": root / "float32", "shadow_parity": True}, **options) as llm:
+    with in_process(SMOLLM, {"shadow": root / "float32", "shadow_parity": True}, **options) as llm:
         llm.generate(list(PROMPTS), greedy(3))
-    with offline(
+    with in_process(
         SMOLLM,
         {"shadow": root / "live", "shadow_parity": True},
         dtype="bfloat16",

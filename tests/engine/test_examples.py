@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from tests.support.engines import ROOT
+from tests.support.manual import examples
 from tests.support.traces import toy_json
 
 
@@ -14,6 +15,12 @@ def test_the_offline_example(checkpoint):
     assert result.returncode == 0, result.stderr[-3000:]
     assert "Verdicts: rounding\n" in result.stdout
     assert re.search(r"attends: \[0\.", result.stdout)
+
+
+def test_the_verify_example(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    (example,) = examples("verify.md")
+    example.check(tmp_path)
 
 
 def test_the_demo_answers_and_catches_its_planted_faults(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import torch
 import transformers as tf
 
 from tests.engine.compare import greedy
-from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import noise_images
 from tests.support.traces import blamed, new_records, toy_json
 from tests.support.variant_faults import PROBE
@@ -22,7 +22,7 @@ def engine(checkpoint, tmp_path_factory):
     model = checkpoint("gemma3_vision")
     toy = {"replace": False, "shadow": trace, "shadow_budget": "all", "shadow_model": False}
     options = {"max_num_batched_tokens": 64, "max_model_len": 256, "worker_extension_cls": PROBE}
-    with offline(model, toy, block_size=16, **options) as llm:
+    with in_process(model, toy, block_size=16, **options) as llm:
         yield llm, model, trace
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.engine.compare import greedy
-from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import random_tokens
 from tests.support.traces import blamed, new_records, toy_json
 from tests.support.variant_faults import PROBE
@@ -28,7 +28,7 @@ FAULTS = {
 def shadowed(model, trace, **options):
     toy = {"replace": False, "shadow": trace, "shadow_budget": "all", "shadow_model": False}
     sizes = {"max_num_batched_tokens": 48, "max_model_len": 256}
-    return offline(model, toy, worker_extension_cls=PROBE, **sizes, **options)
+    return in_process(model, toy, worker_extension_cls=PROBE, **sizes, **options)
 
 
 @pytest.fixture(

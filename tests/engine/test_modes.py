@@ -6,6 +6,7 @@ import pytest
 
 from tests.engine.compare import assert_greedy_like_transformers, greedy
 from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import random_tokens
 from tests.support.traces import blamed, new_records, toy_json
 
@@ -69,7 +70,7 @@ def test_taps_fire_in_compiled_code_also_from_a_warm_cache(
 
 
 def test_a_quantised_cache_is_precision_loss_and_hides_no_corruption(checkpoint, tmp_path):
-    with offline(
+    with in_process(
         checkpoint("mistral"),
         {"shadow": tmp_path, "shadow_budget": "all"},
         dtype="bfloat16",

@@ -6,6 +6,7 @@ import pytest
 
 from tests.engine.compare import greedy
 from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import messages, noise_images
 from tests.support.traces import blamed, new_records, toy, toy_json
 from vllm_toy import load_trace
@@ -41,7 +42,7 @@ def stock(checkpoint, tmp_path_factory):
     @functools.cache
     def run(family):
         trace = tmp_path_factory.mktemp("stock")
-        with offline(
+        with in_process(
             checkpoint(family),
             {"replace": False, "shadow": trace, "shadow_parity": True},
             **OPTIONS,
@@ -59,7 +60,7 @@ def stock(checkpoint, tmp_path_factory):
         ("pixtral", 1),
         ("pixtral", 2),
         ("mistral3", 1),
-        ("mistral3", 2),
+        thorough(("mistral3", 2)),
         thorough(("llava", 1)),
         thorough(("lighton", 1)),
     ],
@@ -69,7 +70,8 @@ def engine(request, stock, checkpoint, tmp_path_factory):
     family, ranks = request.param
     stock(family)  # First, so that only one engine runs at a time.
     trace = tmp_path_factory.mktemp("ours")
-    with offline(
+    start = in_process if ranks == 1 else offline
+    with start(
         checkpoint(family),
         {"shadow": trace, "shadow_parity": True},
         tensor_parallel_size=ranks,

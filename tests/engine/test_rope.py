@@ -7,7 +7,7 @@ import transformers as tf
 
 from tests.engine.compare import greedy
 from tests.support.checkpoints import TEXT, _byte_tokenizer, randomise, write_decoder
-from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import noise_images, random_tokens
 from tests.support.traces import blamed, new_records, toy_json
 
@@ -30,7 +30,7 @@ def shadowed(folder, family, config, **options):
     write_decoder(folder / "model", family, **config)
     toy = {"replace": False, "shadow": folder / "trace", "shadow_budget": "all"}
     sizes = {"dtype": "bfloat16", "max_model_len": 128, "max_num_batched_tokens": 48}
-    with offline(folder / "model", toy, **sizes | options) as llm:
+    with in_process(folder / "model", toy, **sizes | options) as llm:
         yield llm
 
 
@@ -151,7 +151,7 @@ def test_mrope_with_images(tmp_path, back_end, fault, rotary):
     write_qwen2_vl(tmp_path / "model")
     toy = {"replace": False, "shadow": tmp_path / "trace", "shadow_budget": "all"}
     options = {"limit_mm_per_prompt": {"image": 2, "video": 0}, "model_impl": back_end}
-    with offline(tmp_path / "model", toy, max_model_len=256, **options) as llm:
+    with in_process(tmp_path / "model", toy, max_model_len=256, **options) as llm:
         for _ in ("new", "cached"):
             assert [record.finding.verdict for record in checks(seed=0)] == ["rounding"] * 6
         llm.collective_rpc("plant", args=(fault, rotary))

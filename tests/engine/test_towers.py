@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import pytest
 
+import vllm_toy
 from tests.engine.compare import greedy
-from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.probe import Probe
 from tests.support.traces import toy_json
 from tests.support.vision_checkpoints import VISION_MODELS
 from tests.support.vision_runs import IMAGES, prompt, transformers_logprobs
-
-pytestmark = pytest.mark.thorough
 
 
 class ReplacingProbe(Probe):
@@ -45,7 +44,7 @@ def runs(request, checkpoint, tmp_path_factory):
         return [step[token].logprob for token, step in steps]
 
     trace = tmp_path_factory.mktemp("stock")
-    with offline(
+    with in_process(
         checkpoint(family),
         {"replace": False, "shadow": trace, "shadow_parity": True},
         limit_mm_per_prompt={"image": 3, "video": 0},
@@ -78,3 +77,14 @@ def test_the_stock_tower_is_checked_in_full(runs):
     vision = [layer for layer in report["layers"] if layer["kind"] == "vision"]
     has_rope = runs.family != "gemma3_vision"
     assert [(x["heads_checked"], x["rope_checks"] > 0) for x in vision] == [(4, has_rope)] * 3
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", VISION_MODELS)
+def test_verify_passes_the_whole_model_with_our_tower(checkpoint, family):
+    with in_process(checkpoint(family), {}, dtype="bfloat16", enforce_eager=True) as llm:
+        found = vllm_toy.verify(llm)
+        assert llm.collective_rpc("vision_op_calls") != [{}]
+    assert found.verdict == "rounding", str(found)
+    in_tower = [part for part in found.parts if "vis" in part.name and part.kind == "attention"]
+    assert [part.finding.verdict for part in in_tower] == ["rounding"] * 3, str(found)

@@ -5,7 +5,7 @@ import torch
 
 from tests.engine.compare import assert_greedy_like_transformers, counter, greedy, reference_logits
 from tests.support.checkpoints import GPT2, SMOLLM
-from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import PROMPTS, random_tokens
 from tests.support.traces import blamed, new_records, toy_json
 
@@ -21,7 +21,7 @@ def engine(request, tmp_path_factory):
         "num_gpu_blocks_override": 11,
     }
     toy = {"replace": False, "shadow": trace, "shadow_budget": "all"}
-    with offline(request.param, toy, disable_log_stats=False, **options) as llm:
+    with in_process(request.param, toy, disable_log_stats=False, **options) as llm:
         yield llm, request.param, trace
 
 

@@ -152,6 +152,20 @@ class TestOneEngine:
         assert (next(trace.glob("run-*")) / "passes.jsonl").read_bytes().startswith(before)
         assert status(llm)["errors"] == 0
 
+    def test_a_full_disk_is_counted_and_loses_nothing_that_was_written(self, llm, trace):
+        passes = next(trace.glob("run-*")) / "passes.jsonl"
+        before = toy_json("report", trace)[1]["parts"]
+        kept = passes.rename(passes.with_name("kept"))
+        passes.symlink_to("/dev/full")
+        try:
+            serve_until(llm, lambda counts: counts["part_unrecorded"])
+        finally:
+            kept.replace(passes)
+        after = toy_json("report", trace)[1]["parts"]
+        assert all(a["checks"] >= b["checks"] > 0 for a, b in zip(after, before, strict=True))
+        judged = status(llm)["part_tokens"]
+        serve_until(llm, lambda counts: counts["part_tokens"] > judged)
+
     def test_new_weights_end_it_and_attention_is_still_checked(self, llm, trace):
         llm.collective_rpc(lambda worker: worker.get_model().load_weights([]))
         checks = status(llm)["verdicts"]["rounding"]

@@ -7,7 +7,7 @@ import pytest
 from tests.engine.compare import greedy
 from tests.gaudi import bed
 from tests.support.checkpoints import SMOLLM
-from tests.support.engines import offline
+from tests.support.in_process import in_process
 from tests.support.inputs import PROMPTS
 from tests.support.traces import toy_json
 from vllm_toy import load_trace
@@ -27,7 +27,7 @@ def gaudi(tmp_path_factory):
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     trace = tmp_path_factory.mktemp("host")
-    with offline(SMOLLM, {"shadow": trace, "shadow_parity": True}, max_model_len=128) as llm:
+    with in_process(SMOLLM, {"shadow": trace, "shadow_parity": True}, max_model_len=128) as llm:
         llm.generate(list(PROMPTS[:2]), greedy(3))
     return trace
 

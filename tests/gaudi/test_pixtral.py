@@ -54,7 +54,9 @@ def stock(pixtrals, tmp_path_factory):
     return run
 
 
-@pytest.fixture(scope="module", params=TOWERS)
+@pytest.fixture(
+    scope="module", params=["pixtral", pytest.param("mistral3", marks=pytest.mark.thorough)]
+)
 def family(request):
     return request.param
 

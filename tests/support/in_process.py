@@ -14,6 +14,8 @@ def _load_model_class(folder):
     """Otherwise vLLM inspects each new architecture in a subprocess, which imports all again."""
     from vllm import ModelRegistry
 
+    if not Path(folder).is_dir():  # A model on the hub.
+        return
     config = Path(folder) / "config.json"
     if config.exists():
         (architecture,) = json.loads(config.read_text())["architectures"]
@@ -24,14 +26,14 @@ def _load_model_class(folder):
 
 
 @contextlib.contextmanager
-def in_process(folder, **options):
-    """A stock engine on the host, for a generated checkpoint. One at a time."""
+def in_process(folder, toy=None, **options):
+    """As `offline`, for one rank. One at a time."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         _load_model_class(folder)
         gc.freeze()  # vLLM collects seven times as it starts, which is nearly all of the time.
         try:
-            with offline(folder, **options) as llm:
+            with offline(folder, toy, **options) as llm:
                 yield llm
         finally:
             gc.unfreeze()

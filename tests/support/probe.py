@@ -49,9 +49,6 @@ class Probe:
         """Unlike a flush, it leaves the counters unwritten."""
         self.vllm_toy_session.checker._drain(None)
 
-    def wait_for_the_reference(self):
-        self.vllm_toy_session.watch.flush(120)
-
     def use_the_hpu_back_end(self):
         from vllm_toy.models.layers import Block
 

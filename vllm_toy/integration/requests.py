@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -64,8 +64,6 @@ class Request:
     images: list[Image]
     tokens: list[int] = field(default_factory=list)  # Only for parity.
     placeholders: list[Placeholder] = field(default_factory=list)
-    # The scheduler's own list of token ids. It must never reach a trace or a log.
-    prompt: Sequence[int] | None = field(default=None, repr=False)
     asks_for_check: bool = False
     uses_lora: bool = False
     has_prompt_embeds: bool = False
@@ -218,7 +216,6 @@ class Requests:
             len(prompt),
             blocks,
             images=[],
-            prompt=new.prompt_token_ids,
             asks_for_check=_asks_for_check(new.sampling_params),
             uses_lora=new.lora_request is not None,
             has_prompt_embeds=new.prompt_embeds is not None,

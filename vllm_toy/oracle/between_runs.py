@@ -1,4 +1,4 @@
-"""How far two sound runs of one model drift apart. docs/parity.md has the measurements."""
+"""How far two sound runs of one model drift apart. docs/method.md has the measurements."""
 
 import math
 

@@ -1,6 +1,6 @@
-"""The names of the causes that a finding can give. docs/checking.md describes each."""
+"""The names of the causes that a finding can give. docs/findings.md describes each."""
 
-# Those that only a whole part of a model can have. docs/verify.md describes each.
+# Those that only a whole part of a model can have. docs/findings.md describes each.
 PART_CAUSES = (
     "zeros",
     "gain",

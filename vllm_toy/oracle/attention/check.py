@@ -34,7 +34,7 @@ def check_attention(
 
     Tensors are torch or NumPy, `[B, H, L, D]` or `[B, L, D]`; packed and paged calls have
     FlashAttention's layouts. `spec` states what attention was meant to compute;
-    docs/checking.md lists its keywords.
+    docs/kernels.md lists its keywords.
     """
     refuse_unknown(spec, [*CHECK_KEYWORDS, "progress"], OTHER_NAMES)
     tensors = Tensors(query, key, value, output)

@@ -1,4 +1,4 @@
-"""What an attention call was meant to compute. docs/checking.md describes each field."""
+"""What an attention call was meant to compute. docs/kernels.md describes each field."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# docs/verify.md says how these were set. The first three are multiples of the noise.
+# docs/method.md says how these were set. The first three are multiples of the noise.
 ROW_LIMIT = 5.0  # For one row.
 _REQUEST_LIMIT = 2.2  # For the median of a request's rows in one phase.
 _PHASE_LIMIT = 1.7  # For the median of all rows in one phase.

@@ -1,4 +1,4 @@
-"""What a rotary position embedding was meant to compute. docs/checking.md describes it."""
+"""What a rotary position embedding was meant to compute. docs/kernels.md describes it."""
 
 from dataclasses import dataclass
 

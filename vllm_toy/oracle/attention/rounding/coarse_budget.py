@@ -1,4 +1,4 @@
-"""What the shortcuts of a coarse kernel add to the tight budget. See docs/budget.md."""
+"""What the shortcuts of a coarse kernel add to the tight budget. See docs/method.md."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""How far a sound kernel may move each row. docs/budget.md derives every term and constant."""
+"""How far a sound kernel may move each row. docs/method.md derives every term and constant."""
 
 from typing import NamedTuple
 

@@ -16,7 +16,7 @@ from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.measuring import Measured
 from vllm_toy.oracle.parts.live.sample import Sample
 
-# docs/shadow.md says how these were set. The first three are multiples of the noise.
+# docs/method.md says how these were set. The first three are multiples of the noise.
 ROW_LIMIT = 8.0  # For one token.
 _MEDIAN_LIMITS = {8: 2.6, 32: 1.7}  # For the median of so many tokens in one phase.
 STILL_OFF = 1.4  # Old tokens alone prove nothing of this pass.
