@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Runs every comparison that needs no GPU. It takes about two hours on two cores.
+# Runs every comparison that needs no GPU. It takes about three hours on two cores.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/set_up.sh
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
-for name in benchmark_{vision,towers,first_token,decode,shadow,size,reports,buckets} verdicts{," --held-out",.rope,.pass_time} \
-  whole_model{,.cost}; do
+for name in benchmark_{vision,towers,first_token,decode,shadow,crowd,size,reports,buckets} \
+  "live sound cost detection"{," --compiled"} verdicts{," --held-out",.rope,.pass_time} whole_model{,.cost}; do
   echo "## $name"
   # shellcheck disable=SC2086
   .venv/bin/python -m scripts.$name

@@ -15,6 +15,7 @@ os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
 )
+os.environ.pop("VLLM_LOGGING_LEVEL", None)  # Tests read the log.
 for name in [name for name in os.environ if name.startswith("VLLM_TOY")]:
     del os.environ[name]
 # The reference's process adds ten seconds to an engine, so only its own tests turn it on.

@@ -98,6 +98,7 @@ def test_float8_scales_per_head(bed):
     assert bugs(faulty) == {LAYER: {"output_unwritten"}}
 
 
+@pytest.mark.thorough
 def test_a_diffusion_model_is_listed_as_unchecked(bed):
     engine = bed(Setup("diffusion", TRITON, "bfloat16"))
     assert engine.server.complete(engine.prompt(20))["usage"]["completion_tokens"]

@@ -58,7 +58,7 @@ def stock(checkpoint, tmp_path_factory):
     scope="module",
     params=[
         ("pixtral", 1),
-        ("pixtral", 2),
+        thorough(("pixtral", 2)),
         ("mistral3", 1),
         thorough(("mistral3", 2)),
         thorough(("llava", 1)),

@@ -66,6 +66,7 @@ def test_preempted_requests_resume_and_leave_nothing_behind(engine):
     assert_greedy_like_transformers(model, outputs)
     assert records
     assert not blamed(records)
+    llm.llm_engine.step()  # The worker hears of the last request's end in the next step.
     assert llm.collective_rpc("shadow_holdings") == [{"requests": 0, "histories": 0}]
 
 

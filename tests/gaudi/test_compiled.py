@@ -203,6 +203,7 @@ def test_a_model_that_is_compiled_as_a_whole(checkpoint, tmp_path):
     assert (rows, bed.bugs(whole.records)) == ((LONG + 5 + 12 + 5) * HEADS * len(LAYERS), {})
 
 
+@pytest.mark.thorough
 def test_a_tower_stays_uncompiled_and_checked_beside_a_compiled_decoder(checkpoint, tmp_path):
     with bed.shadowed(checkpoint("pixtral"), tmp_path, *FLAGS, graphs=True) as running:
         with running.recording() as records:

@@ -6,8 +6,11 @@ from pathlib import Path
 
 from vllm.engine.arg_utils import EngineArgs
 
+from tests.support.in_process import load_model_class
+
 
 def outcome(arguments):
+    load_model_class(arguments["model"])
     config = EngineArgs(**arguments).create_engine_config()
     compilation = config.compilation_config
     return {

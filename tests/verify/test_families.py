@@ -89,7 +89,9 @@ def test_a_tower_and_its_projector(checkpoint, tmp_path):
     assert "the vision tower" in [gap.what for gap in without_images.unchecked]
 
 
-@pytest.mark.parametrize("toy", [None, {}], ids=["stock", "replaced"])
+@pytest.mark.parametrize(
+    "toy", [pytest.param(None, marks=pytest.mark.thorough), {}], ids=["stock", "replaced"]
+)
 def test_pixtral_in_mistrals_format(checkpoint, toy):
     with engine(checkpoint("pixtral"), toy=toy) as llm:
         found = vllm_toy.verify(llm)

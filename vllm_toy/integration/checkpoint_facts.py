@@ -16,20 +16,28 @@ NEW_WEIGHTS = "its weights were updated after they were loaded"
 _INPUT_SETTINGS = ("VLLM_MARLIN_INPUT_DTYPE", "VLLM_HUMMING_INPUT_QUANT_CONFIG")
 
 
+def _revision(revision: str | None, pins: bool = True) -> str | None:
+    """As a plain string. vLLM's may know the commit that it loaded, and a branch can move on."""
+    if revision is None:
+        return None
+    return str(getattr(revision, "resolved", revision) if pins else revision)
+
+
 def source_of(model_config: Any, download_dir: str | None = None) -> Source:
     multimodal = model_config.multimodal_config
     overrides = model_config.hf_overrides
     source = Source(
         model=model_config.model,
-        revision=model_config.revision,
+        # A configuration from another repository has the same branch, but not the same commit.
+        revision=_revision(model_config.revision, pins=model_config.hf_config_path is None),
         trust_remote_code=model_config.trust_remote_code,
         max_model_len=model_config.max_model_len,
         processor_options=dict(getattr(multimodal, "mm_processor_kwargs", None) or {}),
         download_dir=download_dir,
         config_path=model_config.hf_config_path,
         tokenizer=None if model_config.tokenizer == model_config.model else model_config.tokenizer,
-        tokenizer_revision=model_config.tokenizer_revision,
-        code_revision=model_config.code_revision,
+        tokenizer_revision=_revision(model_config.tokenizer_revision),
+        code_revision=_revision(model_config.code_revision, pins=False),
         has_mistral_images="PixtralForConditionalGeneration" in model_config.architectures,
     )
     if callable(overrides):
