@@ -18,7 +18,8 @@ from vllm_toy.settings import Settings
 
 
 @pytest.fixture(autouse=True)
-def _off_again():
+def _off_again(monkeypatch):
+    monkeypatch.delenv("VLLM_TOY_SHADOW_MODEL")  # These tests see the true defaults.
     yield
     plugin.enabled.clear()
 

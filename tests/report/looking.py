@@ -31,10 +31,11 @@ def at_each_width(page):
 
 
 def is_on_screen(locator):
+    """To within a pixel, since a browser scrolls by whole ones."""
     box = locator.bounding_box()
     window = locator.page.viewport_size
-    fits_across = 0 <= box["x"] <= window["width"] - box["width"]
-    return fits_across and 0 <= box["y"] <= window["height"] - box["height"]
+    fits_across = -1 <= box["x"] <= window["width"] - box["width"] + 1
+    return fits_across and -1 <= box["y"] <= window["height"] - box["height"] + 1
 
 
 def coverage(page):
