@@ -83,6 +83,7 @@ def _detection(load: Load, trials: int) -> None:
 
 def _sound(load: Load, tokens: int) -> None:
     _set_budget(load, 0.1)
+    load.step()  # It takes effect as a step begins.
     rates = load.session._context.budget._rates
     rates["model"] = rates["spare"] = 2.0  # More than a budget can give, so that it never rests.
     while load.status.part_tokens < tokens:

@@ -1,10 +1,13 @@
 """Shadow mode on vllm-gaudi with MLA, with n-gram speculation, and with Gemma 3's images."""
 
 import contextlib
+import shutil
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.gaudi import bed
 from tests.support.checkpoints import write_decoder
@@ -80,21 +83,28 @@ def test_a_fault_in_mla_is_caught_and_named(latent, seed, fault, layers, phases,
 
 @pytest.fixture(scope="module")
 def speculating(checkpoint, tmp_path_factory):
+    """Its model says only `ALPHABET`. With drafts, vllm-gaudi fails on `allowed_token_ids`."""
     folder = tmp_path_factory.mktemp("speculating")
-    with shadowed(checkpoint("mistral"), folder, "--speculative-config", NGRAM) as running:
+    model = shutil.copytree(checkpoint("mistral"), folder / "model")
+    weights = load_file(model / "model.safetensors")
+    head = torch.zeros_like(weights["lm_head.weight"])
+    head[ALPHABET[0]] = weights["lm_head.weight"][0]
+    head[ALPHABET[1]] = -weights["lm_head.weight"][0]
+    save_file(weights | {"lm_head.weight": head}, model / "model.safetensors")
+    with shadowed(model, folder, "--speculative-config", NGRAM) as running:
         yield running
 
 
 def speculate(running, lengths, tokens, seed):
     random = np.random.default_rng(seed)
     prompts = [random.choice(ALPHABET, length).tolist() for length in lengths]
-    running.server.complete(prompts, max_tokens=tokens, allowed_token_ids=ALPHABET)
+    running.server.complete(prompts, max_tokens=tokens)
 
 
 @pytest.mark.thorough
 def test_drafts_are_checked_against_the_accepted_tokens(speculating):
     with speculating.recording() as records:
-        speculate(speculating, (9, 21, 30), tokens=14, seed=0)
+        speculate(speculating, (21,), tokens=14, seed=0)
     assert not bed.bugs(records)
     decodes = [record for record in attention_checks(records) if record.phase == "decode"]
     assert max(record.finding.rows for record in decodes) == 4 * 4  # Tokens and heads.
@@ -112,12 +122,22 @@ def test_a_fault_is_named_in_the_rows_of_drafts(speculating, fault, cause):
 
 
 @pytest.mark.thorough
+def test_unequal_drafts_in_a_batch_are_a_bug_of_vllm_gaudi(speculating):
+    """It pads them with position 0, and so overwrites that key."""
+    with speculating.recording() as records:
+        speculate(speculating, (9, 21, 30), tokens=14, seed=0)
+    assert bed.bugs(records) == {layer: {"kv_history"} for layer in PLAIN}
+    assert all("at keys 0." in str(record.finding) for record in records if record.failed)
+
+
+@pytest.mark.thorough
 def test_drafts_past_a_block_boundary_are_a_bug_of_vllm_gaudi(speculating):
     """It lists only the blocks up to the step's first token."""
     with speculating.recording() as records:
         speculate(speculating, (126,), tokens=6, seed=1)
     bugs = [record for record in records if record.finding.verdict == "bug"]
     assert {record.phase for record in bugs} == {"decode"}
+    assert {record.finding.causes[0] for record in bugs} == {"wrong_keys"}
     assert {record.finding.worst.row // 128 for record in bugs} == {1}
 
 
