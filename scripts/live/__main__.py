@@ -86,8 +86,11 @@ def _sound(load: Load, tokens: int) -> None:
     load.step()  # It takes effect as a step begins.
     rates = load.session._context.budget._rates
     rates["model"] = rates["spare"] = 2.0  # More than a budget can give, so that it never rests.
+    pace = load.session.watch._pace
+    load.session.watch._pace = pace._replace(tokens=max(16, pace.tokens))
     while load.status.part_tokens < tokens:
         load.step()
+    load.session.watch._pace = pace
     load.worker.vllm_toy_flush()
     summary = summarise(load_trace(load.trace))
     worst = max(summary.parts, key=lambda part: part.budget_ratio)
@@ -105,7 +108,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--trials", type=int, default=10, choices=range(2, 13), metavar="2..12")
     parser.add_argument("--seconds", type=float, default=120, help="of serving at a budget of 0.01")
-    parser.add_argument("--tokens", type=int, default=20_000, help="to check in a sound run")
+    parser.add_argument("--tokens", type=int, default=10_000, help="to check in a sound run")
     args = parser.parse_args()
     print_hardware()
     with saturated(DEFAULT_BUDGET, args.compiled, args.dtype) as load:

@@ -12,13 +12,13 @@ Account = Literal["vision", "prefill", "decode", "history", "sweep", "model", "s
 
 # With one account, frequent decode steps would leave nothing for a rare prefill or image.
 _SHARES: dict[Account, float] = {
-    "sweep": 0.27,
-    "model": 0.26,
-    "decode": 0.14,
-    "prefill": 0.11,
-    "vision": 0.12,
-    "history": 0.07,
-    "spare": 0.03,  # Copies tokens for the reference to judge when the server is idle.
+    "sweep": 0.31,
+    "model": 0.31,
+    "decode": 0.11,
+    "prefill": 0.09,
+    "vision": 0.11,
+    "history": 0.05,
+    "spare": 0.02,  # Copies tokens for the reference to judge when the server is idle.
 }
 # An account saves up no more than it earns in this much serving time.
 _SAVING_SECONDS = 10.0

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ QUEUE_BYTES = 2**28
 _STATUS_SECONDS = 1.0
 _TICK_SECONDS = 0.5
 _LAST_JOB_SECONDS = 1.0
-# On a CPU the checker takes a core from the model, whose other threads then wait for that one.
+# If the model has every core, the checker takes one, and the other threads then wait for that.
 _CPU_CONTENTION = 2.5
 
 
@@ -65,6 +66,8 @@ class Checker:
         self._written_at = 0.0
         self._started = threading.Event()
         threads = torch.get_num_threads()
+        is_crowded = device.type == "cpu" and threads >= len(os.sched_getaffinity(0))
+        self._weight = _CPU_CONTENTION if is_crowded else 1
         threading.Thread(target=self._work, name="vllm_toy checker", daemon=True).start()
         self._started.wait()
         torch.set_num_threads(threads)  # The checker's own count became the default of new threads.
@@ -183,9 +186,8 @@ class Checker:
             self.count_error(error)
             self.skip(Skip.ERROR)
         seconds = time.thread_time() - start
-        weight = _CPU_CONTENTION if self._device.type == "cpu" else 1
         if not entry.job.is_asked:
-            self._budget.settle(entry.job.account, entry.estimate, weight * seconds)
+            self._budget.settle(entry.job.account, entry.estimate, self._weight * seconds)
 
     def _record(self, checked: Checked) -> None:
         record = checked.record

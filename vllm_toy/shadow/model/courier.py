@@ -15,7 +15,7 @@ from vllm_toy.shadow.model.ranks import Meeting
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.parts import RowSkip
 
-_SAMPLED_PER_PASS = 32
+_SPARE_PER_PASS = 32
 _URGENT_PER_PASS = 256
 _BYTES_PER_PASS = 2**27
 _SPARE_TOKENS = 64  # Older ones give way.
@@ -52,7 +52,7 @@ class Courier:
         self._sampled: list[Copied] = []
         self._under_way: list[Copied] = []
         self._is_ready = False
-        self._is_paid = False  # The budget has paid for a pass over the sampled tokens.
+        self._num_paid = 0  # The budget has paid for a pass over so many of the newest tokens.
         self._flushes = 0
         self._deaths = 0
         self.has_ended = False
@@ -60,7 +60,7 @@ class Courier:
 
     @property
     def is_free(self) -> bool:
-        return self._is_ready and not self._under_way and not self._is_paid
+        return self._is_ready and not self._under_way and not self._num_paid
 
     def wait_until_ready(self, timeout: float) -> bool:
         with self._changed:
@@ -81,9 +81,9 @@ class Courier:
                 self._urgent.append(copied)
                 self._changed.notify_all()
 
-    def pay(self) -> None:
+    def pay(self, num_tokens: int) -> None:
         with self._changed:
-            self._is_paid = bool(self._sampled)
+            self._num_paid = num_tokens if self._sampled else 0
             self._changed.notify_all()
 
     def flush(self, timeout: float | None) -> None:
@@ -149,14 +149,14 @@ class Courier:
             return bool(self._urgent or self._sampled)
         # A pass that outlasts its lull is paid for, and such debts must not pile up.
         is_solvent = not self._budget.is_overdrawn("model", grace=2 * self._last_cost)
-        has_time = self._is_paid or (self._budget.idle_seconds() > 0 and is_solvent)
+        has_time = self._num_paid > 0 or (self._budget.idle_seconds() > 0 and is_solvent)
         return not self._is_paused() and bool(self._urgent or (self._sampled and has_time))
 
     def _next_copies(self) -> list[Copied]:
         """What was asked for goes in its order. Of samples, the newest say most."""
         queue = self._urgent or self._sampled
         end = 0 if self._urgent else -1
-        limit = _URGENT_PER_PASS if self._urgent else _SAMPLED_PER_PASS
+        limit = _URGENT_PER_PASS if self._urgent else self._num_paid or _SPARE_PER_PASS
         copies = [queue.pop(end)]
         while queue and queue[end].called == copies[0].called:
             more = [*copies, queue[end]]
@@ -190,7 +190,7 @@ class Courier:
         with self._changed:
             step = max((each.call.step for each in self._under_way), default=0)
             self._under_way = []
-            self._is_paid = False
+            self._num_paid = 0
             oldest = min((each.call.step for each in self._waiting), default=step)
             self._changed.notify_all()
         if self._meeting is not None:

@@ -180,9 +180,9 @@ class LeadingWatch(Watch):
     def _gathered(self, num_tokens: int) -> None:
         self._fresh = Pace(self._fresh.tokens + num_tokens, self._fresh.steps + 1)
         if self._fresh.tokens >= self._pace.tokens or self._fresh.steps >= self._pace.steps:
+            self.courier.pay(self._fresh.tokens)
             self._fresh = Pace(0, 0)
             self._is_gathering = False
-            self.courier.pay()
 
     def flush(self, timeout: float) -> None:
         self.courier.flush(timeout)
