@@ -226,3 +226,11 @@ def test_without_a_reference_the_report_says_why(checkpoint, tmp_path, shadow, o
     code, text, _ = toy("report", tmp_path)
     assert (code, toy_json("report", tmp_path)[1]["parts"]) == (0, [])
     assert why in " ".join(text.split())
+
+
+def test_one_wrong_token_is_a_bug_after_the_deciding_runs(checkpoint, tmp_path):
+    with shadowed(checkpoint("qwen3"), tmp_path, {"shadow_budget": "all"}) as llm:
+        generate(llm, 2)
+        with planted(llm, "one_row_in_fifty", "model.layers.1.mlp"):
+            generate(llm, 20, seeds=[next(SEEDS)])
+    assert list(wrong(toy_json("report", tmp_path)[1])) == ["model.layers.1.mlp"]

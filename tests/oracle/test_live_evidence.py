@@ -1,5 +1,6 @@
 """The rule by which the latest tokens prove a fault, on made-up errors."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -48,6 +49,13 @@ def test_a_small_error_shows_only_over_many_tokens():
     assert passes_until_wrong(Evidence(BFLOAT16), 20, ratio=2.0) == 8
     assert passes_until_wrong(Evidence(BFLOAT16), 20, ratio=3.0) == 2
     assert passes_until_wrong(Evidence(BFLOAT16), 20, ratio=9.0) == 1
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ratio", "doubtful"), [(1, 9.0, True), (3, 9.0, False), (1, 1.0, False)]
+)
+def test_one_or_two_wrong_tokens_call_for_a_surer_noise(tokens, ratio, doubtful):
+    assert weigh(Evidence(BFLOAT16), list(range(tokens)), ratio).rests_on_few_tokens == doubtful
 
 
 def test_a_gain_shows_under_the_noise():

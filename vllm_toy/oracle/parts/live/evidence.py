@@ -26,6 +26,7 @@ _GAIN_SIGNIFICANCE = 6.0  # In standard errors.
 _GAIN_TOKENS = 8
 _REMEMBERED = 64
 _TOKENS_FOR_NOISE = 8
+_FEW_TOKENS = 2
 
 
 class _Row(NamedTuple):
@@ -48,6 +49,11 @@ class Weighed:
     @property
     def wrong(self) -> Tensor:
         return self.alone | self.together
+
+    @property
+    def rests_on_few_tokens(self) -> bool:
+        """Whether all that is wrong could be a token or two whose noise was underestimated."""
+        return not self.together.any() and 0 < int(self.alone.any(dim=1).sum()) <= _FEW_TOKENS
 
 
 class Evidence:

@@ -26,6 +26,8 @@ _TOP_LOGITS = 16
 _OTHER_LOGITS = 48
 _ROUTINE_RUNS = 1  # With noise. A row's width averages out most of what more would.
 _CAREFUL_RUNS = 3
+# Along a path, a few tokens are very sensitive in one direction, which three runs can all miss.
+_DECIDING_RUNS = 16
 _PASSES_PER_NOISE = 16
 _PASSES_PER_FIT = 16
 _COARSER = Explanation("coarser_dtype", "Cause: it is computed as coarsely as in bfloat16.")
@@ -84,6 +86,8 @@ class Judge:
         look = self._first_look(self._route(sample))
         if look.weighed.wrong.any():
             look = self._with_right_boundaries(self._look(look.route, _CAREFUL_RUNS))
+        if look.weighed.rests_on_few_tokens:
+            look = self._with_surer_noise(look)
         self._passes += 1
         is_hidden = _after_a_fault(look)
         ratio = look.weighed.ratio.where(~(is_hidden | look.weighed.excused), torch.nan)
@@ -136,8 +140,24 @@ class Judge:
 
     def _look(self, route: Route, num_noisy: int) -> _Look:
         measured = measure(self._reference, route, [self._reference.roundings] * num_noisy)
+        return self._weighed(route, measured)
+
+    def _weighed(self, route: Route, measured: Measured) -> _Look:
         evidence = self._evidence[tuple(station.name for station in measured.stations)]
         return _Look(route, measured, evidence.weigh(route.sample, measured))
+
+    def _with_surer_noise(self, look: _Look) -> _Look:
+        """Only the suspects run again, since every run holds all stations in memory."""
+        route = look.route
+        suspects = look.weighed.alone.any(dim=1)
+        tensors = {name: x[suspects] for name, x in route.sample.tensors.items()}
+        few = replace(route.sample, tensors=tensors)
+        their_route = replace(route, sample=few, columns=route.columns[suspects])
+        again = measure(self._reference, their_route, [self._reference.roundings] * _DECIDING_RUNS)
+        assert look.measured.noise is not None
+        assert again.noise is not None
+        noise = look.measured.noise.index_put((suspects,), again.noise)
+        return self._weighed(route, replace(look.measured, noise=noise))
 
     def _with_right_boundaries(self, look: _Look) -> _Look:
         for points in boundaries.doubtful(look.measured, look.weighed):
