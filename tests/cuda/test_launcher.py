@@ -40,6 +40,7 @@ def test_only_commands_on_the_bed_see_it():
     assert subprocess.check_output([sys.executable, "-c", HAS_THE_BED], text=True) == "False\n"
 
 
+@pytest.mark.thorough
 def test_a_plain_script_generates_in_a_spawned_engine(checkpoint, tmp_path):
     model = checkpoint("mistral")
     variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_PLUGINS": "vllm_toy"}

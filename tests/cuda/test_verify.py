@@ -2,13 +2,12 @@
 
 import pytest
 
-from tests.cuda.engines import BLOCK_SIZE, FLEX, STEP_TOKENS, TRITON, on_the_bed, thorough
+from tests.cuda.engines import BLOCK_SIZE, FLEX, STEP_TOKENS, TRITON, on_the_bed
 from tests.verify.engines import assert_found_on_a_bed, bed_script
 
 
-@pytest.mark.parametrize(
-    ("backend", "cache"), [(TRITON, "auto"), thorough(TRITON, "fp8"), thorough(FLEX, "auto")]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("backend", "cache"), [(TRITON, "auto"), (TRITON, "fp8"), (FLEX, "auto")])
 def test_a_sound_engine_passes_and_a_wrong_part_is_named(checkpoint, tmp_path, backend, cache):
     options = {
         "dtype": "bfloat16",

@@ -10,6 +10,8 @@ from tests.support.in_process import in_process
 from tests.support.inputs import PROMPTS
 from tests.support.traces import toy, toy_json
 
+pytestmark = pytest.mark.thorough
+
 FAULTS = {"scale": "model.layers.11.self_attn.attn", "weights_off": "model.layers.17.mlp"}
 
 

@@ -47,6 +47,7 @@ def test_shadow_mode_changes_no_bit_and_is_absent_unless_asked_for(
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
+@pytest.mark.thorough
 def test_taps_fire_in_compiled_code_also_from_a_warm_cache(
     checkpoint, tmp_path, monkeypatch, capfd
 ):

@@ -10,7 +10,7 @@ from tests.support.inputs import PROMPTS, random_tokens
 from tests.support.traces import blamed, new_records, toy_json
 
 
-@pytest.fixture(scope="module", params=[SMOLLM, GPT2])
+@pytest.fixture(scope="module", params=[pytest.param(SMOLLM, marks=pytest.mark.thorough), GPT2])
 def engine(request, tmp_path_factory):
     """Small steps force chunked prefill, and a small cache forces preemption."""
     trace = tmp_path_factory.mktemp("trace")

@@ -13,6 +13,8 @@ from tests.gaudi import bed
 from tests.support.checkpoints import write_decoder
 from tests.support.inputs import messages, noise_images, random_tokens
 
+pytestmark = pytest.mark.thorough
+
 MLA = [f"model.layers.{depth}.self_attn.mla_attn.mla_attn" for depth in range(2)]
 PLAIN = [f"model.layers.{depth}.self_attn.attn" for depth in range(2)]
 NGRAM = {
@@ -101,7 +103,6 @@ def speculate(running, lengths, tokens, seed):
     running.server.complete(prompts, max_tokens=tokens)
 
 
-@pytest.mark.thorough
 def test_drafts_are_checked_against_the_accepted_tokens(speculating):
     with speculating.recording() as records:
         speculate(speculating, (21,), tokens=14, seed=0)
@@ -111,7 +112,6 @@ def test_drafts_are_checked_against_the_accepted_tokens(speculating):
     assert {record.history for record in decodes} == {"own"}
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(("fault", "cause"), [("scale", "scale"), ("cached_values", "kv_history")])
 def test_a_fault_is_named_in_the_rows_of_drafts(speculating, fault, cause):
     with speculating.recording(fault, PLAIN[1]) as records:
@@ -121,7 +121,6 @@ def test_a_fault_is_named_in_the_rows_of_drafts(speculating, fault, cause):
     assert cause in bed.bugs(with_drafts)[PLAIN[1]]
 
 
-@pytest.mark.thorough
 def test_unequal_drafts_in_a_batch_are_a_bug_of_vllm_gaudi(speculating):
     """It pads them with position 0, and so overwrites that key."""
     with speculating.recording() as records:
@@ -130,7 +129,6 @@ def test_unequal_drafts_in_a_batch_are_a_bug_of_vllm_gaudi(speculating):
     assert all("at keys 0." in str(record.finding) for record in records if record.failed)
 
 
-@pytest.mark.thorough
 def test_drafts_past_a_block_boundary_are_a_bug_of_vllm_gaudi(speculating):
     """It lists only the blocks up to the step's first token."""
     with speculating.recording() as records:
@@ -141,7 +139,6 @@ def test_drafts_past_a_block_boundary_are_a_bug_of_vllm_gaudi(speculating):
     assert {record.finding.worst.row // 128 for record in bugs} == {1}
 
 
-@pytest.mark.thorough
 def test_image_tokens_that_stay_causal_are_a_bug_of_vllm_gaudi(checkpoint, tmp_path):
     with shadowed(checkpoint("gemma3_vision"), tmp_path) as running, running.recording() as records:
         running.server.chat(messages(noise_images()[:1], "What?"), max_tokens=1)

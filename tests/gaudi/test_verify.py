@@ -1,10 +1,13 @@
 """`verify` under vllm-gaudi: in a script, and with `--url` from another vLLM release."""
 
+import pytest
+
 from tests.gaudi import bed
 from tests.support.traces import toy_json
 from tests.verify.engines import assert_found_on_a_bed, bed_script
 
 
+@pytest.mark.thorough
 def test_a_sound_engine_passes_and_a_wrong_part_is_named(checkpoint, tmp_path):
     options = {"max_model_len": 512, "max_num_seqs": 4, "block_size": bed.BLOCK_SIZE}
     script = bed_script(tmp_path, checkpoint("qwen3"), max_num_batched_tokens=128, **options)

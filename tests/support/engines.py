@@ -134,6 +134,6 @@ def serve(model, log, *flags, launcher=None, probe=PROBE, **variables):
         probe,
         *flags,
     ]
-    if launcher:  # A spawned engine imports vLLM again. The beds' offline scripts still test that.
+    if launcher:  # A spawned engine imports vLLM again. The beds' scripts still test that.
         variables = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"} | variables
     return running(command, port, log, VLLM_SERVER_DEV_MODE="1", **variables)

@@ -56,6 +56,7 @@ def test_where_a_fault_strikes_is_said(checkpoint, tmp_path):
     assert (code, "gain" in str(replayed)) == (1, True)
 
 
+@pytest.mark.thorough
 def test_one_rank_of_two(checkpoint):
     with offline(checkpoint("qwen3"), tensor_parallel_size=2, **OPTIONS) as llm:
         assert_all_is_rounding(vllm_toy.verify(llm))
