@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -27,6 +27,12 @@ CLIENTS = 8
 WARM_UP_ROUNDS = 4
 MODELS = {"SmolLM2": SMOLLM, "SmolVLM": SMOLVLM}
 Request = tuple[str, dict[str, Any]]
+
+
+class Turn(NamedTuple):
+    seconds: float
+    answers: list[list[int]]
+    gaps: list[float]  # Between two tokens of an answer.
 
 
 def make_request(model: str, seed: int, tokens: int) -> Request:
@@ -59,13 +65,11 @@ def send(server: Server, request: Request) -> tuple[list[int], list[float]]:
     return tokens, [b - a for a, b in itertools.pairwise(times)]
 
 
-def load(
-    server: Server, requests: list[Request], clients: int = CLIENTS
-) -> tuple[float, list[list[int]], list[float]]:
+def load(server: Server, requests: list[Request], clients: int = CLIENTS) -> Turn:
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         tokens, gaps = zip(*pool.map(lambda request: send(server, request), requests), strict=True)
-    return time.perf_counter() - start, list(tokens), [gap for each in gaps for gap in each]
+    return Turn(time.perf_counter() - start, list(tokens), list(itertools.chain(*gaps)))
 
 
 def memory_growth(server: Server) -> str:
@@ -80,9 +84,17 @@ def memory_growth(server: Server) -> str:
     return ", ".join(f"{size / sizes[0]:.3f}" for size in sizes)
 
 
+def take_turn(server: Server, requests: list[Request]) -> Turn:
+    """To the budget, one turn follows the last at once, as under a load that never ends."""
+    server.rpc("restart_the_budgets_clock")
+    turn = load(server, requests)
+    server.rpc("stop_the_budgets_clock")
+    return turn
+
+
 @contextlib.contextmanager
 def frozen(server: Server) -> Iterator[None]:
-    """Or shadow mode would use the other server's turn as idle time."""
+    """Or shadow mode would finish its work in the other server's turn."""
     first = psutil.Process(server.process.pid)
     processes = [first, *first.children(recursive=True)]
     for process in processes:
@@ -125,12 +137,15 @@ def measure(model: str, folder: Path, rounds: int, with_memory: bool) -> list[st
         serve(model, folder / "off.log", *flags) as off,
         serve(model, folder / "on.log", *flags, "--toy-shadow", folder / "trace") as on,
     ):
-        results: dict[Server, list[Any]] = {off: [], on: []}
+        results: dict[Server, list[Turn]] = {off: [], on: []}
+        for server in results:
+            server.rpc("stop_the_budgets_clock")
         for index in range(WARM_UP_ROUNDS + rounds):
             requests = [make_request(model, index * per_round + n, 24) for n in range(per_round)]
             for server, other in ((off, on), (on, off))[:: -1 if index % 2 else 1]:
                 with frozen(other):
-                    results[server].append(load(server, requests))
+                    results[server].append(take_turn(server, requests))
+        on.rpc("restart_the_budgets_clock")
         summary = summarise(load_trace(folder / "trace"))
         has_memory = with_memory and model == SMOLLM
         memory = [memory_growth(server) if has_memory else "-" for server in (on, off)]

@@ -4,11 +4,28 @@ import contextlib
 import functools
 import gc
 import threading
+import time
 from collections import Counter
 from unittest import mock
 
 from tests.support import faults, gaudi
 from vllm_toy.ops import cpu
+
+
+class Stopwatch:
+    def __init__(self):
+        self._left_out = 0.0
+        self._stopped_at = None
+
+    def monotonic(self):
+        return (self._stopped_at or time.monotonic()) - self._left_out
+
+    def stop(self):
+        self._stopped_at = time.monotonic()
+
+    def go_on(self):
+        self._left_out += time.monotonic() - self._stopped_at
+        self._stopped_at = None
 
 
 class Probe:
@@ -44,6 +61,18 @@ class Probe:
 
     def write_counters_only_when_flushed(self):
         self.planted.enter_context(mock.patch("vllm_toy.shadow.checker._STATUS_SECONDS", 10**9))
+
+    def stop_the_budgets_clock(self):
+        from vllm_toy.shadow import budget
+
+        if budget.time is time:
+            budget.time = Stopwatch()
+        budget.time.stop()
+
+    def restart_the_budgets_clock(self):
+        from vllm_toy.shadow import budget
+
+        budget.time.go_on()
 
     def wait_for_checks(self):
         """Unlike a flush, it leaves the counters unwritten."""
