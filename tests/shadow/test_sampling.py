@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -20,7 +21,9 @@ from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow import checker
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.decoder import planner
+from vllm_toy.shadow.model.courier import Courier
 from vllm_toy.shadow.vision.job import VisionJob
+from vllm_toy.trace.parts import RowSkip
 from vllm_toy.trace.schema import Layer
 
 LAYER = Layer("layer", "vision", 0, 1)
@@ -150,3 +153,15 @@ def test_the_checker_takes_one_thread_and_leaves_other_threads_their_count(
     with ThreadPoolExecutor(1) as fresh:
         fresh.submit(count)
     assert counts == [1, 3, 3]
+
+
+def test_the_courier_takes_one_thread_too(tmp_path, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    counts = []
+    child = Mock(ask=lambda setup, tensors: counts.append(torch.get_num_threads()))
+    context = shadow_context(tmp_path, [LAYER], 0.03)
+    courier = Courier(child, Mock(), Mock(), context, None, is_paused=lambda: False)
+    assert courier.wait_until_ready(60)
+    courier.end(RowSkip.SHUTDOWN)
+    assert (counts, torch.get_num_threads()) == ([1], 3)

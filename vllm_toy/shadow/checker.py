@@ -17,6 +17,7 @@ from vllm_toy.oracle.registry import OPS
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.jobs import Checked, Work
+from vllm_toy.shadow.threads import start_thread
 from vllm_toy.text import printable
 from vllm_toy.trace.recorder import Recorder, failure_kind
 from vllm_toy.trace.schema import SKIP_REASONS, Record, Skip
@@ -64,13 +65,10 @@ class Checker:
         self._status_lock = threading.Lock()
         self._written = self.status.copy()
         self._written_at = 0.0
-        self._started = threading.Event()
         threads = torch.get_num_threads()
         is_crowded = device.type == "cpu" and threads >= len(os.sched_getaffinity(0))
         self._weight = _CPU_CONTENTION if is_crowded else 1
-        threading.Thread(target=self._work, name="vllm_toy checker", daemon=True).start()
-        self._started.wait()
-        torch.set_num_threads(threads)  # The checker's own count became the default of new threads.
+        start_thread("checker", self._work, may_use_all_cores=self._budget.unlimited)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[TraceWriter]:
@@ -149,11 +147,6 @@ class Checker:
             return self._changed.wait_for(lambda: not self._queue, timeout)
 
     def _work(self) -> None:
-        # A second OpenMP team would stop the model's from spinning, and slow it by a quarter.
-        # Reading comes first, because torch resets a thread's count on its first use.
-        if torch.get_num_threads() > 1 and not self._budget.unlimited:
-            torch.set_num_threads(1)
-        self._started.set()
         while True:
             with self._changed:
                 has_work = self._changed.wait_for(lambda: self._queue, _TICK_SECONDS)

@@ -13,6 +13,7 @@ from vllm_toy.shadow.model.ledger import Ledger
 from vllm_toy.shadow.model.messages import Question, Setup
 from vllm_toy.shadow.model.ranks import Meeting
 from vllm_toy.shadow.tap import Context
+from vllm_toy.shadow.threads import start_thread
 from vllm_toy.trace.parts import RowSkip
 
 _SPARE_PER_PASS = 32
@@ -56,7 +57,7 @@ class Courier:
         self._flushes = 0
         self._deaths = 0
         self.has_ended = False
-        threading.Thread(target=self._work, name="vllm_toy courier", daemon=True).start()
+        start_thread("courier", self._work)
 
     @property
     def is_free(self) -> bool:
