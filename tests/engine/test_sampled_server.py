@@ -26,6 +26,7 @@ def served(tmp_path_factory):
     _, _, model, *flags = shlex.split(blocks(page("production.md"), "sh")[0])
     flags[flags.index("trace")] = trace
     flags += ["--toy-shadow-model", "--mm-processor-kwargs", {"do_image_splitting": False}]
+    flags += ["--shutdown-timeout", 60]  # Or vLLM kills its engine at once.
     with serve(model, trace.with_name("log"), *flags) as server:
         answer = server.chat(messages([house()], "What is in this picture?"), max_tokens=24)
         server.rpc("vllm_toy_flush")

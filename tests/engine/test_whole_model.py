@@ -147,6 +147,8 @@ class TestOneEngine:
         os.kill(llm.collective_rpc(courier)[0].child.pid, signal.SIGKILL)
         serve_until(llm, lambda counts: not counts["references"])
         assert llm.collective_rpc(courier)[0].wait_until_ready(300)
+        # Paying for its start would take minutes of serving. Another budget has no debts.
+        assert toy("control", trace, "--budget", "0.04")[0] == 0
         judged = status(llm)["part_tokens"]
         serve_until(llm, lambda counts: counts["part_tokens"] > judged)
         assert (next(trace.glob("run-*")) / "passes.jsonl").read_bytes().startswith(before)

@@ -31,7 +31,7 @@ from vllm_toy.trace.recorder import Recorder, installed_versions
 from vllm_toy.trace.schema import Layer, Manifest
 from vllm_toy.trace.writer import TraceWriter
 
-# vLLM kills a worker a few seconds after asking it to stop.
+# vLLM kills a worker a few seconds after asking it to stop, if it waits at all.
 _SHUTDOWN_SECONDS = 3.0
 
 
