@@ -21,6 +21,7 @@ class Request:
     images: tuple["Image", ...] = ()
     traits: tuple[str, ...] = ()  # The paths that it is meant to take.
     joins_late: bool = False  # It is sent once another of its wave has finished.
+    batch_size: int = 1  # How many requests are in flight together with it, itself included.
 
 
 # Requests that are sent together. The next wave waits for them to finish.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_toy.oracle.finding import Finding, Verdict
@@ -19,8 +19,9 @@ from vllm_toy.verify.conclusion import concluded, nothing_checked
 from vllm_toy.verify.exchange import Answer, Progress
 from vllm_toy.verify.guide import origins_of
 from vllm_toy.verify.narrowing import shared_by_failures
-from vllm_toy.verify.outputs import FreePass, JudgedOutputs
+from vllm_toy.verify.outputs import FreePass, JudgedOutputs, beside_parts
 from vllm_toy.verify.parts import GuidedPass, PartJudge, Recorded
+from vllm_toy.verify.reach import reach_of
 from vllm_toy.verify.result import THE_PARTS, Gap, Part, Verification
 from vllm_toy.verify.subjects import subject_of
 
@@ -70,10 +71,7 @@ class Judging:
             why = "the engine's layers hold other values than transformers', to the same effect"
             return self._verification(outputs, self._unchecked_parts(why))
         parts = self._judge_parts(guided, save)
-        verdicts = {part.finding.verdict for part in parts}
-        if outputs.finding.verdict == Verdict.BUG and Verdict.BUG not in verdicts:
-            outputs = _excused_by(outputs, verdicts)
-        return self._verification(outputs, parts)
+        return self._verification(beside_parts(outputs, parts), parts)
 
     def _run(self, title: str, runs: Sequence[Run]) -> None:
         progress = None if self.progress is None else functools.partial(self.progress, title)
@@ -140,20 +138,11 @@ class Judging:
             outputs=outputs.finding,
             requests=outputs.requests,
             parts=tuple(parts),
-            unchecked=tuple(self.gaps),
+            unchecked=(*self.gaps, *outputs.gaps),
             notes=shared_by_failures(outputs.requests),
+            reach=reach_of(self.answers, outputs, reference.formats),
         )
         return concluded(found)
-
-
-def _excused_by(outputs: JudgedOutputs, part_verdicts: set[Verdict]) -> JudgedOutputs:
-    """Every step of this very run is right, so coarse parts are why its logprobs are off."""
-    if Verdict.PRECISION_LOSS not in part_verdicts or outputs.finding.causes:
-        return outputs
-    milder = Verdict.PRECISION_LOSS
-    requests = [replace(x, verdict=milder) if x.wrong_positions else x for x in outputs.requests]
-    finding = replace(outputs.finding, verdict=milder, causes=("coarser_dtype",))
-    return JudgedOutputs(finding, tuple(requests))
 
 
 def _listed_parts(reference: Reference) -> Iterator[PartId]:

@@ -17,7 +17,7 @@ from vllm_toy.oracle.parts.run import Run
 from vllm_toy.oracle.parts.subject import Subject, Unguided
 from vllm_toy.oracle.parts.trial import Meeting, Trial
 from vllm_toy.verify.exchange import Answer
-from vllm_toy.verify.result import RequestResult
+from vllm_toy.verify.result import Gap, Part, RequestResult
 from vllm_toy.verify.traits import traits_of
 
 # Multiples of the noise. They are wider than a part's, since a deep model's errors have long tails.
@@ -31,6 +31,8 @@ _LARGE_GROUP = 48
 class JudgedOutputs(NamedTuple):
     finding: Finding
     requests: tuple[RequestResult, ...]
+    gaps: tuple[Gap, ...] = ()  # Such as the rows that were excused.
+    experts_used: float | None = None  # The share that some token was routed to.
 
 
 class FreePass:
@@ -65,6 +67,19 @@ class FreePass:
         finding = replace(finding, budget_ratio=float(rows.ratio().max()) / _ROW_LIMIT)
         numbered = {number: answers[number] for number in sorted(self._rows)}
         return JudgedOutputs(finding, tuple(_by_request(rows, wrong, diagnosis.verdict, numbered)))
+
+
+def beside_parts(outputs: JudgedOutputs, parts: Sequence[Part]) -> JudgedOutputs:
+    """The outputs' verdict, given the verdicts on the parts of the very same run."""
+    verdicts = {part.finding.verdict for part in parts}
+    if outputs.finding.verdict != Verdict.BUG or Verdict.BUG in verdicts:
+        return outputs
+    if Verdict.PRECISION_LOSS not in verdicts or outputs.finding.causes:
+        return outputs
+    milder = Verdict.PRECISION_LOSS
+    requests = [replace(x, verdict=milder) if x.wrong_positions else x for x in outputs.requests]
+    finding = replace(outputs.finding, verdict=milder, causes=("coarser_dtype",))
+    return outputs._replace(finding=finding, requests=tuple(requests))
 
 
 def wrong_rows(rows: Rows, rounding: float) -> Tensor:

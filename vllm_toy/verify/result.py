@@ -46,6 +46,17 @@ class RequestResult:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """How far the judged requests went. A verdict says nothing of what lies beyond."""
+
+    longest_request: int  # In tokens, with the generated ones.
+    widest_batch: int  # The most requests that were in flight together.
+    experts_used: float | None  # The share that some token was routed to. None without experts.
+    noise: str  # The arithmetic whose rounding was allowed, such as "bfloat16".
+    max_logprob_error: float
+
+
+@dataclass(frozen=True)
 class Verification:
     model: str
     device: str
@@ -56,6 +67,7 @@ class Verification:
     parts: tuple[Part, ...] = ()  # In the order of the forward pass.
     unchecked: tuple[Gap, ...] = ()
     notes: tuple[str, ...] = ()  # Such as what the failing requests share.
+    reach: Reach | None = None  # None if nothing was judged.
 
     @property
     def first(self) -> Part | None:

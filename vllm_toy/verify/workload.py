@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from PIL.Image import Image
@@ -47,6 +47,8 @@ def build_workload(
             continue
         if len(wave) > 1 and limits.max_num_seqs > 1:
             wave = [with_trait(request, traits.BATCHING) for request in wave]
+            size = min(sum(not request.joins_late for request in wave), limits.max_num_seqs)
+            wave = [replace(request, batch_size=size) for request in wave]
         if waves:
             wave = [with_trait(request, traits.REUSED_SLOT) for request in wave]
         waves.append(tuple(wave))

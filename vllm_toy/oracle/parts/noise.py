@@ -66,6 +66,11 @@ class Roundings:
 EXACT = Roundings(0.0, 0.0)
 
 
+def allowed_noise(formats: Formats) -> str:
+    """The arithmetic whose rounding a check allows, in words that complete "the noise of ..."."""
+    return formats.dtype
+
+
 def least_noise(rounding: float, size: Tensor) -> Tensor:
     """Of rows of this norm: an input, a vector of weights and the result are each rounded."""
     return math.sqrt(3) * rounding * size
