@@ -21,7 +21,7 @@ def written(folder, steps, width=4, dtype=torch.float32):
         rows |= zip(spans, pieces, strict=True)
         writer.begin_call(spans)
         writer.write("mlp", "output", torch.cat(pieces))
-    writer.close()
+        writer.end_step()
     return Tape.all_in(folder)[0], rows
 
 
@@ -45,3 +45,18 @@ def test_tokens_that_are_computed_again_keep_their_positions(tmp_path):
     tape, _ = written(tmp_path, steps)
     stretches = tape.stretches("mlp", "output", "a")
     assert [(start, len(rows)) for start, rows in stretches] == [(0, 6), (2, 7)]
+
+
+@given(st.floats(0, 1))
+def test_a_writer_that_dies_at_any_byte_leaves_its_finished_steps(share):
+    steps = [[Span("a", start, 2)] for start in range(0, 10, 2)]
+    with tempfile.TemporaryDirectory() as folder:
+        _, rows = written(Path(folder), steps)
+        (index,) = Path(folder).glob("*.jsonl")
+        kept = index.read_bytes()[: round(share * index.stat().st_size)]
+        index.write_bytes(kept)
+        tapes = Tape.all_in(Path(folder))
+        found = [x.rows for tape in tapes for x in tape.stretches("mlp", "output", "a")]
+    finished = list(rows.values())[: max(0, kept.count(b"\n") - 1)]
+    nothing = torch.empty(0, 4)
+    assert torch.equal(torch.cat([nothing, *found]), torch.cat([nothing, *finished]))

@@ -31,6 +31,12 @@ def _mask_of_rows(hidden: Tensor, arguments: Iterable[object]) -> Tensor | None:
     return None
 
 
+def _worded(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"TMPDIR cannot hold the recording: {error.strerror or error}"
+    return f"an error in vllm_toy, {type(error).__name__}: {error}"
+
+
 class Recording:
     """It lasts until `stop`, which leaves the worker as it was."""
 
@@ -45,7 +51,11 @@ class Recording:
         decoder = decoder_among(stacks, worker.vllm_config)
         lengths = {path: len(layout.layers_of(stack, path)) for path, stack in stacks.items()}
         norms = {path for path, module in model.named_modules() if layout.is_norm(module)}
-        self._tape = TapeWriter(folder, Index(worker.rank, decoder, lengths, norms))
+        world_size = worker.vllm_config.parallel_config.world_size
+        try:
+            self._tape = TapeWriter(folder, Index(worker.rank, decoder, lengths, norms, world_size))
+        except OSError as error:
+            raise UnsupportedError(_worded(error)) from None
         self._decoder_prefix = f"{layout.parent_of(decoder)}."
         self._error: str | None = None
         self._spans: list[Span] = []
@@ -57,7 +67,7 @@ class Recording:
             with undone_by(undo):
                 runner.follow_calls(self._guard)
                 begin = self._guard(self._begin_step)
-                follow_steps(worker, contextlib.nullcontext, begin, self._guard(runner.end_step))
+                follow_steps(worker, contextlib.nullcontext, begin, self._guard(self._end_step))
             for stack_path, stack in stacks.items():
                 for path, layer in layout.layers_of(stack, stack_path).items():
                     self._tap(path, layer, undo, is_layer=True)
@@ -72,7 +82,6 @@ class Recording:
     def stop(self) -> str | None:
         """Return why the tape is incomplete, if it is."""
         self._undo.close()
-        self._guard(self._tape.close)()
         return self._error
 
     def _guard(self, hook: Callable[..., Any]) -> Callable[..., None]:
@@ -84,14 +93,18 @@ class Recording:
             try:
                 hook(*args, **kwargs)
             except Exception as error:
-                self._error = f"{type(error).__name__}: {error}"
+                self._error = _worded(error)
 
         return guarded
 
     def _begin_step(self, scheduler_output: Any) -> None:
-        self._runner.end_step()
+        self._end_step()
         self._requests.update(scheduler_output)
         self._runner.begin_step(scheduler_output)
+
+    def _end_step(self) -> None:
+        self._runner.end_step()
+        self._tape.end_step()
 
     def _tap(
         self, path: str, module: nn.Module, undo: contextlib.ExitStack, is_layer: bool = False

@@ -2,6 +2,7 @@
 
 It is on disk so that memory does not grow with the layers. A large tensor is stored under its
 hash, so one that several modules or ranks hold is stored once. A rank's small ones share a file.
+A rank's index gains a line with each finished step, so the tape outlives an engine that dies.
 """
 
 import hashlib
@@ -41,42 +42,83 @@ class Index:
     decoder: str  # The path of the decoder's list of layers.
     stacks: dict[str, int]  # Every list of layers, and its length.
     norms: set[str] = field(default_factory=set)
+    world_size: int = 1
     calls: list[list[Span]] = field(default_factory=list)
     # By module, in the order of their first calls, and then by slot.
     pieces: dict[str, dict[str, list[Piece]]] = field(default_factory=dict)
 
 
+@dataclass
+class _Step:
+    """What one step adds to an `Index`."""
+
+    calls: list[list[Span]] = field(default_factory=list)
+    pieces: list[tuple[str, str, Piece]] = field(default_factory=list)  # With module and slot.
+
+
 class TapeWriter:
+    """Readers see what was written up to the last `end_step`."""
+
     def __init__(self, folder: Path, index: Index) -> None:
         self._folder = folder
-        self._index = index
+        self._rank = index.rank
+        self._step = _Step()
+        self._num_calls = 0
         self._shared_name = f"rank-{index.rank}.rows"
-        self._shared = (folder / self._shared_name).open("wb")
+        self._shared_size = 0
+        self._unwritten = bytearray()
+        self._index_name = f"rank-{index.rank}.jsonl"
+        self._append(self._index_name, msgspec.json.encode(index) + b"\n")
 
     def begin_call(self, spans: list[Span]) -> None:
-        self._index.calls.append(spans)
+        self._step.calls.append(spans)
+        self._num_calls += 1
 
     def write(self, module: str, slot: str, rows: Tensor) -> None:
         """`rows` is `[n, width]`, on the CPU."""
         data = rows.contiguous().view(torch.uint8).numpy()
         if data.nbytes < _OWN_FILE_BYTES:
             file = self._shared_name
-            offset = self._shared.tell()
-            self._shared.write(data.data)
+            offset = self._shared_size + len(self._unwritten)
+            self._unwritten += data.data
         else:
             file = hashlib.sha256(data.data).hexdigest()
             offset = 0
-            path = self._folder / file
-            if not path.exists():  # If two ranks both get here, they write the same bytes.
-                data.tofile(path)
+            if not (self._folder / file).exists():
+                # Another rank must not find it half written.
+                draft = self._folder / f"rank-{self._rank}.draft"
+                draft.write_bytes(data.data)
+                draft.replace(self._folder / file)
         dtype = str(rows.dtype).removeprefix("torch.")
-        piece = Piece(len(self._index.calls) - 1, file, offset, dtype, *rows.shape)
-        self._index.pieces.setdefault(module, {}).setdefault(slot, []).append(piece)
+        piece = Piece(self._num_calls - 1, file, offset, dtype, *rows.shape)
+        self._step.pieces.append((module, slot, piece))
 
-    def close(self) -> None:
-        self._shared.close()
-        path = self._folder / f"rank-{self._index.rank}.json"
-        path.write_bytes(msgspec.json.encode(self._index))
+    def end_step(self) -> None:
+        if not self._step.pieces:
+            return
+        self._append(self._shared_name, self._unwritten)
+        self._shared_size += len(self._unwritten)
+        self._unwritten = bytearray()
+        self._append(self._index_name, msgspec.json.encode(self._step) + b"\n")
+        self._step = _Step()
+
+    def _append(self, name: str, data: bytes | bytearray) -> None:
+        with (self._folder / name).open("ab") as file:
+            file.write(data)
+
+
+def _read_index(path: Path) -> Index | None:
+    """Skip a last line that was cut short. Return None if that was the first."""
+    lines = path.read_bytes().split(b"\n")[:-1]
+    if not lines:
+        return None
+    index = msgspec.json.decode(lines[0], type=Index)
+    for line in lines[1:]:
+        step = msgspec.json.decode(line, type=_Step)
+        index.calls += step.calls
+        for module, slot, piece in step.pieces:
+            index.pieces.setdefault(module, {}).setdefault(slot, []).append(piece)
+    return index
 
 
 class Stretch(NamedTuple):
@@ -104,13 +146,15 @@ class _Extent:
 class Tape:
     """One rank's."""
 
-    def __init__(self, path: Path) -> None:
-        self._folder = path.parent
-        self.index = msgspec.json.decode(path.read_bytes(), type=Index)
+    def __init__(self, folder: Path, index: Index) -> None:
+        self._folder = folder
+        self.index = index
 
     @classmethod
     def all_in(cls, folder: Path) -> list["Tape"]:
-        return sorted(map(cls, folder.glob("rank-*.json")), key=lambda tape: tape.index.rank)
+        """By rank. Fewer than their `index.world_size` means that a rank left none."""
+        indexes = filter(None, map(_read_index, folder.glob("rank-*.jsonl")))
+        return [cls(folder, index) for index in sorted(indexes, key=lambda index: index.rank)]
 
     def stretches(self, module: str, slot: str, request: str) -> list[Stretch]:
         """In the order in which they were computed. Those that follow each other come as one."""

@@ -51,11 +51,27 @@ class Judging:
     gaps: list[Gap] = field(default_factory=list)
 
     def outputs_only(self, why_no_parts: str) -> Verification:
+        """For a run that never set out to check the parts."""
+        outputs = self._judge_outputs()
+        return self._verification(outputs, self._unchecked_parts(why_no_parts, bars_a_pass=False))
+
+    def parts_lost(self, why: str) -> Verification:
+        """For a run that set out to check the parts and cannot. It does not pass."""
+        return self._verification(self._judge_outputs(), self._unchecked_parts(why))
+
+    def _judge_outputs(self) -> JudgedOutputs:
         free = FreePass(self.reference, self._subjects())
         self._run("Running the reference", list(free.runs()))
-        return self._verification(free.judge(self.answers), self._unchecked_parts(why_no_parts))
+        return free.judge(self.answers)
 
-    def with_parts(self, tapes: Sequence[Tape], save: Path | None) -> Verification:
+    def with_parts(
+        self, tapes: Sequence[Tape], save: Path | None, problem: str | None = None
+    ) -> Verification:
+        """`problem` says why the recording failed, if it did. What it holds is still judged."""
+        if not tapes or len(tapes) < tapes[0].index.world_size:
+            return self.parts_lost(problem or "a rank left no recording")
+        if problem is not None:
+            self.gaps.append(Gap("the rest of the recording", problem, bars_a_pass=True))
         subjects = self._subjects()
         requests = list(self._recorded(subjects, tapes))
         free = FreePass(self.reference, subjects)
@@ -94,7 +110,7 @@ class Judging:
             origins = origins_of(answer, self.answers, tapes[0].index)
             if origins is None:
                 why = "some of its tokens went through no layer that was tapped"
-                self.gaps.append(Gap(f"the parts on {answer.request.name}", why))
+                self.gaps.append(Gap(f"the parts on {answer.request.name}", why, bars_a_pass=True))
             else:
                 yield Recorded(subject, origins)
 
@@ -121,8 +137,8 @@ class Judging:
         self.gaps += _left_out(guided, parts, judge.num_excused)
         return parts
 
-    def _unchecked_parts(self, why: str) -> list[Part]:
-        self.gaps.append(Gap(THE_PARTS, why))
+    def _unchecked_parts(self, why: str, bars_a_pass: bool = True) -> list[Part]:
+        self.gaps.append(Gap(THE_PARTS, why, bars_a_pass))
         finding = Finding(Verdict.UNCHECKED, evidence=(f"Not checked: {why}.",))
         return [Part(x.name, x.kind, finding, x.layer) for x in _listed_parts(self.reference)]
 
