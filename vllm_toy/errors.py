@@ -13,6 +13,18 @@ class UnsupportedError(ToyError, RuntimeError):
     """The request is sound, but this platform or this vLLM version cannot meet it."""
 
 
+class RequestRefused(UnsupportedError):
+    """An engine or a server did not answer one request, and can still answer others."""
+
+
+class EngineLost(UnsupportedError):
+    """An engine or a server died, or stopped answering."""
+
+    @classmethod
+    def after(cls, seconds: float) -> "EngineLost":
+        return cls(f"the engine stalled for {seconds:.0f} s (--timeout)")
+
+
 # Torch's allocators, C++, the loader and the system each have their own words for it.
 _OUT_OF_MEMORY = (
     "out of memory",

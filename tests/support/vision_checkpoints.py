@@ -58,7 +58,7 @@ QWEN3 = _WIDTHS | {
 }
 
 
-def _tokenizer(named, words=()):
+def byte_tokenizer(named, words=()):
     """One token for each byte, for each of `named`, and for each of `words`."""
     special = [*_COMMON.values(), *named.values()]
     tokens = [*special, *words, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
@@ -94,7 +94,7 @@ def randomise_vision(model, seed=0):
 
 def _gemma3():
     # vLLM looks these runs of newlines up in the vocabulary.
-    tokenizer = _tokenizer(_GEMMA, ["\n" * count for count in range(1, 5)])
+    tokenizer = byte_tokenizer(_GEMMA, ["\n" * count for count in range(1, 5)])
     config = tf.Gemma3Config(
         text_config=copy.deepcopy(DECODERS["gemma3"][1]),
         vision_config=dict(SIGLIP),
@@ -109,7 +109,7 @@ def _gemma3():
 
 
 def _qwen(config_class, processor_class, video_class, vision, rope):
-    tokenizer = _tokenizer(_QWEN)
+    tokenizer = byte_tokenizer(_QWEN)
     rope = rope | {"rope_type": "default", "rope_theta": 1e6}
     config = config_class(
         text_config=TEXT | {"rope_parameters": rope},
@@ -153,12 +153,16 @@ def _configure_as_released(path):
     path.write_text(json.dumps(config))
 
 
-def write_vision_model(folder, family, seed=0):
-    """Write one of `VISION_MODELS`."""
-    config, processor = VISION_MODELS[family]()
+def save_vision_model(folder, config, processor, seed=0):
     model = tf.AutoModelForImageTextToText.from_config(config)
     randomise_vision(model, seed).save_pretrained(folder)
     _name_as_released(Path(folder) / "model.safetensors")
     _configure_as_released(Path(folder) / "config.json")
-    processor.chat_template = _chat_template(family)
     processor.save_pretrained(folder)
+
+
+def write_vision_model(folder, family, seed=0):
+    """Write one of `VISION_MODELS`."""
+    config, processor = VISION_MODELS[family]()
+    processor.chat_template = _chat_template(family)
+    save_vision_model(folder, config, processor, seed)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,7 +21,10 @@ class Fake:
     reason: str = "is not supported"
     ignores: str | None = None
     gain: float = 1.0  # Of the logits.
+    masked: list = field(default_factory=list)  # Token ids.
     metrics: str = ""
+    # Is given a completion's number, request and choice. It may alter that, or return a status.
+    spoil: Callable = lambda number, body, choice: None
     bodies: list = field(default_factory=list)
 
     def answer(self, path, authorization, body):
@@ -38,14 +42,21 @@ class Fake:
         if body["logprobs"] > self.cap and not self.cuts_silently:
             return 400, {"error": {"message": f"logprobs of 20 is over max allowed: {self.cap}"}}
         body.pop(self.ignores, None)
-        return 200, {"choices": [self._complete(body)]}
+        number = len(self.bodies)
+        choice = self._complete(body)
+        status = self.spoil(number, body, choice)
+        return (status, {"error": "it broke"}) if status else (200, {"choices": [choice]})
 
     @torch.no_grad()
     def _complete(self, body):
         tokens = list(body["prompt"])
+        steps = []
         for _ in range(body["max_tokens"]):
             logits = self.model(torch.tensor([tokens])).logits[0].float() * self.gain
+            logits[-1, self.masked] = -torch.inf
+            steps.append(logits[-1])
             tokens.append(int(logits[-1].argmax()))
+        logits[len(body["prompt"]) - 1 :] = torch.stack(steps)
         values, ids = logits.log_softmax(-1).topk(self.cap)
         rows = [dict(zip(*x, strict=True)) for x in zip(ids.tolist(), values.tolist(), strict=True)]
         last = len(body["prompt"]) - 1

@@ -1,11 +1,13 @@
 """`vllm-toy verify`: its inputs, its engines' processes, and whole runs."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -69,13 +71,39 @@ def test_bad_input_is_refused_before_any_engine_starts(arguments, words, tmp_pat
     [
         ("a.txt", "\ufeffOne é \r\n\r\n[1, 2]", ["One é", "[1, 2]"]),
         ("a.JSONL", '\ufeff"a\\n"\r\n\n[1, 2]\n{"prompt": "b\u2028"}', ["a\n", (1, 2), "b\u2028"]),
+        ("a.txt", '{"prompt": "a"}\r\n{"prompt_token_ids": [3]}', ["a", (3,)]),
+        ("a.txt", '"a"\n[1, 2]', ["a", (1, 2)]),
+        ("a", '[\n  "a",\n  "b"\n]', ["a", "b"]),
+        ("a.txt", '"Quoted," she said.\n{x} is a set', ['"Quoted," she said.', "{x} is a set"]),
         ("a.json", '["a", {"prompt_token_ids": [3]}]', ["a", (3,)]),
         ("a.ndjson", '{"prompt": "a", "prompt_token_ids": null, "multi_modal_data": null}', ["a"]),
     ],
 )
 def test_prompt_files_as_people_save_them(tmp_path, name, contents, expected):
     (tmp_path / name).write_bytes(contents.encode())
-    assert read_prompts(tmp_path / name) == expected
+    prompts = read_prompts(tmp_path / name)
+    assert [x.get("prompt") or tuple(x["prompt_token_ids"]) for x in prompts] == expected
+
+
+def test_json_lines_from_a_pipe_keep_their_max_tokens_and_name_other_columns(capsys):
+    reader, writer = os.pipe()
+    os.write(writer, b'{"prompt": "a", "max_tokens": 3, "temperature": 0, "id": 7}\n"b"\n')
+    os.close(writer)
+    prompts = read_prompts(Path(f"/dev/fd/{reader}"))
+    os.close(reader)
+    assert prompts == [{"prompt": "a", "max_tokens": 3}, {"prompt": "b", "max_tokens": None}]
+    assert ": id" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["verify", "model", "--prompts", "absent"], ["report", "absent"], ["diff"], ["absent"]],
+)
+def test_an_error_is_one_json_object_too(arguments):
+    code, report = toy_json(*arguments)
+    assert (code, report["exit_code"], report["verdict"]) == (2, 2, None)
+    assert report["error"]
+    assert "torch" in report["versions"]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +111,10 @@ def test_prompt_files_as_people_save_them(tmp_path, name, contents, expected):
     [
         ("a.txt", b"\n \n", "holds no prompts"),
         ("a.txt", "Hello".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "Hello".encode("utf-16-le"), "not UTF-8"),
+        ("a.txt", b'{"prompt": "a"}\n{"prompt": "b', "line 2 of"),
+        ("a.jsonl", b'{"prompt": "a", "temperature": 0.7, "stop": ["x"]}', "temperature, stop"),
+        ("a.jsonl", b'{"prompt": "a", "max_tokens": "9"}', "max_tokens of line 1"),
         ("a.csv", b"prompt,id\nHello,1", "save the prompts as .txt"),
         ("a.json", b'{"prompt": "a"}\n{"prompt": "b"}', "name it .jsonl"),
         ("a.jsonl", b'[\n  "a"\n]', "name it .json"),
@@ -127,20 +159,27 @@ def is_gone(pid):
     return True
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_no_process_outlives_the_command(tmp_path, stop):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_and_no_prompt_outlives_the_command(tmp_path, stop):
     (tmp_path / "vllm.py").write_text(HANGING)
     pids = tmp_path / "pids"
     command = subprocess.Popen(
-        [sys.executable, "-m", "vllm_toy.cli", "verify", "model"],
+        [sys.executable, "-m", "vllm_toy.cli", "verify", "model", "--prompt=secret", "--json"],
         env=os.environ | {"PYTHONPATH": str(tmp_path), "TMPDIR": str(tmp_path)},
+        stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     wait_for(lambda: pids.exists() and pids.read_text())
     command.send_signal(stop)
-    assert b"Traceback" not in command.communicate()[1]
+    out, err = command.communicate()
+    assert b"Traceback" not in err
     wait_for(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()))
+    files = [path for path in tmp_path.glob("vllm-toy-*/**/*") if path.is_file()]
+    assert [path.name for path in files if b"secret" in path.read_bytes()] == []
+    if stop != signal.SIGKILL:
+        assert command.returncode == json.loads(out)["exit_code"] == 128 + stop
+        assert [path.name for path in files] == ["engine-1.log"]
 
 
 @pytest.mark.engine
@@ -152,14 +191,48 @@ def test_a_wrong_part_is_named_saved_and_replayed(checkpoint, tmp_path):
     wrong = [part for part in report["parts"] if part["verdict"] != "rounding"]
     assert (code, report["first"]) == (1, "model.layers.0.mlp")
     assert [part["name"] for part in wrong] == ["model.layers.0.mlp", "model.layers.1.mlp"]
-    assert (report["requests"][-1]["name"], report["unchecked"]) == ("prompt 1", [])
+    assert report["requests"][-1]["name"] == "prompt 1"
+    assert {gap["what"] for gap in report["unchecked"]} == {
+        "preemption and cancelled requests",
+        "the sampler",
+        "the tokenizer and the chat template",
+    }
+    reach = report["reach"]
+    assert (reach["longest_request"], reach["widest_batch"]) == (134, 3)
+    assert (reach["noise"], reach["experts_used"]) == (report["dtype"], None)
+    assert reach["max_logprob_error"] > 0.01
     taken = {trait for request in report["requests"] for trait in request["traits"]}
     assert {"a cached prefix", "chunked prefill", "batching"} <= taken
     assert toy("check", wrong[0]["case"])[0] == 1
 
 
 @pytest.mark.engine
+@pytest.mark.usefixtures("_warm_engines")
+def test_a_second_engine_names_the_part_of_a_compiled_one(checkpoint):
+    flags = [*SMALL, "-cc.mode=3", "-cc.backend=eager"]
+    flags += ["--worker-extension-cls", "tests.verify.planted.LargeMlps"]
+    code, report = toy_json("verify", checkpoint("qwen3"), *flags)
+    assert (code, report["first"]) == (1, "model.layers.0.mlp")
+    assert "second engine (--enforce-eager)" in " ".join(report["notes"])
+    [case, _] = [part["case"] for part in report["parts"] if part["case"]]
+    assert toy("check", case)[0] == 1
+
+
+@pytest.mark.engine
+@pytest.mark.usefixtures("_warm_engines")
+def test_two_ranks(checkpoint):
+    flags = [*SMALL, "-tp", 2]
+    code, report = toy_json("verify", checkpoint("qwen3"), *flags)
+    assert (code, {part["verdict"] for part in report["parts"]}) == (0, {"rounding"})
+    flags += ["--worker-extension-cls", "tests.verify.planted.LargeMlpsOnRankOne"]
+    code, report = toy_json("verify", checkpoint("qwen3"), *flags)
+    first = next(part for part in report["parts"] if part["name"] == report["first"])
+    assert (code, first["name"], first["ranks"]) == (1, "model.layers.0.mlp", [1])
+
+
+@pytest.mark.engine
 @pytest.mark.thorough
+@pytest.mark.usefixtures("_warm_engines")
 def test_a_fault_under_compilation_is_narrowed_down(checkpoint):
     flags = [*SMALL, "-cc.mode=3", "-cc.backend=eager", "--narrow"]
     flags += ["--worker-extension-cls", "tests.verify.planted.LargeLogitsIfCompiled"]

@@ -82,6 +82,25 @@ def test_the_users_overrides_reach_the_reference(checkpoint):
         assert_all_is_rounding(vllm_toy.verify(llm, SHORT))
 
 
+def test_masked_tokens_are_not_missed(checkpoint):
+    with engine(checkpoint("qwen3"), masked_token_ids=list(range(100, 200))) as llm:
+        assert_all_is_rounding(vllm_toy.verify(llm, SHORT))
+
+
+def test_an_engine_that_raises_is_judged_up_to_there_and_left_without_taps(checkpoint):
+    def fail(module, args):
+        if len(args[0]) == 128:
+            raise RuntimeError("an illegal memory access")
+
+    with engine(checkpoint("qwen3")) as llm:
+        llm.apply_model(lambda model: model.get_submodule(MLP).register_forward_pre_hook(fail))
+        hooks = llm.apply_model(hooks_of)
+        found = vllm_toy.verify(llm)
+        assert llm.apply_model(hooks_of) == hooks
+    assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
+    assert "memory access, while it ran 'a full bucket, 128 tokens'" in str(found)
+
+
 def test_dummy_weights_are_unchecked(checkpoint):
     with engine(checkpoint("qwen3"), load_format="dummy") as llm:
         assert vllm_toy.verify(llm).verdict == "unchecked"

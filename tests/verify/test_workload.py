@@ -106,7 +106,18 @@ def test_one_long_request_passes_every_threshold(model):
 def test_a_prompt_that_is_too_long_to_score_is_listed(model):
     workload = build_workload(model("llama"), USUAL, [[5] * 1000, [5] * 2000])
     assert [request.scores_prompt for request in requests_of(workload)] == [True, False]
-    assert list(gaps_of(workload)) == ["the logprobs within the prompt of 'prompt 2'"]
+    assert list(gaps_of(workload))[-1] == "the logprobs within the prompt of 'prompt 2'"
+
+
+def test_paths_that_the_users_prompts_miss_are_listed(model):
+    gaps = gaps_of(build_workload(model("gemma3"), USUAL, [[5] * 3]))
+    assert {traits.BATCHING, traits.CACHED_PREFIX, traits.PAST_THE_WINDOW} <= set(gaps)
+    assert traits.PAST_THE_WINDOW not in gaps_of(build_workload(model("gemma3"), USUAL, [[5] * 30]))
+
+
+def test_a_prompts_max_tokens_is_used(model):
+    workload = build_workload(model("llama"), USUAL, {"prompt": "Hello", "max_tokens": 99})
+    assert [request.max_tokens for request in requests_of(workload)] == [99]
 
 
 def test_a_prefix_counts_as_cached_only_if_it_was(model):
@@ -169,6 +180,8 @@ def test_each_of_the_users_images_goes_alone(model):
         ([[1.5]], [], "neither text nor"),
         ([{"text": "Hello"}], [], "neither text nor"),
         ([[5] * 2048], [], "2,048 tokens.*--max-model-len"),
+        ([{"prompt": "a", "max_tokens": 2048}], [], "its max_tokens of 2,048"),
+        ([{"prompt": "a", "top_p": 0.9}], [], "prompt 1 sets top_p"),
         (None, [PICTURE], "reads no images"),
     ],
 )

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from vllm_toy import __version__
-from vllm_toy.text import printable
+from vllm_toy.errors import InputError
 from vllm_toy.trace.verdict import DEFAULT_DEMANDS
+from vllm_toy.trace.versions import installed_versions
+from vllm_toy.verify.limits import DEFAULT_TIMEOUT
+from vllm_toy.verify.switches import without_secrets
 
 BAD_INPUT = 2
+_MAX_SECONDS = 1_000_000
 _EXIT_CODES = (
     "Exit codes: 0 no bug, 1 a bug, 2 no verdict (bad usage or input, or an error), "
     "3 too little was checked to say."
@@ -18,7 +22,7 @@ _EXIT_CODES = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(BAD_INPUT, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
+        raise InputError(f"{message} (see {self.prog} --help)")
 
 
 def lengths(text: str) -> list[int]:
@@ -33,6 +37,13 @@ def share(text: str) -> float:
     value = float(text)
     if not 0 <= value <= 1:
         raise argparse.ArgumentTypeError(f"{text} is not a share from 0 to 1")
+    return value
+
+
+def seconds(text: str) -> float:
+    value = float(text)
+    if not 0 < value < _MAX_SECONDS:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and {_MAX_SECONDS:,} seconds")
     return value
 
 
@@ -228,6 +239,18 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
         "--url", help="judge the outputs of this running server instead of starting an engine"
     )
     verify.add_argument(
+        "--prompt-logprobs",
+        action="store_true",
+        help="with --url, also judge the prompts' logprobs; asking for them kills some servers",
+    )
+    verify.add_argument(
+        "--timeout",
+        type=seconds,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="an engine that gives no token for so long has stalled (default: %(default)g)",
+    )
+    verify.add_argument(
         "--narrow", action="store_true", help="on a bug, restart with one setting off at a time"
     )
     verify.add_argument(
@@ -246,7 +269,7 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="text with a prompt on each line, or .json or .jsonl",
+        help="text with a prompt on each line, a JSON list, or JSON Lines",
     )
     own.add_argument(
         "--image", type=Path, action="append", default=[], metavar="FILE", help="a picture"
@@ -264,6 +287,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         root.error(f"MODEL must come before {others[0]}")
     args.engine_flags = others
     return args
+
+
+def run_json(args: argparse.Namespace) -> dict[str, object]:
+    """What it takes to repeat a run."""
+    flags = without_secrets(tuple(getattr(args, "engine_flags", ())))
+    return {"versions": installed_versions(), "engine_flags": flags}
 
 
 def parser() -> argparse.ArgumentParser:

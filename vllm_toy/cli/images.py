@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.parts.pictures import as_displayed
+
+_ORIENTATION = ExifTags.Base.Orientation
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
@@ -16,13 +19,20 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     return image
 
 
-def open_picture(path: Path) -> Image.Image:
-    """Upright, and in RGB on white, as vLLM reads them."""
+def read_picture(path: Path) -> Image.Image:
+    """In 8 bits. It keeps its transparency and its EXIF orientation, for an engine to apply."""
     try:
         with Image.open(path) as image:
-            upright = _in_8_bits(ImageOps.exif_transpose(image)).convert("RGBA")
+            mode = "RGBA" if image.has_transparency_data else "RGB"
+            picture = _in_8_bits(image).convert(mode)
+            tags = Image.Exif()
+            tags[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path} as a picture: {reason}") from None
-    white = Image.new("RGBA", upright.size, "white")
-    return Image.alpha_composite(white, upright).convert("RGB")
+    picture.info = {"exif": tags.tobytes()}
+    return picture
+
+
+def open_picture(path: Path) -> Image.Image:
+    return as_displayed(read_picture(path))

@@ -4,27 +4,31 @@ import argparse
 import contextlib
 import importlib
 import io
+import json
 import os
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from vllm_toy.cli.arguments import BAD_INPUT, parse
+from vllm_toy.cli.arguments import BAD_INPUT, parse, run_json
 from vllm_toy.cli.native_exits import native_exits_as
 from vllm_toy.errors import ToyError, is_out_of_memory
 from vllm_toy.report import junit
 from vllm_toy.text import printable
 
-# As a shell reports a process that these signals ended.
-_INTERRUPTED = 130
-_BROKEN_PIPE = 141
-_NATIVE_EXIT = (
-    "vllm-toy: error: a library ended the process, so there is no verdict. Did memory run out?"
-)
+_SIGNALLED = 128  # Plus a signal's number, as a shell reports a process that it ended.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_NATIVE_EXIT = "a library ended the process, so there is no verdict. Did memory run out?"
 _WITH_LESS_MEMORY = {
     "check": " --max-rows checks a sample of the rows.",
     "inspect": " Try a shorter prompt, or --dtype bfloat16.",
 }
+
+
+class _Signalled(KeyboardInterrupt):
+    """Its argument is the signal's number."""
 
 
 def _describe(error: BaseException, command: str) -> str:
@@ -47,24 +51,71 @@ def _leave_no_verdict(args: argparse.Namespace, reason: str) -> None:
         junit.write_error(args.junit, f"vllm-toy {args.command}", reason)
 
 
+@contextlib.contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """SIGTERM and SIGHUP then unwind the command as Ctrl-C does, which removes its files."""
+
+    def stop(number: int, frame: object) -> None:
+        raise _Signalled(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [x for x in _STOP_SIGNALS if is_main and signal.getsignal(x) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _failure_json(args: argparse.Namespace, code: int, reason: str, printed: str = "") -> str:
+    """`printed` may hold a verdict that came before the error. That is kept."""
+    report: dict[str, object] = {"verdict": None, "summary": reason, **run_json(args)}
+    with contextlib.suppress(ValueError):
+        report |= json.loads(printed)
+    return json.dumps(report | {"exit_code": code, "error": reason}, indent=2) + "\n"
+
+
+def _run(args: argparse.Namespace) -> int:
+    # If we are killed, an earlier run's XML must not stand in for this one.
+    _leave_no_verdict(args, "the command did not finish")
+    output = _failure_json(args, BAD_INPUT, _NATIVE_EXIT) if args.json else ""
+    with _stopping_cleanly(), native_exits_as(BAD_INPUT, _error_line(_NATIVE_EXIT), output):
+        return importlib.import_module(f"vllm_toy.cli.{args.command}").run(args)
+
+
+def _error_line(reason: str) -> str:
+    return f"vllm-toy: error: {printable(reason)}\n"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = parse(sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
+    args = argparse.Namespace(command=None, json="--json" in argv)  # Until it is parsed.
+    held = io.StringIO()  # JSON is held back, so that an error never follows it with another.
     try:
-        # If we are killed, an earlier run's XML must not stand in for this one.
-        _leave_no_verdict(args, "the command did not finish")
-        with native_exits_as(BAD_INPUT, _NATIVE_EXIT):
-            command = importlib.import_module(f"vllm_toy.cli.{args.command}")
-            return command.run(args)
+        args = parse(argv)
+        with contextlib.redirect_stdout(held) if args.json else contextlib.nullcontext():
+            code = _run(args)
+        print(held.getvalue(), end="", flush=True)
+        return code
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+        return _SIGNALLED + signal.SIGPIPE
+    except KeyboardInterrupt as stop:
+        number = stop.args[0] if isinstance(stop, _Signalled) else signal.SIGINT
+        code = _SIGNALLED + number
+        reason = f"the command was stopped by {signal.Signals(number).name}"
     except BaseException as error:  # A library's `sys.exit` or a Rust panic would exit with 1 too.
+        if isinstance(error, SystemExit) and args.command is None:  # After --help.
+            raise
+        code = BAD_INPUT
         reason = _describe(error, args.command)
-    print(f"vllm-toy: error: {printable(reason)}", file=sys.stderr)
-    with contextlib.suppress(OSError):  # That file may be what failed.
-        _leave_no_verdict(args, reason)
-    return BAD_INPUT
+        sys.stderr.write(_error_line(reason))
+        with contextlib.suppress(OSError):  # That file may be what failed.
+            _leave_no_verdict(args, reason)
+    if args.json:
+        sys.stdout.write(_failure_json(args, code, reason, held.getvalue()))
+    return code

@@ -9,15 +9,19 @@ _Handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @contextlib.contextmanager
-def native_exits_as(code: int, message: str) -> Iterator[None]:
-    """Within the block, C's `exit` prints `message` and ends the process with `code`."""
-    line = f"{message}\n".encode()
+def native_exits_as(code: int, message: str, output: str = "") -> Iterator[None]:
+    """Within the block, C's `exit` ends the process with `code`.
+
+    `message` then goes to standard error, and `output` to standard output.
+    """
+    streams = {1: output.encode(), 2: message.encode()}
     is_running = True
 
     @_Handler
     def on_exit(_: object) -> None:
         if is_running:
-            os.write(2, line)
+            for descriptor, data in streams.items():
+                os.write(descriptor, data)
             os._exit(code)
 
     # Unlike `atexit`, this pair can remove a handler, which must not outlive the interpreter.

@@ -1,19 +1,29 @@
 """Reads the prompts that users bring in a file."""
 
 import json
+import re
+import sys
 from pathlib import Path
 
 from vllm_toy.errors import InputError
+from vllm_toy.text import printable
+from vllm_toy.verify.exchange import max_tokens_of
 
-Prompt = str | tuple[int, ...]
+Prompt = dict[str, object]  # With "prompt" or "prompt_token_ids", and perhaps "max_tokens".
 
+_READ_FIELDS = ("prompt", "prompt_token_ids", "max_tokens")
+_STARTS_LIKE_JSON = re.compile(r"""\s*(\[\s*)?\{\s*"[^"\n]*"\s*:""")
 _FORMS = 'a string, a list of token ids, or an object with "prompt" or "prompt_token_ids"'
 # As plain text, their headers, quotes and other columns would become prompts.
 _OTHER_FORMATS = (".csv", ".tsv", ".yaml", ".yml")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A .json file holds a list; any other has one prompt to a line, as JSON if it is .jsonl."""
+    """A JSON list, JSON Lines, or text with a prompt on each line.
+
+    The suffix decides. Where it names no JSON, as with a pipe or a .txt, the contents do.
+    """
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(
@@ -21,45 +31,71 @@ def read_prompts(path: Path) -> list[Prompt]:
             "save the prompts as .txt, .json or .jsonl"
         )
     text = _text(path)
-    prompts: list[Prompt]
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if suffix not in _JSON_SUFFIXES:
+        suffix = _suffix_by_contents(text, lines)
+    entries: dict[str, object]  # By their places.
     if suffix == ".json":
-        prompts = _from_list(text, path)
-    elif suffix in (".jsonl", ".ndjson"):
-        prompts = _from_json_lines(text, path)
+        entries = _from_list(text, path)
+    elif suffix in _JSON_SUFFIXES:
+        entries = _from_json_lines(text, path)
     else:
-        prompts = [line.strip() for line in text.split("\n") if line.strip()]
-    if not prompts:
+        entries = {f"line {number} of {path}": line for number, line in enumerate(lines, 1)}
+    if not entries:
         raise InputError(f"{path} holds no prompts")
+    prompts = [_prompt(entry, place) for place, entry in entries.items()]
+    fields = {field for entry in entries.values() if isinstance(entry, dict) for field in entry}
+    if ignored := sorted(fields - set(_READ_FIELDS)):
+        print(printable(f"Not used from {path}: {', '.join(ignored)}."), file=sys.stderr)
     return prompts
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _suffix_by_contents(text: str, lines: list[str]) -> str:
+    whole = _parsed(text)
+    if isinstance(whole, list) and not all(type(x) is int for x in whole):
+        return ".json"
+    if _STARTS_LIKE_JSON.match(text):  # Even if it is broken further on.
+        return ".json" if lines[0].startswith("[") else ".jsonl"
+    return ".jsonl" if all(isinstance(_parsed(x), str | list | dict) for x in lines) else ".txt"
 
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as that") from None
+        text = None
+    if text is None or "\0" in text:  # UTF-16 without a byte-order mark decodes, with NULs.
+        raise InputError(f"{path} is not UTF-8 text; save it as that")
+    return text
 
 
-def _from_list(text: str, path: Path) -> list[Prompt]:
+def _from_list(text: str, path: Path) -> dict[str, object]:
     entries = _json(text, str(path)) if text.lstrip().startswith("[") else None
     if not isinstance(entries, list):
         raise InputError(
             f"{path} must hold a list of prompts; if it has one on each line, name it .jsonl"
         )
-    return [_prompt(x, f"entry {number} of {path}") for number, x in enumerate(entries, 1)]
+    return {f"entry {number} of {path}": x for number, x in enumerate(entries, 1)}
 
 
-def _from_json_lines(text: str, path: Path) -> list[Prompt]:
-    prompts = []
+def _from_json_lines(text: str, path: Path) -> dict[str, object]:
+    entries = {}
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip() == "[":
             raise InputError(f"{path} holds one list over several lines; name it .json")
         if line.strip():
             place = f"line {number} of {path}"
-            prompts.append(_prompt(_json(line, place), place))
-    return prompts
+            entries[place] = _json(line, place)
+    return entries
 
 
 def _json(text: str, place: str) -> object:
@@ -75,14 +111,16 @@ def _json(text: str, place: str) -> object:
 
 
 def _prompt(entry: object, place: str) -> Prompt:
+    max_tokens = None
     if isinstance(entry, dict):
+        max_tokens = max_tokens_of(entry, place)
         # A table that is exported to JSON has null in the columns that a row does not use.
         if entry.get("multi_modal_data"):
             raise InputError(f"{place} has multi_modal_data; give pictures with --image")
         entry = entry.get("prompt_token_ids") or entry.get("prompt")
     if isinstance(entry, str) and entry:
-        return entry
+        return {"prompt": entry, "max_tokens": max_tokens}
     if isinstance(entry, list) and entry and all(type(token) is int for token in entry):
-        return tuple(entry)
+        return {"prompt_token_ids": entry, "max_tokens": max_tokens}
     hint = "; token ids are whole numbers, without quotes" if isinstance(entry, list) else ""
     raise InputError(f"{place} is not a prompt: expected {_FORMS}{hint}")

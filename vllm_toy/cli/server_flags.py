@@ -40,6 +40,7 @@ def server_flags(flags: Sequence[str]) -> ServerFlags:
         parser.add_argument("--max-model-len", type=positive),
         parser.add_argument("--max-num-batched-tokens", type=positive),
         parser.add_argument("--block-size", type=positive),
+        parser.add_argument("--masked-token-ids", type=int, nargs="+"),
     ]
     args, others = parser.parse_known_args(flags)
     if others:

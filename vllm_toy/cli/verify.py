@@ -1,13 +1,17 @@
 """`vllm-toy verify`."""
 
 import argparse
-import os
+import base64
+import io
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from vllm_toy.cli.images import open_picture
+from vllm_toy.cli.arguments import run_json
+from vllm_toy.cli.images import read_picture
 from vllm_toy.cli.outcome import outcome_of, print_json, write_junit
 from vllm_toy.cli.prompt_files import Prompt, read_prompts
 from vllm_toy.cli.steps import steps
@@ -20,10 +24,13 @@ from vllm_toy.text import printable
 from vllm_toy.verify.conclusion import results_of
 from vllm_toy.verify.engines import Verified, launcher, verify_in_engines
 from vllm_toy.verify.job import Job
+from vllm_toy.verify.result import Verification
+from vllm_toy.verify.scratch import scratch_folder
 
 
 def run(args: argparse.Namespace) -> int:
-    prompts = [*args.prompt, *(prompt for path in args.prompts for prompt in read_prompts(path))]
+    prompts: list[Prompt] = [{"prompt": text} for text in args.prompt]
+    prompts += [prompt for path in args.prompts for prompt in read_prompts(path)]
     if args.html is not None:
         _require_folder(args.html.parent, args.html)
         if args.html.is_dir():
@@ -37,7 +44,7 @@ def present(verified: Verified, args: argparse.Namespace) -> int:
     outcome = outcome_of(results_of(found), args)
     statement = verify_wording.statement(found, outcome)
     if args.json:
-        print_json(verification_json(found, statement, narrowed))
+        print_json(verification_json(found, statement, narrowed) | run_json(args))
     else:
         print_verification(found, statement, narrowed)
     write_junit(args, verification_cases(found, narrowed), statement)
@@ -57,18 +64,33 @@ def _require_folder(folder: Path, target: Path) -> None:
 
 
 def _in_engines(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verified:
-    pictures = [open_picture(path) for path in args.image]
+    if args.prompt_logprobs:
+        raise InputError("--prompt-logprobs needs --url; an engine is asked wherever that is safe")
+    images = tuple(_as_png(path) for path in args.image)
     if args.save is not None:
         _require_folder(args.save, args.save)
     logs = Path(tempfile.mkdtemp(prefix="vllm-toy-verify-"))
     print(f"vLLM's logs go to {printable(logs)}", file=sys.stderr)
-    with tempfile.TemporaryDirectory(dir=logs) as inputs, steps() as progress:
-        paths = [os.path.join(inputs, f"{index}.png") for index in range(len(pictures))]
-        for picture, path in zip(pictures, paths, strict=True):
-            picture.save(path)
-        save = str(args.save or logs)
-        job = Job(args.model, tuple(args.engine_flags), tuple(prompts), tuple(paths), save)
-        return verify_in_engines(job, launcher(logs, progress), args.narrow, tuple(_inputs(args)))
+    # A case holds its prompt. So unless --save asks for it, only a run that ends keeps one.
+    with scratch_folder() as scratch, steps() as progress:
+        save = str(args.save or scratch)
+        flags = tuple(args.engine_flags)
+        job = Job(args.model, flags, tuple(prompts), images, save, timeout=args.timeout)
+        launch = launcher(logs, progress)
+        found, narrowed = verify_in_engines(job, launch, args.narrow, tuple(_inputs(args)))
+        return Verified(found if args.save else _with_cases_in(logs, found), narrowed)
+
+
+def _as_png(path: Path) -> str:
+    picture = read_picture(path)
+    file = io.BytesIO()
+    picture.save(file, "PNG", exif=picture.info["exif"])
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _with_cases_in(folder: Path, found: Verification) -> Verification:
+    parts = [replace(x, case=x.case and str(shutil.move(x.case, folder))) for x in found.parts]
+    return replace(found, parts=tuple(parts))
 
 
 def _inputs(args: argparse.Namespace) -> Iterator[str]:
@@ -87,8 +109,9 @@ def _at_a_server(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verifie
             raise InputError(f"--{name} does not go with --url: {reason}")
     # These load torch, which the engines' own processes make needless otherwise.
     from vllm_toy.cli.server_flags import server_flags
-    from vllm_toy.verify.remote import verify_server
+    from vllm_toy.verify.remote import ServerJob, verify_server
 
     flags = server_flags(args.engine_flags)
+    job = ServerJob(args.url, args.model, flags, prompts, args.prompt_logprobs, args.timeout)
     with steps() as progress:
-        return Verified(verify_server(args.url, args.model, flags, prompts, progress))
+        return Verified(verify_server(job, progress))

@@ -85,9 +85,10 @@ def formats_of(vllm_config: Any, description: Description) -> Formats:
     return Formats(
         dtype=str(model.dtype).removeprefix("torch."),
         kv_cache=kv_cache,
-        linear=linear_format(declared, model.quantization),
+        linear=linear_format(declared, description.quantization),
         rounds_logits=description.rounds_logits,
         uses_tf32=description.uses_tf32,
+        masked_token_ids=tuple(getattr(model, "masked_token_ids", None) or ()),
     )
 
 

@@ -3,6 +3,7 @@
 Until it is asked, a worker only notes whether its weights are still the checkpoint's.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_toy.errors import ToyError
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Worker
+from vllm_toy.integration.unsafe_requests import why_no_prompt_logprobs
 from vllm_toy.integration.worker import after_loading, expose
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ class Description:
     has_new_weights: bool
     rounds_logits: bool
     uses_tf32: bool
+    quantization: str | None  # vLLM's name of the method.
+    why_no_prompt_logprobs: str | None
 
 
 def has_new_weights(worker: Worker) -> bool:
@@ -48,11 +52,15 @@ def describe(worker: Worker) -> Description:
     device = current_platform.device_type
     allows_tf32 = device == "cuda" and torch.get_float32_matmul_precision() != "highest"
     has_tf32_kernel = any(design.dtype == "tf32" for design in designs)
+    # On Gaudi, this variable alone turns Intel Neural Compressor's float8 on.
+    has_inc = device == "hpu" and "QUANT_CONFIG" in os.environ
     return Description(
         device=f"cuda ({current_platform.get_device_name()})" if device == "cuda" else device,
         has_new_weights=has_new_weights(worker),
         rounds_logits=any(design.coarse_by_design for design in designs),
         uses_tf32=dtype == torch.float32 and (allows_tf32 or has_tf32_kernel),
+        quantization="inc" if has_inc else config.model_config.quantization,
+        why_no_prompt_logprobs=why_no_prompt_logprobs(worker, device),
     )
 
 

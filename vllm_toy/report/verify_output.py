@@ -32,6 +32,7 @@ def verification_json(
         "dtype": found.dtype,
         "first": None if found.first is None else found.first.name,
         "outputs": finding_fields(found.outputs),
+        "reach": found.reach,
         "notes": found.notes,
         "narrowed": None if narrowed is None else _narrowed_json(narrowed),
         "unchecked": found.unchecked,

@@ -17,9 +17,8 @@ def title(found: Verification) -> str:
 
 
 def statement(found: Verification, outcome: Outcome) -> Statement:
-    return Statement(
-        outcome, _headline(found, outcome), _covered(found), _left_out(found.unchecked)
-    )
+    covered = _covered(found) if found.reach is None else f"{_covered(found)} {found.reach}"
+    return Statement(outcome, _headline(found, outcome), covered, _left_out(found.unchecked))
 
 
 def failing_parts(found: Verification) -> list[Part]:
@@ -52,7 +51,8 @@ def _headline(found: Verification, outcome: Outcome) -> str:
         share = "all" if num_checked == len(found.parts) else f"{num_checked:,} of"
         subjects.append(f"{share} {len(found.parts):,} parts")
     subject = " and ".join(subjects).capitalize()
-    return f"{subject} match transformers, within what {found.dtype} rounding explains."
+    noise = found.dtype if found.reach is None else found.reach.noise
+    return f"{subject} match transformers, within the noise of {noise}."
 
 
 def _covered(found: Verification) -> str:
@@ -104,7 +104,8 @@ def part_lines(part: Part) -> list[str]:
     if finding.rows:
         lines.append(
             f"Worst of {counted(finding.rows, 'row')}: {finding.budget_ratio:.3g} times its "
-            f"budget. Relative error {finding.relative_error:.3g}."
+            f"budget. Relative error {finding.relative_error:.3g}, and at most "
+            f"{finding.max_abs_error:.3g} in one element."
         )
     lines += _details(finding)
     if part.case is not None:

@@ -1,31 +1,40 @@
 """`verify` and `assert_model_close`, on an engine that the caller has started."""
 
+import contextlib
 import os
-import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_toy.errors import UnsupportedError
+from vllm_toy.errors import EngineLost, UnsupportedError
 from vllm_toy.integration import verify_calls as calls
 from vllm_toy.integration.checkpoint_facts import formats_of, source_of
+from vllm_toy.integration.features import features_on
+from vllm_toy.integration.frontends import Frontend, OfflineFrontend
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.trace.tape import Tape
 from vllm_toy.verify import traits
-from vllm_toy.verify.conclusion import nothing_checked
+from vllm_toy.verify.asking import Replies, Watchdog, ask_all
+from vllm_toy.verify.conclusion import nothing_answered, nothing_checked, with_gaps
 from vllm_toy.verify.engine_client import EngineClient, limits_of
 from vllm_toy.verify.engine_facts import why_no_parts, why_nothing
-from vllm_toy.verify.exchange import Answer, Progress
+from vllm_toy.verify.exchange import Progress
 from vllm_toy.verify.judging import Judging
+from vllm_toy.verify.limits import DEFAULT_TIMEOUT
+from vllm_toy.verify.reach import PREEMPTION
 from vllm_toy.verify.result import Gap, Verification
+from vllm_toy.verify.scratch import scratch_folder
 from vllm_toy.verify.user_prompts import Prompt
 from vllm_toy.verify.workload import Workload, build_workload
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+_SECONDS_FOR_A_LOST_ENGINE = 1.0
 
 
 def verify(
@@ -35,40 +44,17 @@ def verify(
     images: Sequence["Image"] = (),
     also_built_in: bool = False,
     save: str | os.PathLike[str] | None = None,
-    progress: Progress | None = None,
-    check_parts: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> Verification:
     """Say whether this `vllm.LLM` computes its checkpoint's model, and if not, which part is wrong.
 
     `prompts` replace the built-in workload, unless `also_built_in`. `save` is a folder for the
-    cases of wrong parts. The engine is left as it was.
+    cases of wrong parts. An engine that gives no token for `timeout` seconds has stalled. The
+    engine is left as it was.
     """
-    if excluded_by_allowlist():
-        raise UnsupportedError("VLLM_PLUGINS keeps vllm_toy out of the engine's workers")
-    config = llm.llm_engine.vllm_config
-    description = calls.Description(**llm.collective_rpc(calls.DESCRIBE)[0])
-    try:
-        why = why_nothing(config, description)
-        if why is not None:
-            raise NoReference(why)
-        checkpoint = Checkpoint(source_of(config.model_config, config.load_config.download_dir))
-        reference = Reference(checkpoint, formats_of(config, description))
-        workload = build_workload(checkpoint, limits_of(llm), prompts, images, also_built_in)
-        why_not = why_no_parts(config) if check_parts else "they were not asked for"
-        with tempfile.TemporaryDirectory(prefix="vllm-toy-") as folder:
-            if why_not is None:
-                answers, why_not = _ask_and_record(llm, workload, progress, folder)
-            else:
-                answers = _ask(llm, workload, progress)
-            gaps = [*workload.left_out, *_gaps(config, answers)]
-            judging = Judging(reference, description.device, answers, progress, gaps)
-            if why_not is not None:
-                return judging.outputs_only(why_not)
-            cases = None if save is None else Path(save)
-            return judging.with_parts(Tape.all_in(Path(folder)), cases)
-    except NoReference as error:
-        dtype = str(config.model_config.dtype).removeprefix("torch.")
-        return nothing_checked(config.model_config.model, description.device, dtype, str(error))
+    cases = None if save is None else Path(save)
+    verifier = EngineVerifier(OfflineFrontend(llm), Watchdog(timeout), cases)
+    return verifier.run(prompts, images, also_built_in)
 
 
 def assert_model_close(llm: Any, prompts: Prompt | Iterable[Prompt] | None = None) -> None:
@@ -79,34 +65,99 @@ def assert_model_close(llm: Any, prompts: Prompt | Iterable[Prompt] | None = Non
         raise AssertionError(str(found))
 
 
-def _ask(llm: Any, workload: Workload, progress: Progress | None) -> list[Answer]:
-    client = EngineClient(llm)
-    answers = []
-    for done, wave in enumerate(workload.waves, start=1):
-        answers += client.ask(wave)
-        if progress is not None:
-            progress("Running the engine", done, len(workload.waves))
-    return answers
+@dataclass
+class EngineVerifier:
+    frontend: Frontend
+    watchdog: Watchdog
+    save: Path | None = None
+    progress: Progress | None = None
+    check_parts: bool = True
+    replies: Replies = field(default_factory=Replies, init=False)
 
+    def run(
+        self,
+        prompts: Prompt | Iterable[Prompt] | None,
+        images: Sequence["Image"],
+        also_built_in: bool,
+    ) -> Verification:
+        if excluded_by_allowlist():
+            raise UnsupportedError("VLLM_PLUGINS keeps vllm_toy out of the engine's workers")
+        if self.frontend.has_unfinished_requests():
+            raise UnsupportedError(
+                "the engine has unfinished requests, whose outputs would be lost"
+            )
+        config = self.frontend.config
+        model = config.model_config
+        description = calls.Description(**self._call(calls.DESCRIBE)[0])
+        title = (model.model, description.device, str(model.dtype).removeprefix("torch."))
+        client = EngineClient(self.frontend)
+        try:
+            why = why_nothing(config, description)
+            if why is not None:
+                raise NoReference(why)
+            checkpoint = Checkpoint(source_of(model, config.load_config.download_dir))
+            reference = Reference(checkpoint, formats_of(config, description))
+            limits = limits_of(self.frontend, description)
+            workload = build_workload(checkpoint, limits, prompts, images, also_built_in)
+            found = self._ask_and_judge(client, workload, reference, description.device)
+        except NoReference as error:
+            return with_gaps(nothing_checked(*title, str(error)), self.replies.gaps)
+        if found is None:
+            return with_gaps(nothing_answered(*title), self.replies.gaps)
+        return with_gaps(found, [*self.replies.gaps, *workload.left_out, *self._left_out(client)])
 
-def _ask_and_record(
-    llm: Any, workload: Workload, progress: Progress | None, folder: str
-) -> tuple[list[Answer], str | None]:
-    """Also return why the recording is of no use, if so."""
-    try:
-        problems = llm.collective_rpc(calls.START_RECORDING, args=(folder,))
-        answers = _ask(llm, workload, progress)
-    finally:
-        late_problems = llm.collective_rpc(calls.STOP_RECORDING)
-    problem = next(filter(None, [*problems, *late_problems]), None)
-    return answers, problem and f"they could not be recorded ({problem})"
+    def _ask_and_judge(
+        self, client: EngineClient, workload: Workload, reference: Reference, device: str
+    ) -> Verification | None:
+        """None if no request was answered."""
+        config = self.frontend.config
+        why_not = why_no_parts(config) if self.check_parts else "they were not asked for"
+        with scratch_folder() as folder:
+            recording = contextlib.nullcontext([]) if why_not else self._recording(folder)
+            with recording as problems:
+                self.replies = ask_all(
+                    client, workload, self.watchdog, self.progress, "Running the engine"
+                )
+            if not self.replies.answers:
+                return None
+            judging = Judging(reference, device, self.replies.answers, self.progress)
+            if why_not is not None:
+                return judging.outputs_only(why_not)
+            problem = next(filter(None, problems), None)
+            return judging.with_parts(Tape.all_in(folder), self.save, problem)
 
+    @contextlib.contextmanager
+    def _recording(self, folder: Path) -> Iterator[list[str | None]]:
+        """Afterwards, the list holds each worker's reasons why its recording is incomplete."""
+        problems: list[str | None] = []
+        try:
+            problems += self._call(calls.START_RECORDING, str(folder))
+            yield problems
+        finally:
+            try:
+                problems += self._call(calls.STOP_RECORDING)
+            except EngineLost as error:
+                if not self.replies.is_engine_lost:
+                    self.replies.lose_engine(self.watchdog.wait, error)
 
-def _gaps(vllm_config: Any, answers: Sequence[Answer]) -> list[Gap]:
-    gaps = []
-    if vllm_config.lora_config is not None:
-        why = "the reference has only the checkpoint's weights, so no request used one"
-        gaps.append(Gap("LoRA adapters", why, bars_a_pass=True))
-    if any(traits.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
-        gaps.append(Gap(traits.CACHED_PREFIX, "the engine did not use its cache"))
-    return gaps
+    def _call(self, method: str, *args: object) -> list[Any]:
+        # A stalled engine still gets the call, in case it recovers.
+        is_lost = self.replies.is_engine_lost
+        seconds = _SECONDS_FOR_A_LOST_ENGINE if is_lost else self.watchdog.allow()
+        try:
+            return self.frontend.call(method, *args, seconds=seconds)
+        finally:
+            self.watchdog.rest()
+
+    def _left_out(self, client: EngineClient) -> Iterator[Gap]:
+        config = self.frontend.config
+        if config.lora_config is not None:
+            why = "the reference has only the checkpoint's weights, so no request used one"
+            yield Gap("LoRA adapters", why, bars_a_pass=True, can_be_waived=True)
+        answers = self.replies.answers
+        if any(traits.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
+            yield Gap(traits.CACHED_PREFIX, "the engine did not use its cache")
+        if client.idle_replicas:
+            yield Gap(f"{client.idle_replicas} of the data-parallel ranks", "they got no request")
+        yield PREEMPTION
+        yield from (Gap(*feature) for feature in features_on(config))

@@ -145,7 +145,7 @@ def _images(drafter: Drafter) -> Iterator[Step]:
         yield Gap(traits.IMAGES, "none can be sent to this engine")
         return
     if max_images == 1:
-        yield Gap("unequal images in one request", "--limit-mm-per-prompt allows only one")
+        yield Gap("unequal images in one request", "the model or --limit-mm-per-prompt allows one")
     images = [material.picture(*size) for size in material.PICTURE_SIZES[:max_images]]
     prompt = drafter.question_about(images)
     request = drafter.request("images", prompt, 8, images)

@@ -117,7 +117,7 @@ class Drafter:
             prompt,
             max_tokens,
             salt=secrets.token_hex(16),
-            scores_prompt=length <= _MAX_SCORED_PROMPT,
+            scores_prompt=length <= _MAX_SCORED_PROMPT and not self.limits.why_no_prompt_logprobs,
             images=tuple(images),
             traits=tuple(found),
         )

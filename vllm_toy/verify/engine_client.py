@@ -1,22 +1,25 @@
-"""Asks an engine that this process holds."""
+"""Asks an engine that this process has started."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 from vllm import SamplingParams
 
-from vllm_toy.errors import UnsupportedError
+from vllm_toy.errors import EngineLost, RequestRefused
+from vllm_toy.integration.frontends import Frontend, RequestOutput
+from vllm_toy.integration.unsafe_requests import why_image_is_fatal
+from vllm_toy.integration.verify_calls import Description
+from vllm_toy.oracle.parts.pictures import as_displayed
+from vllm_toy.verify.asking import Watchdog, unanswered
 from vllm_toy.verify.exchange import Answer, Request, Wave
 from vllm_toy.verify.limits import NUM_LOGPROBS, Limits
-
-# vLLM's `LLM` and `RequestOutput`.
-LLM = Any
-RequestOutput = Any
+from vllm_toy.verify.result import Gap
 
 
-def limits_of(llm: LLM) -> Limits:
-    config = llm.llm_engine.vllm_config
+def limits_of(frontend: Frontend, description: Description) -> Limits:
+    config = frontend.config
     scheduler = config.scheduler_config
-    multimodal = config.model_config.multimodal_config
+    media = frontend.media_info
     chunk_sizes = (scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold)
     return Limits(
         max_model_len=config.model_config.max_model_len,
@@ -25,57 +28,64 @@ def limits_of(llm: LLM) -> Limits:
         has_chunked_prefill=scheduler.enable_chunked_prefill,
         max_num_seqs=scheduler.max_num_seqs,
         has_prefix_cache=config.cache_config.enable_prefix_caching,
-        max_images=0 if multimodal is None else multimodal.get_limit_per_prompt("image"),
+        max_images=0 if media is None else media.allowed_mm_limits.get("image", 0),
+        why_no_prompt_logprobs=description.why_no_prompt_logprobs,
         edges=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
     )
 
 
 class EngineClient:
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
-        allowed = llm.llm_engine.vllm_config.model_config.max_logprobs
-        self.num_logprobs = NUM_LOGPROBS if allowed == -1 else min(allowed, NUM_LOGPROBS)
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        allowed = frontend.config.model_config.max_logprobs
+        self._num_logprobs = NUM_LOGPROBS if allowed == -1 else min(allowed, NUM_LOGPROBS)
+        self._replicas: dict[str, int] = {}  # By a wave's first salt.
 
-    def ask(self, wave: Wave) -> list[Answer]:
-        engine = self._llm.llm_engine
-        if engine.has_unfinished_requests():
-            raise UnsupportedError(
-                "the engine has unfinished requests, whose outputs would be lost"
-            )
+    @property
+    def idle_replicas(self) -> int:
+        """The data-parallel ranks that got no request."""
+        return self._frontend.num_replicas - len(set(self._replicas.values()))
+
+    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Gap]:
+        # Waves take turns, but one that shares a prefix goes where that prefix is cached.
+        turn = len(self._replicas) % self._frontend.num_replicas
+        replica = self._replicas.setdefault(wave[0].salt, turn)
         late = [request for request in wave if request.joins_late]
-        sent: dict[str, Request] = {}  # By the scheduler's id.
-        outputs: list[RequestOutput] = []
+        due = [request for request in wave if not request.joins_late]
+        running: dict[str, Request] = {}  # By the scheduler's id.
         try:
-            for request in wave:
-                if not request.joins_late:
-                    sent[self._send(request)] = request
-            while engine.has_unfinished_requests():
-                outputs += [output for output in engine.step() if output.finished]
-                while outputs and late:
-                    request = late.pop(0)
-                    sent[self._send(request)] = request
+            while due or running:
+                for request in due:
+                    watchdog.allow([request])
+                    try:
+                        running[self._send(request, replica)] = request
+                    except RequestRefused as refusal:
+                        yield unanswered(request, refusal)
+                outputs = self._frontend.step(watchdog.allow(running.values())) if running else []
+                for output in outputs:
+                    # The scheduler's id is the output's, with or without a suffix.
+                    [ours] = [x for x in running if x.partition("-")[0] == output.request_id]
+                    yield _answer(running.pop(ours), output)
+                due, late = (late, []) if outputs or not running else ([], late)
         except BaseException:
-            engine.abort_request(list(sent), internal=True)
+            with contextlib.suppress(EngineLost):
+                self._frontend.abort(list(running))
             raise
-        # The scheduler's id is the output's, with or without a suffix.
-        by_id = {output.request_id: output for output in outputs}
-        answers = {
-            request: _answer(request, by_id[request_id.partition("-")[0]])
-            for request_id, request in sent.items()
-        }
-        return [answers[request] for request in wave]
 
-    def _send(self, request: Request) -> str:
+    def _send(self, request: Request, replica: int) -> str:
+        for image in request.images:
+            why = why_image_is_fatal(self._frontend.media_info, as_displayed(image))
+            if why is not None:
+                raise RequestRefused(f"it was not sent: {why}")
         parameters = SamplingParams(
             temperature=0,
             max_tokens=request.max_tokens,
             ignore_eos=True,
             detokenize=False,
-            logprobs=self.num_logprobs,
-            prompt_logprobs=self.num_logprobs if request.scores_prompt else None,
+            logprobs=self._num_logprobs,
+            prompt_logprobs=self._num_logprobs if request.scores_prompt else None,
         )
-        [request_id] = self._llm.enqueue([_prompt(request)], parameters, use_tqdm=False)
-        return request_id
+        return self._frontend.add(_prompt(request), parameters, replica)
 
 
 def _prompt(request: Request) -> dict[str, object]:

@@ -1,11 +1,13 @@
-"""An engine's process: `python -m vllm_toy.verify.engine_process JOB MESSAGES`."""
+"""An engine's process. Its standard input is a socket: a `Job` comes in, and `Message`s go out."""
 
 import argparse
+import base64
 import copy
 import dataclasses
+import io
 import os
 import signal
-import sys
+import socket
 import threading
 import traceback
 from collections.abc import Callable
@@ -16,18 +18,23 @@ from PIL import Image
 
 from vllm_toy.errors import InputError, ToyError
 from vllm_toy.trace.schema import to_line
+from vllm_toy.verify import scratch
 from vllm_toy.verify.job import EngineResult, Job, Message, Step, from_line
 
 Send = Callable[[Message], None]
 
 
-def _end_with_the_command() -> None:
-    os.read(0, 1)  # Nothing is ever written, so this returns when the command is gone.
-    os.killpg(0, signal.SIGKILL)
+def _end_with_the_command(command: socket.socket) -> None:
+    try:
+        command.recv(1)  # Nothing more is ever written, so this returns when the command is gone.
+    finally:
+        scratch.clear_own()
+        scratch.clear_abandoned()
+        os.killpg(0, signal.SIGKILL)
 
 
 def _engine_arguments(job: Job) -> Any:
-    from vllm import EngineArgs
+    from vllm import AsyncEngineArgs, EngineArgs
     from vllm.plugins import load_general_plugins
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -40,7 +47,8 @@ def _engine_arguments(job: Job) -> Any:
     args = parser.parse_args([f"--model={job.model}", *job.flags])
     if args.model != job.model:
         raise InputError("--model names another model than MODEL; leave it out")
-    return EngineArgs.from_cli_args(args)
+    is_data_parallel = args.data_parallel_size > 1
+    return (AsyncEngineArgs if is_data_parallel else EngineArgs).from_cli_args(args)
 
 
 def _model_config(engine_args: Any) -> Any:
@@ -60,41 +68,46 @@ def _run(job: Job, send: Send) -> EngineResult:
     from vllm.platforms import current_platform
 
     from vllm_toy.integration.checkpoint_facts import source_of
+    from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
     from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
-    from vllm_toy.verify.api import verify
-    from vllm_toy.verify.conclusion import nothing_checked
+    from vllm_toy.verify.api import EngineVerifier
+    from vllm_toy.verify.asking import Watchdog
+    from vllm_toy.verify.conclusion import nothing_answered, nothing_checked
     from vllm_toy.verify.engine_facts import why_no_parts
     from vllm_toy.verify.limits import Limits
     from vllm_toy.verify.switches import switches_on
     from vllm_toy.verify.workload import build_workload
 
     engine_args = _engine_arguments(job)
-    images = [Image.open(path).convert("RGB") for path in job.images]
+    images = [Image.open(io.BytesIO(base64.b64decode(png))) for png in job.images]
     model_config = _model_config(engine_args)
+    device = current_platform.device_type
+    title = (job.model, device, str(model_config.dtype).removeprefix("torch."))
     try:
         # An engine can take minutes to start, so whatever can be refused is refused before.
         limits = Limits(model_config.max_model_len, max_images=2)
         checkpoint = Checkpoint(source_of(model_config, engine_args.download_dir))
         build_workload(checkpoint, limits, job.prompts, images, also_built_in=True)
     except NoReference as error:
-        dtype = str(model_config.dtype).removeprefix("torch.")
-        return EngineResult(
-            nothing_checked(job.model, current_platform.device_type, dtype, str(error))
-        )
+        return EngineResult(nothing_checked(*title, str(error)))
 
-    llm = LLM(**_keywords(engine_args))
-    found = verify(
-        llm,
-        job.prompts,
-        images=images,
-        also_built_in=True,
-        save=job.save,
+    frontend = (
+        DataParallelFrontend(engine_args)
+        if engine_args.data_parallel_size > 1
+        else OfflineFrontend(LLM(**_keywords(engine_args)))
+    )
+    send(Message(unanswered=nothing_answered(*title)))
+    verifier = EngineVerifier(
+        frontend,
+        Watchdog(job.timeout, announce=lambda wait: send(Message(wait=wait))),
+        save=None if job.save is None else Path(job.save),
         progress=lambda title, done, total: send(Message(step=Step(title, done, total))),
         check_parts=job.check_parts,
     )
-    config = llm.llm_engine.vllm_config
-    switches = switches_on(config, current_platform.device_type)
-    return EngineResult(found, switches, why_no_parts(config))
+    found = verifier.run(job.prompts, images, also_built_in=True)
+    switches = switches_on(frontend.config, device)
+    is_lost = verifier.replies.is_engine_lost
+    return EngineResult(found, switches, why_no_parts(frontend.config), is_lost)
 
 
 def _keywords(engine_args: Any) -> dict[str, object]:
@@ -103,15 +116,17 @@ def _keywords(engine_args: Any) -> dict[str, object]:
     return {name: value for name, value in vars(engine_args).items() if name in fields}
 
 
-def main(job_file: Path, message_file: Path) -> None:
-    threading.Thread(target=_end_with_the_command, daemon=True).start()
+def main() -> None:
+    command = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    job = from_line(command.makefile("rb").readline(), Job)
+    threading.Thread(target=_end_with_the_command, args=(command,), daemon=True).start()
 
     def send(message: Message) -> None:
-        with message_file.open("ab") as messages:
-            messages.write(to_line(message))
+        command.sendall(to_line(message))
 
     try:
-        send(Message(result=_run(from_line(job_file.read_bytes(), Job), send)))
+        send(Message(result=_run(job, send)))
     except ToyError as error:
         send(Message(refusal=str(error)))
     except BaseException as error:  # vLLM and the plugin also stop by `sys.exit`.
@@ -120,4 +135,4 @@ def main(job_file: Path, message_file: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main()

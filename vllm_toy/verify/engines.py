@@ -8,7 +8,7 @@ from typing import NamedTuple
 from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.verify import switches
-from vllm_toy.verify.conclusion import concluded
+from vllm_toy.verify.conclusion import with_gaps
 from vllm_toy.verify.exchange import Progress
 from vllm_toy.verify.job import EngineResult, Job
 from vllm_toy.verify.launching import run_job
@@ -61,10 +61,13 @@ def _other_gaps(found: Verification) -> list[Gap]:
 
 def _without_parts(found: Verification, why: str) -> Verification:
     gap = Gap(THE_PARTS, why, bars_a_pass=True)
-    return concluded(replace(found, unchecked=(*_other_gaps(found), gap)))
+    return with_gaps(replace(found, unchecked=()), [*_other_gaps(found), gap])
 
 
 def _merged(configured: Verification, eager: Verification, change: str) -> Verification:
+    if not eager.parts:
+        why = "; ".join(gap.why for gap in eager.unchecked)
+        return _without_parts(configured, f"a second engine ({change}) gave none: {why}")
     notes = [*configured.notes, f"The parts are those of a second engine ({change})."]
     gaps = [*_other_gaps(configured), *eager.unchecked]
     configured_is_wrong = configured.outputs.verdict == Verdict.BUG
@@ -78,7 +81,4 @@ def _merged(configured: Verification, eager: Verification, change: str) -> Verif
         if eager.first is None:
             why = "its outputs are wrong, and no part explains that"
             gaps.append(Gap("the second engine", why, bars_a_pass=True))
-    merged = replace(
-        configured, parts=eager.parts, unchecked=tuple(dict.fromkeys(gaps)), notes=tuple(notes)
-    )
-    return concluded(merged)
+    return with_gaps(replace(configured, parts=eager.parts, unchecked=(), notes=tuple(notes)), gaps)

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
+from vllm_toy.verify.asking import Wait
+from vllm_toy.verify.limits import DEFAULT_TIMEOUT
 from vllm_toy.verify.result import Verification
 from vllm_toy.verify.switches import Flags, Switch
 
@@ -16,10 +18,11 @@ T = TypeVar("T")
 class Job:
     model: str
     flags: Flags = ()  # vLLM's.
-    prompts: tuple[str | tuple[int, ...], ...] = ()  # Besides the built-in ones.
-    images: tuple[str, ...] = ()  # Paths.
+    prompts: tuple[dict[str, object], ...] = ()  # Besides the built-in ones.
+    images: tuple[str, ...] = ()  # PNG files in base64, so that none is written to a disk.
     save: str | None = None  # The folder for the cases of wrong parts.
     check_parts: bool = True
+    timeout: float = DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,26 @@ class EngineResult:
     found: Verification
     switches: tuple[Switch, ...] = ()  # Those that were on.
     why_no_parts: str | None = None
+    is_engine_lost: bool = False
 
 
 @dataclass(frozen=True)
 class Message:
-    """One field is set. A result or an error is the last message."""
+    """At most one field is set. A result, a refusal or an error is the last message.
+
+    Any message ends the previous one's wait.
+    """
 
     step: Step | None = None
+    wait: Wait | None = None
+    unanswered: Verification | None = None  # The engine is up. This stands if its process is lost.
     result: EngineResult | None = None
     refusal: str | None = None  # One of our own errors, which needs no log to explain it.
     error: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return (self.result, self.refusal, self.error) != (None, None, None)
 
 
 def from_line(line: bytes, kind: type[T]) -> T:

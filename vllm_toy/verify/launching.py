@@ -1,21 +1,35 @@
 """Runs a job in a process of its own, which takes the engine's memory and workers with it."""
 
 import contextlib
+import math
 import os
 import re
+import select
 import signal
+import socket
 import subprocess
 import sys
+import time
+from dataclasses import replace
 from pathlib import Path
 
-from vllm_toy.errors import InputError, UnsupportedError
+import psutil
+
+from vllm_toy.errors import EngineLost, InputError, UnsupportedError
 from vllm_toy.trace.schema import to_line
+from vllm_toy.verify import scratch
+from vllm_toy.verify.asking import Wait
+from vllm_toy.verify.conclusion import with_gaps
 from vllm_toy.verify.exchange import Progress
 from vllm_toy.verify.job import EngineResult, Job, Message, from_line
+from vllm_toy.verify.result import Verification
 
 _POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 30
-_TERMINATION_SECONDS = 10
+_TERMINATION_SECONDS = 5  # CI runners follow SIGTERM with SIGKILL within about ten.
+# The process notices a stall of an engine beside it first, and keeps the answers until then.
+_GRACE_SECONDS = 10
+_TIMEOUTS_FOR_A_SILENT_START = 5
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): \S.*|(?<=: error: ).+")
 # What vLLM raises when the cause lies in another process.
 _SECOND_HAND = re.compile(r"initialization failed|root cause|EngineDeadError|SystemExit", re.I)
@@ -28,52 +42,106 @@ class EngineFailed(UnsupportedError):
 
 
 def run_job(job: Job, log: Path, progress: Progress) -> EngineResult:
-    """vLLM's output goes to `log`. Two more files lie beside it while the job runs."""
-    job_file = log.with_suffix(".job")
-    message_file = log.with_suffix(".messages")
-    job_file.write_bytes(to_line(job))
-    message_file.write_bytes(b"")
+    """vLLM's output goes to `log`. The job travels over a socket, so its prompts reach no disk."""
     # -P: a checkout of vLLM in the working directory must not shadow the installed one.
     command = [sys.executable, "-P", "-m", "vllm_toy.verify.engine_process"]
-    with log.open("wb") as output:
+    ours, theirs = socket.socketpair()  # It ends itself when this closes, even if we are killed.
+    with theirs, log.open("wb") as output:
         process = subprocess.Popen(
-            [*command, job_file, message_file],
-            stdin=subprocess.PIPE,  # It ends itself when this closes, even if we are killed.
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
+            command, stdin=theirs, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
         )
-    try:
-        last = _follow(process, message_file, progress)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_SHUTDOWN_SECONDS)
-    finally:
-        _end(process)
-        job_file.unlink()
-        message_file.unlink()
-    if last.result is not None:
-        return last.result
+    with ours:
+        follower = _Follower(process, ours, log, job.timeout)
+        try:
+            with contextlib.suppress(ConnectionError):
+                ours.sendall(to_line(job))
+            last = follower.follow(progress)
+            if not (follower.stall or (last.result and last.result.is_engine_lost)):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_SHUTDOWN_SECONDS)
+        finally:
+            _end(process)
+            scratch.clear_abandoned()
     if last.refusal is not None:
         raise InputError(last.refusal)
-    cause = cause_of(last.error, log.read_text(errors="replace"), process.returncode)
-    raise EngineFailed(f"vLLM stopped: {cause} (the log is {log})")
+    result = last.result
+    if result is not None and not result.is_engine_lost:
+        return result
+    if result is None:
+        cause = follower.stall or cause_of(
+            last.error, log.read_text(errors="replace"), process.returncode
+        )
+        if follower.unanswered is None or follower.wait is None:
+            raise EngineFailed(f"vLLM stopped: {cause} (the log is {log})")
+        found = with_gaps(follower.unanswered, [follower.wait.ended_by(cause)])
+        result = EngineResult(found, is_engine_lost=True)
+    notes = (*result.found.notes, f"The lost engine's log is {log}")
+    return replace(result, found=replace(result.found, notes=notes))
 
 
-def _follow(process: subprocess.Popen[bytes], message_file: Path, progress: Progress) -> Message:
-    """The last message, which is empty if the process died without one."""
-    unread = b""
-    with message_file.open("rb") as messages:
+class _Follower:
+    """Reads a process's messages. It also notices the loss of an engine inside that process."""
+
+    def __init__(
+        self, process: subprocess.Popen[bytes], channel: socket.socket, log: Path, timeout: float
+    ) -> None:
+        self._process = process
+        self._channel = channel
+        self._log = log
+        self._silent_start = _TIMEOUTS_FOR_A_SILENT_START * timeout
+        self.unanswered: Verification | None = None  # None until the engine is up.
+        self.wait: Wait | None = None
+        self.stall: str | None = None
+
+    def follow(self, progress: Progress) -> Message:
+        """The last message, which is empty if the process died or stalled without one."""
+        unread = b""
+        heard_at = time.monotonic()
+        activity = None
         while True:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_POLL_SECONDS)
-            *lines, unread = (unread + messages.read()).split(b"\n")
+            has_ended = self._process.poll() is not None
+            data = self._receive()
+            *lines, unread = (unread + data).split(b"\n")
             for line in lines:
                 message = from_line(line, Message)
-                if message.step is None:
+                if message.is_last:
                     return message
-                progress(message.step.title, message.step.done, message.step.total)
-            if process.returncode is not None:
+                self.wait = message.wait
+                self.unanswered = message.unanswered or self.unanswered
+                if message.step is not None:
+                    progress(message.step.title, message.step.done, message.step.total)
+            if has_ended and not data:
                 return Message()
+            previous, activity = activity, None if self.unanswered else self._activity()
+            if data or activity != previous:
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > self._patience():
+                self.stall = str(EngineLost.after(self._patience()))
+                return Message()
+
+    def _receive(self) -> bytes:
+        if not select.select([self._channel], [], [], _POLL_SECONDS)[0]:
+            return b""
+        with contextlib.suppress(ConnectionError):
+            if data := self._channel.recv(2**20):
+                return data
+        time.sleep(_POLL_SECONDS)  # The socket has closed, so the process is about to end.
+        return b""
+
+    def _patience(self) -> float:
+        if self.unanswered is None:
+            return self._silent_start
+        return math.inf if self.wait is None else self.wait.seconds + _GRACE_SECONDS
+
+    def _activity(self) -> tuple[int, int]:
+        """Changes while a start logs, downloads, reads weights or compiles."""
+        disk_bytes = 0
+        with contextlib.suppress(psutil.Error):
+            leader = psutil.Process(self._process.pid)
+            for process in (leader, *leader.children(recursive=True)):
+                counters = process.io_counters()
+                disk_bytes += counters.read_bytes + counters.write_bytes
+        return self._log.stat().st_size, disk_bytes
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
@@ -84,7 +152,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
+        process.wait()
 
 
 def cause_of(error: str | None, log: str, returncode: int) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 NUM_LOGPROBS = 20  # The most that vLLM gives by default.
 MIN_LOGPROBS = 5  # Fewer are too few to judge a token by.
 MINUS_INFINITY = -9999.0  # As a server spells that logprob.
+DEFAULT_TIMEOUT = 120.0  # Seconds without a token, after which an engine has stalled.
 
 
 @dataclass(frozen=True)
@@ -18,4 +19,5 @@ class Limits:
     max_num_seqs: int = 256
     has_prefix_cache: bool = True
     max_images: int = 0  # In one request.
+    why_no_prompt_logprobs: str | None = None  # If no request may ask for them.
     edges: tuple[int, ...] = ()  # The numbers of tokens that a step is padded to.

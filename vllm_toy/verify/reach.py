@@ -6,7 +6,9 @@ from vllm_toy.oracle.parts.noise import allowed_noise
 from vllm_toy.oracle.parts.source import Formats
 from vllm_toy.verify.exchange import Answer
 from vllm_toy.verify.outputs import JudgedOutputs
-from vllm_toy.verify.result import Reach
+from vllm_toy.verify.result import Gap, Reach
+
+PREEMPTION = Gap("preemption and cancelled requests", "the workload causes neither")
 
 
 def reach_of(answers: Sequence[Answer], outputs: JudgedOutputs, formats: Formats) -> Reach | None:

@@ -5,15 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_toy.errors import InputError
+from vllm_toy.integration.features import SAMPLER, TOKENIZER, modalities_of, unchecked_modality
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
 from vllm_toy.oracle.parts.quantisation import linear_format
 from vllm_toy.oracle.parts.source import Formats, Source
 from vllm_toy.verify import traits
-from vllm_toy.verify.conclusion import concluded, nothing_checked
+from vllm_toy.verify.asking import Watchdog, ask_all
+from vllm_toy.verify.conclusion import nothing_answered, nothing_checked, with_gaps
 from vllm_toy.verify.drafting import Drafter
 from vllm_toy.verify.exchange import Answer, Progress
 from vllm_toy.verify.judging import judge_answers
 from vllm_toy.verify.limits import NUM_LOGPROBS, Limits
+from vllm_toy.verify.reach import PREEMPTION
 from vllm_toy.verify.result import Gap, Verification
 from vllm_toy.verify.server_client import ModelCard, Server, ServerClient
 from vllm_toy.verify.user_prompts import Prompt
@@ -31,6 +35,7 @@ _FLOAT8_CACHES = {
     "fp8_e5m2": "float8_e5m2",
 }
 _ASSUMED_MAX_MODEL_LEN = 1024
+_NOT_ASKED = "asking for them can kill a server, so it takes --prompt-logprobs"
 _SMALL_FAULTS = "A small fault can hide in logprobs. Without --url, each part is checked too."
 
 
@@ -48,27 +53,31 @@ class ServerFlags:
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
     block_size: int | None = None
+    masked_token_ids: Sequence[int] = ()
 
 
-def verify_server(
-    url: str, model: str, flags: ServerFlags, prompts: Sequence[Prompt], progress: Progress
-) -> Verification:
-    with contextlib.closing(Server(url)) as server:
-        card = _card(server.models(), model, flags.served_model_name)
+@dataclass(frozen=True)
+class ServerJob:
+    url: str
+    model: str
+    flags: ServerFlags
+    prompts: Sequence[Prompt]  # Besides the built-in ones.
+    asks_prompt_logprobs: bool
+    timeout: float
+
+
+def verify_server(job: ServerJob, progress: Progress) -> Verification:
+    with contextlib.closing(Server(job.url, job.timeout)) as server:
+        card = _card(server.models(), job.model, job.flags.served_model_name)
         try:
-            return _verify(server, card, model, flags, prompts, progress)
+            return _verify(server, card, job, progress)
         except NoReference as error:
-            return nothing_checked(model, server.address, flags.dtype, str(error))
+            return nothing_checked(job.model, server.address, job.flags.dtype, str(error))
 
 
-def _verify(
-    server: Server,
-    card: ModelCard,
-    model: str,
-    flags: ServerFlags,
-    prompts: Sequence[Prompt],
-    progress: Progress,
-) -> Verification:
+def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress) -> Verification:
+    model = job.model
+    flags = job.flags
     if card.parent is not None:
         raise NoReference(f"{card.id} is a LoRA adapter, whose weights the reference lacks")
     max_model_len = card.max_model_len or flags.max_model_len
@@ -79,18 +88,40 @@ def _verify(
     cache = server.cache_settings()
     formats = _formats(checkpoint, flags, cache)
     limits = _limits(max_model_len or _ASSUMED_MAX_MODEL_LEN, flags, cache)
-    workload = build_workload(checkpoint, limits, prompts, also_built_in=True)
-
     client = ServerClient(server, card.id, probe=Drafter(checkpoint, limits).tokens(3, "probe"))
-    answers: list[Answer] = []
-    for done, wave in enumerate(workload.waves):
-        progress("Asking the server", done, len(workload.waves))
-        answers += client.ask(wave)
-    found = judge_answers(source, formats, server.address, answers, progress)
+    why_not = client.why_no_prompt_logprobs() if job.asks_prompt_logprobs else _NOT_ASKED
+    limits = replace(limits, why_no_prompt_logprobs=why_not)
+    workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True)
+
+    replies = ask_all(client, workload, Watchdog(job.timeout), progress, "Asking the server")
+    if not replies.answers:
+        return with_gaps(nothing_answered(model, server.address, formats.dtype), replies.gaps)
+    found = _judge(source, formats, server.address, replies.answers, progress)
 
     notes = [*found.notes, *_assumptions(card, model, flags, formats, cache), _SMALL_FAULTS]
-    gaps = [*found.unchecked, *workload.left_out, *_gaps(client, answers)]
-    return concluded(replace(found, notes=tuple(notes), unchecked=tuple(gaps)))
+    gaps = [*replies.gaps, *workload.left_out, *_gaps(client, replies.answers, checkpoint)]
+    return with_gaps(replace(found, notes=tuple(notes)), gaps)
+
+
+def _judge(
+    source: Source, formats: Formats, address: str, answers: Sequence[Answer], progress: Progress
+) -> Verification:
+    """A server may not compute in the dtype that it was given: vllm-gaudi always uses bfloat16."""
+    found = judge_answers(source, formats, address, answers, progress)
+    if formats.dtype != "float32" or found.outputs.verdict != Verdict.BUG:
+        return found
+    narrow = replace(formats, dtype="bfloat16", rounds_logits=True)
+    coarse = judge_answers(source, narrow, address, answers, progress)
+    if coarse.outputs.verdict != Verdict.ROUNDING:
+        return found
+    why = "The error is beyond float32's and within bfloat16's. Gaudi serves float32 as bfloat16."
+    outputs = replace(
+        coarse.outputs,
+        verdict=Verdict.PRECISION_LOSS,
+        causes=("coarser_dtype",),
+        evidence=(why, *coarse.outputs.evidence),
+    )
+    return replace(coarse, dtype=formats.dtype, outputs=outputs)
 
 
 def _card(cards: Sequence[ModelCard], model: str, name: str | None) -> ModelCard:
@@ -131,6 +162,7 @@ def _formats(checkpoint: Checkpoint, flags: ServerFlags, cache: Mapping[str, str
         kv_cache=kv_cache,
         linear=linear_format(declared, flags.quantization),
         rounds_logits=dtype != "float32",  # Some platforms do, and this one is unknown.
+        masked_token_ids=tuple(flags.masked_token_ids),
     )
 
 
@@ -161,15 +193,17 @@ def _assumptions(
         yield f"The server is taken to accept {_ASSUMED_MAX_MODEL_LEN:,} tokens (--max-model-len)."
 
 
-def _gaps(client: ServerClient, answers: Sequence[Answer]) -> Iterator[Gap]:
+def _gaps(client: ServerClient, answers: Sequence[Answer], checkpoint: Checkpoint) -> Iterator[Gap]:
     if client.num_logprobs < NUM_LOGPROBS:
         what = f"logprobs beyond the top {client.num_logprobs}"
         yield Gap(what, "the server gives no more; see its --max-logprobs")
-    if client.why_no_prompt_logprobs is not None:
-        yield Gap("the logprobs of prompts", client.why_no_prompt_logprobs)
     if any(traits.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
         if client.tells_cache_hits:
             yield Gap(traits.CACHED_PREFIX, "the server did not use its cache")
         else:
             why = "the server says so only under --enable-prompt-tokens-details"
             yield Gap("whether the shared prefix came from the cache", why)
+    yield PREEMPTION
+    features = [SAMPLER, TOKENIZER, *map(unchecked_modality, modalities_of(checkpoint.config))]
+    yield from (Gap(*feature) for feature in features)
+    yield Gap("adapters, connectors and speculation", "a server does not tell which it has on")

@@ -27,6 +27,7 @@ class Gap:
     what: str
     why: str
     bars_a_pass: bool = False  # Without it, too little is known to say that the model is right.
+    can_be_waived: bool = False  # By --allow-incomplete. What was lost on the way cannot.
 
     def __str__(self) -> str:
         return f"{self.what}: {self.why}"
@@ -54,6 +55,16 @@ class Reach:
     experts_used: float | None  # The share that some token was routed to. None without experts.
     noise: str  # The arithmetic whose rounding was allowed, such as "bfloat16".
     max_logprob_error: float
+
+    def __str__(self) -> str:
+        experts = ""
+        if self.experts_used is not None:  # Rounded down, so that 100% means all.
+            experts = f", and tokens reached {int(100 * self.experts_used)}% of the experts"
+        return (
+            f"The longest request had {self.longest_request:,} tokens, the widest batch held "
+            f"{self.widest_batch:,}{experts}. The noise of {self.noise} was allowed, and logprobs "
+            f"are off by at most {self.max_logprob_error:.2g}."
+        )
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,7 @@ class Verification:
             lines.append(f"The first wrong part is {self.first.name}: {self.first.finding}")
         lines.append(f"Outputs: {self.outputs}")
         lines.append(f"Checked {self.parts_checked} of {len(self.parts)} parts.")
+        lines += [str(self.reach)] if self.reach else []
         lines += self.notes
         lines += [f"Left out, {gap}" for gap in self.unchecked]
         return "\n".join(lines)

@@ -2,21 +2,25 @@
 
 import math
 import os
+import queue
 import re
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from collections.abc import Iterator
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
 import httpx
 import msgspec
 
-from vllm_toy.errors import InputError, UnsupportedError
+from vllm_toy.errors import EngineLost, InputError, RequestRefused, UnsupportedError
+from vllm_toy.verify.asking import Watchdog, unanswered
 from vllm_toy.verify.exchange import Answer, Request, Wave
 from vllm_toy.verify.limits import MIN_LOGPROBS, MINUS_INFINITY, NUM_LOGPROBS
+from vllm_toy.verify.result import Gap
 
 T = TypeVar("T")
 
-_TIMEOUT = httpx.Timeout(600, connect=10)
+_CONNECT_SECONDS = 10
 _MAX_CONNECTIONS = 32
 _CAP = re.compile(r"logprobs.*max allowed: (\d+)")
 _CACHE_INFO = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
@@ -80,12 +84,9 @@ class _Completion:
     usage: _Usage | None = None
 
 
-class _Refused(UnsupportedError):
-    """The server answered with an error."""
-
-
 class Server:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float) -> None:
+        self._timeout = timeout
         try:
             parsed = httpx.URL(url)
         except httpx.InvalidURL as error:
@@ -99,7 +100,7 @@ class Server:
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("OPENAI_API_KEY has characters that a header cannot hold")
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._http = httpx.Client(base_url=base, headers=headers, timeout=_TIMEOUT)
+        self._http = httpx.Client(base_url=base, headers=headers)
 
     def close(self) -> None:
         self._http.close()
@@ -112,32 +113,42 @@ class Server:
         found = _CACHE_INFO.search(self._send("/metrics").text)
         return dict(re.findall(r'(\w+)="([^"]*)"', found[1])) if found else {}
 
-    def call(self, path: str, kind: type[T], body: dict[str, object] | None = None) -> T:
-        response = self._send(path, body)
+    def call(
+        self, path: str, kind: type[T], body: dict[str, object] | None = None, seconds: float = 0
+    ) -> T:
+        """`seconds` replaces the timeout."""
+        response = self._send(path, body, seconds)
         if response.status_code in (401, 403):
             advice = "it refused OPENAI_API_KEY" if self._key else "set OPENAI_API_KEY"
             raise InputError(f"{self.address} answered {response.status_code}: {advice}")
         if not response.is_success and "not JSON compliant" in response.text:
-            raise UnsupportedError(
+            raise RequestRefused(
                 "the server cannot send its logprobs, since they hold NaN or infinity. "
                 "That is a fault in itself; without --url, the part that causes it can be found"
             )
         if not response.is_success:
             text = " ".join(response.text.split())[:400]
-            raise _Refused(f"{self.address}{path} answered {response.status_code}: {text}")
+            kind_of_error = EngineLost if response.is_server_error else RequestRefused
+            raise kind_of_error(f"{self.address}{path} answered {response.status_code}: {text}")
         try:
             return msgspec.json.decode(response.content, type=kind)
         except msgspec.DecodeError as error:
-            raise UnsupportedError(
+            raise RequestRefused(
                 f"{self.address}{path} does not answer as vLLM does: {error}"
             ) from None
 
-    def _send(self, path: str, body: dict[str, object] | None = None) -> httpx.Response:
+    def _send(
+        self, path: str, body: dict[str, object] | None = None, seconds: float = 0
+    ) -> httpx.Response:
+        timeout = httpx.Timeout(seconds or self._timeout, connect=_CONNECT_SECONDS)
+        method = "GET" if body is None else "POST"
         try:
-            return self._http.request("GET" if body is None else "POST", path, json=body)
+            return self._http.request(method, path, json=body, timeout=timeout)
+        except httpx.ReadTimeout:
+            raise EngineLost.after(seconds or self._timeout) from None
         except httpx.RequestError as error:
             reason = str(error) or type(error).__name__
-            raise UnsupportedError(f"no answer from {self.address}: {reason}") from None
+            raise EngineLost(f"no answer from {self.address}: {reason}") from None
 
 
 class ServerClient:
@@ -146,42 +157,65 @@ class ServerClient:
     def __init__(self, server: Server, model: str, probe: tuple[int, ...]) -> None:
         self._server = server
         self._model = model
+        self._probe = probe
         self.num_logprobs = NUM_LOGPROBS
-        self.why_no_prompt_logprobs: str | None = None
         self.tells_cache_hits = False
-        self._negotiate(probe)
-
-    def _negotiate(self, prompt: tuple[int, ...]) -> None:
-        plain = Request("probe", prompt, max_tokens=1, salt="probe", scores_prompt=False)
         try:
-            answer = self._complete(plain)
-        except _Refused as refusal:
+            answer = self._send_probe(scores_prompt=False)
+        except RequestRefused as refusal:
             cap = _CAP.search(str(refusal))
             if cap is None:
                 raise
             self.num_logprobs = _enough(int(cap[1]))
-            answer = self._complete(plain)
-        given = len(answer.logprobs.get(len(prompt) - 1, ()))
+            answer = self._send_probe(scores_prompt=False)
+        given = len(answer.logprobs.get(len(probe) - 1, ()))
         self.num_logprobs = _enough(min(given, self.num_logprobs))
-        try:
-            answer = self._complete(Request("probe", prompt, max_tokens=1, salt="probe"))
-        except _Refused as refusal:
-            self.why_no_prompt_logprobs = str(refusal)
-        else:
-            if 0 not in answer.logprobs:
-                self.why_no_prompt_logprobs = "the server ignores prompt_logprobs"
 
-    def ask(self, wave: Wave) -> list[Answer]:
-        pool = ThreadPoolExecutor(_MAX_CONNECTIONS)
+    def why_no_prompt_logprobs(self) -> str | None:
+        """It asks for some, which kills some servers."""
         try:
-            futures = {r: pool.submit(self._complete, r) for r in wave if not r.joins_late}
-            wait(futures.values(), return_when=FIRST_COMPLETED)
-            futures |= {r: pool.submit(self._complete, r) for r in wave if r.joins_late}
-            return [futures[request].result() for request in wave]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            answer = self._send_probe(scores_prompt=True)
+        except RequestRefused as refusal:
+            return str(refusal)
+        return None if 0 in answer.logprobs else "the server ignores prompt_logprobs"
 
-    def _complete(self, request: Request) -> Answer:
+    def _send_probe(self, scores_prompt: bool) -> Answer:
+        request = Request("probe", self._probe, 1, salt="probe", scores_prompt=scores_prompt)
+        try:
+            return self._complete(request)
+        except EngineLost as error:
+            asked = " with prompt_logprobs" if scores_prompt else ""
+            raise EngineLost(f"a first small request{asked} failed: {error}") from None
+
+    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Gap]:
+        done: queue.SimpleQueue[tuple[Request, Answer | Exception]] = queue.SimpleQueue()
+
+        def complete(request: Request, seconds: float) -> None:
+            try:
+                done.put((request, self._complete(request, seconds)))
+            except Exception as error:
+                done.put((request, error))
+
+        def send(requests: list[Request]) -> None:
+            for request in requests:
+                pool.apply_async(complete, (request, watchdog.allow([request])))
+
+        # Unlike an executor's threads, these do not keep an interrupted command waiting.
+        with ThreadPool(min(len(wave), _MAX_CONNECTIONS)) as pool:
+            send([request for request in wave if not request.joins_late])
+            for count in range(len(wave)):
+                request, reply = done.get()
+                watchdog.allow([request])  # So that a loss is told with this request's name.
+                if isinstance(reply, RequestRefused):
+                    yield unanswered(request, reply)
+                elif isinstance(reply, Exception):
+                    raise reply
+                else:
+                    yield reply
+                if count == 0:
+                    send([request for request in wave if request.joins_late])
+
+    def _complete(self, request: Request, seconds: float = 0) -> Answer:
         if isinstance(request.prompt, str):
             raise UnsupportedError("the completions API takes no images")
         body: dict[str, object] = {
@@ -193,12 +227,12 @@ class ServerClient:
             "logprobs": self.num_logprobs,
             "return_tokens_as_token_ids": True,
         }
-        if request.scores_prompt and self.why_no_prompt_logprobs is None:
+        if request.scores_prompt:
             body["prompt_logprobs"] = self.num_logprobs
-        completion = self._server.call("/v1/completions", _Completion, body)
+        completion = self._server.call("/v1/completions", _Completion, body, seconds)
         usage = completion.usage or _Usage()
         if usage.prompt_tokens not in (None, len(request.prompt)):
-            raise UnsupportedError(
+            raise RequestRefused(
                 f"the server ran {usage.prompt_tokens} tokens for a prompt of {len(request.prompt)}"
             )
         cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
@@ -218,7 +252,7 @@ def _enough(num_logprobs: int) -> int:
 def _token(text: str) -> int:
     found = re.fullmatch(r"token_id:(\d+)", text, re.ASCII)
     if found is None:
-        raise UnsupportedError(
+        raise RequestRefused(
             "the server ignores return_tokens_as_token_ids, so its tokens cannot be told apart"
         )
     return int(found[1])
@@ -232,7 +266,7 @@ def _number(logprob: float | None) -> float:
 
 def _answer(request: Request, prompt: tuple[int, ...], choice: _Choice, num_cached: int) -> Answer:
     if choice.logprobs is None or not choice.logprobs.top_logprobs:
-        raise UnsupportedError("the server returns no logprobs, so there is nothing to judge")
+        raise RequestRefused("the server returns no logprobs, so there is nothing to judge")
     rows: dict[int, dict[int, float]] = {}
     # The API files logprobs under the token that they predict; the first token has none.
     for position, scored in enumerate(choice.prompt_logprobs or (), -1):

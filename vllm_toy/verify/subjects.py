@@ -49,9 +49,11 @@ def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
             f"the engine made {int(is_image.sum())} tokens of the images, and transformers "
             f"makes {int((token_ids == placeholder).sum())}"
         )
-    for name in inputs:
-        if name.endswith("token_type_ids"):  # They mark the images' tokens.
-            inputs[name] = is_image.to(inputs[name].dtype)
+    is_generated = torch.arange(len(answer.fed))[None] >= len(answer.prompt)
+    for name, types in inputs.items():
+        if name.endswith("token_type_ids"):
+            # They mark the images' tokens, or else, as in PaliGemma, what follows the prompt.
+            inputs[name] = (is_image if types.any() else is_generated).to(types.dtype)
     return inputs
 
 

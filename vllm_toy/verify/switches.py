@@ -74,7 +74,11 @@ def eager(flags: Flags) -> Flags:
 
 def command_line(model: str, flags: Flags, extras: Sequence[str]) -> str:
     """Fit to go into a report."""
-    return shlex.join(["vllm-toy", "verify", model, *_without(flags, "--hf-token"), *extras])
+    return shlex.join(["vllm-toy", "verify", model, *without_secrets(flags), *extras])
+
+
+def without_secrets(flags: Flags) -> Flags:
+    return _without(flags, "--hf-token")
 
 
 def difference(before: Flags, after: Flags) -> str:

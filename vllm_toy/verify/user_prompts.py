@@ -8,7 +8,7 @@ from PIL.Image import Image
 
 from vllm_toy.errors import InputError
 from vllm_toy.verify.drafting import Drafter
-from vllm_toy.verify.exchange import Request
+from vllm_toy.verify.exchange import Request, max_tokens_of
 from vllm_toy.verify.result import Gap
 
 # Text, token ids, or one of vLLM's prompt dictionaries.
@@ -43,7 +43,7 @@ def from_prompt(drafter: Drafter, name: str, prompt: Prompt) -> Request | Gap:
         return Gap(name, "the reference reads only text and PIL images")
     token_ids = prompt.get("prompt_token_ids")
     content = prompt.get("prompt") if token_ids is None else token_ids
-    return _request(drafter, name, content, images)
+    return _request(drafter, name, content, images, max_tokens_of(prompt, name))
 
 
 def from_image(drafter: Drafter, name: str, image: Image) -> Request:
@@ -82,13 +82,20 @@ def _token_ids(drafter: Drafter, name: str, content: object) -> tuple[int, ...]:
     return tokens
 
 
-def _request(drafter: Drafter, name: str, content: object, images: Sequence[Image]) -> Request:
+def _request(
+    drafter: Drafter,
+    name: str,
+    content: object,
+    images: Sequence[Image],
+    max_tokens: int | None = None,
+) -> Request:
     _require_room(drafter, name, images)
     prompt = content if images and isinstance(content, str) else _token_ids(drafter, name, content)
-    request = drafter.request(name, prompt, _MAX_TOKENS, images)
-    if request is None:
+    request = drafter.request(name, prompt, max_tokens or _MAX_TOKENS, images)
+    if request is None or request.max_tokens < (max_tokens or 1):
+        wanted = f"for its max_tokens of {max_tokens:,} " if max_tokens else ""
         raise InputError(
             f"{name} has {drafter.length_of(prompt, images):,} tokens, which leaves no room "
-            f"under the engine's {drafter.limits.max_model_len:,} (--max-model-len)"
+            f"{wanted}under the engine's {drafter.limits.max_model_len:,} (--max-model-len)"
         )
     return request

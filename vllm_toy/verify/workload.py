@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 class Workload:
     waves: tuple[Wave, ...]
     left_out: tuple[Gap, ...]  # The paths that no request takes.
+    vocab_size: int
 
 
 def build_workload(
@@ -38,8 +39,10 @@ def build_workload(
     steps = list(_users_steps(drafter, listed, images))
     if prompts is None or also_built_in:
         steps = [*built_in.steps(drafter), *steps]
-    if not steps:
+    elif not steps:
         raise InputError("there are no prompts. Pass None for the built-in ones")
+    else:
+        steps += _left_to_the_user(drafter)
 
     waves: list[Wave] = []
     for wave in steps:
@@ -54,10 +57,21 @@ def build_workload(
         waves.append(tuple(wave))
     taken = {trait for wave in waves for request in wave for trait in request.traits}
     gaps = [step for step in steps if isinstance(step, Gap) and step.what not in taken]
-    return Workload(tuple(waves), (*gaps, *_unscored_prompts(waves)))
+    return Workload(tuple(waves), (*gaps, *_unscored_prompts(waves, limits)), drafter.vocab_size)
 
 
-def _unscored_prompts(waves: Sequence[Wave]) -> Iterator[Gap]:
+def _left_to_the_user(drafter: Drafter) -> Iterator[Gap]:
+    """The paths that the built-in requests would have taken."""
+    paths = [traits.BATCHING, *drafter.thresholds]
+    if drafter.limits.has_prefix_cache:
+        paths.append(traits.CACHED_PREFIX)
+    return (Gap(path, "none of the given prompts took that path") for path in paths)
+
+
+def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Gap]:
+    if limits.why_no_prompt_logprobs is not None:
+        yield Gap("the logprobs of prompts", limits.why_no_prompt_logprobs)
+        return
     why = "for so many tokens they could exhaust the engine's memory; those of its answer count"
     for request in itertools.chain(*waves):
         if not request.scores_prompt and traits.CACHED_PREFIX not in request.traits:

@@ -16,6 +16,7 @@ from transformers import MistralCommonBackend, PreTrainedTokenizerBase
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.parts.images import Prompt
+from vllm_toy.oracle.parts.pictures import as_displayed
 from vllm_toy.oracle.parts.refusal import NoReference, first_line
 from vllm_toy.oracle.parts.repository import Repository
 
@@ -36,12 +37,16 @@ def load_tokenizer(repository: Repository) -> MistralCommonBackend | None:
         raise NoReference(f"mistral_common cannot load {path.name}: {first_line(error)}") from None
 
 
+def _chunk(image: Image) -> ImageChunk:
+    return ImageChunk(image=as_displayed(image))
+
+
 @dataclass(frozen=True)
 class MistralReader:
     tokenizer: MistralTokenizer
 
     def question(self, text: str, images: Sequence[Image]) -> tuple[int, ...]:
-        content = [*(ImageChunk(image=image) for image in images), TextChunk(text=text)]
+        content = [*map(_chunk, images), TextChunk(text=text)]
         request = ChatCompletionRequest(messages=[UserMessage(content=content)])
         return tuple(self.tokenizer.encode_chat_completion(request).tokens)
 
@@ -52,7 +57,7 @@ class MistralReader:
                 "mistral_common's encode_chat_completion, or the images alone"
             )
         encoder = self.tokenizer.instruct_tokenizer.image_encoder
-        pictures = [torch.tensor(encoder(ImageChunk(image=image)).image) for image in images]
+        pictures = [torch.tensor(encoder(_chunk(image)).image) for image in images]
         sizes = torch.tensor([picture.shape[1:] for picture in pictures])  # Heights and widths.
         height, width = sizes.amax(dim=0).tolist()
         padded = [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in pictures]

@@ -1,0 +1,189 @@
+"""Sends requests and calls to an engine, and notices if it dies or stalls.
+
+vLLM's own clients wait for ever in both cases.
+"""
+
+import abc
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from vllm_toy.errors import EngineLost, RequestRefused
+
+RequestOutput = Any  # vLLM's.
+
+_POLL_SECONDS = 0.002
+
+
+class Frontend(abc.ABC):
+    """Every `seconds` is how long the engine may stay silent before `EngineLost` is raised."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self.config = engine.vllm_config
+        processor = engine.renderer.mm_processor
+        self.media_info = None if processor is None else processor.info
+
+    @property
+    def num_replicas(self) -> int:
+        """The data-parallel ranks that a request can be sent to."""
+        return 1
+
+    def has_unfinished_requests(self) -> bool:
+        return self._engine.output_processor.has_unfinished_requests()
+
+    @abc.abstractmethod
+    def call(self, method: str, *args: object, seconds: float) -> list[Any]:
+        """Call a method of every worker."""
+
+    @abc.abstractmethod
+    def add(self, prompt: dict[str, object], params: Any, replica: int) -> str:
+        """Return the id that the request's output will have, perhaps with a suffix."""
+
+    @abc.abstractmethod
+    def step(self, seconds: float) -> list[RequestOutput]:
+        """Wait for the next tokens, and return the outputs of the requests that have finished."""
+
+    @abc.abstractmethod
+    def abort(self, request_ids: Sequence[str]) -> None: ...
+
+    def _wait(
+        self, is_ready: Callable[[], bool], seconds: float, sleep: Callable[[float], object]
+    ) -> None:
+        deadline = time.monotonic() + seconds
+        while not is_ready():
+            if self._engine.engine_core.resources.engine_dead:
+                raise EngineLost("the engine died")
+            if time.monotonic() > deadline:
+                raise EngineLost.after(seconds)
+            sleep(_POLL_SECONDS)
+
+
+class OfflineFrontend(Frontend):
+    """Over `vllm.LLM`. An engine in this very process cannot be interrupted if it stalls."""
+
+    def __init__(self, llm: Any) -> None:
+        super().__init__(llm.llm_engine)
+        self._llm = llm
+        # None if the engine runs in this process.
+        self._outputs = getattr(self._engine.engine_core, "outputs_queue", None)
+
+    def call(self, method: str, *args: object, seconds: float) -> list[Any]:
+        if self._outputs is None:
+            return self._llm.collective_rpc(method, args=args)
+        result: Future[list[Any]] = Future()
+
+        def ask() -> None:
+            try:
+                result.set_result(self._llm.collective_rpc(method, args=args))
+            except Exception as error:
+                result.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        self._wait(result.done, seconds, time.sleep)
+        with _as_lost():
+            return result.result()
+
+    def add(self, prompt: dict[str, object], params: Any, replica: int) -> str:
+        with _as_refused():
+            [request_id] = self._llm.enqueue([prompt], params, use_tqdm=False)
+        return request_id
+
+    def step(self, seconds: float) -> list[RequestOutput]:
+        if self._outputs is not None:
+            self._wait(self._outputs.qsize, seconds, time.sleep)
+        with _as_lost():
+            return [output for output in self._engine.step() if output.finished]
+
+    def abort(self, request_ids: Sequence[str]) -> None:
+        with _as_lost():
+            self._engine.abort_request(list(request_ids), internal=True)
+
+
+class DataParallelFrontend(Frontend):
+    """Starts vLLM's `AsyncLLM`, since `LLM` refuses to drive several data-parallel ranks."""
+
+    def __init__(self, engine_args: Any) -> None:
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        async def start() -> Any:
+            return AsyncLLM.from_engine_args(engine_args, usage_context=UsageContext.LLM_CLASS)
+
+        self._loop = asyncio.new_event_loop()
+        super().__init__(self._loop.run_until_complete(start()))
+        self._numbers = itertools.count()
+        self._streams: dict[str, Any] = {}  # vLLM's `RequestOutputCollector`s, by request id.
+
+    @property
+    def num_replicas(self) -> int:
+        return self.config.parallel_config.data_parallel_size
+
+    def call(self, method: str, *args: object, seconds: float) -> list[Any]:
+        task = self._loop.create_task(self._engine.collective_rpc(method, args=args))
+        self._wait(task.done, seconds, self._run_for)
+        with _as_lost():
+            return task.result()
+
+    def add(self, prompt: dict[str, object], params: Any, replica: int) -> str:
+        request_id = str(next(self._numbers))
+        with _as_refused():
+            self._streams[request_id] = self._run(
+                self._engine.add_request(request_id, prompt, params, data_parallel_rank=replica)
+            )
+        return request_id
+
+    def step(self, seconds: float) -> list[RequestOutput]:
+        streams = self._streams
+        self._wait(lambda: any(x.ready.is_set() for x in streams.values()), seconds, self._run_for)
+        with _as_lost():
+            outputs = [stream.get_nowait() for stream in streams.values()]
+        finished = [output for output in outputs if output is not None and output.finished]
+        for output in finished:
+            del streams[output.request_id]
+        return finished
+
+    def abort(self, request_ids: Sequence[str]) -> None:
+        with _as_lost():
+            self._run(self._engine.abort(request_ids))
+
+    def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self._loop.run_until_complete(coroutine)
+
+    def _run_for(self, seconds: float) -> None:
+        self._run(asyncio.sleep(seconds))
+
+
+def _is_death(error: Exception) -> bool:
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    return isinstance(error, EngineDeadError)
+
+
+def _in_a_line(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+@contextlib.contextmanager
+def _as_lost() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A model's code raises anything.
+        why = "the engine died" if _is_death(error) else f"the engine raised {_in_a_line(error)}"
+        raise EngineLost(why) from error
+
+
+@contextlib.contextmanager
+def _as_refused() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each processor has its own errors.
+        if _is_death(error):
+            raise EngineLost("the engine died") from error
+        raise RequestRefused(f"vLLM refused it with {_in_a_line(error)}") from error
