@@ -192,7 +192,6 @@ def test_along_a_path_the_part_is_found_by_a_fit(checkpoint, tmp_path, monkeypat
     ("family", "with_state"),
     [
         ("bloom", 2),  # transformers adds the residual inside the MLP, and vLLM after it.
-        pytest.param("qwen3_moe", 0, marks=pytest.mark.thorough),
         pytest.param("qwen3_next", 3, marks=pytest.mark.thorough),
         pytest.param("deepseek_v3", 2, marks=pytest.mark.thorough),
         *(

@@ -159,8 +159,7 @@ def test_restarts_ranks_and_copies(tmp_path):
 
 def test_whatever_was_skipped_is_counted_with_its_reason(tmp_path):
     (recorder,) = launch(tmp_path)
-    stopped = "the reference ran out of memory"
-    recorder.writer.write_parts(PartList("by_part", passes.PARTS, unchecked=stopped))
+    recorder.writer.write_parts(PartList("by_part", passes.PARTS))
     status = recorder.status
     status.part_skipped = {"lora": 5, "a_later_reason": 2}
     status.asked = {"accepted": 9, "over_rate": 3}
@@ -170,13 +169,14 @@ def test_whatever_was_skipped_is_counted_with_its_reason(tmp_path):
     code, report = toy_json("report", tmp_path)
     assert (code, report["parts"][0]["rows"], report["parts"][-1]["verdict"]) == (0, 1, "unchecked")
     assert "13 of the model's 14 parts, on 1 token. Shadow mode is paused" in report["summary"]
-    expected = ["for them: 5", "a_later_reason: 2", "tokens: 1", "allows: 3", "paused: 40", stopped]
+    expected = ["for them: 5", "a_later_reason: 2", "tokens: 1", "allows: 3", "paused: 40"]
     assert [words for words in expected if words not in scope(report)] == []
 
 
 def test_the_whole_model_has_series_of_its_own(monkeypatch):
     worker = Status({"rounding": 2}, part_verdicts={"bug": 1}, part_causes={"gain": 1})
     worker.part_tokens, worker.references, worker.paused = 7, 1, 1
+    worker.references_wanted = worker.references_lost = 1
     worker.part_skipped, worker.asked = {"lora": 3}, {"over_rate": 4}
     middleware = metrics.MetricsMiddleware(None)
     monkeypatch.setattr(middleware, "_status", Status.total([worker, worker]))
@@ -191,6 +191,8 @@ def test_the_whole_model_has_series_of_its_own(monkeypatch):
         "part_tokens_total": 14,
         'part_skipped_total{reason="lora"}': 6,
         "references": 2,
+        "references_wanted": 2,
+        "references_lost": 2,
         'asked_total{outcome="over_rate"}': 8,
         "paused_workers": 2,
     }

@@ -35,4 +35,5 @@ def run(args: argparse.Namespace) -> int:
         print_json(control_json(state))
     else:
         print_control(state, is_new=bool(changes))
-    return ExitCode.UNCHECKED if changes and state.waiting else ExitCode.PASSED
+    is_in_doubt = state.stopped or (changes and state.waiting)
+    return ExitCode.UNCHECKED if is_in_doubt else ExitCode.PASSED

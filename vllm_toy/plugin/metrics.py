@@ -52,7 +52,7 @@ def _families(status: Status) -> Iterator[Metric]:
     yield _by_label("causes", "Failed checks, by likeliest cause.", "cause", CAUSES, status.causes)
     text = "Checks that were planned and not made, by reason."
     yield _by_label("skipped", text, "reason", Skip, status.skipped)
-    yield _counter("dropped", "Checks dropped because the queue was full.", status.dropped)
+    yield _counter("dropped", "Checks dropped by a full queue or a shutdown.", status.dropped)
     text = "Findings that the disk cap or a disk error kept out of the trace."
     yield _counter("unrecorded", text, status.unrecorded)
     yield _counter("errors", "Errors inside shadow mode itself.", status.errors)
@@ -76,6 +76,10 @@ def _whole_model_families(status: Status) -> Iterator[Metric]:
     yield _counter("part_unrecorded", text, status.part_unrecorded)
     text = "Running processes of the reference for the whole model."
     yield _gauge("references", text, status.references)
+    text = "Workers that set out to check the whole model."
+    yield _gauge("references_wanted", text, status.references_wanted)
+    text = "Workers whose check of the whole model started, and has ended for good."
+    yield _gauge("references_lost", text, status.references_lost)
 
 
 def _without(headers: _Headers, *names: bytes) -> _Headers:

@@ -4,6 +4,7 @@ import os
 
 from torch import nn
 
+from vllm_toy.integration.checkpoint_watch import watch_checkpoint
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.tower_inputs import keep_on_host, max_image_tokens
 from vllm_toy.integration.towers import Tower, find_towers
@@ -87,6 +88,7 @@ def _replace(worker: Worker) -> None:
 
 def prepare(worker: Worker) -> None:
     settings = Settings(**config.overrides(worker.vllm_config))
+    watch_checkpoint(worker)
     answer_verify(worker)
     if settings.replace:
         after_loading(worker, lambda: _replace(worker))

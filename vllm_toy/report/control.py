@@ -12,12 +12,14 @@ def control_json(state: State) -> JsonObject:
     budget = state.started_with("shadow_budget") if control.budget is None else control.budget
     requests = control.requests
     return {
-        "paused": control.paused,
+        # A worker keeps what a control file asked for, also once that file is deleted.
+        "paused": control.paused if state.control else any(x.status.paused for x in state.workers),
         "budget": budget,
         "requests": state.started_with("shadow_requests") if requests is None else requests,
         "as_started": state.control is None,
         "workers": [str(run.path) for run in state.workers],
         "waiting": [str(run.path) for run in state.waiting],
+        "stopped": [str(run.path) for run in state.stopped],
     }
 
 
@@ -29,7 +31,15 @@ def print_control(state: State, is_new: bool) -> None:
     )
     workers = wording.counted(len(state.workers), "worker")
     say(*wording.titles(run.manifest for run in state.workers))
-    if state.control is None:
+    stopped = state.stopped
+    if len(stopped) == len(state.workers):
+        say("No worker is running, so nothing is checked. The next start follows its own flags.")
+    elif stopped:
+        ranks = ", ".join(str(run.manifest.rank) for run in stopped)
+        say(f"Of {workers}, these ranks are not running: {ranks}.")
+    elif any(run.manifest.is_starting for run in state.workers):
+        say("The server is still starting, so nothing is checked yet.")
+    elif state.control is None:
         say(f"As started: {settings}.")
     elif not state.waiting:
         say(f"{'Now' if is_new else 'Last set'}: {settings}.", f"Acknowledged by {workers}.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.report import part_wording
+from vllm_toy.report import part_wording, reach_wording
 from vllm_toy.report.statement import Statement
 from vllm_toy.trace.failures import Failure
 from vllm_toy.trace.parts import PartFailure
@@ -20,6 +20,7 @@ def summary_json(summary: Summary, statement: Statement) -> JsonObject:
     designs = summary.designs.items()
     results = summary.results
     request = summary.request
+    current = summary.current
     server = request.server if request else summary.status
     return {
         **statement.as_json(),
@@ -30,15 +31,19 @@ def summary_json(summary: Summary, statement: Statement) -> JsonObject:
         "checks": summary.checks,
         "rows": summary.rows,
         "dropped": summary.status.dropped,
+        "pending": server.pending,
         "skipped": summary.status.skipped,
         "by_design": [{"description": design, "layers": count} for design, count in designs],
         "unrecorded": summary.status.unrecorded,
         "errors": summary.status.errors,
         "not_understood": unknown_ops_json(summary.unknown_ops),
         "runs": [_run(manifest) for manifest in summary.manifests],
-        "layers": [_layer(layer) for layer in summary.layers],
+        "layers": [_layer(layer, summary) for layer in summary.layers],
         "whole_model": _whole_model(summary),
-        "parts": [_part(part) for part in summary.parts],
+        "parts": [_part(part, summary) for part in summary.parts],
+        "reach": reach_wording.as_json(current.reach),
+        "not_exercised": [x._asdict() for x in reach_wording.not_exercised(current)],
+        "newest_start": {"verdict": current.verdict, "checks": current.checks},
         "paused": server.paused > 0,
         "paused_steps": server.paused_steps,
         "asked": server.asked,
@@ -50,6 +55,7 @@ def _whole_model(summary: Summary) -> JsonObject:
     whole = summary.whole_model
     wrong = whole.parts_with(Verdict.BUG)
     return {
+        "of": part_wording.subject(whole),
         "methods": whole.methods,
         "unchecked": whole.unchecked,
         "first": wrong[0].name if wrong else None,
@@ -58,11 +64,12 @@ def _whole_model(summary: Summary) -> JsonObject:
         "phases": whole.phases,
         "skipped": part_wording.skipped(whole, summary.status),
         "unrecorded": summary.status.part_unrecorded,
+        "pending": summary.status.part_pending,
         "notes": whole.notes,
     }
 
 
-def _part(part: PartSummary) -> JsonObject:
+def _part(part: PartSummary, trace: Summary) -> JsonObject:
     return {
         "name": part.name,
         "kind": part.kind,
@@ -74,7 +81,10 @@ def _part(part: PartSummary) -> JsonObject:
         "rows": part.rows,
         "budget_ratio": part.budget_ratio,
         "unchecked": part.unchecked,
-        "failures": [_part_failure(failure) for failure in part.failures],
+        "failures": [
+            _part_failure(x) | {"earlier_start": trace.is_from_an_earlier_start(part, x)}
+            for x in part.failures
+        ],
     }
 
 
@@ -114,12 +124,13 @@ def _run(manifest: Manifest) -> JsonObject:
         "device": manifest.device,
         "dtype": manifest.dtype,
         "rank": manifest.rank,
+        "started": manifest.started,
         "versions": manifest.versions,
         "settings": manifest.settings,
     }
 
 
-def _layer(summary: LayerSummary) -> JsonObject:
+def _layer(summary: LayerSummary, trace: Summary) -> JsonObject:
     layer = summary.layer
     return {
         "name": layer.name,
@@ -141,7 +152,10 @@ def _layer(summary: LayerSummary) -> JsonObject:
         "unchecked": layer.unchecked,
         "notes": layer.notes,
         "not_exercised": summary.not_exercised,
-        "failures": [_failure(failure) for failure in summary.failures],
+        "failures": [
+            _failure(x) | {"earlier_start": trace.is_from_an_earlier_start(summary, x)}
+            for x in summary.failures
+        ],
     }
 
 

@@ -23,13 +23,16 @@ def summary_page(summary: Summary, statement: Statement, tokens: Sequence[str] =
         meters=_meters(summary),
         advice=advice.text,
         commands=advice.commands,
-        picture=ModelPicture([_tile(part) for part in summary.parts]),
+        picture=ModelPicture([_tile(summary, part) for part in summary.parts]),
+        subject=part_wording.subject(summary.whole_model),
         method=part_wording.how(summary.whole_model),
         data=heatmap(summary, tokens),
     )
 
 
 def _meters(summary: Summary) -> list[Meter]:
+    """Of the newest start, on which a pass rests."""
+    summary = summary.current
     covered = summary.coverage
     with_rope = sum(layer.checks_by_op["rope"] > 0 for layer in summary.layers)
     whole = summary.whole_model
@@ -37,16 +40,22 @@ def _meters(summary: Summary) -> list[Meter]:
         Meter("Attention", covered.layers_checked, covered.layers, "layers"),
         Meter("Its heads", covered.heads_checked, covered.heads, "heads"),
         Meter("RoPE" if with_rope else "RoPE, if any", with_rope, covered.layers, "layers"),
-        Meter("The whole model", whole.parts_checked, len(whole.parts), "parts"),
+        Meter(
+            f"The whole {part_wording.subject(whole)}",
+            whole.parts_checked,
+            len(whole.parts),
+            "parts",
+        ),
     ]
 
 
-def _tile(part: PartSummary) -> Tile:
+def _tile(summary: Summary, part: PartSummary) -> Tile:
     lines: list[str] = []
     for failure in part.failures:
         place = part_wording.place(part, failure).removeprefix(f"{part.name}, ")
         lines += failure.example.finding.evidence
         lines.append(f"Found as {failure.verdict} ({failure.cause}) in {place}.")
+        lines += summary_wording.earlier_start(summary, part, failure)
     if part.unchecked:
         lines.append(f"Not checked, because {part.unchecked}.")
     else:

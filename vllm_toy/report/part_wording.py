@@ -19,12 +19,18 @@ def how(whole: WholeModel) -> str:
     return " and ".join(methods) or "by an unknown method"
 
 
+def subject(whole: WholeModel) -> str:
+    """What the parts are of. A tower's and a projector's are not among them."""
+    return "language model" if whole.has_encoder else "model"
+
+
 def covered(whole: WholeModel) -> str:
     if whole.unchecked:
         return f"Attention only: the whole model was not checked, because {whole.unchecked}."
     phases = ", ".join(sorted(whole.phases, reverse=True)) or "no phase"
     return (
-        f"The whole model, {how(whole)}: {whole.parts_checked:,} of {len(whole.parts):,} parts, "
+        f"The whole {subject(whole)}, {how(whole)}: "
+        f"{whole.parts_checked:,} of {len(whole.parts):,} parts, "
         f"on {wording.counted(whole.tokens, 'token')} ({phases})."
     )
 

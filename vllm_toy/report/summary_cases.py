@@ -11,28 +11,32 @@ def summary_cases(summary: Summary) -> list[junit.Case]:
     def named(model: str, name: str) -> str:
         return name if has_one_model else f"{model}: {name}"
 
-    layers = [_case(named(each.model, each.layer.name), each) for each in summary.layers]
+    layers = [_case(summary, named(each.model, each.layer.name), each) for each in summary.layers]
     # A part may have the name of the attention layer that it holds.
-    parts = [_part_case(named(each.model, f"part {each.name}"), each) for each in summary.parts]
+    parts = [
+        _part_case(summary, named(each.model, f"part {each.name}"), each) for each in summary.parts
+    ]
     return layers + parts
 
 
-def _part_case(name: str, part: PartSummary) -> junit.Case:
+def _part_case(summary: Summary, name: str, part: PartSummary) -> junit.Case:
     details = []
     for failure in part.failures:
         details.append(part_wording.place(part, failure))
+        details += summary_wording.earlier_start(summary, part, failure)
         details += str(failure.example.finding).split("\n")
     message = part.unchecked or ", ".join(part.causes) or wording.counted(part.checks, "check")
     return junit.Case(name, part.verdict, message, details)
 
 
-def _case(name: str, layer: LayerSummary) -> junit.Case:
+def _case(summary: Summary, name: str, layer: LayerSummary) -> junit.Case:
     if not layer.checks:
         return junit.Case(name, layer.verdict, summary_wording.why_unchecked(layer))
     details = []
     for failure in layer.failures:
         record = failure.example
         details.append(f"{record.place} ({failure.count:,} of {layer.checks:,} checks)")
+        details += summary_wording.earlier_start(summary, layer, failure)
         details += str(record.finding).split("\n")
         details += wording.reproduction_hints(record)
     message = ", ".join(layer.causes) or wording.counted(layer.checks, "check")

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from vllm_toy.oracle.finding import HEALTH, Verdict
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.report import part_wording, wording
+from vllm_toy.report import part_wording, reach_wording, wording
 from vllm_toy.report.statement import Statement
-from vllm_toy.trace.schema import REFUSALS, SKIP_REASONS, Ask, Status
+from vllm_toy.trace.failures import Failure
+from vllm_toy.trace.parts import PartFailure
+from vllm_toy.trace.schema import REFUSALS, SKIP_REASONS, Ask, Record, Status
 from vllm_toy.trace.summary import LayerSummary, OneRequest, Summary
 from vllm_toy.trace.verdict import ExitCode, Outcome
+from vllm_toy.trace.whole_model import PartSummary
 
 _OUT_OF_SCOPE = (
     "Not checked: anything but {ops}, such as weights, projections, norms, MLPs and logits."
@@ -28,7 +31,13 @@ class Advice(NamedTuple):
 
 def statement(summary: Summary, outcome: Outcome) -> Statement:
     finding = _finding(summary, outcome.verdict)
-    covered = f"{_covered(summary)} {part_wording.covered(summary.whole_model)}"
+    covered = _all_covered(summary)
+    if summary.newest is not None:
+        finding += _in_which_start(summary, outcome.verdict)
+        covered = (
+            f"Over all starts. {covered} The newest start alone. {_all_covered(summary.newest)}"
+        )
+    covered = " ".join([covered, *reach_wording.sentences(summary.current.reach)])
     if summary.request is not None:
         ids = summary.request.ids
         opening = f"Request {ids.wanted}." if ids.found else f"No check of request {ids.wanted}."
@@ -36,9 +45,30 @@ def statement(summary: Summary, outcome: Outcome) -> Statement:
     return Statement(outcome, finding, covered, _left_out(summary))
 
 
+def _all_covered(summary: Summary) -> str:
+    return f"{_covered(summary)} {part_wording.covered(summary.whole_model)}"
+
+
+def _in_which_start(summary: Summary, verdict: Verdict) -> str:
+    newest = summary.current
+    if verdict in (Verdict.ROUNDING, Verdict.UNCHECKED) or newest.verdict == verdict:
+        return ""
+    return f" That is from an earlier start; the newest start's own verdict is {newest.verdict}."
+
+
+def earlier_start(
+    summary: Summary,
+    owner: LayerSummary | PartSummary,
+    failure: Failure[Record] | Failure[PartFailure],
+) -> list[str]:
+    """A line to show with a failure that the newest start does not have."""
+    is_earlier = summary.is_from_an_earlier_start(owner, failure)
+    return ["Found by an earlier start, and not by the newest."] if is_earlier else []
+
+
 def _finding(summary: Summary, verdict: Verdict) -> str:
     if verdict == Verdict.ROUNDING:
-        return _passing_headline(summary)
+        return _passing_headline(summary.current, bool(summary.gaps))
     unknown = wording.unknown_op_headline(summary.unknown_ops, verdict)
     if verdict == Verdict.UNCHECKED:
         return unknown or ""
@@ -58,7 +88,7 @@ def _finding(summary: Summary, verdict: Verdict) -> str:
     return f"{text}.{first_part}"
 
 
-def _passing_headline(summary: Summary) -> str:
+def _passing_headline(summary: Summary, has_gaps: bool) -> str:
     whole = summary.whole_model
     checks = "The one check is" if summary.checks == 1 else f"All {summary.checks:,} checks are"
     text = f"{checks} within what rounding explains"
@@ -71,7 +101,8 @@ def _passing_headline(summary: Summary) -> str:
     if whole.unchecked:
         text += ". Only attention was checked"
     else:
-        parts = f"{whole.parts_checked:,} of the model's {len(whole.parts):,} parts"
+        subject = part_wording.subject(whole)
+        parts = f"{whole.parts_checked:,} of the {subject}'s {len(whole.parts):,} parts"
         tokens = wording.counted(whole.tokens, "token")
         text += f". So are {parts}, on {tokens}"
         if not summary.checks:
@@ -81,7 +112,7 @@ def _passing_headline(summary: Summary) -> str:
         text += f". Another {skipped:,} were planned and not made"
     if summary.status.paused:
         text += ". Shadow mode is paused"
-    if summary.gaps:
+    if has_gaps:
         text += ". Parts of the trace are missing"
     return f"{text}."
 
@@ -106,6 +137,8 @@ def advice(summary: Summary, outcome: Outcome) -> Advice:
 
 
 def _unchecked_advice(summary: Summary) -> str:
+    if summary.losses or summary.current.losses:
+        return "Something that was to be checked is missing. The verdict says what, and why."
     if summary.request is not None:
         return _HOW_TO_ASK
     if any(each.layer.unchecked for each in summary.layers):
@@ -161,6 +194,7 @@ def _left_out(summary: Summary) -> list[str]:
         *_layer_caveats(summary),
         *_check_caveats(summary),
         *part_wording.caveats(summary.whole_model, summary.status),
+        *reach_wording.caveats(summary.current),
         *status_caveats(summary.status),
         *wording.unknown_op_caveats(summary.unknown_ops),
         *wording.missing(summary.gaps),
@@ -236,7 +270,9 @@ def status_caveats(status: Status) -> list[str]:
         "Steps that workers served unchecked while paused": status.paused_steps,
         **refused,
         **skipped,
-        "Checks dropped because the queue was full": status.dropped,
+        "Checks dropped because the queue was full or the engine stopped": status.dropped,
+        "Checks that are still waiting, or were when their worker was killed": status.pending,
+        "Tokens that wait for the whole model's reference, or did then": status.part_pending,
         "Findings lost to the size cap or a disk error": status.unrecorded,
         "Errors in shadow mode itself, which the server's log describes": status.errors,
     }

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import part_wording, wording
+from vllm_toy.report import part_wording, summary_wording, wording
 from vllm_toy.report.statement import Statement
 from vllm_toy.text import printable
 from vllm_toy.trace.failures import Failure
@@ -76,7 +76,7 @@ def print_summary(summary: Summary, statement: Statement) -> None:
         table(_COLUMNS, [_layer_row(layer) for layer in summary.layers if layer.model == model])
         _print_parts([part for part in summary.parts if part.model == model])
     _print_failures(summary)
-    _print_part_failures(summary.parts)
+    _print_part_failures(summary)
     print_statement(statement)
 
 
@@ -121,12 +121,13 @@ def _parts_row(name: str, parts: Sequence[PartSummary]) -> list[object]:
     ]
 
 
-def _print_part_failures(parts: Sequence[PartSummary]) -> None:
-    failing = [part for part in parts if part.failures]
+def _print_part_failures(summary: Summary) -> None:
+    failing = [part for part in summary.parts if part.failures]
     failing.sort(key=lambda part: -part.verdict.severity)
     for part in failing[:_EXAMPLES]:
         failure = part.failures[0]
         say("", part_wording.place(part, failure), verdict=failure.verdict)
+        say(*(f"  {line}" for line in summary_wording.earlier_start(summary, part, failure)))
         say(*(f"  {line.strip()}" for line in str(failure.example.finding).split("\n")))
     others = sum(len(part.failures) for part in failing) - len(failing[:_EXAMPLES])
     if others:
@@ -145,6 +146,7 @@ def _print_failures(summary: Summary) -> None:
         record = failure.example
         share = f"{failure.count:,} of {layer.checks:,} checks"
         say("", f"{record.place} ({share})", verdict=failure.verdict)
+        say(*(f"  {line}" for line in summary_wording.earlier_start(summary, layer, failure)))
         for line in str(record.finding).split("\n"):
             say(f"  {line.strip()}")
         say(*(f"  {hint}" for hint in wording.reproduction_hints(record)))

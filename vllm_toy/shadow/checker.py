@@ -1,11 +1,15 @@
-"""The thread that runs jobs and writes the trace. Nothing that fails here reaches the server."""
+"""The threads that run jobs and write the trace. Nothing that fails here reaches the server.
+
+One thread checks. The other keeps the status, so that a long check never holds that up.
+"""
 
 import collections
 import contextlib
 import os
+import shlex
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,16 +21,19 @@ from vllm_toy.oracle.registry import OPS
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.jobs import Checked, Work
+from vllm_toy.shadow.steps import Step
 from vllm_toy.shadow.threads import start_thread
 from vllm_toy.text import printable
+from vllm_toy.trace.plans import Plan, add_plan
 from vllm_toy.trace.recorder import Recorder, failure_kind
-from vllm_toy.trace.schema import SKIP_REASONS, Record, Skip
-from vllm_toy.trace.writer import TraceWriter
+from vllm_toy.trace.schema import SKIP_REASONS, Record, Skip, Status
+from vllm_toy.trace.writer import Priority, TraceWriter
 
 QUEUE_BYTES = 2**28
 _STATUS_SECONDS = 1.0
 _TICK_SECONDS = 0.5
 _LAST_JOB_SECONDS = 1.0
+_MAX_UNWRITTEN_PLANS = 1024
 # If the model has every core, the checker takes one, and the other threads then wait for that.
 _CPU_CONTENTION = 2.5
 
@@ -36,6 +43,7 @@ class _Queued(NamedTuple):
     nbytes: int
     wait_for_copies: Callable[[], None]
     estimate: float
+    step: Step
 
 
 class Checker:
@@ -50,7 +58,15 @@ class Checker:
         self.status = recorder.status
         self.suspects: set[str] = set()  # Layers with a bug that no cause explained.
         self.on_tick: Callable[[], None] = lambda: None  # Called often, also when idle.
+        # The request of each token that waits for the whole model's reference.
+        self.waiting_tokens: Callable[[], list[str]] = list
+        self.step = Step({}, {})  # The one under way.
         self.counting = threading.Lock()
+        self._plans: dict[str, Plan] = {}  # Not written yet, by request.
+        self._priorities: dict[str, Priority] = {}
+        self._abandoned: set[str] = set()
+        self._wake = threading.Event()
+        self._is_closed = False
         self._ticked_at = 0.0
         self._writer_lock = threading.Lock()
         self._recorder = recorder
@@ -63,12 +79,13 @@ class Checker:
         self._changed = threading.Condition()
         self._logged: set[object] = set()
         self._status_lock = threading.Lock()
-        self._written = self.status.copy()
+        self._written: Status | None = self.status.copy()  # None if the disk lacks it.
         self._written_at = 0.0
         threads = torch.get_num_threads()
         is_crowded = device.type == "cpu" and threads >= len(os.sched_getaffinity(0))
         self._weight = _CPU_CONTENTION if is_crowded else 1
         start_thread("checker", self._work, may_use_all_cores=self._budget.unlimited)
+        start_thread("status", self._keep_status)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[TraceWriter]:
@@ -116,7 +133,7 @@ class Checker:
         if not self.admits(nbytes):
             return False
         estimate = 0.0 if job.is_asked else self._budget.reserve(job.account)
-        entry = _Queued(job, nbytes, fence(self._device), estimate)
+        entry = _Queued(job, nbytes, fence(self._device), estimate, self.step)
         with self._changed:
             self._queue.append(entry)
             self._queued_bytes += nbytes
@@ -124,6 +141,26 @@ class Checker:
         if self._budget.unlimited:
             self._drain(None)
         return True
+
+    def plan(self, plan: Plan, is_asked: bool) -> None:
+        """Note what is to be checked of a request. Call it before submitting those checks."""
+        with self._changed:
+            if plan.request in self._plans or len(self._plans) < _MAX_UNWRITTEN_PLANS:
+                add_plan(self._plans, plan.request, plan)
+                self._priorities[plan.request] = Priority.FAILURE if is_asked else Priority.EXTRA
+        self._wake.set()
+
+    def abandon(self, requests: Iterable[str]) -> None:
+        """These requests had checks waiting, which will never be made."""
+        with self._changed:
+            self._abandoned.update(requests)
+
+    def close(self) -> None:
+        """Call after the last flush. Readers then see that this worker has stopped."""
+        self._is_closed = True
+        self._wake.set()
+        with self.writing() as writer:
+            writer.release_lock()
 
     def flush(self, timeout: float) -> None:
         """Drops the checks that have not begun by then, or records would follow the counters."""
@@ -139,8 +176,11 @@ class Checker:
     def _drop_waiting(self) -> None:
         with self._changed:
             while len(self._queue) > 1:  # The first is running.
-                self._queued_bytes -= self._queue.pop().nbytes
+                entry = self._queue.pop()
+                self._queued_bytes -= entry.nbytes
                 self.status.dropped += 1
+                if entry.job.request is not None:
+                    self._abandoned.add(entry.job.request)
 
     def _drain(self, timeout: float | None) -> bool:
         with self._changed:
@@ -149,24 +189,38 @@ class Checker:
     def _work(self) -> None:
         while True:
             with self._changed:
-                has_work = self._changed.wait_for(lambda: self._queue, _TICK_SECONDS)
-            if has_work:
-                self._run(self._queue[0])
-                with self._changed:
-                    self._queued_bytes -= self._queue.popleft().nbytes
-                    self._changed.notify_all()
-            self._tick()
-            self._write_status(_STATUS_SECONDS)
+                self._changed.wait_for(lambda: self._queue)
+            self._write_plans()  # A report must not see a request's checks before its plan.
+            self._run(self._queue[0])
+            with self._changed:
+                self._queued_bytes -= self._queue.popleft().nbytes
+                self._changed.notify_all()
+
+    def _keep_status(self) -> None:
+        while not self._is_closed:
+            with self.contained():
+                self._write_status(_STATUS_SECONDS)
+                self._tick()
+            self._wake.wait(_TICK_SECONDS)
+            self._wake.clear()
 
     def _tick(self) -> None:
         if time.monotonic() - self._ticked_at < _TICK_SECONDS:
             return
         self._ticked_at = time.monotonic()
         before = self.status.control
-        with self.contained():
-            self.on_tick()
+        self._touch_status()
+        self.on_tick()
         if self.status.control != before:  # The operator is waiting for this answer.
             self._write_status(0)
+
+    def _touch_status(self) -> None:
+        with self._status_lock, self.writing() as writer:
+            try:
+                if self._written is not None:
+                    writer.touch_status()
+            except OSError:
+                self._written = None
 
     def _run(self, entry: _Queued) -> None:
         start = time.thread_time()  # Waiting costs the server nothing.
@@ -174,6 +228,7 @@ class Checker:
             with torch.inference_mode():
                 entry.wait_for_copies()
                 for checked in entry.job.run():
+                    entry.step.describe(checked.record)
                     self._record(checked)
         except Exception as error:
             self.count_error(error)
@@ -198,7 +253,8 @@ class Checker:
             return
         hint = ""
         if record.case:
-            hint = f"\n  Reproduce it: vllm-toy check {self._recorder.writer.path / record.case}"
+            case = shlex.quote(str(self._recorder.writer.path / record.case))
+            hint = f"\n  Reproduce it: vllm-toy check {printable(case)}"
         place = printable(record.place)
         logger.error("Shadow mode found a bug in %s.\n  %s%s", place, record.finding, hint)
 
@@ -207,15 +263,48 @@ class Checker:
         self._logged.add(kind)
         return is_new
 
+    def _write_plans(self) -> None:
+        """Those that a disk error keeps out are tried again, and count as pending meanwhile."""
+        if not self._plans:
+            return
+        with self.writing() as writer:
+            for request in list(self._plans):
+                with self._changed:
+                    plan = self._plans.pop(request)
+                    priority = self._priorities.pop(request)
+                try:
+                    writer.add_plan(plan, priority)
+                except OSError:
+                    with self._changed:
+                        add_plan(self._plans, request, plan)
+                        self._priorities[request] = priority
+                    return
+
+    def _count_pending(self) -> None:
+        tokens = self.waiting_tokens()
+        with self._changed:
+            jobs = [entry.job.request for entry in self._queue]
+            requests = {*tokens, *jobs, *self._plans, *self._abandoned}
+        self.status.pending = len(jobs)
+        self.status.part_pending = len(tokens)
+        self.status.pending_requests = tuple(sorted(filter(None, requests)))
+
     def _write_status(self, min_age: float) -> None:
+        self._write_plans()
         with self._status_lock:
-            age = time.monotonic() - self._written_at
-            if self.status == self._written or age < min_age:
+            if time.monotonic() - self._written_at < min_age:
                 return
-            status = self.status.copy()
-            with self.contained(), self.writing() as writer:
-                writer.write_status(status)
-            # A failed write must not itself call for another.
-            status.errors = self.status.errors
-            self._written = status
+            self._count_pending()
+            with self.writing() as writer:
+                # Under this lock, the counters hold no finding that is still being written.
+                status = self.status.copy()
+                if status == self._written:
+                    return
+                try:
+                    writer.write_status(status)
+                    self._written = status
+                except OSError as error:
+                    if self._written is not None:  # Every retry is the same error.
+                        self.count_error(error)
+                    self._written = None
             self._written_at = time.monotonic()

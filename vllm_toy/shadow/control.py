@@ -75,7 +75,9 @@ class Asks:
     def __contains__(self, request: Request) -> bool:
         return request.asks_for_check and request in self._accepted
 
-    def admit(self, requests: Requests) -> None:
+    def admit(self, requests: Requests) -> dict[Request, Ask]:
+        """Return those that were refused in this step, and why."""
+        refused = {}
         for name in requests.ended:  # A new request counts as ended, since its id may be in use.
             segment = requests.segments.get(name)
             if segment is None or not segment.request.asks_for_check:
@@ -83,8 +85,11 @@ class Asks:
             answer = self._answer()
             if answer == Ask.ACCEPTED:
                 self._accepted.add(segment.request)
+            else:
+                refused[segment.request] = answer
             if self._status is not None:
                 self._status.asked[answer.value] = self._status.asked.get(answer, 0) + 1
+        return refused
 
     def _answer(self) -> Ask:
         now = time.monotonic()

@@ -23,6 +23,7 @@ class Checked(NamedTuple):
 @dataclass(kw_only=True)
 class Work(abc.ABC):
     is_asked: bool = False  # Its request asked for it, so the budget does not pay.
+    request: str | None = None  # If it is of one request.
 
     @property
     @abc.abstractmethod

@@ -3,13 +3,10 @@
 import atexit
 import contextlib
 import time
-from collections.abc import Iterator
-
-import torch
-from vllm.platforms import current_platform
+from collections.abc import Iterator, Mapping
 
 from vllm_toy.integration.protocols import Worker
-from vllm_toy.integration.requests import Image, Requests, Segment
+from vllm_toy.integration.requests import Image, Request, Requests, Segment
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.worker import (
     before_shutdown,
@@ -24,11 +21,14 @@ from vllm_toy.shadow.decoder.graphs import follow_graphs
 from vllm_toy.shadow.decoder.planner import Planner
 from vllm_toy.shadow.decoder.sweep import Sweep
 from vllm_toy.shadow.model.start import ModelStart, is_first_rank
+from vllm_toy.shadow.run_start import list_layers
+from vllm_toy.shadow.steps import Steps
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.tap import Context
 from vllm_toy.shadow.vision.planner import plan_vision
-from vllm_toy.trace.recorder import Recorder, installed_versions
-from vllm_toy.trace.schema import Layer, Manifest
+from vllm_toy.trace.plans import Plan
+from vllm_toy.trace.recorder import Recorder
+from vllm_toy.trace.schema import Ask
 from vllm_toy.trace.writer import TraceWriter
 
 # vLLM kills a worker a few seconds after asking it to stop, if it waits at all.
@@ -37,9 +37,13 @@ _SHUTDOWN_SECONDS = 3.0
 
 class Session:
     def __init__(
-        self, worker: Worker, settings: Settings, text_config: object, model_start: ModelStart
+        self,
+        worker: Worker,
+        settings: Settings,
+        text_config: object,
+        model_start: ModelStart,
+        writer: TraceWriter,
     ) -> None:
-        assert settings.shadow is not None
         config = worker.vllm_config
         model = worker.get_model()
         device = next(model.parameters()).device
@@ -48,16 +52,16 @@ class Session:
         self._survey = Survey.of(model, config, self._runner, text_config)
         has_reference = model_start.survey(self._survey, self._runner)
 
-        manifest = _manifest(worker, settings, device, self._survey.layers)
-        writer = TraceWriter(settings.shadow, manifest, settings.shadow_max_size)
+        list_layers(writer, self._survey.layers)
         budget = TimeBudget(settings.shadow_budget, _accounts(self._survey, has_reference))
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
         self.planner = Planner(self._survey.decoder, budget, self.checker.skip)
         self._context = Context(budget, self.checker)
-        self._controls = Controls(settings, self.checker.status, manifest.started)
+        self._controls = Controls(settings, self.checker.status, writer.manifest.started)
         self.checker.on_tick = self._controls.poll
         self._asks = Asks(self._controls, self.checker.status if is_first_rank() else None)
-        self._is_in_step = False
+        self._steps = Steps(self.requests)
+        self._is_closed = False
         self._is_paused = False
         self._segments: list[Segment] = []  # Those of the step under way that may be checked.
         self._in_full: list[Segment] = []
@@ -81,7 +85,9 @@ class Session:
         before_shutdown(worker, self._close)
         atexit.register(self._close)
         # Last, because no hook acts outside a step: a start that fails leaves them all idle.
-        follow_steps(worker, self._serving, self._begin_step, self._end_step)
+        follow_steps(
+            worker, self._serving, self._begin_step, self._end_step, self.requests.abandon_step
+        )
 
     def flush(self, timeout: float) -> None:
         if self.watch is not None:
@@ -89,13 +95,17 @@ class Session:
         self.checker.flush(timeout)
 
     def _close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        self.checker.write_status()  # In case we are killed meanwhile.
         if self.watch is not None:
-            self.checker.write_status()  # In case we are killed meanwhile.
             with self.checker.contained():
                 self.watch.flush(_SHUTDOWN_SECONDS)
                 self.watch.close()
         self.checker.flush(max(0.0, deadline - time.monotonic()))
+        self.checker.close()
 
     def _announce(self, writer: TraceWriter, settings: Settings) -> None:
         logger.info(
@@ -123,17 +133,12 @@ class Session:
             self._context.budget.end_serving()
 
     def _begin_step(self, scheduler_output: object) -> None:
-        self._end_step()  # In case the last step had no `sample_tokens`.
-        self._is_in_step = True
         self._context.run(self._plan, scheduler_output)
         self._context.run(self._sweep.begin_step, self._segments)
         if self.watch is not None:
             self._context.run(self.watch.begin_step, self._segments, self._in_full)
 
     def _end_step(self) -> None:
-        if not self._is_in_step:
-            return
-        self._is_in_step = False
         if self.watch is not None:
             self._context.run(self.watch.end_step)
         self._context.run(self._sweep.end_step)
@@ -153,8 +158,10 @@ class Session:
         self._in_full = []
         try:
             self.requests.update(scheduler_output)
-            self._asks.admit(self.requests)
+            self.checker.step = self._steps.next()
+            refused = self._asks.admit(self.requests)
             self._choose_segments()
+            self._note_plans(refused)
         finally:  # Histories must not outlive their requests.
             if self._is_paused:
                 self.planner.forget()
@@ -171,9 +178,19 @@ class Session:
     def _choose_segments(self) -> None:
         is_unlimited = self._context.budget.unlimited
         if not self._is_paused:
-            self._segments = list(self.requests.segments.values())
+            self._segments = list(self.requests.checkable.values())
         self._in_full = [x for x in self._segments if is_unlimited or x.request in self._asks]
         self._context.is_asked = bool(self._in_full)
+
+    def _note_plans(self, refused: Mapping[Request, Ask]) -> None:
+        """A request that was accepted is owed its checks also during a pause."""
+        checks_all = self._context.budget.unlimited and not self._is_paused
+        for segment in self.requests.segments.values():
+            is_asked = segment.request in self._asks
+            if is_asked or checks_all:
+                self.checker.plan(self._steps.plan(segment), is_asked)
+        for request, why in () if checks_all else refused.items():
+            self.checker.plan(Plan(request.label, refusal=why.value), is_asked=False)
 
     def _plan_vision(self, images: list[Image]) -> None:
         if self._is_paused:
@@ -193,7 +210,7 @@ class Session:
         for tap in self._survey.decoder:
             tap.end_step(left_out)
         for vision_tap in self._survey.vision:
-            vision_tap.settle()
+            vision_tap.settle(self.requests.is_step_abandoned)
         return "history"
 
 
@@ -206,26 +223,3 @@ def _accounts(survey: Survey, has_reference: bool) -> list[Account]:
     if has_reference:
         accounts += ["model", "spare"]
     return accounts
-
-
-def _manifest(
-    worker: Worker, settings: Settings, device: torch.device, layers: list[Layer]
-) -> Manifest:
-    config = worker.vllm_config
-    recorded = {name: x for name, x in settings.to_dict().items() if name != "shadow"}
-    recorded["tensor_parallel_size"] = config.parallel_config.tensor_parallel_size
-    recorded["world_size"] = config.parallel_config.world_size
-    return Manifest(
-        model=config.model_config.served_model_name,
-        device=_describe(device),
-        dtype=str(config.model_config.dtype).removeprefix("torch."),
-        layers=tuple(layers),
-        rank=worker.rank,
-        versions=installed_versions(),
-        settings=recorded,
-        started=time.time(),
-    )
-
-
-def _describe(device: torch.device) -> str:
-    return f"cuda ({current_platform.get_device_name()})" if device.type == "cuda" else device.type

@@ -141,7 +141,10 @@ class _Ledger:
         yield from self._gaps_in_passes()
         if self._is_cut_short:
             yield Gap(f"the end of the last record of {path}")
-        if (self._verdicts or self._tokens) and not (path / STATUS).exists():
+        if self._run.has_lost_its_status:
+            description = f"{path / STATUS}, which its worker could not write, or which was deleted"
+            yield Gap(description, may_hide_a_failure=True)
+        elif (self._verdicts or self._tokens) and not (path / STATUS).exists():
             yield Gap(f"{path / STATUS}, so errors and lost records there cannot be counted")
         if self._absent_files:
             yield Gap(f"{self._absent_files:,} of the files that the records of {path} name")

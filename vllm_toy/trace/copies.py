@@ -2,15 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from vllm_toy.trace.parts import PARTS, PASSES
+from vllm_toy.trace.plans import PLANS
 from vllm_toy.trace.run import Run
-from vllm_toy.trace.schema import RECORDS, Status, to_line
+from vllm_toy.trace.schema import RECORDS, Manifest, Status, to_line
 
 _CHUNK_BYTES = 2**20
-_LOGS = (RECORDS, PASSES)
+_LOGS = (RECORDS, PASSES, PLANS)
 
 
 class Distinct(NamedTuple):
@@ -23,7 +25,7 @@ def without_copies(runs: Iterable[Run]) -> Distinct:
     for run in runs:
         # The time of its start tells a run from all others, under any name.
         name = "" if run.manifest.started else run.path.name
-        by_identity[to_line(run.manifest), name].append(run)
+        by_identity[_identity(run.manifest), name].append(run)
     distinct = Distinct([], [])
     for copies in by_identity.values():
         if len(copies) > 1:
@@ -40,6 +42,11 @@ def without_copies(runs: Iterable[Run]) -> Distinct:
     return distinct
 
 
+def _identity(manifest: Manifest) -> bytes:
+    """A copy may be from before the worker had surveyed its model."""
+    return to_line(replace(manifest, layers=(), is_starting=False))
+
+
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
@@ -47,6 +54,7 @@ def _size(path: Path) -> int:
 def _counters(status: Status) -> Counter[str]:
     counters = Counter(dropped=status.dropped, unrecorded=status.unrecorded, errors=status.errors)
     counters.update(part_tokens=status.part_tokens, part_unrecorded=status.part_unrecorded)
+    counters.update(references_lost=status.references_lost)
     for name in ("verdicts", "skipped", "part_verdicts", "part_skipped", "asked"):
         counters.update({f"{name} {key}": count for key, count in getattr(status, name).items()})
     return counters
@@ -55,13 +63,14 @@ def _counters(status: Status) -> Counter[str]:
 def _extent(run: Run) -> tuple[int, int, int]:
     """A sort key: a run only grows."""
     logged = sum(_size(run.path / name) for name in _LOGS)
-    files = len(run.tensor_files()) + (run.path / PARTS).exists()
+    files = len(run.tensor_files()) + (run.path / PARTS).exists() - run.manifest.is_starting
     return logged, _counters(run.status).total(), files
 
 
 def _is_within(part: Run, whole: Run) -> bool:
     return (
         _counters(part.status) <= _counters(whole.status)
+        and not part.has_lost_its_status
         and part.tensor_files() <= whole.tensor_files()
         and all(_starts_with(whole.path / name, part.path / name) for name in _LOGS)
     )

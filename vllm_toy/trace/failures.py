@@ -38,5 +38,10 @@ class Failures(Generic[Example]):
         return sorted(self._groups.values(), key=_urgency)
 
     @property
+    def kinds(self) -> set[tuple[Verdict, str]]:
+        """The verdict and cause of each group."""
+        return set(self._groups)
+
+    @property
     def causes(self) -> list[str]:
         return list(dict.fromkeys(failure.cause for failure in self.by_urgency()))

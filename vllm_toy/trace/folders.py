@@ -20,6 +20,11 @@ def _is_named_as_a_run(folder: Path) -> bool:
     return fnmatch(folder.name, "run-*Z-rank*-*")
 
 
+def _start_of(run: Path) -> str:
+    """A key that sorts the names of runs by time."""
+    return run.name.partition("Z-rank")[0]
+
+
 def _holds_a_run(folder: Path, files: list[str]) -> bool:
     if RECORDS in files or PASSES in files:
         return True
@@ -32,6 +37,7 @@ def _holds_a_run(folder: Path, files: list[str]) -> bool:
 def find_runs(root: Path) -> Search:
     search = Search()
     visited: set[Path] = set()
+    empty: list[tuple[Path, Gap]] = []
 
     def on_error(error: OSError) -> None:
         folder = Path(error.filename)
@@ -51,5 +57,10 @@ def find_runs(root: Path) -> Search:
             # A worker that is just starting has no more than a draft of its manifest.
             has_run = any(not file.endswith(".part") for file in files)
             description = f"{folder} has neither a manifest nor records"
-            search.gaps.append(Gap(description, may_hide_a_failure=has_run))
+            empty.append((folder, Gap(description, may_hide_a_failure=has_run)))
+    newest = max((_start_of(run) for run in search.runs if _is_named_as_a_run(run)), default="")
+    for folder, gap in empty:
+        # A start on a full disk leaves no more than this, and must not pass on older runs.
+        is_newest = _start_of(folder) >= newest
+        search.gaps.append(Gap(gap.description, gap.may_hide_a_failure or is_newest))
     return search

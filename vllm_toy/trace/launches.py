@@ -1,7 +1,7 @@
 """Groups runs into launches: the ranks that one start of an engine wrote."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from vllm_toy.trace.run import Run
@@ -30,7 +30,7 @@ class Launch:
 
 
 def _engine(manifest: Manifest) -> str:
-    return repr((manifest.model, manifest.dtype, manifest.settings))
+    return repr((manifest.model, manifest.dtype, manifest.settings, manifest.start_id))
 
 
 def launches(runs: Iterable[Run]) -> list[Launch]:
@@ -45,3 +45,13 @@ def launches(runs: Iterable[Run]) -> list[Launch]:
         else:
             launch.runs.append(run)
     return [launch for alike in by_engine.values() for launch in alike]
+
+
+def newest_start(runs: Sequence[Run]) -> list[Run]:
+    """The runs of the last launch, with those of its data-parallel replicas."""
+    if not runs:
+        return []
+    last = runs[-1]
+    if last.manifest.start_id:
+        return [run for run in runs if run.manifest.start_id == last.manifest.start_id]
+    return next(each.runs for each in launches(runs) if any(run is last for run in each.runs))

@@ -60,8 +60,11 @@ class PartList:
 
     method: str | None = None  # A `Method`; None if there never was a reference.
     parts: tuple[ListedPart, ...] = ()  # In the order of the forward pass.
-    unchecked: str | None = None  # Why the whole model is not checked, or no longer.
+    # Why the whole model is not checked. With a `method`, the check started and was then lost.
+    unchecked: str | None = None
     notes: tuple[str, ...] = ()  # What the checks leave out.
+    noise: str | None = None  # The arithmetic whose rounding the checks allow.
+    experts_used: float | None = None  # The share that some judged token was routed to.
 
 
 class Token(NamedTuple):
@@ -97,6 +100,8 @@ class Pass:
     parity_rows: tuple[RowKey, ...] = ()
     # For each listed part, the rows that were judged. Empty if that is the same in all of them.
     rows: tuple[int, ...] = ()
+    batch: int = 0  # The most requests in a step that its tokens are from.
+    logit_error: float | None = None  # The largest absolute error of a logit that was judged.
 
     @property
     def tokens_left_out(self) -> int:

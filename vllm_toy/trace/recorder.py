@@ -3,10 +3,8 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from importlib.metadata import distributions
 from typing import NamedTuple
 
-from vllm_toy import __version__
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.op import Case
 from vllm_toy.trace.case_files import to_bytes
@@ -15,12 +13,6 @@ from vllm_toy.trace.writer import Priority, TraceWriter
 
 # A broken layer fails on every call. More copies of the same failure would only fill the disk.
 _SAVED_PER_LAYER_AND_KIND = 3
-
-
-def installed_versions() -> dict[str, str]:
-    names = ("vllm", "vllm_gaudi", "torch", "transformers", "triton", "habana_torch_plugin")
-    found = {name: package.version for name in names for package in distributions(name=name)}
-    return {"vllm_toy": __version__, **found}
 
 
 class FailureKind(NamedTuple):
@@ -39,6 +31,7 @@ class Recorder:
     def __init__(self, writer: TraceWriter) -> None:
         self.writer = writer
         self.status = Status()
+        self._times_restored = 0
         # By kind, how often each layer has failed in that way.
         self._failures: defaultdict[FailureKind, Counter[str]] = defaultdict(Counter)
 
@@ -51,6 +44,9 @@ class Recorder:
     ) -> None:
         """`keep` asks for the tensors even of a pass. `parity` maps query rows to their keys."""
         record.time = round(time.time(), 3)
+        if self._times_restored != self.writer.times_restored:  # The saved cases are gone.
+            self._times_restored = self.writer.times_restored
+            self._failures.clear()
         self.status.count(record.finding)
         priority = Priority.ROUTINE
         written = False

@@ -38,6 +38,13 @@ def client_id(engine_id: str) -> str:
     return indexed[1] if indexed else name
 
 
+def prompt_id(engine_id: str) -> str:
+    """The same for all samples of one prompt."""
+    suffix = _ENGINE_SUFFIX.search(engine_id)
+    cut = suffix.start() if suffix else len(engine_id)
+    return _SAMPLE.sub("", engine_id[:cut]) + engine_id[cut:]
+
+
 class RequestFilter:
     """Holds the engine's ids of one request, and remembers those that it was asked about."""
 

@@ -1,6 +1,7 @@
 """Reads one run's directory. Records stream from disk."""
 
 import codecs
+import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace import schema
 from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
+from vllm_toy.trace.plans import PLANS, Plan
 from vllm_toy.trace.schema import Manifest, Record, Status
 from vllm_toy.trace.unknown_ops import UnknownRecord
 
@@ -23,6 +25,7 @@ _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 # Not strict, here and below, so that "inf" reads as a number.
 _RECORD_DECODER = msgspec.json.Decoder(Record, strict=False)
 _PASS_DECODER = msgspec.json.Decoder(Pass, strict=False)
+_PLAN_DECODER = msgspec.json.Decoder(Plan)
 # Older traces open a cause with these words, which read like a pass.
 _OLD_CAUSE = re.compile(r"\A(?:Matches|The worst rows match)(?: within [a-z ]*?rounding)?(.*?) if ")
 
@@ -32,6 +35,13 @@ def _read_json(path: Path, kind: type[T]) -> T:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind, strict=False)
     except _DAMAGE as error:
         raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _read_status(run: Path) -> Status:
+    for name in (schema.STATUS, schema.STALE_STATUS):
+        with contextlib.suppress(FileNotFoundError):
+            return _read_json(run / name, Status)
+    return Status()
 
 
 @dataclass(frozen=True)
@@ -107,10 +117,13 @@ class Run:
     @classmethod
     def open(cls, path: Path) -> "Run":
         manifest_path = path / schema.MANIFEST
-        status_path = path / schema.STATUS
         schema.require_known_format(path, _read_json(manifest_path, schema.Versioned))
-        status = _read_json(status_path, Status) if status_path.exists() else Status()
-        return cls(path, _read_json(manifest_path, Manifest), status)
+        return cls(path, _read_json(manifest_path, Manifest), _read_status(path))
+
+    @property
+    def has_lost_its_status(self) -> bool:
+        """Then its counters are missing or too low, and may lack a failure."""
+        return self.manifest.keeps_status and not (self.path / schema.STATUS).exists()
 
     def file(self, name: str) -> Path:
         # A trace from elsewhere must not point outside itself.
@@ -121,6 +134,8 @@ class Run:
 
     def records(self, on_unfinished_line: Callable[[], None] = lambda: None) -> Iterator[Record]:
         """A record of an op that is not in the registry comes as an `UnknownRecord`."""
+        if self.manifest.is_starting:  # Any record is newer than the manifest that we read.
+            return iter(())
         run = str(self.path)
         layers = {layer.name for layer in self.manifest.layers}
 
@@ -142,3 +157,6 @@ class Run:
     def passes(self, on_unfinished_line: Callable[[], None] = lambda: None) -> Iterator[Pass]:
         """The checks of the whole model."""
         return _read_lines(self.path / PASSES, _PASS_DECODER.decode, on_unfinished_line)
+
+    def plans(self) -> Iterator[Plan]:
+        return _read_lines(self.path / PLANS, _PLAN_DECODER.decode, lambda: None)

@@ -19,6 +19,9 @@ NEWEST_CASE_FORMAT = 2
 MANIFEST = "manifest.json"
 RECORDS = "records.jsonl"
 STATUS = "status.json"
+# The name that a status gets when a newer one could not be written.
+STALE_STATUS = "status.stale.json"
+LOCK = "worker.lock"
 # The worker method that answers with a `Status`.
 STATUS_METHOD = "vllm_toy_status"
 
@@ -40,6 +43,7 @@ class Skip(enum.StrEnum):
     NO_ROTATION = "no_rotation"
     NO_POSITIONS = "no_positions"
     NO_ROOM = "no_room"
+    STEP_FAILED = "step_failed"
     ERROR = "error"
 
 
@@ -55,6 +59,7 @@ SKIP_REASONS: dict[str, str] = {
         "the M-RoPE positions of its video or audio are unknown, so only its attention was checked"
     ),
     Skip.NO_ROOM: "its tokens did not fit the buffers that a graph copies into",
+    Skip.STEP_FAILED: "a step of its request raised or was abandoned",
     Skip.ERROR: "shadow mode hit an error",
 }
 
@@ -73,6 +78,15 @@ REFUSALS: dict[str, str] = {
     Ask.OVER_RATE: "more asked in a minute than --toy-shadow-requests allows",
     Ask.PAUSED: "shadow mode was paused",
 }
+
+
+class EnginePath(enum.StrEnum):
+    """A way through the engine that only some steps take."""
+
+    PREFIX_CACHE = "prefix_cache"
+    CHUNKED_PREFILL = "chunked_prefill"
+    DRAFTS = "drafts"
+    PREEMPTION = "preemption"
 
 
 @dataclass(frozen=True)
@@ -106,6 +120,13 @@ class Manifest:
     settings: dict[str, object] = field(default_factory=dict)
     started: float = 0.0
     format_version: int = FORMAT_VERSION
+    # The fields below are shadow mode's.
+    start_id: str = ""  # The same for all workers of a start, where vLLM gives them one.
+    machine: str = ""
+    keeps_status: bool = False  # It has a status from its start, so a missing one was lost.
+    is_starting: bool = False  # The model has not been surveyed yet, so `layers` is empty.
+    features: tuple[tuple[str, str], ...] = ()  # What is on and is never checked, and why.
+    paths: tuple[str, ...] = ()  # By `EnginePath`, those that are on.
 
     @property
     def title(self) -> str:
@@ -142,6 +163,9 @@ class Record:
     parity: str | None = None
     parity_rows: tuple[RowKey, ...] = ()
     run: str = ""  # The run's directory. The reader fills it in.
+    length: int = 0  # The tokens of a decoder's request at the end of that step.
+    batch: int = 0  # The requests in that step.
+    paths: tuple[str, ...] = ()  # By `EnginePath`, those that the request took in that step.
 
     @property
     def failed(self) -> bool:
@@ -183,6 +207,12 @@ class Status:
     paused: int = 0  # Workers that are paused now.
     paused_steps: int = 0  # Steps that were served during a pause.
     control: float = 0.0  # The `time` of the newest `Control` that is in force.
+    references_wanted: int = 0  # Workers that set out to check the whole model.
+    references_lost: int = 0  # Those of them whose check has ended for good.
+    pending: int = 0  # Checks that wait in the queue.
+    part_pending: int = 0  # Tokens that wait for the reference.
+    # The requests that those are of, and the ones whose checks a shutdown dropped.
+    pending_requests: tuple[str, ...] = ()
 
     @property
     def failures(self) -> list[Verdict]:
@@ -230,6 +260,11 @@ class Status:
             paused=sum(part.paused for part in parts),
             paused_steps=sum(part.paused_steps for part in parts),
             control=max((part.control for part in parts), default=0.0),
+            references_wanted=sum(part.references_wanted for part in parts),
+            references_lost=sum(part.references_lost for part in parts),
+            pending=sum(part.pending for part in parts),
+            part_pending=sum(part.part_pending for part in parts),
+            pending_requests=tuple(name for part in parts for name in part.pending_requests),
         )
 
 

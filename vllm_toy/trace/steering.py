@@ -11,7 +11,8 @@ from typing import Any
 
 from vllm_toy.errors import InputError
 from vllm_toy.trace.control import CONTROL, Control, read_control
-from vllm_toy.trace.launches import launches
+from vllm_toy.trace.launches import newest_start
+from vllm_toy.trace.liveness import is_running
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import MANIFEST, to_line
 
@@ -29,6 +30,11 @@ class State:
         """The workers that have not taken up the control."""
         written = self.control.time if self.control else 0.0
         return [run for run in self.workers if run.status.control < written]
+
+    @property
+    def stopped(self) -> list[Run]:
+        """The workers that are known to run no longer."""
+        return [run for run in self.workers if is_running(run.path, run.manifest) is False]
 
     def started_with(self, setting: str) -> object:
         return self.workers[0].manifest.settings.get(setting)
@@ -67,7 +73,11 @@ class Steering:
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self.state().waiting and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            state = self.state()
+            stopped = state.stopped
+            if all(run in stopped for run in state.waiting):
+                return
             time.sleep(_POLL_SECONDS)
 
 
@@ -90,7 +100,7 @@ def _newest_launch(root: Path) -> list[Run]:
             "--toy-shadow, once the server has started"
         )
     runs.sort(key=lambda run: run.manifest.started)
-    return max(launches(runs), key=lambda launch: _last_start(launch.runs)).runs
+    return newest_start(runs)
 
 
 def _require_control(run: Run) -> None:

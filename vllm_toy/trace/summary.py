@@ -1,15 +1,21 @@
 """Sums up a trace by layer, in memory that does not grow with the number of findings."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_toy.oracle.finding import HEALTH, Verdict, worst_of
 from vllm_toy.oracle.registry import OPS
+from vllm_toy.trace import liveness, losses
 from vllm_toy.trace.audit import Audit
 from vllm_toy.trace.failures import Failure, Failures
 from vllm_toy.trace.heads import Heads
+from vllm_toy.trace.launches import newest_start
+from vllm_toy.trace.parts import PartFailure
+from vllm_toy.trace.reach import Reach
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.request_ids import RequestFilter
+from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import Layer, Manifest, Phase, Record, Skip, Stage, Status, running_order
 from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
 from vllm_toy.trace.verdict import Gap, Outcome, Results, conclude
@@ -97,6 +103,10 @@ class LayerSummary:
         return self._failures.by_urgency()
 
     @property
+    def kinds(self) -> set[tuple[Verdict, str]]:
+        return self._failures.kinds
+
+    @property
     def causes(self) -> list[str]:
         return self._failures.causes
 
@@ -133,7 +143,29 @@ class Summary:
     gaps: list[Gap]
     copies: tuple[str, ...]
     whole_model: WholeModel
+    reach: Reach
+    losses: list[str]  # What was to be checked and was lost, as sentences.
     request: OneRequest | None = None
+    newest: "Summary | None" = None  # Of the newest start alone, if there are several.
+
+    @property
+    def current(self) -> "Summary":
+        """What a pass rests on."""
+        return self.newest or self
+
+    def is_from_an_earlier_start(
+        self, owner: LayerSummary | PartSummary, failure: Failure[Record] | Failure[PartFailure]
+    ) -> bool:
+        """Whether the newest start has no such failure in this layer or part."""
+        if self.newest is None:
+            return False
+        if isinstance(owner, PartSummary):
+            parts = self.newest.parts
+            same = [x.kinds for x in parts if (x.model, x.name) == (owner.model, owner.name)]
+        else:
+            place = (owner.model, owner.layer.name)
+            same = [x.kinds for x in self.newest.layers if (x.model, x.layer.name) == place]
+        return not any((failure.verdict, failure.cause) in kinds for kinds in same)
 
     @property
     def parts(self) -> list[PartSummary]:
@@ -153,6 +185,8 @@ class Summary:
             checks=self.checks,
             gaps=self.gaps,
             others=[part.verdict for part in self.parts],
+            losses=self.losses,
+            newest=self.newest.results if self.newest else None,
         )
 
     @property
@@ -220,10 +254,36 @@ def summarise(trace: Trace, by_head: bool = False, request: str | None = None) -
 
     With `request`, only the checks of the request that its client knows by that id count.
     """
+    silent = [
+        Gap(f"whatever the running worker of {run.path} found since it last could write", True)
+        for run in trace.runs
+        if not run.manifest.is_starting and liveness.has_fallen_silent(run.path)
+    ]
+    summary = _of_runs(replace(trace, gaps=(*trace.gaps, *silent)), by_head, request)
+    newest = newest_start(trace.runs)
+    if len(newest) == len(trace.runs):
+        return summary
+    # Another server may share the directory.
+    serving = [
+        run
+        for run in trace.runs
+        if request is None and run not in newest and liveness.is_running(run.path, run.manifest)
+    ]
+    lost = [f"An earlier start is still serving. {x}" for x in losses.of_references(serving)]
+    alone = _of_runs(replace(trace, runs=tuple(newest)), False, request)
+    return replace(summary, losses=lost, newest=alone)
+
+
+def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
+    """Its losses are right only if the runs are of one start."""
     ids = None if request is None else RequestFilter(request)
+    of_request = None if ids is None else losses.RequestAudit(ids)
+    ranks_with_checks = set()
     by_model: dict[str, dict[str, LayerSummary]] = defaultdict(dict)
     unknown_ops: dict[Stage, UnknownOp] = defaultdict(UnknownOp)
     audit = Audit(trace)
+    whole_model = WholeModel.of(trace, audit, ids)
+    reach = whole_model.reach
     for run in trace.runs:
         model = run.manifest.model
         layers = by_model[model]
@@ -240,24 +300,57 @@ def summarise(trace: Trace, by_head: bool = False, request: str | None = None) -
                 continue
             summary = layers[record.layer]
             summary.add(record)
+            reach.add_record(record)
+            ranks_with_checks.add(run.manifest.rank)
             if by_head:
                 summary.heads.add(record)
-    whole_model = WholeModel.of(trace, audit, ids)
+            if of_request is not None:
+                of_request.add(record)
+        if of_request is not None:
+            of_request.read_plans(run)
+    has_images = of_request is not None and of_request.has_images
     status = Status.total(run.status for run in trace.runs)
     ordered = []
     for layers in by_model.values():
         tower = [each for each in layers.values() if each.layer.kind == "vision"]
-        if _got_no_image(tower, status if ids is None else Status()):
+        if not has_images and _got_no_image(tower, status if ids is None else Status()):
             for each in tower:
                 each.has_run = False
         ordered += sorted(
             layers.values(), key=lambda each: running_order(each.layer.kind, each.layer.index)
         )
     manifests = [run.manifest for run in trace.runs]
+    if of_request is None:
+        lost = [
+            *losses.of_ranks(trace.runs, ranks_with_checks),
+            *_lost_whole_model(trace.runs, whole_model, status.part_unrecorded > 0),
+        ]
+    else:
+        lost = list(of_request.losses(trace.runs, whole_model.tokens))
+        if not whole_model.parts_checked:
+            lost += _lost_whole_model(trace.runs, whole_model, bool(status.part_verdicts))
     whole = Summary(
-        manifests, ordered, status, dict(unknown_ops), audit.gaps, trace.copies, whole_model
+        manifests=manifests,
+        layers=ordered,
+        status=status,
+        unknown_ops=dict(unknown_ops),
+        gaps=audit.gaps,
+        copies=trace.copies,
+        whole_model=whole_model,
+        reach=reach,
+        losses=list(dict.fromkeys(lost)),
     )
     return whole if ids is None else _of_one_request(whole, ids)
+
+
+def _lost_whole_model(
+    runs: Sequence[Run], whole_model: WholeModel, has_other_passes: bool
+) -> Iterator[str]:
+    """`has_other_passes`: the workers counted some that `whole_model` does not hold."""
+    ended = list(losses.of_references(runs))
+    yield from ended
+    if not ended and not whole_model.parts_checked and not has_other_passes:
+        yield from losses.of_an_idle_reference(runs)
 
 
 def _of_one_request(summary: Summary, ids: RequestFilter) -> Summary:

@@ -37,6 +37,11 @@ class Results:
     # Of a whole model's parts, beside its attention layers. They can fail a run, but coverage is
     # taken over `parts` alone.
     others: Sequence[Verdict] = ()
+    # What it set out to check and then lost, as sentences. Each bars a pass, whatever the flags.
+    losses: Sequence[str] = ()
+    # Those of the newest start alone, if there are several. A failure of any start counts, but
+    # this one has to earn the pass.
+    newest: "Results | None" = None
 
     @property
     def parts_checked(self) -> int:
@@ -95,6 +100,19 @@ def conclude(
 
 
 def _shortfalls(results: Results, demands: Demands) -> Iterator[str]:
+    if results.newest is None:
+        yield from _too_few_checks(results, demands)
+    elif too_few := [*_too_few_checks(results.newest, demands), *results.newest.losses]:
+        yield "The newest start has to earn the pass by itself."
+        yield from too_few
+    yield from results.losses
+    if any(op.without_verdict for op in results.unknown_ops):
+        yield "A record whose verdict cannot be read may report a failure."
+    if any(gap.may_hide_a_failure for gap in results.gaps) and not demands.allow_incomplete:
+        yield "What is missing may hold a failure (--allow-incomplete accepts that)."
+
+
+def _too_few_checks(results: Results, demands: Demands) -> Iterator[str]:
     checked = results.parts_checked
     if not checked and worst_of(results.others) == Verdict.UNCHECKED:
         yield "Nothing was checked."
@@ -108,10 +126,6 @@ def _shortfalls(results: Results, demands: Demands) -> Iterator[str]:
             f"Errors hit {results.errors:,} of {results.planned_checks:,} planned checks, "
             f"and a pass needs under {_percent(demands.max_errors)} (--max-errors)."
         )
-    if any(op.without_verdict for op in results.unknown_ops):
-        yield "A record whose verdict cannot be read may report a failure."
-    if any(gap.may_hide_a_failure for gap in results.gaps) and not demands.allow_incomplete:
-        yield "What is missing may hold a failure (--allow-incomplete accepts that)."
 
 
 def _percent(share: float) -> str:

@@ -10,6 +10,7 @@ from vllm_toy.trace.audit import Audit, ListedPass
 from vllm_toy.trace.failures import Failure, Failures
 from vllm_toy.trace.launches import Launch, launches
 from vllm_toy.trace.parts import ListedPart, PartFailure, PartList, Pass
+from vllm_toy.trace.reach import Reach
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.schema import Phase
 
@@ -51,6 +52,10 @@ class PartSummary:
         return self._failures.by_urgency()
 
     @property
+    def kinds(self) -> set[tuple[Verdict, str]]:
+        return self._failures.kinds
+
+    @property
     def causes(self) -> list[str]:
         return self._failures.causes
 
@@ -69,12 +74,16 @@ class WholeModel:
     notes: list[str] = field(default_factory=list)
     # Why some launch did not check the whole model, or stopped doing so.
     reasons: list[str] = field(default_factory=list)
+    # Its parts are only a language model's, beside which stands an encoder of images or sound.
+    has_encoder: bool = False
+    reach: Reach = field(default_factory=Reach)
     _parts: dict[str, dict[str, PartSummary]] = field(default_factory=dict)  # By model and name.
 
     @classmethod
     def of(cls, trace: Trace, audit: Audit, requests: Container[str] | None = None) -> "WholeModel":
         """Of all tokens, or of those of the requests with these ids of the engine's."""
-        whole = cls()
+        layers = (layer for run in trace.runs for layer in run.manifest.layers)
+        whole = cls(has_encoder=any(layer.kind != "decoder" for layer in layers))
         for launch in launches(trace.runs):
             whole._add_launch(launch, audit, requests)
         return whole
@@ -121,6 +130,8 @@ class WholeModel:
             if part_list is not None:
                 has_list = True
                 self._add_list(model, part_list, is_used)
+                if is_used:
+                    self.reach.add_list(part_list, is_of_all_requests=requests is None)
         if not has_list and not has_passes:
             _add_once(self.reasons, _why_no_list(launch))
 
@@ -145,6 +156,7 @@ class WholeModel:
             self.skipped.update(made.skipped)
         if judged and listed.parts:
             self.tokens += judged
+            self.reach.add_pass(made, own)
             self.phases.update(token.phase for token in own)
         failing = {failure.part for failure in made.failures}
         for index, part in enumerate(listed.parts):

@@ -2,14 +2,27 @@
 
 import contextlib
 import enum
+import fcntl
 import os
 import tempfile
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from vllm_toy.errors import InputError
 from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
-from vllm_toy.trace.schema import MANIFEST, RECORDS, STATUS, Manifest, Record, Status, to_line
+from vllm_toy.trace.plans import PLANS, Plan
+from vllm_toy.trace.schema import (
+    LOCK,
+    MANIFEST,
+    RECORDS,
+    STALE_STATUS,
+    STATUS,
+    Manifest,
+    Record,
+    Status,
+    to_line,
+)
 
 _REMEASURE_SECONDS = 60
 
@@ -38,7 +51,7 @@ def _private(path: str, flags: int) -> int:
 
 
 class TraceWriter:
-    """Not thread-safe. Files are opened per write, so a deleted directory raises `OSError`."""
+    """Not thread-safe. A deleted run is made again, but without its parent a write raises."""
 
     def __init__(self, root: str | os.PathLike[str], manifest: Manifest, max_bytes: int) -> None:
         prepare_directory(root)
@@ -48,7 +61,40 @@ class TraceWriter:
         self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=root))
         self._max_bytes = max_bytes
         self._files = 0
-        self._replace(MANIFEST, to_line(manifest))
+        self._lock: BinaryIO | None = None
+        self._latest: dict[str, bytes] = {}  # By name, what each file that is replaced should hold.
+        self.times_restored = 0
+        self.write_manifest(manifest)
+        self._measure()
+
+    def hold_lock(self) -> None:
+        """Until `release_lock` or the end of this process, readers can tell that it runs."""
+        self.release_lock()
+        path = self.path / LOCK
+        lock = open(path, "ab", opener=_private)  # noqa: SIM115
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = lock
+        except OSError:  # Not every file system has locks. Without the file, readers know that.
+            lock.close()
+            path.unlink()
+
+    def release_lock(self) -> None:
+        if self._lock is not None:
+            with self._lock, contextlib.suppress(OSError):  # A forked child may share the file.
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            self._lock = None
+
+    def restore(self) -> None:
+        """Make the run's directory again if it was deleted, with all but its findings."""
+        if (self.path / MANIFEST).exists():
+            return
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        if self._lock is not None:
+            self.hold_lock()
+        for name in reversed(self._latest):  # The manifest comes last, and marks the end.
+            self._write_whole(name)
+        self.times_restored += 1
         self._measure()
 
     def _measure(self) -> None:
@@ -69,6 +115,7 @@ class TraceWriter:
         return self._used + size <= priority * self._max_bytes
 
     def _append(self, name: str, data: bytes) -> None:
+        self.restore()
         path = self.path / name
         size = path.stat().st_size if path.exists() else 0
         try:
@@ -83,9 +130,14 @@ class TraceWriter:
         self._unmeasured += len(data)
 
     def _replace(self, name: str, data: bytes) -> None:
+        self._latest[name] = data
+        self.restore()
+        self._write_whole(name)
+
+    def _write_whole(self, name: str) -> None:
         draft = self.path / f"{name}.part"
         with open(draft, "wb", opener=_private) as file:
-            file.write(data)
+            file.write(self._latest[name])
         draft.replace(self.path / name)
 
     def add_file(self, label: str, data: bytes, priority: Priority) -> str | None:
@@ -105,15 +157,42 @@ class TraceWriter:
         """Return whether there was room for it."""
         return self._add_line(PASSES, made, priority)
 
-    def _add_line(self, name: str, value: Record | Pass, priority: Priority) -> bool:
+    def add_plan(self, plan: Plan, priority: Priority) -> bool:
+        """Return whether there was room for it."""
+        return self._add_line(PLANS, plan, priority)
+
+    def _add_line(self, name: str, value: Record | Pass | Plan, priority: Priority) -> bool:
         line = to_line(value)
         if not self.has_room(len(line), priority):
             return False
         self._append(name, line)
         return True
 
+    def write_manifest(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self._latest[MANIFEST] = to_line(manifest)
+        self._write_whole(MANIFEST)
+
     def write_status(self, status: Status) -> None:
-        self._replace(STATUS, to_line(status))
+        try:
+            self._replace(STATUS, to_line(status))
+        except OSError:
+            self._retire_status()
+            raise
+        (self.path / STALE_STATUS).unlink(missing_ok=True)
+
+    def _retire_status(self) -> None:
+        """Old counters must not pass for the latest. Neither step needs room on the disk."""
+        path = self.path / STATUS
+        with contextlib.suppress(OSError):
+            path.replace(self.path / STALE_STATUS)
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+    def touch_status(self) -> None:
+        """Show that the status is still the latest. Raises `OSError` if it is not there."""
+        self.restore()
+        os.utime(self.path / STATUS)
 
     def write_parts(self, parts: PartList) -> None:
         self._replace(PARTS, to_line(parts))

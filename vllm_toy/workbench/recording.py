@@ -11,8 +11,9 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.op import Case
-from vllm_toy.trace.recorder import Recorder, installed_versions
+from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import Kind, Layer, Manifest, Record
+from vllm_toy.trace.versions import installed_versions
 from vllm_toy.trace.writer import TraceWriter
 from vllm_toy.workbench.evaluation import UNRECOGNISED, AttentionNode, Evaluation
 from vllm_toy.workbench.rows import Prompt

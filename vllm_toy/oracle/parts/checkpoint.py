@@ -136,7 +136,7 @@ class Checkpoint:
 
         stated = {**stored, **source.overrides}
         model_type = stated.get("model_type")
-        if model_type == "mistral" and "layer_types" in stored:  # As AutoConfig reads it.
+        if model_type == "mistral" and "layer_types" in stated:  # As AutoConfig reads it.
             model_type = "ministral"
         if _needs_own_code(stated):
             if not source.trust_remote_code:

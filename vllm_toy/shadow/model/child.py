@@ -5,19 +5,20 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import time
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 from torch import Tensor
 
-from vllm_toy.oracle.parts.refusal import NoReference
+from vllm_toy.oracle.parts.refusal import NoReference, OwnError
 from vllm_toy.shadow.model.messages import Answer, receive, send
 
 _NICENESS = 10  # With less of a core than that gives, it would starve beside a busy CPU engine.
 _POLL_SECONDS = 0.1
 _STALL_SECONDS = 120.0
+_EXIT_SECONDS = 5.0  # A process that waits for a hung disk cannot even be killed.
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -50,6 +51,7 @@ class Child:
         with contextlib.suppress(OSError):
             Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")
         self._seconds = 0.0
+        self._is_too_large = False
 
     @property
     def pid(self) -> int:
@@ -66,34 +68,45 @@ class Child:
     def ask(
         self, message: object, tensors: Mapping[str, Tensor]
     ) -> tuple[Answer, dict[str, Tensor]]:
-        """Raises `NoReference` if no process would do better."""
+        """Raises `NoReference` or `OwnError` if no process would do better."""
+        is_answered = threading.Event()
+        threading.Thread(
+            target=self._mind, args=[is_answered], name="vllm_toy watchdog", daemon=True
+        ).start()
         try:
             send(self._connection, message, tensors)
-            self._wait()
             answer, outputs = receive(self._connection, Answer)
+            self._note_memory()
         except (OSError, EOFError, psutil.Error) as error:
-            raise Died from error
+            if not self._is_too_large:
+                raise Died from error
+        finally:
+            is_answered.set()
+        if self._is_too_large:
+            raise NoReference("its reference needs more than --toy-shadow-max-memory allows")
         if answer.refusal is not None:
-            raise NoReference(answer.refusal)
+            raise (OwnError if answer.is_own_error else NoReference)(answer.refusal)
         return answer, outputs
 
-    def _wait(self) -> None:
+    def _note_memory(self) -> None:
+        memory = self._process.memory_info()
+        # The checkpoint's files are mapped, and the kernel can drop those pages.
+        self._is_too_large |= memory.rss - memory.shared > self._max_memory
+
+    def _mind(self, is_answered: threading.Event) -> None:
+        """Kill a process that stalls or outgrows its cap. That ends a blocked send or receive."""
         seconds = self.cpu_seconds()
-        worked_at = time.monotonic()
-        is_answered = False
-        while not is_answered:
-            is_answered = self._connection.poll(_POLL_SECONDS)
-            memory = self._process.memory_info()
-            # The checkpoint's files are mapped, and the kernel can drop those pages.
-            if memory.rss - memory.shared > self._max_memory:
-                raise NoReference("its reference needs more than --toy-shadow-max-memory allows")
-            if self.cpu_seconds() > seconds:
-                seconds = self._seconds
-                worked_at = time.monotonic()
-            elif time.monotonic() - worked_at > _STALL_SECONDS:
-                raise Died
+        idle = 0.0  # Counted in polls, since the clock also runs while this process is stopped.
+        with contextlib.suppress(psutil.Error):
+            while not is_answered.wait(_POLL_SECONDS):
+                self._note_memory()
+                before, seconds = seconds, self.cpu_seconds()
+                idle = 0.0 if seconds > before else idle + _POLL_SECONDS
+                if self._is_too_large or idle > _STALL_SECONDS:
+                    self._process.kill()
+                    return
 
     def stop(self) -> None:
         with contextlib.suppress(psutil.Error):
             self._process.kill()
-            self._process.wait()
+            self._process.wait(_EXIT_SECONDS)

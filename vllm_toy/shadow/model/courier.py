@@ -2,15 +2,18 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
+from torch import Tensor
+
 from vllm_toy.log import logger
-from vllm_toy.oracle.parts.refusal import NoReference
+from vllm_toy.oracle.parts.refusal import NoReference, OwnError
 from vllm_toy.shadow.checker import QUEUE_BYTES
 from vllm_toy.shadow.model.child import Child, Died
 from vllm_toy.shadow.model.copied import Copied, batch_of
 from vllm_toy.shadow.model.ledger import Ledger
-from vllm_toy.shadow.model.messages import Question, Setup
+from vllm_toy.shadow.model.messages import Answer, Question, Setup
 from vllm_toy.shadow.model.ranks import Meeting
 from vllm_toy.shadow.tap import Context
 from vllm_toy.shadow.threads import start_thread
@@ -37,6 +40,7 @@ class Courier:
         context: Context,
         meeting: Meeting | None,
         is_paused: Callable[[], bool],
+        checkpoint_change: Callable[[], str | None],
     ) -> None:
         self.child = child
         self._setup = setup
@@ -45,18 +49,23 @@ class Courier:
         self._checker = context.checker
         self._meeting = meeting
         self._is_paused = is_paused
+        self._checkpoint_change = checkpoint_change
+        # The number of requests in the step that each was copied from.
+        self._widths: weakref.WeakKeyDictionary[Copied, int] = weakref.WeakKeyDictionary()
         self._changed = threading.Condition()
-        # Apart from that one, so that a step never waits for the disk.
+        # A second lock, for writes, so that a step never waits for the disk.
         self._recording = threading.Lock()
         self._last_cost = 0.0
         self._urgent: list[Copied] = []
         self._sampled: list[Copied] = []
         self._under_way: list[Copied] = []
         self._is_ready = False
+        self._was_ever_ready = False
         self._num_paid = 0  # The budget has paid for a pass over so many of the newest tokens.
         self._flushes = 0
         self._deaths = 0
         self.has_ended = False
+        self._checker.waiting_tokens = self._waiting_tokens
         start_thread("courier", self._work)
 
     @property
@@ -69,6 +78,7 @@ class Courier:
 
     def add(self, copied: Copied) -> None:
         with self._changed:
+            self._widths[copied] = len(self._checker.step.segments)
             waiting = sum(each.nbytes for each in self._urgent)
             if self.has_ended:
                 self._ledger.skip({RowSkip.NO_REFERENCE: len(copied.tokens)})
@@ -98,15 +108,21 @@ class Courier:
     def _waiting(self) -> list[Copied]:
         return [*self._under_way, *self._urgent, *self._sampled]
 
-    def end(self, skip: RowSkip, reason: str | None = None) -> None:
+    def _waiting_tokens(self) -> list[str]:
+        with self._changed:
+            return [token.request for each in self._waiting for token in each.tokens]
+
+    def end(self, skip: RowSkip, reason: str | None = None, is_lost: bool = True) -> None:
+        """Without a `reason`, the engine is stopping."""
         with self._recording, self._changed:
             if self.has_ended:
                 return
             self.has_ended = True
             self._ledger.skip({skip: _num_tokens(self._waiting)})
+            self._checker.abandon(self._waiting_tokens())
             self._ledger.set_running(False)
             if reason is not None:
-                self._ledger.give_up(reason)
+                self._ledger.give_up(reason, is_lost)
             self._under_way = []
             self._urgent = []
             self._sampled = []
@@ -117,13 +133,32 @@ class Courier:
         while not self.has_ended:
             try:
                 self._turn()
-            except Died:
-                self._replace_child()
-            except NoReference as error:
-                self.end(RowSkip.NO_REFERENCE, str(error))
             except Exception as error:
-                self._checker.count_error(error)
-                self.end(RowSkip.NO_REFERENCE, "shadow mode hit an error, which the log shows")
+                self._recover(error)
+
+    def _recover(self, error: Exception) -> None:
+        change = self._checkpoint_change()
+        if change is not None:  # It may be the cause of any error.
+            self.end(RowSkip.NO_REFERENCE, change)
+        elif isinstance(error, Died):
+            self._replace_child()
+        elif isinstance(error, NoReference):
+            # A model that the first reference refuses was unsupported from the start.
+            self.end(RowSkip.NO_REFERENCE, str(error), is_lost=self._was_ever_ready)
+        elif isinstance(error, OwnError):
+            self._checker.count_error(error)
+            self.end(RowSkip.NO_REFERENCE, str(error))
+        else:
+            self._checker.count_error(error)
+            self.end(RowSkip.NO_REFERENCE, "shadow mode hit an error, which the log shows")
+
+    def _ask(self, message: object, tensors: dict[str, Tensor]) -> tuple[Answer, dict[str, Tensor]]:
+        """The reference reads weights as it goes, so an answer counts only if none has changed."""
+        answer = self.child.ask(message, tensors)
+        change = self._checkpoint_change()
+        if change is not None:
+            self.end(RowSkip.NO_REFERENCE, change)
+        return answer
 
     def _turn(self) -> None:
         if not self._is_ready:
@@ -137,11 +172,11 @@ class Courier:
             self._judge(self._under_way)
 
     def _set_up(self) -> None:
-        self.child.ask(self._setup, {})
+        self._ask(self._setup, {})
         if self._deaths:
             self._budget.settle("model", 0.0, self.child.cpu_seconds())
         with self._changed:
-            self._is_ready = True
+            self._is_ready = self._was_ever_ready = True
             self._ledger.set_running(not self.has_ended)
             self._changed.notify_all()
 
@@ -178,10 +213,10 @@ class Courier:
             return
         batch = batch_of(copies)
         question = Question(copies[0].called, list(batch.parity))
-        answer, outputs = self.child.ask(question, batch.tensors)
+        answer, outputs = self._ask(question, batch.tensors)
         with self._recording:
             if not self.has_ended:  # Or they have been counted as skipped.
-                self._ledger.add(batch, answer, outputs)
+                self._ledger.add(batch, answer, outputs, max(self._widths[x] for x in copies))
             if not copies[0].is_urgent:
                 self._last_cost = self.child.cpu_seconds() + time.thread_time() - before
                 self._budget.settle("model", 0.0, self._last_cost)

@@ -25,13 +25,20 @@ def _add(counts: dict[str, int], name: str, count: int = 1) -> None:
 
 class Ledger:
     def __init__(
-        self, checker: Checker, rank: int, method: Method | None, notes: tuple[str, ...] = ()
+        self,
+        checker: Checker,
+        rank: int,
+        method: Method | None,
+        notes: tuple[str, ...] = (),
+        noise: str | None = None,
     ) -> None:
         self._checker = checker
         self._status = checker.status
         self._rank = rank
         self._notes = notes
-        self._list = PartList(method, notes=notes)
+        self._list = PartList(method, notes=notes, noise=noise)
+        self._status.references_wanted = int(method is not None)
+        self._experts: dict[str, tuple[set[int], int]] = {}  # By part: those used, of how many.
         self._written: PartList | None = None
         self._announced: set[tuple[str, Verdict]] = set()
         self._write_list()
@@ -44,9 +51,11 @@ class Ledger:
     def set_running(self, is_running: bool) -> None:
         self._status.references = int(is_running)
 
-    def give_up(self, reason: str) -> None:
+    def give_up(self, reason: str, is_lost: bool) -> None:
+        """A check that `is_lost` bars a pass. One that was never supported is only listed."""
         self.set_running(False)
-        method = self._list.method if self._list.parts else None
+        self._status.references_wanted = self._status.references_lost = int(is_lost)
+        method = self._list.method if is_lost else None
         self._list = dataclasses.replace(self._list, method=method, unchecked=reason)
         logger.warning("Shadow mode checks attention only, because %s.", printable(reason))
         self._write_list()
@@ -57,9 +66,20 @@ class Ledger:
                 writer.write_parts(self._list)
                 self._written = self._list
 
-    def add(self, batch: Batch, answer: Answer, outputs: dict[str, Tensor]) -> None:
-        notes = (*self._notes, *answer.notes)
-        self._list = dataclasses.replace(self._list, parts=answer.parts, notes=notes)
+    def _share_of_experts(self, answer: Answer) -> float | None:
+        for part, (used, total) in answer.experts.items():
+            self._experts.setdefault(part, (set(), total))[0].update(used)
+        total = sum(count for _, count in self._experts.values())
+        return sum(len(used) for used, _ in self._experts.values()) / total if total else None
+
+    def add(self, batch: Batch, answer: Answer, outputs: dict[str, Tensor], width: int) -> None:
+        """`width` is the most requests in a step that these tokens are from."""
+        self._list = dataclasses.replace(
+            self._list,
+            parts=answer.parts,
+            notes=(*self._notes, *answer.notes),
+            experts_used=self._share_of_experts(answer),
+        )
         self._write_list()
         skipped = {RowSkip.ROUTER_TIE: answer.num_tied, RowSkip.AFTER_A_FAULT: answer.num_hidden}
         made = Pass(
@@ -70,6 +90,8 @@ class Ledger:
             rank=self._rank,
             time=round(time.time(), 3),
             rows=answer.rows,
+            batch=width,
+            logit_error=answer.logit_error,
         )
         new = [x for x in made.failures if (x.part, x.finding.verdict) not in self._announced]
         priority = Priority.FAILURE if made.failures else Priority.ROUTINE

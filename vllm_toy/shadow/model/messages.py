@@ -1,7 +1,7 @@
 """What a worker and the reference's process say to each other. Nothing is pickled."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
@@ -46,6 +46,7 @@ class Answer:
     """To a `Setup` or a `Question`."""
 
     refusal: str | None = None  # Why there is no reference. The process then ends.
+    is_own_error: bool = False  # The refusal is our fault, and not the model's.
     parts: tuple[ListedPart, ...] = ()
     notes: tuple[str, ...] = ()
     ratios: tuple[float | None, ...] = ()
@@ -53,6 +54,9 @@ class Answer:
     wrong: tuple[Wrong, ...] = ()
     num_tied: int = 0
     num_hidden: int = 0
+    logit_error: float | None = None
+    # By part: the experts that these tokens were routed to, and how many there are.
+    experts: dict[str, tuple[list[int], int]] = field(default_factory=dict)
 
 
 def send(connection: Connection, message: object, tensors: Mapping[str, Tensor]) -> None:

@@ -15,6 +15,7 @@ from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.judge import Judge, Judged
 from vllm_toy.oracle.parts.live.sample import Sample
 from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.oracle.parts.refusal import OwnError
 from vllm_toy.shadow.model.messages import Answer, Question, Setup, Wrong, receive, send
 from vllm_toy.trace.parts import PARITY_LOGITS, ListedPart
 
@@ -64,6 +65,8 @@ class _Answering:
             wrong=tuple(Wrong(x.part.name, x.finding, x.tokens) for x in judged.failures),
             num_tied=judged.num_tied,
             num_hidden=judged.num_hidden,
+            logit_error=judged.logit_error,
+            experts=judged.experts,
         )
         return answer, _outputs(sample, judged, question.kept) if question.kept else {}
 
@@ -105,7 +108,7 @@ def _serve(connection: Connection) -> None:
         while True:
             send(connection, *answering.answer(*receive(connection, Question)))
     except ToyError as error:
-        send(connection, Answer(refusal=str(error)), {})
+        send(connection, Answer(refusal=str(error), is_own_error=isinstance(error, OwnError)), {})
 
 
 def main() -> None:

@@ -8,13 +8,15 @@ import torch
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 
 from vllm_toy.errors import ToyError
+from vllm_toy.integration.checkpoint_watch import checkpoint_change
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.model_map import follow_logits
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.runners import Runner
 from vllm_toy.integration.verify_calls import has_new_weights
 from vllm_toy.log import logger
-from vllm_toy.oracle.parts.refusal import NoReference
+from vllm_toy.oracle.parts.noise import allowed_noise
+from vllm_toy.oracle.parts.refusal import NoReference, OwnError
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.model.child import Child
 from vllm_toy.shadow.model.courier import Courier
@@ -49,11 +51,12 @@ class ModelStart:
         self._child: Child | None = None
         self._found: ModelSurvey | None = None
         self._reason = why_not(worker.vllm_config, settings)
+        self._start_error: OSError | None = None
         if self._reason is None and is_first_rank():
             try:
                 self._child = Child(settings.shadow_max_memory)
             except OSError as error:
-                self._reason = f"its reference's process cannot start: {error}"
+                self._start_error = OSError(f"its reference's process cannot start: {error}")
 
     def survey(self, survey: Survey, runner: Runner | None) -> bool:
         """Return whether the whole model can be checked."""
@@ -72,13 +75,21 @@ class ModelStart:
         try:
             if self._found is None or runner is None:
                 raise NoReference(self._reason)
+            if self._start_error is not None:
+                raise self._start_error
             return self._watch(self._found, runner, context, is_paused)
         except (ToyError, OSError) as error:
             if self._child is not None:
                 self._child.stop()
             if is_first_rank():
-                Ledger(context.checker, self._worker.rank, None).give_up(str(error))
+                self._give_up(context, error)
             return None
+
+    def _give_up(self, context: Context, error: Exception) -> None:
+        method = self._found.method if self._found else None
+        change = checkpoint_change(self._worker) if method else None
+        is_lost = change is not None or isinstance(error, OSError | OwnError)
+        Ledger(context.checker, self._worker.rank, method).give_up(change or str(error), is_lost)
 
     def _watch(
         self, found: ModelSurvey, runner: Runner, context: Context, is_paused: Callable[[], bool]
@@ -86,10 +97,8 @@ class ModelStart:
         worker = self._worker
         setup = found.setup(worker, self._settings)
         meeting = self._meeting()
-        is_leading = self._child is not None
-        modules = found.modules if is_leading else {}
         keeps_all = self._settings.shadow_budget == "all"
-        taps = ModelTaps(runner, context, found.kernels, modules, keeps_all)
+        taps = ModelTaps(runner, context, found.kernels, found.modules, keeps_all)
         config = worker.vllm_config
         picker = Picker(
             config.model_config.uses_mrope, _max_tokens(config), self._settings.shadow_parity
@@ -103,8 +112,18 @@ class ModelStart:
             return FollowingWatch(equipment, meeting)
 
         follow_logits(worker.model_runner, taps.on_logits)
-        ledger = Ledger(context.checker, worker.rank, found.method, found.notes)
-        courier = Courier(self._child, setup, ledger, context, meeting, is_paused)
+        ledger = Ledger(
+            context.checker, worker.rank, found.method, found.notes, allowed_noise(setup.formats)
+        )
+        courier = Courier(
+            self._child,
+            setup,
+            ledger,
+            context,
+            meeting,
+            is_paused,
+            lambda: checkpoint_change(worker),
+        )
         if not courier.wait_until_ready(_READY_SECONDS):
             logger.info("Shadow mode's reference is not ready yet, and serving does not wait.")
         if not courier.has_ended:

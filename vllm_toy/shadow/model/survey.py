@@ -13,7 +13,6 @@ from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.verify_calls import describe
-from vllm_toy.oracle.parts import layout
 from vllm_toy.oracle.parts.layout import EngineModules
 from vllm_toy.oracle.parts.refusal import NoReference
 from vllm_toy.settings import Settings
@@ -26,7 +25,10 @@ _NO_PATH = (
     "compilation hides the modules, and a token's path needs plain attention in every layer; "
     "--enforce-eager lets it be checked part by part"
 )
-_TOWER = "Of the vision tower only attention is checked, and an image's tokens are left out."
+_TOWER = (
+    "Of the vision tower only attention is checked. Its other parts and the projector are not "
+    "checked or counted, and an image's tokens are left out."
+)
 _DRAFTS = "Logits are left out in steps with draft tokens."
 
 
@@ -68,15 +70,7 @@ class ModelSurvey:
                 raise NoReference(_NO_PATH)
             return cls(Method.BY_PATH, kernels, {}, EngineModules("", [], set(), []), applying)
 
-        model = worker.get_model()
-        stacks = layout.stacks_of(model)
-        decoder = model_map.decoder_among(stacks, config)
-        beside = f"{layout.parent_of(decoder)}."
-        modules = {x: y for x, y in model_map.outer_parts(model).items() if x.startswith(beside)}
-        for path, layer in layout.layers_of(stacks[decoder], decoder).items():
-            modules |= layout.parts_of(layer, path)
-        norms = {path for path, module in modules.items() if layout.is_norm(module)}
-        engine = EngineModules(decoder, [decoder], norms, [])
+        modules, engine = model_map.text_parts(worker.get_model(), config)
         return cls(Method.BY_PART, kernels, modules, engine, applying)
 
     def setup(self, worker: Worker, settings: Settings) -> Setup:
@@ -87,5 +81,5 @@ class ModelSurvey:
             raise NoReference(str(error)) from None
         # What attention does with its cache is the device's, and checked elsewhere.
         formats = dataclasses.replace(formats_of(config, describe(worker)), kv_cache=None)
-        scales = {tap.layer.index: tap.formula.spec.scale or 1.0 for tap in self.kernels}
+        scales = {tap.layer.index: tap.formula.built.scale or 1.0 for tap in self.kernels}
         return Setup(source, formats, self.engine, scales, settings.shadow_max_memory)

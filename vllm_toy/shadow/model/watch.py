@@ -10,7 +10,7 @@ import torch
 
 from vllm_toy.integration.checkpoint_facts import NEW_WEIGHTS
 from vllm_toy.integration.copies import fence
-from vllm_toy.integration.requests import Segment
+from vllm_toy.integration.requests import Request, Segment
 from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.model.copied import CallId, Copied
@@ -21,6 +21,7 @@ from vllm_toy.shadow.model.ranks import STEPS_AHEAD, Meeting
 from vllm_toy.shadow.model.taps import ModelTaps
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.parts import RowSkip
+from vllm_toy.trace.plans import Plan
 
 _IN_VAIN_SECONDS = 0.001
 
@@ -36,16 +37,23 @@ class Equipment(NamedTuple):
     has_new_weights: Callable[[], bool]
 
 
+def _has_failed(take: Take) -> bool:
+    return any(wish.segment.request.had_failed_step for wish in take.wishes)
+
+
 class Watch(abc.ABC):
     def __init__(self, equipment: Equipment) -> None:
         self._equipment = equipment
         self._step = 0
         self._is_urgent = False
         self._num_wished = 0
+        # Of the step's requests that are checked in full, those with a token that can be judged.
+        self._wanted: set[Request] = set()
 
     def begin_step(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> Account:
         """Call it in every step, also without segments, so that all ranks count alike."""
         self._step += 1
+        self._wanted = {segment.request for segment in in_full}
         if segments and not self._has_ended():
             self._plan(segments, in_full)
         return self._equipment.taps.account
@@ -55,6 +63,7 @@ class Watch(abc.ABC):
         self._is_urgent = bool(in_full)
         if in_full:
             wishes, skipped = picker.everything(in_full)
+            self._wanted = {segment.request for segment in in_full if picker.can_take(segment)}
         elif self._samples_now():
             wishes, skipped = picker.sample(segments, self._step)
         else:
@@ -65,9 +74,17 @@ class Watch(abc.ABC):
         self._equipment.taps.begin_step(wishes, None if in_full else SAMPLED_TOKENS, has_drafts)
 
     def end_step(self) -> Account:
-        if self._equipment.taps.is_active:
-            self._pass_on(self._equipment.taps.end_step(), fence(self._equipment.device))
-        return self._equipment.taps.account
+        taps = self._equipment.taps
+        is_active = taps.is_active
+        # A failed step leaves its tokens half copied.
+        takes = [take for take in taps.end_step() if not _has_failed(take)] if is_active else []
+        self._note_takes(takes)
+        if is_active:
+            self._pass_on(takes, fence(self._equipment.device))
+        return taps.account
+
+    def _note_takes(self, takes: list[Take]) -> None:  # noqa: B027
+        """One rank notes for all what is to be judged of the requests that are checked in full."""
 
     def _has_ended(self) -> bool:
         return self._equipment.has_new_weights()
@@ -142,6 +159,17 @@ class LeadingWatch(Watch):
             # Or a server with only such requests would try again in every step.
             self._is_gathering = False
             self._equipment.context.budget.spend(self._equipment.taps.account, _IN_VAIN_SECONDS)
+
+    def _note_takes(self, takes: list[Take]) -> None:
+        if not self._wanted or not self._equipment.context.checker.status.references_wanted:
+            return
+        taken: Counter[Request] = Counter()
+        for wish in (wish for take in takes for wish in take.wishes):
+            taken[wish.segment.request] += len(wish.rows)
+        for request in self._wanted:
+            # A step has room for only so many tokens, but one without any has lost them.
+            plan = Plan(request.label, part_tokens=max(1, taken[request]))
+            self._equipment.context.checker.plan(plan, request.asks_for_check)
 
     def _payer(self) -> Account | None:
         budget = self._equipment.context.budget

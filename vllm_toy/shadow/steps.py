@@ -1,0 +1,78 @@
+"""What the trace notes of a step besides its checks: its size, its paths, and what it plans."""
+
+import weakref
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vllm_toy.integration.engine import VllmConfig
+from vllm_toy.integration.requests import Request, Requests, Segment
+from vllm_toy.trace.plans import Plan
+from vllm_toy.trace.schema import EnginePath, Record
+
+
+def paths_on(config: VllmConfig) -> tuple[str, ...]:
+    is_on = {
+        EnginePath.PREFIX_CACHE: config.cache_config.enable_prefix_caching,
+        EnginePath.CHUNKED_PREFILL: config.scheduler_config.enable_chunked_prefill,
+        EnginePath.DRAFTS: config.speculative_config,
+        EnginePath.PREEMPTION: config.model_config.runner_type == "generate",
+    }
+    return tuple(path.value for path in EnginePath if is_on[path])
+
+
+class Step(NamedTuple):
+    segments: Mapping[str, Segment]
+    cached: Mapping[Request, int]  # For each request that hit a cache, the tokens that it found.
+
+    def describe(self, record: Record) -> None:
+        """Fill in what a record of this step says of its reach."""
+        record.batch = len(self.segments)
+        segment = self.segments.get(record.request or "")
+        if segment is not None and record.kind == "decoder":
+            record.length = segment.end
+            record.paths = self._paths(segment)
+
+    def _paths(self, segment: Segment) -> tuple[str, ...]:
+        cached = self.cached.get(segment.request, 0)
+        prompt_length = segment.request.prompt_length
+        is_recomputed = segment.phase == "prefill" and segment.end > prompt_length
+        is_taken = {
+            EnginePath.PREFIX_CACHE: cached > 0,
+            EnginePath.CHUNKED_PREFILL: cached < segment.start < prompt_length,
+            EnginePath.DRAFTS: segment.num_drafts > 0,
+            EnginePath.PREEMPTION: is_recomputed and not segment.num_drafts,
+        }
+        return tuple(path.value for path in EnginePath if is_taken[path])
+
+
+class Steps:
+    def __init__(self, requests: Requests) -> None:
+        self._requests = requests
+        self._seen: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._cached: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
+
+    def next(self) -> Step:
+        """Call in every step, once the requests are updated."""
+        segments = self._requests.segments
+        for name in self._requests.ended & segments.keys():  # New requests count as ended.
+            segment = segments[name]
+            if segment.start and segment.request not in self._seen:
+                self._cached[segment.request] = segment.start
+            self._seen.add(segment.request)
+        return Step(segments, self._cached)
+
+    def plan(self, segment: Segment) -> Plan:
+        """What a full check of this segment covers in attention."""
+        request = segment.request
+        pairs = zip(request.images, request.placeholders, strict=True)
+        images = {image.identifier for image, place in pairs if place.is_visual}
+        own = {id(image) for image in request.images}
+        encoded = {image.identifier for image in self._requests.images if id(image) in own}
+        return Plan(
+            request=request.label,
+            prompt_tokens=request.prompt_length,
+            first_position=self._cached.get(request, 0),
+            steps=1,
+            images=len(images),
+            images_encoded=len(encoded & images),
+        )
