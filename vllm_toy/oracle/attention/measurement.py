@@ -1,5 +1,6 @@
 """One plain call with its errors measured, and the finding that follows from them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,6 +14,7 @@ from vllm_toy.oracle.attention.comparison.lse import LseScan
 from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.diagnosis import wrong_arguments
 from vllm_toy.oracle.attention.diagnosis.cache_faults import cache_faults
+from vllm_toy.oracle.attention.diagnosis.outliers import Kernel
 from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
 from vllm_toy.oracle.attention.exact.inverse_rope import undo_inverse_rope
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
@@ -75,13 +77,16 @@ class Measurement:
         float8_row = Float8Row.run(scan) if _is_float8_decode(call, arithmetic) else None
         return cls(call, scan, lse_scan, float8_row)
 
-    def diagnose_output(self, cache: CacheContents) -> Diagnosis:
+    def diagnose_output(
+        self, cache: CacheContents, other_sequences: Iterable[Scan] = ()
+    ) -> Diagnosis:
         """That of the rows which see keys."""
         scan = self.scan
         if scan.is_within_budget:
             return JUST_ROUNDING
-        diagnosis = diagnose(scan, list(cache_faults(scan.problem, cache)))
-        if diagnosis.verdict == Verdict.PRECISION_LOSS and self.call.spec.coarse_by_design:
+        kernel = Kernel(self.call.spec.coarse_by_design, other_sequences)
+        diagnosis = diagnose(scan, list(cache_faults(scan.problem, cache)), kernel)
+        if diagnosis.verdict == Verdict.PRECISION_LOSS and kernel.is_coarse_by_design:
             scan.excuse_coarse_rounding()
             return JUST_ROUNDING
         return diagnosis

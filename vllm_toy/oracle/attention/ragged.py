@@ -1,6 +1,6 @@
 """The verdict on a packed or paged call, from those on its sequences."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from vllm_toy.oracle.attention import results
 from vllm_toy.oracle.attention.cache_contents import CacheContents
 from vllm_toy.oracle.attention.call import chosen_rows
 from vllm_toy.oracle.attention.comparison.health import merged_flags
-from vllm_toy.oracle.attention.comparison.scan import relative_error
+from vllm_toy.oracle.attention.comparison.scan import Scan, relative_error
 from vllm_toy.oracle.attention.comparison.unexercised import Exercise
 from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse
 from vllm_toy.oracle.attention.measurement import Measurement
@@ -73,7 +73,8 @@ def examine_sequences(tensors: Tensors, spec: AttentionSpec, progress: Progress 
 
     if suspect is not None:
         sequence, measurement = suspect.measured
-        found = measurement.finding(measurement.diagnose_output(_NO_CACHE))
+        others = _alike(sequence, ragged, tensors.output)
+        found = measurement.finding(measurement.diagnose_output(_NO_CACHE, others))
         tallies[sequence.number] = _tally(suspect.measured, measurement.with_dtype_advice(found))
     finding = _merged(list(tallies.values()), ragged)
     if finding.verdict == Verdict.BUG:
@@ -81,7 +82,24 @@ def examine_sequences(tensors: Tensors, spec: AttentionSpec, progress: Progress 
     return replace(finding, not_exercised=exercise.missing)
 
 
-def _measure(ragged: RaggedCall, output: object, progress: Progress | None) -> Iterator[_Measured]:
+def _alike(suspect: Sequence, ragged: RaggedCall, output: object) -> Iterator[Scan]:
+    """The other sequences with as many queries, measured again when they are asked for.
+
+    One call may send prefill and decode to different kernels, so the rest say nothing of this one.
+    """
+
+    def is_alike(place: Place) -> bool:
+        return place != suspect.place and place.num_rows == suspect.place.num_rows
+
+    return (measured.measurement.scan for measured in _measure(ragged, output, None, is_alike))
+
+
+def _measure(
+    ragged: RaggedCall,
+    output: object,
+    progress: Progress | None,
+    is_wanted: Callable[[Place], bool] = lambda place: True,
+) -> Iterator[_Measured]:
     spec = ragged.spec
     shape = ragged.output_shape
     output = results.read_output(output, shape, ragged.layout).to(ragged.query.device)
@@ -98,6 +116,8 @@ def _measure(ragged: RaggedCall, output: object, progress: Progress | None) -> I
 
     for sequence in ragged.sequences(rows):
         place = sequence.place
+        if not is_wanted(place):
+            continue
         own_rows = place.own_rows(rows)
         own_lse = None if lse is None else place.of(lse)
         taken = Measurement.take(sequence.call, place.of(output), own_lse, own_rows, report)

@@ -7,6 +7,8 @@ from vllm_toy.oracle.attention.comparison.errors import distance, energy
 from vllm_toy.oracle.attention.rounding.emulation import Shortcut, shortcut_output
 from vllm_toy.oracle.finding import Explanation
 
+# By how much a shortcut that the kernel takes may raise the squared error of the right cells.
+_SPOILT = 1.5
 _KEEP_LOGITS = "Keep the product of Q and K in float32, and scale it there."
 _SOFTMAX_ADVICE = (
     "The error is of the size that rounded softmax statistics, truncation or a long "
@@ -26,12 +28,17 @@ def match_shortcut(probe: Comparison) -> ShortcutMatch:
     errors = {}
     for shortcut in Shortcut:
         emulated = shortcut_output(probe.problem, probe.cells, probe.precision, shortcut)
-        errors[shortcut] = distance(probe.output, emulated)[offending]
-    best = min(Shortcut, key=lambda shortcut: energy(errors[shortcut], budget))
+        errors[shortcut] = distance(probe.output, emulated)
+    best = min(Shortcut, key=lambda shortcut: energy(errors[shortcut][offending], budget))
+    left = errors[best]
 
-    if energy(errors[best], budget) < energy(probe.error[offending], budget) / 2:
+    if energy(left[offending], budget) < energy(probe.error[offending], budget) / 2:
         # The kernel's float32 products differ from ours enough to flip a rare rounding.
-        is_exact = bool((errors[best] <= budget).double().mean() >= 0.95)
+        is_exact = bool((left[offending] <= budget).double().mean() >= 0.95)
+        # A few wrong cells can match by chance, but then the shortcut spoils the others.
+        rest = probe.checkable & ~offending
+        spoilt, plain = (energy(error[rest], probe.tight[rest]) for error in (left, probe.error))
+        is_exact &= spoilt <= _SPOILT * plain
         opening = "Cause" if is_exact else "Cause of most of the error"
         evidence = f"{opening}: {best.describe(probe.precision)}. {_KEEP_LOGITS}"
         return ShortcutMatch(Explanation("logits_low_precision", evidence), is_exact)

@@ -1,7 +1,13 @@
-"""Finds a row that is far worse than others which coarse rounding would hurt as much.
+"""Finds a row whose error the rest of the call shows not to be coarse rounding.
 
-A kernel does the same arithmetic on every row, so coarseness cannot single one out.
+A kernel does the same arithmetic on every row and head, so it is coarse in all the cells that
+its shortcuts would hurt. The other cells are witnesses, and bound what each shortcut may excuse.
 """
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,58 +15,244 @@ from torch.linalg import vector_norm
 
 from vllm_toy.oracle.attention.comparison.cells import Comparison
 from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.diagnosis.probes import probe_around
-from vllm_toy.oracle.attention.rounding.split_keys import error_after_merge
+from vllm_toy.oracle.attention.diagnosis import witnesses
+from vllm_toy.oracle.attention.diagnosis.probes import rows_around
+from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.problem import Cells
+from vllm_toy.oracle.attention.rounding import emulation, sensitivity, split_keys
+from vllm_toy.oracle.attention.rounding.sensitivity import Sensitivity
 from vllm_toy.oracle.finding import Location
 
-_MAX_SUSPECTS = 32
-_MIN_PEERS = 16
-# Ten medians of a normal error's size are 6.7 standard deviations.
-_PEER_MARGIN = 10
-_BUDGET_MARGIN = 1.25
+_MAX_SUSPECTS = 8
+# The cells that are examined: some rows of a few heads, and further heads up to this many logits.
+_ROWS = 64
+_MIN_ROWS = 8
+_MIN_HEADS = 4
+_MAX_LOGITS = 2**20
+# A sequence with at most this many rows takes witnesses from some other sequences too.
+_FEW_ROWS = 16
+_MAX_SEQUENCES = 7
+_MAX_CUT_WITNESSES = 32
+# A bound on how often witnesses mislead in one call. Each step errs on the safe side, so coarse
+# kernels stay far below it.
+_CHANCE = 1e-2
+# A back end that is coarse by design comes here in most checks, for as long as a server runs.
+_CHANCE_BY_DESIGN = 1e-7
+_MEDIANS_BY_DESIGN = 10
+_BUDGET_MARGIN = 1.1
+# No shortcut is worth more roundings than this, whatever the witnesses leave open.
+_MAX_LEVEL = 2
 
 
-def first_outlier(scan: Scan) -> Location | None:
+class Kernel(NamedTuple):
+    """What is known of the kernel besides one scan."""
+
+    is_coarse_by_design: bool
+    other_sequences: Iterable[Scan]  # Those that it computed in the same packed or paged call.
+
+
+def first_outlier(scan: Scan, kernel: Kernel) -> Location | None:
+    """Return a cell whose error no shortcut explains at the level that its witnesses allow."""
     worst = scan.worst
-    offending_share = (scan.ratio[worst.batch] > 1).double().mean()
-    if offending_share > 0.5:
+    largest = scan.ratio.max()
+    if largest <= _BUDGET_MARGIN:
         return None
-    probe = probe_around(scan, worst, num_rows=256, max_logits=2**22)
-    outliers = _outliers(probe).nonzero().tolist()
-    if not outliers:
+    if kernel.is_coarse_by_design and largest <= _MEDIANS_BY_DESIGN * scan.ratio.median():
         return None
-    head, row = outliers[0]
-    return Location(worst.batch, int(probe.cells.heads[head]), int(probe.cells.rows[row]))
+    others = []
+    if len(scan.rows) <= _FEW_ROWS:
+        others = list(islice(_other_entries(scan, kernel.other_sequences), _MAX_SEQUENCES))
+    entries = [(scan, worst.batch), *others]
+    if torch.cat([s.ratio[batch].flatten() > 1 for s, batch in entries]).double().mean() > 0.5:
+        return None
+
+    probes = [_probe(scan, worst, _MAX_LOGITS)]
+    for other, batch in others:
+        focus = Location(batch, worst.head, int(other.rows[-1]))
+        probes.append(_probe(other, focus, _MAX_LOGITS // len(others)))
+    chance = _CHANCE_BY_DESIGN if kernel.is_coarse_by_design else _CHANCE
+    panel = _Panel(probes, chance / scan.num_checked)
+    probe = probes[0]
+    ratio = (probe.error / probe.tight).nan_to_num(0).flatten()
+    for index in ratio.topk(min(_MAX_SUSPECTS, len(ratio))).indices.tolist():
+        if ratio[index] > _BUDGET_MARGIN and panel.singles_out(index):
+            head, row = divmod(index, len(probe.cells.rows))
+            return Location(worst.batch, int(probe.cells.heads[head]), int(probe.cells.rows[row]))
+    return None
 
 
-def _outliers(probe: Comparison) -> Tensor:
-    """Cells, `[h, r]`, whose error dwarfs that of their peers."""
-    exposure = probe.exposure
-    size = vector_norm(probe.expected, dim=-1)
-    kinds = [exposure.logits, exposure.operands, exposure.totals, exposure.log_gain * size]
-    exposures = torch.stack(kinds, dim=-1) / probe.tight[..., None]
-    ratio = probe.error / probe.tight
-    # Elsewhere the formulas are upper bounds, not estimates, and rows cannot be compared.
-    comparable = probe.checkable & (probe.num_visible > 1) & (exposure.through_logits < size / 2)
-
-    outliers = torch.zeros_like(comparable)
-    num_suspects = min(_MAX_SUSPECTS, ratio.numel())
-    suspects = (ratio * comparable).flatten().topk(num_suspects).indices
-    for index in suspects.tolist():
-        cell = divmod(index, len(probe.cells.rows))
-        as_exposed = (exposures >= 0.8 * exposures[cell]).all(dim=-1)
-        peers = ratio[comparable & as_exposed]
-        if comparable[cell] and len(peers) > _MIN_PEERS:
-            limit = max(_BUDGET_MARGIN, _PEER_MARGIN * float(peers.median()))
-            is_far = ratio[cell] > limit
-            outliers[cell] = is_far and _error_after_merge(probe, *cell) > limit * probe.tight[cell]
-    if outliers.any():  # Errors that add up can single a row out after all.
-        outliers &= probe.emulated_coarse_error < probe.coarse
-        outliers &= probe.error > _BUDGET_MARGIN * probe.tight_with_emulation
-    return outliers
+def _other_entries(scan: Scan, other_sequences: Iterable[Scan]) -> Iterator[tuple[Scan, int]]:
+    own = scan.worst.batch
+    yield from ((scan, batch) for batch in range(scan.problem.batch_size) if batch != own)
+    yield from ((other, 0) for other in other_sequences)
 
 
-def _error_after_merge(probe: Comparison, head: int, row: int) -> float:
-    """A kernel that splits the keys does single out the rows whose weight lies across a cut."""
-    block = probe.block_at(head, row)
-    return error_after_merge(block, probe.output[head, row], probe.precision.result.roundoff)
+def _probe(scan: Scan, focus: Location, max_logits: int) -> Comparison:
+    """The heads are an even sample from the focus on, since the worst may all share a fault."""
+    problem = scan.problem
+    num_cells = max_logits // problem.num_keys
+    num_rows = min(_ROWS, len(scan.rows), max(_MIN_ROWS, num_cells // _MIN_HEADS))
+    count = min(problem.num_heads, max(_MIN_HEADS, num_cells // num_rows))
+    heads = (focus.head + torch.arange(count) * problem.num_heads // count) % problem.num_heads
+    return scan.compare(Cells(focus.batch, heads, rows_around(scan, focus, num_rows)))
+
+
+class _Readings(NamedTuple):
+    """The `n` cells of all probes, those of the first probe first."""
+
+    sequence: Tensor  # [n]: the probe's place
+    head: Tensor
+    row: Tensor
+    tight: Tensor
+    can_testify: Tensor
+    error: Tensor  # [n, 2]: along the exact output, and across it
+    likeness: Tensor  # [n, 2]: cells with the same number may round alike, and count once
+
+    @classmethod
+    def of(cls, probe: Comparison, sequence: int) -> "_Readings":
+        heads, rows = torch.meshgrid(probe.cells.heads, probe.cells.rows, indexing="ij")
+        error = sensitivity.parts(probe.output - probe.expected, probe.expected)
+        magnitudes = [probe.log_sum.abs(), vector_norm(probe.expected, dim=-1)]
+        steps = torch.stack(magnitudes, dim=-1).log() / probe.precision.result.roundoff
+        fields = (
+            torch.full_like(heads, sequence),
+            heads,
+            rows,
+            probe.tight,
+            probe.checkable & (probe.num_visible > 1) & (probe.error > 0),
+            vector_norm(error, dim=-1),
+            (steps * steps.new_tensor([4, 1])).round(),
+        )
+        return cls(*(field.flatten(0, 1).cpu() for field in fields))
+
+
+class _Panel:
+    """The suspects, which are cells of the first probe, and their witnesses."""
+
+    def __init__(self, probes: list[Comparison], chance: float) -> None:
+        self._probes = probes
+        self._chance = chance
+        each = [_Readings.of(probe, place) for place, probe in enumerate(probes)]
+        self._cells = _Readings(*(torch.cat(field) for field in zip(*each, strict=True)))
+
+    def singles_out(self, suspect: int) -> bool:
+        """A fault may strike a head, a KV head or a row as a whole, so each is left out in turn."""
+        cells = self._cells
+        in_other_heads = cells.head != cells.head[suspect]
+        in_other_rows = (cells.row != cells.row[suspect]) | (cells.sequence > 0)
+        kv_head = self._probes[0].problem.kv_heads.cpu()[cells.head]
+        groups = [in_other_heads | in_other_rows]
+        for group in (in_other_heads, kv_head != kv_head[suspect], in_other_rows):
+            if group.any() and not any(group.equal(other) for other in groups):
+                groups.append(group)
+        return any(self._convicts(suspect, group & cells.can_testify) for group in groups)
+
+    def _convicts(self, suspect: int, group: Tensor) -> bool:
+        """The cheapest excuses come first."""
+        cells = self._cells
+        probe = self._probes[0]
+        error = cells.error[suspect]
+        allowed = self._allowance(self._by_formula, suspect, group).clamp(min=cells.tight[suspect])
+        if not (error > allowed).any():
+            return False
+        # Alike logits round alike, which the formulas do not know.
+        allowed = allowed.maximum(self._allowance(self._by_emulation, suspect, group))
+        place = divmod(suspect, len(probe.cells.rows))
+        if not probe.error[place] > _BUDGET_MARGIN * probe.tight_with_emulation[place]:
+            return False
+        is_over = error > allowed
+        return bool(is_over.any() and (self._after_merge(suspect, group) > allowed)[is_over].any())
+
+    def _allowance(self, of_cells: Sensitivity, suspect: int, group: Tensor) -> Tensor:
+        """The largest error, `[2]`, that any shortcut can give the suspect."""
+        cells = self._cells
+        levels = []
+        for part in range(2):
+            chosen = self._distinct(group, part)
+            levels.append(
+                witnesses.highest_level(
+                    cells.error[chosen, part, None],
+                    of_cells.size[chosen, part],
+                    of_cells.freedom[chosen, part],
+                    cells.tight[chosen],
+                    self._chance,
+                )
+            )
+        level = torch.minimum(*levels).clamp(max=_MAX_LEVEL)
+        own = Sensitivity(*(field[suspect] for field in of_cells))
+        deviations = witnesses.deviations(self._chance)
+        reach = level * (own.size + deviations * own.aligned)
+        return (reach * (level * deviations * own.logit_error).clamp(max=30).exp()).amax(dim=-1)
+
+    def _distinct(self, group: Tensor, part: int) -> Tensor:
+        """The indices of `group`, `[n]`, without cells that may round like an earlier one."""
+        indices = group.nonzero().flatten()
+        likeness, order = self._cells.likeness[indices, part].sort(stable=True)
+        is_first = torch.ones_like(likeness, dtype=torch.bool)
+        is_first[1:] = likeness[1:] != likeness[:-1]
+        return indices[order[is_first]]
+
+    @cached_property
+    def _by_formula(self) -> Sensitivity:
+        return _joined([_by_formula(probe) for probe in self._probes])
+
+    @cached_property
+    def _by_emulation(self) -> Sensitivity:
+        return _joined([_by_emulation(probe) for probe in self._probes])
+
+    def _after_merge(self, suspect: int, group: Tensor) -> Tensor:
+        """The suspect's error, `[2]`, without what a kernel that splits the keys may add.
+
+        Such a kernel hurts only the cells whose weight lies across a cut, so each possible cut
+        is bounded by witnesses of its own, which come from the nearest rows of the sequence.
+        """
+        cells = self._cells
+        chosen = self._distinct(group & (cells.sequence == 0), part=0)
+        nearest = (cells.row[chosen] - cells.row[suspect]).abs().argsort(stable=True)
+        chosen = chosen[nearest[:_MAX_CUT_WITNESSES]]
+        probe = self._probes[0]
+        size = torch.zeros(len(chosen), probe.problem.num_keys, dtype=torch.float64)
+        seen = torch.zeros_like(size)
+        for index, witness in enumerate(chosen.tolist()):
+            keys, shifts, error, _ = _at_cuts(probe, witness)
+            lengths = vector_norm(shifts, dim=-1)
+            size[index, keys] = lengths.cpu()
+            seen[index, keys] = (shifts @ error / lengths).abs().cpu()
+        level = witnesses.highest_level(
+            seen, size, torch.ones_like(size), cells.tight[chosen], self._chance
+        )
+        limits = (level * witnesses.deviations(self._chance)).clamp(max=split_keys.MAX_SHIFT)
+        keys, shifts, error, exact = _at_cuts(probe, suspect)
+        left = split_keys.error_after_merge(error, shifts, limits[keys].to(error.device))
+        return vector_norm(sensitivity.parts(left, exact), dim=-1).cpu()
+
+
+def _at_cuts(probe: Comparison, index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """One cell's keys `[c]`, its shifts by a cut after each, its error and its exact output."""
+    place = divmod(index, len(probe.cells.rows))
+    block = probe.block_at(*place)
+    shifts = split_keys.shifts_by_cut(block, probe.precision.result.roundoff)
+    exact = probe.expected[place]
+    return block.keys.cpu(), shifts, probe.output[place] - exact, exact
+
+
+def _by_formula(probe: Comparison) -> Sensitivity:
+    whole: list[Tensor] = []
+    for block in blocks(probe.problem, probe.cells):
+        found = sensitivity.by_shortcut(block, probe.output[block.place], probe.precision)
+        whole = whole or [probe.problem.empty(probe.cells, *x.shape[2:]) for x in found]
+        for target, x in zip(whole, found, strict=True):
+            target[block.place] = x
+    return Sensitivity(*whole)
+
+
+def _by_emulation(probe: Comparison) -> Sensitivity:
+    outputs = emulation.coarse_outputs(probe.problem, probe.cells, probe.precision)
+    exact = probe.expected
+    return sensitivity.of_emulated(torch.stack(outputs) - exact, probe.output - exact, exact)
+
+
+def _joined(each: list[Sensitivity]) -> Sensitivity:
+    """From `[h, r, 2, K]` for each probe to `[n, 2, K]`."""
+    fields = zip(*each, strict=True)
+    return Sensitivity(*(torch.cat([x.flatten(0, 1).cpu() for x in field]) for field in fields))

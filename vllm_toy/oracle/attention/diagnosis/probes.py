@@ -8,6 +8,9 @@ from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.finding import Location
 
+_ROWS = 64
+_MAX_LOGITS = 2**20
+
 
 def first_beyond_coarse(scan: Scan) -> Location | None:
     """Return a cell that no coarse kernel explains, if there is one."""
@@ -21,23 +24,24 @@ def first_beyond_coarse(scan: Scan) -> Location | None:
     return None
 
 
-def probe_around(
-    scan: Scan, focus: Location, num_rows: int = 64, max_logits: int = 2**20
-) -> Comparison:
+def probe_around(scan: Scan, focus: Location) -> Comparison:
     """A small comparison around `focus`: its head first, the worst rows, and a fair sample."""
     ratio = scan.ratio[focus.batch]
-    num_heads = max(2, max_logits // (num_rows * scan.problem.num_keys))
+    num_heads = max(2, _MAX_LOGITS // (_ROWS * scan.problem.num_keys))
     worst_heads = ratio.amax(dim=-1).argsort(descending=True, stable=True)
     other_heads = worst_heads[worst_heads != focus.head]
     heads = torch.cat([torch.tensor([focus.head]), other_heads])[:num_heads]
+    return scan.compare(Cells(focus.batch, heads, rows_around(scan, focus, _ROWS)))
 
-    worst = ratio[focus.head].argsort(descending=True)[: num_rows // 4]
+
+def rows_around(scan: Scan, focus: Location, num_rows: int) -> Tensor:
+    """About `num_rows` ascending rows: that of `focus`, its head's worst, and a fair sample."""
+    worst = scan.ratio[focus.batch, focus.head].argsort(descending=True)[: num_rows // 4]
     if len(scan.rows) <= num_rows:
         spread = torch.arange(len(scan.rows))
     else:
         spread = torch.linspace(0, len(scan.rows) - 1, num_rows * 3 // 4).round().long()
-    rows = torch.cat([torch.tensor([focus.row]), scan.rows[worst], scan.rows[spread]]).unique()
-    return scan.compare(Cells(focus.batch, heads, rows))
+    return torch.cat([torch.tensor([focus.row]), scan.rows[worst], scan.rows[spread]]).unique()
 
 
 def places_of_largest(x: Tensor, count: int) -> Tensor:

@@ -10,7 +10,7 @@ from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.diagnosis import causes, hidden_faults
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.diagnosis.lost_precision import match_shortcut
-from vllm_toy.oracle.attention.diagnosis.outliers import first_outlier
+from vllm_toy.oracle.attention.diagnosis.outliers import Kernel, first_outlier
 from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse, probe_around
 from vllm_toy.oracle.attention.exact.blocks import blocks
 from vllm_toy.oracle.attention.problem import Problem
@@ -22,18 +22,20 @@ _SINGLED_OUT = Explanation(
 )
 
 
-def diagnose(scan: Scan, suspects: Sequence[Fault]) -> Diagnosis:
+def diagnose(scan: Scan, suspects: Sequence[Fault], kernel: Kernel) -> Diagnosis:
     """`suspects` are faults to try besides the known ones."""
     focus = first_beyond_coarse(scan)
     if focus is None:
-        return _diagnose_inside_coarse_budget(scan, suspects)
+        return _diagnose_inside_coarse_budget(scan, suspects, kernel)
     probe = probe_around(scan, focus)
     proven = probe.beyond_coarse | _only(focus, probe)
     found = _explain_bug(probe, proven, suspects)
     return Diagnosis(Verdict.BUG, found or [NO_KNOWN_FAULT])
 
 
-def _diagnose_inside_coarse_budget(scan: Scan, suspects: Sequence[Fault]) -> Diagnosis:
+def _diagnose_inside_coarse_budget(
+    scan: Scan, suspects: Sequence[Fault], kernel: Kernel
+) -> Diagnosis:
     """Here it takes further evidence to call the error a bug."""
     probe = probe_around(scan, scan.worst)
     shortcut = match_shortcut(probe)
@@ -46,7 +48,7 @@ def _diagnose_inside_coarse_budget(scan: Scan, suspects: Sequence[Fault]) -> Dia
     if found:
         return Diagnosis(Verdict.BUG, found)
 
-    outlier = None if shortcut.is_exact else first_outlier(scan)
+    outlier = None if shortcut.is_exact else first_outlier(scan, kernel)
     if outlier is None:
         return Diagnosis(Verdict.PRECISION_LOSS, [shortcut.explanation])
     probe = probe_around(scan, outlier)

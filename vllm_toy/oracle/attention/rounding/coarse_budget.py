@@ -38,8 +38,8 @@ def exposure(problem: Problem, cells: Cells, precision: Precision) -> Exposure:
         softmax = block.softmax()
         logits[block.place] = swing(block, softmax, logit_noise(block, softmax).mul_(u))
         operands[block.place] = swing(block, softmax, operand_noise(block).mul_(u))
-        totals[block.place] = _from_totals(block, softmax, precision)
-        log_gain[block.place] = u * _statistics_noise(block, softmax)
+        totals[block.place] = from_totals(block, softmax, precision)
+        log_gain[block.place] = u * statistics_noise(block, softmax)
     return Exposure(logits, operands, totals, log_gain)
 
 
@@ -64,7 +64,7 @@ def _num_tiles(block: Block) -> Tensor:
     return block.num_visible.double() / KEYS_PER_TILE
 
 
-def _from_totals(block: Block, softmax: Softmax, precision: Precision) -> Tensor:
+def from_totals(block: Block, softmax: Softmax, precision: Precision) -> Tensor:
     size = vector_norm(softmax.output, dim=-1)
     spread = (softmax.weights.square() @ block.value_squares[..., None])[..., 0].sqrt()
     by_tile = precision.result.roundoff * (1 + _num_tiles(block).sqrt()) * size.hypot(spread)
@@ -76,7 +76,7 @@ def _from_totals(block: Block, softmax: Softmax, precision: Precision) -> Tensor
     return by_tile + by_key
 
 
-def _statistics_noise(block: Block, softmax: Softmax) -> Tensor:
+def statistics_noise(block: Block, softmax: Softmax) -> Tensor:
     """The error of a rounded log-sum, `[h, r]` in units of roundoff."""
     size = softmax.log_sum.abs()
     if block.position_bias is not None:

@@ -21,7 +21,7 @@ def operand_noise(block: Block) -> Tensor:
     return noise
 
 
-def _distances_to_values(block: Block, output: Tensor) -> Tensor:
+def distances_to_values(block: Block, output: Tensor) -> Tensor:
     """`norm(v_j - o)`, `[h, r, c]`."""
     squares = (-2 * output) @ block.value.mT
     squares.add_(block.value_squares[:, None])
@@ -33,7 +33,7 @@ def swing(block: Block, softmax: Softmax, half_width: Tensor) -> Tensor:
     """How far the output moves, `[h, r]`, if each logit is off by about `half_width`."""
     if block.hidden is not None:
         half_width = half_width.masked_fill(block.hidden, 0)
-    distances = _distances_to_values(block, softmax.output)
+    distances = distances_to_values(block, softmax.output)
     first_order = vector_norm(softmax.weights * half_width * distances, dim=-1)
 
     # Past first order, a key gains on the top key by the worst case of both logits. Weights

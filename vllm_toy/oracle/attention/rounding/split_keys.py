@@ -7,22 +7,25 @@ from vllm_toy.oracle.attention.exact.formula import Block
 
 # Most of a row's weight lies in two or three parts.
 _MAX_CUTS = 2
+# Two log-sums are rounded at a cut.
+MAX_SHIFT = 2.0
 
 
-def error_after_merge(block: Block, output: Tensor, roundoff: float) -> float:
-    """What is left of one cell's error at the cuts that explain most of it. `output` is `[Dv]`.
-
-    All keys before a cut gain or lose weight together, by up to the rounding of two log-sums.
-    """
+def shifts_by_cut(block: Block, roundoff: float) -> Tensor:
+    """How one cell moves, `[c, Dv]`, if the keys up to each gain by one rounding of a log-sum."""
     softmax = block.softmax()
-    exact = softmax.output[0, 0]
-    pulls = softmax.weights[0, 0, :, None] * (block.value[0] - exact)
-    by_cut = pulls.cumsum(dim=0)  # [c, Dv]
-    squares = by_cut.square().sum(dim=1).clamp(min=1e-300)
-    limit = 2 * roundoff * float(softmax.log_sum.abs())
-    left = output - exact
+    pulls = softmax.weights[0, 0, :, None] * (block.value[0] - softmax.output[0, 0])
+    return pulls.cumsum(dim=0).mul_(roundoff * float(softmax.log_sum.abs()))
+
+
+def error_after_merge(error: Tensor, shifts: Tensor, limits: Tensor) -> Tensor:
+    """What is left of one cell's `error`, `[Dv]`, at the cuts that explain most of it.
+
+    A cut moves the cell by a multiple of its row of `shifts`, up to its entry of `limits`, `[c]`.
+    """
+    squares = shifts.square().sum(dim=1).clamp(min=1e-300)
     for _ in range(_MAX_CUTS):
-        gains = (by_cut @ left / squares).clamp(-limit, limit)
-        candidates = left - gains[:, None] * by_cut
-        left = candidates[vector_norm(candidates, dim=1).argmin()]
-    return float(vector_norm(left))
+        multiples = (shifts @ error / squares).clamp(-limits, limits)
+        candidates = error - multiples[:, None] * shifts
+        error = candidates[vector_norm(candidates, dim=1).argmin()]
+    return error
