@@ -1,8 +1,8 @@
-"""What a model asked of each of vLLM's decoder attention layers, and whether we can check it."""
+"""What each of vLLM's decoder attention layers should compute, and whether we can check it."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,10 +14,10 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm_toy.integration import coverage
 from vllm_toy.integration.arithmetic import Design
 from vllm_toy.integration.patching import wrap
-from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.requests import Request
 from vllm_toy.integration.version import vllm_release
 from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.parts.attention_options import AttentionOptions
 
 _ARGUMENTS = "_vllm_toy_arguments"
 # Arguments for the back end that do not change the formula, or that we follow.
@@ -53,6 +53,8 @@ class Formula:
 
     spec: AttentionSpec  # For all of this rank's heads, and without any call's positions.
     dtype: torch.dtype
+    built: AttentionOptions  # What the engine built the layer with, which may be wrong.
+    other_windows: tuple[int | None, ...] = ()  # As right as the spec's.
     has_image_mask: bool = False  # An image's tokens see each other.
 
     def image_runs(self, request: Request) -> list[range] | None:
@@ -62,10 +64,10 @@ class Formula:
         return [run for place in request.placeholders if place.is_visual for run in place.runs()]
 
 
-def _has_image_mask(layer: DecoderAttention, model_config: Any) -> bool:
+def _has_image_mask(window: int | None, model_config: Any) -> bool:
     # That is Gemma 4's setting, whose layers without a window stay causal.
     scope = getattr(model_config.hf_text_config, "use_bidirectional_attention", None)
-    stays_causal = scope == "vision" and layer.sliding_window is None
+    stays_causal = scope == "vision" and window is None
     return model_config.is_mm_prefix_lm and not stays_causal
 
 
@@ -79,38 +81,42 @@ def _per_head(values: Tensor | list[float] | None) -> Tensor | None:
     return None if values is None else torch.as_tensor(values).detach().cpu().double()
 
 
-def formula(layer: DecoderAttention, model_config: Any, design: Design) -> Formula:
-    given = getattr(layer, _ARGUMENTS)
-    scale = given["scale"]
-    if vllm_release() < (0, 35) and model_config.using_transformers_backend():
-        # There, the model states its scale only by writing it to the back end, from warm-up on.
-        scale = layer.impl.scale
-    spec = dataclasses.replace(
-        design.spec,
-        is_causal=True,
-        scale=float(scale),
-        softcap=given["logits_soft_cap"] or None,
-        window=layer.sliding_window,
-        alibi_slopes=_per_head(given["alibi_slopes"]),
-        sinks=_per_head(given["extra_impl_args"].get("sinks")),
-        cache_dtype=coverage.FLOAT8_CACHES.get(layer.kv_cache_dtype),
-    )
-    return Formula(spec, model_config.dtype, _has_image_mask(layer, model_config))
-
-
 def is_latent(layer: Any) -> bool:
     return type(layer).__name__ in _LATENT_LAYERS
 
 
-def latent_formula(layer: Any, model_config: Any, design: Design) -> Formula:
-    """`layer` is an `MLAAttention`."""
+def built_options(layer: Any, model_config: Any) -> AttentionOptions:
+    """The scale, window and softcap that the engine gave an `Attention` or an `MLAAttention`."""
+    given = getattr(layer, _ARGUMENTS)
+    scale = given["scale"]
+    if is_latent(layer):
+        return AttentionOptions(float(scale))
+    if vllm_release() < (0, 35) and model_config.using_transformers_backend():
+        # There, the model states its scale only by writing it to the back end, from warm-up on.
+        scale = layer.impl.scale
+    return AttentionOptions(float(scale), layer.sliding_window, given["logits_soft_cap"] or None)
+
+
+def formula(
+    layer: Any, model_config: Any, design: Design, right: Sequence[AttentionOptions]
+) -> Formula:
+    """`layer` is an `Attention` or an `MLAAttention`. `right` differ only in their windows."""
+    given = getattr(layer, _ARGUMENTS)
+    options, *others = right
     spec = dataclasses.replace(
         design.spec,
         is_causal=True,
-        scale=float(getattr(layer, _ARGUMENTS)["scale"]),
+        alibi_slopes=_per_head(given.get("alibi_slopes")),
+        sinks=_per_head(given["extra_impl_args"].get("sinks")),
         cache_dtype=coverage.FLOAT8_CACHES.get(layer.kv_cache_dtype),
     )
-    return Formula(spec, model_config.dtype)
+    return Formula(
+        options.applied_to(spec),
+        model_config.dtype,
+        built=built_options(layer, model_config),
+        other_windows=tuple(other.window for other in others),
+        has_image_mask=not is_latent(layer) and _has_image_mask(options.window, model_config),
+    )
 
 
 def _first_that_applies(reasons: dict[str, object]) -> str | None:

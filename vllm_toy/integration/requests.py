@@ -67,6 +67,8 @@ class Request:
     asks_for_check: bool = False
     uses_lora: bool = False
     has_prompt_embeds: bool = False
+    # After a failed step, the runner and the scheduler may disagree on its positions and blocks.
+    had_failed_step: bool = False
 
     @property
     def label(self) -> str:
@@ -150,6 +152,7 @@ class Requests:
         self.segments: dict[str, Segment] = {}
         self.images: list[Image] = []  # Those that this step is to encode, in order.
         self.ended: set[str] = set()  # Finished, aborted or preempted since the last step.
+        self.is_step_abandoned = False
         self.rejections = Rejections()
         self._parity = parity
         self._last_segments: dict[str, Segment] = {}
@@ -162,8 +165,20 @@ class Requests:
     def __getitem__(self, request_id: str) -> Request:
         return self._requests[request_id]
 
+    @property
+    def checkable(self) -> dict[str, Segment]:
+        """The step's segments, without those of requests that were in a failed step."""
+        return {name: x for name, x in self.segments.items() if not x.request.had_failed_step}
+
+    def abandon_step(self) -> None:
+        """Note that the step under way raised, or will never be finished."""
+        self.is_step_abandoned = True
+        for segment in self.segments.values():
+            segment.request.had_failed_step = True
+
     def update(self, scheduled: Any) -> None:
         """Follow one `SchedulerOutput`."""
+        self.is_step_abandoned = False
         self.segments = {}
         self.images = []
         self.ended = {*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())}
@@ -205,6 +220,7 @@ class Requests:
             request = self._requests[request_id]
             if request_id in resumed:
                 request.blocks = [[] for _ in request.blocks]
+                request.had_failed_step = False
             for table, added in zip(request.blocks, new_blocks or (), strict=False):
                 table.extend(added)
 

@@ -66,26 +66,53 @@ def follow_steps(
     serving: Callable[[], AbstractContextManager[None]],
     begin: Callable[[Any], None],
     end: Callable[[], None],
+    abandon: Callable[[], None],
 ) -> None:
-    """Run each part of a real step inside `serving()`. `begin` is given its `SchedulerOutput`."""
+    """Run each part of a real step inside `serving()`. `begin` is given its `SchedulerOutput`.
+
+    `end` follows each `begin` once. If the step raises, or the next one begins before it has
+    sampled, `abandon` is called first.
+    """
+    is_open = False
+
+    def close(is_complete: bool) -> None:
+        nonlocal is_open
+        if is_open:
+            is_open = False
+            if not is_complete:
+                abandon()
+            end()
+
+    def run(part: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return part(*args, **kwargs)
+        except BaseException:
+            close(is_complete=False)
+            raise
 
     def execute_model(
         original: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        nonlocal is_open
         if kwargs.get("dummy_run") or kwargs.get("warmup_mode"):
             return original(scheduler_output, *args, **kwargs)
         with serving():
+            close(is_complete=False)
+            is_open = True
             begin(scheduler_output)
-            output = original(scheduler_output, *args, **kwargs)
-            if output is not None:  # Otherwise the step goes on in `sample_tokens`.
-                end()
+            output = run(original, scheduler_output, *args, **kwargs)
+            if output is not None:  # Otherwise the step goes on in `sample_tokens` or `pool`.
+                close(is_complete=True)
         return output
 
-    def sample_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def finish(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with serving():  # vllm-gaudi runs the model here.
-            output = original(*args, **kwargs)
-            end()
+            output = run(original, *args, **kwargs)
+            close(is_complete=True)
         return output
 
-    wrap(worker.model_runner, "execute_model", execute_model)
-    wrap(worker.model_runner, "sample_tokens", sample_tokens)
+    runner = worker.model_runner
+    wrap(runner, "execute_model", execute_model)
+    wrap(runner, "sample_tokens", finish)
+    if hasattr(runner, "pool"):
+        wrap(runner, "pool", finish)

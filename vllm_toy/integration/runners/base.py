@@ -71,13 +71,15 @@ class Runner(abc.ABC):
         return self._placements.get(segment.request.id)
 
     def end_step(self) -> list[Segment]:
-        """Return the segments that were scheduled, and that no call held."""
+        """Return the segments that were scheduled, and that no call of a finished step held."""
         arrived = self._arrived
         self._arrived = None
         self._placements = {}
         if arrived is None:
             return []
-        return [segment for name, segment in self._requests.segments.items() if name not in arrived]
+        return [
+            segment for name, segment in self._requests.checkable.items() if name not in arrived
+        ]
 
     def last_token(self, segment: Segment) -> int:
         """The id of the token that a decode segment feeds in."""

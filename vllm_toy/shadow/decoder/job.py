@@ -14,6 +14,7 @@ from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.op import Case
+from vllm_toy.oracle.parts.attention_options import AttentionOptions
 from vllm_toy.oracle.rope.check import closest
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
@@ -21,6 +22,7 @@ from vllm_toy.shadow.decoder.cache_reader import CacheEvidence, CacheView
 from vllm_toy.shadow.decoder.delivery import Mapped, tokens_dropped
 from vllm_toy.shadow.decoder.exercised import not_exercised
 from vllm_toy.shadow.decoder.images import check_whole, with_images
+from vllm_toy.shadow.decoder.options import Mismatch
 from vllm_toy.shadow.decoder.quantised import Quantised
 from vllm_toy.shadow.jobs import Checked, Job
 from vllm_toy.trace.schema import RowKey
@@ -52,6 +54,8 @@ class DecoderJob(Job):
     num_cached: int  # Tokens of the history that came before this call.
     images: Sequence[range] | None = None  # Positions that see each other. None in a causal layer.
     overshoot: Rejected | None = None  # If so, positions count drafts that may have been rejected.
+    built: AttentionOptions | None = None  # What the engine built the layer with.
+    other_windows: Sequence[int | None] = ()  # As right as the spec's.
     parity: dict[int, RowKey] | None = None
     mapped: Mapped | None = None
     quantised: Quantised | None = None
@@ -77,7 +81,7 @@ class DecoderJob(Job):
         if self.rope:
             yield self._check_rope()
         received = KV(torch.cat(list(self.keys)), torch.cat(list(self.values)))
-        attention = self.check_attention(received)
+        attention = self._check_options(received)
         causes = attention.record.finding.causes
         misplaced = self._check_slots(is_cache_blamed=causes[:1] == ("kv_history",))
         cut = check_whole(self.images or (), self._positions, len(received.key), self._heads)
@@ -122,6 +126,33 @@ class DecoderJob(Job):
         if self.quantised is None:
             return None
         return self.quantised.check_range(received, self._heads, self.numbering.row)
+
+    def _check_options(self, received: KV) -> Checked:
+        """Check attention. If it fails, try the other right windows, then the engine's options."""
+        checked = self.check_attention(received)
+        for window in self.other_windows:
+            if checked.record.finding.causes not in SOUND_CAUSES:
+                other = self._check_as(dataclasses.replace(self.spec, window=window), received)
+                checked = min(checked, other, key=_severity)
+        finding = checked.record.finding
+        if self.built is None or finding.causes in SOUND_CAUSES:
+            return checked
+        mismatch = Mismatch.between(self.built, AttentionOptions.of(self.spec))
+        if mismatch is None:
+            return checked
+        as_built = self._check_as(self.built.applied_to(self.spec), received)
+        if _severity(as_built) >= _severity(checked):
+            return checked
+        finding = dataclasses.replace(
+            finding,
+            verdict=Verdict.BUG,
+            causes=mismatch.causes,
+            evidence=(f"Cause: {mismatch.words}. The output matches the layer as it was built.",),
+        )
+        return checked._replace(record=dataclasses.replace(checked.record, finding=finding))
+
+    def _check_as(self, spec: AttentionSpec, received: KV) -> Checked:
+        return dataclasses.replace(self, spec=spec).check_attention(received)
 
     def check_attention(self, received: KV) -> Checked:
         case = self._case(received)
@@ -193,6 +224,12 @@ class DecoderJob(Job):
             finding = dataclasses.replace(finding, not_exercised=unused)
         record = self._record(case.op, finding, self.request, self.history)
         return Checked(record, case, self.parity)
+
+
+def _severity(checked: Checked) -> int:
+    """A check that judged no row excuses and explains nothing, so it counts as the worst."""
+    verdict = checked.record.finding.verdict
+    return len(Verdict) if verdict == Verdict.UNCHECKED else verdict.severity
 
 
 def _moved_back(rotation: RopeSpec, tokens: int) -> RopeSpec:

@@ -75,7 +75,9 @@ class Planner:
             tap.tasks = {}
         _forget_broken(self._followed, requests)
         _forget_broken(self._followed_in_full, requests)
-        others = requests.segments
+        others = requests.checkable
+        for _ in range(len(requests.segments) - len(others)):
+            self._skip(Skip.STEP_FAILED)
         if in_full:
             self._plan_everything(in_full)
             taken = {segment.request.id for segment in in_full}

@@ -34,11 +34,11 @@ class ProjectionTap:
         if self._hook is None:  # Only now, so that other calls pay nothing.
             self._hook = self._module.register_forward_hook(self._on_output)
 
-    def end_step(self) -> None:
-        if self._waiting:  # The model bypassed what we took for its output projection.
-            self._module = None
-            for waiting in self._take_waiting():
-                self._checker.submit(waiting.job)
+    def end_step(self, has_failed: bool) -> None:
+        if self._waiting and not has_failed:
+            self._module = None  # The model bypassed what we took for its output projection.
+        for waiting in self._take_waiting():
+            self._checker.submit(waiting.job)
 
     def _add_projection(
         self, module: nn.Module, args: object, output: LinearOutput

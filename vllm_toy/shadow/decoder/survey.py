@@ -20,6 +20,7 @@ from vllm_toy.integration.rotary import RotarySite, rotary_site
 from vllm_toy.integration.runners import Runner
 from vllm_toy.oracle.rope.config import states_rope, text_fields
 from vllm_toy.shadow.decoder.latent import LatentTap
+from vllm_toy.shadow.decoder.options import Expectations, Expected
 from vllm_toy.shadow.decoder.rope_reference import RopeReference
 from vllm_toy.shadow.decoder.rotary import RotaryTap
 from vllm_toy.shadow.decoder.tap import DecoderTap
@@ -71,21 +72,28 @@ def survey_decoder(
 ) -> DecoderSurvey:
     is_eager = calls_every_module(config)
     survey = DecoderSurvey([], [], [])
+    expectations = Expectations(config)
     for found in _find(model, config):
         if found.unchecked is not None or runner is None:
             reason = found.unchecked or _UNKNOWN_RUNNER
             survey.layers.append(Layer(found.name, "decoder", found.depth, unchecked=reason))
             continue
         rope = _rope(found, config, text_config) if is_eager else _Rope(_IN_GRAPH)
+        built = attention.built_options(_engines_layer(found.module), config.model_config)
+        expected = expectations.of(found.name, built)
         all_notes = [rope.note, _image_note(config), *_cache_notes(found.module, runner)]
-        notes = tuple(filter(None, all_notes))
+        notes = tuple(filter(None, [*all_notes, *expected.notes]))
         projection = output_projection(found.parent) if is_eager else None
-        tap = _tap(found, notes, projection, config, runner)
+        tap = _tap(found, notes, expected, projection, config, runner)
         survey.layers.append(tap.layer)
         survey.taps.append(tap)
         if rope.site is not None and rope.reference is not None:
             survey.rotaries.append(RotaryTap(tap, found.parent, rope.site, rope.reference))
     return survey
+
+
+def _engines_layer(module: DecoderAttention) -> object:
+    return module.module if isinstance(module, LatentView) else module
 
 
 def _rope(found: _Found, config: VllmConfig, text_config: object) -> _Rope:
@@ -156,6 +164,7 @@ def _depth(name: str, otherwise: int) -> int:
 def _tap(
     found: _Found,
     notes: tuple[str, ...],
+    expected: Expected,
     projection: nn.Module | None,
     config: VllmConfig,
     runner: Runner,
@@ -175,8 +184,8 @@ def _tap(
         notes=notes,
         design=design.description,
     )
+    formula = attention.formula(_engines_layer(module), config.model_config, design, expected.right)
     if isinstance(module, LatentView):
-        formula = attention.latent_formula(module.module, config.model_config, design)
         latent_capture = LatentCapture(module, dtype)
         tap = LatentTap(
             module, layer, layer.first_head, formula, runner, latent_capture, projection
@@ -187,6 +196,5 @@ def _tap(
     # With fewer KV heads than ranks, neighbouring ranks hold the same one.
     copies = max(1, num_ranks // config.model_config.get_total_num_kv_heads())
     first_kv_head = rank // copies * module.num_kv_heads
-    formula = attention.formula(module, config.model_config, design)
     capture = capture_for(config)(module, dtype)
     return DecoderTap(module, layer, first_kv_head, formula, runner, capture, projection)

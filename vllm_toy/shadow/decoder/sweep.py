@@ -78,7 +78,7 @@ class _Glance:
             return "sweep"
         (token,) = self.wanted_tokens()
         slots = tap.runner.scheduled_slots(self.segment, tap.module)
-        window = tap.module.sliding_window
+        window = tap.formula.spec.band.window
         history = tap.cache.read(call.storage, slots[-window:] if window else slots, self.kv_heads)
         output = call.copy_output(token, self._heads)
         self.copies = _Copies(self, self.kv_heads, self.query, history, output)

@@ -118,12 +118,15 @@ class DecoderTap:
         if not tasks:
             return
         self.tasks = {}
+        has_failed = any(task.segment.request.had_failed_step for task in tasks.values())
         for task in tasks.values():
-            if task.progress is Progress.ARRIVED:
+            if has_failed and task.progress is not Progress.SETTLED:
+                self._skip(task, Skip.STEP_FAILED)
+            elif task.progress is Progress.ARRIVED:
                 self._skip(task, Skip.ERROR)
             elif task.progress is Progress.PLANNED:
                 self._skip(task, Skip.NO_TOKENS if task.segment in left_out else Skip.NOT_CALLED)
-        self._outlet.end_step()
+        self._outlet.end_step(has_failed)
 
     def _skip(self, task: Task, reason: Skip) -> None:
         task.progress = Progress.SETTLED
@@ -248,6 +251,8 @@ class DecoderTap:
             parity=segment.parity_rows() if request.tokens else None,
             images=self.formula.image_runs(request),
             overshoot=segment.overshoot,
+            built=self.formula.built,
+            other_windows=self.formula.other_windows,
             is_asked=task.is_asked,
         )
 

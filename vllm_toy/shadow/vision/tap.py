@@ -47,13 +47,13 @@ class VisionTap:
         self._crops = crops
         self._is_awaited = is_wanted and bool(crops)  # Audio goes to another tower.
 
-    def settle(self) -> None:
+    def settle(self, has_failed: bool = False) -> None:
         """After the encoder has run: count a check that was planned and not made."""
         if self._is_awaited:
-            self._context.checker.skip(Skip.NOT_CALLED)
+            self._context.checker.skip(Skip.STEP_FAILED if has_failed else Skip.NOT_CALLED)
         self._is_awaited = False
         self._is_wanted = False
-        self._close()
+        self._close(has_failed)
 
     def _next_crops(self, count: int) -> list[Crop]:
         """Those of the next `count` images, or none if the scheduler did not announce as many."""
@@ -114,12 +114,12 @@ class VisionTap:
         self._close()
         return "vision"
 
-    def _close(self) -> None:
+    def _close(self, has_failed: bool = False) -> None:
         job = self._job
         if job is None:
             return
         self._job = None
         if not job.tensors.keys() >= set(ATTENTION_TENSORS):
-            self._context.checker.skip(Skip.ERROR)
+            self._context.checker.skip(Skip.STEP_FAILED if has_failed else Skip.ERROR)
         elif self._context.checker.submit(job):
             self.turns += 1
