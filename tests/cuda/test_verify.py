@@ -28,7 +28,8 @@ def test_a_sound_engine_passes_and_a_wrong_part_is_named(checkpoint, tmp_path, b
 
 
 @pytest.mark.thorough
-def test_two_data_parallel_ranks(checkpoint):
+def test_two_data_parallel_ranks(checkpoint, monkeypatch):
+    monkeypatch.setenv("CUDA_BED_DEVICES", "2")
     flags = ["-dp=2", "--enforce-eager", f"--attention-backend={FLEX}", "--dtype=bfloat16"]
     flags += ["--max-model-len=64", "--max-num-seqs=3", "--num-gpu-blocks-override=16"]
     result = on_the_bed("vllm-toy", "verify", checkpoint("qwen3"), *flags, "--json")

@@ -91,6 +91,9 @@ def _serve():
     listener = socket.socket(fileno=0)
     for module in _PRELOADED:
         importlib.import_module(module)
+    if not sys.modules["torch"].cuda.is_available():
+        # Even without a GPU, torch says so after a fork, and vLLM would then spawn its engine.
+        sys.modules["torch"].cuda._is_in_bad_fork = lambda: False
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

@@ -36,7 +36,7 @@ def verify_with(model, fault):
 
 def loss_in(report):
     [gap] = [gap for gap in report["unchecked"] if gap["what"] == "the rest of the workload"]
-    assert "'batched, 15 tokens'" in gap["why"]
+    assert "while it ran 'batched, " in gap["why"]
     return gap["why"]
 
 

@@ -90,6 +90,8 @@ class _Answers:
             self._recording = Recording(self._worker, Path(folder))
         except ToyError as error:
             return str(error)
+        except Exception as error:  # It must not reach the engine, whose outputs can be judged.
+            return f"an error in vllm_toy, {type(error).__name__}: {error}"
         return None
 
     def stop_recording(self) -> str | None:
