@@ -27,6 +27,20 @@ def _make_openmp_fork_safe() -> None:
     os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))
 
 
+def _drop_backend_for_mixed_heads(vllm_config: "VllmConfig") -> None:
+    """vLLM picks Triton by itself for a model with two head sizes. Our back end takes any."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    attention = vllm_config.attention_config
+    if vllm_config.model_config is None or attention.backend != AttentionBackendEnum.TRITON_ATTN:
+        return
+    config = vllm_config.model_config.hf_text_config
+    by_layer = getattr(config, "per_layer_config", None) or ()
+    if len({getattr(layer, "head_dim", None) for layer in by_layer}) > 1:
+        logger.info("The host platform uses its own attention back end in place of TRITON_ATTN.")
+        attention.backend = None
+
+
 class HostPlatform(Platform):
     # Out of tree, so that vLLM's layers take their torch paths: the wheel has no CPU kernels.
     _enum = PlatformEnum.OOT
@@ -64,6 +78,7 @@ class HostPlatform(Platform):
         passes.fuse_norm_quant = passes.fuse_act_quant = False
         # There is no device to overlap with.
         vllm_config.scheduler_config.async_scheduling = False
+        _drop_backend_for_mixed_heads(vllm_config)
         limits.check_config(vllm_config)
 
     @classmethod

@@ -1,6 +1,7 @@
 """Where an engine's model has its layers and parts, and which tensors of their calls matter."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,44 @@ from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.attention import decoder_layers
 from vllm_toy.integration.patching import wrap
 from vllm_toy.oracle.parts import layout
+from vllm_toy.oracle.parts.layout import EngineModules
+
+
+def stacks_in(model: nn.Module, vllm_config: Any) -> tuple[dict[str, nn.Module], str]:
+    """The model's lists of layers, and the path of the one that attends to tokens."""
+    attending = set(decoder_layers(vllm_config).values())
+    stacks = layout.stacks_of(model)
+    # A list whose layers hold one part each is known only by the attention in it.
+    lists = ((path, x) for path, x in model.named_modules() if isinstance(x, nn.ModuleList))
+    for path, stack in itertools.chain(stacks.items(), lists):
+        if not attending.isdisjoint(stack.modules()):
+            return stacks | {path: stack}, path
+    raise UnsupportedError("no list of decoder layers was found in the engine's model")
+
+
+def text_parts(model: nn.Module, vllm_config: Any) -> tuple[dict[str, nn.Module], EngineModules]:
+    """The parts whose rows are tokens, and their description for the reference."""
+    stacks, decoder = stacks_in(model, vllm_config)
+    decoders = layout.stacks_like(stacks, decoder)
+    beside = f"{layout.common_parent(decoders)}."
+    parts = {path: x for path, x in outer_parts(model).items() if path.startswith(beside)}
+    for stack in decoders:
+        for path, layer in layout.layers_of(stacks[stack], stack).items():
+            parts |= layout.parts_of(layer, path)
+    norms = {path for path, module in parts.items() if layout.is_norm(module)}
+    return parts, EngineModules(decoder, decoders, norms, [])
+
+
+def layers_that_skip_tokens(layers: Mapping[str, nn.Module], vllm_config: Any) -> set[str]:
+    """With fast prefill, the last layers that share another's cache get only tokens with logits."""
+    skipping = set()
+    attending = set(decoder_layers(vllm_config).values())
+    for path in reversed(list(layers)) if vllm_config.cache_config.kv_sharing_fast_prefill else ():
+        kernels = attending.intersection(layers[path].modules())
+        if not all(getattr(x, "kv_sharing_target_layer_name", None) for x in kernels):
+            break
+        skipping.add(path)
+    return skipping
 
 
 def decoder_among(stacks: Mapping[str, nn.Module], vllm_config: Any) -> str:
@@ -28,7 +67,8 @@ def outer_parts(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _is_activation(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1
+    """A float8 tensor is not one, since its scale travels apart from it."""
+    return isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1 and x.element_size() > 1
 
 
 class Slots:

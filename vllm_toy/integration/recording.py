@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.kernel_taps import tap_kernel
-from vllm_toy.integration.model_map import Slots, decoder_among, outer_parts
-from vllm_toy.integration.module_calls import around_calls
+from vllm_toy.integration.model_map import Slots, layers_that_skip_tokens, outer_parts, stacks_in
+from vllm_toy.integration.module_calls import around_calls, platform_methods
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Requests
@@ -47,19 +48,24 @@ class Recording:
             raise UnsupportedError(f"{type(worker.model_runner).__name__} is not a known runner")
         self._runner = runner
         model = worker.get_model()
-        stacks = layout.stacks_of(model)
-        decoder = decoder_among(stacks, worker.vllm_config)
+        stacks, decoder = stacks_in(model, worker.vllm_config)
+        decoders = layout.stacks_like(stacks, decoder)
+        layers = layout.layers_of(stacks[decoder], decoder)
+        self._skipping = layers_that_skip_tokens(layers, worker.vllm_config)
+        self._has_skipped = False  # From the first such layer to the end of the step.
+        self._turns: Counter[tuple[object, ...]] = Counter()
         lengths = {path: len(layout.layers_of(stack, path)) for path, stack in stacks.items()}
         norms = {path for path, module in model.named_modules() if layout.is_norm(module)}
         world_size = worker.vllm_config.parallel_config.world_size
+        index = Index(worker.rank, decoder, lengths, norms, world_size, self._skipping)
         try:
-            self._tape = TapeWriter(folder, Index(worker.rank, decoder, lengths, norms, world_size))
+            self._tape = TapeWriter(folder, index)
         except OSError as error:
             raise UnsupportedError(_worded(error)) from None
-        self._decoder_prefix = f"{layout.parent_of(decoder)}."
+        self._decoder_prefix = f"{layout.common_parent(decoders)}."
         self._error: str | None = None
         self._spans: list[Span] = []
-        towers = [layout.layers_of(x, path) for path, x in stacks.items() if path != decoder]
+        towers = [layout.layers_of(x, path) for path, x in stacks.items() if path not in decoders]
         self._tower_layers = {path for layers in towers for path in layers}
         self._real_patches: Tensor | None = None
 
@@ -67,7 +73,9 @@ class Recording:
             with undone_by(undo):
                 runner.follow_calls(self._guard)
                 begin = self._guard(self._begin_step)
-                follow_steps(worker, contextlib.nullcontext, begin, self._guard(self._end_step))
+                end = self._guard(self._end_step)
+                # Rows of a step that broke off belong to no answer, so nothing reads them.
+                follow_steps(worker, contextlib.nullcontext, begin, end, abandon=lambda: None)
             for stack_path, stack in stacks.items():
                 for path, layer in layout.layers_of(stack, stack_path).items():
                     self._tap(path, layer, undo, is_layer=True)
@@ -105,6 +113,8 @@ class Recording:
     def _end_step(self) -> None:
         self._runner.end_step()
         self._tape.end_step()
+        self._turns.clear()
+        self._has_skipped = False
 
     def _tap(
         self, path: str, module: nn.Module, undo: contextlib.ExitStack, is_layer: bool = False
@@ -112,9 +122,11 @@ class Recording:
         slots = Slots(module, is_layer)
         before = self._guard(functools.partial(self._on_input, path, slots))
         after = self._guard(functools.partial(self._on_output, path, slots))
-        around_calls(module, before, after, undo)
+        # Some models, such as Pixtral, call `forward` themselves.
+        around_calls(module, before, after, undo, ["forward", *platform_methods(module)])
 
     def _on_input(self, path: str, slots: Slots, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._has_skipped |= path in self._skipping
         inputs = slots.inputs(args, kwargs)
         if inputs and path in self._tower_layers:
             self._real_patches = _mask_of_rows(inputs["input"], (*args, *kwargs.values()))
@@ -138,6 +150,8 @@ class Recording:
             if len(segments) == 1:
                 self._append([Span(next(iter(segments)), 0, 0)], path, slot, rows)
             return
+        if self._has_skipped and any(segment.length > 1 for segment in segments.values()):
+            return  # Only in a step of single tokens are its rows where the runner put them.
         spans = []
         pieces = []
         for request_id, segment in segments.items():
@@ -146,7 +160,9 @@ class Recording:
                 spans.append(Span(request_id, segment.start, segment.length))
                 pieces.append(rows[placement.offset : placement.offset + segment.length])
         if spans:
-            self._append(spans, path, slot, torch.cat(pieces))
+            key = (path, slot, *spans)
+            self._append(spans, path, layout.in_turn(slot, self._turns[key]), torch.cat(pieces))
+            self._turns[key] += 1
 
     def _append(self, spans: list[Span], path: str, slot: str, rows: Tensor) -> None:
         if spans != self._spans:

@@ -43,6 +43,8 @@ class Index:
     stacks: dict[str, int]  # Every list of layers, and its length.
     norms: set[str] = field(default_factory=set)
     world_size: int = 1
+    # Layers that skip a prompt's tokens. From them on, only steps of single tokens are recorded.
+    skipping: set[str] = field(default_factory=set)
     calls: list[list[Span]] = field(default_factory=list)
     # By module, in the order of their first calls, and then by slot.
     pieces: dict[str, dict[str, list[Piece]]] = field(default_factory=dict)

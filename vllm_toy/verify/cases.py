@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.op import Case
-from vllm_toy.oracle.parts.layout import AT_LOGITS, Kind, PartId, Point, parent_of
+from vllm_toy.oracle.parts.layout import AT_LOGITS, Kind, PartId, Point, parent_of, router_of
 from vllm_toy.oracle.parts.op import PART
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.rows import Rows
@@ -33,7 +33,11 @@ def case_of(
     """`rows` are those to judge, of one rank. `met` are the points that both sides had."""
     rank = int(rows.rank[0])
     earlier = list(met[: met.index(point)])
-    held = {x: guide.held(x) for x in _needed(reference, earlier, part)}
+    needed = _needed(reference, earlier, part, point)
+    layers = _layers_to_run(reference, part, [*needed, point])
+    feeding = _feeding(reference, layers)
+    needed += [x for x in earlier if _layer_of(reference, x) in feeding and not x.is_output]
+    held = {x: guide.held(x) for x in needed}
     if point == AT_LOGITS:
         is_judged = torch.isin(subject.scores.positions, rows.position)
     else:
@@ -45,13 +49,13 @@ def case_of(
         part=part.name,
         kind=part.kind,
         point=str(point),
-        layers=_layers_to_run(reference, part, point),
+        layers=tuple(x for x in reference.layers if x in feeding or x in layers),
         prompt_length=subject.prompt_length,
         rank=rank,
         world_size=guide.world_size,
     )
     tensors = pack(subject, {x: _narrowed(t) for x, t in held.items()}, is_judged)
-    inner = guide.inner(part.name, len(is_judged))
+    inner = guide.inner(part.name, len(is_judged), point.turn)
     tensors |= pack_inner({slot: _narrowed(x) for slot, x in inner.items()})
     return Case(PART, tensors | pack_sizes(rows.size), spec)
 
@@ -74,20 +78,40 @@ def _as_saved(source: Source) -> Source:
     return replace(source, model=model, trust_remote_code=False, download_dir=None)
 
 
-def _needed(reference: Reference, earlier: list[Point], part: PartId) -> list[Point]:
+def _layer_of(reference: Reference, point: Point) -> str | None:
+    return next((x for x in (point.module, parent_of(point.module)) if x in reference.layers), None)
+
+
+def _needed(reference: Reference, earlier: list[Point], part: PartId, point: Point) -> list[Point]:
     """The points whose tensors lead to this one."""
+    between_layers = [x for x in earlier if parent_of(x.module) not in reference.layers]
     if part.kind == Kind.PROJECTOR:  # It may read any of the tower's layers.
-        return [x for x in earlier if x.is_output and parent_of(x.module) not in reference.layers]
-    if part.kind == Kind.GLUE or part.kind == Kind.LAYER:
-        in_layer = [x for x in earlier if part.layer in (x.module, parent_of(x.module))]
-        return in_layer or earlier[-1:]
-    return earlier[-1:]
+        return [x for x in between_layers if x.is_output]
+    layer = reference.layers.get(part.layer or "")
+    has_router_apart = part.kind == Kind.EXPERTS and layer is not None and router_of(layer)
+    if earlier[-1:] == [point._replace(is_output=False)] and not has_router_apart:
+        return earlier[-1:]
+    # Back to where the device's tensor was the whole stream.
+    needed = earlier[earlier.index(between_layers[-1]) :] if between_layers else list(earlier)
+    is_looped = any(x.turn for x in (*earlier, point))
+    if is_looped and needed and needed[0].is_output:
+        # A loop's input may add up the results of any earlier layers.
+        return [x for x in between_layers if x.is_output and x not in needed] + needed
+    return needed
 
 
-def _layers_to_run(reference: Reference, part: PartId, point: Point) -> tuple[str, ...]:
-    """The part's own, and the one where its result shows, as an embedding's does in the first."""
-    named = (part.layer, point.module, parent_of(point.module))
-    return tuple(x for x in reference.layers if x in named or parent_of(x) == part.name)
+def _layers_to_run(reference: Reference, part: PartId, points: Sequence[Point]) -> list[str]:
+    """The part's own, and those that the points lie in. A skipped layer still gives its output."""
+    *before, last = points
+    inside = [x for x in before if not (x.is_output and x.module in reference.layers)]
+    named = {part.layer, *(_layer_of(reference, x) for x in (*inside, last))}
+    return [x for x in reference.layers if x in named or parent_of(x) == part.name]
+
+
+def _feeding(reference: Reference, layers: Sequence[str]) -> set[str]:
+    """Earlier layers that leave something for later ones, such as shared keys and values."""
+    order = list(reference.layers)
+    return reference.feeding.intersection(order[: order.index(layers[-1])] if layers else ())
 
 
 def _narrowed(x: Tensor) -> Tensor:

@@ -1,20 +1,20 @@
 """Reads from the tapes what the engine held for one request at each point."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.parts.layout import Inner, Point
+from vllm_toy.oracle.parts import readings
+from vllm_toy.oracle.parts.layout import Inner, Point, in_turn, parent_of, scale_inside
 from vllm_toy.oracle.parts.naming import is_in_decoder
+from vllm_toy.oracle.parts.readings import Held, Reading
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.subject import Observed
 from vllm_toy.trace.tape import Index, Tape
 from vllm_toy.verify.exchange import Answer
-
-# Ranks that differ by more than this many roundings have gone separate ways.
-_SAME = 3.0
 
 
 class Origin(NamedTuple):
@@ -24,58 +24,15 @@ class Origin(NamedTuple):
     length: int
 
 
-class _Reading(NamedTuple):
+class _Rows(NamedTuple):
     rows: Tensor  # [rows, width]
     is_own: Tensor  # [rows]
-
-
-class _Sum(NamedTuple):
-    over_ranks: bool
-    with_residual: bool
+    is_filled: Tensor  # [rows]. The others are zero.
 
 
 class _ReadAs(NamedTuple):
     shape: torch.Size
-    way: _Sum
-
-
-class _Terms(NamedTuple):
-    """Models differ in whether the residual, and the other ranks' shares, are still to be added."""
-
-    hidden: list[_Reading]  # By rank.
-    residual: list[_Reading] | None
-
-    def add(self, way: _Sum) -> list[Tensor]:
-        by_rank = [reading.rows for reading in self.hidden]
-        if way.over_ranks:
-            by_rank = [torch.stack(by_rank).sum(dim=0)]
-        if way.with_residual and self.residual is not None:
-            by_rank = [x + other.rows for x, other in zip(by_rank, self.residual, strict=False)]
-        return by_rank
-
-    def likeliest_sum(self, expected: Tensor) -> _Sum:
-        """The part that follows is judged on the sum that is chosen, so no choice hides a fault."""
-        first, *others = self.hidden
-        # Ranks that agree hold no shares, and a result that is too small by their number is wrong.
-        ranks_differ = any(not torch.equal(other.rows, first.rows) for other in others)
-        ways = [
-            _Sum(over_ranks, with_residual)
-            for over_ranks in {False, ranks_differ}
-            for with_residual in {self.residual is not None, False}
-        ]
-        if len(ways) == 1:
-            return ways[0]
-
-        def errors_of(way: _Sum) -> Tensor:
-            """`[rows]`, of the rank that fits best."""
-            by_rank = [(x - expected).norm(dim=1) for x in self.add(way)]
-            return min(by_rank, key=lambda errors: float(errors.nanmedian().nan_to_num(torch.inf)))
-
-        errors = torch.stack([errors_of(way) for way in ways])
-        # Rows whose residual is zero fit two sums alike, and may be most.
-        is_telling = errors.amax(dim=0) != errors.amin(dim=0)
-        medians = errors.where(is_telling, torch.nan).nanmedian(dim=1).values
-        return ways[int(medians.nan_to_num(torch.inf).argmin())]
+    reading: Reading
 
 
 class TapeGuide:
@@ -96,9 +53,11 @@ class TapeGuide:
         self.parted_at: Point | None = None
         self._first_parted_token: int | None = None
         self._tower_has_parted = False
+        self._is_filled: Tensor | None = None  # [tokens], at the latest point.
 
     def scored(self, positions: Tensor) -> Tensor:
-        return self._before_parting(positions, has_tokens=True)
+        is_scored = self._before_parting(positions, has_tokens=True)
+        return is_scored if self._is_filled is None else is_scored & self._is_filled[positions]
 
     @property
     def world_size(self) -> int:
@@ -106,42 +65,66 @@ class TapeGuide:
 
     def observed(self, point: Point, expected: Tensor) -> Observed | None:
         has_tokens = is_in_decoder(self._reference, point.module)
-        terms = self._terms(point, expected.shape)
-        if terms is None:
+        found = self._held(point, expected.shape)
+        if found is None:
             return None
-        way = terms.likeliest_sum(expected)
-        self._read_as[point] = _ReadAs(expected.shape, way)
-        by_rank = terms.add(way)
-        is_judged = terms.hidden[0].is_own
-        is_judged = is_judged & self._before_parting(torch.arange(len(expected)), has_tokens)
+        held, first = found
+        if has_tokens:
+            self._is_filled = first.is_filled
+        scale = scale_inside(self._reference.model.get_submodule(point.module))
+        is_reduced = functools.partial(self._ranks_agree_after, point, len(expected))
+        reading = held.likeliest(expected, scale, is_reduced)
+        self._read_as[point] = _ReadAs(expected.shape, reading)
+        by_rank = held.read(reading)
+        is_judged = first.is_own & self._before_parting(torch.arange(len(expected)), has_tokens)
         self._note_parting(point, by_rank, has_tokens)
         return Observed(dict(enumerate(by_rank)), is_judged)
 
     def held(self, point: Point, rank: int = 0) -> Tensor:
         """Once more, what `observed` found."""
-        shape, way = self._read_as[point]
-        terms = self._terms(point, shape)
-        assert terms is not None
-        return terms.add(way)[rank]
+        shape, reading = self._read_as[point]
+        found = self._held(point, shape)
+        assert found is not None
+        return found[0].read(reading)[rank]
 
-    def inner(self, module: str, num_rows: int) -> dict[Inner, Tensor]:
+    def inner(self, module: str, num_rows: int, turn: int = 0) -> dict[Inner, Tensor]:
         """What was tapped inside an attention part, each as `[ranks, rows, width]`."""
-        slots = self._tapes[0].index.pieces.get(self._matches.get(module, ""), {})
         found = {}
-        for slot in Inner:
-            if slot in slots:
-                shape = torch.Size([num_rows, slots[slot][0].width])
-                readings = self._read_all(module, slot, shape)
-                if readings is not None:
-                    found[slot] = torch.stack([reading.rows for reading in readings])
+        for slot in Inner if module in self._matches else ():
+            by_rank = self._read_any_width(module, self._matches[module], slot, turn, num_rows)
+            if by_rank is not None and by_rank[0].is_filled.all():
+                found[slot] = torch.stack([x.rows for x in by_rank])
         return found
 
-    def _terms(self, point: Point, shape: torch.Size) -> _Terms | None:
-        slot = "output" if point.is_output else "input"
-        hidden = self._read_all(point.module, slot, shape)
+    def _held(self, point: Point, shape: torch.Size) -> tuple[Held, _Rows] | None:
+        """Also return the first rank's rows, for their masks."""
+        path = self._matches.get(point.module)
+        if path is None:
+            return None
+        hidden, residual = (
+            self._read_all(point.module, path, in_turn(slot, point.turn), shape)
+            for slot in (point.side, f"{point.side}_residual")
+        )
         if hidden is None:
             return None
-        return _Terms(hidden, self._read_all(point.module, f"{slot}_residual", shape))
+        residuals = None if residual is None else [x.rows for x in residual]
+        return Held([x.rows for x in hidden], residuals), hidden[0]
+
+    def _ranks_agree_after(self, point: Point, num_rows: int) -> bool:
+        index = self._tapes[0].index
+        path = self._matches[point.module]
+        called = list(index.pieces)
+        is_before = path in index.norms and not point.is_output
+        later = called[called.index(path) + (not is_before) :]
+        later = [x for x in later if parent_of(x) not in index.stacks]
+        if point.is_output:
+            later = [x for x in later if parent_of(x) != path]
+
+        def read(other: str, slot: str) -> list[Tensor] | None:
+            by_rank = self._read_any_width(point.module, other, slot, point.turn, num_rows)
+            return None if by_rank is None else [x.rows[x.is_filled] for x in by_rank]
+
+        return readings.ranks_agree_next(later, index.norms, read, self._reference.roundings.of_ops)
 
     def _before_parting(self, rows: Tensor, has_tokens: bool) -> Tensor:
         if self._tower_has_parted:
@@ -151,34 +134,38 @@ class TapeGuide:
         return rows < self._first_parted_token
 
     def _note_parting(self, point: Point, by_rank: list[Tensor], has_tokens: bool) -> None:
-        first, *others = by_rank
-        limit = _SAME * self._reference.roundings.of_ops * first.norm(dim=1)
-        for other in others:
-            parted = ((other - first).norm(dim=1) > limit).nonzero().flatten().tolist()
-            if not parted:
-                continue
+        differs = readings.differing_rows(by_rank, self._reference.roundings.of_ops)
+        if differs.any():
             self.parted_at = self.parted_at or point
             self._tower_has_parted |= not has_tokens
-            earlier = len(first) if self._first_parted_token is None else self._first_parted_token
-            self._first_parted_token = min(earlier, parted[0])
+            earlier = len(differs) if self._first_parted_token is None else self._first_parted_token
+            self._first_parted_token = min(earlier, int(differs.nonzero()[0]))
 
-    def _read_all(self, module: str, slot: str, shape: torch.Size) -> list[_Reading] | None:
-        if module not in self._matches:
+    def _read_any_width(
+        self, module: str, path: str, slot: str, turn: int, num_rows: int
+    ) -> list[_Rows] | None:
+        slot = in_turn(slot, turn)
+        pieces = self._tapes[0].index.pieces.get(path, {}).get(slot)
+        if not pieces:
             return None
-        read = self._read_tokens if is_in_decoder(self._reference, module) else self._read_patches
-        readings = []
-        for tape in self._tapes:
-            reading = read(tape, self._matches[module], slot, shape)
-            if reading is None:
-                return None
-            readings.append(reading)
-        return readings
+        return self._read_all(module, path, slot, torch.Size([num_rows, pieces[0].width]))
 
-    def _read_tokens(
-        self, tape: Tape, module: str, slot: str, shape: torch.Size
-    ) -> _Reading | None:
+    def _read_all(self, module: str, path: str, slot: str, shape: torch.Size) -> list[_Rows] | None:
+        """`module` is the reference's, and says whether rows are tokens. `path` is the engine's."""
+        read = self._read_tokens if is_in_decoder(self._reference, module) else self._read_patches
+        by_rank = []
+        for tape in self._tapes:
+            rows = read(tape, path, slot, shape)
+            if rows is None:
+                return None
+            by_rank.append(rows)
+        return by_rank
+
+    def _read_tokens(self, tape: Tape, module: str, slot: str, shape: torch.Size) -> _Rows | None:
         """Of a token that was computed twice, as after preemption, the cache holds the last."""
-        rows = torch.empty(shape)
+        if slot not in tape.index.pieces.get(module, ()):
+            return None
+        rows = torch.zeros(shape)
         is_filled = torch.zeros(len(rows), dtype=torch.bool)
         is_own = torch.zeros_like(is_filled)
         for origin in self._origins:
@@ -190,18 +177,20 @@ class TapeGuide:
                 rows[place] = kept
                 is_filled[place] = True
                 is_own[place] = origin is self._origins[-1]
-        return _Reading(rows, is_own) if is_filled.all() else None
+        # Layers that skip tokens keep no cache, so their other rows need no history.
+        may_skip = bool(tape.index.skipping) and len(rows) == self._origins[-1].length
+        is_usable = is_filled.any() if may_skip else is_filled.all()
+        return _Rows(rows, is_own, is_filled) if is_usable else None
 
-    def _read_patches(
-        self, tape: Tape, module: str, slot: str, shape: torch.Size
-    ) -> _Reading | None:
+    def _read_patches(self, tape: Tape, module: str, slot: str, shape: torch.Size) -> _Rows | None:
         stretches = tape.stretches(module, slot, self._origins[-1].request)
         if not stretches:
             return None
         rows = torch.cat([stretch.rows for stretch in stretches])
         if rows.shape != shape:
             return None
-        return _Reading(rows, torch.ones(len(rows), dtype=torch.bool))
+        everywhere = torch.ones(len(rows), dtype=torch.bool)
+        return _Rows(rows, everywhere, everywhere)
 
 
 def _common_length(tokens: Sequence[int], others: Sequence[int]) -> int:

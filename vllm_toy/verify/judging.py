@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vllm_toy.errors import is_out_of_memory
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.parts import layout
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
 from vllm_toy.oracle.parts.layout import LOGITS, Kind, PartId
 from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.oracle.parts.refusal import OwnError, attributed, first_line, own_error
 from vllm_toy.oracle.parts.run import Run
 from vllm_toy.oracle.parts.source import Formats, Source
 from vllm_toy.oracle.parts.subject import Subject
@@ -44,25 +46,24 @@ def judge_answers(
 
 @dataclass
 class Judging:
+    """An error costs only the request or part that it hits. It is listed, and bars a pass."""
+
     reference: Reference
     device: str
     answers: Sequence[Answer]
     progress: Progress | None = None
     gaps: list[Gap] = field(default_factory=list)
+    _num_subjects: int = field(default=0, init=False)
 
     def outputs_only(self, why_no_parts: str) -> Verification:
         """For a run that never set out to check the parts."""
-        outputs = self._judge_outputs()
+        outputs = self._outputs_alone(self._subjects())
         return self._verification(outputs, self._unchecked_parts(why_no_parts, bars_a_pass=False))
 
     def parts_lost(self, why: str) -> Verification:
         """For a run that set out to check the parts and cannot. It does not pass."""
-        return self._verification(self._judge_outputs(), self._unchecked_parts(why))
-
-    def _judge_outputs(self) -> JudgedOutputs:
-        free = FreePass(self.reference, self._subjects())
-        self._run("Running the reference", list(free.runs()))
-        return free.judge(self.answers)
+        outputs = self._outputs_alone(self._subjects())
+        return self._verification(outputs, self._unchecked_parts(why))
 
     def with_parts(
         self, tapes: Sequence[Tape], save: Path | None, problem: str | None = None
@@ -70,77 +71,159 @@ class Judging:
         """`problem` says why the recording failed, if it did. What it holds is still judged."""
         if not tapes or len(tapes) < tapes[0].index.world_size:
             return self.parts_lost(problem or "a rank left no recording")
-        if problem is not None:
-            self.gaps.append(Gap("the rest of the recording", problem, bars_a_pass=True))
         subjects = self._subjects()
-        requests = list(self._recorded(subjects, tapes))
         free = FreePass(self.reference, subjects)
-        guided = GuidedPass(self.reference, tapes, requests)
-        self._run("Running the reference", [*free.runs(), *guided.runs()])
-        outputs = free.judge(self.answers)
-        guided = self._with_right_boundaries(guided, tapes, requests)
+        try:
+            requests = list(self._recorded(subjects, tapes))
+            guided = GuidedPass(self.reference, tapes, requests)
+        except Exception as error:
+            outputs = self._outputs_alone(subjects)
+            return self._verification(outputs, self._unchecked_parts(_worded(error)))
+        groups = _by_request(free, subjects), _by_request(guided, subjects)
+        free_errors, errors = self._run("Running the reference", *groups)
+        outputs = self._outputs(free, free_errors, is_all=not guided.ledger.entries)
+        if not guided.ledger.entries:
+            why = next(map(_worded, errors.values()), problem or "no request was recorded")
+            return self._verification(outputs, self._unchecked_parts(why))
 
-        entries = guided.ledger.entries
-        if not entries:
-            return self._verification(outputs, self._unchecked_parts("no request was recorded"))
-        if outputs.finding.verdict == Verdict.ROUNDING and boundaries.are_mostly_far_off(entries):
+        if problem is not None:
+            self._lose("the rest of the recording", problem)
+        unrecorded = {x.number for x in subjects} - {x.subject.number for x in requests}
+        why = problem or "some of its tokens went through no layer that was tapped"
+        self._lose_requests("the parts on ", dict.fromkeys(sorted(unrecorded), why))
+        self._lose_requests("some parts on ", {n: _worded(error) for n, error in errors.items()})
+        try:
+            guided = self._with_right_boundaries(guided, tapes, requests, set(errors))
+            is_off = boundaries.are_mostly_far_off(guided.ledger.entries)
+        except Exception as error:  # Until the boundaries are known, no part can be blamed.
+            return self._verification(outputs, self._unchecked_parts(_worded(error)))
+        if is_off and outputs.finding.verdict == Verdict.ROUNDING:
             why = "the engine's layers hold other values than transformers', to the same effect"
             return self._verification(outputs, self._unchecked_parts(why))
-        parts = self._judge_parts(guided, save)
-        return self._verification(beside_parts(outputs, parts), parts)
 
-    def _run(self, title: str, runs: Sequence[Run]) -> None:
+        parts = self._judge_parts(guided, save, is_cut_short=bool(errors))
+        skipping = tapes[0].index.skipping
+        if skipping:
+            why = "--kv-sharing-fast-prefill skips them, so only decoded tokens are judged there"
+            self.gaps.append(Gap(f"the prompts' tokens in the last {len(skipping)} layers", why))
+        elif not any(gap.bars_a_pass for gap in self.gaps):
+            outputs = self._beside_parts(outputs, parts)
+        return self._verification(outputs, parts)
+
+    def _run(self, title: str, *passes: dict[int, list[Run]]) -> list[dict[int, Exception]]:
+        """Each pass has its runs by request. Return, for each, the errors that ended some."""
         progress = None if self.progress is None else functools.partial(self.progress, title)
-        self.reference.run(runs, progress)
+        groups = [runs for by_request in passes for runs in by_request.values()]
+        errors = iter(self.reference.run_apart(groups, progress))
+        ended = [{number: next(errors) for number in by_request} for by_request in passes]
+        return [{number: x for number, x in each.items() if x is not None} for each in ended]
+
+    def _outputs_alone(self, subjects: Sequence[Subject]) -> JudgedOutputs:
+        free = FreePass(self.reference, subjects)
+        (errors,) = self._run("Running the reference", _by_request(free, subjects))
+        return self._outputs(free, errors, is_all=True)
+
+    def _outputs(self, free: FreePass, errors: dict[int, Exception], is_all: bool) -> JudgedOutputs:
+        """`is_all` says that nothing else was judged, so that an error loses no finding."""
+        first = next(iter(errors.values()), None)
+        if first is not None and len(errors) == self._num_subjects:
+            if is_all and (is_out_of_memory(first) or not isinstance(first, OwnError)):
+                raise first
+            return self._no_outputs(_worded(first))
+        self._lose_requests("the logprobs of ", {n: _worded(error) for n, error in errors.items()})
+        try:
+            return free.judge(self.answers)
+        except Exception as error:
+            return self._no_outputs(_worded(error))
+
+    def _no_outputs(self, why: str) -> JudgedOutputs:
+        self._lose("the logprobs", why)
+        return JudgedOutputs(_unchecked(why), ())
+
+    def _beside_parts(self, outputs: JudgedOutputs, parts: Sequence[Part]) -> JudgedOutputs:
+        try:
+            return beside_parts(outputs, parts)
+        except Exception as error:
+            self._lose("whether the parts' rounding explains the logprobs", _worded(error))
+            return outputs
+
+    def _lose(self, what: str, why: str) -> None:
+        self.gaps.append(Gap(what, why, bars_a_pass=True))
+
+    def _lose_requests(self, prefix: str, reasons: dict[int, str]) -> None:
+        for why in dict.fromkeys(reasons.values()):
+            names = [self.answers[n].request.name for n, other in reasons.items() if other == why]
+            self._lose(prefix + _listed(names), why)
 
     def _subjects(self) -> list[Subject]:
         subjects = []
+        errors = []
         for number, answer in enumerate(self.answers):
             try:
                 subjects.append(subject_of(number, answer, self.reference.checkpoint))
-            except NoReference as error:
-                self.gaps.append(Gap(answer.request.name, str(error), bars_a_pass=True))
+            except Exception as error:
+                errors.append(attributed(error))
+                self._lose(answer.request.name, _worded(error))
         if not subjects:
-            raise NoReference(self.gaps[-1].why if self.gaps else "there is no request to judge")
+            raise errors[-1] if errors else NoReference("there is no request to judge")
+        self._num_subjects = len(subjects)
         return subjects
 
     def _recorded(self, subjects: Sequence[Subject], tapes: Sequence[Tape]) -> Iterator[Recorded]:
+        """The requests whose tokens are all on every rank's tape."""
         for subject in subjects:
             answer = self.answers[subject.number]
-            origins = origins_of(answer, self.answers, tapes[0].index)
-            if origins is None:
-                why = "some of its tokens went through no layer that was tapped"
-                self.gaps.append(Gap(f"the parts on {answer.request.name}", why, bars_a_pass=True))
-            else:
-                yield Recorded(subject, origins)
+            by_rank = [origins_of(answer, self.answers, tape.index) for tape in tapes]
+            if by_rank[0] is not None and None not in by_rank:
+                yield Recorded(subject, by_rank[0])
 
     def _with_right_boundaries(
-        self, guided: GuidedPass, tapes: Sequence[Tape], requests: Sequence[Recorded]
+        self,
+        guided: GuidedPass,
+        tapes: Sequence[Tape],
+        requests: Sequence[Recorded],
+        failed: set[int],
     ) -> GuidedPass:
+        """`failed` are the requests whose pass is already known to end in an error."""
         rounding = self.reference.roundings.of_ops
-        doubtful = boundaries.doubtful_layers(guided.ledger.entries, rounding)
+        doubtful = boundaries.doubtful(guided.ledger.entries, rounding)
         if not doubtful:
             return guided
         again = GuidedPass(self.reference, tapes, requests, whole=doubtful)
-        self._run("Comparing whole layers", list(again.runs()))
-        fits_better = boundaries.any_is_right(again.ledger.entries, doubtful, rounding)
+        subjects = [request.subject for request in requests]
+        (errors,) = self._run("Comparing whole layers", _by_request(again, subjects))
+        for number in errors.keys() - failed:
+            raise errors[number]
+        fits_better = boundaries.any_is_right(again.ledger.entries, doubtful.values(), rounding)
         return again if fits_better else guided
 
-    def _judge_parts(self, guided: GuidedPass, save: Path | None) -> list[Part]:
+    def _judge_parts(self, guided: GuidedPass, save: Path | None, is_cut_short: bool) -> list[Part]:
         judge = PartJudge(guided, [answer.request.name for answer in self.answers], save)
         entries = guided.ledger.entries
         parts = []
+        lost: dict[str, list[str]] = {}
         for done, entry in enumerate(entries, start=1):
-            parts.append(judge.judge(entry))
+            try:
+                parts.append(judge.judge(entry))
+            except Exception as error:
+                # The whole model has run, so whatever stops a second look is our doing.
+                why = _worded(own_error(error) if isinstance(error, NoReference) else error)
+                lost.setdefault(why, []).append(entry.part.name)
+                parts.append(_unchecked_part(entry.part, why))
             if self.progress is not None:
                 self.progress("Judging the parts", done, len(entries))
+        for why, names in lost.items():
+            self._lose(_listed(names), why)
         self.gaps += _left_out(guided, parts, judge.num_excused)
+        if is_cut_short:
+            reached = {part.name for part in parts}
+            rest = [x for x in _listed_parts(self.reference) if x.name not in reached]
+            parts += [_unchecked_part(x, "an error ended the pass before it") for x in rest]
         return parts
 
     def _unchecked_parts(self, why: str, bars_a_pass: bool = True) -> list[Part]:
         self.gaps.append(Gap(THE_PARTS, why, bars_a_pass))
-        finding = Finding(Verdict.UNCHECKED, evidence=(f"Not checked: {why}.",))
-        return [Part(x.name, x.kind, finding, x.layer) for x in _listed_parts(self.reference)]
+        return [_unchecked_part(part, why) for part in _listed_parts(self.reference)]
 
     def _verification(self, outputs: JudgedOutputs, parts: Sequence[Part]) -> Verification:
         reference = self.reference
@@ -161,6 +244,30 @@ class Judging:
         return concluded(found)
 
 
+def _by_request(source: FreePass | GuidedPass, subjects: Sequence[Subject]) -> dict[int, list[Run]]:
+    numbers = {id(subject.inputs): subject.number for subject in subjects}
+    runs: dict[int, list[Run]] = {}
+    for run in source.runs():
+        runs.setdefault(numbers[id(run.inputs)], []).append(run)
+    return runs
+
+
+def _worded(error: Exception) -> str:
+    return "memory ran out" if is_out_of_memory(error) else first_line(attributed(error))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _unchecked(why: str) -> Finding:
+    return Finding(Verdict.UNCHECKED, evidence=(f"Not checked: {why}.",))
+
+
+def _unchecked_part(part: PartId, why: str) -> Part:
+    return Part(part.name, part.kind, _unchecked(why), part.layer)
+
+
 def _listed_parts(reference: Reference) -> Iterator[PartId]:
     for path, layer in reference.layers.items():
         for name, part in layout.parts_of(layer, path).items():
@@ -169,16 +276,18 @@ def _listed_parts(reference: Reference) -> Iterator[PartId]:
 
 
 def _left_out(guided: GuidedPass, parts: Sequence[Part], num_excused: int) -> Iterator[Gap]:
-    whole = [part.name for part in parts if part.kind == Kind.LAYER]
-    whole += [part.name for part in parts if part.name in guided.reference.stacks]
+    reference = guided.reference
+    whole = [x.name for x in parts if x.kind == Kind.LAYER or x.name in reference.stacks]
     if whole:
-        names = whole[0] if len(whole) == 1 else f"{whole[0]} and {len(whole) - 1} more"
         why = "the engine's modules do not line up with transformers', so they are judged together"
-        yield Gap(f"the single parts of {names}", why)
+        # All layers together say no more than the outputs do.
+        is_lost = any(name in reference.decoders for name in whole)
+        yield Gap(f"the single parts of {_listed(whole)}", why, bars_a_pass=is_lost)
     if num_excused:
         yield Gap(f"{num_excused:,} rows", "within rounding, the router may choose other experts")
     if guided.ledger.num_unjudged:
         yield Gap(f"{guided.ledger.num_unjudged:,} rows", "their inputs are not finite")
     parted = [guide.parted_at for guide in guided.guides.values() if guide.parted_at]
     if parted:
-        yield Gap(f"rows after {parted[0].module}", "the ranks hold different values from there on")
+        why = "the ranks hold different values from there on"
+        yield Gap(f"rows after {parted[0].module}", why, bars_a_pass=True)

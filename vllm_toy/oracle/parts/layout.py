@@ -1,7 +1,8 @@
 """Finds the layers and parts of any model, transformers' or vLLM's, by where they stand."""
 
 import enum
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -49,14 +50,20 @@ class Point(NamedTuple):
 
     module: str
     is_output: bool
+    turn: int = 0  # Earlier calls of the module in this pass. A looped model has several.
+
+    @property
+    def side(self) -> str:
+        return "output" if self.is_output else "input"
 
     def __str__(self) -> str:
-        return f"{self.module}:{'output' if self.is_output else 'input'}"
+        return f"{self.module}:{in_turn(self.side, self.turn)}"
 
     @classmethod
     def parse(cls, text: str) -> "Point":
-        module, _, side = text.rpartition(":")
-        return cls(module, side == "output")
+        module, _, slot = text.rpartition(":")
+        side, _, turn = slot.partition("#")
+        return cls(module, side == "output", int(turn) if turn.isdecimal() else 0)
 
 
 AT_LOGITS = Point(LOGITS.name, True)
@@ -69,6 +76,16 @@ class EngineModules(NamedTuple):
     stacks: list[str]  # Every list of layers.
     norms: set[str]
     called: Sequence[str]  # Those that were tapped, in the order of their first calls.
+
+
+def in_turn(slot: str, turn: int) -> str:
+    """The name of a module's tensor in one of its calls."""
+    return f"{slot}#{turn}" if turn else slot
+
+
+def common_parent(paths: Iterable[str]) -> str:
+    levels = zip(*(path.split(".")[:-1] for path in paths), strict=False)
+    return ".".join(x[0] for x in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
 
 
 def parent_of(path: str) -> str:
@@ -91,6 +108,11 @@ def is_embedding(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding) or "ParallelEmbedding" in type(module).__name__
 
 
+def scale_inside(module: nn.Module) -> float:
+    """The factor by which a table of transformers' multiplies its rows."""
+    return float(getattr(module, "embed_scale", None) or 1) if is_embedding(module) else 1.0
+
+
 def _is_stack(module: nn.Module) -> bool:
     if not isinstance(module, nn.ModuleList):
         return False
@@ -102,35 +124,67 @@ def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         yield f"{path}.{name}".removeprefix("."), child
 
 
+def router_of(layer: nn.Module) -> nn.Module | None:
+    """A router that stands beside its experts, and not in one module with them."""
+    children = dict(layer.named_children())
+    return children.get("router") if "experts" in children else None
+
+
 def parts_of(layer: nn.Module, path: str = "") -> dict[str, nn.Module]:
+    """A router counts with its experts, since it may return logits, probabilities or a choice."""
+    router = router_of(layer)
     children = _children(layer, path)
-    return {name: x for name, x in children if has_weights(x) or is_norm(x)}
+    return {name: x for name, x in children if x is not router and (has_weights(x) or is_norm(x))}
 
 
-def stacks_of(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
-    """The outermost lists of layers."""
+def _all_stacks(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     if _is_stack(module):
-        return {path: module}
-    stacks: dict[str, nn.Module] = {}
+        yield path, module
+        return
     for name, child in _children(module, path):
-        stacks |= stacks_of(child, name)
+        yield from _all_stacks(child, name)
+
+
+def stacks_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost lists of layers, without those that only name another list's layers again."""
+    found = {path: (stack, set(stack.children())) for path, stack in _all_stacks(model)}
+    stacks: dict[str, nn.Module] = {}
+    for path, (stack, layers) in found.items():
+        is_slice = any(layers < others for _, others in found.values())
+        if not is_slice and not any(layers == found[earlier][1] for earlier in stacks):
+            stacks[path] = stack
     return stacks
+
+
+def stacks_like(stacks: Mapping[str, nn.Module], decoder: str) -> list[str]:
+    """The lists whose layers are of the decoder's classes. A looped model may alternate two."""
+    classes = set(map(type, stacks[decoder].children()))
+    return [path for path, x in stacks.items() if set(map(type, x.children())) == classes]
 
 
 def layers_of(stack: nn.Module, path: str) -> dict[str, nn.Module]:
     return dict(_children(stack, path))
 
 
-def outside_stacks(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
-    """The largest modules with weights that neither hold a stack nor lie in one."""
+def _outside(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     if _is_stack(module):
-        return {}
-    if not stacks_of(module):
-        return {path: module} if has_weights(module) or is_norm(module) else {}
-    found: dict[str, nn.Module] = {}
-    for name, child in _children(module, path):
-        found |= outside_stacks(child, name)
-    return found
+        return
+    if any(_all_stacks(module)):
+        for name, child in _children(module, path):
+            yield from _outside(child, name)
+    elif has_weights(module) or is_norm(module):
+        yield path, module
+
+
+def outside_stacks(model: nn.Module) -> dict[str, nn.Module]:
+    """The largest modules with weights that neither hold a stack nor lie in one.
+
+    A module that is registered twice has only its first path.
+    """
+    paths: dict[nn.Module, str] = {}
+    for path, module in _outside(model, ""):
+        paths.setdefault(module, path)
+    return {path: module for module, path in paths.items()}
 
 
 def kind_of(part: nn.Module) -> Kind:
@@ -140,11 +194,11 @@ def kind_of(part: nn.Module) -> Kind:
     if is_embedding(part):
         return Kind.EMBEDDING
     names = " ".join(name for name, _ in part.named_parameters())
-    if "expert" in names:
+    class_name = type(part).__name__.lower()
+    if "expert" in names or "expert" in class_name:
         return Kind.EXPERTS
     if "kv_b_proj" in names:
         return Kind.MLA
-    class_name = type(part).__name__.lower()
     has_state = any(isinstance(x, nn.Conv1d) for x in part.modules()) or "A_log" in names
     if has_state or "lightning" in class_name:
         return Kind.LINEAR_ATTENTION

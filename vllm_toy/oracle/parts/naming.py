@@ -35,18 +35,20 @@ class Naming:
 
     def met(self, point: Point) -> list[Share]:
         shares = self._shares(point)
+        layer = self._layer_of(point.module)
+        if layer is not None:
+            self._shared_stacks.add(parent_of(layer))
         self._last = point
         self._ran = []
-        if point.module in self._reference.layers:
-            self._shared_stacks.add(parent_of(point.module))
         return shares
 
     def _shares(self, point: Point) -> list[Share]:
         reference = self._reference
         path = point.module
         unshared = self._unshared_stacks()
-        if reference.decoder in unshared:
-            return [Share(PartId(reference.decoder, Kind.LAYER))]
+        whole = [stack for stack in unshared if stack in reference.decoders]
+        if whole:
+            return [Share(PartId(whole[0], Kind.LAYER))]
         if point == AT_LOGITS:
             return [Share(LOGITS)]
         layer = self._layer_of(path)
@@ -111,4 +113,4 @@ class Naming:
 
 def is_in_decoder(reference: Reference, path: str) -> bool:
     """Whether this module's rows are tokens, and not patches."""
-    return path == LOGITS.name or path.startswith(f"{parent_of(reference.decoder)}.")
+    return path == LOGITS.name or path.startswith(f"{reference.text_model}.")

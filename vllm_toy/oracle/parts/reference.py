@@ -3,20 +3,20 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 
 import greenlet
 import torch
 import transformers
 from torch import Tensor, nn
 
-from vllm_toy.errors import ToyError
 from vllm_toy.oracle.op import Progress
 from vllm_toy.oracle.parts import attention, layout
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference, first_line
 from vllm_toy.oracle.parts.files import WeightFiles
 from vllm_toy.oracle.parts.layout import AT_LOGITS, Point
 from vllm_toy.oracle.parts.noise import ANGLE_ROUNDING, Roundings
+from vllm_toy.oracle.parts.refusal import attributed
 from vllm_toy.oracle.parts.run import CURRENT, Finished, Run, current_run
 from vllm_toy.oracle.parts.source import Formats
 from vllm_toy.oracle.parts.weights import Weights
@@ -79,12 +79,16 @@ class Reference:
 
         self.stacks = layout.stacks_of(self.model)
         self.decoder = self._find_decoder()
-        self.layers: dict[str, nn.Module] = {}  # In the order in which they run.
-        for path in sorted(self.stacks, key=lambda path: path == self.decoder):
+        self.decoders = layout.stacks_like(self.stacks, self.decoder)
+        self.text_model = layout.common_parent(self.decoders)
+        self.layers: dict[str, nn.Module] = {}  # In the order in which they first run.
+        for path in sorted(self.stacks, key=lambda path: path in self.decoders):
             self.layers |= layout.layers_of(self.stacks[path], path)
         self.outside = layout.outside_stacks(self.model)
         self.weights = Weights(self.model, files, self.layers, getattr(torch, formats.dtype))
         self._tuple_lengths: dict[str, int] = {}  # Of a stack's results; 0 for a bare tensor.
+        # Layers that were seen to leave something for later ones, such as shared keys and values.
+        self.feeding: set[str] = set()
         self._take_over_modules()
 
     def _find_decoder(self) -> str:
@@ -100,6 +104,10 @@ class Reference:
 
         for path, layer in self.layers.items():
             take_over(layer, self._run_layer, path)
+            router = layout.router_of(layer)
+            if router is not None:
+                take_over(router, _run_router)
+                take_over(layer.get_submodule("experts"), _run_experts)
             for part_path, part in layout.parts_of(layer, path).items():
                 take_over(part, _run_part, part_path)
         for path, module in self.outside.items():
@@ -117,15 +125,20 @@ class Reference:
             greenlet.getcurrent().parent.switch(path)
         if path in run.skipped and stack in self._tuple_lengths:
             return self._skip(path, first_tensor([*args, *kwargs.values()]))
-        run.in_decoder = stack == self.decoder
+        run.in_decoder = stack in self.decoders
+        shared = [x for x in (*args, *kwargs.values()) if isinstance(x, MutableMapping)]
+        before = [dict(x) for x in shared]
         result = _run_like_a_layer(forward, path, *args, **kwargs)
+        for old, new in zip(before, shared, strict=True):
+            if any(old.get(key) is not x for key, x in new.items()):
+                self.feeding.add(path)
         self._tuple_lengths[stack] = len(result) if isinstance(result, tuple) else 0
         return result
 
     def _skip(self, path: str, hidden: Tensor | None) -> object:
         assert hidden is not None
         output = hidden.clone()
-        _visit(Point(path, is_output=True), [output])
+        _visit(Point(path, True, current_run().next_turn(path)), [output])
         length = self._tuple_lengths[layout.parent_of(path)]
         return (output, *[None] * (length - 1)) if length else output
 
@@ -143,38 +156,86 @@ class Reference:
     def layers_besides(self, wanted: Iterable[str]) -> frozenset[str]:
         return frozenset(self.layers) - set(wanted)
 
-    @torch.no_grad()
     def run(self, runs: Sequence[Run], progress: Progress | None = None) -> None:
         """Each layer sees the runs in the order given."""
-        passes = {run: greenlet.greenlet(functools.partial(self._forward, run)) for run in runs}
-        waiting = {run: _resume(run, passes[run], None) for run in runs}
+        (error,) = self.run_apart([runs], progress)
+        if error is not None:
+            raise error
+
+    @torch.no_grad()
+    def run_apart(
+        self, groups: Sequence[Sequence[Run]], progress: Progress | None = None
+    ) -> list[Exception | None]:
+        """As `run`, but an error ends only its own group of runs. Return each group's error."""
+        errors: list[Exception | None] = [None] * len(groups)
+        group_of = {run: number for number, group in enumerate(groups) for run in group}
+        passes = {run: greenlet.greenlet(functools.partial(self._forward, run)) for run in group_of}
+        waiting: dict[Run, str | None] = dict.fromkeys(group_of)
+
+        def fail(run: Run, error: Exception) -> None:
+            number = group_of[run]
+            errors[number] = attributed(error)
+            if errors[number] is not error:
+                errors[number].__cause__ = error  # type: ignore[union-attr]
+            for other in groups[number]:
+                waiting.pop(other, None)
+
+        def resume(layer: str | None) -> None:
+            for run in group_of:
+                if run in waiting and waiting[run] == layer:
+                    try:
+                        with run.altered(layer), run.noise:
+                            waiting[run] = passes[run].switch()  # None at its end.
+                    except Exception as error:  # A model's code raises anything.
+                        fail(run, error)
+
+        resume(None)
         order = list(self.layers)
         while any(waiting.values()):
             layer = min(filter(None, waiting.values()), key=order.index)
-            with self.weights.loaded(layer):
-                for run in runs:
-                    if waiting[run] == layer:
-                        waiting[run] = _resume(run, passes[run], layer)
+            try:
+                with self.weights.loaded(layer):
+                    resume(layer)
+            except Exception as error:  # Its weights cannot be read.
+                for run in [run for run in waiting if waiting[run] == layer]:
+                    fail(run, error)
             if progress is not None:
                 progress(order.index(layer) + 1, len(order))
-
-
-def _resume(run: Run, forward_pass: greenlet.greenlet, layer: str | None) -> str | None:
-    """Return the layer that it then waits for, or None at its end."""
-    try:
-        with run.altered(layer), run.noise:
-            return forward_pass.switch()
-    except (ToyError, MemoryError, OSError):
-        raise
-    except Exception as error:  # A model's code raises anything.
-        raise NoReference(f"transformers cannot run it: {first_line(error)}") from error
+        return errors
 
 
 def _run_part(forward: Forward, path: str, *args: object, **kwargs: object) -> object:
-    _visit(Point(path, is_output=False), [*args, *kwargs.values()])
+    turn = current_run().next_turn(path)
+    _visit(Point(path, False, turn), [*args, *kwargs.values()])
     result = forward(*args, **kwargs)
-    _visit(Point(path, is_output=True), as_sequence(result))
+    _visit(Point(path, True, turn), as_sequence(result))
     return result
+
+
+def _run_router(forward: Forward, *args: object, **kwargs: object) -> object:
+    """Other parts may run before its experts do, and its noise and ties belong to the experts.
+
+    So it runs unseen here, and once more as their first step.
+    """
+    with torch._C.DisableTorchFunction():
+        result = forward(*args, **kwargs)
+
+    def route_again() -> None:
+        again = forward(*args, **kwargs)
+        for old, new in zip(as_sequence(result), as_sequence(again), strict=True):
+            if isinstance(old, Tensor) and isinstance(new, Tensor):
+                old.copy_(new)
+
+    current_run().route_again = route_again
+    return result
+
+
+def _run_experts(forward: Forward, *args: object, **kwargs: object) -> object:
+    run = current_run()
+    if run.route_again is not None:
+        run.route_again()
+        run.route_again = None
+    return forward(*args, **kwargs)
 
 
 def _run_like_a_layer(forward: Forward, path: str, *args: object, **kwargs: object) -> object:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -67,6 +68,12 @@ class Run:
         default=contextlib.nullcontext
     )
     in_decoder: bool = False
+    calls: Counter[str] = field(default_factory=Counter)  # So far, by module.
+    route_again: Callable[[], None] | None = None  # From a router's call until its experts'.
+
+    def next_turn(self, module: str) -> int:
+        self.calls[module] += 1
+        return self.calls[module] - 1
 
 
 # Each greenlet has a context of its own.

@@ -4,11 +4,13 @@ import contextlib
 import ctypes
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -18,14 +20,15 @@ from transformers.utils import logging
 from vllm_toy.oracle.parts.checkpoint import NoReference
 from vllm_toy.oracle.parts.files import WeightFiles
 from vllm_toy.oracle.parts.layout import parent_of
-from vllm_toy.oracle.parts.noise import EXACT
+from vllm_toy.oracle.parts.noise import EXACT, mark_float32
 from vllm_toy.oracle.parts.run import current_run
 
 _HEAD_ELEMENTS = 2**20  # Of the output head, in float32 at a time.
+_TABLE_ELEMENTS = 2**22  # Of a table's rows that stay in memory.
 
 
 class Weights:
-    """Layers come and go. The two vocabulary tables stay in their files, and the rest is kept."""
+    """Layers come and go. The vocabulary's tables stay in their files, and the rest is kept."""
 
     def __init__(
         self,
@@ -100,7 +103,7 @@ class Weights:
 
     def _as_held(self, stored: Tensor) -> Tensor:
         """An engine rounds matrices to its dtype. Vectors, such as a router's bias, it may not."""
-        is_matrix = stored.is_floating_point() and stored.ndim > 1
+        is_matrix = stored.is_floating_point() and stored.squeeze().ndim > 1
         return stored.to(self._dtype) if is_matrix else stored
 
     def _load(self, layer: str | None) -> None:
@@ -113,6 +116,7 @@ class Weights:
         lacking = sorted(info.missing_keys.intersection(names))
         if lacking:
             raise NoReference(f"the checkpoint has no weights that fit {lacking[0]}")
+        mark_float32(self._model, names)
 
     def _unload(self, layer: str) -> None:
         for module in self._model.get_submodule(layer).modules():
@@ -137,7 +141,15 @@ class Weights:
             head_table = self._table(head_name)
         self._fill_on_demand(embedding, embedding_table)
         self._multiply_in_slices(head, head_table)
-        return {embedding_name, head_name}
+        names = {embedding_name, head_name}
+        # A family's own class of word table may serve twice, as for Gemma's inputs to each layer.
+        for table, path in paths.items():
+            name = f"{path}.weight"
+            is_alike = isinstance(table, type(embedding)) and type(embedding) is not nn.Embedding
+            if is_alike and table is not embedding and self._stored_as[name]:
+                self._fill_on_demand(cast(nn.Embedding, table), self._table(name))
+                names.add(name)
+        return names
 
     def _table(self, *names: str) -> Tensor:
         """`[vocabulary, hidden]`, from the first of these names that the checkpoint has."""
@@ -149,28 +161,64 @@ class Weights:
     def _fill_on_demand(self, embedding: nn.Embedding, table: Tensor) -> None:
         # Rows that are never written take no memory.
         embedding.weight = nn.Parameter(torch.empty(table.shape), requires_grad=False)
+        filled: set[int] = set()
 
         def fill(module: nn.Embedding, args: tuple[Tensor, ...]) -> None:
             ids = args[0].unique()
-            module.weight[ids] = self._as_held(table[ids]).float()
+            wanted = set(ids.tolist())
+            if not wanted <= filled and len(filled | wanted) * table.shape[1] > _TABLE_ELEMENTS:
+                module.weight.data = torch.empty(table.shape)
+                filled.clear()
+                _return_freed_memory()
+            filled.update(wanted)
+            module.weight[ids] = table[ids].to(self._dtype).float()
 
         embedding.register_forward_pre_hook(fill)
 
     def _multiply_in_slices(self, head: nn.Linear, table: Tensor) -> None:
         def multiply(input: Tensor, rows: Tensor) -> Tensor:
             slices = rows.split(max(1, _HEAD_ELEMENTS // table.shape[1]))
-            return torch.cat([F.linear(input, self._as_held(x).float()) for x in slices], dim=-1)
+            return torch.cat([F.linear(input, x.to(self._dtype).float()) for x in slices], dim=-1)
 
-        def forward(input: Tensor) -> Tensor:
+        def linear(input: Tensor, bias: Tensor | None) -> Tensor:
             if self.columns is None:
                 logits = multiply(input, table)
             else:
                 logits = input.new_zeros(*input.shape[:-1], len(table))
                 logits[..., self.columns] = multiply(input, table[self.columns])
-            return logits if head.bias is None else logits + head.bias
+            return logits if bias is None else logits + bias
+
+        own_forward = head.forward
+
+        def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
+            with _InPlaceOfLinear(head.weight, linear):
+                return own_forward(*args, **kwargs)
 
         head.weight = _placeholder(table)
         head.forward = forward  # type: ignore[method-assign]
+
+
+class _InPlaceOfLinear(TorchFunctionMode):
+    """Replaces only the product with one weight, so that whatever else a head does still runs."""
+
+    def __init__(self, weight: Tensor, linear: Callable[[Tensor, Tensor | None], Tensor]) -> None:
+        super().__init__()
+        self._address = weight.data_ptr()
+        self._linear = linear
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is F.linear:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | dict(kwargs)
+            if named["weight"].data_ptr() == self._address:
+                return self._linear(named["input"], named.get("bias"))
+        return func(*args, **kwargs)
 
 
 def _return_freed_memory() -> None:

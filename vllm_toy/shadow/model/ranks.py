@@ -1,4 +1,4 @@
-"""Under tensor parallelism, brings every rank's heads to the first rank.
+"""Under tensor parallelism, brings every rank's heads and shares to the first rank.
 
 They meet in a temporary folder. A collective would stall serving if one rank failed.
 """
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.parts.layout import Inner
+from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.refusal import NoReference
 from vllm_toy.shadow.model.copied import CallId, Copied
 
@@ -27,6 +28,10 @@ _MAX_WAITING_FILES = 512
 
 def _is_of_kernel(name: str) -> bool:
     return name.startswith("kernel/")
+
+
+def _is_of_module(name: str) -> bool:
+    return name.startswith("module/")
 
 
 class Meeting:
@@ -57,7 +62,8 @@ class Meeting:
         wait_for_copies()
         if len(os.listdir(self._folder)) > _MAX_WAITING_FILES:  # Nobody collects them.
             return
-        heads = {name: torch.cat(x) for name, x in pieces.items() if _is_of_kernel(name)}
+        names = [name for name in pieces if _is_of_kernel(name) or _is_of_module(name)]
+        heads = {name: torch.cat(pieces[name]) for name in names}
         path = self._path(call, self._rank)
         draft = path.with_suffix(".part")
         draft.write_bytes(safetensors.torch.save(heads))
@@ -75,13 +81,16 @@ class Meeting:
             with contextlib.suppress(FileNotFoundError):
                 by_rank.append(safetensors.torch.load(path.read_bytes()))
                 path.unlink()
-        shapes = [{name: x.shape for name, x in heads.items()} for heads in by_rank]
+        shapes = [
+            {key: x.shape for key, x in held.items() if _is_of_kernel(key)} for held in by_rank
+        ]
         if shapes != shapes[:1] * self._size:
             return False
         for name in own:
             is_kv = name.rpartition("/")[2] in (Inner.KEY, Inner.VALUE)
             holders = by_rank[:: self._kv_copies] if is_kv else by_rank
             copied.pieces[name] = [torch.cat([heads[name] for heads in holders], dim=1)]
+        _add_shares(copied, by_rank[1:])
         return True
 
     def forget_before(self, step: int) -> None:
@@ -91,3 +100,12 @@ class Meeting:
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _add_shares(copied: Copied, others: list[dict[str, Tensor]]) -> None:
+    """Keep the other ranks' tensors where they differ, as before an all-reduce that is put off."""
+    for name in [name for name in copied.pieces if _is_of_module(name)]:
+        own = torch.cat(copied.pieces[name])
+        shares = [held[name] for held in others if name in held and held[name].shape == own.shape]
+        if len(shares) == len(others) and not all(torch.equal(x, own) for x in shares):
+            copied.pieces[keys.of_other_ranks(name)] = [torch.stack(shares, dim=1)]

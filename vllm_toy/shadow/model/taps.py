@@ -3,6 +3,7 @@ logits and, in eager mode, around every part."""
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from vllm_toy.integration.capture import Call
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.model_map import Slots
+from vllm_toy.integration.module_calls import around_calls, platform_methods
 from vllm_toy.integration.runners import Runner
-from vllm_toy.oracle.parts.layout import Inner
+from vllm_toy.oracle.parts.layout import Inner, is_norm
 from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.tap import DecoderTap
@@ -40,12 +42,16 @@ class ModelTaps:
         self._takes: list[Take] = []
         self._has_drafts = False
         self._in_step = contextlib.ExitStack()
-        self._hooks: list[tuple[nn.Module, Callable[..., None], Callable[..., None]]] = []
+        self._turns: Counter[str] = Counter()  # Each module's calls in the latest take.
+        self._hooks: list[Callable[[], None]] = []
         for path, module in modules.items():
             slots = Slots(module)
             before = context.guard(functools.partial(self._copy_inputs, path, slots))
             after = context.guard(functools.partial(self._copy_outputs, path, slots))
-            self._hooks.append((module, before, after))
+            # Norms are many, and one that is called directly is judged with the next part.
+            methods = [] if is_norm(module) else platform_methods(module)
+            hook = functools.partial(around_calls, module, before, after, self._in_step, methods)
+            self._hooks.append(hook)
         for tap in kernels:
             tap.capture.install(_KernelListener(self, tap, context))
 
@@ -58,11 +64,8 @@ class ModelTaps:
         self._wishes = wishes
         self._limit = limit
         self._has_drafts = has_drafts
-        keep = self._in_step.enter_context
-        for module, before, after in self._hooks if wishes else ():
-            # Outermost, so that what other hooks do counts as the module's doing.
-            keep(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
-            keep(module.register_forward_hook(after, with_kwargs=True))
+        for hook in self._hooks if wishes else ():
+            hook()
 
     def end_step(self) -> list[Take]:
         self._in_step.close()
@@ -83,6 +86,7 @@ class ModelTaps:
         take = take_from_call(wishes, self._runner, limit)
         if take is not None:
             self._takes.append(take)
+            self._turns.clear()
         return take
 
     def _copy_inputs(
@@ -91,6 +95,7 @@ class ModelTaps:
         take = self.current()
         if take is not None:
             take.called.append(path)
+            self._turns[path] += 1
             self._copy(take, path, slots.inputs(args, kwargs))
         return self.account
 
@@ -107,7 +112,8 @@ class ModelTaps:
         for slot, x in tensors.items():
             rows = x.flatten(0, -2)
             if take.runs[-1].stop <= len(rows):
-                take.pieces[keys.module_key(path, slot)] = [to_host(rows[x]) for x in take.runs]
+                key = keys.module_key(path, slot, self._turns[path] - 1)
+                take.pieces[key] = [to_host(rows[x]) for x in take.runs]
 
     def copy_token_ids(self, take: Take) -> None:
         if keys.TOKEN_IDS not in take.pieces:

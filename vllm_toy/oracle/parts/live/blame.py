@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation
-from vllm_toy.oracle.parts.layout import AT_LOGITS, LOGITS, Inner, Kind, PartId, Point
+from vllm_toy.oracle.parts.layout import LOGITS, Inner, Kind, PartId, Point
 from vllm_toy.oracle.parts.live.evidence import STILL_OFF, Weighed
 from vllm_toy.oracle.parts.live.measuring import Measured, run_along
 from vllm_toy.oracle.parts.live.route import Follower, Route, Station
 from vllm_toy.oracle.parts.noise import Silence
 from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.oracle.parts.refusal import attributed
 from vllm_toy.oracle.parts.run import Finished
 
 _OPERANDS = {Inner.QUERY: "Q (times the scale)", Inner.KEY: "K", Inner.VALUE: "V"}
@@ -55,6 +56,14 @@ class Lead(NamedTuple):
 
 
 def blame(reference: Reference, route: Route, lead: Lead) -> Blame:
+    try:
+        return _blame(reference, route, lead)
+    except Exception as error:  # The tokens are wrong, whatever becomes of the search.
+        evidence = f"The search for a cause broke off: {attributed(error)}."
+        return Blame(lead.stations[0].parts[-1], Explanation(NO_KNOWN_FAULT.cause, evidence))
+
+
+def _blame(reference: Reference, route: Route, lead: Lead) -> Blame:
     parts = lead.stations[0].parts
     operands = [_OPERANDS[station.inner] for station in lead.wrong if station.inner]
     where = [f"Attention's kernel gets a wrong {' and '.join(operands)}."] if operands else []
@@ -105,14 +114,14 @@ class _Scaled(Follower):
 
     def __init__(self, route: Route, part: PartId, gain: float, num_stations: int) -> None:
         super().__init__(route, Silence())
-        self._scaled = AT_LOGITS if part == LOGITS else Point(part.name, True)
+        self._scaled = part.name
         self._gain = gain
         self._num_stations = num_stations
 
     def visit(self, point: Point, x: Tensor) -> None:
         if len(self.followed.stations) >= self._num_stations:
             raise Finished
-        if point == self._scaled:
+        if point.is_output and point.module == self._scaled:
             x.mul_(1 + self._gain)
         super().visit(point, x)
 

@@ -5,6 +5,7 @@ Of attention it computes only Q, K and V, and takes the result from the device, 
 its history. With attention's stations alone, this is a token's path through a compiled model.
 """
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,12 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.parts import layout
+from vllm_toy.oracle.parts import layout, readings
 from vllm_toy.oracle.parts.layout import AT_LOGITS, LOGITS, Inner, Kind, PartId, Point, parent_of
 from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.sample import Sample
 from vllm_toy.oracle.parts.noise import Choice, Noise
 from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.oracle.parts.refusal import NoReference
 from vllm_toy.oracle.parts.run import Attending, Observer
 
 _WITH_STATE = (Kind.ATTENTION, Kind.MLA, Kind.LINEAR_ATTENTION)
@@ -40,7 +42,9 @@ class Station:
 
     @property
     def name(self) -> str:
-        return str(self.point) if self.inner is None else f"{self.point.module}:{self.inner}"
+        if self.inner is None:
+            return str(self.point)
+        return f"{self.point.module}:{layout.in_turn(self.inner, self.point.turn)}"
 
 
 class Parts(NamedTuple):
@@ -48,6 +52,9 @@ class Parts(NamedTuple):
 
     by_path: Mapping[str, PartId]
     has_router: bool
+    embedding: PartId | None = None
+    scales: Mapping[str, float] = {}  # That tables apply inside, by path.
+    rounding: float = 0.0
 
     @classmethod
     def of(cls, reference: Reference) -> "Parts":
@@ -59,7 +66,13 @@ class Parts(NamedTuple):
         for layer, module in reference.layers.items():
             for path, part in layout.parts_of(module, layer).items():
                 by_path[path] = PartId(path, layout.kind_of(part), layer)
-        return cls(by_path, any(part.kind == Kind.EXPERTS for part in by_path.values()))
+        has_router = any(part.kind == Kind.EXPERTS for part in by_path.values())
+        table = reference.model.get_input_embeddings()
+        embedding = next(
+            (by_path[path] for path, x in reference.outside.items() if x is table), None
+        )
+        scales = {path: layout.scale_inside(x) for path, x in reference.outside.items()}
+        return cls(by_path, has_router, embedding, scales, reference.roundings.of_ops)
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,18 @@ class Route:
     columns: Tensor  # [n, k]: the logits that are compared
     left_out: Collection[Inner] = ()
     unshared: frozenset[Point] = frozenset()  # The engine's tensor there means something else.
+
+    @functools.cached_property
+    def has_same_layers(self) -> bool:
+        """Whether the engine numbers its layers as transformers does."""
+        layers = {path: part.layer for path, part in self.parts.by_path.items() if part.layer}
+        return all(layers[path] in self.matches for path in self.matches if path in layers)
+
+    @functools.cached_property
+    def with_hidden_norms(self) -> set[str | None]:
+        """Layers in which the engine fuses a norm into another op, so that no tap sees it."""
+        norms = [part for part in self.parts.by_path.values() if part.kind == Kind.NORM]
+        return {part.layer for part in norms if part.name not in self.matches}
 
 
 @dataclass
@@ -92,8 +117,8 @@ class Follower(Observer):
         self._pending: dict[PartId, None] = {}
         self._part: PartId | None = None  # The one that runs, or ran last.
         self._is_supplied = False
-        # A part with state has run on nonsense, which the next part's input replaces.
-        self._is_spoilt = False
+        self._entered: Point | None = None  # The input of that part.
+        self._depth = -1  # Of the layer that runs. In a looped model, every turn counts.
 
     def visit(self, point: Point, x: Tensor) -> None:
         if point == AT_LOGITS:
@@ -101,30 +126,38 @@ class Follower(Observer):
             return
         part = self._route.parts.by_path.get(point.module)
         if part is None:
+            if not point.is_output:  # Of a layer.
+                self._depth = max(self._depth + 1, int(layout.last_name(point.module)))
             return
-        if point.is_output:
-            self._leave(part)
+        if not point.is_output:
+            self._enter(part, point)
+        elif part.kind in _WITH_STATE and not self._is_supplied:
+            self._leave_with_state(part, point, x)
+            return
         else:
-            self._enter(part)
+            self._ran(part)
         got = self._of_module(point, x)
         if got is None:
             return
+        waiting = {}
+        if point.is_output and part.kind == Kind.EMBEDDING:  # It reads only ids.
+            waiting = {other: None for other in self._pending if other != part}
+            self._pending = {part: None}
         self._note(point, None, x.reshape(got.shape).clone(), got, is_followed=True)
         x.copy_(got.view(x.shape))
-        self._pending = {}
-        self._is_spoilt &= point.is_output
+        self._pending = waiting
 
     def supplied(self, call: Attending) -> Tensor | None:
         part = self._part
-        if part is None or part.layer is None or self._is_supplied:
+        point = self._entered
+        if part is None or point is None or self._is_supplied or not self._route.has_same_layers:
             return None
-        depth = int(layout.last_name(part.layer))
+        depth = self._depth
         attended = self._route.sample.of_kernel(depth, Inner.ATTENDED)
         _, num_heads, num_rows, _ = call.query.shape
         if attended is None or attended.shape != (num_rows, num_heads, call.value.shape[-1]):
             return None
         self._ran(part)
-        point = Point(part.name, False)
         expected = _operands(call)
         if (point, Inner.VALUE) not in self._held:
             self._held.update(self._of_kernel(point, depth, expected))
@@ -136,18 +169,31 @@ class Follower(Observer):
         self._is_supplied = True
         return attended[None].clone()
 
-    def _enter(self, part: PartId) -> None:
+    def _enter(self, part: PartId, point: Point) -> None:
         before = self._part
+        embedding = self._route.parts.embedding
         if before is not None and before.layer is not None:
             self._ran(PartId(before.layer, Kind.GLUE, before.layer))
+        elif part.layer is not None and embedding is not None and embedding in self._pending:
+            # The first layer's input is the embedding's result, whatever else ran in between.
+            self._pending[embedding] = self._pending.pop(embedding)
         self._part = part
+        self._entered = point
         self._is_supplied = False
 
-    def _leave(self, part: PartId) -> None:
+    def _leave_with_state(self, part: PartId, point: Point, x: Tensor) -> None:
+        """The part ran without its history. As NaN, its result keeps what follows from a verdict.
+
+        That lasts until the device's tensor replaces the stream, at the next norm. Where no tap
+        sees that norm, the reference goes on from the device's result of this part instead.
+        """
         self._ran(part)
-        if part.kind in _WITH_STATE and not self._is_supplied:
-            self.followed.with_state.add(part)
-            self._is_spoilt = True
+        self.followed.with_state.add(part)
+        x.fill_(math.nan)
+        got = self._of_module(point, x) if part.layer in self._route.with_hidden_norms else None
+        if got is not None:
+            x.copy_(got.view(x.shape))
+            self._pending = {}
 
     def _ran(self, part: PartId) -> None:
         self._pending[part] = None
@@ -155,11 +201,33 @@ class Follower(Observer):
 
     def _of_module(self, point: Point, x: Tensor) -> Tensor | None:
         if (point, None) not in self._held:
-            path = None if point in self._route.unshared else self._route.matches.get(point.module)
-            got = None if path is None else self._route.sample.of_module(path, point.is_output)
-            fits = got is not None and got.shape == (x.shape[:-1].numel(), x.shape[-1])
-            self._held[point, None] = got if fits else None
+            self._held[point, None] = self._read(point, x.flatten(0, -2))
         return self._held[point, None]
+
+    def _read(self, point: Point, expected: Tensor) -> Tensor | None:
+        route = self._route
+        path = None if point in route.unshared else route.matches.get(point.module)
+        hidden = None if path is None else route.sample.of_module(path, point.side, point.turn)
+        if path is None or hidden is None or hidden[0].shape != expected.shape:
+            return None
+        residual = route.sample.of_module(path, f"{point.side}_residual", point.turn)
+        if residual is not None and len(hidden) == 1:  # Only norms have one, and they add it.
+            return hidden[0] + residual[0]
+        held = readings.Held(hidden, residual)
+        scale = route.parts.scales.get(point.module, 1.0)
+        is_reduced = functools.partial(self._ranks_agree_after, point, path)
+        reading = held.likeliest(expected, scale, is_reduced)
+        return held.read(reading)[0]
+
+    def _ranks_agree_after(self, point: Point, path: str) -> bool:
+        route = self._route
+        called = route.sample.called
+        parts = route.parts.by_path.values()
+        norms = {route.matches.get(part.name, "") for part in parts if part.kind == Kind.NORM}
+        is_before = path in norms and not point.is_output
+        later = called[called.index(path) + (not is_before) :]
+        read = functools.partial(route.sample.of_module, turn=point.turn)
+        return readings.ranks_agree_next(later, norms, read, route.parts.rounding)
 
     def _of_kernel(
         self, point: Point, depth: int, expected: Mapping[Inner, Tensor]
@@ -175,6 +243,9 @@ class Follower(Observer):
 
     def _at_logits(self, logits: Tensor) -> None:
         self._ran(LOGITS)
+        sample = self._route.sample
+        if not sample.called and max(sample.scales, default=-1) > self._depth:
+            raise NoReference("the engine's layers do not line up with transformers'")
         tensors = self._route.sample.tensors
         if keys.LOGITS not in tensors:
             return
@@ -190,8 +261,6 @@ class Follower(Observer):
     ) -> None:
         choices = self._noise.choices
         self._noise.choices = []
-        if self._is_spoilt:
-            return
         parts = tuple(self._pending) or (_between(self._route.parts, point),)
         station = Station(point, inner, parts, expected, got, is_followed, choices)
         self.followed.stations.append(station)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vllm_toy.oracle.parts.layout import Inner
+from vllm_toy.oracle.parts.layout import Inner, in_turn
 
 TOKEN_IDS = "token_ids"
 POSITIONS = "positions"
@@ -14,9 +14,14 @@ LOGITS = "logits"  # [n, vocabulary]
 HAS_LOGITS = "has_logits"
 
 
-def module_key(path: str, slot: str) -> str:
+def module_key(path: str, slot: str, turn: int = 0) -> str:
     """`path` is the engine's. `slot` is "input", "input_residual" or "output"."""
-    return f"module/{path}/{slot}"
+    return f"module/{path}/{in_turn(slot, turn)}"
+
+
+def of_other_ranks(key: str) -> str:
+    """For `[n, ranks - 1, width]`, which is there only where the ranks differ."""
+    return f"ranks/{key}"
 
 
 def kernel_key(depth: int, inner: Inner) -> str:
@@ -33,13 +38,13 @@ class Sample:
     def __len__(self) -> int:
         return len(self.tensors[TOKEN_IDS])
 
-    def of_module(self, path: str, is_output: bool) -> Tensor | None:
-        """`[n, width]`, in float32. vLLM adds the residual inside the norm that follows."""
-        held = self.tensors.get(module_key(path, "output" if is_output else "input"))
-        if held is None:
+    def of_module(self, path: str, slot: str, turn: int) -> list[Tensor] | None:
+        """By rank, each `[n, width]` in float32. One tensor stands for ranks that agree."""
+        key = module_key(path, slot, turn)
+        if key not in self.tensors:
             return None
-        residual = None if is_output else self.tensors.get(module_key(path, "input_residual"))
-        return held.float() if residual is None else held.float() + residual
+        others = self.tensors.get(of_other_ranks(key))
+        return [self.tensors[key].float(), *(() if others is None else others.float().unbind(1))]
 
     def of_kernel(self, depth: int, inner: Inner) -> Tensor | None:
         held = self.tensors.get(kernel_key(depth, inner))
