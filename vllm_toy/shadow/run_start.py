@@ -32,8 +32,11 @@ def open_run(worker: Worker, settings: Settings) -> TraceWriter:
     return writer
 
 
-def list_layers(writer: TraceWriter, layers: Sequence[Layer]) -> None:
-    manifest = dataclasses.replace(writer.manifest, layers=tuple(layers), is_starting=False)
+def list_layers(writer: TraceWriter, layers: Sequence[Layer], device_type: str) -> None:
+    """`device_type` is where the weights turned out to be."""
+    manifest = dataclasses.replace(
+        writer.manifest, layers=tuple(layers), device=_describe(device_type), is_starting=False
+    )
     writer.restore()
     writer.write_manifest(manifest)
 
@@ -43,11 +46,10 @@ def _manifest(worker: Worker, settings: Settings) -> Manifest:
     recorded = {name: x for name, x in settings.to_dict().items() if name != "shadow"}
     recorded["tensor_parallel_size"] = config.parallel_config.tensor_parallel_size
     recorded["world_size"] = config.parallel_config.world_size
-    device = current_platform.device_type
     features = features_on(config) + ([_LORA] if config.lora_config else [])
     return Manifest(
         model=config.model_config.served_model_name,
-        device=f"cuda ({current_platform.get_device_name()})" if device == "cuda" else device,
+        device=_describe(current_platform.device_type),
         dtype=str(config.model_config.dtype).removeprefix("torch."),
         layers=(),
         rank=worker.rank,
@@ -61,6 +63,10 @@ def _manifest(worker: Worker, settings: Settings) -> Manifest:
         features=tuple(features),
         paths=paths_on(config),
     )
+
+
+def _describe(device_type: str) -> str:
+    return f"cuda ({current_platform.get_device_name()})" if device_type == "cuda" else device_type
 
 
 def _start_id(config: VllmConfig) -> str:

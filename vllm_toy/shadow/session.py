@@ -52,7 +52,7 @@ class Session:
         self._survey = Survey.of(model, config, self._runner, text_config)
         has_reference = model_start.survey(self._survey, self._runner)
 
-        list_layers(writer, self._survey.layers)
+        list_layers(writer, self._survey.layers, device.type)
         budget = TimeBudget(settings.shadow_budget, _accounts(self._survey, has_reference))
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
         self.planner = Planner(self._survey.decoder, budget, self.checker.skip)

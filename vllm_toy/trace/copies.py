@@ -44,7 +44,7 @@ def without_copies(runs: Iterable[Run]) -> Distinct:
 
 def _identity(manifest: Manifest) -> bytes:
     """A copy may be from before the worker had surveyed its model."""
-    return to_line(replace(manifest, layers=(), is_starting=False))
+    return to_line(replace(manifest, layers=(), device="", is_starting=False))
 
 
 def _size(path: Path) -> int:
