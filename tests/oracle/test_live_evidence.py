@@ -15,8 +15,8 @@ from vllm_toy.oracle.parts.noise import BFLOAT16
 NOISE = 2 * BFLOAT16
 
 
-def weigh(evidence, token_ids, ratio, gain=0.0, is_decode=True, is_tied=False):
-    """One station. `gain` is in roundings."""
+def weigh(evidence, token_ids, ratio, gain=0.0, is_decode=True, left=None):
+    """One station. `gain` is in roundings, and `left` is the ratio under another routing."""
     shape = (len(token_ids), 1)
     tensors = {
         keys.TOKEN_IDS: torch.tensor(token_ids),
@@ -27,7 +27,8 @@ def weigh(evidence, token_ids, ratio, gain=0.0, is_decode=True, is_tied=False):
         error=torch.full(shape, ratio * NOISE),
         gain=(gain + 0.1 * torch.randn(shape)) * BFLOAT16,
         noise=torch.full(shape, NOISE),
-        is_tied=torch.full(shape, is_tied),
+        is_tied=torch.full(shape, left is not None),
+        unexplained=torch.full(shape, (ratio if left is None else left) * NOISE),
     )
     return evidence.weigh(Sample(tensors, [], {}), measured)
 
@@ -80,6 +81,13 @@ def test_a_fault_that_has_gone_is_not_laid_on_new_tokens():
     assert not weigh(evidence, [64], ratio=1.0).wrong.any()
 
 
-def test_a_tie_in_a_router_excuses_any_error_but_one_that_is_not_finite():
-    assert weigh(Evidence(BFLOAT16), [0], ratio=50.0, is_tied=True).excused.all()
-    assert weigh(Evidence(BFLOAT16), [0], ratio=torch.inf, is_tied=True).wrong.all()
+def test_a_tie_in_a_router_excuses_only_what_another_routing_explains():
+    assert weigh(Evidence(BFLOAT16), [0], ratio=50.0, left=1.0).excused.all()
+    assert weigh(Evidence(BFLOAT16), [0], ratio=50.0, left=20.0).wrong.all()
+
+
+def test_float8_weights_may_give_a_gain_under_their_noise():
+    def passes(has_float8, gain):
+        return passes_until_wrong(Evidence(BFLOAT16 / 4, has_float8), 20, ratio=1.0, gain=gain)
+
+    assert [passes(False, 1.6), passes(True, 1.6), passes(True, 3.0)] == [2, None, 2]

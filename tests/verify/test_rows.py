@@ -26,10 +26,13 @@ def rows_of(lengths, seed, change=lambda got, request: got):
     size = expected.norm(dim=1)
     return Rows(
         error=difference.norm(dim=1),
+        unexplained=difference.norm(dim=1),
+        reach=torch.zeros_like(size),
         noise=NOISE * size,
         size=size,
         gain=(difference * expected).sum(dim=1) / size**2,
         gain_noise=torch.full_like(size, NOISE * math.sqrt(3 / WIDTH)),
+        gain_floor=torch.zeros_like(size),
         max_abs_error=difference.abs().amax(dim=1),
         is_tied=torch.zeros(len(request), dtype=torch.bool),
         request=request,
@@ -56,17 +59,15 @@ def test_a_gain_of_one_percent_shows_in_any_one_request(lengths, seed, gain):
 
 
 @given(lengths, seeds, st.integers(0, 7))
-def test_one_far_row_is_excused_only_by_a_tie_and_only_if_finite(lengths, seed, place):
+def test_one_far_row_is_excused_only_if_another_routing_explains_it(lengths, seed, place):
     rows = rows_of(lengths, seed)
     is_it = torch.arange(len(rows)) == place
-    far = replace(rows, error=rows.error.where(~is_it, 0.1 * rows.size))
+    error = rows.error.where(~is_it, 0.1 * rows.size)
+    far = replace(rows, error=error, unexplained=error, is_tied=is_it)
     assert torch.equal(find_suspects(far, BFLOAT16).wrong, is_it)
 
-    tied = find_suspects(replace(far, is_tied=is_it), BFLOAT16)
-    assert (tied.wrong.any(), torch.equal(tied.excused, is_it)) == (False, True)
-
-    broken = replace(rows, error=rows.error.where(~is_it, math.inf), is_tied=is_it)
-    assert torch.equal(find_suspects(broken, BFLOAT16).wrong, is_it)
+    rerouted = find_suspects(replace(far, unexplained=rows.error), BFLOAT16)
+    assert (rerouted.wrong.any(), torch.equal(rerouted.excused, is_it)) == (False, True)
 
 
 def test_ties_do_not_excuse_a_fault_in_every_row():

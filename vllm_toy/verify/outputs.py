@@ -1,7 +1,7 @@
 """The engine's logprobs against those of the reference, which runs on the engine's own tokens."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Finding, Verdict
-from vllm_toy.oracle.parts import findings
-from vllm_toy.oracle.parts.noise import FLOAT16
+from vllm_toy.oracle.parts import coarseness, findings, routing
+from vllm_toy.oracle.parts.noise import FLOAT16, Roundings, allowed_noise
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.rows import MIN_GROUP, Rows, has_gain, shows_gain
 from vllm_toy.oracle.parts.run import Run
 from vllm_toy.oracle.parts.subject import Subject, Unguided
-from vllm_toy.oracle.parts.trial import Meeting, Trial
+from vllm_toy.oracle.parts.trial import NOISY_RUNS, Meeting, Trial
 from vllm_toy.verify.exchange import Answer
 from vllm_toy.verify.result import Gap, Part, RequestResult
 from vllm_toy.verify.traits import traits_of
@@ -26,6 +26,14 @@ _OVER_ANY_NOISE = 3.0
 _REQUEST_LIMIT = 3.0
 _PHASE_LIMIT = 2.0
 _LARGE_GROUP = 48
+_STRAYS = 2  # Rows, or this share of them if that is more:
+_STRAY_SHARE = 0.01
+_STRAY_REACH = 1.25
+_LOUD = 0.9  # A quantile of the rows' noise.
+# Small errors of sound parts can add up, over a model, to this multiple of the limits.
+_SLACK_OF_SOUND_PARTS = 3.0
+_LEAST_OF_TF32 = 1 / 3  # The share of its noise that TF32 is sure to give.
+_OUTPUTS = "the logprobs"
 
 
 class JudgedOutputs(NamedTuple):
@@ -33,72 +41,171 @@ class JudgedOutputs(NamedTuple):
     requests: tuple[RequestResult, ...]
     gaps: tuple[Gap, ...] = ()  # Such as the rows that were excused.
     experts_used: float | None = None  # The share that some token was routed to.
+    # Whether they lie within what sound parts add up to, or with True, parts in bfloat16.
+    could_add_up: Callable[[bool], bool] = lambda is_coarse: False
 
 
 class FreePass:
-    def __init__(self, reference: Reference, subjects: Sequence[Subject]) -> None:
+    def __init__(
+        self, reference: Reference, subjects: Sequence[Subject], roundings: Roundings | None = None
+    ) -> None:
         self._reference = reference
         self._subjects = subjects
+        self._roundings = roundings or reference.roundings
         self._rows: dict[int, Rows] = {}
+        self._experts: dict[object, Tensor] = {}  # By router, a mask of those that were used.
 
     def runs(self) -> Iterator[Run]:
+        noisy = [self._roundings] * NOISY_RUNS
         for subject in self._subjects:
-            note = functools.partial(self._note, subject.number)
-            yield from Trial(self._reference, subject, Unguided(), note).runs()
+            note = functools.partial(self._note, subject)
+            yield from Trial(self._reference, subject, Unguided(), note, noisy).runs()
 
-    def _note(self, number: int, meeting: Meeting) -> None:
-        self._rows[number] = meeting.rows(number, self._reference.roundings.of_ops)
+    def _note(self, subject: Subject, meeting: Meeting) -> None:
+        rows = meeting.rows(subject.number, self._roundings.of_ops)
+        self._rows[subject.number] = rows
+        if len(rows):  # Through attention, every earlier token has a say in these logits.
+            tokens = torch.arange(int(rows.position.max()) + 1)
+            model = self._reference.model
+            for router, used in routing.used_experts(model, meeting.choices, tokens).items():
+                self._experts[router] = used | self._experts.get(router, used)
+
+    def _joined(self) -> Rows:
+        return Rows.joined(list(self._rows.values()))
+
+    def _with_noise(self, roundings: Roundings) -> Rows:
+        """Noise cannot just be scaled, since a coarser router has more ties."""
+        again = FreePass(self._reference, self._subjects, roundings)
+        (error,) = self._reference.run_apart([list(again.runs())])
+        # If that fails, the wider noise excuses nothing.
+        return again._joined() if error is None else self._joined()
 
     def judge(self, answers: Sequence[Answer]) -> JudgedOutputs:
         """`answers` stand at their subjects' numbers."""
-        rounding = self._reference.roundings.of_ops
-        dtype = self._reference.formats.dtype
-        rows = Rows.joined(list(self._rows.values()))
+        rows = self._joined()
         if not len(rows):
             evidence = ("The reference's own logits are not finite.",)
             return JudgedOutputs(Finding(Verdict.UNCHECKED, evidence=evidence), ())
-        off_rows = wrong_rows(rows, rounding)
+        off = off_rows(rows, self._roundings.of_ops)
         not_greedy = _not_greedy(rows, answers)
-        wrong = off_rows | not_greedy
-        diagnosis = _diagnose(rows, off_rows, not_greedy, rounding)
+        wrong = off.wrong | not_greedy
+        excused = off.excused & ~wrong
+        diagnosis = self._diagnose(rows, off.wrong, not_greedy)
         names = [answer.request.name for answer in answers]
         where = findings.where(rows, wrong, names) if wrong.any() else [_typical(rows)]
-        finding = findings.finding_of(rows, diagnosis, dtype, where)
-        finding = replace(finding, budget_ratio=float(rows.ratio().max()) / _ROW_LIMIT)
+        judged = rows[~excused]
+        finding = findings.finding_of(
+            judged, diagnosis, allowed_noise(self._reference.formats), where
+        )
+        if len(judged):
+            finding = replace(finding, budget_ratio=float(judged.ratio().max()) / _ROW_LIMIT)
         numbered = {number: answers[number] for number in sorted(self._rows)}
-        return JudgedOutputs(finding, tuple(_by_request(rows, wrong, diagnosis.verdict, numbered)))
+        requests = tuple(_by_request(rows, wrong, finding.verdict, numbered))
+        used = list(self._experts.values())
+        return JudgedOutputs(
+            finding=finding,
+            requests=requests,
+            gaps=tuple(_gaps(rows, finding, requests, int(excused.sum()))),
+            experts_used=float(torch.cat(used).float().mean()) if used else None,
+            could_add_up=self._could_add_up,
+        )
+
+    def _could_add_up(self, is_coarse: bool) -> bool:
+        roundings = self._roundings.coarser() if is_coarse else self._roundings
+        rows = self._with_noise(roundings) if is_coarse else self._joined()
+        # A gain would have shown in the logits, which are a part.
+        noise = _SLACK_OF_SOUND_PARTS * rows.noise
+        widened = replace(rows, noise=noise, gain=torch.zeros_like(rows.gain))
+        return not off_rows(widened, roundings.of_ops).wrong.any()
+
+    def _diagnose(self, rows: Rows, off: Tensor, not_greedy: Tensor) -> Diagnosis:
+        failed = rows[off]
+        if not failed.error.isfinite().all():
+            evidence = "Some logprobs are not finite."
+            return Diagnosis(Verdict.BUG, [Explanation("non_finite", evidence)])
+        causes = []
+        gain = failed.gain.median()
+        left = (failed.error.square() - (gain * failed.size).square()).clamp(min=0).sqrt()
+        is_gain = has_gain(failed, self._roundings.of_ops)
+        if is_gain and (left / failed.noise).median() < _PHASE_LIMIT:
+            causes.append(
+                Explanation("gain", f"The logits are {1 + gain:.4g} times the right ones.")
+            )
+        if not_greedy.any():
+            evidence = "At temperature 0, the engine chose tokens that its own logprobs rank lower."
+            causes.append(Explanation("sampling", evidence))
+        if causes:
+            return Diagnosis(Verdict.BUG, causes)
+        if not off.any():
+            return JUST_ROUNDING
+        if self._is_tf32(rows, off):
+            evidence = "The error is beyond float32's, and of the size that TF32 gives."
+            return Diagnosis(Verdict.PRECISION_LOSS, [Explanation("coarser_dtype", evidence)])
+        return Diagnosis(Verdict.BUG)
+
+    def _is_tf32(self, rows: Rows, off: Tensor) -> bool:
+        rounding = self._roundings.of_ops
+        if rounding >= FLOAT16 or not coarseness.is_widespread(rows.ratio(), off):
+            return False
+        # Noise grows in proportion to the rounding.
+        if not _LEAST_OF_TF32 <= rows.ratio()[off].median() * rounding / FLOAT16 <= _REQUEST_LIMIT:
+            return False
+        return not off_rows(self._with_noise(self._roundings.in_tf32()), FLOAT16).wrong.any()
 
 
 def beside_parts(outputs: JudgedOutputs, parts: Sequence[Part]) -> JudgedOutputs:
-    """The outputs' verdict, given the verdicts on the parts of the very same run."""
+    """The outputs' verdict, given the verdicts on the parts of the very same run.
+
+    If no part is wrong, outputs that are off by what such parts can add up to are no bug.
+    """
     verdicts = {part.finding.verdict for part in parts}
-    if outputs.finding.verdict != Verdict.BUG or Verdict.BUG in verdicts:
+    finding = outputs.finding
+    if finding.verdict != Verdict.BUG or set(finding.causes) - {"gain"}:
         return outputs
-    if Verdict.PRECISION_LOSS not in verdicts or outputs.finding.causes:
+    if not verdicts or verdicts & {Verdict.BUG, Verdict.UNCHECKED}:
         return outputs
-    milder = Verdict.PRECISION_LOSS
-    requests = [replace(x, verdict=milder) if x.wrong_positions else x for x in outputs.requests]
-    finding = replace(outputs.finding, verdict=milder, causes=("coarser_dtype",))
-    return outputs._replace(finding=finding, requests=tuple(requests))
+    is_coarse = Verdict.PRECISION_LOSS in verdicts
+    if not outputs.could_add_up(is_coarse):
+        return outputs
+    sizes = finding.evidence[len(finding.causes) :]
+    gaps = outputs.gaps
+    if is_coarse:
+        evidence = ("The error is of the size that the coarser parts give.", *sizes)
+        verdict = Verdict.PRECISION_LOSS
+        finding = replace(finding, verdict=verdict, causes=("coarser_dtype",), evidence=evidence)
+    else:
+        why = "every part is right, and this model magnifies their rounding"
+        evidence = (f"Not checked: {why}.", *sizes)
+        finding = replace(finding, verdict=Verdict.UNCHECKED, causes=(), evidence=evidence)
+        gaps = (*gaps, Gap(_OUTPUTS, why))
+    requests = [
+        replace(x, verdict=finding.verdict) if x.wrong_positions else x for x in outputs.requests
+    ]
+    return outputs._replace(finding=finding, requests=tuple(requests), gaps=gaps)
 
 
-def wrong_rows(rows: Rows, rounding: float) -> Tensor:
+class OffRows(NamedTuple):
+    """Masks over rows."""
+
+    wrong: Tensor
+    excused: Tensor  # Far off, but another routing within rounding explains it.
+
+
+def off_rows(rows: Rows, rounding: float) -> OffRows:
     ratio = rows.ratio()
-    # Another expert moves a row, and through attention those after it, by far more than rounding.
-    follows_tie = torch.zeros_like(rows.is_tied)
-    for request in rows.request.unique():
-        own = rows.request == request
-        follows_tie[own] = rows.is_tied[own].cumsum(0) > 0
-    is_far = (ratio > _ROW_LIMIT) & (rows.error > _OVER_ANY_NOISE * rows.noise.max())
-    wrong = (is_far & ~follows_tie) | ~rows.error.isfinite()
+    loud = rows.noise.quantile(_LOUD)
+    if (rows.reach > rows.noise).any():
+        is_far, wrong = _far_rows_with_routers(rows)
+    else:
+        is_far = (ratio > _ROW_LIMIT) & (rows.error > _OVER_ANY_NOISE * rows.noise.max())
+        wrong = is_far.clone()
+    wrong |= ~rows.error.isfinite()
 
     def test(group: Tensor, limit: float) -> None:
-        if group.sum() < MIN_GROUP:
+        if group.sum() < MIN_GROUP or ratio[group].median() <= limit:
             return
-        is_off = ratio[group].median() > limit
-        if follows_tie[group].any():
-            is_off &= rows.error[group].median() > rows.noise.quantile(0.9)
-        if is_off:
+        is_unexplained = (rows.unexplained / rows.budget())[group].median() > limit
+        if is_unexplained or rows.error[group].median() > loud:
             wrong[group] = True
 
     for phase in rows.phases():
@@ -107,7 +214,40 @@ def wrong_rows(rows: Rows, rounding: float) -> Tensor:
             wrong[phase] = True
         for request in rows.requests_in(phase):
             test(request, _REQUEST_LIMIT)
-    return wrong
+    return OffRows(wrong, is_far & ~wrong)
+
+
+def _far_rows_with_routers(rows: Rows) -> tuple[Tensor, Tensor]:
+    """The rows that are far off, and those of them that no other routing explains.
+
+    Another expert moves a row, and through attention those after it, by far more than rounding.
+    """
+    # A tied row's noise may hold another routing, which its reach has already.
+    limit = _ROW_LIMIT * (rows.noise * ~rows.is_tied).clamp(min=rows.noise.median())
+    is_beyond = rows.unexplained > limit
+    # One rerouted token can tip another, in ways that no run met. That is rare, and moves a row
+    # about as far as rerouting moves its like.
+    furthest = torch.where(
+        rows.is_tied, (rows.reach * rows.is_tied).max(), (rows.reach * ~rows.is_tied).max()
+    )
+    is_stray = is_beyond & (rows.error <= _STRAY_REACH * furthest + limit)
+    if is_stray.sum() <= max(_STRAYS, _STRAY_SHARE * len(rows)):
+        is_beyond = is_beyond & ~is_stray
+    return rows.error > limit, is_beyond
+
+
+def _gaps(
+    rows: Rows, finding: Finding, requests: Sequence[RequestResult], num_excused: int
+) -> Iterator[Gap]:
+    if num_excused:
+        why = "other experts, within the router's rounding, explain them"
+        yield Gap(f"{num_excused:,} of {len(rows):,} rows of logprobs", why)
+    if finding.verdict == Verdict.UNCHECKED:
+        yield Gap(_OUTPUTS, findings.too_wide(rows))
+        return
+    for request in requests:
+        if request.verdict == Verdict.UNCHECKED and request.positions:
+            yield Gap(f"{_OUTPUTS} of {request.name}", "their noise is so wide that no error shows")
 
 
 def _not_greedy(rows: Rows, answers: Sequence[Answer]) -> Tensor:
@@ -122,29 +262,6 @@ def _not_greedy(rows: Rows, answers: Sequence[Answer]) -> Tensor:
     return torch.tensor(flags)
 
 
-def _diagnose(rows: Rows, off_rows: Tensor, not_greedy: Tensor, rounding: float) -> Diagnosis:
-    if not off_rows.any():
-        if not not_greedy.any():
-            return JUST_ROUNDING
-        evidence = "At temperature 0, the engine chose tokens that its own logprobs rank lower."
-        return Diagnosis(Verdict.BUG, [Explanation("sampling", evidence)])
-    failed = rows[off_rows]
-    if not failed.error.isfinite().all():
-        return Diagnosis(Verdict.BUG, [Explanation("non_finite", "Some logprobs are not finite.")])
-    gain = failed.gain.median()
-    left = (failed.error.square() - (gain * failed.size).square()).clamp(min=0).sqrt()
-    if has_gain(failed.gain, rounding) and (left / failed.noise).median() < _PHASE_LIMIT:
-        evidence = f"The logits are {1 + gain:.4g} times the right ones."
-        return Diagnosis(Verdict.BUG, [Explanation("gain", evidence)])
-    # Noise grows in proportion to the rounding.
-    in_tf32 = replace(rows, noise=rows.noise * max(1.0, FLOAT16 / rounding))
-    is_widespread = off_rows.float().mean() > 0.5
-    if rounding < FLOAT16 and is_widespread and not wrong_rows(in_tf32, FLOAT16).any():
-        evidence = "The error is beyond float32's, and within that of TF32."
-        return Diagnosis(Verdict.PRECISION_LOSS, [Explanation("coarser_dtype", evidence)])
-    return Diagnosis(Verdict.BUG)
-
-
 def _typical(rows: Rows) -> str:
     ratio = rows.ratio().median()
     return f"Over {len(rows):,} tokens, the error is typically {ratio:.2g} times the noise."
@@ -156,7 +273,8 @@ def _by_request(
     ratio = rows.ratio()
     for number, answer in answers.items():
         own = rows.request == number
-        passed = Verdict.ROUNDING if own.any() else Verdict.UNCHECKED
+        is_checked = verdict != Verdict.UNCHECKED and own.any() and rows[own].could_fail()
+        passed = Verdict.ROUNDING if is_checked else Verdict.UNCHECKED
         yield RequestResult(
             name=answer.request.name,
             verdict=verdict if wrong[own].any() else passed,

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.finding import JUST_ROUNDING, NO_KNOWN_FAULT, Diagnosis, Explanation, Verdict
+from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.parts import findings
 from vllm_toy.oracle.parts.examination import Examination, Examined
-from vllm_toy.oracle.parts.layout import EngineModules, Kind, Point, parent_of
+from vllm_toy.oracle.parts.layout import EngineModules, Point, parent_of
 from vllm_toy.oracle.parts.matching import match_modules
+from vllm_toy.oracle.parts.noise import allowed_noise
 from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.rows import Rows, Suspects, find_suspects, has_gain
+from vllm_toy.oracle.parts.rows import Rows, Suspects, find_suspects, gain_is_shared, has_gain
 from vllm_toy.oracle.parts.run import Run
 from vllm_toy.oracle.parts.spec import PartSpec
 from vllm_toy.oracle.parts.subject import Subject
@@ -87,12 +88,12 @@ class PartJudge:
         self._names = names
         self._save = save
         self._num_bugs = 0
-        self.num_excused = 0  # Rows that another routing within rounding may explain.
+        self.num_excused = 0  # Rows that another routing within rounding explains.
 
     def judge(self, entry: Entry) -> Part:
         """Call it in the order of the forward pass."""
         part = entry.part
-        dtype = self._reference.formats.dtype
+        dtype = allowed_noise(self._reference.formats)
         leads = []
         kept = []
         for point, rows in entry.by_point().items():
@@ -112,15 +113,16 @@ class PartJudge:
         diagnosis = settled.examined.diagnosis
         where = findings.where(rows, wrong, self._names)
         failed = rows[wrong]
+        case, unsaved = self._saved(settled)
         return Part(
             name=part.name,
             kind=part.kind,
-            finding=findings.finding_of(all_rows, diagnosis, dtype, where),
+            finding=findings.finding_of(all_rows, diagnosis, dtype, [*where, *unsaved]),
             layer=part.layer,
             ranks=settled.examined.ranks or tuple(failed.rank.unique().tolist()),
             phases=findings.phases_of(failed),
             requests=tuple(self._names[number] for number in failed.request.unique().tolist()),
-            case=self._saved(settled),
+            case=case,
         )
 
     def _settle(self, entry: Entry, leads: Sequence[_Lead]) -> _Settled | None:
@@ -136,7 +138,9 @@ class PartJudge:
 
     def _follow(self, entry: Entry, lead: _Lead) -> _Settled | None:
         guided = self._guided
-        found: _Settled | None = None
+        together = _together_across_requests(lead)
+        settled: _Settled | None = None
+        looks = []
         for group in _by_strength(lead):
             rows = lead.rows[group]
             number = int(rows.request[0])
@@ -145,34 +149,54 @@ class PartJudge:
             guide = guided.guides[number]
             case = case_of(self._reference, subject, guide, met, entry.part, lead.point, rows)
             examination = Examination(self._reference, case.tensors, case.spec)
-            examined = examination.run(explains=self._num_bugs < _EXPLAINED_PARTS)
-            if not examined.wrong.any() and lead.suspects.together.any():
-                examined = examined._replace(diagnosis=self._across_requests(entry, lead))
+            explains = self._num_bugs < _EXPLAINED_PARTS
+            examined = examination.run(explains, suspected=lead.rows.position[group & together])
             if examined.diagnosis.verdict == Verdict.BUG:
                 return _Settled(lead, examined, case)
-            if examined.diagnosis.verdict == Verdict.PRECISION_LOSS:
-                found = found or _Settled(lead, examined, case)
-        return found
+            looks.append(examined.rows)
+            # One case is kept at a time, since each holds a request's activations.
+            if settled is None or settled.examined.diagnosis.verdict != Verdict.PRECISION_LOSS:
+                settled = _Settled(lead, examined, case)
+        assert settled is not None
+        gain = self._shared_gain(Rows.joined(looks), lead.rows[together])
+        if gain is not None:
+            no_rows = torch.zeros_like(settled.examined.wrong)
+            return settled._replace(examined=Examined(gain, settled.examined.rows, no_rows))
+        return settled if settled.examined.diagnosis.verdict == Verdict.PRECISION_LOSS else None
 
-    def _across_requests(self, entry: Entry, lead: _Lead) -> Diagnosis:
-        """For an error too small to show in any one request."""
-        gains = lead.rows.gain[lead.suspects.together]
-        if has_gain(gains, self._rounding):
-            evidence = f"Its output is {1 + gains.median():.4g} times the right one."
-            return Diagnosis(Verdict.BUG, [Explanation("gain", evidence)])
-        is_attention = entry.part.kind in (Kind.ATTENTION, Kind.MLA, Kind.LINEAR_ATTENTION)
-        if is_attention or self._reference.formats.dtype == "float32":
-            evidence = "Its error is a little over what rounding explains, in most rows."
-            return Diagnosis(Verdict.PRECISION_LOSS, [Explanation("coarser_dtype", evidence)])
-        return Diagnosis(Verdict.BUG, [NO_KNOWN_FAULT])
+    def _shared_gain(self, second_looks: Rows, suspects: Rows) -> Diagnosis | None:
+        """A gain that is too small to show in any one request, and that several have."""
+        for phase in suspects.phases():
+            rows = suspects[phase]
+            floors = second_looks.gain_floor[torch.isin(second_looks.is_decode, rows.is_decode)]
+            gain = rows.gain.median()
+            is_clear = has_gain(rows, self._rounding) and gain.abs() > floors.median()
+            if is_clear and gain_is_shared(rows):
+                evidence = f"Its output is {1 + gain:.4g} times the right one."
+                return Diagnosis(Verdict.BUG, [Explanation("gain", evidence)])
+        return None
 
-    def _saved(self, settled: _Settled) -> str | None:
+    def _saved(self, settled: _Settled) -> tuple[str | None, list[str]]:
+        """The case's file if one was written, and sentences for the evidence."""
         is_bug = settled.examined.diagnosis.verdict == Verdict.BUG
         if self._save is None or not is_bug or self._num_bugs > _EXPLAINED_PARTS:
-            return None
+            return None, []
         if not settled.examined.wrong.any():  # It shows only across requests, so no case does.
-            return None
-        return str(save_case(settled.case, self._save))
+            return None, []
+        try:
+            return str(save_case(settled.case, self._save)), []
+        except OSError as error:
+            return None, [f"Its case could not be saved: {error.strerror or error}."]
+
+
+def _together_across_requests(lead: _Lead) -> Tensor:
+    """The suspects in phases where several requests have some. One request has its own look."""
+    mask = torch.zeros_like(lead.suspects.together)
+    for phase in lead.rows.phases():
+        suspects = phase & lead.suspects.together
+        if len(lead.rows.request[suspects].unique()) > 1:
+            mask |= suspects
+    return mask
 
 
 def _by_strength(lead: _Lead) -> list[Tensor]:

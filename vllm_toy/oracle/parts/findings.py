@@ -12,8 +12,12 @@ _NAMED_REQUESTS = 3
 
 
 def finding_of(rows: Rows, diagnosis: Diagnosis, dtype: str, more: Sequence[str] = ()) -> Finding:
+    """`dtype` is the noise that was allowed. Rows that could not have failed do not pass."""
     if not len(rows):
         return Finding(Verdict.UNCHECKED, evidence=tuple(more), dtype=dtype)
+    if diagnosis.verdict == Verdict.ROUNDING and not rows.could_fail():
+        diagnosis = Diagnosis(Verdict.UNCHECKED)
+        more = (f"Not checked: {too_wide(rows)}.", *more)
     return Finding(
         verdict=diagnosis.verdict,
         causes=diagnosis.causes,
@@ -24,6 +28,16 @@ def finding_of(rows: Rows, diagnosis: Diagnosis, dtype: str, more: Sequence[str]
         rows=len(rows),
         dtype=dtype,
     )
+
+
+def too_wide(rows: Rows) -> str:
+    return f"rounding alone moves a row by {rows.typical_noise():.0%}, so no error could show"
+
+
+def excuses(num_excused: int) -> list[str]:
+    if not num_excused:
+        return []
+    return [f"Other experts, within the router's rounding, explain {num_excused:,} of the rows."]
 
 
 def phases_of(rows: Rows) -> tuple[str, ...]:

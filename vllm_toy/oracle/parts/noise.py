@@ -4,14 +4,14 @@ import contextlib
 import functools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from vllm_toy.oracle.parts.routing import DECISIONS, Choice, Routing
 from vllm_toy.oracle.parts.source import Formats
 
 # The root mean square of one rounding, relative to the value. That of float32 stands for a whole
@@ -35,7 +35,9 @@ _KERNELS = _LINEAR | {
 }
 # Outside the layers, such arithmetic also works out masks and positions, which are not rounded.
 _ARITHMETIC = {"add", "radd", "iadd", "sub", "mul", "rmul", "imul", "div", "truediv", "index_add"}
+_TABLES = {"cos", "sin", "polar"}
 _POOL_SIZE = 2**19
+_KEPT = "is_kept_in_float32"  # An attribute of a tensor.
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Roundings:
     of_linear: float
     kv_cache: torch.dtype | None = None
     rounds_logits: bool = False
+    tables: torch.dtype | None = None  # RoPE's cosines and sines are really rounded to it.
 
     @classmethod
     def of(cls, formats: Formats) -> "Roundings":
@@ -56,6 +59,13 @@ class Roundings:
         of_linear = math.sqrt(2) * _ROUNDING[formats.linear] if formats.linear else of_ops
         kv_cache = getattr(torch, formats.kv_cache) if formats.kv_cache else None
         return cls(of_ops, of_linear, kv_cache, formats.rounds_logits)
+
+    @property
+    def has_float8(self) -> bool:
+        return self.of_linear > BFLOAT16 or self.kv_cache is not None
+
+    def in_tf32(self) -> "Roundings":
+        return replace(self, of_ops=FLOAT16, of_linear=max(self.of_linear, FLOAT16))
 
     def coarser(self) -> "Roundings":
         """The most that a kernel with the right formula may lose: bfloat16 throughout."""
@@ -68,19 +78,38 @@ EXACT = Roundings(0.0, 0.0)
 
 def allowed_noise(formats: Formats) -> str:
     """The arithmetic whose rounding a check allows, in words that complete "the noise of ..."."""
-    return formats.dtype
+    words = formats.dtype
+    if formats.rounds_logits:
+        words = "bfloat16"
+    elif formats.uses_tf32 and formats.dtype == "float32":
+        words = "TF32"
+    in_float8 = {"linear layers": formats.linear, "the KV cache": formats.kv_cache}
+    places = [f"{name} in {place}" for place, name in in_float8.items() if name]
+    return f"{words} (with {' and '.join(places)})" if places else words
+
+
+def mark_float32(model: nn.Module, names: Iterable[str]) -> None:
+    """Mark the vectors among `names` that transformers keeps in float32 whatever the dtype.
+
+    Arithmetic with one, such as adding a router's bias, is in float32 and gets no noise.
+    """
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name in names:
+        path, _, leaf = name.rpartition(".")
+        x = getattr(model.get_submodule(path), leaf, None)
+        if isinstance(x, Tensor) and x.squeeze().ndim == 1:
+            is_buffer = not isinstance(x, nn.Parameter)
+            if is_buffer or any(pattern in name for pattern in kept):
+                setattr(x, _KEPT, True)
+
+
+def _is_kept(x: object) -> bool:
+    return isinstance(x, Tensor) and (hasattr(x, _KEPT) or hasattr(x._base, _KEPT))
 
 
 def least_noise(rounding: float, size: Tensor) -> Tensor:
     """Of rows of this norm: an input, a vector of weights and the result are each rounded."""
     return math.sqrt(3) * rounding * size
-
-
-class Choice(NamedTuple):
-    """A call of `topk`, as a router makes."""
-
-    scores: Tensor  # [..., candidates]
-    k: int
 
 
 @functools.cache
@@ -92,8 +121,9 @@ def _factors(rounding: float) -> Tensor:
 
 
 class Noise(TorchFunctionMode):
-    def __init__(self, roundings: Roundings, seed: int = 0) -> None:
+    def __init__(self, roundings: Roundings, seed: int = 0, routing: Routing | None = None) -> None:
         super().__init__()
+        self.routing = routing
         self.roundings = roundings
         self.in_layer = False
         self.choices: list[Choice] = []
@@ -119,10 +149,14 @@ class Noise(TorchFunctionMode):
     ) -> object:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").strip("_")
-        if isinstance(result, torch.return_types.topk) and self.in_layer and self._fixed is None:
-            assert isinstance(args[0], Tensor)
-            self.choices.append(Choice(args[0].clone(), result.indices.shape[-1]))
+        if name in DECISIONS and self.routing and self.in_layer and self._fixed is None:
+            return self.routing.decide(name, func, args, kwargs or {}, result, self.choices)
+        if name in _TABLES and self.roundings.tables and isinstance(result, Tensor):
+            table = torch.view_as_real(result) if result.is_complex() else result
+            table.copy_(table.to(self.roundings.tables))
         rounding = self._rounding_of(name)
+        if rounding and name in _ARITHMETIC and any(map(_is_kept, args)):
+            return result
         if rounding and isinstance(result, Tensor) and result.is_floating_point():
             self.disturb(result, rounding)
         return result

@@ -9,17 +9,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# docs/method.md says how these were set. The first three are multiples of the noise.
+from vllm_toy.oracle.parts.routing import TIED_NOISE
+
+# docs/method.md says how these were set. The first four are multiples of the noise.
 ROW_LIMIT = 5.0  # For one row.
 _REQUEST_LIMIT = 2.2  # For the median of a request's rows in one phase.
-_PHASE_LIMIT = 1.7  # For the median of all rows in one phase.
+PHASE_LIMIT = 1.7  # For the median of all rows in one phase.
+STILL_OFF = 1.4  # For rows that are suspect only together with others.
 _GAIN_LIMIT = 4.0  # In roundings. One rounded constant is a gain of up to 2.4.
 _GAIN_SIGNIFICANCE = 6.0  # In standard errors.
 _GAIN_IN_ONE_ROW = 4.0
 _SEVERAL = 4
 _MOSTLY = 0.6
 MIN_GROUP = 8
+_TINY = torch.finfo(torch.float32).tiny
 _LARGE_GROUP = 32
+# Of a row's size. With more noise than this, even a row of zeros would pass.
+WIDEST_NOISE = 0.5
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,13 @@ class Rows:
     """Every field is `[n]`. Errors and sizes are norms."""
 
     error: Tensor  # Infinite where the device's row is not finite.
+    unexplained: Tensor  # What is left of the error, given other routings within rounding.
+    reach: Tensor  # The most that one of those routings moved the row.
     noise: Tensor
     size: Tensor  # Of the reference's row.
     gain: Tensor  # The error's share along the reference's row.
     gain_noise: Tensor
+    gain_floor: Tensor  # A gain up to this can be the noise's own, in every row alike.
     max_abs_error: Tensor
     is_tied: Tensor  # Within rounding, a router could have chosen otherwise.
     request: Tensor
@@ -51,11 +60,21 @@ class Rows:
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**{name: torch.cat([getattr(x, name) for x in pieces]) for name in names})
 
-    def ratio(self) -> Tensor:
+    def typical_noise(self) -> float:
+        """Relative to a row's size."""
+        return float((self.noise / self.size.clamp(min=_TINY)).median())
+
+    def budget(self) -> Tensor:
         """A few runs can make a row look quiet by chance, so none counts as quieter than most."""
-        tiny = torch.finfo(torch.float32).tiny
-        typical = (self.noise / self.size.clamp(min=tiny)).median()
-        return self.error / torch.maximum(self.noise, typical * self.size).clamp(min=tiny)
+        typical = self.typical_noise() * self.size
+        noise = self.noise.where(~self.is_tied, self.noise.minimum(TIED_NOISE * typical))
+        return torch.maximum(noise, typical).clamp(min=_TINY)
+
+    def ratio(self) -> Tensor:
+        return self.error / self.budget()
+
+    def could_fail(self) -> bool:
+        return self.typical_noise() < WIDEST_NOISE
 
     def phases(self) -> Iterator[Tensor]:
         """The rows of each rank in each phase, as masks."""
@@ -73,21 +92,23 @@ class Suspects(NamedTuple):
 
     alone: Tensor  # Each is far off. A row that is merely sensitive can look like this.
     together: Tensor  # Too many are off, or off in the same direction.
-    excused: Tensor  # Far off, but another routing within rounding may explain it.
+    excused: Tensor  # Far off, but another routing within rounding explains it.
 
     @property
     def wrong(self) -> Tensor:
         return self.alone | self.together
 
 
-def has_gain(gains: Tensor, rounding: float) -> bool:
+def has_gain(rows: Rows, rounding: float) -> bool:
     """Rounding has a bias, so a gain needs a minimum size as well as significance."""
+    gains = rows.gain
     if len(gains) < MIN_GROUP:
         return False
     middle = gains.median()
     deviation = 1.48 * (gains - middle).abs().median()
     standard_error = 1.25 * float(deviation) / math.sqrt(len(gains))
-    return bool(middle.abs() > max(_GAIN_LIMIT * rounding, _GAIN_SIGNIFICANCE * standard_error))
+    least = max(_GAIN_LIMIT * rounding, float(rows.gain_floor.median()))
+    return bool(middle.abs() > max(least, _GAIN_SIGNIFICANCE * standard_error))
 
 
 def shows_gain(rows: Rows, rounding: float) -> bool:
@@ -95,11 +116,15 @@ def shows_gain(rows: Rows, rounding: float) -> bool:
 
     So the gain must stand out in single rows, or be there in several requests.
     """
-    if not has_gain(rows.gain, rounding):
+    if not has_gain(rows, rounding):
         return False
+    stands_out = rows.gain.median().abs() > _GAIN_IN_ONE_ROW * rows.gain_noise.median()
+    return bool(stands_out) or gain_is_shared(rows)
+
+
+def gain_is_shared(rows: Rows) -> bool:
+    """Whether several requests, and most of them, have the gain of the median row."""
     middle = rows.gain.median()
-    if middle.abs() > _GAIN_IN_ONE_ROW * rows.gain_noise.median():
-        return True
     by_request = torch.stack([rows.gain[rows.request == x].median() for x in rows.request.unique()])
     agrees = by_request / middle > 0.5
     return len(agrees) >= _SEVERAL and bool(agrees.float().mean() > _MOSTLY)
@@ -120,16 +145,16 @@ def find_suspects(rows: Rows, rounding: float) -> Suspects:
             together[group] = True
 
     for phase in rows.phases():
-        test(phase, _PHASE_LIMIT if phase.sum() >= _LARGE_GROUP else _REQUEST_LIMIT)
+        test(phase, PHASE_LIMIT if phase.sum() >= _LARGE_GROUP else _REQUEST_LIMIT)
         for request in rows.requests_in(phase & ~rows.is_tied):
             test(request, _REQUEST_LIMIT)
-    excused = is_far & rows.is_tied & rows.error.isfinite()
+    excused = is_far & (rows.unexplained / rows.budget() <= ROW_LIMIT)
     return Suspects(is_far & ~excused, together, excused)
 
 
 def is_pure_gain(rows: Rows, rounding: float) -> bool:
     """Whether a common factor is most of the error, which no coarser rounding would give."""
-    if not has_gain(rows.gain, rounding):
+    if not has_gain(rows, rounding):
         return False
     share = rows.gain.median().abs() * rows.size / rows.error
     return bool(share.median() > _MOSTLY)

@@ -28,3 +28,4 @@ class Formats:
     linear: str | None = None  # If linear layers quantise their operands to float8.
     rounds_logits: bool = False  # Its attention keeps logits in bfloat16, by design.
     uses_tf32: bool = False  # It multiplies float32 in TF32, by design.
+    masked_token_ids: tuple[int, ...] = ()  # It sets their logits to minus infinity, by design.

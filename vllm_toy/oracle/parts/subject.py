@@ -1,6 +1,6 @@
 """One request as the device ran it: what the reference is fed, and what it is held against."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -55,13 +55,18 @@ class Unguided:
         return torch.ones_like(positions, dtype=torch.bool)
 
 
-def centred(scores: Scores, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def centred(
+    scores: Scores, logits: Tensor, masked: Sequence[int] = ()
+) -> tuple[Tensor, Tensor, Tensor]:
     """Token ids, the reference's values and the device's, each `[n, k + 1]`.
 
     Centring makes raw and processed logprobs, and logits, alike. The last column is the
     reference's best token that the device left out, which the device put below its last one.
+    That is never one of the `masked` tokens.
     """
-    best_other = logits.scatter(1, scores.ids, -torch.inf).argmax(dim=1, keepdim=True)
+    others = logits.scatter(1, scores.ids, -torch.inf)
+    others[:, [token for token in masked if token < logits.shape[1]]] = -torch.inf
+    best_other = others.argmax(dim=1, keepdim=True)
     ids = torch.cat([scores.ids, best_other], dim=1)
     expected = at_ids(logits, ids)
     # From the best first, so that equal logprobs become exact zeros, as equal logits do.

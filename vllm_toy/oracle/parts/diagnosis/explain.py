@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation
-from vllm_toy.oracle.parts.checkpoint import NoReference, first_line
 from vllm_toy.oracle.parts.diagnosis import (
+    activation,
     attention_faults,
     attention_stages,
     float8,
@@ -25,6 +25,7 @@ from vllm_toy.oracle.parts.diagnosis.isolated import Isolated, isolated
 from vllm_toy.oracle.parts.diagnosis.shares import Shares
 from vllm_toy.oracle.parts.diagnosis.target import Fit, Target
 from vllm_toy.oracle.parts.layout import Kind
+from vllm_toy.oracle.parts.refusal import attributed
 from vllm_toy.oracle.pattern import numbered
 
 _AS_GOOD = 1.15  # Fits whose misfits differ by less than this factor cannot be told apart.
@@ -39,14 +40,19 @@ class Explained(NamedTuple):
 
 @torch.no_grad()
 def explain(failure: Failure) -> Explained:
-    search = _Search(failure, Target.of(failure), plain_faults.evident(failure))
+    search = None
     try:
+        search = _Search(failure, Target.of(failure), plain_faults.evident(failure))
         search.run()
-    except (NoReference, RuntimeError, TypeError, ValueError) as error:
+        return search.result()
+    except Exception as error:
         # An unknown family's code may refuse a fault that is tried on it. The part stays wrong.
-        evidence = f"The search for a cause broke off: {first_line(error)}."
-        search.guess = Explanation(NO_KNOWN_FAULT.cause, evidence)
-    return search.result()
+        return Explained((search and search.found()) or [broke_off(error)])
+
+
+def broke_off(error: Exception) -> Explanation:
+    evidence = f"The search for a cause broke off: {attributed(error)}."
+    return Explanation(NO_KNOWN_FAULT.cause, evidence)
 
 
 @dataclass
@@ -123,6 +129,7 @@ class _Search:
             self.attempt(routed.reweighted())
         if self.stage is not None and self.stage.is_in_kernel:
             return
+        self.attempt(activation.fits(part))
         self.attempt(weight_faults.fits(part))
         self.attempt(float8.fits(part))
         if routed is not None:
@@ -134,7 +141,7 @@ class _Search:
     def result(self) -> Explained:
         fits = self._best_fits()
         ranks = self.ranks or (fits[0].ranks if fits else ())
-        explanations = list(self.settled) or _worded(fits) or [self.guess or self._unexplained()]
+        explanations = self.found() or [self.guess or self._unexplained()]
         first, *others = explanations
         sentences = [first.evidence]
         if self.stage is not None:
@@ -142,6 +149,9 @@ class _Search:
         if ranks and not (fits and fits[0].ranks):
             sentences.append(f"It lies in the share of {numbered('rank', ranks)}.")
         return Explained([Explanation(first.cause, " ".join(sentences)), *others], ranks)
+
+    def found(self) -> list[Explanation]:
+        return list(self.settled) or _worded(self._best_fits())
 
     def _best_fits(self) -> list[Fit]:
         misfits = [fit.misfit for fits in self.rounds for fit in fits]

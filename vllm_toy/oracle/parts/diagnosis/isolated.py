@@ -178,7 +178,7 @@ def _capture(failure: Failure, target: Target) -> Isolated | None:
 
     with module.register_forward_pre_hook(note, with_kwargs=True):
         replay(failure)
-    return calls[0] if len(calls) == 1 else None
+    return calls[-1] if len(calls) == failure.meeting.point.turn + 1 else None
 
 
 def _aligned(part: Isolated) -> Isolated | None:

@@ -59,7 +59,7 @@ def _gain(failure: Failure, target: Target) -> Fit:
     rows = failure.rows[failure.wrong]
     # A gain that is smaller than the noise shows only across rows.
     is_faint = rows.ratio().max() <= ROW_LIMIT and fit.misfit <= 1.5
-    if is_faint and has_gain(rows.gain, failure.reference.roundings.of_ops):
+    if is_faint and has_gain(rows, failure.reference.roundings.of_ops):
         return fit._replace(holds=True)
     return fit
 

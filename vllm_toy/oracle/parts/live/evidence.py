@@ -15,6 +15,8 @@ from torch import Tensor
 from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.measuring import Measured
 from vllm_toy.oracle.parts.live.sample import Sample
+from vllm_toy.oracle.parts.routing import TIED_NOISE
+from vllm_toy.oracle.parts.rows import WIDEST_NOISE
 
 # docs/method.md says how these were set. The first three are multiples of the noise.
 ROW_LIMIT = 8.0  # For one token.
@@ -44,7 +46,8 @@ class Weighed:
     ratio: Tensor  # Error over noise. NaN is not judged.
     alone: Tensor  # Far off by itself.
     together: Tensor  # With earlier tokens, too far off or off in the same direction.
-    excused: Tensor  # Far off, but another routing within rounding may explain it.
+    excused: Tensor  # Far off, but another routing within rounding explains it.
+    could_fail: Tensor  # [stations]: the noise leaves room for an error to show.
 
     @property
     def wrong(self) -> Tensor:
@@ -59,8 +62,10 @@ class Weighed:
 class Evidence:
     """For one list of stations."""
 
-    def __init__(self, rounding: float) -> None:
+    def __init__(self, rounding: float, has_float8: bool = False) -> None:
         self._rounding = rounding
+        # Float8 weights are rounded once for all tokens, which can look like a gain.
+        self._gain_in_noise = 1.0 if has_float8 else _GAIN_IN_NOISE
         self._noises: collections.deque[Tensor] = collections.deque(maxlen=_REMEMBERED)
         # An input, a vector of weights and the result are rounded, and no op disturbs those.
         self._floor = math.sqrt(3) * rounding
@@ -83,9 +88,10 @@ class Evidence:
             self._noises.extend(noise)
             medians = torch.stack(list(self._noises)).nanmedian(dim=0).values
             self._typical = medians.nan_to_num(0.0).clamp(min=self._floor)
+        noise = noise.where(~measured.is_tied, noise.minimum(TIED_NOISE * self._typical))
         ratio = self.ratio(measured.error, noise)
         is_far = ratio > ROW_LIMIT
-        excused = is_far & measured.is_tied & ratio.isfinite()
+        excused = is_far & (self.ratio(measured.unexplained, noise) <= ROW_LIMIT)
         together = torch.zeros_like(is_far)
         is_decode = sample.tensors[keys.IS_DECODE]
         for phase in is_decode.unique().tolist():
@@ -96,7 +102,7 @@ class Evidence:
             is_off = self._is_too_large(recent) & (_median(ratio[now]) > STILL_OFF)
             has_gain = _median(measured.gain[now]) / self._common_gain(recent.gain) > 0.5
             together[now] = (is_off | has_gain) & ~ratio[now].isnan()
-        return Weighed(ratio, is_far & ~excused, together, excused)
+        return Weighed(ratio, is_far & ~excused, together, excused, self._typical < WIDEST_NOISE)
 
     def _remember(self, phase: bool, new: dict[int, _Row]) -> _Row:
         """Return all that count, as `[tokens, stations]` with the newest last."""
@@ -114,7 +120,7 @@ class Evidence:
 
     def _common_gain(self, gains: Tensor) -> Tensor:
         """`[stations]`: NaN where there is none."""
-        least = (_GAIN_IN_NOISE * self._typical).clamp(min=_GAIN_LIMIT * self._rounding)
+        least = (self._gain_in_noise * self._typical).clamp(min=_GAIN_LIMIT * self._rounding)
         found = torch.full(gains.shape[1:], math.nan)
         for limit in (_REMEMBERED, _GAIN_TOKENS):
             newest = _newest(gains, limit)

@@ -1,6 +1,7 @@
 """Judges sample after sample from one engine, at the least cost that is safe."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,8 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Explanation, Finding, Verdict
-from vllm_toy.oracle.parts.layout import EngineModules, Inner, PartId, Point
+from vllm_toy.oracle.parts import coarseness, routing
+from vllm_toy.oracle.parts.diagnosis import activation
+from vllm_toy.oracle.parts.layout import AT_LOGITS, EngineModules, Inner, Kind, PartId, Point
 from vllm_toy.oracle.parts.live import boundaries
 from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.blame import Blame, Lead, blame
@@ -19,6 +23,7 @@ from vllm_toy.oracle.parts.live.measuring import Measured, measure
 from vllm_toy.oracle.parts.live.route import Followed, Parts, Route
 from vllm_toy.oracle.parts.live.sample import Sample
 from vllm_toy.oracle.parts.matching import match_modules
+from vllm_toy.oracle.parts.noise import allowed_noise
 from vllm_toy.oracle.parts.overrides import rope_parameters_of
 from vllm_toy.oracle.parts.reference import Reference
 
@@ -28,8 +33,11 @@ _ROUTINE_RUNS = 1  # With noise. A row's width averages out most of what more wo
 _CAREFUL_RUNS = 3
 # Along a path, a few tokens are very sensitive in one direction, which three runs can all miss.
 _DECIDING_RUNS = 16
+_CAREFUL_REROUTINGS = 4
+_DECIDING_REROUTINGS = 8
 _PASSES_PER_NOISE = 16
 _PASSES_PER_FIT = 16
+_LEFT_BY_A_CAUSE = 0.3  # Of the error.
 _COARSER = Explanation("coarser_dtype", "Cause: it is computed as coarsely as in bfloat16.")
 
 
@@ -51,6 +59,9 @@ class Judged:
     failures: list[Failure]
     num_tied: int  # Tokens that were excused somewhere.
     num_hidden: int  # Tokens that a fault kept from later stations.
+    logit_error: float | None  # The largest among the judged logits, if there are any.
+    # By part: the experts that the tokens were routed to, and how many there are.
+    experts: dict[str, tuple[list[int], int]]
 
 
 class _Look(NamedTuple):
@@ -68,7 +79,7 @@ class Judge:
         self._generator = torch.Generator().manual_seed(0)
         self._matches: dict[tuple[str, ...], dict[str, str]] = {}
         self._evidence: dict[tuple[str, ...], Evidence] = collections.defaultdict(
-            lambda: Evidence(reference.roundings.of_ops)
+            lambda: Evidence(reference.roundings.of_ops, reference.roundings.has_float8)
         )
         self._blames: dict[Point, tuple[int, Blame]] = {}
         self.unshared: frozenset[Point] = frozenset()  # Where the engine draws other lines.
@@ -91,6 +102,7 @@ class Judge:
         self._passes += 1
         is_hidden = _after_a_fault(look)
         ratio = look.weighed.ratio.where(~(is_hidden | look.weighed.excused), torch.nan)
+        ratio = ratio.where(look.weighed.could_fail, torch.nan)
         leads = list(_leads(look, is_hidden))
         points = {lead.stations[0].point for lead in leads}
         self._blames = {point: x for point, x in self._blames.items() if point in points}
@@ -111,7 +123,20 @@ class Judge:
             failures=list(failures.values()),
             num_tied=int(look.weighed.excused.any(dim=1).sum()),
             num_hidden=int(is_lost.any(dim=1).sum()),
+            logit_error=_logit_error(look.measured, ratio),
+            experts=self._experts(look),
         )
+
+    def _experts(self, look: _Look) -> dict[str, tuple[list[int], int]]:
+        tokens = torch.arange(len(look.route.sample))
+        experts = {}
+        for station in look.measured.stations:
+            parts = [part.name for part in station.parts if part.kind == Kind.EXPERTS]
+            used = routing.used_experts(self._reference.model, station.choices, tokens)
+            if len(parts) == len(used) == 1:
+                (mask,) = used.values()
+                experts[parts[0]] = (mask.nonzero().flatten().tolist(), len(mask))
+        return experts
 
     def _route(self, sample: Sample) -> Route:
         called = tuple(sample.called)
@@ -128,8 +153,10 @@ class Judge:
         if logits is None:
             return torch.zeros(len(sample), 1, dtype=torch.long)
         size = min(logits.shape[1], self._reference.model.config.get_text_config().vocab_size)
-        best = logits[:, :size].float().topk(min(size, _TOP_LOGITS)).indices
-        others = torch.randint(size, (1, _OTHER_LOGITS), generator=self._generator)
+        masked = torch.tensor(self._reference.formats.masked_token_ids, dtype=torch.long)
+        allowed = torch.arange(size)[~torch.isin(torch.arange(size), masked)]
+        best = allowed[logits[:, allowed].float().topk(min(len(allowed), _TOP_LOGITS)).indices]
+        others = allowed[torch.randint(len(allowed), (1, _OTHER_LOGITS), generator=self._generator)]
         return torch.cat([best, others.expand(len(sample), -1)], dim=1)
 
     def _first_look(self, route: Route) -> _Look:
@@ -139,7 +166,9 @@ class Judge:
         return self._look(route, _ROUTINE_RUNS if is_due else 0)
 
     def _look(self, route: Route, num_noisy: int) -> _Look:
-        measured = measure(self._reference, route, [self._reference.roundings] * num_noisy)
+        num_rerouted = _CAREFUL_REROUTINGS if num_noisy > _ROUTINE_RUNS else 1
+        noisy = [self._reference.roundings] * num_noisy
+        measured = measure(self._reference, route, noisy, num_rerouted)
         return self._weighed(route, measured)
 
     def _weighed(self, route: Route, measured: Measured) -> _Look:
@@ -153,11 +182,15 @@ class Judge:
         tensors = {name: x[suspects] for name, x in route.sample.tensors.items()}
         few = replace(route.sample, tensors=tensors)
         their_route = replace(route, sample=few, columns=route.columns[suspects])
-        again = measure(self._reference, their_route, [self._reference.roundings] * _DECIDING_RUNS)
+        noisy = [self._reference.roundings] * _DECIDING_RUNS
+        again = measure(self._reference, their_route, noisy, _DECIDING_REROUTINGS)
         assert look.measured.noise is not None
         assert again.noise is not None
         noise = look.measured.noise.index_put((suspects,), again.noise)
-        return self._weighed(route, replace(look.measured, noise=noise))
+        is_tied = look.measured.is_tied.index_put((suspects,), again.is_tied)
+        left = look.measured.unexplained.index_put((suspects,), again.unexplained)
+        surer = replace(look.measured, noise=noise, is_tied=is_tied, unexplained=left)
+        return self._weighed(route, surer)
 
     def _with_right_boundaries(self, look: _Look) -> _Look:
         for points in boundaries.doubtful(look.measured, look.weighed):
@@ -170,8 +203,12 @@ class Judge:
 
     def _failure(self, route: Route, lead: Lead) -> Failure:
         found = self._blame(route, lead)
-        is_coarse = found.explanation.cause == "unexplained" and self._is_just_coarse(route, lead)
-        explanation = _COARSER if is_coarse else found.explanation
+        explanation = found.explanation
+        if not coarseness.names_a_fault(explanation):
+            with contextlib.suppress(ToyError):  # If a further run fails, the bug stands.
+                if self._is_just_coarse(route, lead):
+                    explanation = self._other_activation(route, lead) or _COARSER
+        is_coarse = explanation == _COARSER
         station = lead.measured.stations[lead.worst]
         ratio = lead.weighed.ratio[lead.tokens, lead.worst]
         error = lead.measured.error[lead.tokens, lead.worst]
@@ -190,7 +227,7 @@ class Judge:
             budget_ratio=float(ratio.nan_to_num(0.0, torch.inf).max()) / ROW_LIMIT,
             evidence=(explanation.evidence, size, *found.where),
             rows=len(route.sample),
-            dtype=self._reference.formats.dtype,
+            dtype=allowed_noise(self._reference.formats),
         )
         return Failure(found.part, finding, lead.tokens.nonzero().flatten().tolist())
 
@@ -208,11 +245,40 @@ class Judge:
         coarser = roundings.coarser()
         if coarser.of_ops == roundings.of_ops:
             return False
-        error = lead.measured.error[lead.tokens][:, lead.places]
-        assert lead.measured.noise is not None
-        noise = lead.measured.noise[lead.tokens][:, lead.places] / roundings.of_ops
-        ratio = error / (coarser.of_ops * noise.clamp(min=3**0.5))
-        return bool(ratio.nanmedian() < STILL_OFF and not (ratio > ROW_LIMIT).any())
+        ratio = lead.weighed.ratio[:, lead.worst]
+        error = lead.measured.error[:, lead.worst]
+        is_decode = route.sample.tensors[keys.IS_DECODE]
+        in_phase = (is_decode == is_decode[lead.tokens][0]) & ~ratio.isnan()
+        if not coarseness.is_widespread(ratio[in_phase], lead.tokens[in_phase]):
+            return False
+        wrong = lead.tokens & ~ratio.isnan()
+        if not coarseness.is_large_enough(error[wrong], ratio[wrong]):
+            return False
+        # Noise cannot just be scaled, since a coarser router has more ties.
+        coarse = measure(self._reference, route, [coarser] * _CAREFUL_RUNS, _CAREFUL_REROUTINGS)
+        weighed = Evidence(coarser.of_ops).weigh(route.sample, coarse)
+        ratios = weighed.ratio.where(~weighed.excused, torch.nan)[lead.tokens][:, lead.places]
+        return not ratios.nanmedian() >= STILL_OFF and not (ratios > ROW_LIMIT).any()
+
+    def _other_activation(self, route: Route, lead: Lead) -> Explanation | None:
+        """Some activations differ by less than a coarser format would."""
+        for name in activation.alternatives(self._reference.model):
+            with activation.replaced(self._reference.model, name):
+                error = measure(self._reference, route).error[lead.tokens, lead.worst]
+            before = lead.measured.error[lead.tokens, lead.worst]
+            if (error / before).nanmedian() < _LEFT_BY_A_CAUSE:
+                return Explanation(activation.CAUSE, f"Cause: {activation.condition(name)}.")
+        return None
+
+
+def _logit_error(measured: Measured, ratio: Tensor) -> float | None:
+    """`ratio` is NaN where a token was not judged."""
+    for place, station in enumerate(measured.stations):
+        is_judged = ~ratio[:, place].isnan()
+        if station.point == AT_LOGITS and is_judged.any():
+            difference = (station.got - station.expected)[is_judged]
+            return float(difference.abs().nan_to_num(torch.inf, torch.inf).max())
+    return None
 
 
 def _has_dynamic_rope(reference: Reference) -> bool:

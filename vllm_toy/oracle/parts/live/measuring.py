@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from vllm_toy.oracle.parts import routing
 from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.route import Followed, Follower, Route, Station
 from vllm_toy.oracle.parts.noise import EXACT, Noise, Roundings, Silence
 from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.routing import Ties
+from vllm_toy.oracle.parts.routing import Choice, Role, Routing
 from vllm_toy.oracle.parts.run import Observer, Run
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -28,6 +29,7 @@ class Measured:
     gain: Tensor  # The error's share along the reference's row.
     noise: Tensor | None  # None if only the exact run was made.
     is_tied: Tensor  # Within rounding, a router could have chosen otherwise.
+    unexplained: Tensor  # What is left of the error, given those other routings.
 
     @property
     def stations(self) -> list[Station]:
@@ -43,22 +45,37 @@ def run_along(reference: Reference, route: Route, noise: Noise, observer: Observ
     return Run(inputs, torch.arange(len(route.sample)), noise, observer)
 
 
-def measure(reference: Reference, route: Route, noisy: Sequence[Roundings] = ()) -> Measured:
-    """`noisy` has an entry for each disturbed run."""
-    exact = Noise(EXACT) if noisy and route.parts.has_router else Silence()
+def measure(
+    reference: Reference, route: Route, noisy: Sequence[Roundings] = (), num_rerouted: int = 1
+) -> Measured:
+    """`noisy` has an entry for each disturbed run. Only after those can runs be rerouted."""
+    num_tokens = len(route.sample)
+    shared: dict[object, Choice] = {}
+    is_routed = bool(noisy) and route.parts.has_router
+
+    def routed(role: Role) -> Routing | None:
+        return Routing(shared, role, num_tokens) if is_routed else None
+
+    exact = Noise(EXACT, routing=routed(Role.EXACT)) if is_routed else Silence()
     first = Follower(route, exact)
     runs = [run_along(reference, route, exact, first)]
+    noises = [Noise(roundings, seed, routed(Role.NOISY)) for seed, roundings in enumerate(noisy)]
+    reroutings = routing.reroutings(shared, num_rerouted if is_routed else 0, num_tokens)
     others = []
-    for seed, roundings in enumerate(noisy):
-        noise = Noise(roundings, seed)
-        others.append(Follower(route, noise, first))
-        runs.append(run_along(reference, route, noise, others[-1]))
+    for noise in [*noises, *(Noise(EXACT, routing=x) for x in reroutings)]:
+        follower = Follower(route, noise, first)
+        others.append(follower.followed)
+        runs.append(run_along(reference, route, noise, follower))
     reference.weights.columns = route.columns.unique()
     reference.run(runs)
-    return _compared(first.followed, [other.followed for other in others], len(route.sample))
+    return _compared(first.followed, others, len(noisy), num_tokens)
 
 
-def _compared(exact: Followed, noisy: Sequence[Followed], num_tokens: int) -> Measured:
+def _compared(
+    exact: Followed, others: Sequence[Followed], num_noisy: int, num_tokens: int
+) -> Measured:
+    """`others` are the noisy runs, and then the rerouted ones."""
+    noisy = others[:num_noisy]
     stations = exact.stations
     size = torch.empty(len(stations), num_tokens)
     error = torch.empty_like(size)
@@ -71,8 +88,17 @@ def _compared(exact: Followed, noisy: Sequence[Followed], num_tokens: int) -> Me
     size = size.where(size.isfinite(), math.nan).clamp(min=math.sqrt(_TINY))
     error = error.nan_to_num(math.inf, math.inf) / size
     noise = (_spread(stations, noisy) / size).T if noisy and stations else None
-    is_tied = _ties(stations, noisy, num_tokens)
-    return Measured(exact, error.T, (along / size.square()).T, noise, is_tied.T)
+    rivals = _rivals(stations, num_tokens)
+    left = error.clone()
+    for index in rivals.any(dim=1).nonzero().flatten().tolist():
+        station = stations[index]
+        values = torch.stack([run.stations[index].expected for run in others])
+        nearest = (values - station.got).norm(dim=2).nan_to_num(math.inf, math.inf).amin(dim=0)
+        reach = (values - station.expected).norm(dim=2).nan_to_num(0.0, 0.0).amax(dim=0)
+        relative = (nearest / size[index], reach / size[index])
+        found = routing.unexplained(error[index], *relative, rivals[index] == 1)
+        left[index] = found.where(rivals[index] > 0, error[index])
+    return Measured(exact, error.T, (along / size.square()).T, noise, rivals.T > 0, left.T)
 
 
 def _spread(stations: Sequence[Station], noisy: Sequence[Followed]) -> Tensor:
@@ -84,18 +110,14 @@ def _spread(stations: Sequence[Station], noisy: Sequence[Followed]) -> Tensor:
     return torch.stack(deviations).square().mean(dim=0).sqrt().nan_to_num(0.0, 0.0)
 
 
-def _ties(stations: Sequence[Station], noisy: Sequence[Followed], num_tokens: int) -> Tensor:
+def _rivals(stations: Sequence[Station], num_tokens: int) -> Tensor:
     """`[stations, tokens]`. A tie counts until the reference goes on from the device's tensor."""
-    is_tied = torch.zeros(len(stations), num_tokens, dtype=torch.bool)
-    carried = torch.zeros(num_tokens, dtype=torch.bool)
-    for index, station in enumerate(stations if noisy else ()):
+    rivals = torch.zeros(len(stations), num_tokens, dtype=torch.long)
+    carried = torch.zeros(num_tokens, dtype=torch.long)
+    for index, station in enumerate(stations):
         if station.choices:
-            ties = Ties()
-            ties.note_exact(station.point, station.choices)
-            for run in noisy:
-                ties.note_noisy(station.point, run.stations[index].choices, run is noisy[-1])
-            carried = carried | ties.of_rows(torch.arange(num_tokens))
-        is_tied[index] = carried
+            carried = carried + routing.rivals_of(station.choices, torch.arange(num_tokens))
+        rivals[index] = carried
         if station.is_followed:
             carried = torch.zeros_like(carried)
-    return is_tied
+    return rivals
