@@ -77,7 +77,7 @@ class Asks:
 
     def admit(self, requests: Requests) -> dict[Request, Ask]:
         """Return those that were refused in this step, and why."""
-        refused = {}
+        refused: dict[Request, Ask] = {}
         for name in requests.ended:  # A new request counts as ended, since its id may be in use.
             segment = requests.segments.get(name)
             if segment is None or not segment.request.asks_for_check:
