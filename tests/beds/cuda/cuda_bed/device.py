@@ -67,7 +67,7 @@ def install() -> None:
         "max_memory_allocated": _always(0),
     }
     for_accelerator = {
-        "device_count": _always(1),
+        "device_count": _always(int(os.environ.get("CUDA_BED_DEVICES", "1"))),
         "current_device_index": _always(0),
         "set_device_index": _nothing,
         "set_stream": _nothing,
