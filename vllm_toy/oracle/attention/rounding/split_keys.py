@@ -5,8 +5,8 @@ from torch.linalg import vector_norm
 
 from vllm_toy.oracle.attention.exact.formula import Block
 
-# Most of a row's weight lies in two or three parts.
-_MAX_CUTS = 2
+# How often one of the two cuts is moved to its best place, given the other.
+_ROUNDS = 4
 # Two log-sums are rounded at a cut.
 MAX_SHIFT = 2.0
 
@@ -19,13 +19,26 @@ def shifts_by_cut(block: Block, roundoff: float) -> Tensor:
 
 
 def error_after_merge(error: Tensor, shifts: Tensor, limits: Tensor) -> Tensor:
-    """What is left of one cell's `error`, `[Dv]`, at the cuts that explain most of it.
+    """What is left of one cell's `error`, `[Dv]`, at the two cuts that explain most of it.
 
-    A cut moves the cell by a multiple of its row of `shifts`, up to its entry of `limits`, `[c]`.
+    Most of a row's weight lies in two or three parts. A cut moves the cell by a multiple of its
+    row of `shifts`, up to its entry of `limits`, `[c]`. Two cuts move a cell in much the same
+    direction, so their multiples are fitted together.
     """
     squares = shifts.square().sum(dim=1).clamp(min=1e-300)
-    for _ in range(_MAX_CUTS):
-        multiples = (shifts @ error / squares).clamp(-limits, limits)
-        candidates = error - multiples[:, None] * shifts
-        error = candidates[vector_norm(candidates, dim=1).argmin()]
-    return error
+    matches = shifts @ error
+    alone = (matches / squares).clamp(-limits, limits)
+    candidates = error - alone[:, None] * shifts
+    cut = vector_norm(candidates, dim=1).argmin()
+    left = candidates[cut]
+    for _ in range(_ROUNDS):
+        overlaps = shifts @ shifts[cut]
+        determinants = squares * squares[cut] - overlaps.square()
+        first = ((matches[cut] * squares - matches * overlaps) / determinants).nan_to_num(0)
+        first = first.clamp(-limits[cut], limits[cut])
+        second = ((matches - first * overlaps) / squares).clamp(-limits, limits)
+        candidates = error - first[:, None] * shifts[cut] - second[:, None] * shifts
+        cut = vector_norm(candidates, dim=1).argmin()
+        if vector_norm(candidates[cut]) < vector_norm(left):
+            left = candidates[cut]
+    return left
