@@ -105,7 +105,8 @@ def has_gain(rows: Rows, rounding: float) -> bool:
     if len(gains) < MIN_GROUP:
         return False
     middle = gains.median()
-    deviation = 1.48 * (gains - middle).abs().median()
+    # A few rows can agree by chance, so they scatter no less than the noisy runs do.
+    deviation = (1.48 * (gains - middle).abs().median()).maximum(rows.gain_noise.median())
     standard_error = 1.25 * float(deviation) / math.sqrt(len(gains))
     least = max(_GAIN_LIMIT * rounding, float(rows.gain_floor.median()))
     return bool(middle.abs() > max(least, _GAIN_SIGNIFICANCE * standard_error))

@@ -1,0 +1,125 @@
+"""transformers' own model as the device, which needs no engine and can be altered freely."""
+
+import contextlib
+import copy
+
+import torch
+import transformers as tf
+
+from tests.support import checkpoints
+from tests.support.inputs import random_tokens
+from vllm_toy.oracle.parts.checkpoint import Checkpoint
+from vllm_toy.oracle.parts.layout import EngineModules
+from vllm_toy.oracle.parts.live import sample as keys
+from vllm_toy.oracle.parts.live.judge import Judge
+from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.oracle.parts.source import Formats, Source
+from vllm_toy.verify.exchange import Answer, Request
+from vllm_toy.verify.judging import judge_answers
+
+_WITHOUT_HEAD_DIM = {name: x for name, x in checkpoints.TEXT.items() if name != "head_dim"}
+_PHIMOE = _WITHOUT_HEAD_DIM | {"num_local_experts": 8, "attention_bias": True, "lm_head_bias": True}
+FAMILIES = checkpoints.DECODERS | {
+    "phimoe": ("phimoe", _PHIMOE),
+    "granite_experts": (
+        "granitemoe_swa",
+        _WITHOUT_HEAD_DIM
+        | {
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            "sliding_window": 24,
+            "num_hidden_layers": 4,
+        },
+    ),
+    "mellum": ("mellum", checkpoints.DECODERS["qwen3_moe"][1] | {"num_hidden_layers": 4}),
+}
+
+
+def write(folder, family, seed=0, change=lambda model: None, **overrides):
+    model_type, settings = FAMILIES[family]
+    config = tf.AutoConfig.for_model(model_type, **copy.deepcopy(settings | overrides))
+    model = checkpoints.randomise(tf.AutoModelForCausalLM.from_config(config), seed)
+    with torch.no_grad():
+        change(model)
+    model.save_pretrained(folder)
+    if family == "phimoe":  # As the released checkpoints, and vLLM, spell it.
+        model.config.architectures = ["PhiMoEForCausalLM"]
+        model.config.save_pretrained(folder)
+    checkpoints._byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(folder, dtype=torch.bfloat16):
+    return tf.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    ).eval()
+
+
+@torch.no_grad()
+def answers_of(model, lengths=(60, 45, 30), scored=None, seed=0, change=lambda logits: logits):
+    """Logprobs for random prompts, at their last `scored` positions or at all."""
+    answers = []
+    for length in lengths:
+        prompt = tuple(random_tokens(length, seed=1000 * seed + length))
+        logits = change(model(torch.tensor([prompt])).logits[0].float())
+        values, ids = logits.log_softmax(dim=1).topk(20)
+        positions = range(length - (scored or length), length)
+        logprobs = {
+            x: dict(zip(ids[x].tolist(), values[x].tolist(), strict=True)) for x in positions
+        }
+        request = Request(f"{length} tokens", prompt, 1, "")
+        answers.append(Answer(request, prompt, (int(ids[-1, 0]),), logprobs))
+    return answers
+
+
+def judged(folder, answers, dtype="bfloat16", **formats):
+    return judge_answers(Source(str(folder)), Formats(dtype, **formats), "cpu", answers)
+
+
+def garbage_in_every(step):
+    def change(logits):
+        rows = logits[step - 1 :: step]
+        rows.copy_(torch.randn(rows.shape, generator=torch.Generator().manual_seed(0)) * rows.std())
+        return logits
+
+    return change
+
+
+@torch.no_grad()
+def _sample(model, tokens):
+    tensors = {
+        keys.TOKEN_IDS: torch.tensor(tokens),
+        keys.POSITIONS: torch.arange(len(tokens)),
+        keys.IS_DECODE: torch.zeros(len(tokens), dtype=torch.bool),
+    }
+    called = []
+
+    def tap(path):
+        def note(module, args, output):
+            called.append(path)
+            tensors[keys.module_key(path, "input")] = args[0][0].clone()
+            tensors[keys.module_key(path, "output")] = output[0].clone()
+
+        return model.get_submodule(path).register_forward_hook(note)
+
+    with contextlib.ExitStack() as taps:
+        for path, _ in model.named_modules():
+            if path.endswith(("layernorm", ".mlp", "model.norm")) and path.count(".") <= 3:
+                taps.enter_context(tap(path))
+        model(torch.tensor([tokens]))
+    return keys.Sample(tensors, called, {})
+
+
+def judged_live(folder, model, dtype="bfloat16", passes=3, **formats):
+    """What shadow mode's judge makes of the norms and MLPs, in passes of 64 tokens."""
+    samples = [_sample(model, random_tokens(64, seed=seed)) for seed in range(passes)]
+    called = samples[0].called
+    norms = {path for path in called if path.endswith("norm")}
+    reference = Reference(Checkpoint(Source(str(folder))), Formats(dtype, **formats))
+    judge = Judge(reference, EngineModules("model.layers", ["model.layers"], norms, called))
+    return [judge.judge(sample) for sample in samples]
+
+
+def live_failures(passes):
+    failures = [failure for judged in passes for failure in judged.failures]
+    return {(x.part.name, x.finding.verdict, x.finding.causes[0]) for x in failures}
