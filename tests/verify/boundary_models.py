@@ -7,6 +7,7 @@ from unittest import mock
 import safetensors.torch
 import torch
 import transformers as tf
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from scripts.whole_model.planting import Planter
 from tests.support import checkpoints
@@ -80,7 +81,8 @@ def _as_released(name):
 @torch.no_grad()
 def write(folder, name):
     model_type, settings = MODELS[name]
-    config = tf.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    # Not through AutoConfig, where vLLM registers classes of its own.
+    config = getattr(tf, CONFIG_MAPPING_NAMES[model_type])(**copy.deepcopy(settings))
     model = checkpoints.randomise(tf.AutoModelForCausalLM.from_config(config))
     for path, weight in model.named_parameters():
         if path.endswith("q_norm.weight"):  # Gemma 4 does not scale its attention's logits.

@@ -51,14 +51,6 @@ def layers_that_skip_tokens(layers: Mapping[str, nn.Module], vllm_config: Any) -
     return skipping
 
 
-def decoder_among(stacks: Mapping[str, nn.Module], vllm_config: Any) -> str:
-    attending = set(decoder_layers(vllm_config).values())
-    for path, stack in stacks.items():
-        if not attending.isdisjoint(stack.modules()):
-            return path
-    raise UnsupportedError("no list of decoder layers was found in the engine's model")
-
-
 def outer_parts(model: nn.Module) -> dict[str, nn.Module]:
     """Norms, and tables of positions. The rest shows in what the next layer gets."""
     outside = layout.outside_stacks(model)

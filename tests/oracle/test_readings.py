@@ -1,0 +1,31 @@
+"""What an engine leaves to the next module is found again, whichever it is."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm_toy.oracle.parts.layout import Point
+from vllm_toy.oracle.parts.readings import Held
+
+
+@given(st.integers(1, 4), st.booleans(), st.booleans(), st.booleans(), st.integers(1, 9))
+def test_the_reading_restores_the_references_tensor(ranks, is_split, adds, scales, num_rows):
+    shares = torch.randn(ranks, num_rows, 32)
+    residual = torch.randn(num_rows, 32)
+    expected = (shares.sum(dim=0) + adds * residual) * (11.0 if scales else 1.0)
+    held = Held(list(shares) if is_split else [shares.sum(dim=0)] * ranks, [residual] * ranks)
+    found = held.read(held.likeliest(expected, 11.0, lambda: True))
+    torch.testing.assert_close(found[0], expected)
+
+
+def test_shares_that_nobody_sums_are_not_summed():
+    shares = torch.randn(2, 5, 32)
+    held = Held(list(shares), None)
+    found = held.read(held.likeliest(shares.sum(dim=0), 1.0, lambda: False))
+    assert torch.equal(torch.stack(found), shares)
+
+
+@given(st.booleans(), st.integers(0, 40))
+def test_a_point_survives_a_saved_case(is_output, turn):
+    point = Point("model.layers.3.mlp", is_output, turn)
+    assert Point.parse(str(point)) == point
