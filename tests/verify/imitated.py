@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import sys
+from unittest import mock
 
 import torch
 import transformers as tf
@@ -9,7 +11,7 @@ import transformers as tf
 from tests.support import checkpoints
 from tests.support.inputs import random_tokens
 from vllm_toy.oracle.parts.checkpoint import Checkpoint
-from vllm_toy.oracle.parts.layout import EngineModules
+from vllm_toy.oracle.parts.layout import EngineModules, Inner
 from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.judge import Judge
 from vllm_toy.oracle.parts.reference import Reference
@@ -85,13 +87,40 @@ def garbage_in_every(step):
     return change
 
 
-@torch.no_grad()
-def _sample(model, tokens):
-    tensors = {
+def _of_tokens(tokens):
+    return {
         keys.TOKEN_IDS: torch.tensor(tokens),
         keys.POSITIONS: torch.arange(len(tokens)),
         keys.IS_DECODE: torch.zeros(len(tokens), dtype=torch.bool),
     }
+
+
+@torch.no_grad()
+def _sample_by_path(model, tokens):
+    """As of a compiled model: only attention's tensors and the logits."""
+    tensors = _of_tokens(tokens)
+    scales = {}
+    family = sys.modules[type(model).__module__]
+    sound = family.eager_attention_forward
+
+    def attend(module, query, key, value, *args, **options):
+        output, weights = sound(module, query, key, value, *args, **options)
+        held = {Inner.QUERY: query, Inner.KEY: key, Inner.VALUE: value}
+        for inner, x in (held | {Inner.ATTENDED: output.transpose(1, 2)}).items():
+            tensors[keys.kernel_key(module.layer_idx, inner)] = x[0].transpose(0, 1)
+        scales[module.layer_idx] = options["scaling"]
+        return output, weights
+
+    model.set_attn_implementation("eager")
+    with mock.patch.object(family, "eager_attention_forward", attend):
+        tensors[keys.LOGITS] = model(torch.tensor([tokens])).logits[0]
+    tensors[keys.HAS_LOGITS] = torch.ones(len(tokens), dtype=torch.bool)
+    return keys.Sample(tensors, [], scales)
+
+
+@torch.no_grad()
+def _sample(model, tokens):
+    tensors = _of_tokens(tokens)
     called = []
 
     def tap(path):
@@ -110,9 +139,10 @@ def _sample(model, tokens):
     return keys.Sample(tensors, called, {})
 
 
-def judged_live(folder, model, dtype="bfloat16", passes=3, **formats):
+def judged_live(folder, model, dtype="bfloat16", passes=3, by_path=False, **formats):
     """What shadow mode's judge makes of the norms and MLPs, in passes of 64 tokens."""
-    samples = [_sample(model, random_tokens(64, seed=seed)) for seed in range(passes)]
+    take = _sample_by_path if by_path else _sample
+    samples = [take(model, random_tokens(64, seed=seed)) for seed in range(passes)]
     called = samples[0].called
     norms = {path for path in called if path.endswith("norm")}
     reference = Reference(Checkpoint(Source(str(folder))), Formats(dtype, **formats))

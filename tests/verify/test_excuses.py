@@ -149,6 +149,19 @@ def test_live_a_fault_in_tied_rows_alone_is_a_bug(checkpoint):
     assert {failure[:2] for failure in live_failures(faulty)} == {(MLP, "bug")}
 
 
+def test_live_a_tie_along_a_compiled_path_does_not_excuse_garbage(tmp_path):
+    def spoilt(x, logits):
+        return logits.index_fill(1, torch.arange(5, 64, 6), 0.0)
+
+    model = load(write(tmp_path, "qwen3_moe", num_hidden_layers=4))
+    sound = judged_live(tmp_path, model, passes=2, by_path=True)
+    with changed(model.lm_head, spoilt):
+        (faulty,) = judged_live(tmp_path, model, passes=1, by_path=True)
+    assert live_failures(sound) == set()
+    assert sum(judged.num_tied for judged in sound) > 0
+    assert len(faulty.failures[0].tokens) >= 8
+
+
 @pytest.mark.engine
 def test_a_router_that_picks_by_max_and_a_threshold_passes(tmp_path):
     with engine(write(tmp_path, "phimoe")) as llm:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 _PICKS = {"topk", "max", "argmax", "min", "argmin"}
 _SORTS = {"sort", "argsort"}
@@ -217,7 +218,9 @@ def unexplained(error: Tensor, nearest: Tensor, reach: Tensor, is_only_rival: Te
     return error.where(is_only_rival, beyond).fmin(nearest)
 
 
-def used_experts(model: nn.Module, choices: Sequence[Choice], rows: Tensor) -> dict[object, Tensor]:
+def used_experts(
+    model: PreTrainedModel, choices: Sequence[Choice], rows: Tensor
+) -> dict[object, Tensor]:
     """By router, a mask of the experts that these rows went to."""
     config = model.config.get_text_config()
     k = next(filter(None, (getattr(config, name, None) for name in _TOP_K)), 1)  # Cuts a sort.
