@@ -89,15 +89,13 @@ def test_each_wrong_option_is_a_bug_with_its_cause(tmp_path, dtype):
     )
     changes = {depth: change for depth, (_, change, _) in enumerate(FAULTS)}
     trace = tmp_path / "trace"
-    with built_with(changes), shadowed(model, trace, dtype=dtype) as llm:
-        with new_records(trace) as records:
-            generate(llm)
+    with built_with(changes), new_records(trace) as records:
+        code, report = report_of(model, trace, dtype=dtype)
     causes = {name_of(depth): {cause} for depth, (_, _, cause) in enumerate(FAULTS) if cause}
     assert blamed(records) == causes
     assert {record.finding.verdict for record in records} == {"bug", "rounding"}
     words = "built this layer with a window of 24, where transformers applies no window"
     assert words in next(str(x.finding) for x in records if x.layer == name_of(0) and x.failed)
-    code, report = toy_json("report", trace)
     assert code == 1
     assert words in notes_of(report)[0]
 
@@ -144,8 +142,8 @@ def test_a_wrong_scale_is_a_bug_wherever_transformers_keeps_its_own(
     ids=str,
 )
 def test_a_sound_engine_passes_by_transformers_options(checkpoint, tmp_path, family, options):
-    code, report = report_of(checkpoint(family), tmp_path, **options)
-    assert code == 0
+    _, report = report_of(checkpoint(family), tmp_path, **options)
+    assert {x["verdict"] for x in report["layers"] if not x["unchecked"]} == {"rounding"}
     assert not any("from the engine" in x or "built this layer" in x for x in notes_of(report))
 
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from habana_frameworks.bed import compiler
+from vllm.v1.outputs import ModelRunnerOutput
 
 
 def scale(runner, layer):
@@ -54,6 +55,21 @@ def first_chunk_skipped(runner, module):
             return sound(token_ids, positions, metadata, *args, **kwargs)
 
     return mock.patch.object(runner, "_execute_model_generic", execute)
+
+
+def step_raises(runner, module):
+    """The step raises before the decoder runs. Token 5 replaces its result, to keep serving."""
+    sound = runner.sample_tokens
+
+    def sample_tokens(*args, **kwargs):
+        names = list(runner.input_batch.req_ids)
+        raising = mock.patch.object(runner, "_execute_model_generic", side_effect=MemoryError)
+        with raising, contextlib.suppress(MemoryError):
+            return sound(*args, **kwargs)
+        rows = {name: row for row, name in enumerate(names)}
+        return ModelRunnerOutput(names, rows, sampled_token_ids=[[5] for _ in names])
+
+    return mock.patch.object(runner, "sample_tokens", sample_tokens)
 
 
 def _in_metadata(field, phase, change):

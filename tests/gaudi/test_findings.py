@@ -61,6 +61,22 @@ def test_the_evidence_names_the_field_of_the_metadata(decoder, field):
     assert all(field in record.finding.evidence[0] for record in failures(records))
 
 
+def test_a_step_that_raises_before_the_decoder_drops_no_tokens(decoder):
+    before = status(decoder)["skipped"].get("step_failed", 0)
+    with decoder.recording("step_raises") as failed:
+        decoder.server.complete(random_tokens(20, 13), max_tokens=1, cache_salt="raises")
+    with decoder.recording() as later:
+        decoder.server.complete(random_tokens(20, 14), ignore_eos=True)
+    assert not failed
+    assert {record.finding.verdict for record in later} == {"rounding"}
+    assert status(decoder)["skipped"]["step_failed"] - before == len(LAYERS)
+
+
+def test_the_options_of_each_layer_are_those_of_the_beds_transformers(decoder):
+    _, report = toy_json("report", decoder.trace)
+    assert [layer["notes"] for layer in report["layers"]] == [[], []]
+
+
 def test_a_chunk_that_the_runner_never_computes_is_a_bug(decoder):
     before = status(decoder)["skipped"].get("no_tokens", 0)
     with decoder.recording("first_chunk_skipped") as records:

@@ -54,7 +54,7 @@ def simulate(share, check_seconds, steps, prompt=2000):
             running = {n: s for n, s in running.items() if n not in ended} | {
                 name: Segment(Request(name, prompt, [], []), 0, prompt)
             }
-        plan.plan(SimpleNamespace(segments=running, ended=ended))
+        plan.plan(SimpleNamespace(segments=running, checkable=running, ended=ended))
         assert len(plan) <= 8
         for index, tap in enumerate(taps):
             for task in tap.tasks.values():
