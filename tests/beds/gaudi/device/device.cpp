@@ -64,6 +64,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("_copy_from", copy_from);
+  library.impl("embedding", embedding);
   library.impl("one_hot", one_hot);
   library.impl("bmm.out", bmm_out);
   // Torch's generic versions of these would win over the fallback, and fail or round differently.

@@ -3,6 +3,7 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/bmm.h>
+#include <ATen/ops/embedding.h>
 
 #include "counters.h"
 #include "tensors.h"
@@ -19,6 +20,20 @@ inline void wrap_negative_index(const c10::FunctionSchema& schema, c10::IValue* 
   int64_t size = self.size(arguments[1].toInt());
   at::Tensor index = arguments[2].toTensor().to(c10::kLong);
   arguments[2] = index.add(index.lt(0).to(c10::kLong), size);
+}
+
+// An id outside the table gives a row of zeros: by Habana's TPC programming model, a read outside
+// a tensor returns a padding value. BERT's embedding turns the padding id of -1 into such an id.
+inline at::Tensor embedding(const at::Tensor& table, const at::Tensor& ids, int64_t, bool, bool) {
+  TORCH_CHECK(
+      table.is_privateuseone() && ids.is_privateuseone(),
+      "Expected all tensors to be on the same device, but aten::embedding got some on the cpu");
+  counters.note_call("aten::embedding", {table, ids});
+  int64_t size = table.size(0);
+  at::Tensor index = on_host(ids).to(c10::kLong);
+  at::Tensor is_outside = index.lt(-size).logical_or(index.ge(size));
+  at::Tensor rows = at::embedding(on_host(table).detach(), index.remainder(size));
+  return on_device(rows.masked_fill(is_outside.unsqueeze(-1), 0));
 }
 
 // A class of -1 gives a row of zeros.
