@@ -28,10 +28,14 @@ from tests.verify.imitated import (
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.parts import routing
 from vllm_toy.oracle.parts.checkpoint import Checkpoint
+from vllm_toy.oracle.parts.examination import Examination
+from vllm_toy.oracle.parts.layout import Point
 from vllm_toy.oracle.parts.noise import EXACT, Noise, Roundings
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.routing import Role, Routing
 from vllm_toy.oracle.parts.source import Formats, Source
+from vllm_toy.oracle.parts.spec import PartSpec, pack
+from vllm_toy.oracle.parts.subject import Scores, Subject
 from vllm_toy.verify.outputs import FreePass, beside_parts
 from vllm_toy.verify.result import Part
 from vllm_toy.verify.subjects import subject_of
@@ -310,11 +314,36 @@ def test_a_verdict_names_the_noise_that_it_allowed(checkpoint, formats, words):
     assert (found.outputs.dtype, found.reach.noise) == (words, words)
 
 
-@pytest.mark.engine
 @pytest.mark.thorough
 def test_a_repeated_token_under_a_rounded_rope_table_is_no_gain():
+    layer = "model.layers.7"
+    path = f"{layer}.self_attn"
     generator = random.Random(0)
-    prompts = [[generator.randrange(100, 20000) for _ in range(256)] for _ in range(8)]
-    with engine(checkpoints.SMOLLM, enable_prefix_caching=False) as llm:
-        found = vllm_toy.verify(llm, prompts[4::2])
-    assert found.verdict == "rounding", str(found)
+    prompt = [generator.randrange(100, 20000) for _ in range(7 * 256)][-256:]
+    tokens = torch.tensor([[*prompt, 216, *[33] * 14]])  # As the model goes on: " 1111...".
+    model = load(checkpoints.SMOLLM)
+    del model.model.layers[8:]
+    held = {}
+
+    def note(module, args, keywords, output):
+        held[Point(path, False)] = keywords["hidden_states"][0]
+        held[Point(path, True)] = output[0][0].float()
+
+    with model.get_submodule(path).register_forward_hook(note, with_kwargs=True), torch.no_grad():
+        model.model(tokens)
+    source = Source(checkpoints.SMOLLM)
+    formats = Formats("bfloat16")
+    reference = Reference(Checkpoint(source), formats)
+    spec = PartSpec(source, formats, path, "attention", str(Point(path, True)), (layer,), 256)
+    scores = Scores(torch.tensor([0]), torch.tensor([[0, 1]]), torch.zeros(1, 2))
+    subject = Subject(0, {"input_ids": tokens}, 256, scores)
+    is_decode = torch.arange(tokens.shape[1]) >= 256
+
+    def examined(gain):
+        result = {Point(path, True): gain * held[Point(path, True)]}
+        return Examination(reference, pack(subject, held | result, is_decode), spec).run(False)
+
+    sound = examined(1.0)
+    assert sound.diagnosis.verdict == "rounding"
+    assert 0.01 < sound.rows.gain.median() < sound.rows.gain_floor.median()
+    assert examined(1.03).diagnosis.causes == ("gain",)
