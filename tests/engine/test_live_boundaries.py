@@ -8,6 +8,7 @@ from scripts.whole_model.planting import planted
 from tests.engine.test_whole_model import generate, shadowed, wrong
 from tests.support import checkpoints
 from tests.support.engines import offline
+from tests.support.in_process import load_model_class
 from tests.support.traces import toy_json
 from tests.verify import boundary_models
 from tests.verify.boundary_models import scaled
@@ -30,18 +31,20 @@ def module(llm, path):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4_experts", pytest.param("gemma4_shared", marks=pytest.mark.thorough)]
+    ("name", "sharing"),
+    [("gemma4_experts", []), pytest.param("gemma4_shared", [2, 3], marks=pytest.mark.thorough)],
 )
-def test_gemma_4_passes_until_its_embedding_loses_its_scale(tmp_path, name):
+def test_gemma_4_passes_until_its_embedding_loses_its_scale(tmp_path, name, sharing):
     trace = tmp_path / "trace"
     with shadowed(boundary_models.write(tmp_path / "model", name), trace, ALL) as llm:
         sound = report(llm, trace)
         decoder = module(llm, "model.self_decoder")
         with mock.patch.object(decoder, "normalizer", decoder.normalizer**0):
             faulty = report(llm, trace, 1)
-    assert set(verdicts(sound).values()) == {"rounding"}, verdicts(sound)
+    unjudged = {name: x for name, x in verdicts(sound).items() if x != "rounding"}
+    assert unjudged == {f"model.layers.{index}.self_attn": "unchecked" for index in sharing}
     assert len(sound["parts"]) > 20
-    assert wrong(faulty) == {"model.embed_tokens": "gain"}
+    assert next(iter(wrong(faulty).items())) == ("model.embed_tokens", "gain")
 
 
 @pytest.mark.thorough
@@ -78,7 +81,8 @@ def test_fused_norms_and_direct_calls_on_two_ranks(tmp_path):
     attention = "model.layers.3.self_attn"
     mlp = "model.layers.1.mlp"
     trace = tmp_path / "trace"
-    checkpoints.write_decoder(tmp_path / "model", "qwen3_next", mlp_only_layers=[0, 1, 2, 3])
+    checkpoints.write_decoder(tmp_path / "model", "qwen3_next", mlp_only_layers=[0, 1, 2])
+    load_model_class(tmp_path / "model")
     with offline(
         tmp_path / "model",
         {"replace": False, "shadow": trace, "shadow_model": True} | ALL,

@@ -128,7 +128,7 @@ class Fusing(Planter):
             return norm.forward_native(x if norm in self.unreduced else all_reduce(x), residual)
 
         def forward_of(layer):
-            def forward(hidden_states, residual, positions, **kwargs):
+            def forward(positions, hidden_states, residual, **kwargs):
                 x, residual = fused(layer.input_layernorm, hidden_states, residual)
                 if hasattr(layer, "linear_attn"):
                     x = layer.linear_attn.forward_cuda(x)
@@ -141,14 +141,16 @@ class Fusing(Planter):
 
         for layer in model.layers:
             layer.forward = forward_of(layer)
-            layer.mlp.down_proj.reduce_results = False
+            if hasattr(layer.mlp, "down_proj"):
+                layer.mlp.down_proj.reduce_results = False
             if hasattr(layer, "linear_attn"):
                 type(layer.linear_attn).forward_cuda = type(layer.linear_attn).forward
                 layer.linear_attn.out_proj.reduce_results = False
             else:
                 layer.self_attn.o_proj.reduce_results = False
         last = model.norm.forward
-        model.norm.forward = lambda x, residual: last(all_reduce(x), residual)
+        if hasattr(model.layers[-1].mlp, "down_proj"):  # Experts do their own all-reduce.
+            model.norm.forward = lambda x, residual: last(all_reduce(x), residual)
 
     def forget_all_reduce(self, norm):
         self.unreduced.add(self.get_model().get_submodule(norm))

@@ -7,6 +7,7 @@ import pytest
 
 import vllm_toy
 from tests.support.engines import offline
+from tests.support.in_process import load_model_class
 from tests.support.traces import toy_json
 from tests.verify import boundary_models
 from tests.verify.boundary_models import scaled
@@ -113,6 +114,7 @@ def test_a_factor_that_only_moves_across_a_boundary(checkpoint):
 def test_an_all_reduce_that_is_missing_or_only_put_off(checkpoint):
     attention = "model.layers.0.self_attn"
     options = OPTIONS | {"worker_extension_cls": "tests.verify.boundary_models.Fusing"}
+    load_model_class(checkpoint("qwen3"))
     with offline(checkpoint("qwen3"), tensor_parallel_size=2, **options) as llm:
         llm.collective_rpc("set_reducing", args=(f"{attention}.o_proj", False))
         missing = vllm_toy.verify(llm, TWO)
