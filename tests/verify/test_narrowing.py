@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.verify.results import request, verification
-from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.verify import traits
 from vllm_toy.verify.engines import verify_in_engines
 from vllm_toy.verify.job import EngineResult, Job
@@ -170,4 +170,21 @@ def test_a_sound_eager_engine_starts_once():
 def test_without_the_second_engine_there_is_no_pass():
     found, _ = Device(Switch.SPECULATION, fatal="--enforce-eager").verify()
     assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
-    assert "no room" in found.unchecked[-1].why
+    assert "no room" in found.unchecked[0].why
+
+
+@pytest.mark.parametrize(
+    ("configured", "expected"),
+    [
+        (Finding(Verdict.UNCHECKED), "unchecked"),
+        (Finding(Verdict.BUG, relative_error=0.3), "unchecked"),
+        (Finding(Verdict.BUG, relative_error=1.0), "bug"),
+        (Finding(Verdict.BUG, ("non_finite",), relative_error=0.3), "bug"),
+    ],
+)
+def test_a_compiled_engine_with_noisy_logprobs_neither_passes_nor_fails(configured, expected):
+    compiled = replace(verification(others=Verdict.UNCHECKED), outputs=configured)
+    eager = replace(verification(), outputs=Finding(Verdict.UNCHECKED, relative_error=0.25))
+    results = [EngineResult(compiled, (Switch.GRAPHS,), "compiled"), EngineResult(eager)]
+    found, _ = verify_in_engines(Job("model"), mock.Mock(side_effect=results), False, ())
+    assert found.verdict == expected

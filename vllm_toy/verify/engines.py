@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_toy.errors import ToyError
-from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.verify import switches
 from vllm_toy.verify.conclusion import with_gaps
 from vllm_toy.verify.exchange import Progress
@@ -14,6 +14,8 @@ from vllm_toy.verify.job import EngineResult, Job
 from vllm_toy.verify.launching import run_job
 from vllm_toy.verify.restarts import Launch, Narrowed, narrow
 from vllm_toy.verify.result import THE_PARTS, Gap, Verification
+
+_ALIKE = 0.5  # Two engines with the same noise have errors within this ratio.
 
 
 class Verified(NamedTuple):
@@ -64,12 +66,27 @@ def _without_parts(found: Verification, why: str) -> Verification:
     return with_gaps(replace(found, unchecked=()), [*_other_gaps(found), gap])
 
 
+def _says_nothing(configured: Finding, eager: Finding) -> bool:
+    """Whether the configured engine's logprobs are as noisy as those that right parts give."""
+    if configured.verdict == Verdict.BUG and set(configured.causes) <= {"gain"}:
+        return eager.verdict == Verdict.UNCHECKED and eager.relative_error > (
+            _ALIKE * configured.relative_error
+        )
+    return configured.verdict == Verdict.UNCHECKED
+
+
 def _merged(configured: Verification, eager: Verification, change: str) -> Verification:
     if not eager.parts:
         why = "; ".join(gap.why for gap in eager.unchecked)
         return _without_parts(configured, f"a second engine ({change}) gave none: {why}")
     notes = [*configured.notes, f"The parts are those of a second engine ({change})."]
     gaps = [*_other_gaps(configured), *eager.unchecked]
+    if _says_nothing(configured.outputs, eager.outputs):
+        why = "the logprobs are all that it shows, and this model's are too noisy to judge"
+        gaps.append(Gap("the engine as configured", why, bars_a_pass=True))
+        outputs = replace(configured.outputs, verdict=Verdict.UNCHECKED, causes=())
+        requests = tuple(replace(x, verdict=Verdict.UNCHECKED) for x in configured.requests)
+        configured = replace(configured, outputs=outputs, requests=requests)
     configured_is_wrong = configured.outputs.verdict == Verdict.BUG
     eager_is_wrong = eager.outputs.verdict == Verdict.BUG
     if configured_is_wrong and eager_is_wrong:
