@@ -161,7 +161,7 @@ def test_the_courier_takes_one_thread_too(tmp_path, request):
     counts = []
     child = Mock(ask=lambda setup, tensors: counts.append(torch.get_num_threads()))
     context = shadow_context(tmp_path, [LAYER], 0.03)
-    courier = Courier(child, Mock(), Mock(), context, None, is_paused=lambda: False)
+    courier = Courier(child, Mock(), Mock(), context, None, lambda: False, lambda: None)
     assert courier.wait_until_ready(60)
     courier.end(RowSkip.SHUTDOWN)
     assert (counts, torch.get_num_threads()) == ([1], 3)
