@@ -20,7 +20,7 @@ from vllm_toy.verify.exchange import Answer, Request
 from vllm_toy.verify.judging import judge_answers
 
 _WITHOUT_HEAD_DIM = {name: x for name, x in checkpoints.TEXT.items() if name != "head_dim"}
-_PHIMOE = _WITHOUT_HEAD_DIM | {"num_local_experts": 8, "attention_bias": True, "lm_head_bias": True}
+_PHIMOE = _WITHOUT_HEAD_DIM | {"num_local_experts": 8, "attention_bias": True}
 FAMILIES = checkpoints.DECODERS | {
     "phimoe": ("phimoe", _PHIMOE),
     "granite_experts": (
