@@ -5,6 +5,7 @@ import pytest
 import vllm_toy
 from scripts.whole_model.planting import planted
 from tests.engine.compare import greedy
+from tests.support.checkpoints import write_decoder
 from tests.support.engines import offline
 from tests.support.traces import toy_json
 from tests.verify.engines import (
@@ -99,6 +100,14 @@ def test_an_engine_that_raises_is_judged_up_to_there_and_left_without_taps(check
         assert llm.apply_model(hooks_of) == hooks
     assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
     assert "memory access, while it ran 'a full bucket, 128 tokens'" in str(found)
+
+
+def test_a_checkpoint_that_is_replaced_is_unchecked(tmp_path):
+    write_decoder(tmp_path, "qwen3")
+    with engine(tmp_path) as llm:
+        write_decoder(tmp_path, "qwen3", seed=1)
+        found = vllm_toy.verify(llm, SHORT)
+    assert (found.verdict, "the checkpoint changed" in str(found)) == ("unchecked", True)
 
 
 def test_dummy_weights_are_unchecked(checkpoint):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_toy.errors import EngineLost, UnsupportedError
 from vllm_toy.integration import verify_calls as calls
 from vllm_toy.integration.checkpoint_facts import formats_of, source_of
+from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE
 from vllm_toy.integration.features import features_on
 from vllm_toy.integration.frontends import Frontend, OfflineFrontend
 from vllm_toy.oracle.finding import Verdict
@@ -92,7 +93,7 @@ class EngineVerifier:
         title = (model.model, description.device, str(model.dtype).removeprefix("torch."))
         client = EngineClient(self.frontend)
         try:
-            why = why_nothing(config, description)
+            why = why_nothing(config, description) or self._checkpoint_change()
             if why is not None:
                 raise NoReference(why)
             checkpoint = Checkpoint(source_of(model, config.load_config.download_dir))
@@ -100,8 +101,12 @@ class EngineVerifier:
             limits = limits_of(self.frontend, description)
             workload = build_workload(checkpoint, limits, prompts, images, also_built_in)
             found = self._ask_and_judge(client, workload, reference, description.device)
+            why = self._checkpoint_change()
+            if why is not None:
+                raise NoReference(why)
         except NoReference as error:
-            return with_gaps(nothing_checked(*title, str(error)), self.replies.gaps)
+            why = self._checkpoint_change() or str(error)
+            return with_gaps(nothing_checked(*title, why), self.replies.gaps)
         if found is None:
             return with_gaps(nothing_answered(*title), self.replies.gaps)
         return with_gaps(found, [*self.replies.gaps, *workload.left_out, *self._left_out(client)])
@@ -139,6 +144,15 @@ class EngineVerifier:
             except EngineLost as error:
                 if not self.replies.is_engine_lost:
                     self.replies.lose_engine(self.watchdog.wait, error)
+
+    def _checkpoint_change(self) -> str | None:
+        """The reference reads the files later than the engine did. A lost engine cannot say."""
+        if not self.replies.is_engine_lost:
+            try:
+                return next(filter(None, self._call(CHECKPOINT_CHANGE)), None)
+            except EngineLost as error:
+                self.replies.lose_engine(self.watchdog.wait, error)
+        return None
 
     def _call(self, method: str, *args: object) -> list[Any]:
         # A stalled engine still gets the call, in case it recovers.

@@ -1,6 +1,7 @@
 """`--url`: the outputs of a running server. It needs no vLLM."""
 
 import contextlib
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -35,6 +36,7 @@ _FLOAT8_CACHES = {
     "fp8_e5m2": "float8_e5m2",
 }
 _ASSUMED_MAX_MODEL_LEN = 1024
+_LEAST_OF_BFLOAT16 = 1 / 3  # The share of its noise that bfloat16 is sure to give.
 _NOT_ASKED = "asking for them can kill a server, so it takes --prompt-logprobs"
 _SMALL_FAULTS = "A small fault can hide in logprobs. Without --url, each part is checked too."
 
@@ -108,13 +110,14 @@ def _judge(
 ) -> Verification:
     """A server may not compute in the dtype that it was given: vllm-gaudi always uses bfloat16."""
     found = judge_answers(source, formats, address, answers, progress)
-    if formats.dtype != "float32" or found.outputs.verdict != Verdict.BUG:
+    if formats.dtype != "float32" or found.outputs.verdict != Verdict.BUG or found.outputs.causes:
         return found
     narrow = replace(formats, dtype="bfloat16", rounds_logits=True)
     coarse = judge_answers(source, narrow, address, answers, progress)
-    if coarse.outputs.verdict != Verdict.ROUNDING:
+    ratios = [ratio for request in coarse.requests for ratio in request.ratios]
+    if coarse.outputs.verdict != Verdict.ROUNDING or statistics.median(ratios) < _LEAST_OF_BFLOAT16:
         return found
-    why = "The error is beyond float32's and within bfloat16's. Gaudi serves float32 as bfloat16."
+    why = "The error is beyond float32's and of bfloat16's size. Gaudi serves float32 as bfloat16."
     outputs = replace(
         coarse.outputs,
         verdict=Verdict.PRECISION_LOSS,
