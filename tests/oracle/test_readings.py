@@ -29,3 +29,9 @@ def test_shares_that_nobody_sums_are_not_summed():
 def test_a_point_survives_a_saved_case(is_output, turn):
     point = Point("model.layers.3.mlp", is_output, turn)
     assert Point.parse(str(point)) == point
+
+
+def test_shares_are_summed_however_wrong_their_sum_is():
+    shares = torch.randn(2, 5, 32)
+    held = Held(list(8 * shares), None)
+    assert held.likeliest(shares.sum(dim=0), 1.0, lambda: True).over_ranks

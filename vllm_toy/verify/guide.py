@@ -110,7 +110,7 @@ class TapeGuide:
         residuals = None if residual is None else [x.rows for x in residual]
         return Held([x.rows for x in hidden], residuals), hidden[0]
 
-    def _ranks_agree_after(self, point: Point, num_rows: int) -> bool:
+    def _ranks_agree_after(self, point: Point, num_rows: int) -> bool | None:
         index = self._tapes[0].index
         path = self._matches[point.module]
         called = list(index.pieces)

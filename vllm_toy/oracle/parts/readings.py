@@ -14,6 +14,8 @@ from torch import Tensor
 
 # Ranks that differ by more than this many roundings hold different values.
 _SAME = 3.0
+# Of a row's norm. Shares of a sum differ by more, and copies with a small fault by less.
+_UNRELATED = 0.5
 
 
 class Reading(NamedTuple):
@@ -37,16 +39,21 @@ class Held(NamedTuple):
             by_rank = [x + other for x, other in zip(by_rank, self.residual, strict=False)]
         return by_rank if reading.scale == 1 else [reading.scale * x for x in by_rank]
 
-    def likeliest(self, expected: Tensor, scale: float, is_reduced: Callable[[], bool]) -> Reading:
+    def likeliest(
+        self, expected: Tensor, scale: float, is_reduced: Callable[[], bool | None]
+    ) -> Reading:
         """`scale` is the one that transformers applies inside the module.
 
-        `is_reduced` says whether the engine goes on to sum the ranks. If it does not, an
-        all-reduce is missing, and to sum them here would move the blame to the next part.
+        `is_reduced` says whether the engine goes on to sum the ranks, if that shows. If it does
+        not, an all-reduce is missing, and to sum them here would move the blame to the next part.
         """
         first, *others = self.hidden
         # If all ranks hold the same tensor, the all-reduce has happened, so do not sum them again.
-        may_sum = any(not torch.equal(other, first) for other in others) and is_reduced()
-        options = ({False, may_sum}, {False, self.residual is not None}, {1.0, scale})
+        is_summed = any(not torch.equal(other, first) for other in others) and is_reduced()
+        sums = {False} if is_summed is False else {False, True}
+        if is_summed and differing_rows(self.hidden, _UNRELATED / _SAME).float().mean() > 0.5:
+            sums = {True}  # Even if the sum is so wrong that one share comes closer.
+        options = (sums, {False, self.residual is not None}, {1.0, scale})
         readings = [Reading(*x) for x in itertools.product(*map(sorted, options))]
         if len(readings) == 1 or not expected.isfinite().any():
             return readings[-1]
@@ -77,14 +84,14 @@ def ranks_agree_next(
     norms: Collection[str],
     read: Callable[[str, str], Sequence[Tensor] | None],
     rounding: float,
-) -> bool:
+) -> bool | None:
     """Whether the ranks hold the same rows at the next place where they all need the whole sum.
 
     That is a norm's output, or another part's input. `later` are the engine's parts that run next,
-    and `read` gives the tensors of a part's slot by rank, if it has them.
+    and `read` gives the tensors of a part's slot by rank, if it has them. None if none has.
     """
     for path in later:
         by_rank = read(path, "output" if path in norms else "input")
         if by_rank is not None:
             return bool(differing_rows(by_rank, rounding).float().mean() < 0.5)
-    return True
+    return None

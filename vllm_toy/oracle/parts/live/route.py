@@ -219,7 +219,7 @@ class Follower(Observer):
         reading = held.likeliest(expected, scale, is_reduced)
         return held.read(reading)[0]
 
-    def _ranks_agree_after(self, point: Point, path: str) -> bool:
+    def _ranks_agree_after(self, point: Point, path: str) -> bool | None:
         route = self._route
         called = route.sample.called
         parts = route.parts.by_path.values()
