@@ -53,8 +53,9 @@ class Held(NamedTuple):
         sums = {False} if is_summed is False else {False, True}
         if is_summed and differing_rows(self.hidden, _UNRELATED / _SAME).float().mean() > 0.5:
             sums = {True}  # Even if the sum is so wrong that one share comes closer.
-        options = (sums, {False, self.residual is not None}, {1.0, scale})
-        readings = [Reading(*x) for x in itertools.product(*map(sorted, options))]
+        residuals = {False, self.residual is not None}
+        options = itertools.product(sorted(sums), sorted(residuals), sorted({1.0, scale}))
+        readings = [Reading(*option) for option in options]
         if len(readings) == 1 or not expected.isfinite().any():
             return readings[-1]
 
