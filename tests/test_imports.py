@@ -12,7 +12,8 @@ import vllm_toy
 SOURCE = Path(vllm_toy.__file__).parent
 # A package may import those after it.
 PACKAGES = [
-    *("cli", "demo", "report", "verify", "compare", "workbench", "plugin", "shadow", "models"),
+    *("cli", "demo", "report", "verification", "compare", "workbench", "plugin", "shadow"),
+    "models",
     *("host", "integration", "trace", "oracle", "ops", "settings", "errors", "log", "text"),
 ]
 # The same, within the oracle for attention.
@@ -69,7 +70,8 @@ def test_a_tensor_goes_one_way_through_the_oracle():
             ["torch", "vllm", "numpy"],
         ),
         (
-            "vllm_toy.cli.check, vllm_toy.cli.diff, vllm_toy.cli.parity, vllm_toy.verify.remote",
+            "vllm_toy.cli.check, vllm_toy.cli.diff, vllm_toy.cli.parity, "
+            "vllm_toy.verification.remote",
             ["vllm", "habana_frameworks"],
         ),
         ("vllm_toy.compare.suite.runner, scripts.benchmark_cuda", ["vllm", "msgspec", "cpuinfo"]),

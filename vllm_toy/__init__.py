@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_toy import ops, verify
+    from vllm_toy import ops
     from vllm_toy.oracle.attention.check import assert_attention_close, check_attention
     from vllm_toy.oracle.attention.reference import reference_attention
     from vllm_toy.oracle.finding import Finding, Verdict
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vllm_toy.plugin import enable
     from vllm_toy.report.page import html_report
     from vllm_toy.trace.reader import load_trace
-    from vllm_toy.verify.api import assert_model_close
+    from vllm_toy.verification.api import assert_model_close, verify
     from vllm_toy.workbench.toy_model import ToyModel
 
 __version__ = "0.1.0"
@@ -41,19 +41,20 @@ _HOMES = {
     "ToyModel": "workbench.toy_model",
     "Verdict": "oracle.finding",
     "assert_attention_close": "oracle.attention.check",
-    "assert_model_close": "verify.api",
+    "assert_model_close": "verification.api",
     "check_attention": "oracle.attention.check",
     "check_rope": "oracle.rope.check",
     "enable": "plugin",
     "html_report": "report.page",
     "load_trace": "trace.reader",
     "reference_attention": "oracle.attention.reference",
+    "verify": "verification.api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ops", "verify"):
-        return importlib.import_module(f"vllm_toy.{name}")
+    if name == "ops":
+        return importlib.import_module("vllm_toy.ops")
     if name in _HOMES:
         return getattr(importlib.import_module(f"vllm_toy.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'vllm_toy' has no attribute {name!r}")

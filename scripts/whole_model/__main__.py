@@ -18,7 +18,7 @@ from scripts.whole_model.planting import PLANTER, planted
 from scripts.whole_model.top_five import TopFive
 from tests.support import checkpoints
 from tests.support.in_process import in_process
-from vllm_toy.verify.result import Verification
+from vllm_toy.verification.result import Verification
 
 # Faults are planted in the first.
 _SETUPS = (

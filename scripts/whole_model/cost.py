@@ -12,7 +12,7 @@ from scripts.measuring import interleave, peak_extra_mib, print_hardware, print_
 from tests.support import checkpoints
 from tests.support.engines import offline
 from tests.support.in_process import in_process
-from vllm_toy.verify.result import Verification
+from vllm_toy.verification.result import Verification
 
 _ROUNDS = 3
 _WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "head_dim": 64}

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 from vllm import SamplingParams
 
-from vllm_toy.verify import material
+from vllm_toy.verification import material
 
 # As in those tests.
 _NUM_PROMPTS = 8

@@ -16,8 +16,8 @@ from vllm_toy.oracle.parts.live import sample as keys
 from vllm_toy.oracle.parts.live.judge import Judge
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.source import Formats, Source
-from vllm_toy.verify.exchange import Answer, Request
-from vllm_toy.verify.judging import judge_answers
+from vllm_toy.verification.exchange import Answer, Request
+from vllm_toy.verification.judging import judge_answers
 
 _WITHOUT_HEAD_DIM = {name: x for name, x in checkpoints.TEXT.items() if name != "head_dim"}
 _PHIMOE = _WITHOUT_HEAD_DIM | {"num_local_experts": 8, "attention_bias": True}

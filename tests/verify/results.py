@@ -1,8 +1,8 @@
 """Results as `verify` gives them, for the tests of what is built on them."""
 
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.verify.conclusion import concluded
-from vllm_toy.verify.result import THE_PARTS, Gap, Part, RequestResult, Verification
+from vllm_toy.verification.conclusion import concluded
+from vllm_toy.verification.result import THE_PARTS, Gap, Part, RequestResult, Verification
 
 KINDS = {"input_layernorm": "norm", "self_attn": "attention", "mlp": "mlp"}
 

@@ -36,9 +36,9 @@ from vllm_toy.oracle.parts.routing import Role, Routing
 from vllm_toy.oracle.parts.source import Formats, Source
 from vllm_toy.oracle.parts.spec import PartSpec, pack
 from vllm_toy.oracle.parts.subject import Scores, Subject
-from vllm_toy.verify.outputs import FreePass, beside_parts
-from vllm_toy.verify.result import Part
-from vllm_toy.verify.subjects import subject_of
+from vllm_toy.verification.outputs import FreePass, beside_parts
+from vllm_toy.verification.result import Part
+from vllm_toy.verification.subjects import subject_of
 
 MLP = "model.layers.1.mlp"
 FLOAT8 = "float8_e4m3fn"

@@ -12,7 +12,7 @@ from vllm_toy.integration import recording
 from vllm_toy.oracle.parts.examination import Examination
 from vllm_toy.oracle.parts.noise import Noise
 from vllm_toy.trace.tape import Tape
-from vllm_toy.verify import parts
+from vllm_toy.verification import parts
 
 pytestmark = pytest.mark.engine
 

@@ -10,12 +10,12 @@ import pytest
 
 from tests.support.traces import toy_json
 from tests.verify.test_command import SMALL
-from vllm_toy.verify.scratch import scratch_folder
+from vllm_toy.verification.scratch import scratch_folder
 
 # Holds a recording until it is stopped.
 RECORDING = """
 import sys
-from vllm_toy.verify.scratch import scratch_folder
+from vllm_toy.verification.scratch import scratch_folder
 with scratch_folder() as folder:
     (folder / "rows").write_text("secret")
     print(folder, flush=True)

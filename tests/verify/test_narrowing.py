@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from tests.verify.results import request, verification
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.verify import traits
-from vllm_toy.verify.engines import verify_in_engines
-from vllm_toy.verify.job import EngineResult, Job
-from vllm_toy.verify.launching import EngineFailed
-from vllm_toy.verify.narrowing import shared_by_failures
-from vllm_toy.verify.switches import Switch, command_line, eager, turned_off
+from vllm_toy.verification import traits
+from vllm_toy.verification.engines import verify_in_engines
+from vllm_toy.verification.job import EngineResult, Job
+from vllm_toy.verification.launching import EngineFailed
+from vllm_toy.verification.narrowing import shared_by_failures
+from vllm_toy.verification.switches import Switch, command_line, eager, turned_off
 
 EARLY = (0, 5)
 PATHS = [traits.BATCHING, traits.CACHED_PREFIX, traits.CHUNKING, traits.IMAGES]

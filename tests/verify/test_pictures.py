@@ -16,7 +16,7 @@ from tests.support.checkpoints import TEXT
 from tests.support.traces import toy
 from tests.verify.engines import assert_all_is_rounding, engine
 from vllm_toy.errors import InputError
-from vllm_toy.verify.material import picture
+from vllm_toy.verification.material import picture
 
 UPSIDE_DOWN = 3
 
@@ -49,7 +49,7 @@ def test_a_picture_is_judged_as_it_is_displayed(checkpoint):
 def test_the_command_leaves_turning_and_flattening_to_the_engine(tmp_path):
     (tmp_path / "a.jpg").write_bytes(tagged(UPSIDE_DOWN).getvalue())
     half_transparent().save(tmp_path / "b.png")
-    with mock.patch("vllm_toy.verify.engines.run_job", side_effect=InputError) as run_job:
+    with mock.patch("vllm_toy.verification.engines.run_job", side_effect=InputError) as run_job:
         toy("verify", "model", "--image", tmp_path / "a.jpg", "--image", tmp_path / "b.png")
     sent = run_job.call_args.args[0].images
     turned, transparent = (Image.open(io.BytesIO(base64.b64decode(png))) for png in sent)

@@ -13,12 +13,12 @@ from tests.verify.results import verification
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report.verify_terminal import grid_lines
 from vllm_toy.trace.schema import to_line
-from vllm_toy.verify.conclusion import nothing_checked
-from vllm_toy.verify.engines import Verified
-from vllm_toy.verify.job import from_line
-from vllm_toy.verify.restarts import Narrowed, Trial
-from vllm_toy.verify.result import Gap, Part, Verification
-from vllm_toy.verify.switches import Switch
+from vllm_toy.verification.conclusion import nothing_checked
+from vllm_toy.verification.engines import Verified
+from vllm_toy.verification.job import from_line
+from vllm_toy.verification.restarts import Narrowed, Trial
+from vllm_toy.verification.result import Gap, Part, Verification
+from vllm_toy.verification.switches import Switch
 
 MLP, LATER = "model.layers.1.mlp", "model.layers.2.self_attn"
 WRONG = verification(Verdict.BUG, {LATER: Verdict.BUG, MLP: Verdict.BUG})

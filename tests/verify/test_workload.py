@@ -9,10 +9,10 @@ from PIL import Image
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.parts.checkpoint import Checkpoint
 from vllm_toy.oracle.parts.source import Source
-from vllm_toy.verify import traits
-from vllm_toy.verify.exchange import Answer
-from vllm_toy.verify.limits import Limits
-from vllm_toy.verify.workload import build_workload
+from vllm_toy.verification import traits
+from vllm_toy.verification.exchange import Answer
+from vllm_toy.verification.limits import Limits
+from vllm_toy.verification.workload import build_workload
 
 USUAL = Limits(2048, max_num_batched_tokens=8192)
 WITH_IMAGES = Limits(2048, max_images=4)

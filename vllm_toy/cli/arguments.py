@@ -9,8 +9,8 @@ from vllm_toy import __version__
 from vllm_toy.errors import InputError
 from vllm_toy.trace.verdict import DEFAULT_DEMANDS
 from vllm_toy.trace.versions import installed_versions
-from vllm_toy.verify.limits import DEFAULT_TIMEOUT
-from vllm_toy.verify.switches import without_secrets
+from vllm_toy.verification.limits import DEFAULT_TIMEOUT
+from vllm_toy.verification.switches import without_secrets
 
 BAD_INPUT = 2
 _MAX_SECONDS = 1_000_000

@@ -24,9 +24,9 @@ from vllm_toy.report.verify_terminal import print_verification
 from vllm_toy.trace.reader import load_trace
 from vllm_toy.trace.summary import Summary, summarise
 from vllm_toy.trace.verdict import ExitCode, conclude
-from vllm_toy.verify.conclusion import results_of
-from vllm_toy.verify.job import from_line
-from vllm_toy.verify.result import Verification
+from vllm_toy.verification.conclusion import results_of
+from vllm_toy.verification.job import from_line
+from vllm_toy.verification.result import Verification
 
 
 def _play(scene: str, folder: Path, title: str) -> None:

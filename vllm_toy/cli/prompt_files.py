@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm_toy.errors import InputError
 from vllm_toy.text import printable
-from vllm_toy.verify.exchange import max_tokens_of
+from vllm_toy.verification.exchange import max_tokens_of
 
 Prompt = dict[str, object]  # With "prompt" or "prompt_token_ids", and perhaps "max_tokens".
 

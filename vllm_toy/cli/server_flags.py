@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from vllm_toy.errors import InputError
-from vllm_toy.verify.remote import DTYPES, ServerFlags
+from vllm_toy.verification.remote import DTYPES, ServerFlags
 
 
 class _Parser(argparse.ArgumentParser):

@@ -21,11 +21,11 @@ from vllm_toy.report.verify_output import verification_cases, verification_json
 from vllm_toy.report.verify_page import verification_page
 from vllm_toy.report.verify_terminal import print_verification
 from vllm_toy.text import printable
-from vllm_toy.verify.conclusion import results_of
-from vllm_toy.verify.engines import Verified, launcher, verify_in_engines
-from vllm_toy.verify.job import Job
-from vllm_toy.verify.result import Verification
-from vllm_toy.verify.scratch import scratch_folder
+from vllm_toy.verification.conclusion import results_of
+from vllm_toy.verification.engines import Verified, launcher, verify_in_engines
+from vllm_toy.verification.job import Job
+from vllm_toy.verification.result import Verification
+from vllm_toy.verification.scratch import scratch_folder
 
 
 def run(args: argparse.Namespace) -> int:
@@ -109,7 +109,7 @@ def _at_a_server(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verifie
             raise InputError(f"--{name} does not go with --url: {reason}")
     # These load torch, which the engines' own processes make needless otherwise.
     from vllm_toy.cli.server_flags import server_flags
-    from vllm_toy.verify.remote import ServerJob, verify_server
+    from vllm_toy.verification.remote import ServerJob, verify_server
 
     flags = server_flags(args.engine_flags)
     job = ServerJob(args.url, args.model, flags, prompts, args.prompt_logprobs, args.timeout)

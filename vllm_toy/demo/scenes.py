@@ -53,7 +53,7 @@ def _ask(llm: Any, images: list[Image.Image], max_tokens: int) -> str:
 
 
 def smolvlm(folder: Path) -> None:
-    from vllm_toy.verify.api import verify
+    from vllm_toy.verification.api import verify
 
     # One view of the whole picture instead of up to 17 tiles, each of which would be checked.
     trace = folder / "smolvlm-whole-run"

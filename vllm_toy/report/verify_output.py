@@ -7,8 +7,8 @@ from vllm_toy.report import junit
 from vllm_toy.report import verify_wording as words
 from vllm_toy.report.json_output import JsonObject, finding_fields
 from vllm_toy.report.statement import Statement
-from vllm_toy.verify.restarts import Narrowed
-from vllm_toy.verify.result import Part, Verification
+from vllm_toy.verification.restarts import Narrowed
+from vllm_toy.verification.result import Part, Verification
 
 
 def _part_json(part: Part) -> JsonObject:

@@ -10,8 +10,8 @@ from vllm_toy.report.model_picture import ModelPicture, Tile
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.templates import Meter, Page, render
 from vllm_toy.report.wording import Command, counted, replay
-from vllm_toy.verify.restarts import Narrowed
-from vllm_toy.verify.result import THE_PARTS, Part, RequestResult, Verification
+from vllm_toy.verification.restarts import Narrowed
+from vllm_toy.verification.result import THE_PARTS, Part, RequestResult, Verification
 
 # The ends of the logarithmic scale of error over noise.
 _FLOOR = 0.25

@@ -11,8 +11,8 @@ from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import STYLES, new_console, say
 from vllm_toy.report.wording import listed
 from vllm_toy.text import printable
-from vllm_toy.verify.restarts import Narrowed
-from vllm_toy.verify.result import Part, Verification
+from vllm_toy.verification.restarts import Narrowed
+from vllm_toy.verification.result import Part, Verification
 
 _GROUP = 10  # Layers between two marks of the ruler.
 _BAND = 40  # Layers in a line, which then fits 80 columns.

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from PIL.Image import Image
 
 from vllm_toy.errors import InputError
-from vllm_toy.verify import built_in, traits, user_prompts
-from vllm_toy.verify.drafting import Drafter, with_trait
-from vllm_toy.verify.exchange import Request, Wave
-from vllm_toy.verify.limits import Limits
-from vllm_toy.verify.result import Gap
-from vllm_toy.verify.user_prompts import Prompt
+from vllm_toy.verification import built_in, traits, user_prompts
+from vllm_toy.verification.drafting import Drafter, with_trait
+from vllm_toy.verification.exchange import Request, Wave
+from vllm_toy.verification.limits import Limits
+from vllm_toy.verification.result import Gap
+from vllm_toy.verification.user_prompts import Prompt
 
 if TYPE_CHECKING:
     from vllm_toy.oracle.parts.checkpoint import Checkpoint

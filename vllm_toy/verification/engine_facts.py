@@ -5,7 +5,7 @@ from typing import Any
 from vllm_toy.integration.checkpoint_facts import why_no_reference
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.verify_calls import Description
-from vllm_toy.verify.limits import MIN_LOGPROBS
+from vllm_toy.verification.limits import MIN_LOGPROBS
 
 _NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
 

@@ -11,18 +11,18 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
 from vllm_toy.oracle.parts.quantisation import linear_format
 from vllm_toy.oracle.parts.source import Formats, Source
-from vllm_toy.verify import traits
-from vllm_toy.verify.asking import Watchdog, ask_all
-from vllm_toy.verify.conclusion import nothing_answered, nothing_checked, with_gaps
-from vllm_toy.verify.drafting import Drafter
-from vllm_toy.verify.exchange import Answer, Progress
-from vllm_toy.verify.judging import judge_answers
-from vllm_toy.verify.limits import NUM_LOGPROBS, Limits
-from vllm_toy.verify.reach import PREEMPTION
-from vllm_toy.verify.result import Gap, Verification
-from vllm_toy.verify.server_client import ModelCard, Server, ServerClient
-from vllm_toy.verify.user_prompts import Prompt
-from vllm_toy.verify.workload import build_workload
+from vllm_toy.verification import traits
+from vllm_toy.verification.asking import Watchdog, ask_all
+from vllm_toy.verification.conclusion import nothing_answered, nothing_checked, with_gaps
+from vllm_toy.verification.drafting import Drafter
+from vllm_toy.verification.exchange import Answer, Progress
+from vllm_toy.verification.judging import judge_answers
+from vllm_toy.verification.limits import NUM_LOGPROBS, Limits
+from vllm_toy.verification.reach import PREEMPTION
+from vllm_toy.verification.result import Gap, Verification
+from vllm_toy.verification.server_client import ModelCard, Server, ServerClient
+from vllm_toy.verification.user_prompts import Prompt
+from vllm_toy.verification.workload import build_workload
 
 DTYPES = {
     **{name: name for name in ("bfloat16", "float16", "float32")},

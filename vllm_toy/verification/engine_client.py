@@ -10,10 +10,10 @@ from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.unsafe_requests import why_image_is_fatal
 from vllm_toy.integration.verify_calls import Description
 from vllm_toy.oracle.parts.pictures import as_displayed
-from vllm_toy.verify.asking import Watchdog, unanswered
-from vllm_toy.verify.exchange import Answer, Request, Wave
-from vllm_toy.verify.limits import NUM_LOGPROBS, Limits
-from vllm_toy.verify.result import Gap
+from vllm_toy.verification.asking import Watchdog, unanswered
+from vllm_toy.verification.exchange import Answer, Request, Wave
+from vllm_toy.verification.limits import NUM_LOGPROBS, Limits
+from vllm_toy.verification.result import Gap
 
 
 def limits_of(frontend: Frontend, description: Description) -> Limits:

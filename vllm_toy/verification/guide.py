@@ -14,7 +14,7 @@ from vllm_toy.oracle.parts.readings import Held, Reading
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.oracle.parts.subject import Observed
 from vllm_toy.trace.tape import Index, Tape
-from vllm_toy.verify.exchange import Answer
+from vllm_toy.verification.exchange import Answer
 
 
 class Origin(NamedTuple):

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from PIL.Image import Image
 
 from vllm_toy.errors import InputError
-from vllm_toy.verify import material, traits
-from vllm_toy.verify.exchange import Request
-from vllm_toy.verify.limits import Limits
+from vllm_toy.verification import material, traits
+from vllm_toy.verification.exchange import Request
+from vllm_toy.verification.limits import Limits
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig

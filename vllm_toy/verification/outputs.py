@@ -16,9 +16,9 @@ from vllm_toy.oracle.parts.rows import MIN_GROUP, Rows, has_gain, shows_gain
 from vllm_toy.oracle.parts.run import Run
 from vllm_toy.oracle.parts.subject import Subject, Unguided
 from vllm_toy.oracle.parts.trial import NOISY_RUNS, Meeting, Trial
-from vllm_toy.verify.exchange import Answer
-from vllm_toy.verify.result import Gap, Part, RequestResult
-from vllm_toy.verify.traits import traits_of
+from vllm_toy.verification.exchange import Answer
+from vllm_toy.verification.result import Gap, Part, RequestResult
+from vllm_toy.verification.traits import traits_of
 
 # Multiples of the noise. They are wider than a part's, since a deep model's errors have long tails.
 _ROW_LIMIT = 8.0

@@ -13,10 +13,10 @@ import httpx
 import msgspec
 
 from vllm_toy.errors import EngineLost, InputError, RequestRefused, UnsupportedError
-from vllm_toy.verify.asking import Watchdog, unanswered
-from vllm_toy.verify.exchange import Answer, Request, Wave
-from vllm_toy.verify.limits import MIN_LOGPROBS, MINUS_INFINITY, NUM_LOGPROBS
-from vllm_toy.verify.result import Gap
+from vllm_toy.verification.asking import Watchdog, unanswered
+from vllm_toy.verification.exchange import Answer, Request, Wave
+from vllm_toy.verification.limits import MIN_LOGPROBS, MINUS_INFINITY, NUM_LOGPROBS
+from vllm_toy.verification.result import Gap
 
 T = TypeVar("T")
 

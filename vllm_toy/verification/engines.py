@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.verify import switches
-from vllm_toy.verify.conclusion import with_gaps
-from vllm_toy.verify.exchange import Progress
-from vllm_toy.verify.job import EngineResult, Job
-from vllm_toy.verify.launching import run_job
-from vllm_toy.verify.restarts import Launch, Narrowed, narrow
-from vllm_toy.verify.result import THE_PARTS, Gap, Verification
+from vllm_toy.verification import switches
+from vllm_toy.verification.conclusion import with_gaps
+from vllm_toy.verification.exchange import Progress
+from vllm_toy.verification.job import EngineResult, Job
+from vllm_toy.verification.launching import run_job
+from vllm_toy.verification.restarts import Launch, Narrowed, narrow
+from vllm_toy.verification.result import THE_PARTS, Gap, Verification
 
 _ALIKE = 0.5  # Two engines with the same noise have errors within this ratio.
 

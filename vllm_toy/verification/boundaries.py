@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from vllm_toy.oracle.parts.layout import Kind, parent_of
 from vllm_toy.oracle.parts.rows import find_suspects
-from vllm_toy.verify.ledger import Entry
+from vllm_toy.verification.ledger import Entry
 
 _FAR_OFF = 0.1
 

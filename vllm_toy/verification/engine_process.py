@@ -18,8 +18,8 @@ from PIL import Image
 
 from vllm_toy.errors import InputError, ToyError
 from vllm_toy.trace.schema import to_line
-from vllm_toy.verify import scratch
-from vllm_toy.verify.job import EngineResult, Job, Message, Step, from_line
+from vllm_toy.verification import scratch
+from vllm_toy.verification.job import EngineResult, Job, Message, Step, from_line
 
 Send = Callable[[Message], None]
 
@@ -70,13 +70,13 @@ def _run(job: Job, send: Send) -> EngineResult:
     from vllm_toy.integration.checkpoint_facts import source_of
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
     from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
-    from vllm_toy.verify.api import EngineVerifier
-    from vllm_toy.verify.asking import Watchdog
-    from vllm_toy.verify.conclusion import nothing_answered, nothing_checked
-    from vllm_toy.verify.engine_facts import why_no_parts
-    from vllm_toy.verify.limits import Limits
-    from vllm_toy.verify.switches import switches_on
-    from vllm_toy.verify.workload import build_workload
+    from vllm_toy.verification.api import EngineVerifier
+    from vllm_toy.verification.asking import Watchdog
+    from vllm_toy.verification.conclusion import nothing_answered, nothing_checked
+    from vllm_toy.verification.engine_facts import why_no_parts
+    from vllm_toy.verification.limits import Limits
+    from vllm_toy.verification.switches import switches_on
+    from vllm_toy.verification.workload import build_workload
 
     engine_args = _engine_arguments(job)
     images = [Image.open(io.BytesIO(base64.b64decode(png))) for png in job.images]

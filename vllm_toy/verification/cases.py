@@ -18,7 +18,7 @@ from vllm_toy.oracle.parts.source import Source
 from vllm_toy.oracle.parts.spec import PartSpec, pack, pack_inner, pack_sizes
 from vllm_toy.oracle.parts.subject import Subject
 from vllm_toy.trace import case_files
-from vllm_toy.verify.guide import TapeGuide
+from vllm_toy.verification.guide import TapeGuide
 
 
 def case_of(

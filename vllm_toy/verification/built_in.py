@@ -6,10 +6,10 @@ Most requests run alone, so that a failure can be tied to the one thing that set
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vllm_toy.verify import material, traits
-from vllm_toy.verify.drafting import Drafter, with_trait
-from vllm_toy.verify.exchange import Request
-from vllm_toy.verify.result import Gap
+from vllm_toy.verification import material, traits
+from vllm_toy.verification.drafting import Drafter, with_trait
+from vllm_toy.verification.exchange import Request
+from vllm_toy.verification.result import Gap
 
 # A wave, or the reason why there is none.
 Step = list[Request] | Gap

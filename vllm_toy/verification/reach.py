@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from vllm_toy.oracle.parts.noise import allowed_noise
 from vllm_toy.oracle.parts.source import Formats
-from vllm_toy.verify.exchange import Answer
-from vllm_toy.verify.outputs import JudgedOutputs
-from vllm_toy.verify.result import Gap, Reach
+from vllm_toy.verification.exchange import Answer
+from vllm_toy.verification.outputs import JudgedOutputs
+from vllm_toy.verification.result import Gap, Reach
 
 PREEMPTION = Gap("preemption and cancelled requests", "the workload causes neither")
 

@@ -17,12 +17,12 @@ import psutil
 
 from vllm_toy.errors import EngineLost, InputError, UnsupportedError
 from vllm_toy.trace.schema import to_line
-from vllm_toy.verify import scratch
-from vllm_toy.verify.asking import Wait
-from vllm_toy.verify.conclusion import with_gaps
-from vllm_toy.verify.exchange import Progress
-from vllm_toy.verify.job import EngineResult, Job, Message, from_line
-from vllm_toy.verify.result import Verification
+from vllm_toy.verification import scratch
+from vllm_toy.verification.asking import Wait
+from vllm_toy.verification.conclusion import with_gaps
+from vllm_toy.verification.exchange import Progress
+from vllm_toy.verification.job import EngineResult, Job, Message, from_line
+from vllm_toy.verification.result import Verification
 
 _POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 30
@@ -44,7 +44,7 @@ class EngineFailed(UnsupportedError):
 def run_job(job: Job, log: Path, progress: Progress) -> EngineResult:
     """vLLM's output goes to `log`. The job travels over a socket, so its prompts reach no disk."""
     # -P: a checkout of vLLM in the working directory must not shadow the installed one.
-    command = [sys.executable, "-P", "-m", "vllm_toy.verify.engine_process"]
+    command = [sys.executable, "-P", "-m", "vllm_toy.verification.engine_process"]
     ours, theirs = socket.socketpair()  # It ends itself when this closes, even if we are killed.
     with theirs, log.open("wb") as output:
         process = subprocess.Popen(

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference, first_line
 from vllm_toy.oracle.parts.subject import Scores, Subject
-from vllm_toy.verify.exchange import Answer
-from vllm_toy.verify.limits import MINUS_INFINITY, NUM_LOGPROBS
+from vllm_toy.verification.exchange import Answer
+from vllm_toy.verification.limits import MINUS_INFINITY, NUM_LOGPROBS
 
 _MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from vllm_toy.errors import EngineLost, RequestRefused
-from vllm_toy.verify.exchange import Answer, Progress, Request, Wave
-from vllm_toy.verify.limits import DEFAULT_TIMEOUT, MIN_LOGPROBS
-from vllm_toy.verify.result import Gap
+from vllm_toy.verification.exchange import Answer, Progress, Request, Wave
+from vllm_toy.verification.limits import DEFAULT_TIMEOUT, MIN_LOGPROBS
+from vllm_toy.verification.result import Gap
 
 if TYPE_CHECKING:
-    from vllm_toy.verify.workload import Workload
+    from vllm_toy.verification.workload import Workload
 
 _TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout.
 _MAX_NAMED = 3

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.verify import traits
-from vllm_toy.verify.job import EngineResult, Job
-from vllm_toy.verify.switches import Switch, command_line, difference, turned_off
+from vllm_toy.verification import traits
+from vllm_toy.verification.job import EngineResult, Job
+from vllm_toy.verification.switches import Switch, command_line, difference, turned_off
 
 # Runs a job in a new engine, given words for what sets that engine apart.
 Launch = Callable[[Job, str], EngineResult]

@@ -1,6 +1,6 @@
 """The paths that a request can take. Each name completes "the failing requests share ..."."""
 
-from vllm_toy.verify.exchange import Answer
+from vllm_toy.verification.exchange import Answer
 
 BATCHING = "batching"
 JOINING = "a prefill beside running requests"

@@ -18,19 +18,19 @@ from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
 from vllm_toy.oracle.parts.reference import Reference
 from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.trace.tape import Tape
-from vllm_toy.verify import traits
-from vllm_toy.verify.asking import Replies, Watchdog, ask_all
-from vllm_toy.verify.conclusion import nothing_answered, nothing_checked, with_gaps
-from vllm_toy.verify.engine_client import EngineClient, limits_of
-from vllm_toy.verify.engine_facts import why_no_parts, why_nothing
-from vllm_toy.verify.exchange import Progress
-from vllm_toy.verify.judging import Judging
-from vllm_toy.verify.limits import DEFAULT_TIMEOUT
-from vllm_toy.verify.reach import PREEMPTION
-from vllm_toy.verify.result import Gap, Verification
-from vllm_toy.verify.scratch import scratch_folder
-from vllm_toy.verify.user_prompts import Prompt
-from vllm_toy.verify.workload import Workload, build_workload
+from vllm_toy.verification import traits
+from vllm_toy.verification.asking import Replies, Watchdog, ask_all
+from vllm_toy.verification.conclusion import nothing_answered, nothing_checked, with_gaps
+from vllm_toy.verification.engine_client import EngineClient, limits_of
+from vllm_toy.verification.engine_facts import why_no_parts, why_nothing
+from vllm_toy.verification.exchange import Progress
+from vllm_toy.verification.judging import Judging
+from vllm_toy.verification.limits import DEFAULT_TIMEOUT
+from vllm_toy.verification.reach import PREEMPTION
+from vllm_toy.verification.result import Gap, Verification
+from vllm_toy.verification.scratch import scratch_folder
+from vllm_toy.verification.user_prompts import Prompt
+from vllm_toy.verification.workload import Workload, build_workload
 
 if TYPE_CHECKING:
     from PIL.Image import Image

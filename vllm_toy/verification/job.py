@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import msgspec
 
-from vllm_toy.verify.asking import Wait
-from vllm_toy.verify.limits import DEFAULT_TIMEOUT
-from vllm_toy.verify.result import Verification
-from vllm_toy.verify.switches import Flags, Switch
+from vllm_toy.verification.asking import Wait
+from vllm_toy.verification.limits import DEFAULT_TIMEOUT
+from vllm_toy.verification.result import Verification
+from vllm_toy.verification.switches import Flags, Switch
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from PIL.Image import Image
 
 from vllm_toy.errors import InputError
-from vllm_toy.verify.drafting import Drafter
-from vllm_toy.verify.exchange import Request, max_tokens_of
-from vllm_toy.verify.result import Gap
+from vllm_toy.verification.drafting import Drafter
+from vllm_toy.verification.exchange import Request, max_tokens_of
+from vllm_toy.verification.result import Gap
 
 # Text, token ids, or one of vLLM's prompt dictionaries.
 Prompt = str | Sequence[int] | Mapping[str, object]

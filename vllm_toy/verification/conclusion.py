@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.trace import verdict as rule
-from vllm_toy.verify.result import THE_PARTS, Gap, Verification
+from vllm_toy.verification.result import THE_PARTS, Gap, Verification
 
 
 def results_of(found: Verification) -> rule.Results:

@@ -22,10 +22,10 @@ from vllm_toy.oracle.parts.spec import PartSpec
 from vllm_toy.oracle.parts.subject import Subject
 from vllm_toy.oracle.parts.trial import Trial
 from vllm_toy.trace.tape import Tape
-from vllm_toy.verify.cases import case_of, save_case
-from vllm_toy.verify.guide import Origin, TapeGuide
-from vllm_toy.verify.ledger import Entry, Ledger
-from vllm_toy.verify.result import Part
+from vllm_toy.verification.cases import case_of, save_case
+from vllm_toy.verification.guide import Origin, TapeGuide
+from vllm_toy.verification.ledger import Entry, Ledger
+from vllm_toy.verification.result import Part
 
 _EXPLAINED_PARTS = 3  # Later ones get only the causes that cost no run, and no saved case.
 _ENOUGH_ROWS = 64

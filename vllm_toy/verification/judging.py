@@ -16,16 +16,16 @@ from vllm_toy.oracle.parts.run import Run
 from vllm_toy.oracle.parts.source import Formats, Source
 from vllm_toy.oracle.parts.subject import Subject
 from vllm_toy.trace.tape import Tape
-from vllm_toy.verify import boundaries
-from vllm_toy.verify.conclusion import concluded, nothing_checked
-from vllm_toy.verify.exchange import Answer, Progress
-from vllm_toy.verify.guide import origins_of
-from vllm_toy.verify.narrowing import shared_by_failures
-from vllm_toy.verify.outputs import FreePass, JudgedOutputs, beside_parts
-from vllm_toy.verify.parts import GuidedPass, PartJudge, Recorded
-from vllm_toy.verify.reach import reach_of
-from vllm_toy.verify.result import THE_PARTS, Gap, Part, Verification
-from vllm_toy.verify.subjects import subject_of
+from vllm_toy.verification import boundaries
+from vllm_toy.verification.conclusion import concluded, nothing_checked
+from vllm_toy.verification.exchange import Answer, Progress
+from vllm_toy.verification.guide import origins_of
+from vllm_toy.verification.narrowing import shared_by_failures
+from vllm_toy.verification.outputs import FreePass, JudgedOutputs, beside_parts
+from vllm_toy.verification.parts import GuidedPass, PartJudge, Recorded
+from vllm_toy.verification.reach import reach_of
+from vllm_toy.verification.result import THE_PARTS, Gap, Part, Verification
+from vllm_toy.verification.subjects import subject_of
 
 
 def judge_answers(

@@ -1,0 +1,1 @@
+"""A whole model against transformers: workload, outputs, parts, narrowing down."""
