@@ -4,11 +4,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/set_up.sh
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
-for name in benchmark_{vision,towers,first_token,decode,shadow,crowd,size,reports,buckets} \
+for name in vision towers first_token decode shadow crowd size reports buckets \
   "live sound cost detection"{," --compiled"} verdicts{," --held-out",.rope,.pass_time} whole_model{,.cost}; do
   echo "## $name"
   # shellcheck disable=SC2086
-  .venv/bin/python -m scripts.$name
+  .venv/bin/python -m scripts.benchmarks.$name
 done
-echo "## benchmark_gaudi_towers"
-scripts/gaudi_bed.sh python -m scripts.benchmark_gaudi_towers
+echo "## gaudi_towers"
+scripts/gaudi_bed.sh python -m scripts.benchmarks.gaudi_towers

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from scripts.whole_model.planting import planted
+from scripts.benchmarks.whole_model.planting import planted
 from tests.engine.test_whole_model import generate, shadowed, wrong
 from tests.support import checkpoints
 from tests.support.engines import offline

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import safetensors.torch
 
-from scripts.whole_model.planting import planted
+from scripts.benchmarks.whole_model.planting import planted
 from tests.shadow.forked import shadowed
 from tests.support.inputs import random_tokens
 from tests.support.traces import toy, toy_json

@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 
-from scripts.whole_model.planting import PLANTER, planted
+from scripts.benchmarks.whole_model.planting import PLANTER, planted
 from tests.support.in_process import in_process
 from tests.support.inputs import random_tokens
 from tests.support.traces import toy, toy_json

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from scripts.verdicts import kernels
+from scripts.benchmarks.verdicts import kernels
 from tests.oracle.calls import qkv
 from vllm_toy import check_attention
 from vllm_toy.errors import InputError

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from scripts.verdicts import held_out_kernels, kernels
+from scripts.benchmarks.verdicts import held_out_kernels, kernels
 from tests.oracle.calls import qkv
 from tests.oracle.strategies import any_call
 from vllm_toy import check_attention

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from scripts.verdicts import kernels
+from scripts.benchmarks.verdicts import kernels
 from tests.oracle.calls import qkv
 from vllm_toy import check_attention
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from torch.nn.attention.bias import causal_lower_right
 
-from scripts.verdicts import kernels
+from scripts.benchmarks.verdicts import kernels
 from tests.oracle.calls import qkv
 from tests.oracle.paged import offsets, one_sequence
 from tests.oracle.strategies import any_call

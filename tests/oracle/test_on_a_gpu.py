@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from scripts.verdicts import kernels
+from scripts.benchmarks.verdicts import kernels
 from tests.oracle.calls import qkv
 from tests.oracle.paged import offsets, paged_call
 from tests.oracle.test_causes import FAULTS

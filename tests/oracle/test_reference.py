@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 
-from scripts.verdicts import kernels
+from scripts.benchmarks.verdicts import kernels
 from tests.oracle.calls import qkv
 from tests.oracle.strategies import any_call
 from vllm_toy import check_attention, reference_attention

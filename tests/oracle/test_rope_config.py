@@ -12,7 +12,7 @@ import transformers as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scripts.verdicts.rope import FAULTS, KINDS, Call, is_visible, judge, random_call
+from scripts.benchmarks.verdicts.rope import FAULTS, KINDS, Call, is_visible, judge, random_call
 from tests.support.modules import vllm_context
 from vllm_toy import check_rope
 from vllm_toy.errors import InputError

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scripts.verdicts import held_out_kernels, kernels
+from scripts.benchmarks.verdicts import held_out_kernels, kernels
 from tests.oracle.calls import qkv
 from tests.oracle.paged import paged_call
 from vllm_toy import check_attention

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from scripts.whole_model.planting import PLANTER
+from scripts.benchmarks.whole_model.planting import PLANTER
 from tests.support.in_process import in_process
 from vllm_toy.shadow.model import process
 

@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from scripts.whole_model.planting import Planter
+from scripts.benchmarks.whole_model.planting import Planter
 from tests.support import checkpoints
 from tests.support.checkpoints import TEXT
 

@@ -3,7 +3,7 @@
 import json
 
 import vllm_toy
-from scripts.whole_model.planting import PLANTER, planted
+from scripts.benchmarks.whole_model.planting import PLANTER, planted
 from tests.support.in_process import in_process
 from tests.support.inputs import random_tokens
 

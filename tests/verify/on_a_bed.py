@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm import LLM
 
 import vllm_toy
-from scripts.whole_model.planting import PLANTER, planted
+from scripts.benchmarks.whole_model.planting import PLANTER, planted
 
 
 def summary(found):

@@ -3,7 +3,7 @@
 import pytest
 
 import vllm_toy
-from scripts.whole_model.planting import planted
+from scripts.benchmarks.whole_model.planting import planted
 from tests.engine.compare import greedy
 from tests.support.checkpoints import write_decoder
 from tests.support.engines import offline

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import vllm_toy
-from scripts.whole_model.planting import planted
+from scripts.benchmarks.whole_model.planting import planted
 from tests.verify.engines import SHORT, engine, with_fault, wrong_parts
 from vllm_toy.integration import recording
 from vllm_toy.oracle.parts.examination import Examination

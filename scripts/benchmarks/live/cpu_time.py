@@ -1,0 +1,39 @@
+"""Shadow mode's CPU time, read apart from the budget's own accounts."""
+
+import threading
+import time
+from collections.abc import Callable
+from unittest import mock
+
+import psutil
+
+from scripts.benchmarks.live.load import Load
+from vllm_toy.shadow.tap import Context
+
+
+def _elsewhere(load: Load) -> list[float]:
+    """In its threads, and in the reference's process."""
+    ours = {x.native_id for x in threading.enumerate() if x.name.startswith("vllm_toy")}
+    threads = [x for x in psutil.Process().threads() if x.id in ours]
+    child = psutil.Process(load.session.watch.courier.child.pid).cpu_times()
+    return [sum(x.user_time + x.system_time for x in threads), child.user + child.system]
+
+
+def shares(load: Load, seconds: float) -> list[float]:
+    """Of the serving time: in hooks on the serving thread, in threads, and in the process."""
+    in_hooks = 0.0
+    run = Context.run
+
+    def timed(context: Context, hook: Callable[..., None], *args: object, **kwargs: object) -> None:
+        nonlocal in_hooks
+        start = time.perf_counter()
+        run(context, hook, *args, **kwargs)
+        in_hooks += time.perf_counter() - start
+
+    before = _elsewhere(load)
+    began = time.perf_counter()
+    with mock.patch.object(Context, "run", timed):
+        load.serve_for(seconds)
+    served = time.perf_counter() - began
+    spent = [in_hooks, *(b - a for a, b in zip(before, _elsewhere(load), strict=True))]
+    return [x / served for x in spent]

@@ -1,1 +1,0 @@
-"""The verdict benchmark: `python -m scripts.verdicts`. The tests share its kernels."""
