@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_toy.cli import spellings
+from vllm_toy.cli.spellings import plain
+from vllm_toy.cli.user_files import Entry, UserFile
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.spec import NO_LIMIT, AttentionSpec
 from vllm_toy.oracle.keywords import parse_keywords
-from vllm_toy.trace import spellings
-from vllm_toy.trace.spellings import plain
-from vllm_toy.trace.user_files import Entry, UserFile
 
 # A file that can hold only arrays keeps these as arrays.
 _SCALARS = (
