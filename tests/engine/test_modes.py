@@ -43,7 +43,9 @@ def test_shadow_mode_changes_no_bit_and_is_absent_unless_asked_for(
     assert shadowed == plain
     code, report = toy_json("report", tmp_path)
     assert (code, report["verdict"]) == (0, "rounding")
-    assert all(layer["rope_checks"] for layer in report["layers"])  # Llama 3's frequencies.
+    assert all(
+        layer["checks_by_op"]["rope"] for layer in report["layers"]
+    )  # Llama 3's frequencies.
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")

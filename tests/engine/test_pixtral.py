@@ -91,9 +91,9 @@ def test_logprobs_match_stock_vllm(engine, stock):
         code, report = toy_json("report", path)
         assert (code, report["verdict"], report["errors"]) == (0, "rounding", 0)
         vision = [layer for layer in report["layers"] if layer["kind"] == "vision"]
-        assert [(layer["heads_checked"], layer["rope_checks"] > 0) for layer in vision] == [
-            (4, True)
-        ] * 3
+        assert [
+            (layer["heads_checked"], layer["checks_by_op"]["rope"] > 0) for layer in vision
+        ] == [(4, True)] * 3
     code, diff = toy_json("diff", stock_trace, trace)
     assert (code, [layer["kind"] for layer in diff["layers"]]) == (
         0,

@@ -18,7 +18,7 @@ def test_a_failure_leads_with_its_cause_and_a_command_to_copy(visit, tmp_path):
     samples.write(tmp_path / "a trace")
     page = visit("report", tmp_path / "a trace")
     assert "A bug in layers.2 (scale)" in page.inner_text("h1")
-    assert "Cause: the scale is 0.5, not 0.25" in page.inner_text("#next")
+    assert "the scale is 0.5, not 0.25" in page.inner_text("#next")
     assert page.inner_text("#detail h2").startswith("layers.2, head")
     assert page.locator("#map tr:last-child .bug").count() == page.locator("#map .bug").count() == 4
     for scope in ("#next", "#detail"):

@@ -52,11 +52,6 @@ def test_attention_only_is_said_with_its_reason(tmp_path):
     assert "Only attention was checked" in toy("report", tmp_path)[1].splitlines()[-1]
 
 
-def test_an_old_traces_cause_does_not_read_like_a_pass():
-    out = toy("report", Path(__file__).parent / "version_1")[1]
-    assert ("Cause: " in out, "Matches" in out) == (True, False)
-
-
 def test_a_parts_bug_fails_the_run_and_the_first_is_named(tmp_path):
     coarse = failure("embed", Verdict.PRECISION_LOSS, "coarser_dtype")
     with_parts(tmp_path / "t", [failure("logits", cause="offset"), failure("layers.2.mlp"), coarse])

@@ -147,7 +147,6 @@ def _layer(summary: LayerSummary, trace: Summary) -> JsonObject:
         "heads_checked": len(summary.head_ratios),
         "phases": summary.phases,
         "checks_by_op": summary.checks_by_op,
-        "rope_checks": summary.checks_by_op["rope"],
         "checks_with_cached_history": summary.from_cache,
         "unchecked": layer.unchecked,
         "notes": layer.notes,

@@ -2,9 +2,8 @@
 
 import codecs
 import contextlib
-import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,8 +25,6 @@ _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 _RECORD_DECODER = msgspec.json.Decoder(Record, strict=False)
 _PASS_DECODER = msgspec.json.Decoder(Pass, strict=False)
 _PLAN_DECODER = msgspec.json.Decoder(Plan)
-# Older traces open a cause with these words, which read like a pass.
-_OLD_CAUSE = re.compile(r"\A(?:Matches|The worst rows match)(?: within [a-z ]*?rounding)?(.*?) if ")
 
 
 def _read_json(path: Path, kind: type[T]) -> T:
@@ -60,12 +57,6 @@ def _outline(line: bytes) -> _Outline | None:
         return None
 
 
-def _new_cause(old: re.Match[str]) -> str:
-    is_certain = old[0].startswith("Matches") and "coarse" not in old[0]
-    where = old[1]
-    return f"{'Cause' if is_certain else 'Likely cause'}{where}: "
-
-
 def _decode(line: bytes) -> Record:
     """Raises one of `_DAMAGE`, unless the line is a record or names an op that we do not know."""
     try:
@@ -75,9 +66,6 @@ def _decode(line: bytes) -> Record:
         if outline is None or outline.stage in OPS:
             raise
         return UnknownRecord.salvaged(outline.stage, outline.layer, outline.finding)
-    if record.failed:
-        evidence = tuple(_OLD_CAUSE.sub(_new_cause, text) for text in record.finding.evidence)
-        record.finding = replace(record.finding, evidence=evidence)
     return record if record.stage in OPS else UnknownRecord.of(record)
 
 
