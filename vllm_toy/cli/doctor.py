@@ -72,13 +72,13 @@ def version_conflicts(versions: dict[str, str]) -> Iterator[Conflict]:
     if "vllm" not in release:
         yield Conflict(
             "vLLM is not installed, so only check, report, diff and parity work.",
-            "Install vllm 0.35.0, or 0.26.0 on Gaudi.",
+            "Install vllm 0.36.0, or 0.26.0 on Gaudi.",
         )
         return
     if release["vllm"] not in TESTED:
         yield Conflict(
             f"vllm_toy is not tested with vLLM {versions['vllm']}.",
-            "Use vllm 0.35.0, or 0.26.0 on Gaudi.",
+            "Use vllm 0.36.0, or 0.26.0 on Gaudi.",
         )
     if release["vllm"] <= (0, 26) and release.get("transformers", (0,)) >= (5, 17):
         yield Conflict(
@@ -127,7 +127,7 @@ def _device_conflicts(versions: dict[str, str], device: str) -> Iterator[Conflic
     if "vllm" in versions and not device:
         yield Conflict(
             "vLLM finds no platform.",
-            "Without an accelerator, use vllm 0.35.0 and let it load vllm_toy.",
+            "Without an accelerator, use vllm 0.36.0 and let it load vllm_toy.",
         )
 
 

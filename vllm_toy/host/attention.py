@@ -21,19 +21,21 @@ class HostMetadata:
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
-    # Gemma 4 finds it by this name, and clears it for the layers that stay causal.
+    # In vLLM 0.35, Gemma 4 finds it by this name, and clears it for the layers that stay causal.
     mm_prefix_range: paged.Images | None = None
-    # By window size. The step's first layer makes the plan and the others reuse it.
-    plans: dict[int | None, list[paged.Piece]] = field(default_factory=dict)
+    # By the arguments of `pieces`. The step's first layer makes the plan and the others reuse it.
+    plans: dict[tuple[int | None, bool], list[paged.Piece]] = field(default_factory=dict)
 
-    def pieces(self, window: int | None, cache: torch.Tensor) -> list[paged.Piece]:
-        if window not in self.plans:
+    def pieces(
+        self, window: int | None, cache: torch.Tensor, has_image_mask: bool = False
+    ) -> list[paged.Piece]:
+        key = (window, has_image_mask)
+        if key not in self.plans:
             starts = self.query_start_loc.tolist()
             lengths = self.seq_lens.tolist()
-            self.plans[window] = paged.plan(
-                starts, lengths, self.block_table, window, cache, self.mm_prefix_range
-            )
-        return self.plans[window]
+            images = self.mm_prefix_range if has_image_mask else None
+            self.plans[key] = paged.plan(starts, lengths, self.block_table, window, cache, images)
+        return self.plans[key]
 
 
 class HostMetadataBuilder(AttentionMetadataBuilder):
@@ -110,7 +112,7 @@ class HostAttention(AttentionImpl):
         """`query` and `output` are `[tokens, H, D]`. Keys and values come from the cache."""
         if attn_metadata is None:  # A warm-up run, before the cache exists.
             return output.zero_()
-        for piece in attn_metadata.pieces(self.sliding_window, kv_cache):
+        for piece in attn_metadata.pieces(self.sliding_window, kv_cache, layer.use_mm_prefix):
             output[piece.tokens] = paged.attend(
                 query,
                 kv_cache,

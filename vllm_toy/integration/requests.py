@@ -226,10 +226,12 @@ class Requests:
 
     def _admit(self, new: Any) -> Request:
         prompt = new.prompt_embeds if new.prompt_token_ids is None else new.prompt_token_ids
+        # From vLLM 0.36 on, a worker is not sent the embeddings of a cached prefix.
+        num_cut = getattr(new, "prompt_embeds_offset", 0) if new.prompt_token_ids is None else 0
         blocks = [list(table) for table in new.block_ids]
         request = Request(
             new.req_id,
-            len(prompt),
+            num_cut + len(prompt),
             blocks,
             images=[],
             asks_for_check=_asks_for_check(new.sampling_params),

@@ -6,7 +6,7 @@ from packaging.version import Version
 
 from vllm_toy.log import logger
 
-TESTED = ((0, 26), (0, 35))
+TESTED = ((0, 26), (0, 35), (0, 36))
 HOST_PLATFORM_NEEDS = (0, 35)
 
 
@@ -17,5 +17,5 @@ def vllm_release() -> tuple[int, int]:
 
 def warn_if_untested() -> None:
     if vllm_release() not in TESTED:
-        tested = " and ".join(f"{major}.{minor}" for major, minor in TESTED)
+        tested = ", ".join(f"{major}.{minor}" for major, minor in TESTED)
         logger.warning("vllm_toy is tested with vLLM %s, not with %s.", tested, version("vllm"))
