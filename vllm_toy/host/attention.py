@@ -112,7 +112,8 @@ class HostAttention(AttentionImpl):
         """`query` and `output` are `[tokens, H, D]`. Keys and values come from the cache."""
         if attn_metadata is None:  # A warm-up run, before the cache exists.
             return output.zero_()
-        for piece in attn_metadata.pieces(self.sliding_window, kv_cache, layer.use_mm_prefix):
+        has_image_mask = bool(layer.use_mm_prefix)
+        for piece in attn_metadata.pieces(self.sliding_window, kv_cache, has_image_mask):
             output[piece.tokens] = paged.attend(
                 query,
                 kv_cache,

@@ -118,8 +118,8 @@ class EngineVerifier:
         config = self.frontend.config
         why_not = why_no_parts(config) if self.check_parts else "they were not asked for"
         with scratch_folder() as folder:
-            recording = contextlib.nullcontext([]) if why_not else self._recording(folder)
-            with recording as problems:
+            with contextlib.ExitStack() as stack:
+                problems = [] if why_not else stack.enter_context(self._recording(folder))
                 self.replies = ask_all(
                     client, workload, self.watchdog, self.progress, "Running the engine"
                 )

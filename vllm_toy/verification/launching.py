@@ -48,7 +48,11 @@ def run_job(job: Job, log: Path, progress: Progress) -> EngineResult:
     ours, theirs = socket.socketpair()  # It ends itself when this closes, even if we are killed.
     with theirs, log.open("wb") as output:
         process = subprocess.Popen(
-            command, stdin=theirs, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+            command,
+            stdin=theirs.fileno(),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
         )
     with ours:
         follower = _Follower(process, ours, log, job.timeout)

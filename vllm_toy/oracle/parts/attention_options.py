@@ -101,7 +101,7 @@ def _checkpoint(source: Source) -> Checkpoint:
         dataclasses.replace(source, overrides=overrides, trust_remote_code=False)
     )
     config = checkpoint.config
-    names = config.architectures or ()
+    names = list(config.architectures or ())
     # A model of its own may borrow another family's configuration.
     is_foreign = names and not any(hasattr(transformers, name) for name in names)
     if is_foreign and config.get_text_config() is config:
