@@ -205,7 +205,8 @@ def test_other_families_pass_and_list_their_parts_with_state(
 ):
     with shadowed(checkpoint(family), tmp_path, {"shadow_budget": "all"}) as llm:
         generate(llm)
-    code, report = toy_json("report", tmp_path)
+    # Three of Qwen3-Next's four layers are linear, and count against its coverage.
+    code, report = toy_json("report", tmp_path, "--min-coverage", 0.25)
     unchecked = [part for part in report["parts"] if part["verdict"] != "rounding"]
     assert (code, report["errors"], len(unchecked)) == (0, 0, with_state), unchecked
     assert len(report["parts"]) > 10

@@ -41,6 +41,15 @@ def scheduler_output(start, length, num_drafts=0):
     )
 
 
+def test_a_prompt_keeps_its_length_when_its_cached_embeddings_are_cut_off():
+    step = scheduler_output(0, 3)
+    cut = {"prompt_embeds": torch.ones(3, 4), "prompt_embeds_offset": 16, "num_computed_tokens": 16}
+    vars(step.scheduled_new_reqs[0]).update(cut, prompt_token_ids=None)
+    requests = Requests(parity=False)
+    requests.update(step)
+    assert requests.segments["r"].request.prompt_length == 19
+
+
 def piece(numbers):
     key = torch.tensor(numbers).view(-1, 1, 1)
     return KV(key, -key)
