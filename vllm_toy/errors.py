@@ -43,5 +43,5 @@ def is_out_of_memory(error: BaseException | None) -> bool:
         says_so = not isinstance(error, ToyError) and any(x in text for x in _OUT_OF_MEMORY)
         if says_so or isinstance(error, MemoryError):
             return True
-        error = error.__context__
+        error = error.__cause__ or error.__context__
     return False

@@ -1,5 +1,7 @@
 """`verify` on engines of every kind, and what it leaves of them."""
 
+from unittest import mock
+
 import pytest
 
 import vllm_toy
@@ -16,6 +18,9 @@ from tests.verify.engines import (
     with_fault,
     wrong_parts,
 )
+from tests.verify.results import verification
+from vllm_toy import Verdict
+from vllm_toy.verification.result import Gap
 
 pytestmark = pytest.mark.engine
 
@@ -100,6 +105,24 @@ def test_an_engine_that_raises_is_judged_up_to_there_and_left_without_taps(check
         assert llm.apply_model(hooks_of) == hooks
     assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
     assert "memory access, while it ran 'a full bucket, 128 tokens'" in str(found)
+
+
+def test_an_engine_that_steps_and_schedules_nothing_has_stalled(checkpoint):
+    with engine(checkpoint("qwen3")) as llm:
+        with mock.patch.object(llm.llm_engine, "step", return_value=[]):
+            found = vllm_toy.verify(llm, SHORT[0], timeout=0.2)
+        assert not llm.llm_engine.has_unfinished_requests()
+    assert (found.verdict, "stalled" in str(found)) == ("unchecked", True)
+
+
+def test_a_loss_fails_the_assertion_beside_a_loss_of_precision():
+    gap = Gap("the rest of the workload", "the engine died", bars_a_pass=True)
+    found = verification(parts={MLP: Verdict.PRECISION_LOSS}, gaps=[gap])
+    with (
+        mock.patch("vllm_toy.verification.api.verify", return_value=found),
+        pytest.raises(AssertionError, match="died"),
+    ):
+        vllm_toy.assert_model_close(None)
 
 
 def test_a_checkpoint_that_is_replaced_is_unchecked(tmp_path):

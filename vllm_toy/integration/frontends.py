@@ -53,9 +53,13 @@ class Frontend(abc.ABC):
     def abort(self, request_ids: Sequence[str]) -> None: ...
 
     def _wait(
-        self, is_ready: Callable[[], bool], seconds: float, sleep: Callable[[float], object]
+        self,
+        is_ready: Callable[[], bool],
+        seconds: float,
+        sleep: Callable[[float], object],
+        start: float | None = None,
     ) -> None:
-        deadline = time.monotonic() + seconds
+        deadline = (start or time.monotonic()) + seconds
         while not is_ready():
             if self._engine.engine_core.resources.engine_dead:
                 raise EngineLost("the engine died")
@@ -95,10 +99,22 @@ class OfflineFrontend(Frontend):
         return request_id
 
     def step(self, seconds: float) -> list[RequestOutput]:
-        if self._outputs is not None:
-            self._wait(self._outputs.qsize, seconds, time.sleep)
-        with _as_lost():
-            return [output for output in self._engine.step() if output.finished]
+        # An engine also steps, and sends statistics, while it schedules nothing.
+        start = time.monotonic()
+        num_tokens = self._num_generated()
+        while True:
+            if self._outputs is not None:
+                self._wait(self._outputs.qsize, seconds, time.sleep, start)
+            with _as_lost():
+                finished = [output for output in self._engine.step() if output.finished]
+            if finished or self._num_generated() != num_tokens:
+                return finished
+            if time.monotonic() - start > seconds:
+                raise EngineLost.after(seconds)
+
+    def _num_generated(self) -> int:
+        states = self._engine.output_processor.request_states.values()
+        return sum(state.detokenizer.num_output_tokens() for state in states)
 
     def abort(self, request_ids: Sequence[str]) -> None:
         with _as_lost():

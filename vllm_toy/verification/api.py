@@ -13,14 +13,20 @@ from vllm_toy.integration.checkpoint_facts import formats_of, source_of
 from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE
 from vllm_toy.integration.features import features_on
 from vllm_toy.integration.frontends import Frontend, OfflineFrontend
-from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
 from vllm_toy.oracle.parts.reference import Reference
+from vllm_toy.oracle.parts.refusal import own_error
 from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.trace.tape import Tape
+from vllm_toy.trace.verdict import ExitCode, conclude
 from vllm_toy.verification import traits
 from vllm_toy.verification.asking import Replies, Watchdog, ask_all
-from vllm_toy.verification.conclusion import nothing_answered, nothing_checked, with_gaps
+from vllm_toy.verification.conclusion import (
+    nothing_answered,
+    nothing_checked,
+    results_of,
+    with_gaps,
+)
 from vllm_toy.verification.engine_client import EngineClient, limits_of
 from vllm_toy.verification.engine_facts import why_no_parts, why_nothing
 from vllm_toy.verification.exchange import Progress
@@ -62,7 +68,7 @@ def assert_model_close(llm: Any, prompts: Prompt | Iterable[Prompt] | None = Non
     """Raise `AssertionError` if `verify` finds a bug, or can check too little to say."""
     __tracebackhide__ = True  # Makes pytest point at the caller.
     found = verify(llm, prompts)
-    if found.verdict in (Verdict.BUG, Verdict.UNCHECKED):
+    if conclude(results_of(found)).exit_code != ExitCode.PASSED:
         raise AssertionError(str(found))
 
 
@@ -129,7 +135,11 @@ class EngineVerifier:
             if why_not is not None:
                 return judging.outputs_only(why_not)
             problem = next(filter(None, problems), None)
-            return judging.with_parts(Tape.all_in(folder), self.save, problem)
+            try:
+                tapes = Tape.all_in(folder)
+            except Exception as error:
+                return judging.parts_lost(problem or str(own_error(error)))
+            return judging.with_parts(tapes, self.save, problem)
 
     @contextlib.contextmanager
     def _recording(self, folder: Path) -> Iterator[list[str | None]]:

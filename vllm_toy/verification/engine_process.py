@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from PIL import Image
 
 from vllm_toy.errors import InputError, ToyError
+from vllm_toy.oracle.parts.refusal import own_error
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification import scratch
 from vllm_toy.verification.job import EngineResult, Job, Message, Step, from_line
@@ -104,7 +105,13 @@ def _run(job: Job, send: Send) -> EngineResult:
         progress=lambda title, done, total: send(Message(step=Step(title, done, total))),
         check_parts=job.check_parts,
     )
-    found = verifier.run(job.prompts, images, also_built_in=True)
+    try:
+        found = verifier.run(job.prompts, images, also_built_in=True)
+    except ToyError:
+        raise
+    except Exception as error:  # The frontend has turned vLLM's errors into ours.
+        traceback.print_exc()
+        raise own_error(error) from error
     switches = switches_on(frontend.config, device)
     is_lost = verifier.replies.is_engine_lost
     return EngineResult(found, switches, why_no_parts(frontend.config), is_lost)

@@ -20,7 +20,7 @@ from vllm_toy.verification.judging import judge_answers
 from vllm_toy.verification.limits import NUM_LOGPROBS, Limits
 from vllm_toy.verification.reach import PREEMPTION
 from vllm_toy.verification.result import Gap, Verification
-from vllm_toy.verification.server_client import ModelCard, Server, ServerClient
+from vllm_toy.verification.server_client import MAX_CONNECTIONS, ModelCard, Server, ServerClient
 from vllm_toy.verification.user_prompts import Prompt
 from vllm_toy.verification.workload import build_workload
 
@@ -176,6 +176,7 @@ def _limits(max_model_len: int, flags: ServerFlags, cache: Mapping[str, str]) ->
         max_model_len=max_model_len,
         block_size=flags.block_size or told_size or Limits.block_size,
         max_num_batched_tokens=flags.max_num_batched_tokens,
+        max_num_seqs=MAX_CONNECTIONS,
         has_prefix_cache=cache.get("enable_prefix_caching") != "False",
     )
 

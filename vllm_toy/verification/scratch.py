@@ -15,6 +15,7 @@ from pathlib import Path
 
 _PREFIX = "vllm-toy-scratch-"
 _LOCK = "lock"
+_DOOMED = "-removed"
 _own: set[Path] = set()
 
 
@@ -46,6 +47,9 @@ def clear_abandoned() -> None:
         with contextlib.suppress(OSError):
             if folder.is_symlink() or folder.stat().st_uid != os.getuid():
                 continue
+            if folder.name.endswith(_DOOMED):  # Its removal was cut short, perhaps after its lock.
+                shutil.rmtree(folder)
+                continue
             with (folder / _LOCK).open("r+") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _remove(folder)
@@ -54,7 +58,8 @@ def clear_abandoned() -> None:
 def _remove(folder: Path) -> None:
     """Renamed first, so that a worker which still records can add no file to it."""
     with contextlib.suppress(OSError):
-        shutil.rmtree(folder.rename(f"{folder}-"), ignore_errors=True)
+        folder = folder.rename(f"{folder}{_DOOMED}")
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

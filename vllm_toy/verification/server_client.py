@@ -4,6 +4,7 @@ import math
 import os
 import queue
 import re
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
@@ -21,7 +22,7 @@ from vllm_toy.verification.result import Gap
 T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
-_MAX_CONNECTIONS = 32
+MAX_CONNECTIONS = 32
 _CAP = re.compile(r"logprobs.*max allowed: (\d+)")
 _CACHE_INFO = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 # A server fills in whatever is left out from the model's generation_config.json.
@@ -189,11 +190,15 @@ class ServerClient:
 
     def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Gap]:
         done: queue.SimpleQueue[tuple[Request, Answer | Exception]] = queue.SimpleQueue()
+        is_lost = threading.Event()
 
         def complete(request: Request, seconds: float) -> None:
             try:
-                done.put((request, self._complete(request, seconds)))
+                if not is_lost.is_set():
+                    done.put((request, self._complete(request, seconds)))
             except Exception as error:
+                if not isinstance(error, RequestRefused):
+                    is_lost.set()
                 done.put((request, error))
 
         def send(requests: list[Request]) -> None:
@@ -201,7 +206,7 @@ class ServerClient:
                 pool.apply_async(complete, (request, watchdog.allow([request])))
 
         # Unlike an executor's threads, these do not keep an interrupted command waiting.
-        with ThreadPool(min(len(wave), _MAX_CONNECTIONS)) as pool:
+        with ThreadPool(min(len(wave), MAX_CONNECTIONS)) as pool:
             send([request for request in wave if not request.joins_late])
             for count in range(len(wave)):
                 request, reply = done.get()

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.errors import InputError, ToyError
+from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Finding, Verdict
 from vllm_toy.oracle.parts import coarseness, findings
-from vllm_toy.oracle.parts.diagnosis.explain import broke_off, explain
+from vllm_toy.oracle.parts.diagnosis.explain import explain
 from vllm_toy.oracle.parts.diagnosis.failure import Failure
 from vllm_toy.oracle.parts.layout import Kind, Point
 from vllm_toy.oracle.parts.noise import BFLOAT16, EXACT, Roundings, allowed_noise
@@ -78,10 +78,7 @@ class Examination:
         if not wrong.any():
             return Examined(JUST_ROUNDING, rows, wrong)
 
-        try:
-            coarse = self._coarse(rows, wrong, is_slight=not proven.any())
-        except ToyError as error:  # The rows are wrong, and nothing has excused them.
-            return Examined(Diagnosis(Verdict.BUG, [broke_off(error)]), rows, proven)
+        coarse = self._coarse(rows, wrong, is_slight=not proven.any())
         may_rerun = explains or coarse is not None
         failure = Failure(self.reference, self.spec, self.tensors, meeting, rows, wrong, may_rerun)
         explained = explain(failure)
