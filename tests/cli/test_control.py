@@ -1,5 +1,6 @@
 """`vllm-toy control`, against runs whose workers are played by the test."""
 
+import dataclasses
 import threading
 import time
 
@@ -102,3 +103,22 @@ def test_a_damaged_file_is_replaced_unless_workers_follow_an_earlier_one(tmp_pat
     (tmp_path / CONTROL).write_text("{")
     code, _, err = toy("control", tmp_path, "--resume", *AT_ONCE)
     assert (code, "Delete it" in err) == (2, True)
+
+
+@pytest.mark.parametrize("is_loading", [False, True])
+def test_a_later_start_that_does_not_serve_leaves_the_server_in_control(tmp_path, is_loading):
+    (server,) = start(tmp_path)
+    server.hold_lock()
+    toy("control", tmp_path, "--pause", *AT_ONCE)
+    acknowledge(server)
+    (later,) = start(tmp_path, ahead=1)
+    later.write_manifest(dataclasses.replace(later.manifest, is_starting=True))
+    later.hold_lock()
+    if not is_loading:
+        later.release_lock()
+    code, state = toy_json("control", tmp_path)
+    assert (code, state["paused"], state["workers"]) == (0, True, [str(server.path)])
+    toy("control", tmp_path, "--budget", 0.5, *AT_ONCE)
+    assert read_control(tmp_path).paused
+    for writer in (server, later):
+        writer.release_lock()

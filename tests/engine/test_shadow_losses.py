@@ -200,9 +200,13 @@ def test_a_server_whose_requests_all_use_an_adapter_does_not_pass(
 
     monkeypatch.setattr(Requests, "_admit", with_adapter)  # The host has no LoRA kernels.
     with shadowed(checkpoint("qwen3"), tmp_path, ALL) as llm:
-        send(llm)
+        adapted = send(llm)
         counts = status(llm)
-    code, summary = outcome(tmp_path)
+        monkeypatch.undo()
+        code, summary = outcome(tmp_path)
+        send(llm)
+        assert outcome(tmp_path)[0] == 0
+        assert "LoRA" in outcome(tmp_path, "--request", adapted)[1]
     assert (code, "LoRA" in summary) == (3, True)
     assert (counts["references_wanted"], counts["part_verdicts"]) == (1, {})
 
@@ -286,3 +290,27 @@ def test_a_checkpoint_that_changes_is_no_bug_and_no_pass(
         send(llm)
     code, summary = outcome(trace)
     assert (code, "the checkpoint changed" in summary) == (3, True)
+
+
+@pytest.mark.parametrize(("runs", "words"), [(False, "because planted"), (True, "13 of")])
+def test_a_model_that_does_not_stay_in_memory_is_tried_before_serving(
+    checkpoint, tmp_path, monkeypatch, runs, words
+):
+    monkeypatch.setattr("vllm_toy.shadow.model.process._KEPT_SHARE", 0)
+    if not runs:
+        refuse = mock.Mock(side_effect=NoReference("planted"))
+        monkeypatch.setattr("vllm_toy.oracle.parts.live.judge.measure", refuse)
+    with shadowed(checkpoint("qwen3"), tmp_path, ALL) as llm:
+        send(llm)
+        assert not status(llm)["references_lost"]
+    code, out, _ = toy("report", tmp_path)
+    assert (code, words in out) == (0, True)
+
+
+def test_a_checkpoint_whose_mode_or_links_change_is_still_checked(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
+    with shadowed(folder, tmp_path / "trace", ALL) as llm:
+        (folder / "config.json").chmod(0o400)
+        os.link(folder / "model.safetensors", tmp_path / "backup")
+        send(llm)
+        assert outcome(tmp_path / "trace")[0] == 0

@@ -10,13 +10,14 @@ import torch
 from tests.support import gaudi
 from tests.support.modules import OTHER_TOWERS, holder, pixels, replaced, stock_tower, tower_inputs
 from tests.support.shadows import shadow_context
-from tests.support.traces import blamed
+from tests.support.traces import blamed, toy
 from vllm_toy import load_trace
 from vllm_toy.integration.requests import Crop, Image
 from vllm_toy.models.encoder import replace_encoder_attention
 from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
+from vllm_toy.shadow.checker import Checker
 from vllm_toy.shadow.survey import Survey
 from vllm_toy.shadow.vision.planner import plan_vision
 
@@ -29,7 +30,7 @@ SIZES = [(1, 10, 22), (2, 14, 4), (1, 2, 6), (1, 10, 12)]
 def shadowed(tmp_path, vllm_config):
     """Runs images through a tapped tower, and gives the records."""
 
-    def run(tower, budget="all", sizes=SIZES, steps=1):
+    def run(tower, budget="all", sizes=SIZES, steps=1, askers=()):
         """`tower` is Pixtral's, or a `holder` of another."""
         dtype = next(tower.parameters()).dtype
         if isinstance(tower, torch.nn.ModuleDict):
@@ -42,9 +43,11 @@ def shadowed(tmp_path, vllm_config):
         context = shadow_context(tmp_path, survey.layers, budget)
         survey.install(context)
         images = [Image(str(n), [Crop(f"request {n}", None)]) for n in range(len(inputs[-1]))]
+        if askers:  # One for each image.
+            images = [Image(str(n), [Crop(name, None)]) for n, name in enumerate(askers)]
         for _ in range(steps):
             context.budget.earn(60)  # Or a busy machine would run out of it.
-            plan_vision(survey.vision, images, context.budget)
+            plan_vision(survey.vision, images, context.budget, False, set(askers))
             model.tower(*inputs)
             context.checker.flush(60)
         assert not context.checker.status.errors
@@ -196,3 +199,28 @@ def test_an_unknown_tower_is_served_and_checked_through_vllms_encoder_attention(
     torch.testing.assert_close(model.tower(*inputs), expected, atol=5e-4, rtol=0)
     records = shadowed(model)
     assert [(x.stage, x.finding.verdict) for x in records] == [("attention", "rounding")] * 3
+
+
+@pytest.mark.parametrize("loses_a_call", [False, True])
+def test_a_request_that_asks_is_owed_every_row_of_every_call(
+    shadowed, tmp_path, monkeypatch, loses_a_call
+):
+    monkeypatch.setattr(cpu, "MAX_PATCHES", 110)
+    replace_tower(tower := stock_tower("mistral"))
+    if loses_a_call:
+        submit = Checker.submit
+        monkeypatch.setattr(Checker, "submit", lambda x, job: job.crops[1:] and submit(x, job))
+    records = shadowed(tower, 1.0, askers=["a", "b", "a"])
+    rows = sum(record.finding.rows for record in records if record.stage == "attention")
+    assert rows == 3 * 4 * (66 + 42 + (0 if loses_a_call else 153))
+    codes = [toy("report", tmp_path, "--request", name)[0] for name in "ab"]
+    assert codes == [3 if loses_a_call else 0, 0]
+
+
+def test_a_failure_in_a_shared_call_clears_no_request(shadowed, tmp_path, monkeypatch):
+    replace_tower(tower := stock_tower("mistral"))
+    monkeypatch.setattr(Kernel, "forward", lambda self, q, k, v, images: torch.zeros_like(q))
+    records = shadowed(tower, 1.0, askers=["a", "b", "c"])
+    worst = {record.request for record in records if record.failed}
+    for name in "abc":
+        assert toy("report", tmp_path, "--request", name)[0] == (1 if name in worst else 3)

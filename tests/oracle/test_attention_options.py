@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import TEXT
-from vllm_toy.oracle.parts.attention_options import read_options
-from vllm_toy.oracle.parts.refusal import NoReference
+from vllm_toy.oracle.parts.attention_options import _Listener, read_options
+from vllm_toy.oracle.parts.refusal import NoReference, OwnError
 from vllm_toy.oracle.parts.source import Source
 
 
@@ -71,3 +71,18 @@ def test_remote_code_is_not_run_even_if_the_engine_trusts_it(tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit")
     with pytest.raises(NoReference, match=r"runs code of its own$"):
         read_options(Source(str(tmp_path), trust_remote_code=True))
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_an_error_of_ours_is_not_laid_on_transformers(tmp_path, monkeypatch, depth):
+    def applied(self, module, *rest, sound=_Listener._applied):
+        return 1 / 0 if module.layer_idx == depth else sound(self, module, *rest)
+
+    monkeypatch.setattr(_Listener, "_applied", applied)
+    with pytest.raises(OwnError, match="ZeroDivisionError"):
+        options_of(tmp_path, "llama", **TEXT)
+
+
+def test_an_error_of_transformers_is_its_own(tmp_path):
+    with pytest.raises(NoReference, match="transformers cannot run it"):
+        options_of(tmp_path, "llama", **TEXT | {"hidden_act": "unknown"})

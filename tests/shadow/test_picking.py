@@ -1,6 +1,7 @@
 """Which tokens are copied for the reference, and how ranks put their heads together."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from vllm_toy.integration.requests import Placeholder, Request, Segment
 from vllm_toy.integration.runners.base import Placement
-from vllm_toy.shadow.model import ranks
+from vllm_toy.shadow.model import courier, ranks
 from vllm_toy.shadow.model.copied import CallId
 from vllm_toy.shadow.model.picking import Picker, take_from_call
 from vllm_toy.trace.parts import RowSkip
@@ -78,3 +79,32 @@ def test_ranks_join_their_heads_and_hold_a_shared_kv_head_once(tmp_path, monkeyp
     if absent is None:
         assert torch.equal(first.pieces["kernel/0/query"][0], query)
         assert torch.equal(first.pieces["kernel/0/key"][0], key)
+
+
+def test_ranks_leave_only_what_fits_and_can_still_be_judged(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, "_MAX_WAITING_BYTES", 14_000)
+    monkeypatch.setattr(courier, "start_thread", lambda *_: None)
+    first, second = (ranks.Meeting(tmp_path, rank, 2, kv_copies=1) for rank in range(2))
+    context = mock.MagicMock()
+    context.budget.idle_seconds.return_value = 0
+    leader = courier.Courier(
+        mock.Mock(ask=lambda *_: None), None, mock.Mock(), context, first, bool, lambda: None
+    )
+
+    def step(number):
+        """Two such samples wait for the reference, and three fit the folder."""
+        call = CallId(number, 0)
+        second.hand_over(call, {"module/mlp": [torch.zeros(1000)]}, lambda: None)
+        leader.add(mock.MagicMock(call=call, tokens=[mock.Mock()] * 32, is_urgent=False))
+
+    def steps_held():
+        return sorted(int(path.name[0]) for path in tmp_path.glob("*.heads"))
+
+    for number in (1, 2, 3, 4):
+        step(number)
+    assert steps_held() == [1, 2, 3]
+    leader._turn()
+    assert steps_held() == [3]
+    leader.end(RowSkip.NO_REFERENCE, "it died")
+    step(5)
+    assert (steps_held(), second.has_ended()) == ([], True)

@@ -17,7 +17,7 @@ from vllm_toy.trace import liveness
 from vllm_toy.trace.parts import PartList
 from vllm_toy.trace.plans import Plan
 from vllm_toy.trace.recorder import Recorder
-from vllm_toy.trace.schema import STATUS, Manifest
+from vllm_toy.trace.schema import STATUS, Manifest, Status
 from vllm_toy.trace.writer import Priority, TraceWriter
 
 STARTS = {"sound": {}, "idle": {"only": []}, "thin": {"only": [0]}, "bug": {"faults": {3: "scale"}}}
@@ -117,3 +117,43 @@ def test_a_lost_reference_bars_a_pass_until_its_server_is_restarted(tmp_path):
 def test_a_request_passes_only_with_all_that_was_planned_for_it(tmp_path, plan, code):
     worker(tmp_path, 1).writer.add_plan(Plan("7-0123abcd", **plan), Priority.FAILURE)
     assert (toy("report", tmp_path, "--request", 7)[0], toy("report", tmp_path)[0]) == (code, 0)
+
+
+@pytest.mark.parametrize("is_starting", [False, True])
+def test_a_replica_whose_shadow_mode_failed_to_start_bars_a_pass(tmp_path, is_starting):
+    failed = worker(tmp_path, 1, checks=False, start_id="a", is_starting=is_starting).writer
+    failed.write_status(Status(errors=int(not is_starting)))
+    worker(tmp_path, 2, start_id="a")
+    code, report = toy_json("report", tmp_path, "--max-errors", 1)
+    assert (code, failed.path.name in report["summary"]) == (3, True)
+    worker(tmp_path, 3, start_id="b")
+    assert toy("report", tmp_path, "--max-errors", 1)[0] == 0
+
+
+@pytest.mark.parametrize(("has_served", "code"), [(False, 0), (True, 3)])
+def test_a_replica_that_has_served_needs_a_verdict_of_its_own_reference(tmp_path, has_served, code):
+    replicas = [worker(tmp_path, 1, start_id="a"), worker(tmp_path, 2, 0, has_served, start_id="a")]
+    for replica in replicas:
+        replica.writer.write_parts(PartList("by_part", passes.PARTS))
+    passes.add_pass(replicas[0])
+    assert toy("report", tmp_path)[0] == code
+    passes.add_pass(replicas[1])
+    assert toy("report", tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+@pytest.mark.parametrize(
+    ("left_out", "code", "words"),
+    [("lora", 3, "LoRA"), ("no_positions", 0, "M-RoPE"), (None, 3, "none of its tokens")],
+)
+def test_other_traffic_does_not_decide_on_a_request_without_parts(
+    tmp_path, is_busy, left_out, code, words
+):
+    recorder = worker(tmp_path, 1)
+    recorder.writer.write_parts(PartList("by_part", passes.PARTS))
+    if left_out:
+        recorder.writer.add_plan(Plan("7-0123abcd", steps=1, left_out=left_out), Priority.FAILURE)
+    if is_busy:
+        passes.add_pass(recorder)
+    found, out, _ = toy("report", tmp_path, "--request", 7)
+    assert (found, words in out) == (code, True)

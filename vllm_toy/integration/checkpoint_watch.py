@@ -4,10 +4,11 @@ A reference reads those files later than the engine did, so a change would look 
 """
 
 import contextlib
+import hashlib
 import os
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.worker import after_loading, expose
@@ -19,10 +20,17 @@ _READ_BY_A_REFERENCE = (
     *_CONFIGS,
     *("*.safetensors", "pytorch_model*.bin", "*.index.json", "*processor_config.json"),
 )
+_SAMPLED_BLOCKS = 64
+_BLOCK_BYTES = 2**14
 
-# By path: the inode, the size, and the times of the last write and of the last change.
-# A copy can restore the first time, but not the second.
-Stamps = dict[Path, tuple[int, ...]]
+
+class _Stamp(NamedTuple):
+    written: tuple[int, int, int]  # The inode, the size, and the time of the last write.
+    # A copy can restore the time of a write, but not this one. chmod and a new link move it too.
+    changed_at: int
+
+
+Stamps = dict[Path, _Stamp]
 
 
 def _stamps(folder: Path, patterns: tuple[str, ...]) -> Stamps:
@@ -32,8 +40,41 @@ def _stamps(folder: Path, patterns: tuple[str, ...]) -> Stamps:
             if any(fnmatch(path.name, pattern) for pattern in patterns):
                 with contextlib.suppress(OSError):
                     stat = path.stat()
-                    stamps[path] = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                    written = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+                    stamps[path] = _Stamp(written, stat.st_ctime_ns)
     return stamps
+
+
+def _digest(path: Path, size: int) -> bytes | None:
+    """Of blocks that are spread evenly, and so of all of a small file. None if it is unreadable."""
+    digest = hashlib.sha256()
+    stride = max(_BLOCK_BYTES, -(-size // _SAMPLED_BLOCKS))
+    try:
+        with path.open("rb", buffering=0) as file:
+            for offset in (*range(0, size, stride), max(0, size - _BLOCK_BYTES)):
+                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
+    except OSError:
+        return None
+    return digest.digest()
+
+
+class _Loaded:
+    """The files as the engine found them."""
+
+    def __init__(self, stamps: Stamps) -> None:
+        self.stamps = stamps
+        self._digests = {path: _digest(path, x.written[1]) for path, x in stamps.items()}
+
+    def differs(self, path: Path, now: _Stamp | None) -> bool:
+        before = self.stamps.get(path)
+        if now is None or before is None or now.written != before.written:
+            return True
+        if now != before:
+            digest = _digest(path, now.written[1])
+            if digest is None or digest != self._digests[path]:
+                return True
+            self.stamps[path] = now  # So that it is not read again.
+        return False
 
 
 class _Folder:
@@ -42,11 +83,11 @@ class _Folder:
     def __init__(self, name: str, patterns: tuple[str, ...]) -> None:
         self._path = Path(name).absolute()
         self._patterns = patterns
-        self._loaded = _stamps(self._path, patterns)
+        self._loaded = _Loaded(_stamps(self._path, patterns))
 
     def changed(self) -> list[Path]:
         now = _stamps(self._path, self._patterns)
-        return [path for path in self._loaded | now if self._loaded.get(path) != now.get(path)]
+        return [x for x in self._loaded.stamps | now if self._loaded.differs(x, now.get(x))]
 
 
 class _Snapshot:
@@ -58,7 +99,7 @@ class _Snapshot:
         self._revision = getattr(revision, "resolved", revision)
         self._cache = config.load_config.download_dir
         self._patterns = patterns
-        self._loaded = self._now()
+        self._loaded = _Loaded(self._now())
 
     def _now(self) -> Stamps:
         from huggingface_hub import try_to_load_from_cache
@@ -72,7 +113,7 @@ class _Snapshot:
 
     def changed(self) -> list[Path]:
         now = self._now()
-        return [path for path, stamp in self._loaded.items() if now.get(path) != stamp]
+        return [x for x in self._loaded.stamps if self._loaded.differs(x, now.get(x))]
 
 
 def watch_checkpoint(worker: Worker) -> None:

@@ -34,6 +34,7 @@ _STATUS_SECONDS = 1.0
 _TICK_SECONDS = 0.5
 _LAST_JOB_SECONDS = 1.0
 _MAX_UNWRITTEN_PLANS = 1024
+_MAX_UNPLANNED = 8192
 # If the model has every core, the checker takes one, and the other threads then wait for that.
 _CPU_CONTENTION = 2.5
 
@@ -65,6 +66,8 @@ class Checker:
         self._plans: dict[str, Plan] = {}  # Not written yet, by request.
         self._priorities: dict[str, Priority] = {}
         self._abandoned: set[str] = set()
+        # The latest requests of which a plan did not fit among the unwritten ones.
+        self._unplanned: dict[str, None] = {}
         self._wake = threading.Event()
         self._is_closed = False
         self._ticked_at = 0.0
@@ -147,7 +150,14 @@ class Checker:
         with self._changed:
             if plan.request in self._plans or len(self._plans) < _MAX_UNWRITTEN_PLANS:
                 add_plan(self._plans, plan.request, plan)
-                self._priorities[plan.request] = Priority.FAILURE if is_asked else Priority.EXTRA
+                self._priorities[plan.request] = Priority.FAILURE if is_asked else Priority.ROUTINE
+                if plan.request in self._unplanned:  # What is left would pass for its whole plan.
+                    self._abandoned.add(plan.request)
+            else:
+                self._unplanned.pop(plan.request, None)
+                self._unplanned[plan.request] = None
+                if len(self._unplanned) > _MAX_UNPLANNED:
+                    del self._unplanned[next(iter(self._unplanned))]
         self._wake.set()
 
     def abandon(self, requests: Iterable[str]) -> None:
@@ -264,21 +274,24 @@ class Checker:
         return is_new
 
     def _write_plans(self) -> None:
-        """Those that a disk error keeps out are tried again, and count as pending meanwhile."""
+        """Those that the cap or a disk error keeps out count as pending, and are tried again."""
         if not self._plans:
             return
         with self.writing() as writer:
+            refused: set[Priority] = set()
             for request in list(self._plans):
                 with self._changed:
+                    if self._priorities[request] in refused:
+                        continue
                     plan = self._plans.pop(request)
                     priority = self._priorities.pop(request)
-                try:
-                    writer.add_plan(plan, priority)
-                except OSError:
-                    with self._changed:
-                        add_plan(self._plans, request, plan)
-                        self._priorities[request] = priority
-                    return
+                with contextlib.suppress(OSError):
+                    if writer.add_plan(plan, priority):
+                        continue
+                refused.add(priority)
+                with self._changed:
+                    add_plan(self._plans, request, plan)
+                    self._priorities[request] = priority
 
     def _count_pending(self) -> None:
         tokens = self.waiting_tokens()

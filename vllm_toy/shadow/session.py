@@ -69,6 +69,8 @@ class Session:
         self._splits_images = getattr(multimodal, "mm_encoder_tp_mode", None) == "data"
 
         self._announce(writer, settings)
+        for error in self._survey.errors:
+            self.checker.count_error(error)
         self._survey.install(self._context)
         self._sweep = Sweep(self._survey.decoder, self._context)
         self.watch = model_start.watch(self._runner, self._context, self._controls.pauses)
@@ -195,10 +197,9 @@ class Session:
     def _plan_vision(self, images: list[Image]) -> None:
         if self._is_paused:
             return
-        asked = {segment.request.label for segment in self._in_full}
-        is_asked = any(crop.request in asked for image in images for crop in image.crops)
+        in_full = {segment.request.label for segment in self._in_full}
         budget = self._context.budget
-        plan_vision(self._survey.vision, images, budget, self._splits_images, is_asked)
+        plan_vision(self._survey.vision, images, budget, self._splits_images, in_full)
 
     def _settle(self) -> Account:
         """Account for everything that the step was to compute, and that we were to check."""

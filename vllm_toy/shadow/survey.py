@@ -6,6 +6,7 @@ from torch import nn
 
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.runners import Runner
+from vllm_toy.oracle.parts.refusal import OwnError
 from vllm_toy.shadow.decoder.rotary import RotaryTap
 from vllm_toy.shadow.decoder.survey import survey_decoder
 from vllm_toy.shadow.decoder.tap import DecoderTap
@@ -21,6 +22,7 @@ class Survey:
     vision: list[VisionTap]
     decoder: list[DecoderTap]
     rotaries: list[RotaryTap]
+    errors: list[OwnError]  # Those that the survey went on after.
 
     @classmethod
     def of(
@@ -29,7 +31,8 @@ class Survey:
         """`text_config` is the text model's configuration before the model could change it."""
         vision = survey_vision(model, config)
         decoder = survey_decoder(model, config, runner, text_config)
-        return cls(vision.layers + decoder.layers, vision.taps, decoder.taps, decoder.rotaries)
+        layers = vision.layers + decoder.layers
+        return cls(layers, vision.taps, decoder.taps, decoder.rotaries, decoder.errors)
 
     def install(self, context: Context) -> None:
         for vision_tap in self.vision:

@@ -49,9 +49,11 @@ def launches(runs: Iterable[Run]) -> list[Launch]:
 
 def newest_start(runs: Sequence[Run]) -> list[Run]:
     """The runs of the last launch, with those of its data-parallel replicas."""
-    if not runs:
-        return []
-    last = runs[-1]
-    if last.manifest.start_id:
-        return [run for run in runs if run.manifest.start_id == last.manifest.start_id]
-    return next(each.runs for each in launches(runs) if any(run is last for run in each.runs))
+    return start_of(runs[-1], runs) if runs else []
+
+
+def start_of(one: Run, runs: Sequence[Run]) -> list[Run]:
+    """Those of `runs` that started together with `one`."""
+    if one.manifest.start_id:
+        return [run for run in runs if run.manifest.start_id == one.manifest.start_id]
+    return next(each.runs for each in launches(runs) if any(run is one for run in each.runs))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.trace.parts import ROW_SKIP_REASONS
+from vllm_toy.trace.parts import ROW_SKIP_REASONS, RowSkip
 from vllm_toy.trace.plans import Plan, add_plan
 from vllm_toy.trace.request_ids import RequestFilter, prompt_id
 from vllm_toy.trace.run import Run
@@ -17,6 +17,11 @@ _HOW_TO_MISS_CACHES = "Send it with a cache_salt of its own, and give each image
 
 def of_ranks(runs: Sequence[Run], ranks_with_checks: Collection[int]) -> Iterator[str]:
     """The other ranks' checks say nothing of a rank that has none."""
+    for run in runs:  # Data-parallel replicas have the same rank numbers.
+        if run.manifest.is_starting:
+            yield f"Shadow mode has not started in the worker of {run.path.name}."
+        elif run.status.errors and not (run.status.verdicts or run.status.part_verdicts):
+            yield f"The worker of {run.path.name} has errors and no check."
     expected = {run.manifest.rank for run in runs if _should_have_checks(run)}
     idle = sorted(expected.difference(ranks_with_checks))
     if idle and ranks_with_checks:
@@ -24,8 +29,7 @@ def of_ranks(runs: Sequence[Run], ranks_with_checks: Collection[int]) -> Iterato
 
 
 def _should_have_checks(run: Run) -> bool:
-    layers = run.manifest.layers
-    return run.manifest.is_starting or any(x.kind == "decoder" and not x.unchecked for x in layers)
+    return any(x.kind == "decoder" and not x.unchecked for x in run.manifest.layers)
 
 
 def of_references(runs: Sequence[Run]) -> Iterator[str]:
@@ -38,11 +42,23 @@ def of_references(runs: Sequence[Run]) -> Iterator[str]:
             yield "The check of the whole model ended; the server's log says why."
 
 
+def _has_reference(run: Run) -> bool:
+    part_list = run.part_list()
+    return bool(run.status.references_wanted or (part_list and part_list.method))
+
+
+def of_idle_replicas(runs: Sequence[Run]) -> Iterator[str]:
+    """One replica's reference says nothing of another's. `runs` are those that have records."""
+    for run in runs:
+        ratios = (ratio for made in run.passes() for ratio in made.ratios)
+        if not run.status.part_verdicts and all(ratio is None for ratio in ratios):
+            yield from (f"In {run.path.name}: {loss}" for loss in of_an_idle_reference([run]))
+
+
 def of_an_idle_reference(runs: Sequence[Run]) -> Iterator[str]:
     """For runs in which no part has a check."""
-    lists = [run.part_list() for run in runs]
     status = Status.total(run.status for run in runs)
-    if status.references_wanted or any(each and each.method for each in lists):
+    if any(map(_has_reference, runs)):
         commonest = Counter(status.part_skipped).most_common(1)
         why = "".join(
             f": tokens were left out, because {ROW_SKIP_REASONS.get(x, x)}" for x, _ in commonest
@@ -61,7 +77,8 @@ class RequestAudit:
 
     def add(self, record: Record) -> None:
         if OPS[record.stage].is_layer_output:
-            self._checks[record.run, record.request, record.layer] += 1
+            for request in record.speaks_for:
+                self._checks[record.run, request, record.layer] += 1
 
     def read_plans(self, run: Run) -> None:
         """Call after its records and passes were read, since a plan is written before those."""
@@ -78,6 +95,22 @@ class RequestAudit:
     def has_images(self) -> bool:
         return any(plan.images for plan in self._all_plans)
 
+    @property
+    def why_left_out(self) -> str | None:
+        """Why the whole model can judge none of its tokens."""
+        reasons = [plan.left_out for plan in self._all_plans if plan.left_out]
+        if not reasons or any(plan.part_tokens for plan in self._all_plans):
+            return None
+        return ROW_SKIP_REASONS.get(reasons[0], reasons[0])
+
+    def without_parts(self, runs: Sequence[Run]) -> Iterator[str]:
+        """For a request that no part has judged. What was never supported is only listed."""
+        ended = list(of_references(runs))
+        yield from ended
+        is_planned = any(plan.part_tokens or plan.left_out for plan in self._all_plans)
+        if not ended and not is_planned and any(map(_has_reference, runs)):
+            yield "The whole model has judged none of its tokens."
+
     def losses(self, runs: Sequence[Run], part_tokens: int) -> Iterator[str]:
         """`part_tokens` of the request were judged through the whole model."""
         for refusal in {plan.refusal for plan in self._all_plans if plan.refusal}:
@@ -93,6 +126,8 @@ class RequestAudit:
         planned = sum(plan.part_tokens for plan in self._all_plans)
         if part_tokens < planned:
             yield f"The whole model has judged only {part_tokens:,} of {planned:,} planned tokens."
+        if any(plan.left_out == RowSkip.LORA for plan in self._all_plans):
+            yield f"The whole model left its tokens out, because {ROW_SKIP_REASONS[RowSkip.LORA]}."
 
     def _by_prompt(self, run: Run) -> dict[str, Plan]:
         """The samples of a prompt share its computation."""
@@ -118,8 +153,13 @@ class RequestAudit:
         missing = 0
         for name, plan in self.plans.get(run.path, {}).items():
             planned = {"decoder": plan.steps, "vision": min(1, plan.images_encoded)}
+            owed_in_tower = plan.vision_checks
             for layer in run.manifest.layers:
                 if not layer.unchecked:
                     made = self._checks[str(run.path), name, layer.name]
-                    missing += max(0, planned.get(layer.kind, 0) - made)
+                    at_least = planned.get(layer.kind, 0)
+                    missing += max(0, at_least - made)
+                    if layer.kind == "vision":
+                        owed_in_tower -= max(made, at_least)
+            missing += max(0, owed_in_tower)
         return missing

@@ -21,6 +21,8 @@ class Plan:
     images: int = 0  # Different ones in its prompt.
     images_encoded: int = 0  # The others came from a cache.
     refusal: str | None = None  # An `Ask`, if it asked in vain.
+    vision_checks: int = 0  # One for each call of a vision layer that may hold its images.
+    left_out: str | None = None  # A `RowSkip`, if the whole model can judge no token of a step.
 
     def __add__(self, other: "Plan") -> "Plan":
         positions = [x for x in (self.first_position, other.first_position) if x is not None]
@@ -33,6 +35,8 @@ class Plan:
             images=max(self.images, other.images),
             images_encoded=self.images_encoded + other.images_encoded,
             refusal=self.refusal or other.refusal,
+            vision_checks=self.vision_checks + other.vision_checks,
+            left_out=self.left_out or other.left_out,
         )
 
 

@@ -166,10 +166,17 @@ class Record:
     length: int = 0  # The tokens of a decoder's request at the end of that step.
     batch: int = 0  # The requests in that step.
     paths: tuple[str, ...] = ()  # By `EnginePath`, those that the request took in that step.
+    # Of a vision call: the other requests that had images in it. `request` has the worst row.
+    shared_with: tuple[str, ...] = ()
 
     @property
     def failed(self) -> bool:
         return self.finding.verdict in FAILURES
+
+    @property
+    def speaks_for(self) -> tuple[str | None, ...]:
+        """A failure neither blames nor clears the requests that do not have its worst row."""
+        return (self.request,) if self.failed else (self.request, *self.shared_with)
 
     @property
     def place(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_toy.errors import InputError
 from vllm_toy.trace.control import CONTROL, Control, read_control
-from vllm_toy.trace.launches import newest_start
+from vllm_toy.trace.launches import start_of
 from vllm_toy.trace.liveness import is_running
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import MANIFEST, to_line
@@ -23,7 +23,7 @@ _TICK = 0.001
 @dataclass(frozen=True)
 class State:
     control: Control | None  # None if the workers follow their flags.
-    workers: list[Run]  # Those of the newest launch.
+    workers: list[Run]  # Those of the newest start that is running, or else of the newest.
 
     @property
     def waiting(self) -> list[Run]:
@@ -100,7 +100,9 @@ def _newest_launch(root: Path) -> list[Run]:
             "--toy-shadow, once the server has started"
         )
     runs.sort(key=lambda run: run.manifest.started)
-    return newest_start(runs)
+    running = [run for run in runs if is_running(run.path, run.manifest)]
+    serving = [run for run in running if not run.manifest.is_starting]
+    return start_of((serving or running or runs)[-1], runs)
 
 
 def _require_control(run: Run) -> None:

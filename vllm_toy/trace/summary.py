@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from vllm_toy.oracle.finding import HEALTH, Verdict, worst_of
 from vllm_toy.oracle.registry import OPS
@@ -278,7 +279,7 @@ def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
     """Its losses are right only if the runs are of one start."""
     ids = None if request is None else RequestFilter(request)
     of_request = None if ids is None else losses.RequestAudit(ids)
-    ranks_with_checks = set()
+    with_checks: dict[Path, Run] = {}
     by_model: dict[str, dict[str, LayerSummary]] = defaultdict(dict)
     unknown_ops: dict[Stage, UnknownOp] = defaultdict(UnknownOp)
     audit = Audit(trace)
@@ -293,7 +294,7 @@ def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
             heads_to_here = layer.first_head + layer.num_heads
             summary.num_heads = max(summary.num_heads, layer.total_heads, heads_to_here)
         for record in audit.records(run):
-            if ids is not None and record.request not in ids:
+            if ids is not None and not any(name in ids for name in record.speaks_for):
                 continue
             if isinstance(record, UnknownRecord):
                 unknown_ops[record.stage].add(record)
@@ -301,7 +302,7 @@ def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
             summary = layers[record.layer]
             summary.add(record)
             reach.add_record(record)
-            ranks_with_checks.add(run.manifest.rank)
+            with_checks[run.path] = run
             if by_head:
                 summary.heads.add(record)
             if of_request is not None:
@@ -322,13 +323,15 @@ def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
     manifests = [run.manifest for run in trace.runs]
     if of_request is None:
         lost = [
-            *losses.of_ranks(trace.runs, ranks_with_checks),
-            *_lost_whole_model(trace.runs, whole_model, status.part_unrecorded > 0),
+            *losses.of_ranks(trace.runs, {run.manifest.rank for run in with_checks.values()}),
+            *_lost_whole_model(trace.runs, whole_model, list(with_checks.values())),
         ]
     else:
         lost = list(of_request.losses(trace.runs, whole_model.tokens))
         if not whole_model.parts_checked:
-            lost += _lost_whole_model(trace.runs, whole_model, bool(status.part_verdicts))
+            lost += of_request.without_parts(trace.runs)
+            if why := of_request.why_left_out:
+                whole_model.reasons.append(f"this request's tokens were left out: {why}")
     whole = Summary(
         manifests=manifests,
         layers=ordered,
@@ -344,12 +347,14 @@ def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
 
 
 def _lost_whole_model(
-    runs: Sequence[Run], whole_model: WholeModel, has_other_passes: bool
+    runs: Sequence[Run], whole_model: WholeModel, with_checks: Sequence[Run]
 ) -> Iterator[str]:
-    """`has_other_passes`: the workers counted some that `whole_model` does not hold."""
     ended = list(losses.of_references(runs))
-    yield from ended
-    if not ended and not whole_model.parts_checked and not has_other_passes:
+    if ended:
+        yield from ended
+    elif whole_model.parts_checked or any(run.status.part_unrecorded for run in runs):
+        yield from losses.of_idle_replicas(with_checks)
+    else:
         yield from losses.of_an_idle_reference(runs)
 
 

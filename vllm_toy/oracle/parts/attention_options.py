@@ -19,7 +19,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.parts import layout
 from vllm_toy.oracle.parts.checkpoint import Checkpoint
-from vllm_toy.oracle.parts.refusal import NoReference, first_line
+from vllm_toy.oracle.parts.refusal import NoReference, OwnError, attributed
 from vllm_toy.oracle.parts.source import Source
 
 # The numbers in a module's path. They name a layer in transformers and in an engine alike.
@@ -66,7 +66,10 @@ def layer_key(path: str) -> LayerKey:
 
 
 def read_options(source: Source) -> CheckpointOptions:
-    """Ask transformers' own modules. Raises `NoReference` if it has none for this checkpoint."""
+    """Ask transformers' own modules.
+
+    Raises `NoReference` if it has none for this checkpoint, and `OwnError` if our code fails.
+    """
     try:
         # The caller's random numbers stay as they were.
         with _quietly(), torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -79,7 +82,7 @@ def read_options(source: Source) -> CheckpointOptions:
     except InputError as error:  # Its advice is for those who need the whole reference.
         raise NoReference(str(error).partition(";")[0]) from None
     except Exception as error:  # A model's code raises anything.
-        raise NoReference(f"transformers cannot run it: {first_line(error)}") from None
+        raise attributed(error) from error
     return CheckpointOptions(checkpoint.config.get_text_config().model_type, layers)
 
 
@@ -180,22 +183,25 @@ class _Listener:
         for stack in layout.stacks_of(self._decoder).values():
             for layer in stack.children():
                 self._shorten(layer)
-        try:
-            self._run()
-        except Exception:
+        if self._run() is not None:
             self._layers_return_tuples = True
-            try:
-                self._run()
-            except Exception:
-                if not self._heard:  # Otherwise the layers before the error still count.
-                    raise
+            error = self._run()
+            if error is not None and not self._heard:  # The layers before an error still count.
+                raise error
         settled = {key: calls.pop() for key, calls in self._heard.items() if len(calls) == 1}
         return {key: applied for key, applied in settled.items() if applied is not None}
 
-    def _run(self) -> None:
+    def _run(self) -> Exception | None:
+        """Return transformers' error, if any. One of ours is raised."""
         token = torch.ones(1, 1, dtype=torch.long)
-        with _ZeroScalars():
-            self._decoder(input_ids=token, attention_mask=token, use_cache=False)
+        try:
+            with _ZeroScalars():
+                self._decoder(input_ids=token, attention_mask=token, use_cache=False)
+        except Exception as error:
+            if isinstance(attributed(error), OwnError):
+                raise
+            return error
+        return None
 
     def _shorten(self, layer: nn.Module) -> None:
         """Experts need values to route by, and a layer with a state may launch a GPU kernel."""

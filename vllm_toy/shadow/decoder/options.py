@@ -13,6 +13,7 @@ from vllm_toy.oracle.parts.attention_options import (
     layer_key,
     read_options,
 )
+from vllm_toy.oracle.parts.refusal import OwnError
 
 # vLLM takes these families to have been trained with one key more than transformers shows them.
 _WIDER_WINDOWS = ("cohere2", "cohere2_moe")
@@ -74,6 +75,7 @@ class Expectations:
 
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
+        self.errors: list[OwnError] = []
 
     @functools.cached_property
     def _stated(self) -> CheckpointOptions | str:
@@ -82,6 +84,8 @@ class Expectations:
         try:
             return read_options(source_of(config.model_config, config.load_config.download_dir))
         except ToyError as error:
+            if isinstance(error, OwnError):
+                self.errors.append(error)
             return str(error)
 
     def of(self, path: str, built: AttentionOptions) -> Expected:

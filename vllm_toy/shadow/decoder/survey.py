@@ -18,6 +18,7 @@ from vllm_toy.integration.latent import LatentCapture, LatentView, SharedKeySite
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.rotary import RotarySite, rotary_site
 from vllm_toy.integration.runners import Runner
+from vllm_toy.oracle.parts.refusal import OwnError
 from vllm_toy.oracle.rope.config import states_rope, text_fields
 from vllm_toy.shadow.decoder.latent import LatentTap
 from vllm_toy.shadow.decoder.options import Expectations, Expected
@@ -51,6 +52,7 @@ class DecoderSurvey(NamedTuple):
     layers: list[Layer]
     taps: list[DecoderTap]
     rotaries: list[RotaryTap]
+    errors: list[OwnError]
 
 
 class _Found(NamedTuple):
@@ -71,8 +73,8 @@ def survey_decoder(
     model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object
 ) -> DecoderSurvey:
     is_eager = calls_every_module(config)
-    survey = DecoderSurvey([], [], [])
     expectations = Expectations(config)
+    survey = DecoderSurvey([], [], [], expectations.errors)
     for found in _find(model, config):
         if found.unchecked is not None or runner is None:
             reason = found.unchecked or _UNKNOWN_RUNNER

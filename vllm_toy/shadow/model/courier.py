@@ -59,6 +59,7 @@ class Courier:
         self._urgent: list[Copied] = []
         self._sampled: list[Copied] = []
         self._under_way: list[Copied] = []
+        self._newest_step = 0  # Of the copies that were added.
         self._is_ready = False
         self._was_ever_ready = False
         self._num_paid = 0  # The budget has paid for a pass over so many of the newest tokens.
@@ -79,6 +80,7 @@ class Courier:
     def add(self, copied: Copied) -> None:
         with self._changed:
             self._widths[copied] = len(self._checker.step.segments)
+            self._newest_step = copied.call.step
             waiting = sum(each.nbytes for each in self._urgent)
             if self.has_ended:
                 self._ledger.skip({RowSkip.NO_REFERENCE: len(copied.tokens)})
@@ -127,6 +129,8 @@ class Courier:
             self._urgent = []
             self._sampled = []
             self._changed.notify_all()
+        if self._meeting is not None:
+            self._meeting.end()
         self.child.stop()
 
     def _work(self) -> None:
@@ -170,6 +174,11 @@ class Courier:
             raise Died
         if self._under_way:
             self._judge(self._under_way)
+        if self._meeting is not None:
+            with self._changed:
+                step = self._newest_step
+                waiting = {each.call for each in self._waiting}
+            self._meeting.forget_before(step, waiting)
 
     def _set_up(self) -> None:
         self._ask(self._setup, {})
@@ -224,13 +233,9 @@ class Courier:
 
     def _finish(self) -> None:
         with self._changed:
-            step = max((each.call.step for each in self._under_way), default=0)
             self._under_way = []
             self._num_paid = 0
-            oldest = min((each.call.step for each in self._waiting), default=step)
             self._changed.notify_all()
-        if self._meeting is not None:
-            self._meeting.forget_before(min(oldest, step))
 
     def _replace_child(self) -> None:
         if self.has_ended:

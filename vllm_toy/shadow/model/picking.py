@@ -66,8 +66,10 @@ class Picker:
         reason = _why_not(chance.choice(segments), self.has_mrope)
         return wishes, Counter([reason] if reason else [])
 
-    def can_take(self, segment: Segment) -> bool:
-        return _why_not(segment, self.has_mrope) is None and bool(_text_runs(segment))
+    def why_none(self, segment: Segment) -> RowSkip | None:
+        """Why no token of the segment can be judged."""
+        reason = _why_not(segment, self.has_mrope)
+        return reason or (None if _text_runs(segment) else RowSkip.NO_TOKEN)
 
     def everything(self, segments: Sequence[Segment]) -> tuple[list[Wish], Counter[RowSkip]]:
         """As much as a step allows: the shortest first, and of a prompt its last tokens."""

@@ -39,7 +39,7 @@ def _build(setup: Setup) -> Judge:
     judge = Judge(reference, setup.engine)
     if sum(sizes) <= _KEPT_SHARE * setup.max_memory:
         reference.weights.keep_layers()
-        judge.warm_up()
+    judge.warm_up()  # A refusal after this counts as a check that was lost.
     return judge
 
 

@@ -7,7 +7,7 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -24,6 +24,7 @@ _PLAN_BYTES = 8
 _PATIENCE_SECONDS = 3.0
 _POLL_SECONDS = 0.02
 _MAX_WAITING_FILES = 512
+_MAX_WAITING_BYTES = 2**30
 
 
 def _is_of_kernel(name: str) -> bool:
@@ -52,6 +53,23 @@ class Meeting:
     def announced(self) -> int:
         return int.from_bytes(os.pread(self._plan, _PLAN_BYTES, 0))
 
+    def end(self) -> None:
+        """Tell the other ranks that nothing will be collected any more."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._plan, b"\1", _PLAN_BYTES)
+            for path in self._folder.glob("*.heads"):
+                path.unlink(missing_ok=True)
+
+    def has_ended(self) -> bool:
+        return bool(os.pread(self._plan, 1, _PLAN_BYTES))
+
+    def _has_room(self, nbytes: int) -> bool:
+        paths = list(self._folder.iterdir())
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                nbytes += path.stat().st_size
+        return len(paths) <= _MAX_WAITING_FILES and nbytes <= _MAX_WAITING_BYTES
+
     def _path(self, call: CallId, rank: int) -> Path:
         return self._folder / f"{call.step}-{call.number}-{rank}.heads"
 
@@ -60,9 +78,10 @@ class Meeting:
     ) -> None:
         """On the other ranks, off the serving thread."""
         wait_for_copies()
-        if len(os.listdir(self._folder)) > _MAX_WAITING_FILES:  # Nobody collects them.
-            return
         names = [name for name in pieces if _is_of_kernel(name) or _is_of_module(name)]
+        nbytes = sum(piece.nbytes for name in names for piece in pieces[name])
+        if self.has_ended() or not self._has_room(nbytes):
+            return
         heads = {name: torch.cat(pieces[name]) for name in names}
         path = self._path(call, self._rank)
         draft = path.with_suffix(".part")
@@ -93,9 +112,10 @@ class Meeting:
         _add_shares(copied, by_rank[1:])
         return True
 
-    def forget_before(self, step: int) -> None:
+    def forget_before(self, step: int, waiting: Collection[CallId] = ()) -> None:
         for path in self._folder.glob("*.heads"):
-            if int(path.name.partition("-")[0]) < step:
+            call = CallId(*map(int, path.name.split("-")[:2]))
+            if call.step < step and call not in waiting:
                 path.unlink(missing_ok=True)
 
     def close(self) -> None:

@@ -76,6 +76,8 @@ class ModelStart:
             if self._found is None or runner is None:
                 raise NoReference(self._reason)
             if self._start_error is not None:
+                if (meeting := self._meeting()) is not None:
+                    meeting.end()
                 raise self._start_error
             return self._watch(self._found, runner, context, is_paused)
         except (ToyError, OSError) as error:

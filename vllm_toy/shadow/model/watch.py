@@ -47,13 +47,13 @@ class Watch(abc.ABC):
         self._step = 0
         self._is_urgent = False
         self._num_wished = 0
-        # Of the step's requests that are checked in full, those with a token that can be judged.
-        self._wanted: set[Request] = set()
+        # The step's requests that are checked in full, with the reason if no token can be judged.
+        self._wanted: dict[Request, RowSkip | None] = {}
 
     def begin_step(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> Account:
         """Call it in every step, also without segments, so that all ranks count alike."""
         self._step += 1
-        self._wanted = {segment.request for segment in in_full}
+        self._wanted = {x.request: self._equipment.picker.why_none(x) for x in in_full}
         if segments and not self._has_ended():
             self._plan(segments, in_full)
         return self._equipment.taps.account
@@ -63,7 +63,6 @@ class Watch(abc.ABC):
         self._is_urgent = bool(in_full)
         if in_full:
             wishes, skipped = picker.everything(in_full)
-            self._wanted = {segment.request for segment in in_full if picker.can_take(segment)}
         elif self._samples_now():
             wishes, skipped = picker.sample(segments, self._step)
         else:
@@ -112,6 +111,9 @@ class FollowingWatch(Watch):
         super().__init__(equipment)
         self._meeting = meeting
         self._writer = ThreadPoolExecutor(1, "vllm_toy heads")
+
+    def _has_ended(self) -> bool:
+        return super()._has_ended() or self._meeting.has_ended()
 
     def _samples_now(self) -> bool:
         return self._meeting.announced() == self._step
@@ -166,9 +168,10 @@ class LeadingWatch(Watch):
         taken: Counter[Request] = Counter()
         for wish in (wish for take in takes for wish in take.wishes):
             taken[wish.segment.request] += len(wish.rows)
-        for request in self._wanted:
+        for request, left_out in self._wanted.items():
             # A step has room for only so many tokens, but one without any has lost them.
-            plan = Plan(request.label, part_tokens=max(1, taken[request]))
+            num_tokens = 0 if left_out else max(1, taken[request])
+            plan = Plan(request.label, part_tokens=num_tokens, left_out=left_out)
             self._equipment.context.checker.plan(plan, request.asks_for_check)
 
     def _payer(self) -> Account | None:

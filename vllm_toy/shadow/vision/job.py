@@ -77,4 +77,6 @@ class VisionJob(Job):
         request = None
         if self.crops and finding.worst is not None:
             request = self.crops[bisect.bisect(starts, finding.worst.row) - 1].request
-        return self._record(case.op, finding, request)
+        record = self._record(case.op, finding, request)
+        record.shared_with = tuple(sorted({crop.request for crop in self.crops} - {request}))
+        return record

@@ -1,5 +1,7 @@
 """What the taps on vision layers share: one job at a time, for the heads whose turn it is."""
 
+from collections.abc import Set
+
 from torch import Tensor, nn
 
 from vllm_toy.integration.copies import to_host
@@ -10,6 +12,7 @@ from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.tap import SAMPLED_ROWS, Context, LinearOutput, projected_rows, turn_of
 from vllm_toy.shadow.vision.job import VisionJob
+from vllm_toy.trace.plans import Plan
 from vllm_toy.trace.schema import Layer, Skip
 
 # What a sampled check copies of each tensor, unless a single head is larger.
@@ -32,6 +35,7 @@ class VisionTap:
         self._is_wanted = False
         self._is_awaited = False  # A check was planned, and the layer has not been called yet.
         self._crops: list[Crop] = []  # Those of the calls still to come.
+        self._owed: Set[str] = frozenset()  # The requests whose every call is to be checked.
         self._calls_to_skip = 0
         self._job: VisionJob | None = None
         self._heads = slice(0)  # Those of the open job.
@@ -41,11 +45,13 @@ class VisionTap:
         if self._projection is not None:
             self._projection.register_forward_hook(context.guard(self._add_projection))
 
-    def expect(self, is_wanted: bool, crops: list[Crop]) -> None:
+    def expect(self, is_wanted: bool, crops: list[Crop], owed: Set[str]) -> None:
         self.settle()
         self._is_wanted = is_wanted
         self._crops = crops
-        self._is_awaited = is_wanted and bool(crops)  # Audio goes to another tower.
+        self._owed = owed
+        # Audio goes to another tower.
+        self._is_awaited = (is_wanted or bool(owed)) and bool(crops)
 
     def settle(self, has_failed: bool = False) -> None:
         """After the encoder has run: count a check that was planned and not made."""
@@ -53,6 +59,7 @@ class VisionTap:
             self._context.checker.skip(Skip.STEP_FAILED if has_failed else Skip.NOT_CALLED)
         self._is_awaited = False
         self._is_wanted = False
+        self._owed = frozenset()
         self._close(has_failed)
 
     def _next_crops(self, count: int) -> list[Crop]:
@@ -71,10 +78,14 @@ class VisionTap:
         self._close()
         self._is_awaited = False
         self._calls_to_skip -= 1
-        if not self._is_wanted or self._calls_to_skip >= 0:
+        is_unlimited = self._context.budget.unlimited
+        # A call whose images are unknown may hold any request's.
+        owed = self._owed & {crop.request for crop in crops} if crops else self._owed
+        for request in owed:
+            self._context.checker.plan(Plan(request, vision_checks=1), is_asked=not is_unlimited)
+        if not owed and (not self._is_wanted or self._calls_to_skip >= 0):
             return None
 
-        is_unlimited = self._context.budget.unlimited
         num_groups = query.shape[1] // group
         group_bytes = query.nbytes // num_groups
         fitting = num_groups if is_unlimited else _TENSOR_BYTES // group_bytes
@@ -92,8 +103,9 @@ class VisionTap:
             numbering=Numbering(first_head, first_head // group),
             spec=self._spec,
             crops=crops,
-            max_rows=None if is_unlimited else SAMPLED_ROWS + 2 * num_images,
+            max_rows=None if is_unlimited or owed else SAMPLED_ROWS + 2 * num_images,
             seed=self.turns,
+            is_asked=bool(owed) and not is_unlimited,
         )
         return self._job
 
