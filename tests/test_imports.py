@@ -14,7 +14,8 @@ SOURCE = Path(vllm_toy.__file__).parent
 PACKAGES = [
     *("cli", "demo", "report", "verification", "compare", "workbench", "plugin", "shadow"),
     "models",
-    *("host", "integration", "trace", "oracle", "ops", "settings", "errors", "log", "text"),
+    *("host", "integration", "trace", "oracle", "reference", "ops", "settings", "errors"),
+    *("log", "text"),
 ]
 # The same, within the oracle for attention.
 STEPS = ["check", "diagnosis", "comparison", "rounding", "exact"]

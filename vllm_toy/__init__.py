@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_toy import ops
+    pass
     from vllm_toy.oracle.attention.check import assert_attention_close, check_attention
     from vllm_toy.oracle.attention.reference import reference_attention
     from vllm_toy.oracle.finding import Finding, Verdict

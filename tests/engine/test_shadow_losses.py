@@ -18,7 +18,7 @@ from tests.support.inputs import random_tokens
 from tests.support.traces import toy, toy_json
 from vllm_toy import html_report
 from vllm_toy.demo.picture import house
-from vllm_toy.oracle.parts.refusal import NoReference, OwnError
+from vllm_toy.reference.refusal import NoReference, OwnError
 from vllm_toy.shadow import session
 from vllm_toy.shadow.model import child
 
@@ -299,7 +299,7 @@ def test_a_model_that_does_not_stay_in_memory_is_tried_before_serving(
     monkeypatch.setattr("vllm_toy.shadow.model.process._KEPT_SHARE", 0)
     if not runs:
         refuse = mock.Mock(side_effect=NoReference("planted"))
-        monkeypatch.setattr("vllm_toy.oracle.parts.live.judge.measure", refuse)
+        monkeypatch.setattr("vllm_toy.oracle.modules.live.judge.measure", refuse)
     with shadowed(checkpoint("qwen3"), tmp_path, ALL) as llm:
         send(llm)
         assert not status(llm)["references_lost"]

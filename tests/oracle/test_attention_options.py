@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import TEXT
-from vllm_toy.oracle.parts.attention_options import _Listener, read_options
-from vllm_toy.oracle.parts.refusal import NoReference, OwnError
-from vllm_toy.oracle.parts.source import Source
+from vllm_toy.oracle.modules.attention_options import _Listener, read_options
+from vllm_toy.reference.refusal import NoReference, OwnError
+from vllm_toy.reference.source import Source
 
 
 def options_of(folder, model_type, **fields):

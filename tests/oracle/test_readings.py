@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_toy.oracle.parts.layout import Point
-from vllm_toy.oracle.parts.readings import Held
+from vllm_toy.oracle.modules.readings import Held
+from vllm_toy.reference.layout import Point
 
 
 @given(st.integers(1, 4), st.booleans(), st.booleans(), st.booleans(), st.integers(1, 9))

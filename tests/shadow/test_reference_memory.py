@@ -4,9 +4,9 @@ import psutil
 import torch
 
 from tests.support.checkpoints import write_decoder
-from vllm_toy.oracle.parts.checkpoint import Checkpoint
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.source import Formats, Source
+from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.source import Formats, Source
 
 VOCABULARY = 2**17  # At width 128, the table takes 64 MiB in float32.
 
@@ -18,7 +18,7 @@ def private_bytes():
 
 def test_the_embedding_table_does_not_fill(tmp_path):
     write_decoder(tmp_path, "llama", vocab_size=VOCABULARY, tie_word_embeddings=True)
-    reference = Reference(Checkpoint(Source(str(tmp_path))), Formats("float32"))
+    reference = ReferenceModel(Checkpoint(Source(str(tmp_path))), Formats("float32"))
     embedding = reference.model.get_input_embeddings()
 
     def embed(ids):

@@ -10,12 +10,12 @@ import transformers as tf
 
 from tests.support import checkpoints
 from tests.support.inputs import random_tokens
-from vllm_toy.oracle.parts.checkpoint import Checkpoint
-from vllm_toy.oracle.parts.layout import EngineModules, Inner
-from vllm_toy.oracle.parts.live import sample as keys
-from vllm_toy.oracle.parts.live.judge import Judge
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.source import Formats, Source
+from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.oracle.modules.live.judge import Judge
+from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.layout import EngineModules, Inner
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.source import Formats, Source
 from vllm_toy.verification.exchange import Answer, Request
 from vllm_toy.verification.judging import judge_answers
 
@@ -145,7 +145,7 @@ def judged_live(folder, model, dtype="bfloat16", passes=3, by_path=False, **form
     samples = [take(model, random_tokens(64, seed=seed)) for seed in range(passes)]
     called = samples[0].called
     norms = {path for path in called if path.endswith("norm")}
-    reference = Reference(Checkpoint(Source(str(folder))), Formats(dtype, **formats))
+    reference = ReferenceModel(Checkpoint(Source(str(folder))), Formats(dtype, **formats))
     judge = Judge(reference, EngineModules("model.layers", ["model.layers"], norms, called))
     return [judge.judge(sample) for sample in samples]
 

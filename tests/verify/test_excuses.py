@@ -26,16 +26,16 @@ from tests.verify.imitated import (
     write,
 )
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.oracle.parts import routing
-from vllm_toy.oracle.parts.checkpoint import Checkpoint
-from vllm_toy.oracle.parts.examination import Examination
-from vllm_toy.oracle.parts.layout import Point
-from vllm_toy.oracle.parts.noise import EXACT, Noise, Roundings
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.routing import Role, Routing
-from vllm_toy.oracle.parts.source import Formats, Source
-from vllm_toy.oracle.parts.spec import PartSpec, pack
-from vllm_toy.oracle.parts.subject import Scores, Subject
+from vllm_toy.oracle.modules.examination import Examination
+from vllm_toy.oracle.modules.spec import PartSpec, pack
+from vllm_toy.oracle.modules.subject import Scores, Subject
+from vllm_toy.reference import routing
+from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.layout import Point
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.noise import EXACT, Noise, Roundings
+from vllm_toy.reference.routing import Role, Routing
+from vllm_toy.reference.source import Formats, Source
 from vllm_toy.verification.outputs import FreePass, beside_parts
 from vllm_toy.verification.result import Part
 from vllm_toy.verification.subjects import subject_of
@@ -260,7 +260,7 @@ def test_logprobs_lose_precision_only_by_as_much_as_tf32_does(checkpoint, size, 
 def test_parts_without_a_bug_excuse_only_what_they_can_add_up_to(checkpoint, part, change, verdict):
     folder = checkpoint("qwen3")
     answers = answers_of(load(folder), change=change)
-    reference = Reference(Checkpoint(Source(str(folder))), Formats("bfloat16"))
+    reference = ReferenceModel(Checkpoint(Source(str(folder))), Formats("bfloat16"))
     subjects = [subject_of(*numbered, reference.checkpoint) for numbered in enumerate(answers)]
     free = FreePass(reference, subjects)
     reference.run(list(free.runs()))
@@ -333,7 +333,7 @@ def test_a_repeated_token_under_a_rounded_rope_table_is_no_gain():
         model.model(tokens)
     source = Source(checkpoints.SMOLLM)
     formats = Formats("bfloat16")
-    reference = Reference(Checkpoint(source), formats)
+    reference = ReferenceModel(Checkpoint(source), formats)
     spec = PartSpec(source, formats, path, "attention", str(Point(path, True)), (layer,), 256)
     scores = Scores(torch.tensor([0]), torch.tensor([[0, 1]]), torch.zeros(1, 2))
     subject = Subject(0, {"input_ids": tokens}, 256, scores)

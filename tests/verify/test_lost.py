@@ -9,8 +9,8 @@ import vllm_toy
 from scripts.benchmarks.whole_model.planting import planted
 from tests.verify.engines import SHORT, engine, with_fault, wrong_parts
 from vllm_toy.integration import recording
-from vllm_toy.oracle.parts.examination import Examination
-from vllm_toy.oracle.parts.noise import Noise
+from vllm_toy.oracle.modules.examination import Examination
+from vllm_toy.reference.noise import Noise
 from vllm_toy.trace.tape import Tape
 from vllm_toy.verification import parts
 

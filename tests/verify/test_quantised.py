@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedConfig
 
-from vllm_toy.oracle.parts.dequantised import Dequantised
-from vllm_toy.oracle.parts.quantisation import quantisation_of
-from vllm_toy.oracle.parts.refusal import NoReference
-from vllm_toy.oracle.parts.stored import StoredTensors
+from vllm_toy.reference.dequantised import Dequantised
+from vllm_toy.reference.quantisation import quantisation_of
+from vllm_toy.reference.refusal import NoReference
+from vllm_toy.reference.stored import StoredTensors
 
 OUTPUTS = 48
 INPUTS = 64

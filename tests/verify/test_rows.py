@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_toy.oracle.parts.noise import BFLOAT16
-from vllm_toy.oracle.parts.rows import Rows, find_suspects
-from vllm_toy.oracle.parts.subject import Scores, centred
+from vllm_toy.oracle.modules.rows import Rows, find_suspects
+from vllm_toy.oracle.modules.subject import Scores, centred
+from vllm_toy.reference.noise import BFLOAT16
 
 WIDTH = 128
 NOISE = 2 * BFLOAT16

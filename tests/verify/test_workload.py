@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.parts.checkpoint import Checkpoint
-from vllm_toy.oracle.parts.source import Source
+from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.source import Source
 from vllm_toy.verification import traits
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.limits import Limits

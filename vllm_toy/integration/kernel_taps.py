@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vllm_toy.integration.rotary import rotary_site
-from vllm_toy.oracle.parts.layout import Inner
+from vllm_toy.reference.layout import Inner
 
 Guard = Callable[[Callable[..., Any]], Callable[..., None]]
 Write = Callable[[str, Tensor], None]  # Gets a slot, and `[rows, width]`.

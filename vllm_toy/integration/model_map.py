@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.attention import decoder_layers
 from vllm_toy.integration.patching import wrap
-from vllm_toy.oracle.parts import layout
-from vllm_toy.oracle.parts.layout import EngineModules
+from vllm_toy.reference import layout
+from vllm_toy.reference.layout import EngineModules
 
 
 def stacks_in(model: nn.Module, vllm_config: Any) -> tuple[dict[str, nn.Module], str]:

@@ -19,7 +19,7 @@ from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Requests
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.worker import follow_steps
-from vllm_toy.oracle.parts import layout
+from vllm_toy.reference import layout
 from vllm_toy.trace.tape import Index, Span, TapeWriter
 
 

@@ -39,4 +39,4 @@ register(
     )
 )
 register(OpEntry("rope", "RoPE", "vllm_toy.oracle.rope.op:ROPE"))
-register(OpEntry("part", "part", "vllm_toy.oracle.parts.op:PART"))
+register(OpEntry("part", "part", "vllm_toy.oracle.modules.op:PART"))

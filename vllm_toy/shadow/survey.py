@@ -6,7 +6,7 @@ from torch import nn
 
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.runners import Runner
-from vllm_toy.oracle.parts.refusal import OwnError
+from vllm_toy.reference.refusal import OwnError
 from vllm_toy.shadow.decoder.rotary import RotaryTap
 from vllm_toy.shadow.decoder.survey import survey_decoder
 from vllm_toy.shadow.decoder.tap import DecoderTap

@@ -13,10 +13,10 @@ from vllm_toy.integration.checkpoint_facts import formats_of, source_of
 from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE
 from vllm_toy.integration.features import features_on
 from vllm_toy.integration.frontends import Frontend, OfflineFrontend
-from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.refusal import own_error
 from vllm_toy.plugin import excluded_by_allowlist
+from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.refusal import own_error
 from vllm_toy.trace.tape import Tape
 from vllm_toy.trace.verdict import ExitCode, conclude
 from vllm_toy.verification import traits
@@ -103,7 +103,7 @@ class EngineVerifier:
             if why is not None:
                 raise NoReference(why)
             checkpoint = Checkpoint(source_of(model, config.load_config.download_dir))
-            reference = Reference(checkpoint, formats_of(config, description))
+            reference = ReferenceModel(checkpoint, formats_of(config, description))
             limits = limits_of(self.frontend, description)
             workload = build_workload(checkpoint, limits, prompts, images, also_built_in)
             found = self._ask_and_judge(client, workload, reference, description.device)
@@ -118,7 +118,7 @@ class EngineVerifier:
         return with_gaps(found, [*self.replies.gaps, *workload.left_out, *self._left_out(client)])
 
     def _ask_and_judge(
-        self, client: EngineClient, workload: Workload, reference: Reference, device: str
+        self, client: EngineClient, workload: Workload, reference: ReferenceModel, device: str
     ) -> Verification | None:
         """None if no request was answered."""
         config = self.frontend.config

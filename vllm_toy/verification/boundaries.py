@@ -8,8 +8,8 @@ The same goes for a part outside the layers, such as the last norm, and the part
 import itertools
 from collections.abc import Collection, Sequence
 
-from vllm_toy.oracle.parts.layout import Kind, parent_of
-from vllm_toy.oracle.parts.rows import find_suspects
+from vllm_toy.oracle.modules.rows import find_suspects
+from vllm_toy.reference.layout import Kind, parent_of
 from vllm_toy.verification.ledger import Entry
 
 _FAR_OFF = 0.1

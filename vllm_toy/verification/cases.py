@@ -9,20 +9,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vllm_toy.oracle.modules.op import PART
+from vllm_toy.oracle.modules.rows import Rows
+from vllm_toy.oracle.modules.spec import PartSpec, pack, pack_inner, pack_sizes
+from vllm_toy.oracle.modules.subject import Subject
 from vllm_toy.oracle.op import Case
-from vllm_toy.oracle.parts.layout import AT_LOGITS, Kind, PartId, Point, parent_of, router_of
-from vllm_toy.oracle.parts.op import PART
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.rows import Rows
-from vllm_toy.oracle.parts.source import Source
-from vllm_toy.oracle.parts.spec import PartSpec, pack, pack_inner, pack_sizes
-from vllm_toy.oracle.parts.subject import Subject
+from vllm_toy.reference.layout import AT_LOGITS, Kind, PartId, Point, parent_of, router_of
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.source import Source
 from vllm_toy.trace import case_files
 from vllm_toy.verification.guide import TapeGuide
 
 
 def case_of(
-    reference: Reference,
+    reference: ReferenceModel,
     subject: Subject,
     guide: TapeGuide,
     met: Sequence[Point],
@@ -78,11 +78,13 @@ def _as_saved(source: Source) -> Source:
     return replace(source, model=model, trust_remote_code=False, download_dir=None)
 
 
-def _layer_of(reference: Reference, point: Point) -> str | None:
+def _layer_of(reference: ReferenceModel, point: Point) -> str | None:
     return next((x for x in (point.module, parent_of(point.module)) if x in reference.layers), None)
 
 
-def _needed(reference: Reference, earlier: list[Point], part: PartId, point: Point) -> list[Point]:
+def _needed(
+    reference: ReferenceModel, earlier: list[Point], part: PartId, point: Point
+) -> list[Point]:
     """The points whose tensors lead to this one."""
     between_layers = [x for x in earlier if parent_of(x.module) not in reference.layers]
     if part.kind == Kind.PROJECTOR:  # It may read any of the tower's layers.
@@ -100,7 +102,7 @@ def _needed(reference: Reference, earlier: list[Point], part: PartId, point: Poi
     return needed
 
 
-def _layers_to_run(reference: Reference, part: PartId, points: Sequence[Point]) -> list[str]:
+def _layers_to_run(reference: ReferenceModel, part: PartId, points: Sequence[Point]) -> list[str]:
     """The part's own, and those that the points lie in. A skipped layer still gives its output."""
     *before, last = points
     inside = [x for x in before if not (x.is_output and x.module in reference.layers)]
@@ -108,7 +110,7 @@ def _layers_to_run(reference: Reference, part: PartId, points: Sequence[Point]) 
     return [x for x in reference.layers if x in named or parent_of(x) == part.name]
 
 
-def _feeding(reference: Reference, layers: Sequence[str]) -> set[str]:
+def _feeding(reference: ReferenceModel, layers: Sequence[str]) -> set[str]:
     """Earlier layers that leave something for later ones, such as shared keys and values."""
     order = list(reference.layers)
     return reference.feeding.intersection(order[: order.index(layers[-1])] if layers else ())

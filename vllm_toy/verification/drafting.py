@@ -15,7 +15,7 @@ from vllm_toy.verification.limits import Limits
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
-    from vllm_toy.oracle.parts.checkpoint import Checkpoint
+    from vllm_toy.reference.checkpoint import Checkpoint
 
 _PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "audio_token_id")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"

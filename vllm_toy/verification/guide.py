@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.parts import readings
-from vllm_toy.oracle.parts.layout import Inner, Point, in_turn, parent_of, scale_inside
-from vllm_toy.oracle.parts.naming import is_in_decoder
-from vllm_toy.oracle.parts.readings import Held, Reading
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.subject import Observed
+from vllm_toy.oracle.modules import readings
+from vllm_toy.oracle.modules.naming import is_in_decoder
+from vllm_toy.oracle.modules.readings import Held, Reading
+from vllm_toy.oracle.modules.subject import Observed
+from vllm_toy.reference.layout import Inner, Point, in_turn, parent_of, scale_inside
+from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.trace.tape import Index, Tape
 from vllm_toy.verification.exchange import Answer
 
@@ -38,7 +38,7 @@ class _ReadAs(NamedTuple):
 class TapeGuide:
     def __init__(
         self,
-        reference: Reference,
+        reference: ReferenceModel,
         tapes: Sequence[Tape],
         matches: Mapping[str, str],
         origins: Sequence[Origin],

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from vllm_toy.errors import is_out_of_memory
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.oracle.parts import layout
-from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
-from vllm_toy.oracle.parts.layout import LOGITS, Kind, PartId
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.refusal import OwnError, attributed, first_line, own_error
-from vllm_toy.oracle.parts.run import Run
-from vllm_toy.oracle.parts.source import Formats, Source
-from vllm_toy.oracle.parts.subject import Subject
+from vllm_toy.oracle.modules.subject import Subject
+from vllm_toy.reference import layout
+from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+from vllm_toy.reference.layout import LOGITS, Kind, PartId
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.refusal import OwnError, attributed, first_line, own_error
+from vllm_toy.reference.run import Run
+from vllm_toy.reference.source import Formats, Source
 from vllm_toy.trace.tape import Tape
 from vllm_toy.verification import boundaries
 from vllm_toy.verification.conclusion import concluded, nothing_checked
@@ -37,7 +37,7 @@ def judge_answers(
 ) -> Verification:
     """The outputs alone, which needs no vLLM."""
     try:
-        reference = Reference(Checkpoint(source), formats)
+        reference = ReferenceModel(Checkpoint(source), formats)
         judging = Judging(reference, device, answers, progress)
         return judging.outputs_only("only the logprobs can be seen from outside")
     except NoReference as error:
@@ -48,7 +48,7 @@ def judge_answers(
 class Judging:
     """An error costs only the request or part that it hits. It is listed, and bars a pass."""
 
-    reference: Reference
+    reference: ReferenceModel
     device: str
     answers: Sequence[Answer]
     progress: Progress | None = None
@@ -268,7 +268,7 @@ def _unchecked_part(part: PartId, why: str) -> Part:
     return Part(part.name, part.kind, _unchecked(why), part.layer)
 
 
-def _listed_parts(reference: Reference) -> Iterator[PartId]:
+def _listed_parts(reference: ReferenceModel) -> Iterator[PartId]:
     for path, layer in reference.layers.items():
         for name, part in layout.parts_of(layer, path).items():
             yield PartId(name, layout.kind_of(part), path)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vllm_toy.oracle.parts.layout import Kind, PartId, Point
-from vllm_toy.oracle.parts.rows import Rows
-from vllm_toy.oracle.parts.trial import Meeting
+from vllm_toy.oracle.modules.rows import Rows
+from vllm_toy.oracle.modules.trial import Meeting
+from vllm_toy.reference.layout import Kind, PartId, Point
 
 
 @dataclass

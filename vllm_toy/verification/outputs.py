@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Finding, Verdict
-from vllm_toy.oracle.parts import coarseness, findings, routing
-from vllm_toy.oracle.parts.noise import FLOAT16, Roundings, allowed_noise
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.rows import MIN_GROUP, Rows, has_gain, shows_gain
-from vllm_toy.oracle.parts.run import Run
-from vllm_toy.oracle.parts.subject import Subject, Unguided
-from vllm_toy.oracle.parts.trial import NOISY_RUNS, Meeting, Trial
+from vllm_toy.oracle.modules import coarseness, findings
+from vllm_toy.oracle.modules.rows import MIN_GROUP, Rows, has_gain, shows_gain
+from vllm_toy.oracle.modules.subject import Subject, Unguided
+from vllm_toy.oracle.modules.trial import NOISY_RUNS, Meeting, Trial
+from vllm_toy.reference import routing
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.noise import FLOAT16, Roundings, allowed_noise
+from vllm_toy.reference.run import Run
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.result import Gap, Part, RequestResult
 from vllm_toy.verification.traits import traits_of
@@ -47,7 +48,10 @@ class JudgedOutputs(NamedTuple):
 
 class FreePass:
     def __init__(
-        self, reference: Reference, subjects: Sequence[Subject], roundings: Roundings | None = None
+        self,
+        reference: ReferenceModel,
+        subjects: Sequence[Subject],
+        roundings: Roundings | None = None,
     ) -> None:
         self._reference = reference
         self._subjects = subjects

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Verdict
+from vllm_toy.oracle.modules import findings
+from vllm_toy.oracle.modules.examination import Examination, Examined
+from vllm_toy.oracle.modules.matching import match_modules
+from vllm_toy.oracle.modules.rows import Rows, Suspects, find_suspects, gain_is_shared, has_gain
+from vllm_toy.oracle.modules.spec import PartSpec
+from vllm_toy.oracle.modules.subject import Subject
+from vllm_toy.oracle.modules.trial import Trial
 from vllm_toy.oracle.op import Case
-from vllm_toy.oracle.parts import findings
-from vllm_toy.oracle.parts.examination import Examination, Examined
-from vllm_toy.oracle.parts.layout import EngineModules, Point, parent_of
-from vllm_toy.oracle.parts.matching import match_modules
-from vllm_toy.oracle.parts.noise import allowed_noise
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.rows import Rows, Suspects, find_suspects, gain_is_shared, has_gain
-from vllm_toy.oracle.parts.run import Run
-from vllm_toy.oracle.parts.spec import PartSpec
-from vllm_toy.oracle.parts.subject import Subject
-from vllm_toy.oracle.parts.trial import Trial
+from vllm_toy.reference.layout import EngineModules, Point, parent_of
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.noise import allowed_noise
+from vllm_toy.reference.run import Run
 from vllm_toy.trace.tape import Tape
 from vllm_toy.verification.cases import case_of, save_case
 from vllm_toy.verification.guide import Origin, TapeGuide
@@ -42,7 +42,7 @@ class GuidedPass:
 
     def __init__(
         self,
-        reference: Reference,
+        reference: ReferenceModel,
         tapes: Sequence[Tape],
         requests: Sequence[Recorded],
         whole: Collection[str] = (),

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from vllm_toy.oracle.parts.noise import allowed_noise
-from vllm_toy.oracle.parts.source import Formats
+from vllm_toy.reference.noise import allowed_noise
+from vllm_toy.reference.source import Formats
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.outputs import JudgedOutputs
 from vllm_toy.verification.result import Gap, Reach

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference, first_line
-from vllm_toy.oracle.parts.subject import Scores, Subject
+from vllm_toy.oracle.modules.subject import Scores, Subject
+from vllm_toy.reference.checkpoint import Checkpoint, NoReference, first_line
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.limits import MINUS_INFINITY, NUM_LOGPROBS
 

@@ -16,7 +16,7 @@ from vllm_toy.verification.result import Gap
 from vllm_toy.verification.user_prompts import Prompt
 
 if TYPE_CHECKING:
-    from vllm_toy.oracle.parts.checkpoint import Checkpoint
+    from vllm_toy.reference.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

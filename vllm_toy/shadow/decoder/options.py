@@ -7,13 +7,13 @@ from typing import NamedTuple
 from vllm_toy.errors import ToyError
 from vllm_toy.integration.checkpoint_facts import source_of
 from vllm_toy.integration.engine import VllmConfig
-from vllm_toy.oracle.parts.attention_options import (
+from vllm_toy.oracle.modules.attention_options import (
     AttentionOptions,
     CheckpointOptions,
     layer_key,
     read_options,
 )
-from vllm_toy.oracle.parts.refusal import OwnError
+from vllm_toy.reference.refusal import OwnError
 
 # vLLM takes these families to have been trained with one key more than transformers shows them.
 _WIDER_WINDOWS = ("cohere2", "cohere2_moe")

@@ -18,8 +18,8 @@ from vllm_toy.integration.latent import LatentCapture, LatentView, SharedKeySite
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.rotary import RotarySite, rotary_site
 from vllm_toy.integration.runners import Runner
-from vllm_toy.oracle.parts.refusal import OwnError
 from vllm_toy.oracle.rope.config import states_rope, text_fields
+from vllm_toy.reference.refusal import OwnError
 from vllm_toy.shadow.decoder.latent import LatentTap
 from vllm_toy.shadow.decoder.options import Expectations, Expected
 from vllm_toy.shadow.decoder.rope_reference import RopeReference

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from torch import Tensor
 
-from vllm_toy.oracle.parts.refusal import NoReference, OwnError
+from vllm_toy.reference.refusal import NoReference, OwnError
 from vllm_toy.shadow.model.messages import Answer, receive, send
 
 _NICENESS = 10  # With less of a core than that gives, it would starve beside a busy CPU engine.

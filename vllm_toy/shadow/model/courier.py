@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from vllm_toy.log import logger
-from vllm_toy.oracle.parts.refusal import NoReference, OwnError
+from vllm_toy.reference.refusal import NoReference, OwnError
 from vllm_toy.shadow.checker import QUEUE_BYTES
 from vllm_toy.shadow.model.child import Child, Died
 from vllm_toy.shadow.model.copied import Copied, batch_of

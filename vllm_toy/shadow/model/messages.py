@@ -10,8 +10,8 @@ import safetensors.torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import Finding
-from vllm_toy.oracle.parts.layout import EngineModules
-from vllm_toy.oracle.parts.source import Formats, Source
+from vllm_toy.reference.layout import EngineModules
+from vllm_toy.reference.source import Formats, Source
 from vllm_toy.trace.parts import ListedPart
 
 Message = TypeVar("Message")

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import ToyError
-from vllm_toy.oracle.parts.checkpoint import Checkpoint, NoReference
-from vllm_toy.oracle.parts.layout import PartId
-from vllm_toy.oracle.parts.live import sample as keys
-from vllm_toy.oracle.parts.live.judge import Judge, Judged
-from vllm_toy.oracle.parts.live.sample import Sample
-from vllm_toy.oracle.parts.reference import Reference
-from vllm_toy.oracle.parts.refusal import OwnError
+from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.oracle.modules.live.judge import Judge, Judged
+from vllm_toy.oracle.modules.live.sample import Sample
+from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+from vllm_toy.reference.layout import PartId
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.refusal import OwnError
 from vllm_toy.shadow.model.messages import Answer, Question, Setup, Wrong, receive, send
 from vllm_toy.trace.parts import PARITY_LOGITS, ListedPart
 
@@ -28,7 +28,7 @@ _DYNAMIC_ROPE = (
 
 
 def _build(setup: Setup) -> Judge:
-    reference = Reference(Checkpoint(setup.source), setup.formats)
+    reference = ReferenceModel(Checkpoint(setup.source), setup.formats)
     decoder = reference.stacks[reference.decoder]
     sizes = [4 * sum(x.numel() for x in layer.parameters()) for layer in decoder.children()]
     if max(sizes) > setup.max_memory:

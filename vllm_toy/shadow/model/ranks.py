@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.parts.layout import Inner
-from vllm_toy.oracle.parts.live import sample as keys
-from vllm_toy.oracle.parts.refusal import NoReference
+from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.reference.layout import Inner
+from vllm_toy.reference.refusal import NoReference
 from vllm_toy.shadow.model.copied import CallId, Copied
 
 STEPS_AHEAD = 2  # Another rank may have begun the next step already.

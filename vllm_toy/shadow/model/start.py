@@ -15,8 +15,8 @@ from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.runners import Runner
 from vllm_toy.integration.verify_calls import has_new_weights
 from vllm_toy.log import logger
-from vllm_toy.oracle.parts.noise import allowed_noise
-from vllm_toy.oracle.parts.refusal import NoReference, OwnError
+from vllm_toy.reference.noise import allowed_noise
+from vllm_toy.reference.refusal import NoReference, OwnError
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.model.child import Child
 from vllm_toy.shadow.model.courier import Courier

@@ -13,8 +13,8 @@ from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.verify_calls import describe
-from vllm_toy.oracle.parts.layout import EngineModules
-from vllm_toy.oracle.parts.refusal import NoReference
+from vllm_toy.reference.layout import EngineModules
+from vllm_toy.reference.refusal import NoReference
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.model.messages import Setup

@@ -14,8 +14,8 @@ from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.model_map import Slots
 from vllm_toy.integration.module_calls import around_calls, platform_methods
 from vllm_toy.integration.runners import Runner
-from vllm_toy.oracle.parts.layout import Inner, is_norm
-from vllm_toy.oracle.parts.live import sample as keys
+from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.reference.layout import Inner, is_norm
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.model.picking import Take, Wish, take_from_call

@@ -1,0 +1,204 @@
+"""One module of the reference, on the input that the device's had, to try faults on."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from vllm_toy.oracle.modules.diagnosis.failure import Failure
+from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, likeness
+from vllm_toy.oracle.modules.naming import is_in_decoder
+from vllm_toy.oracle.modules.spec import CaseGuide, subject_in
+from vllm_toy.oracle.modules.trial import NOISY_RUNS, follow
+from vllm_toy.reference.layout import Kind, Point
+from vllm_toy.reference.model import as_sequence, first_tensor
+from vllm_toy.reference.noise import EXACT, Noise
+from vllm_toy.reference.run import CURRENT, Finished, Observer, Run
+
+_BY_ROW = (Kind.NORM, Kind.MLP, Kind.EXPERTS)  # These can be run on the wrong rows alone.
+_NEAR = 20.0  # A fault that misses by less than this many times the noise has its own measured.
+_STEPS = 6
+_PROMISING = 0.3  # A cosine between the error and what a factor does.
+
+
+@dataclass(frozen=True)
+class Change:
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    keywords: Mapping[str, object] = field(default_factory=dict)  # Of the module's `forward`.
+    hidden: Tensor | None = None  # In place of its input.
+    observer: Observer = field(default_factory=Observer)
+
+
+NO_CHANGE = Change()
+
+
+class _Replay(Observer):
+    def __init__(self, failure: Failure, seen: Callable[[Point, Tensor], None] | None) -> None:
+        self._guide = CaseGuide(failure.tensors, failure.spec)
+        self._last = failure.meeting.point
+        self._seen = seen
+
+    def visit(self, point: Point, x: Tensor) -> None:
+        if self._seen is not None:
+            self._seen(point, x)
+        if point == self._last:
+            raise Finished
+        observed = self._guide.observed(point, x.flatten(0, -2))
+        if observed is not None:
+            follow(observed, x)
+
+
+def replay(failure: Failure, seen: Callable[[Point, Tensor], None] | None = None) -> None:
+    """Run the case once more, without noise. `seen` is told of every point."""
+    subject = subject_in(failure.tensors, failure.spec)
+    skipped = failure.reference.layers_besides(failure.spec.layers)
+    observer = _Replay(failure, seen)
+    run = Run(subject.inputs, subject.scores.positions, Noise(EXACT), observer, skipped)
+    failure.reference.run([run])
+
+
+@dataclass(frozen=True)
+class Isolated:
+    failure: Failure
+    target: Target
+    module: nn.Module
+    args: tuple[object, ...]
+    keywords: Mapping[str, object]
+    picked: Tensor  # [n]: the target's rows among the module's
+
+    @property
+    def hidden(self) -> Tensor:
+        hidden = first_tensor([*self.args, *self.keywords.values()])
+        assert hidden is not None
+        return hidden
+
+    @property
+    def is_in_decoder(self) -> bool:
+        return is_in_decoder(self.failure.reference, self.failure.spec.part)
+
+    def run(self, change: Change = NO_CHANGE, seed: int | None = None) -> Tensor:
+        """The result in the target's rows. With a `seed`, each op is disturbed."""
+        return self.all_rows(change, seed)[self.picked]
+
+    def all_rows(self, change: Change = NO_CHANGE, seed: int | None = None) -> Tensor:
+        reference = self.failure.reference
+        noise = Noise(EXACT) if seed is None else Noise(reference.roundings, seed)
+        noise.in_layer = True
+        run = Run({}, self.picked, noise, change.observer, in_decoder=self.is_in_decoder)
+        hidden = self.hidden
+        new = hidden if change.hidden is None else change.hidden
+        args = [new if x is hidden else x for x in self.args]
+        keywords = {name: new if x is hidden else x for name, x in self.keywords.items()}
+        keywords.update(change.keywords)
+
+        def forward() -> object:
+            CURRENT.set(run)
+            with contextlib.nullcontext() if seed is None else noise:
+                # The class's own, since the reference has taken over that of the instance.
+                return type(self.module).forward(self.module, *args, **keywords)
+
+        with _weights_replaced(self.module, change.weights):
+            result = contextvars.Context().run(forward)
+        output = first_tensor(as_sequence(result))
+        assert output is not None
+        return output.flatten(0, -2)
+
+    def fit(self, cause: str, condition: str, change: Change) -> Fit:
+        predicted = self.run(change)
+        fit = self.target.fit(cause, condition, predicted)
+        left = (self.target.got - predicted).norm()
+        if fit.holds or fit.misfit > _NEAR or left > self.target.error.norm() / 2:
+            return fit
+        # Another formula has another noise: a sharper softmax has more.
+        moved = torch.stack([self.run(change, seed) - predicted for seed in range(NOISY_RUNS)])
+        noise = moved.square().sum(dim=2).mean(dim=0).sqrt()
+        return self.target.fit(cause, condition, predicted, noise)
+
+    def best_factor(self, scaled: Callable[[float], Change]) -> float | None:
+        """The positive factor that comes closest to the device, by the secant method."""
+        target = self.target
+        last = 1.0
+        last_result = target.expected
+        factor = 1.05
+        for step in range(_STEPS):
+            result = self.run(scaled(factor))
+            slope = (result - last_result) / (factor - last)
+            if step == 0 and not abs(likeness(slope, target.error)) >= _PROMISING:
+                return None
+            move = target.factor(slope, target.got - result)
+            last = factor
+            last_result = result
+            factor = min(max(factor + move, factor / 4), factor * 4)
+            if abs(factor - last) < 1e-4 * factor:
+                break
+        return factor
+
+
+@contextlib.contextmanager
+def _weights_replaced(module: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    held = module.state_dict(keep_vars=True)
+    originals = {name: held[name].data for name in weights}
+    try:
+        for name, weight in weights.items():
+            held[name].data = weight
+        yield
+    finally:
+        for name, weight in originals.items():
+            held[name].data = weight
+
+
+@contextlib.contextmanager
+def isolated(failure: Failure, target: Target) -> Iterator[Isolated | None]:
+    """With its weights loaded. None unless one call of one module gives the part's result."""
+    part = _capture(failure, target)
+    if part is None:
+        yield None
+        return
+    with contextlib.ExitStack() as stack:
+        for layer in failure.spec.layers:
+            stack.enter_context(failure.reference.weights.loaded(layer))
+        yield _aligned(part)
+
+
+def _capture(failure: Failure, target: Target) -> Isolated | None:
+    reference = failure.reference
+    path = failure.spec.part
+    if path in reference.stacks or failure.spec.kind in (Kind.GLUE, Kind.EMBEDDING, Kind.LOGITS):
+        return None
+    module = reference.model.get_submodule(path)
+    calls: list[Isolated] = []
+
+    def note(module: nn.Module, args: tuple[object, ...], keywords: dict[str, object]) -> None:
+        # The replay then writes the device's input into these very tensors.
+        if first_tensor([*args, *keywords.values()]) is not None:
+            calls.append(Isolated(failure, target, module, args, keywords, target.index))
+
+    with module.register_forward_pre_hook(note, with_kwargs=True):
+        replay(failure)
+    return calls[-1] if len(calls) == failure.meeting.point.turn + 1 else None
+
+
+def _aligned(part: Isolated) -> Isolated | None:
+    failure = part.failure
+    target = part.target
+    num_rows = len(failure.got)
+    # A projector's rows stand among those of the text.
+    masks = [x.rows for x in failure.meeting.shares if x.part.name == failure.spec.part]
+    if masks and masks[0] is not None:
+        num_rows = int(masks[0].sum())
+        part = replace(part, picked=masks[0].cumsum(dim=0)[target.index] - 1)
+    hidden = part.hidden
+    is_by_row = failure.spec.kind in _BY_ROW and len(part.args) == 1 and not part.keywords
+    if is_by_row and hidden.shape[:-1].numel() == num_rows:
+        rows = hidden.flatten(0, -2)[part.picked]
+        num_rows = len(rows)
+        rows = rows.view(*[1] * (hidden.ndim - 2), *rows.shape)
+        part = replace(part, args=(rows,), picked=torch.arange(num_rows))
+    result = part.all_rows()
+    if result.shape != (num_rows, target.expected.shape[1]):
+        return None
+    moved = (result[part.picked] - target.expected).norm(dim=1)
+    return part if (moved / target.noise).median() <= 1 else None

@@ -1,0 +1,126 @@
+"""Faults that show in a part's result alone, with no further run of the reference."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from vllm_toy.oracle.finding import Explanation
+from vllm_toy.oracle.modules.diagnosis.failure import Failure
+from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, is_about, likeness, projection
+from vllm_toy.oracle.modules.rows import ROW_LIMIT, has_gain
+from vllm_toy.oracle.pattern import spans
+from vllm_toy.reference.layout import Kind
+
+# Settings that multiply or divide a whole part's result.
+_SCALES = {
+    Kind.LOGITS: ("logits_scaling", "logit_scale", "lm_head_multiplier"),
+    Kind.EMBEDDING: ("embedding_multiplier", "scale_emb"),
+}
+_UNRELATED = 0.2  # A cosine.
+
+
+def evident(failure: Failure) -> list[Explanation]:
+    """Rows that hold no result at all."""
+    index = torch.searchsorted(failure.meeting.positions, failure.rows.position[failure.wrong])
+    got = failure.got[index]
+    if failure.meeting.token_ids is not None:
+        got = got[:, :-1]
+    num_spoilt = int((~got.isfinite()).any(dim=1).sum())
+    if num_spoilt:
+        evidence = f"Cause: {num_spoilt:,} rows hold NaN or infinity, though the input is finite."
+        return [Explanation("non_finite", evidence)]
+    if got.any():
+        return []
+    found = [Explanation("zeros", "Cause: the wrong rows are zero.")]
+    if failure.is_everywhere:
+        evidence = "Or, with the same output: a weight was never loaded, and is zero."
+        found.append(Explanation("weights_not_loaded", evidence))
+    return found
+
+
+def simple(failure: Failure, target: Target) -> Iterator[Fit]:
+    """One number, or none, says all."""
+    yield _gain(failure, target)
+
+    offset = float(target.error.mean())
+    yield target.fit("offset", f"{offset:.4g} is added to its output", target.expected + offset)
+
+    is_zero = ~target.got.any(dim=0) & target.expected.any(dim=0)
+    if is_zero.any():
+        channels = spans(is_zero.nonzero().flatten().tolist())
+        yield target.fit("zeros", f"channels {channels} are zero", target.expected * ~is_zero)
+
+
+def _gain(failure: Failure, target: Target) -> Fit:
+    gain = target.factor(target.expected, target.got)
+    condition = f"its output is {gain:.4g} times the right one{_which_scale(failure, gain)}"
+    fit = target.fit("gain", condition, gain * target.expected)
+    rows = failure.rows[failure.wrong]
+    # A gain that is smaller than the noise shows only across rows.
+    is_faint = rows.ratio().max() <= ROW_LIMIT and fit.misfit <= 1.5
+    if is_faint and has_gain(rows, failure.reference.roundings.of_ops):
+        return fit._replace(holds=True)
+    return fit
+
+
+def _which_scale(failure: Failure, gain: float) -> str:
+    for name in _SCALES.get(Kind(failure.spec.kind), ()):
+        value = failure.setting(name)
+        if not value or value == 1:
+            continue
+        meant = 1 / value if name == "logits_scaling" else value
+        if is_about(gain, 1 / meant):
+            return f", as if {name} ({value:g}) were left out"
+        if is_about(gain, meant):
+            return f", as if {name} ({value:g}) were applied twice"
+    return ""
+
+
+def general(failure: Failure, target: Target) -> Iterator[Fit]:
+    """A number for each row, or for each channel. Any simpler fault that fits comes first."""
+    gains = projection(target.got, target.expected, dim=1)
+    condition = f"each row has a gain of its own, from {gains.min():.4g} to {gains.max():.4g}"
+    yield target.fit("gain", condition, gains * target.expected)
+
+    if not target.has_many_rows or failure.spec.kind == Kind.LOGITS:
+        return
+    # The same token gives the same row, which any values per channel fit.
+    if len(target.expected.unique(dim=0)) < len(target.expected) / 2:
+        return
+    offsets = target.error.mean(dim=0)
+    size = offsets.square().mean().sqrt()
+    condition = (
+        f"one vector is added to every row, as by a wrong bias, of about {size:.3g} a channel"
+    )
+    yield target.fit("offset", condition, target.expected + offsets)
+
+    gains = projection(target.got, target.expected, dim=0)
+    extent = f"from {gains.min():.4g} to {gains.max():.4g}"
+    if failure.spec.kind == Kind.NORM:
+        condition = f"its weight is not the checkpoint's: channels have gains {extent}"
+        yield target.fit("weights_not_loaded", condition, gains * target.expected)
+    else:
+        condition = f"each channel has a gain of its own, {extent}"
+        yield target.fit("gain", condition, gains * target.expected)
+
+
+def unrelated(failure: Failure, target: Target) -> Explanation | None:
+    """Weights are the same for every row, so they cannot explain a few."""
+    cosine = likeness(target.got, target.expected)
+    if not failure.is_everywhere or not target.has_many_rows or abs(cosine) > _UNRELATED:
+        return None
+    if failure.spec.kind == Kind.GLUE:
+        return None
+    return Explanation(
+        "weights_not_loaded",
+        "Possible cause: a weight was never loaded. In every row the output is unrelated to the "
+        f"right one (a cosine of {cosine:.2f}).",
+    )
+
+
+def what_is_known(target: Target) -> str:
+    size = float((target.got.norm(dim=1) / target.expected.norm(dim=1)).median())
+    cosine = likeness(target.got, target.expected)
+    angle = math.degrees(math.acos(max(-1.0, min(1.0, cosine))))
+    return f"A wrong row is {size:.3g} times as long as the right one, and {angle:.1f} degrees off."

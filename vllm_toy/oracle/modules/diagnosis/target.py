@@ -1,0 +1,113 @@
+"""The wrong rows that a fault must reproduce, and the test of whether it does."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_toy.oracle.modules.diagnosis.failure import Failure
+from vllm_toy.oracle.modules.rows import MIN_GROUP, ROW_LIMIT
+
+_MAX_ROWS = 96
+_MEDIAN_LIMIT = 2.0  # In multiples of the noise.
+# Of the error, a fault may leave this share. Rows that are barely wrong fit anything otherwise.
+_MOST_LEFT = 0.8
+_TINY = torch.finfo(torch.float32).tiny
+
+
+class Fit(NamedTuple):
+    cause: str
+    condition: str  # Completes "Cause: ...".
+    misfit: float  # The median row's remaining error, over its noise.
+    holds: bool  # It brings the rows within noise.
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """`got` and `expected` are `[n, width]`."""
+
+    index: Tensor  # [n]: their places among the meeting's rows
+    got: Tensor
+    expected: Tensor
+    noise: Tensor  # [n]
+
+    @classmethod
+    def of(cls, failure: Failure) -> "Target":
+        rows = failure.rows
+        meeting = failure.meeting
+        untied = failure.wrong & ~rows.is_tied
+        suspects = untied if untied.any() else failure.wrong
+        # A group that is wrong as a whole can hold a few sound rows, which no fault would fit.
+        clear = suspects & (rows.ratio() > _MEDIAN_LIMIT)
+        chosen = (clear if 2 * clear.sum() > suspects.sum() else suspects).nonzero().flatten()
+        chosen = chosen[:: math.ceil(len(chosen) / _MAX_ROWS)]
+        index = torch.searchsorted(meeting.positions, rows.position[chosen])
+        noise = (rows.error / rows.ratio()).nan_to_num(0.0, 0.0).maximum(rows.noise)
+        # At the logits, the last column is only a bound.
+        columns = slice(None if meeting.token_ids is None else -1)
+        got = failure.got[index, columns]
+        return cls(index, got, meeting.expected[index, columns], noise[chosen])
+
+    def __getitem__(self, which: Tensor | slice) -> "Target":
+        return Target(self.index[which], self.got[which], self.expected[which], self.noise[which])
+
+    @property
+    def error(self) -> Tensor:
+        return self.got - self.expected
+
+    @property
+    def has_many_rows(self) -> bool:
+        """Enough to fit a value for each channel."""
+        return len(self.got) >= MIN_GROUP
+
+    def fit(
+        self, cause: str, condition: str, predicted: Tensor, noise: Tensor | None = None
+    ) -> Fit:
+        """`noise` is that of `predicted`, if it was measured."""
+        growth = predicted.norm(dim=1) / self.expected.norm(dim=1).clamp(min=_TINY)
+        budget = (self.noise * growth).clamp(min=_TINY)
+        if noise is not None:
+            budget = budget.maximum(noise)
+        left = (self.got - predicted).norm(dim=1)
+        ratio = (left / budget).nan_to_num(math.inf, math.inf)
+        misfit = float(ratio.median())
+        is_within_noise = misfit <= _MEDIAN_LIMIT and ratio.max() <= ROW_LIMIT
+        is_better = (left / self.error.norm(dim=1)).median() <= _MOST_LEFT
+        return Fit(cause, condition, misfit, bool(is_within_noise and is_better))
+
+    def factors(self, terms: Sequence[Tensor], total: Tensor) -> Tensor:
+        """The multiples of `terms` that come closest to `total`, with each row in its noise."""
+        weights = 1 / self.noise.double().clamp(min=_TINY)[:, None]
+        columns = torch.stack([(term * weights).flatten() for term in terms], dim=1)
+        return least_squares(columns, (total * weights).flatten()).float()
+
+    def factor(self, term: Tensor, total: Tensor) -> float:
+        return float(self.factors([term], total)[0])
+
+
+def least_squares(columns: Tensor, total: Tensor) -> Tensor:
+    """`columns` is `[..., m, k]` and `total` is `[..., m]`. The result is `[..., k]`."""
+    columns = columns.double().nan_to_num(0.0, 0.0, 0.0)
+    moments = columns.mT @ total.double().nan_to_num(0.0, 0.0, 0.0)[..., None]
+    return (torch.linalg.pinv(columns.mT @ columns, hermitian=True) @ moments)[..., 0]
+
+
+def projection(x: Tensor, onto: Tensor, dim: int) -> Tensor:
+    """The multiple of `onto` that comes closest to `x`, along `dim`, which is kept."""
+    size = onto.square().sum(dim, keepdim=True).clamp(min=_TINY)
+    return (x * onto).sum(dim, keepdim=True) / size
+
+
+def likeness(x: Tensor, y: Tensor) -> float:
+    """The cosine between the median pair of rows."""
+    tiny = torch.finfo(torch.float64).tiny
+    return float(torch.cosine_similarity(x.double(), y.double(), eps=tiny**0.25).median())
+
+
+def is_about(value: float, wanted: float) -> bool:
+    """Within what a constant in bfloat16, and a fit, can tell apart."""
+    return math.isclose(value, wanted, rel_tol=0.008)

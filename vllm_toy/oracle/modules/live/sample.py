@@ -1,0 +1,51 @@
+"""What a device held for some tokens, which need not be of one request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vllm_toy.reference.layout import Inner, in_turn
+
+TOKEN_IDS = "token_ids"
+POSITIONS = "positions"
+IS_DECODE = "is_decode"
+LOGITS = "logits"  # [n, vocabulary]
+HAS_LOGITS = "has_logits"
+
+
+def module_key(path: str, slot: str, turn: int = 0) -> str:
+    """`path` is the engine's. `slot` is "input", "input_residual" or "output"."""
+    return f"module/{path}/{in_turn(slot, turn)}"
+
+
+def of_other_ranks(key: str) -> str:
+    """For `[n, ranks - 1, width]`, which is there only where the ranks differ."""
+    return f"ranks/{key}"
+
+
+def kernel_key(depth: int, inner: Inner) -> str:
+    """For the attention kernel of one layer. These tensors are `[n, heads, D]`."""
+    return f"kernel/{depth}/{inner}"
+
+
+@dataclass(frozen=True)
+class Sample:
+    tensors: Mapping[str, Tensor]  # Each has a row for each token.
+    called: list[str]  # The engine's modules that were tapped, in the order of their calls.
+    scales: Mapping[int, float]  # By depth, what the model told its attention kernel.
+
+    def __len__(self) -> int:
+        return len(self.tensors[TOKEN_IDS])
+
+    def of_module(self, path: str, slot: str, turn: int) -> list[Tensor] | None:
+        """By rank, each `[n, width]` in float32. One tensor stands for ranks that agree."""
+        key = module_key(path, slot, turn)
+        if key not in self.tensors:
+            return None
+        others = self.tensors.get(of_other_ranks(key))
+        return [self.tensors[key].float(), *(() if others is None else others.float().unbind(1))]
+
+    def of_kernel(self, depth: int, inner: Inner) -> Tensor | None:
+        held = self.tensors.get(kernel_key(depth, inner))
+        return None if held is None else held.float()

@@ -1,0 +1,136 @@
+"""One part of a model on one request, as a case that replays with the checkpoint alone."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from vllm_toy.errors import InputError
+from vllm_toy.oracle.keywords import count, integer, keyword
+from vllm_toy.oracle.modules.subject import Observed, Scores, Subject
+from vllm_toy.reference.layout import Inner, Point
+from vllm_toy.reference.source import Formats, Source
+
+_INPUT = "input/"
+_HELD = "held/"
+_INNER = "inner/"
+_SCORES = "scores/"
+_JUDGED = "judged"
+_SIZES = "sizes"
+
+
+Value = TypeVar("Value")
+
+
+def _as(kind: type[Value]) -> Callable[[str, object], Value]:
+    def parse(name: str, value: object) -> Value:
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{name} is damaged: {error}") from None
+
+    return parse
+
+
+def _private_names(overrides: Mapping[str, object]) -> Iterator[str]:
+    for name, value in overrides.items():
+        if name.startswith("_"):
+            yield name
+        if isinstance(value, Mapping):
+            yield from _private_names(value)
+
+
+def _source(name: str, value: object) -> Source:
+    """A file must not be able to run code, or to choose where downloads go."""
+    source = _as(Source)(name, value)
+    # Such as `_attn_implementation`, which can name a kernel on the hub.
+    private = next(_private_names(source.overrides), None)
+    if private is not None:
+        raise InputError(f"a case may not set {private} in the model's configuration")
+    return replace(source, trust_remote_code=False, download_dir=None)
+
+
+@dataclass(frozen=True)
+class PartSpec:
+    source: Source = keyword(_source, Source(""))
+    formats: Formats = keyword(_as(Formats), Formats("float32"), always_stated=True)
+    part: str = keyword(_as(str), "")
+    kind: str = keyword(_as(str), "")
+    point: str = keyword(_as(str), "")  # Where its result is compared.
+    layers: tuple[str, ...] = keyword(_as(tuple[str, ...]), ())  # The others are not run.
+    prompt_length: int = keyword(count, 1)
+    rank: int = keyword(integer, 0)
+    world_size: int = keyword(count, 1)
+
+
+def pack(subject: Subject, held: Mapping[Point, Tensor], is_judged: Tensor) -> dict[str, Tensor]:
+    """A case's tensors. `held` is the device's `[rows, width]` at the point and before it."""
+    tensors = {_INPUT + name: x for name, x in subject.inputs.items()}
+    tensors |= {_SCORES + name: x for name, x in subject.scores._asdict().items()}
+    tensors |= {_HELD + str(point): x for point, x in held.items()}
+    return tensors | {_JUDGED: is_judged}
+
+
+def pack_inner(inner: Mapping[Inner, Tensor]) -> dict[str, Tensor]:
+    """Each is `[ranks, rows, width]`."""
+    return {_INNER + slot: x for slot, x in inner.items()}
+
+
+def pack_sizes(sizes: Tensor) -> dict[str, Tensor]:
+    """The norms of the reference's judged rows, by which a replay knows its checkpoint."""
+    return {_SIZES: sizes}
+
+
+def inner_in(tensors: Mapping[str, Tensor]) -> dict[Inner, Tensor]:
+    return {slot: tensors[_INNER + slot] for slot in Inner if _INNER + slot in tensors}
+
+
+def judged_in(tensors: Mapping[str, Tensor]) -> Tensor:
+    return tensors[_JUDGED]
+
+
+def sizes_in(tensors: Mapping[str, Tensor]) -> Tensor | None:
+    return tensors.get(_SIZES)
+
+
+def held_in(tensors: Mapping[str, Tensor]) -> dict[Point, Tensor]:
+    return {Point.parse(name): x for name, x in _starting(tensors, _HELD).items()}
+
+
+def _starting(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+
+
+def subject_in(tensors: Mapping[str, Tensor], spec: PartSpec) -> Subject:
+    inputs = _starting(tensors, _INPUT)
+    scores = _starting(tensors, _SCORES)
+    if "input_ids" not in inputs or set(scores) != set(Scores._fields) or _JUDGED not in tensors:
+        raise InputError("the case lacks its request's tokens, logprobs or rows")
+    return Subject(0, inputs, spec.prompt_length, Scores(**scores))
+
+
+class CaseGuide:
+    def __init__(self, tensors: Mapping[str, Tensor], spec: PartSpec) -> None:
+        self._held = held_in(tensors)
+        self._is_judged = judged_in(tensors)
+        self._spec = spec
+
+    def scored(self, positions: Tensor) -> Tensor:
+        return self._is_judged
+
+    def observed(self, point: Point, expected: Tensor) -> Observed | None:
+        held = self._held.get(point)
+        if held is None:
+            return None
+        if held.shape != expected.shape:
+            raise InputError(
+                f"the case has {list(held.shape)} at {point}, and this checkpoint "
+                f"{list(expected.shape)}"
+            )
+        is_judged = self._is_judged
+        if str(point) != self._spec.point:
+            is_judged = torch.zeros(len(held), dtype=torch.bool)
+        return Observed({self._spec.rank: held.float()}, is_judged)

@@ -1,0 +1,84 @@
+"""One forward pass of the reference, which stops before each layer to wait for its weights."""
+
+import contextlib
+import contextvars
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from vllm_toy.reference.layout import Point
+from vllm_toy.reference.noise import Noise
+
+
+class Attending(NamedTuple):
+    """What attention's core is about to get."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    options: Mapping[str, object]
+
+
+class Attended(NamedTuple):
+    """One call of attention's core."""
+
+    query: Tensor  # [B, H, L, D], after RoPE
+    key: Tensor
+    value: Tensor
+    output: Tensor  # [B, L, H, D]
+    mask: Tensor | None
+    options: Mapping[str, object]  # Such as `scaling`, as transformers names them.
+
+
+class Finished(Exception):
+    """An observer raises it when it has seen all that it wanted."""
+
+
+class Observer:
+    """Follows a run. Nothing that it computes is disturbed."""
+
+    def visit(self, point: Point, x: Tensor) -> None:
+        """`x` is `[..., width]`. To change it in place is to change the rest of the run."""
+
+    def supplied(self, call: Attending) -> Tensor | None:
+        """Return attention's result, `[B, L, H, D]`, if it is not to be computed."""
+        return None
+
+    def attending(self, call: Attending) -> Attending:
+        """Return what it gets instead."""
+        return call
+
+    def attended(self, call: Attended) -> None:
+        pass
+
+
+@dataclass(eq=False)
+class Run:
+    inputs: Mapping[str, Tensor]  # For the model's `forward`, with a batch of one.
+    scored: Tensor  # [n]: the positions whose logits are wanted
+    noise: Noise
+    observer: Observer
+    skipped: frozenset[str] = frozenset()  # Layers that pass their input on.
+    # Entered whenever the run goes on, with the layer that is loaded, to try other weights.
+    altered: Callable[[str | None], contextlib.AbstractContextManager[object]] = field(
+        default=contextlib.nullcontext
+    )
+    in_decoder: bool = False
+    calls: Counter[str] = field(default_factory=Counter)  # So far, by module.
+    route_again: Callable[[], None] | None = None  # From a router's call until its experts'.
+
+    def next_turn(self, module: str) -> int:
+        self.calls[module] += 1
+        return self.calls[module] - 1
+
+
+# Each greenlet has a context of its own.
+CURRENT: contextvars.ContextVar[Run] = contextvars.ContextVar("run")
+
+
+def current_run() -> Run:
+    return CURRENT.get()
