@@ -206,7 +206,7 @@ def test_fast_prefill_blames_no_layer(tmp_path):
 
 
 def test_an_error_of_ours_in_reading_the_options_is_counted(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_toy.oracle.modules.attention_options._inline", lambda _: 1 / 0)
+    monkeypatch.setattr("vllm_toy.oracle.attention.layer_options._inline", lambda _: 1 / 0)
     code, report = report_of(checkpoint("llama"), tmp_path)
     assert (code, "Errors hit 1 of" in report["summary"]) == (3, True)
     assert "an error of its own (ZeroDivisionError" in notes_of(report)[0]

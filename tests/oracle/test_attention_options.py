@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import TEXT
-from vllm_toy.oracle.modules.attention_options import _Listener, read_options
+from vllm_toy.oracle.attention.layer_options import _Listener, read_options
 from vllm_toy.reference.refusal import NoReference, OwnError
 from vllm_toy.reference.source import Source
 

@@ -10,10 +10,10 @@ import transformers as tf
 
 from tests.support import checkpoints
 from tests.support.inputs import random_tokens
-from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.live.judge import Judge
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.layout import EngineModules, Inner
+from vllm_toy.reference.layout import AttentionTensor, EngineModules
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import Formats, Source
 from vllm_toy.verification.exchange import Answer, Request
@@ -105,8 +105,12 @@ def _sample_by_path(model, tokens):
 
     def attend(module, query, key, value, *args, **options):
         output, weights = sound(module, query, key, value, *args, **options)
-        held = {Inner.QUERY: query, Inner.KEY: key, Inner.VALUE: value}
-        for inner, x in (held | {Inner.ATTENDED: output.transpose(1, 2)}).items():
+        held = {
+            AttentionTensor.QUERY: query,
+            AttentionTensor.KEY: key,
+            AttentionTensor.VALUE: value,
+        }
+        for inner, x in (held | {AttentionTensor.ATTENDED: output.transpose(1, 2)}).items():
             tensors[keys.kernel_key(module.layer_idx, inner)] = x[0].transpose(0, 1)
         scales[module.layer_idx] = options["scaling"]
         return output, weights

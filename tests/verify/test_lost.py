@@ -11,7 +11,7 @@ from tests.verify.engines import SHORT, engine, with_fault, wrong_parts
 from vllm_toy.integration import recording
 from vllm_toy.oracle.modules.examination import Examination
 from vllm_toy.reference.noise import Noise
-from vllm_toy.trace.tape import Tape
+from vllm_toy.trace.recording import Recording
 from vllm_toy.verification import parts
 
 pytestmark = pytest.mark.engine
@@ -41,7 +41,7 @@ def failing(owner, name, when):
 @pytest.mark.parametrize("room", [0, 2**16])
 def test_a_recording_without_room_does_not_pass_or_end_the_engine(llm, room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    step = recording.Recording._end_step
+    step = recording.ModuleRecorder._end_step
 
     def without_room(self):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -50,7 +50,7 @@ def test_a_recording_without_room_does_not_pass_or_end_the_engine(llm, room):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with mock.patch.object(recording.Recording, "_end_step", without_room):
+    with mock.patch.object(recording.ModuleRecorder, "_end_step", without_room):
         found = vllm_toy.verify(llm, SHORT)
     assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
     assert "TMPDIR" in str(found)
@@ -74,7 +74,7 @@ def test_layers_that_do_not_line_up_do_not_pass(llm):
 
 
 def test_an_error_in_the_pass_keeps_the_outputs_and_the_earlier_parts(llm):
-    with failing(Tape, "stretches", lambda tape, module, *_: module == SECOND):
+    with failing(Recording, "stretches", lambda tape, module, *_: module == SECOND):
         sound = vllm_toy.verify(llm, SHORT[1:])
         faulty = with_fault(llm, "undivided", FIRST, SHORT[1:])
     assert (sound.verdict, sound.outputs.verdict) == ("unchecked", "rounding")

@@ -16,8 +16,8 @@ from vllm_toy.integration.arithmetic import Design
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.requests import Request
 from vllm_toy.integration.version import vllm_release
+from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.spec import AttentionSpec
-from vllm_toy.oracle.modules.attention_options import AttentionOptions
 
 _ARGUMENTS = "_vllm_toy_arguments"
 # Arguments for the back end that do not change the formula, or that we follow.

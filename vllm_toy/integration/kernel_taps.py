@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from vllm_toy.integration.rotary import rotary_site
-from vllm_toy.reference.layout import Inner
+from vllm_toy.reference.layout import AttentionTensor
 
 Guard = Callable[[Callable[..., Any]], Callable[..., None]]
 Write = Callable[[str, Tensor], None]  # Gets a slot, and `[rows, width]`.
 
-_OPERANDS = (Inner.QUERY, Inner.KEY, Inner.VALUE)
+_OPERANDS = (AttentionTensor.QUERY, AttentionTensor.KEY, AttentionTensor.VALUE)
 
 
 def _parameters(module: nn.Module) -> list[str]:
@@ -74,22 +74,22 @@ class _KernelTaps:
             self._note(slot, named.get(slot))
 
     def _on_output(self, kernel: nn.Module, args: tuple[Any, ...], result: object) -> None:
-        self._note(Inner.ATTENDED, result)
+        self._note(AttentionTensor.ATTENDED, result)
 
     def _before_rope(self, pair: Sequence[Tensor | None]) -> None:
-        self._note_pair((Inner.UNROTATED_QUERY, Inner.UNROTATED_KEY), pair)
+        self._note_pair((AttentionTensor.UNROTATED_QUERY, AttentionTensor.UNROTATED_KEY), pair)
 
     def _after_rope(self, pair: Sequence[Tensor | None]) -> None:
-        self._note_pair((Inner.ROTATED_QUERY, Inner.ROTATED_KEY), pair)
+        self._note_pair((AttentionTensor.ROTATED_QUERY, AttentionTensor.ROTATED_KEY), pair)
 
-    def _note_pair(self, slots: Sequence[Inner], pair: Sequence[Tensor | None]) -> None:
+    def _note_pair(self, slots: Sequence[AttentionTensor], pair: Sequence[Tensor | None]) -> None:
         assert self._site is not None
         for slot, x in zip(slots, pair, strict=False):
             row_size = self._num_rows * self._head_size
             if x is not None and row_size and x.numel() % row_size == 0:
                 self._note(slot, self._site.by_head(x, x.numel() // row_size))
 
-    def _note(self, slot: Inner, x: object) -> None:
+    def _note(self, slot: AttentionTensor, x: object) -> None:
         """Only a tensor whose leading axes are the part's rows."""
         if not isinstance(x, Tensor) or x.element_size() == 1 or not self._num_rows:
             return

@@ -20,7 +20,7 @@ from vllm_toy.integration.requests import Requests
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.worker import follow_steps
 from vllm_toy.reference import layout
-from vllm_toy.trace.tape import Index, Span, TapeWriter
+from vllm_toy.trace.recording import RecordingIndex, RecordingWriter, Span
 
 
 def _mask_of_rows(hidden: Tensor, arguments: Iterable[object]) -> Tensor | None:
@@ -38,7 +38,7 @@ def _worded(error: Exception) -> str:
     return f"an error in vllm_toy, {type(error).__name__}: {error}"
 
 
-class Recording:
+class ModuleRecorder:
     """It lasts until `stop`, which leaves the worker as it was."""
 
     def __init__(self, worker: Worker, folder: Path) -> None:
@@ -57,9 +57,9 @@ class Recording:
         lengths = {path: len(layout.layers_of(stack, path)) for path, stack in stacks.items()}
         norms = {path for path, module in model.named_modules() if layout.is_norm(module)}
         world_size = worker.vllm_config.parallel_config.world_size
-        index = Index(worker.rank, decoder, lengths, norms, world_size, self._skipping)
+        index = RecordingIndex(worker.rank, decoder, lengths, norms, world_size, self._skipping)
         try:
-            self._tape = TapeWriter(folder, index)
+            self._tape = RecordingWriter(folder, index)
         except OSError as error:
             raise UnsupportedError(_worded(error)) from None
         self._decoder_prefix = f"{layout.common_parent(decoders)}."

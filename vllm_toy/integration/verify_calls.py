@@ -16,7 +16,7 @@ from vllm_toy.integration.unsafe_requests import why_no_prompt_logprobs
 from vllm_toy.integration.worker import after_loading, expose
 
 if TYPE_CHECKING:
-    from vllm_toy.integration.recording import Recording
+    from vllm_toy.integration.recording import ModuleRecorder
 
 DESCRIBE = "vllm_toy_describe"
 START_RECORDING = "vllm_toy_start_recording"
@@ -67,7 +67,7 @@ def describe(worker: Worker) -> Description:
 class _Answers:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._recording: Recording | None = None
+        self._recording: ModuleRecorder | None = None
 
     def watch_weights(self) -> None:
         def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -81,13 +81,13 @@ class _Answers:
 
     def start_recording(self, folder: str) -> str | None:
         """Return why it could not."""
-        from vllm_toy.integration.recording import Recording
+        from vllm_toy.integration.recording import ModuleRecorder
 
         self.stop_recording()
         if not Path(folder).is_dir():
             return f"rank {self._worker.rank} is on a machine that does not see {folder} (TMPDIR)"
         try:
-            self._recording = Recording(self._worker, Path(folder))
+            self._recording = ModuleRecorder(self._worker, Path(folder))
         except ToyError as error:
             return str(error)
         except Exception as error:  # It must not reach the engine, whose outputs can be judged.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 
-class Kind(enum.StrEnum):
+class PartKind(enum.StrEnum):
     EMBEDDING = "embedding"
     NORM = "norm"
     ATTENTION = "attention"
@@ -23,7 +23,7 @@ class Kind(enum.StrEnum):
     LOGITS = "logits"
 
 
-class Inner(enum.StrEnum):
+class AttentionTensor(enum.StrEnum):
     """Tensors inside an attention part, which say where in it a fault is."""
 
     UNROTATED_QUERY = "unrotated_query"
@@ -38,11 +38,11 @@ class Inner(enum.StrEnum):
 
 class PartId(NamedTuple):
     name: str
-    kind: Kind
+    kind: PartKind
     layer: str | None = None
 
 
-LOGITS = PartId("logits", Kind.LOGITS)
+LOGITS = PartId("logits", PartKind.LOGITS)
 
 
 class Point(NamedTuple):
@@ -187,19 +187,19 @@ def outside_stacks(model: nn.Module) -> dict[str, nn.Module]:
     return {path: module for module, path in paths.items()}
 
 
-def kind_of(part: nn.Module) -> Kind:
+def kind_of(part: nn.Module) -> PartKind:
     """Of a module of transformers. It only labels the part, which is judged like any other."""
     if is_norm(part):
-        return Kind.NORM
+        return PartKind.NORM
     if is_embedding(part):
-        return Kind.EMBEDDING
+        return PartKind.EMBEDDING
     names = " ".join(name for name, _ in part.named_parameters())
     class_name = type(part).__name__.lower()
     if "expert" in names or "expert" in class_name:
-        return Kind.EXPERTS
+        return PartKind.EXPERTS
     if "kv_b_proj" in names:
-        return Kind.MLA
+        return PartKind.MLA
     has_state = any(isinstance(x, nn.Conv1d) for x in part.modules()) or "A_log" in names
     if has_state or "lightning" in class_name:
-        return Kind.LINEAR_ATTENTION
-    return Kind.ATTENTION if "attention" in class_name or "attn" in class_name else Kind.MLP
+        return PartKind.LINEAR_ATTENTION
+    return PartKind.ATTENTION if "attention" in class_name or "attn" in class_name else PartKind.MLP

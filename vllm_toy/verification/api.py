@@ -17,7 +17,7 @@ from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.reference.checkpoint import Checkpoint, NoReference
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.refusal import own_error
-from vllm_toy.trace.tape import Tape
+from vllm_toy.trace.recording import Recording
 from vllm_toy.trace.verdict import ExitCode, conclude
 from vllm_toy.verification import traits
 from vllm_toy.verification.asking import Replies, Watchdog, ask_all
@@ -136,7 +136,7 @@ class EngineVerifier:
                 return judging.outputs_only(why_not)
             problem = next(filter(None, problems), None)
             try:
-                tapes = Tape.all_in(folder)
+                tapes = Recording.all_in(folder)
             except Exception as error:
                 return judging.parts_lost(problem or str(own_error(error)))
             return judging.with_parts(tapes, self.save, problem)

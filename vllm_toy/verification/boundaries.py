@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from vllm_toy.oracle.modules.rows import find_suspects
-from vllm_toy.reference.layout import Kind, parent_of
+from vllm_toy.reference.layout import PartKind, parent_of
 from vllm_toy.verification.ledger import Entry
 
 _FAR_OFF = 0.1
@@ -24,7 +24,7 @@ def _is_off(entry: Entry, rounding: float) -> bool:
 
 
 def _is_glue(entry: Entry) -> bool:
-    return entry.part.kind in (Kind.GLUE, Kind.LAYER) and entry.part.layer is not None
+    return entry.part.kind in (PartKind.GLUE, PartKind.LAYER) and entry.part.layer is not None
 
 
 def doubtful(entries: Sequence[Entry], rounding: float) -> dict[str, str]:
@@ -36,7 +36,7 @@ def doubtful(entries: Sequence[Entry], rounding: float) -> dict[str, str]:
         if layer and layer in with_wrong_glue and not _is_glue(entry) and _is_off(entry, rounding):
             found[layer] = layer
     for entry, following in itertools.pairwise(entries):
-        is_outer = entry.part.layer is None and entry.part.kind == Kind.NORM
+        is_outer = entry.part.layer is None and entry.part.kind == PartKind.NORM
         if is_outer and _is_off(entry, rounding) and _is_off(following, rounding):
             found[parent_of(entry.part.name)] = following.part.name
     return found

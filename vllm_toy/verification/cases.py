@@ -14,7 +14,7 @@ from vllm_toy.oracle.modules.rows import Rows
 from vllm_toy.oracle.modules.spec import PartSpec, pack, pack_inner, pack_sizes
 from vllm_toy.oracle.modules.subject import Subject
 from vllm_toy.oracle.op import Case
-from vllm_toy.reference.layout import AT_LOGITS, Kind, PartId, Point, parent_of, router_of
+from vllm_toy.reference.layout import AT_LOGITS, PartId, PartKind, Point, parent_of, router_of
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import Source
 from vllm_toy.trace import case_files
@@ -87,10 +87,10 @@ def _needed(
 ) -> list[Point]:
     """The points whose tensors lead to this one."""
     between_layers = [x for x in earlier if parent_of(x.module) not in reference.layers]
-    if part.kind == Kind.PROJECTOR:  # It may read any of the tower's layers.
+    if part.kind == PartKind.PROJECTOR:  # It may read any of the tower's layers.
         return [x for x in between_layers if x.is_output]
     layer = reference.layers.get(part.layer or "")
-    has_router_apart = part.kind == Kind.EXPERTS and layer is not None and router_of(layer)
+    has_router_apart = part.kind == PartKind.EXPERTS and layer is not None and router_of(layer)
     if earlier[-1:] == [point._replace(is_output=False)] and not has_router_apart:
         return earlier[-1:]
     # Back to where the device's tensor was the whole stream.

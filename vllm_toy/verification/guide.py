@@ -11,9 +11,9 @@ from vllm_toy.oracle.modules import readings
 from vllm_toy.oracle.modules.naming import is_in_decoder
 from vllm_toy.oracle.modules.readings import Held, Reading
 from vllm_toy.oracle.modules.subject import Observed
-from vllm_toy.reference.layout import Inner, Point, in_turn, parent_of, scale_inside
+from vllm_toy.reference.layout import AttentionTensor, Point, in_turn, parent_of, scale_inside
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.trace.tape import Index, Tape
+from vllm_toy.trace.recording import Recording, RecordingIndex
 from vllm_toy.verification.exchange import Answer
 
 
@@ -39,7 +39,7 @@ class TapeGuide:
     def __init__(
         self,
         reference: ReferenceModel,
-        tapes: Sequence[Tape],
+        tapes: Sequence[Recording],
         matches: Mapping[str, str],
         origins: Sequence[Origin],
     ) -> None:
@@ -87,10 +87,10 @@ class TapeGuide:
         assert found is not None
         return found[0].read(reading)[rank]
 
-    def inner(self, module: str, num_rows: int, turn: int = 0) -> dict[Inner, Tensor]:
+    def inner(self, module: str, num_rows: int, turn: int = 0) -> dict[AttentionTensor, Tensor]:
         """What was tapped inside an attention part, each as `[ranks, rows, width]`."""
         found = {}
-        for slot in Inner if module in self._matches else ():
+        for slot in AttentionTensor if module in self._matches else ():
             by_rank = self._read_any_width(module, self._matches[module], slot, turn, num_rows)
             if by_rank is not None and by_rank[0].is_filled.all():
                 found[slot] = torch.stack([x.rows for x in by_rank])
@@ -161,7 +161,9 @@ class TapeGuide:
             by_rank.append(rows)
         return by_rank
 
-    def _read_tokens(self, tape: Tape, module: str, slot: str, shape: torch.Size) -> _Rows | None:
+    def _read_tokens(
+        self, tape: Recording, module: str, slot: str, shape: torch.Size
+    ) -> _Rows | None:
         """Of a token that was computed twice, as after preemption, the cache holds the last."""
         if slot not in tape.index.pieces.get(module, ()):
             return None
@@ -182,7 +184,9 @@ class TapeGuide:
         is_usable = is_filled.any() if may_skip else is_filled.all()
         return _Rows(rows, is_own, is_filled) if is_usable else None
 
-    def _read_patches(self, tape: Tape, module: str, slot: str, shape: torch.Size) -> _Rows | None:
+    def _read_patches(
+        self, tape: Recording, module: str, slot: str, shape: torch.Size
+    ) -> _Rows | None:
         stretches = tape.stretches(module, slot, self._origins[-1].request)
         if not stretches:
             return None
@@ -198,7 +202,9 @@ def _common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
     return next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
-def origins_of(answer: Answer, answers: Sequence[Answer], index: Index) -> list[Origin] | None:
+def origins_of(
+    answer: Answer, answers: Sequence[Answer], index: RecordingIndex
+) -> list[Origin] | None:
     """None unless the tape holds every token of the request."""
     spans = {span for call in index.calls for span in call}
     scheduled = {span.request for span in spans}

@@ -10,12 +10,12 @@ from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.modules.subject import Subject
 from vllm_toy.reference import layout
 from vllm_toy.reference.checkpoint import Checkpoint, NoReference
-from vllm_toy.reference.layout import LOGITS, Kind, PartId
+from vllm_toy.reference.layout import LOGITS, PartId, PartKind
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.refusal import OwnError, attributed, first_line, own_error
 from vllm_toy.reference.run import Run
 from vllm_toy.reference.source import Formats, Source
-from vllm_toy.trace.tape import Tape
+from vllm_toy.trace.recording import Recording
 from vllm_toy.verification import boundaries
 from vllm_toy.verification.conclusion import concluded, nothing_checked
 from vllm_toy.verification.exchange import Answer, Progress
@@ -66,7 +66,7 @@ class Judging:
         return self._verification(outputs, self._unchecked_parts(why))
 
     def with_parts(
-        self, tapes: Sequence[Tape], save: Path | None, problem: str | None = None
+        self, tapes: Sequence[Recording], save: Path | None, problem: str | None = None
     ) -> Verification:
         """`problem` says why the recording failed, if it did. What it holds is still judged."""
         if not tapes or len(tapes) < tapes[0].index.world_size:
@@ -169,7 +169,9 @@ class Judging:
         self._num_subjects = len(subjects)
         return subjects
 
-    def _recorded(self, subjects: Sequence[Subject], tapes: Sequence[Tape]) -> Iterator[Recorded]:
+    def _recorded(
+        self, subjects: Sequence[Subject], tapes: Sequence[Recording]
+    ) -> Iterator[Recorded]:
         """The requests whose tokens are all on every rank's tape."""
         for subject in subjects:
             answer = self.answers[subject.number]
@@ -180,7 +182,7 @@ class Judging:
     def _with_right_boundaries(
         self,
         guided: GuidedPass,
-        tapes: Sequence[Tape],
+        tapes: Sequence[Recording],
         requests: Sequence[Recorded],
         failed: set[int],
     ) -> GuidedPass:
@@ -277,7 +279,7 @@ def _listed_parts(reference: ReferenceModel) -> Iterator[PartId]:
 
 def _left_out(guided: GuidedPass, parts: Sequence[Part], num_excused: int) -> Iterator[Gap]:
     reference = guided.reference
-    whole = [x.name for x in parts if x.kind == Kind.LAYER or x.name in reference.stacks]
+    whole = [x.name for x in parts if x.kind == PartKind.LAYER or x.name in reference.stacks]
     if whole:
         why = "the engine's modules do not line up with transformers', so they are judged together"
         # All layers together say no more than the outputs do.

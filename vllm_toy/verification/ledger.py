@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from vllm_toy.oracle.modules.rows import Rows
 from vllm_toy.oracle.modules.trial import Meeting
-from vllm_toy.reference.layout import Kind, PartId, Point
+from vllm_toy.reference.layout import PartId, PartKind, Point
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Ledger:
         for share in meeting.shares:
             entry = self._entries.pop(share.part.name, None) or Entry(share.part)
             self._entries[share.part.name] = entry
-            if share.part.kind == Kind.LAYER:  # It is more than the glue at the layer's input.
+            if share.part.kind == PartKind.LAYER:  # It is more than the glue at the layer's input.
                 entry.part = share.part
             rows = meeting.rows(request, self._rounding, share.rows)
             entry.pieces.setdefault(meeting.point, []).append(rows)

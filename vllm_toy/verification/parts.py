@@ -21,7 +21,7 @@ from vllm_toy.reference.layout import EngineModules, Point, parent_of
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import allowed_noise
 from vllm_toy.reference.run import Run
-from vllm_toy.trace.tape import Tape
+from vllm_toy.trace.recording import Recording
 from vllm_toy.verification.cases import case_of, save_case
 from vllm_toy.verification.guide import Origin, TapeGuide
 from vllm_toy.verification.ledger import Entry, Ledger
@@ -43,7 +43,7 @@ class GuidedPass:
     def __init__(
         self,
         reference: ReferenceModel,
-        tapes: Sequence[Tape],
+        tapes: Sequence[Recording],
         requests: Sequence[Recorded],
         whole: Collection[str] = (),
     ) -> None:

@@ -15,15 +15,15 @@ from vllm_toy.oracle.modules.diagnosis.failure import Failure
 from vllm_toy.oracle.modules.rows import PHASE_LIMIT, STILL_OFF, Rows, find_suspects, is_pure_gain
 from vllm_toy.oracle.modules.spec import CaseGuide, PartSpec, subject_in
 from vllm_toy.oracle.modules.trial import Meeting, Trial
-from vllm_toy.reference.layout import Kind, Point
+from vllm_toy.reference.layout import PartKind, Point
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import BFLOAT16, EXACT, Roundings, allowed_noise
 
 _TIGHT_RUNS = 8
 _COARSE_RUNS = 3
 _REROUTED_RUNS = 6
-_WITH_SOFTMAX_OR_STATE = (Kind.ATTENTION, Kind.MLA, Kind.LINEAR_ATTENTION)
-_WITH_ROPE = (Kind.ATTENTION, Kind.MLA, Kind.LAYER)
+_WITH_SOFTMAX_OR_STATE = (PartKind.ATTENTION, PartKind.MLA, PartKind.LINEAR_ATTENTION)
+_WITH_ROPE = (PartKind.ATTENTION, PartKind.MLA, PartKind.LAYER)
 # The products with RoPE's table round along with it. In all, these multiples of what it does alone:
 _ERROR_OF_ROPE = 2.0
 _GAIN_OF_ROPE = 4.0

@@ -6,7 +6,7 @@ from torch import nn
 
 from vllm_toy.oracle.modules.naming import is_in_decoder
 from vllm_toy.reference import layout
-from vllm_toy.reference.layout import EngineModules, Kind, last_name, parent_of
+from vllm_toy.reference.layout import EngineModules, PartKind, last_name, parent_of
 from vllm_toy.reference.model import ReferenceModel
 
 
@@ -35,7 +35,7 @@ def match_modules(reference: ReferenceModel, engine: EngineModules) -> dict[str,
     return matches
 
 
-def _kinds(layer: nn.Module, path: str) -> dict[str, Kind]:
+def _kinds(layer: nn.Module, path: str) -> dict[str, PartKind]:
     return {name: layout.kind_of(part) for name, part in layout.parts_of(layer, path).items()}
 
 
@@ -44,7 +44,7 @@ def _match_across_layers(
 ) -> dict[str, str]:
     """For an engine that gives attention and the MLP a layer each. Norms are left out."""
     kinds = {name: kind for path, x in layers.items() for name, kind in _kinds(x, path).items()}
-    ours = [path for path, kind in kinds.items() if kind != Kind.NORM]
+    ours = [path for path, kind in kinds.items() if kind != PartKind.NORM]
     theirs = [path for path in theirs if path not in engine.norms]
     return dict(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else {}
 
@@ -74,9 +74,9 @@ def _by_name(ours: list[str], theirs: list[str]) -> dict[str, str]:
 
 
 def _match_parts(
-    kinds: Mapping[str, Kind], theirs: list[str], engine: EngineModules
+    kinds: Mapping[str, PartKind], theirs: list[str], engine: EngineModules
 ) -> dict[str, str]:
-    our_norms = [path for path, kind in kinds.items() if kind == Kind.NORM]
+    our_norms = [path for path, kind in kinds.items() if kind == PartKind.NORM]
     their_norms = [path for path in theirs if path in engine.norms]
     our_others = [path for path in kinds if path not in our_norms]
     their_others = [path for path in theirs if path not in their_norms]

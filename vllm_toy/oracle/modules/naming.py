@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.modules.subject import Subject
 from vllm_toy.reference import layout
-from vllm_toy.reference.layout import AT_LOGITS, LOGITS, Kind, PartId, Point, parent_of
+from vllm_toy.reference.layout import AT_LOGITS, LOGITS, PartId, PartKind, Point, parent_of
 from vllm_toy.reference.model import ReferenceModel
 
 
@@ -48,7 +48,7 @@ class Naming:
         unshared = self._unshared_stacks()
         whole = [stack for stack in unshared if stack in reference.decoders]
         if whole:
-            return [Share(PartId(whole[0], Kind.LAYER))]
+            return [Share(PartId(whole[0], PartKind.LAYER))]
         if point == AT_LOGITS:
             return [Share(LOGITS)]
         layer = self._layer_of(path)
@@ -59,14 +59,14 @@ class Naming:
             self._reached_decoder = True
             return self._into_decoder(unshared)
         if unshared:
-            return [Share(PartId(unshared[0], Kind.VISION))]
+            return [Share(PartId(unshared[0], PartKind.VISION))]
         outside = [name for name in self._ran if name in reference.outside]
         if outside:
             return [Share(self._outer_part(outside[-1]))]
         layer = layer or self._last_layer()
         if layer is None:
-            return [Share(PartId(parent_of(path), Kind.GLUE))]
-        return [Share(PartId(layer, Kind.LAYER if self._ran else Kind.GLUE, layer))]
+            return [Share(PartId(parent_of(path), PartKind.GLUE))]
+        return [Share(PartId(layer, PartKind.LAYER if self._ran else PartKind.GLUE, layer))]
 
     def _layer_of(self, path: str) -> str | None:
         layers = self._reference.layers
@@ -84,23 +84,23 @@ class Naming:
 
     def _outer_part(self, path: str) -> PartId:
         if layout.is_norm(self._reference.outside[path]):
-            return PartId(path, Kind.NORM)
-        return PartId(path, Kind.MLP if self._is_in_decoder(path) else Kind.VISION)
+            return PartId(path, PartKind.NORM)
+        return PartId(path, PartKind.MLP if self._is_in_decoder(path) else PartKind.VISION)
 
     def _into_decoder(self, unshared: list[str]) -> list[Share]:
         """Text rows come from the embedding, and image rows from the tower."""
         reference = self._reference
         table = reference.model.get_input_embeddings()
         name = next(path for path, module in reference.model.named_modules() if module is table)
-        embedding = PartId(name, Kind.EMBEDDING)
+        embedding = PartId(name, PartKind.EMBEDDING)
         from_tower = [x for x in self._ran if x in reference.outside and not self._is_in_decoder(x)]
         is_image = self._image_rows()
         if not is_image.any() or not (from_tower or unshared):
             return [Share(embedding)]
         if unshared:
-            features = PartId(unshared[0], Kind.VISION)
+            features = PartId(unshared[0], PartKind.VISION)
         else:
-            features = PartId(from_tower[-1], Kind.PROJECTOR)
+            features = PartId(from_tower[-1], PartKind.PROJECTOR)
         return [Share(features, is_image), Share(embedding, ~is_image)]
 
     def _image_rows(self) -> Tensor:

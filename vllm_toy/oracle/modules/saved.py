@@ -18,7 +18,7 @@ from vllm_toy.oracle.modules.spec import (
     subject_in,
 )
 from vllm_toy.oracle.op import Case
-from vllm_toy.reference.layout import AT_LOGITS, Kind, Point
+from vllm_toy.reference.layout import AT_LOGITS, PartKind, Point
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import Roundings
 
@@ -51,7 +51,7 @@ def require_whole(case: Case[PartSpec]) -> None:
 
 
 def _flaws(tensors: Mapping[str, Tensor], spec: PartSpec) -> Iterator[str]:
-    if not spec.source.model or not spec.part or not spec.point or spec.kind not in list(Kind):
+    if not spec.source.model or not spec.part or not spec.point or spec.kind not in list(PartKind):
         yield "it does not name a checkpoint and a part of it"
     try:
         Roundings.of(spec.formats)

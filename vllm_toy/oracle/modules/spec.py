@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.keywords import count, integer, keyword
 from vllm_toy.oracle.modules.subject import Observed, Scores, Subject
-from vllm_toy.reference.layout import Inner, Point
+from vllm_toy.reference.layout import AttentionTensor, Point
 from vllm_toy.reference.source import Formats, Source
 
 _INPUT = "input/"
@@ -74,7 +74,7 @@ def pack(subject: Subject, held: Mapping[Point, Tensor], is_judged: Tensor) -> d
     return tensors | {_JUDGED: is_judged}
 
 
-def pack_inner(inner: Mapping[Inner, Tensor]) -> dict[str, Tensor]:
+def pack_inner(inner: Mapping[AttentionTensor, Tensor]) -> dict[str, Tensor]:
     """Each is `[ranks, rows, width]`."""
     return {_INNER + slot: x for slot, x in inner.items()}
 
@@ -84,8 +84,8 @@ def pack_sizes(sizes: Tensor) -> dict[str, Tensor]:
     return {_SIZES: sizes}
 
 
-def inner_in(tensors: Mapping[str, Tensor]) -> dict[Inner, Tensor]:
-    return {slot: tensors[_INNER + slot] for slot in Inner if _INNER + slot in tensors}
+def inner_in(tensors: Mapping[str, Tensor]) -> dict[AttentionTensor, Tensor]:
+    return {slot: tensors[_INNER + slot] for slot in AttentionTensor if _INNER + slot in tensors}
 
 
 def judged_in(tensors: Mapping[str, Tensor]) -> Tensor:

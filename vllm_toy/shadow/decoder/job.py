@@ -10,10 +10,10 @@ from torch import Tensor
 
 from vllm_toy.integration.caches import KV
 from vllm_toy.integration.drafts import Rejected
+from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.oracle.modules.attention_options import AttentionOptions
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.check import closest
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vllm_toy.errors import ToyError
 from vllm_toy.integration.checkpoint_facts import source_of
 from vllm_toy.integration.engine import VllmConfig
-from vllm_toy.oracle.modules.attention_options import (
+from vllm_toy.oracle.attention.layer_options import (
     AttentionOptions,
     CheckpointOptions,
     layer_key,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.drafts import Rejected
-from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.shadow.model.picking import Take
 from vllm_toy.trace.parts import Token
 from vllm_toy.trace.schema import RowKey

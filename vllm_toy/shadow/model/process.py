@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import ToyError
-from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.live.judge import Judge, Judged
-from vllm_toy.oracle.modules.live.sample import Sample
+from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference.checkpoint import Checkpoint, NoReference
 from vllm_toy.reference.layout import PartId
 from vllm_toy.reference.model import ReferenceModel

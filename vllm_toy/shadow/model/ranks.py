@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.live import sample as keys
-from vllm_toy.reference.layout import Inner
+from vllm_toy.oracle.modules import sample as keys
+from vllm_toy.reference.layout import AttentionTensor
 from vllm_toy.reference.refusal import NoReference
 from vllm_toy.shadow.model.copied import CallId, Copied
 
@@ -106,7 +106,7 @@ class Meeting:
         if shapes != shapes[:1] * self._size:
             return False
         for name in own:
-            is_kv = name.rpartition("/")[2] in (Inner.KEY, Inner.VALUE)
+            is_kv = name.rpartition("/")[2] in (AttentionTensor.KEY, AttentionTensor.VALUE)
             holders = by_rank[:: self._kv_copies] if is_kv else by_rank
             copied.pieces[name] = [torch.cat([heads[name] for heads in holders], dim=1)]
         _add_shares(copied, by_rank[1:])

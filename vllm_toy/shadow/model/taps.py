@@ -14,8 +14,8 @@ from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.model_map import Slots
 from vllm_toy.integration.module_calls import around_calls, platform_methods
 from vllm_toy.integration.runners import Runner
-from vllm_toy.oracle.modules.live import sample as keys
-from vllm_toy.reference.layout import Inner, is_norm
+from vllm_toy.oracle.modules import sample as keys
+from vllm_toy.reference.layout import AttentionTensor, is_norm
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.model.picking import Take, Wish, take_from_call
@@ -154,7 +154,7 @@ class _KernelListener:
         take = self._taps.current()
         return take if take is not None and all(map(call.holds, take.runs)) else None
 
-    def _keep(self, take: Take, inner: Inner, pieces: list[Tensor]) -> None:
+    def _keep(self, take: Take, inner: AttentionTensor, pieces: list[Tensor]) -> None:
         take.pieces[keys.kernel_key(self._depth, inner)] = pieces
 
     def _copy_inputs(self, call: Call) -> Account:
@@ -162,17 +162,23 @@ class _KernelListener:
         if take is None:
             return self._taps.account
         if not call.has_float8_query:
-            self._keep(take, Inner.QUERY, [call.copy_query(x, self._heads) for x in take.runs])
+            self._keep(
+                take, AttentionTensor.QUERY, [call.copy_query(x, self._heads) for x in take.runs]
+            )
         new = [call.copy_new_kv(run, self._kv_heads) for run in take.runs]
         if all(new):
-            self._keep(take, Inner.KEY, [kv.key for kv in new if kv])
-            self._keep(take, Inner.VALUE, [kv.value for kv in new if kv])
+            self._keep(take, AttentionTensor.KEY, [kv.key for kv in new if kv])
+            self._keep(take, AttentionTensor.VALUE, [kv.value for kv in new if kv])
         return self._taps.account
 
     def _copy_output(self, call: Call) -> Account:
         take = self._held(call)
         if take is not None:
-            self._keep(take, Inner.ATTENDED, [call.copy_output(x, self._heads) for x in take.runs])
+            self._keep(
+                take,
+                AttentionTensor.ATTENDED,
+                [call.copy_output(x, self._heads) for x in take.runs],
+            )
             take.depths.add(self._depth)
             self._taps.copy_token_ids(take)
         return self._taps.account

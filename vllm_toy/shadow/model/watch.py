@@ -11,7 +11,7 @@ import torch
 from vllm_toy.integration.checkpoint_facts import NEW_WEIGHTS
 from vllm_toy.integration.copies import fence
 from vllm_toy.integration.requests import Request, Segment
-from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.model.copied import CallId, Copied
 from vllm_toy.shadow.model.courier import Courier

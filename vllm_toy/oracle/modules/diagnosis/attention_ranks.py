@@ -11,7 +11,7 @@ from vllm_toy.oracle.modules.diagnosis.attention_faults import only_call, scale_
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated
 from vllm_toy.oracle.modules.rows import ROW_LIMIT
 from vllm_toy.oracle.modules.spec import inner_in
-from vllm_toy.reference.layout import Inner
+from vllm_toy.reference.layout import AttentionTensor
 from vllm_toy.reference.noise import least_noise
 from vllm_toy.reference.run import Attended
 
@@ -25,23 +25,23 @@ class Rank:
 
     number: int
     numbering: Numbering
-    got: Mapping[Inner, Tensor]
-    expected: Mapping[Inner, Tensor]
-    noise: Mapping[Inner, Tensor]  # [rows]
+    got: Mapping[AttentionTensor, Tensor]
+    expected: Mapping[AttentionTensor, Tensor]
+    noise: Mapping[AttentionTensor, Tensor]  # [rows]
     query_gain: float  # By which the device's queries are meant to differ.
 
-    def ratio(self, slot: Inner) -> Tensor:
+    def ratio(self, slot: AttentionTensor) -> Tensor:
         error = (self.got[slot].float() - self.expected[slot]).flatten(1).norm(dim=1)
         return (error / self.noise[slot].clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)
 
-    def is_off(self, slot: Inner, rows: Tensor) -> bool:
+    def is_off(self, slot: AttentionTensor, rows: Tensor) -> bool:
         """In most of these rows; or far off in any key or value that they may read."""
         ratio = self.ratio(slot)
-        is_history = slot in (Inner.KEY, Inner.VALUE)
+        is_history = slot in (AttentionTensor.KEY, AttentionTensor.VALUE)
         is_far = is_history and ratio.max() > 2 * ROW_LIMIT
         return bool(is_far or ratio[rows].median() > _MEDIAN_LIMIT)
 
-    def keeps_lengths(self, slot: Inner) -> bool:
+    def keeps_lengths(self, slot: AttentionTensor) -> bool:
         """As a rotation by wrong angles does."""
         moved = self.got[slot].float().norm(dim=2) - self.expected[slot].norm(dim=2)
         return bool((moved.norm(dim=1) <= self.noise[slot]).all())
@@ -56,7 +56,7 @@ def ranks_of(part: Isolated, call: Attended) -> Iterator[Rank]:
     noisy = [only_call(part, seed=seed) for seed in range(_NOISY_CALLS)]
     disturbed = [_by_slot(x) for x in noisy if x is not None]
     rounding = part.failure.reference.roundings.of_ops
-    world_size = len(inner[Inner.QUERY])
+    world_size = len(inner[AttentionTensor.QUERY])
     for number in range(world_size):
         got = _held_by(number, inner, exact)
         if got is None:
@@ -72,29 +72,29 @@ def ranks_of(part: Isolated, call: Attended) -> Iterator[Rank]:
             slot: _noise(x, [run[slot][:, heads[slot]] for run in disturbed], rounding)
             for slot, x in expected.items()
         }
-        gain = _query_gain(call, got[Inner.QUERY], expected[Inner.QUERY])
-        expected[Inner.QUERY] = gain * expected[Inner.QUERY]
-        noise[Inner.QUERY] = gain * noise[Inner.QUERY]
-        numbering = Numbering(heads[Inner.QUERY].start, heads[Inner.KEY].start)
+        gain = _query_gain(call, got[AttentionTensor.QUERY], expected[AttentionTensor.QUERY])
+        expected[AttentionTensor.QUERY] = gain * expected[AttentionTensor.QUERY]
+        noise[AttentionTensor.QUERY] = gain * noise[AttentionTensor.QUERY]
+        numbering = Numbering(heads[AttentionTensor.QUERY].start, heads[AttentionTensor.KEY].start)
         yield Rank(number, numbering, got, expected, noise, gain)
 
 
-def _by_slot(call: Attended) -> dict[Inner, Tensor]:
+def _by_slot(call: Attended) -> dict[AttentionTensor, Tensor]:
     """Each `[rows, heads, D]`."""
     return {
-        Inner.QUERY: call.query.transpose(1, 2).flatten(0, 1),
-        Inner.KEY: call.key.transpose(1, 2).flatten(0, 1),
-        Inner.VALUE: call.value.transpose(1, 2).flatten(0, 1),
-        Inner.ATTENDED: call.output.flatten(0, 1),
+        AttentionTensor.QUERY: call.query.transpose(1, 2).flatten(0, 1),
+        AttentionTensor.KEY: call.key.transpose(1, 2).flatten(0, 1),
+        AttentionTensor.VALUE: call.value.transpose(1, 2).flatten(0, 1),
+        AttentionTensor.ATTENDED: call.output.flatten(0, 1),
     }
 
 
 def _held_by(
-    rank: int, inner: Mapping[Inner, Tensor], exact: Mapping[Inner, Tensor]
-) -> dict[Inner, Tensor] | None:
+    rank: int, inner: Mapping[AttentionTensor, Tensor], exact: Mapping[AttentionTensor, Tensor]
+) -> dict[AttentionTensor, Tensor] | None:
     """From `[ranks, rows, width]` to `[rows, heads, D]`. None if a shape does not allow that."""
-    num_rows, _, head_size = exact[Inner.QUERY].shape
-    world_size = len(inner[Inner.QUERY])
+    num_rows, _, head_size = exact[AttentionTensor.QUERY].shape
+    world_size = len(inner[AttentionTensor.QUERY])
     held = {}
     for slot, x in inner.items():
         size = exact[slot].shape[2] if slot in exact else head_size

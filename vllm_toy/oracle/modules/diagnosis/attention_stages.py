@@ -16,11 +16,15 @@ from vllm_toy.oracle.modules.diagnosis.attention_faults import scale_of, visible
 from vllm_toy.oracle.modules.diagnosis.attention_ranks import Rank, ranks_of
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated
 from vllm_toy.oracle.rope.check import check_rope
-from vllm_toy.reference.layout import Inner, last_name
+from vllm_toy.reference.layout import AttentionTensor, last_name
 from vllm_toy.reference.overrides import rope_parameters_of
 from vllm_toy.reference.run import Attended
 
-_WORDS = {Inner.QUERY: "queries", Inner.KEY: "keys", Inner.VALUE: "values"}
+_WORDS = {
+    AttentionTensor.QUERY: "queries",
+    AttentionTensor.KEY: "keys",
+    AttentionTensor.VALUE: "values",
+}
 
 
 class Stage(NamedTuple):
@@ -40,7 +44,7 @@ def locate(part: Isolated, call: Attended) -> Stage | None:
     by_rank = [_stage_of(part, call, rank, rows) for rank in ranks]
     stages = [stage for stage in by_rank if stage is not None]
     if not stages:
-        if any(rank.is_off(Inner.ATTENDED, rows) for rank in ranks):
+        if any(rank.is_off(AttentionTensor.ATTENDED, rows) for rank in ranks):
             return None
         return Stage("The fault is after the attention kernel, whose output is right.")
     if len(stages) == len(ranks):
@@ -60,16 +64,16 @@ def _stage_of(part: Isolated, call: Attended, rank: Rank, rows: Tensor) -> Stage
 
     what = " and ".join(_WORDS[slot] for slot in off)
     before = f"The fault is before the attention kernel: the {what} are wrong"
-    rotation = None if Inner.VALUE in off else _judge_rope(part, rank)
+    rotation = None if AttentionTensor.VALUE in off else _judge_rope(part, rank)
     if rotation is not None and rotation.verdict in (Verdict.BUG, Verdict.PRECISION_LOSS):
         stage = Stage(f"{before}, because RoPE is.", ranks=ranks, may_be_rope=True)
         return _with_finding(stage, rotation)
     if rotation is not None:
         return Stage(f"{before}, though RoPE is right.", ranks=ranks)
-    if Inner.VALUE not in off and all(rank.keeps_lengths(slot) for slot in off):
+    if AttentionTensor.VALUE not in off and all(rank.keeps_lengths(slot) for slot in off):
         words = f"{before}, but of the right length, which points to RoPE."
         return Stage(words, ranks=ranks, may_be_rope=True)
-    return Stage(f"{before}.", ranks=ranks, may_be_rope=Inner.VALUE not in off)
+    return Stage(f"{before}.", ranks=ranks, may_be_rope=AttentionTensor.VALUE not in off)
 
 
 def _with_finding(stage: Stage, finding: Finding) -> Stage:
@@ -88,7 +92,7 @@ def _judge_kernel(part: Isolated, call: Attended, rank: Rank, rows: Tensor) -> F
     softcap = call.options.get("softcap")
     sinks = call.options.get("s_aux")
     first = rank.numbering.head
-    heads = slice(first, first + rank.got[Inner.QUERY].shape[1])
+    heads = slice(first, first + rank.got[AttentionTensor.QUERY].shape[1])
     spec = replace(
         _masking(call),
         layout="BLHD",
@@ -101,7 +105,12 @@ def _judge_kernel(part: Isolated, call: Attended, rank: Rank, rows: Tensor) -> F
         coarse_by_design=formats.rounds_logits,
     )
     dtype = getattr(torch, formats.dtype)
-    slots = (Inner.QUERY, Inner.KEY, Inner.VALUE, Inner.ATTENDED)
+    slots = (
+        AttentionTensor.QUERY,
+        AttentionTensor.KEY,
+        AttentionTensor.VALUE,
+        AttentionTensor.ATTENDED,
+    )
     tensors = Tensors(*(rank.got[x].to(dtype).unflatten(0, (batch, length)) for x in slots))
     finding = examine(tensors, spec, rank.numbering)
     is_declared = finding.causes == ("kv_quantised",)
@@ -131,7 +140,12 @@ def _masking(call: Attended) -> AttentionSpec:
 
 def _judge_rope(part: Isolated, rank: Rank) -> Finding | None:
     """None if it was not tapped, or the configuration does not say what it should do."""
-    slots = (Inner.UNROTATED_QUERY, Inner.UNROTATED_KEY, Inner.ROTATED_QUERY, Inner.ROTATED_KEY)
+    slots = (
+        AttentionTensor.UNROTATED_QUERY,
+        AttentionTensor.UNROTATED_KEY,
+        AttentionTensor.ROTATED_QUERY,
+        AttentionTensor.ROTATED_KEY,
+    )
     failure = part.failure
     config = failure.reference.model.config
     rope = rope_parameters_of(config.get_text_config())

@@ -25,7 +25,7 @@ from vllm_toy.oracle.modules.diagnosis.isolated import Isolated, isolated
 from vllm_toy.oracle.modules.diagnosis.shares import Shares
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target
 from vllm_toy.oracle.pattern import numbered
-from vllm_toy.reference.layout import Kind
+from vllm_toy.reference.layout import PartKind
 from vllm_toy.reference.refusal import attributed
 
 _AS_GOOD = 1.15  # Fits whose misfits differ by less than this factor cannot be told apart.
@@ -87,7 +87,7 @@ class _Search:
         self.attempt(plain_faults.general(failure, target))
         if self.settled or any(self.rounds):
             return
-        if failure.spec.kind == Kind.LINEAR_ATTENTION:
+        if failure.spec.kind == PartKind.LINEAR_ATTENTION:
             self.guess = state.stale(failure) or self.guess
         if self.stage is None or not (self.stage.is_in_kernel or self.stage.may_be_rope):
             self.guess = self.guess or plain_faults.unrelated(failure, target)
@@ -96,21 +96,21 @@ class _Search:
         failure = self.failure
         kind = failure.spec.kind
         call = None
-        if part is not None and kind in (Kind.ATTENTION, Kind.MLA):
+        if part is not None and kind in (PartKind.ATTENTION, PartKind.MLA):
             call = attention_faults.only_call(part)
         if part is not None and call is not None:
             self.stage = attention_stages.locate(part, call)
         if self.stage is not None:
             self.settled = self.stage.explanations or self.settled
             self.ranks = self.stage.ranks
-        routed = Routed.of(part) if part is not None and kind == Kind.EXPERTS else None
+        routed = Routed.of(part) if part is not None and kind == PartKind.EXPERTS else None
 
         if routed is not None:
             self.attempt(routed.scaled())
         self.attempt(plain_faults.simple(failure, self.target))
-        if kind == Kind.GLUE:
+        if kind == PartKind.GLUE:
             self.attempt(glue.fits(failure, self.target))
-        if kind == Kind.LOGITS and failure.may_rerun:
+        if kind == PartKind.LOGITS and failure.may_rerun:
             self.attempt(logits.fits(failure, self.target))
         self.attempt(float8.of_output(self.target))
         if part is None:
@@ -123,7 +123,7 @@ class _Search:
             self.attempt(attention_faults.kernel_fits(part, call))
         if call is not None and (self.stage is None or self.stage.may_be_rope):
             self.attempt(attention_faults.rope_fits(part, call))
-        if kind == Kind.LINEAR_ATTENTION:
+        if kind == PartKind.LINEAR_ATTENTION:
             self.attempt(state.fits(part))
         if routed is not None:
             self.attempt(routed.reweighted())

@@ -13,12 +13,16 @@ from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, likeness
 from vllm_toy.oracle.modules.naming import is_in_decoder
 from vllm_toy.oracle.modules.spec import CaseGuide, subject_in
 from vllm_toy.oracle.modules.trial import NOISY_RUNS, follow
-from vllm_toy.reference.layout import Kind, Point
+from vllm_toy.reference.layout import PartKind, Point
 from vllm_toy.reference.model import as_sequence, first_tensor
 from vllm_toy.reference.noise import EXACT, Noise
 from vllm_toy.reference.run import CURRENT, Finished, Observer, Run
 
-_BY_ROW = (Kind.NORM, Kind.MLP, Kind.EXPERTS)  # These can be run on the wrong rows alone.
+_BY_ROW = (
+    PartKind.NORM,
+    PartKind.MLP,
+    PartKind.EXPERTS,
+)  # These can be run on the wrong rows alone.
 _NEAR = 20.0  # A fault that misses by less than this many times the noise has its own measured.
 _STEPS = 6
 _PROMISING = 0.3  # A cosine between the error and what a factor does.
@@ -166,7 +170,11 @@ def isolated(failure: Failure, target: Target) -> Iterator[Isolated | None]:
 def _capture(failure: Failure, target: Target) -> Isolated | None:
     reference = failure.reference
     path = failure.spec.part
-    if path in reference.stacks or failure.spec.kind in (Kind.GLUE, Kind.EMBEDDING, Kind.LOGITS):
+    if path in reference.stacks or failure.spec.kind in (
+        PartKind.GLUE,
+        PartKind.EMBEDDING,
+        PartKind.LOGITS,
+    ):
         return None
     module = reference.model.get_submodule(path)
     calls: list[Isolated] = []

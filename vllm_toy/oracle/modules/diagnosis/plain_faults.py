@@ -10,12 +10,12 @@ from vllm_toy.oracle.modules.diagnosis.failure import Failure
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, is_about, likeness, projection
 from vllm_toy.oracle.modules.rows import ROW_LIMIT, has_gain
 from vllm_toy.oracle.pattern import spans
-from vllm_toy.reference.layout import Kind
+from vllm_toy.reference.layout import PartKind
 
 # Settings that multiply or divide a whole part's result.
 _SCALES = {
-    Kind.LOGITS: ("logits_scaling", "logit_scale", "lm_head_multiplier"),
-    Kind.EMBEDDING: ("embedding_multiplier", "scale_emb"),
+    PartKind.LOGITS: ("logits_scaling", "logit_scale", "lm_head_multiplier"),
+    PartKind.EMBEDDING: ("embedding_multiplier", "scale_emb"),
 }
 _UNRELATED = 0.2  # A cosine.
 
@@ -65,7 +65,7 @@ def _gain(failure: Failure, target: Target) -> Fit:
 
 
 def _which_scale(failure: Failure, gain: float) -> str:
-    for name in _SCALES.get(Kind(failure.spec.kind), ()):
+    for name in _SCALES.get(PartKind(failure.spec.kind), ()):
         value = failure.setting(name)
         if not value or value == 1:
             continue
@@ -83,7 +83,7 @@ def general(failure: Failure, target: Target) -> Iterator[Fit]:
     condition = f"each row has a gain of its own, from {gains.min():.4g} to {gains.max():.4g}"
     yield target.fit("gain", condition, gains * target.expected)
 
-    if not target.has_many_rows or failure.spec.kind == Kind.LOGITS:
+    if not target.has_many_rows or failure.spec.kind == PartKind.LOGITS:
         return
     # The same token gives the same row, which any values per channel fit.
     if len(target.expected.unique(dim=0)) < len(target.expected) / 2:
@@ -97,7 +97,7 @@ def general(failure: Failure, target: Target) -> Iterator[Fit]:
 
     gains = projection(target.got, target.expected, dim=0)
     extent = f"from {gains.min():.4g} to {gains.max():.4g}"
-    if failure.spec.kind == Kind.NORM:
+    if failure.spec.kind == PartKind.NORM:
         condition = f"its weight is not the checkpoint's: channels have gains {extent}"
         yield target.fit("weights_not_loaded", condition, gains * target.expected)
     else:
@@ -110,7 +110,7 @@ def unrelated(failure: Failure, target: Target) -> Explanation | None:
     cosine = likeness(target.got, target.expected)
     if not failure.is_everywhere or not target.has_many_rows or abs(cosine) > _UNRELATED:
         return None
-    if failure.spec.kind == Kind.GLUE:
+    if failure.spec.kind == PartKind.GLUE:
         return None
     return Explanation(
         "weights_not_loaded",

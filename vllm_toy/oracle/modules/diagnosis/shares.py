@@ -12,7 +12,7 @@ from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.modules.diagnosis.target import Fit, least_squares
 from vllm_toy.oracle.modules.diagnosis.weight_faults import axes_of
 from vllm_toy.oracle.pattern import numbered
-from vllm_toy.reference.layout import Kind
+from vllm_toy.reference.layout import PartKind
 
 _SIGNIFICANT = 6.0  # In standard errors.
 _MINOR = 0.2  # Of the largest rank's deviation. Shares are not quite independent.
@@ -73,7 +73,7 @@ class Shares:
 
 def _last_projections(part: Isolated) -> list[str]:
     """The names of the weights that tensor parallelism splits by their inputs."""
-    if part.failure.spec.kind == Kind.EXPERTS:
+    if part.failure.spec.kind == PartKind.EXPERTS:
         weights = part.module.named_parameters()
         return [name for name, x in weights if "down_proj" in name and x.ndim > 1]
     paths = {x: path for path, x in part.module.named_modules() if path}

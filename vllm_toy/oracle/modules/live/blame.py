@@ -10,13 +10,17 @@ from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation
 from vllm_toy.oracle.modules.live.evidence import STILL_OFF, Weighed
 from vllm_toy.oracle.modules.live.measuring import Measured, run_along
 from vllm_toy.oracle.modules.live.route import Follower, Route, Station
-from vllm_toy.reference.layout import LOGITS, Inner, Kind, PartId, Point
+from vllm_toy.reference.layout import LOGITS, AttentionTensor, PartId, PartKind, Point
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import Silence
 from vllm_toy.reference.refusal import attributed
 from vllm_toy.reference.run import Finished
 
-_OPERANDS = {Inner.QUERY: "Q (times the scale)", Inner.KEY: "K", Inner.VALUE: "V"}
+_OPERANDS = {
+    AttentionTensor.QUERY: "Q (times the scale)",
+    AttentionTensor.KEY: "K",
+    AttentionTensor.VALUE: "V",
+}
 _PROBE = 0.05
 _STEPS = 3
 _LEFT_OVER = 0.3  # Of the error, for a fit to explain it.
@@ -75,7 +79,7 @@ def _blame(reference: ReferenceModel, route: Route, lead: Lead) -> Blame:
         return Blame(parts[-1], _plain_cause(lead), tuple(where))
     where.append(f"The fault most likely lies between {parts[0].name} and {parts[-1].name}.")
     explanation = _plain_cause(lead)
-    glue = [part for part in parts if part.kind == Kind.GLUE]
+    glue = [part for part in parts if part.kind == PartKind.GLUE]
     is_last = parts[-1] == LOGITS or explanation.cause == "gain" or not glue
     return Blame(parts[-1] if is_last else glue[0], explanation, tuple(where))
 
@@ -160,7 +164,7 @@ def _candidates(lead: Lead) -> list[PartId]:
         if station.parts not in spans:
             spans.append(station.parts)
     parts = dict.fromkeys(part for span in reversed(spans) for part in span)
-    return [part for part in parts if part.kind != Kind.GLUE]
+    return [part for part in parts if part.kind != PartKind.GLUE]
 
 
 def _fit(

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from vllm_toy.oracle.modules.live.evidence import STILL_OFF, Weighed
 from vllm_toy.oracle.modules.live.measuring import Measured
-from vllm_toy.reference.layout import Kind, Point, parent_of
+from vllm_toy.reference.layout import PartKind, Point, parent_of
 
 _FAR_OFF = 0.1
 
@@ -24,7 +24,7 @@ def doubtful(measured: Measured, weighed: Weighed) -> list[frozenset[Point]]:
     for place, station in enumerate(measured.stations):
         part = station.parts[-1]
         is_off = station.is_followed and (is_wrong[place] or errors[place] > _FAR_OFF)
-        if part.kind == Kind.GLUE and is_wrong[place]:
+        if part.kind == PartKind.GLUE and is_wrong[place]:
             with_wrong_glue.add(part.name)
         elif is_off and part.layer is not None:
             in_layers.append(station.point)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.live import sample as keys
+from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.live.measuring import Measured
-from vllm_toy.oracle.modules.live.sample import Sample
 from vllm_toy.oracle.modules.rows import WIDEST_NOISE
+from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference.routing import TIED_NOISE
 
 # docs/method.md says how these were set. The first three are multiples of the noise.

@@ -13,17 +13,24 @@ from torch import Tensor
 from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Explanation, Finding, Verdict
 from vllm_toy.oracle.modules import coarseness
+from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.diagnosis import activation
 from vllm_toy.oracle.modules.live import boundaries
-from vllm_toy.oracle.modules.live import sample as keys
 from vllm_toy.oracle.modules.live.blame import Blame, Lead, blame
 from vllm_toy.oracle.modules.live.evidence import ROW_LIMIT, STILL_OFF, Evidence, Weighed
 from vllm_toy.oracle.modules.live.measuring import Measured, measure
 from vllm_toy.oracle.modules.live.route import Followed, Parts, Route
-from vllm_toy.oracle.modules.live.sample import Sample
 from vllm_toy.oracle.modules.matching import match_modules
+from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference import routing
-from vllm_toy.reference.layout import AT_LOGITS, EngineModules, Inner, Kind, PartId, Point
+from vllm_toy.reference.layout import (
+    AT_LOGITS,
+    AttentionTensor,
+    EngineModules,
+    PartId,
+    PartKind,
+    Point,
+)
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import allowed_noise
 from vllm_toy.reference.overrides import rope_parameters_of
@@ -84,7 +91,9 @@ class Judge:
         )
         self._blames: dict[Point, tuple[int, Blame]] = {}
         self.unshared: frozenset[Point] = frozenset()  # Where the engine draws other lines.
-        self.left_out = (Inner.QUERY, Inner.KEY) if _has_dynamic_rope(reference) else ()
+        self.left_out = (
+            (AttentionTensor.QUERY, AttentionTensor.KEY) if _has_dynamic_rope(reference) else ()
+        )
 
     def warm_up(self) -> None:
         """Read every layer once, and fail now if the model cannot run."""
@@ -132,7 +141,7 @@ class Judge:
         tokens = torch.arange(len(look.route.sample))
         experts = {}
         for station in look.measured.stations:
-            parts = [part.name for part in station.parts if part.kind == Kind.EXPERTS]
+            parts = [part.name for part in station.parts if part.kind == PartKind.EXPERTS]
             used = routing.used_experts(self._reference.model, station.choices, tokens)
             if len(parts) == len(used) == 1:
                 (mask,) = used.values()

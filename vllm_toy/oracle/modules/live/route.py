@@ -15,16 +15,24 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.modules import readings
-from vllm_toy.oracle.modules.live import sample as keys
-from vllm_toy.oracle.modules.live.sample import Sample
+from vllm_toy.oracle.modules import sample as keys
+from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference import layout
-from vllm_toy.reference.layout import AT_LOGITS, LOGITS, Inner, Kind, PartId, Point, parent_of
+from vllm_toy.reference.layout import (
+    AT_LOGITS,
+    LOGITS,
+    AttentionTensor,
+    PartId,
+    PartKind,
+    Point,
+    parent_of,
+)
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import Choice, Noise
 from vllm_toy.reference.refusal import NoReference
 from vllm_toy.reference.run import Attending, Observer
 
-_WITH_STATE = (Kind.ATTENTION, Kind.MLA, Kind.LINEAR_ATTENTION)
+_WITH_STATE = (PartKind.ATTENTION, PartKind.MLA, PartKind.LINEAR_ATTENTION)
 _FAR_OFF = 0.3
 _CLOSE = 0.1
 
@@ -34,7 +42,7 @@ class Station:
     """Tensors are `[n, width]`, in float32."""
 
     point: Point
-    inner: Inner | None  # Inside an attention part, whose input `point` is.
+    inner: AttentionTensor | None  # Inside an attention part, whose input `point` is.
     parts: tuple[PartId, ...]  # What ran since the last station.
     expected: Tensor
     got: Tensor
@@ -67,7 +75,7 @@ class Parts(NamedTuple):
         for layer, module in reference.layers.items():
             for path, part in layout.parts_of(module, layer).items():
                 by_path[path] = PartId(path, layout.kind_of(part), layer)
-        has_router = any(part.kind == Kind.EXPERTS for part in by_path.values())
+        has_router = any(part.kind == PartKind.EXPERTS for part in by_path.values())
         table = reference.model.get_input_embeddings()
         embedding = next(
             (by_path[path] for path, x in reference.outside.items() if x is table), None
@@ -82,7 +90,7 @@ class Route:
     sample: Sample
     matches: Mapping[str, str]  # The engine's path for each of the reference's that is compared.
     columns: Tensor  # [n, k]: the logits that are compared
-    left_out: Collection[Inner] = ()
+    left_out: Collection[AttentionTensor] = ()
     unshared: frozenset[Point] = frozenset()  # The engine's tensor there means something else.
 
     @functools.cached_property
@@ -94,7 +102,7 @@ class Route:
     @functools.cached_property
     def with_hidden_norms(self) -> set[str | None]:
         """Layers in which the engine fuses a norm into another op, so that no tap sees it."""
-        norms = [part for part in self.parts.by_path.values() if part.kind == Kind.NORM]
+        norms = [part for part in self.parts.by_path.values() if part.kind == PartKind.NORM]
         return {part.layer for part in norms if part.name not in self.matches}
 
 
@@ -114,7 +122,9 @@ class Follower(Observer):
         self.followed = Followed()
         self._route = route
         self._noise = noise
-        self._held: dict[tuple[Point, Inner | None], Tensor | None] = first._held if first else {}
+        self._held: dict[tuple[Point, AttentionTensor | None], Tensor | None] = (
+            first._held if first else {}
+        )
         self._pending: dict[PartId, None] = {}
         self._part: PartId | None = None  # The one that runs, or ran last.
         self._is_supplied = False
@@ -141,7 +151,7 @@ class Follower(Observer):
         if got is None:
             return
         waiting = {}
-        if point.is_output and part.kind == Kind.EMBEDDING:  # It reads only ids.
+        if point.is_output and part.kind == PartKind.EMBEDDING:  # It reads only ids.
             waiting = {other: None for other in self._pending if other != part}
             self._pending = {part: None}
         self._note(point, None, x.reshape(got.shape).clone(), got, is_followed=True)
@@ -154,13 +164,13 @@ class Follower(Observer):
         if part is None or point is None or self._is_supplied or not self._route.has_same_layers:
             return None
         depth = self._depth
-        attended = self._route.sample.of_kernel(depth, Inner.ATTENDED)
+        attended = self._route.sample.of_kernel(depth, AttentionTensor.ATTENDED)
         _, num_heads, num_rows, _ = call.query.shape
         if attended is None or attended.shape != (num_rows, num_heads, call.value.shape[-1]):
             return None
         self._ran(part)
         expected = _operands(call)
-        if (point, Inner.VALUE) not in self._held:
+        if (point, AttentionTensor.VALUE) not in self._held:
             self._held.update(self._of_kernel(point, depth, expected))
         for inner, x in expected.items():
             got = self._held[point, inner]
@@ -174,7 +184,7 @@ class Follower(Observer):
         before = self._part
         embedding = self._route.parts.embedding
         if before is not None and before.layer is not None:
-            self._ran(PartId(before.layer, Kind.GLUE, before.layer))
+            self._ran(PartId(before.layer, PartKind.GLUE, before.layer))
         elif part.layer is not None and embedding is not None and embedding in self._pending:
             # The first layer's input is the embedding's result, whatever else ran in between.
             self._pending[embedding] = self._pending.pop(embedding)
@@ -224,21 +234,21 @@ class Follower(Observer):
         route = self._route
         called = route.sample.called
         parts = route.parts.by_path.values()
-        norms = {route.matches.get(part.name, "") for part in parts if part.kind == Kind.NORM}
+        norms = {route.matches.get(part.name, "") for part in parts if part.kind == PartKind.NORM}
         is_before = path in norms and not point.is_output
         later = called[called.index(path) + (not is_before) :]
         read = functools.partial(route.sample.of_module, turn=point.turn)
         return readings.ranks_agree_next(later, norms, read, route.parts.rounding)
 
     def _of_kernel(
-        self, point: Point, depth: int, expected: Mapping[Inner, Tensor]
-    ) -> dict[tuple[Point, Inner | None], Tensor | None]:
+        self, point: Point, depth: int, expected: Mapping[AttentionTensor, Tensor]
+    ) -> dict[tuple[Point, AttentionTensor | None], Tensor | None]:
         sample = self._route.sample
         held = {}
         for inner, x in expected.items():
             got = sample.of_kernel(depth, inner)
             if got is not None and got.shape == x.shape and inner not in self._route.left_out:
-                held[inner] = got * sample.scales[depth] if inner == Inner.QUERY else got
+                held[inner] = got * sample.scales[depth] if inner == AttentionTensor.QUERY else got
         held |= _reordered(held, expected)
         return {(point, inner): held.get(inner) for inner in expected}
 
@@ -258,7 +268,12 @@ class Follower(Observer):
         self._note(AT_LOGITS, None, expected, got, is_followed=False)
 
     def _note(
-        self, point: Point, inner: Inner | None, expected: Tensor, got: Tensor, is_followed: bool
+        self,
+        point: Point,
+        inner: AttentionTensor | None,
+        expected: Tensor,
+        got: Tensor,
+        is_followed: bool,
     ) -> None:
         choices = self._noise.choices
         self._noise.choices = []
@@ -271,23 +286,31 @@ def _between(parts: Parts, point: Point) -> PartId:
     """Whose doing it is if one module's input is not the output of the one before."""
     layer = parent_of(point.module)
     part = parts.by_path.get(point.module, LOGITS)
-    return PartId(layer, Kind.GLUE, layer) if part.layer else part
+    return PartId(layer, PartKind.GLUE, layer) if part.layer else part
 
 
-def _operands(call: Attending) -> dict[Inner, Tensor]:
+def _operands(call: Attending) -> dict[AttentionTensor, Tensor]:
     """Each `[n, heads, D]`. Models differ in whether Q or the kernel carries the scale."""
     scale = call.options.get("scaling")
     if not isinstance(scale, int | float):
         scale = call.query.shape[-1] ** -0.5
-    operands = {Inner.QUERY: call.query * scale, Inner.KEY: call.key, Inner.VALUE: call.value}
+    operands = {
+        AttentionTensor.QUERY: call.query * scale,
+        AttentionTensor.KEY: call.key,
+        AttentionTensor.VALUE: call.value,
+    }
     return {inner: x[0].transpose(0, 1) for inner, x in operands.items()}
 
 
 def _reordered(
-    held: Mapping[Inner, Tensor], expected: Mapping[Inner, Tensor]
-) -> dict[Inner, Tensor]:
+    held: Mapping[AttentionTensor, Tensor], expected: Mapping[AttentionTensor, Tensor]
+) -> dict[AttentionTensor, Tensor]:
     """vLLM sorts the RoPE pairs of some families into halves, in Q and K alike. Logits stay."""
-    rotated = {inner: held[inner] for inner in (Inner.QUERY, Inner.KEY) if inner in held}
+    rotated = {
+        inner: held[inner]
+        for inner in (AttentionTensor.QUERY, AttentionTensor.KEY)
+        if inner in held
+    }
     if not rotated or any(_distance(x, expected[inner]) < _FAR_OFF for inner, x in rotated.items()):
         return {}
     paired = {inner: torch.stack(x.chunk(2, -1), -1).flatten(-2) for inner, x in rotated.items()}

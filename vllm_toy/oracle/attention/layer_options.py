@@ -207,9 +207,9 @@ class _Listener:
         """Experts need values to route by, and a layer with a state may launch a GPU kernel."""
         for part in layout.parts_of(layer).values():
             kind = layout.kind_of(part)
-            if kind == layout.Kind.LINEAR_ATTENTION:
+            if kind == layout.PartKind.LINEAR_ATTENTION:
                 part.forward = _hidden_states
-            elif kind == layout.Kind.EXPERTS:
+            elif kind == layout.PartKind.EXPERTS:
                 part.forward = _end_layer
         layer.forward = functools.partial(self._run_layer, layer.forward)
 

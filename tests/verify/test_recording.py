@@ -7,14 +7,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_toy.trace.tape import Index, Span, Tape, TapeWriter
+from vllm_toy.trace.recording import Recording, RecordingIndex, RecordingWriter, Span
 
 calls = st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(1, 40), min_size=1))
 
 
 def written(folder, steps, width=4, dtype=torch.float32):
     """Also return each request's rows, by span."""
-    writer = TapeWriter(folder, Index(0, "layers", {}))
+    writer = RecordingWriter(folder, RecordingIndex(0, "layers", {}))
     rows = {}
     for spans in steps:
         pieces = [torch.randn(span.length, width).to(dtype) for span in spans]
@@ -22,7 +22,7 @@ def written(folder, steps, width=4, dtype=torch.float32):
         writer.begin_call(spans)
         writer.write("mlp", "output", torch.cat(pieces))
         writer.end_step()
-    return Tape.all_in(folder)[0], rows
+    return Recording.all_in(folder)[0], rows
 
 
 @given(calls, st.sampled_from([4, 2048]), st.sampled_from([torch.bfloat16, torch.float32]))
@@ -55,7 +55,7 @@ def test_a_writer_that_dies_at_any_byte_leaves_its_finished_steps(share):
         (index,) = Path(folder).glob("*.jsonl")
         kept = index.read_bytes()[: round(share * index.stat().st_size)]
         index.write_bytes(kept)
-        tapes = Tape.all_in(Path(folder))
+        tapes = Recording.all_in(Path(folder))
         found = [x.rows for tape in tapes for x in tape.stretches("mlp", "output", "a")]
     finished = list(rows.values())[: max(0, kept.count(b"\n") - 1)]
     nothing = torch.empty(0, 4)

@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Index:
+class RecordingIndex:
     rank: int
     decoder: str  # The path of the decoder's list of layers.
     stacks: dict[str, int]  # Every list of layers, and its length.
@@ -52,16 +52,16 @@ class Index:
 
 @dataclass
 class _Step:
-    """What one step adds to an `Index`."""
+    """What one step adds to an `RecordingIndex`."""
 
     calls: list[list[Span]] = field(default_factory=list)
     pieces: list[tuple[str, str, Piece]] = field(default_factory=list)  # With module and slot.
 
 
-class TapeWriter:
+class RecordingWriter:
     """Readers see what was written up to the last `end_step`."""
 
-    def __init__(self, folder: Path, index: Index) -> None:
+    def __init__(self, folder: Path, index: RecordingIndex) -> None:
         self._folder = folder
         self._rank = index.rank
         self._step = _Step()
@@ -109,12 +109,12 @@ class TapeWriter:
             file.write(data)
 
 
-def _read_index(path: Path) -> Index | None:
+def _read_index(path: Path) -> RecordingIndex | None:
     """Skip a last line that was cut short. Return None if that was the first."""
     lines = path.read_bytes().split(b"\n")[:-1]
     if not lines:
         return None
-    index = msgspec.json.decode(lines[0], type=Index)
+    index = msgspec.json.decode(lines[0], type=RecordingIndex)
     for line in lines[1:]:
         step = msgspec.json.decode(line, type=_Step)
         index.calls += step.calls
@@ -123,7 +123,7 @@ def _read_index(path: Path) -> Index | None:
     return index
 
 
-class Stretch(NamedTuple):
+class TokenRows(NamedTuple):
     start: int
     rows: Tensor  # [n, width], in float32
 
@@ -140,25 +140,25 @@ class _Extent:
         is_alike = (piece.dtype, piece.width) == (self.dtype, self.width)
         return is_alike and span.start == self.start + self.num_rows
 
-    def as_stretch(self) -> Stretch:
+    def as_stretch(self) -> TokenRows:
         values = torch.frombuffer(self.data, dtype=getattr(torch, self.dtype))
-        return Stretch(self.start, values.view(self.num_rows, self.width).float())
+        return TokenRows(self.start, values.view(self.num_rows, self.width).float())
 
 
-class Tape:
+class Recording:
     """One rank's."""
 
-    def __init__(self, folder: Path, index: Index) -> None:
+    def __init__(self, folder: Path, index: RecordingIndex) -> None:
         self._folder = folder
         self.index = index
 
     @classmethod
-    def all_in(cls, folder: Path) -> list["Tape"]:
+    def all_in(cls, folder: Path) -> list["Recording"]:
         """By rank. Fewer than their `index.world_size` means that a rank left none."""
         indexes = filter(None, map(_read_index, folder.glob("rank-*.jsonl")))
         return [cls(folder, index) for index in sorted(indexes, key=lambda index: index.rank)]
 
-    def stretches(self, module: str, slot: str, request: str) -> list[Stretch]:
+    def stretches(self, module: str, slot: str, request: str) -> list[TokenRows]:
         """In the order in which they were computed. Those that follow each other come as one."""
         found: list[_Extent] = []
         for piece in self.index.pieces.get(module, {}).get(slot, ()):

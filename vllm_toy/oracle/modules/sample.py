@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vllm_toy.reference.layout import Inner, in_turn
+from vllm_toy.reference.layout import AttentionTensor, in_turn
 
 TOKEN_IDS = "token_ids"
 POSITIONS = "positions"
@@ -24,7 +24,7 @@ def of_other_ranks(key: str) -> str:
     return f"ranks/{key}"
 
 
-def kernel_key(depth: int, inner: Inner) -> str:
+def kernel_key(depth: int, inner: AttentionTensor) -> str:
     """For the attention kernel of one layer. These tensors are `[n, heads, D]`."""
     return f"kernel/{depth}/{inner}"
 
@@ -46,6 +46,6 @@ class Sample:
         others = self.tensors.get(of_other_ranks(key))
         return [self.tensors[key].float(), *(() if others is None else others.float().unbind(1))]
 
-    def of_kernel(self, depth: int, inner: Inner) -> Tensor | None:
+    def of_kernel(self, depth: int, inner: AttentionTensor) -> Tensor | None:
         held = self.tensors.get(kernel_key(depth, inner))
         return None if held is None else held.float()
