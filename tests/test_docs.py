@@ -13,7 +13,8 @@ from tests.support.manual import PAGES, ROOT, Example, assert_shows, blocks, exa
 from vllm_toy import assert_attention_close
 from vllm_toy.cli.arguments import parse
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
-from vllm_toy.oracle.finding import CAUSES, HEALTH
+from vllm_toy.oracle.causes import CAUSES
+from vllm_toy.oracle.finding import HEALTH
 from vllm_toy.settings import OPTIONS
 from vllm_toy.trace.parts import RowSkip
 from vllm_toy.trace.schema import Skip

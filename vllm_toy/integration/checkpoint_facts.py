@@ -7,8 +7,9 @@ from typing import Any
 
 from vllm_toy.integration import coverage
 from vllm_toy.integration.verify_calls import Description
-from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format, quantisation_of
+from vllm_toy.reference.refusal import NoReference
 from vllm_toy.reference.source import Formats, Source
 
 NEW_WEIGHTS = "its weights were updated after they were loaded"

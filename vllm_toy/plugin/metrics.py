@@ -9,7 +9,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from vllm_toy.log import logger
-from vllm_toy.oracle.finding import CAUSES, Verdict
+from vllm_toy.oracle.causes import CAUSES
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.parts import RowSkip
 from vllm_toy.trace.schema import STATUS_METHOD, Ask, Skip, Status
 

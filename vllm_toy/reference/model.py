@@ -11,11 +11,11 @@ import transformers
 from torch import Tensor, nn
 
 from vllm_toy.reference import attention, layout
-from vllm_toy.reference.checkpoint import Checkpoint, NoReference, first_line
+from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.files import WeightFiles
 from vllm_toy.reference.layout import AT_LOGITS, Point
 from vllm_toy.reference.noise import ANGLE_ROUNDING, Roundings
-from vllm_toy.reference.refusal import attributed
+from vllm_toy.reference.refusal import NoReference, attributed, first_line
 from vllm_toy.reference.run import CURRENT, Finished, Run, current_run
 from vllm_toy.reference.source import Formats
 from vllm_toy.reference.weights import Weights

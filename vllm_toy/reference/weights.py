@@ -17,10 +17,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
-from vllm_toy.reference.checkpoint import NoReference
 from vllm_toy.reference.files import WeightFiles
 from vllm_toy.reference.layout import parent_of
 from vllm_toy.reference.noise import EXACT, mark_float32
+from vllm_toy.reference.refusal import NoReference
 from vllm_toy.reference.run import current_run
 
 _HEAD_ELEMENTS = 2**20  # Of the output head, in float32 at a time.

@@ -70,7 +70,8 @@ def _run(job: Job, send: Send) -> EngineResult:
 
     from vllm_toy.integration.checkpoint_facts import source_of
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
-    from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+    from vllm_toy.reference.checkpoint import Checkpoint
+    from vllm_toy.reference.refusal import NoReference
     from vllm_toy.verification.api import EngineVerifier
     from vllm_toy.verification.asking import Watchdog
     from vllm_toy.verification.conclusion import nothing_answered, nothing_checked

@@ -9,10 +9,10 @@ from vllm_toy.errors import is_out_of_memory
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.modules.subject import Subject
 from vllm_toy.reference import layout
-from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import LOGITS, PartId, PartKind
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.refusal import OwnError, attributed, first_line, own_error
+from vllm_toy.reference.refusal import NoReference, OwnError, attributed, first_line, own_error
 from vllm_toy.reference.run import Run
 from vllm_toy.reference.source import Formats, Source
 from vllm_toy.trace.recording import Recording

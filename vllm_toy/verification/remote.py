@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from vllm_toy.errors import InputError
 from vllm_toy.integration.features import SAMPLER, TOKENIZER, modalities_of, unchecked_modality
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format
+from vllm_toy.reference.refusal import NoReference
 from vllm_toy.reference.source import Formats, Source
 from vllm_toy.verification import traits
 from vllm_toy.verification.asking import Watchdog, ask_all

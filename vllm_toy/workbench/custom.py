@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.check import Tensors, examine
-from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.check import examine
+from vllm_toy.oracle.attention.problem import Problem, Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.workbench.masks import visible_keys

@@ -5,8 +5,9 @@ from vllm_toy.oracle.modules import saved
 from vllm_toy.oracle.modules.examination import Examination
 from vllm_toy.oracle.modules.spec import PartSpec
 from vllm_toy.oracle.op import Case, Op, Progress
-from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.refusal import NoReference
 
 
 class _Part(Op[PartSpec]):

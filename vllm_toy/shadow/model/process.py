@@ -12,10 +12,10 @@ from vllm_toy.errors import ToyError
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.live.judge import Judge, Judged
 from vllm_toy.oracle.modules.sample import Sample
-from vllm_toy.reference.checkpoint import Checkpoint, NoReference
+from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import PartId
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.refusal import OwnError
+from vllm_toy.reference.refusal import NoReference, OwnError
 from vllm_toy.shadow.model.messages import Answer, Question, Setup, Wrong, receive, send
 from vllm_toy.trace.parts import PARITY_LOGITS, ListedPart
 

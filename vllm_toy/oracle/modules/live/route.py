@@ -28,8 +28,9 @@ from vllm_toy.reference.layout import (
     parent_of,
 )
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.noise import Choice, Noise
+from vllm_toy.reference.noise import Noise
 from vllm_toy.reference.refusal import NoReference
+from vllm_toy.reference.routing import Choice
 from vllm_toy.reference.run import Attending, Observer
 
 _WITH_STATE = (PartKind.ATTENTION, PartKind.MLA, PartKind.LINEAR_ATTENTION)
