@@ -3,11 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from vllm_toy.errors import UnsupportedError
+from vllm_toy.reference.quirks import quirks_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-_QWEN_LINEAR_ATTENTION = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def refuse(asked_for: dict[str, object]) -> None:
@@ -32,7 +31,7 @@ def check_config(config: "VllmConfig") -> None:
         "sparse attention": hasattr(model.hf_text_config, "index_topk"),
         "state-space layers, or linear attention other than Qwen's": (
             (model.is_hybrid or model.is_attention_free)
-            and model.hf_text_config.model_type not in _QWEN_LINEAR_ATTENTION
+            and not quirks_of(model.hf_text_config.model_type).has_gated_delta_net
         ),
         "--use-replayssm": config.cache_config.use_replayssm,
         "expert load balancing": parallel.enable_eplb,

@@ -15,6 +15,7 @@ from vllm_toy.reference.images import ImageReader, ProcessorReader
 from vllm_toy.reference.mistral.params import config_from_params
 from vllm_toy.reference.overrides import apply_overrides, fix_longrope
 from vllm_toy.reference.quantisation import quantisation_of
+from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.refusal import NoReference, first_line
 from vllm_toy.reference.repository import Repository, read_json
 from vllm_toy.reference.source import Source
@@ -136,8 +137,8 @@ class Checkpoint:
 
         stated = {**stored, **source.overrides}
         model_type = stated.get("model_type")
-        if model_type == "mistral" and "layer_types" in stated:  # As AutoConfig reads it.
-            model_type = "ministral"
+        if "layer_types" in stated:
+            model_type = quirks_of(model_type).type_with_layer_types or model_type
         if _needs_own_code(stated):
             if not source.trust_remote_code:
                 raise InputError(
