@@ -46,7 +46,7 @@ def checkpoint(tmp_path_factory):
     """Gives the folder of a generated model, by family."""
     # Not at the top: the tests for a GPU do without vLLM's dependencies.
     from tests.support import checkpoints, vision_checkpoints
-    from vllm_toy.demo.checkpoint import write_pixtral
+    from vllm_toy.demo.inputs import write_pixtral
 
     @functools.cache
     def write(family):

@@ -5,7 +5,7 @@ import pytest
 from tests.cuda.engines import TRITON, Setup, thorough
 from tests.cuda.expect import assert_sound, bugs
 from tests.support.inputs import messages, noise_images
-from vllm_toy.demo.checkpoint import VISION_LAYERS
+from vllm_toy.demo.inputs import VISION_LAYERS
 
 # Unequal and not square, and small, since each patch is a token for the interpreter.
 SIZES = ((64, 32), (32, 80))

@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers as tf
 
-from vllm_toy.demo.checkpoint import LOGIT_STD
+from vllm_toy.demo.inputs import LOGIT_STD
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from vllm_toy.demo.checkpoint import WIDTH
+from vllm_toy.demo.inputs import WIDTH
 
 _YARN = {"original_max_position_embeddings": 32, "factor": 16, "beta": 32, "alpha": 1}
 TEXT_ONLY = {"vision_encoder": None}

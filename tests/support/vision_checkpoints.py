@@ -11,7 +11,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import DECODERS, TEXT, VOCABULARY, randomise
-from vllm_toy.demo.checkpoint import LOGIT_STD
+from vllm_toy.demo.inputs import LOGIT_STD
 
 _COMMON = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 _GEMMA = {

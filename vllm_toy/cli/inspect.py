@@ -10,7 +10,7 @@ from vllm_toy.report.terminal import say
 from vllm_toy.trace.reader import load_trace
 from vllm_toy.trace.writer import prepare_directory
 from vllm_toy.workbench import loading
-from vllm_toy.workbench.recording import write_trace
+from vllm_toy.workbench.saving import write_trace
 from vllm_toy.workbench.toy_model import ToyModel
 
 

@@ -79,7 +79,7 @@ def _plant_mask_fault(model: Any) -> None:
 
 
 def pixtral(folder: Path) -> None:
-    from vllm_toy.demo.checkpoint import write_pixtral
+    from vllm_toy.demo.inputs import write_pixtral
 
     with tempfile.TemporaryDirectory() as checkpoint:
         write_pixtral(Path(checkpoint))

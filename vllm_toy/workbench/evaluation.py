@@ -22,8 +22,8 @@ from vllm_toy.workbench.finder import FoundCall
 from vllm_toy.workbench.masks import mask_warnings
 from vllm_toy.workbench.origin import Origin, find_origin
 from vllm_toy.workbench.steps import Steps
-from vllm_toy.workbench.tape import Node
-from vllm_toy.workbench.unseen import UnseenLayer, modules_that_ran, unseen_layers
+from vllm_toy.workbench.graph import Node
+from vllm_toy.workbench.expectations import UnseenLayer, modules_that_ran, unseen_layers
 
 UNRECOGNISED = (
     "what happens between Q times K and the product with V is not a formula that the oracle knows"

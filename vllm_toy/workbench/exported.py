@@ -8,7 +8,7 @@ from vllm_toy.errors import InputError, UnsupportedError
 from vllm_toy.workbench.finder import Finder
 from vllm_toy.workbench.formula import AtenCall
 from vllm_toy.workbench.inspection import Inputs, for_inspection
-from vllm_toy.workbench.tape import Node, Tape, op_name
+from vllm_toy.workbench.graph import Node, Tape, op_name
 
 DynamicShapes = dict[str, object] | tuple[object, ...] | list[object] | None
 

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.workbench import formula
 from vllm_toy.workbench.formula import AtenCall, Logits
-from vllm_toy.workbench.tape import Node
+from vllm_toy.workbench.graph import Node
 
 _MATMULS = ("matmul", "bmm")
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")

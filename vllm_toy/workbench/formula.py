@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_toy.workbench.tape import Node
+from vllm_toy.workbench.graph import Node
 
 # They change the dtype or the leading axes at most.
 NEUTRAL_OPS = (

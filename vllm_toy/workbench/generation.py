@@ -11,9 +11,9 @@ from vllm_toy.errors import InputError, UnsupportedError
 from vllm_toy.oracle.between_runs import fresh_limit, roundoff
 from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
 from vllm_toy.workbench.finder import Finder
-from vllm_toy.workbench.hooked import Hooked
+from vllm_toy.workbench.tracing import Hooked
 from vllm_toy.workbench.inspection import Inputs, for_inspection
-from vllm_toy.workbench.tape import Tape
+from vllm_toy.workbench.graph import Tape
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

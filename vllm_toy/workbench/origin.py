@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.workbench.finder import Operands
 from vllm_toy.workbench.signals import Signal, Symptom, describe_zeros
-from vllm_toy.workbench.tape import Node
+from vllm_toy.workbench.graph import Node
 
 _PRODUCTS = ("linear", "addmm", "mm", "bmm", "matmul", "conv2d", "convolution")
 # The gravest comes first.

@@ -12,9 +12,9 @@ from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
 from vllm_toy.workbench.exported import DynamicShapes, Exported
 from vllm_toy.workbench.finder import Finder, FoundCall
 from vllm_toy.workbench.generation import GenerationStep, follow
-from vllm_toy.workbench.hooked import Hooked
+from vllm_toy.workbench.tracing import Hooked
 from vllm_toy.workbench.inspection import Inputs
-from vllm_toy.workbench.tape import Filter, Node, Prediction, Tape
+from vllm_toy.workbench.graph import Filter, Node, Prediction, Tape
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_position")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from vllm_toy.workbench.tape import Node
+from vllm_toy.workbench.graph import Node
 
 _MIXER_NAME = re.compile(
     r"(Attention|Attn|Mixer|Mamba|MambaLayer|DeltaNet|ShortConv|ShortConvolution"

@@ -13,7 +13,7 @@ from vllm_toy.workbench.finder import Finder
 from vllm_toy.workbench.formula import AtenCall
 from vllm_toy.workbench.inspection import Inputs, for_inspection
 from vllm_toy.workbench.signals import tensors_in
-from vllm_toy.workbench.tape import Node, Tape, op_name
+from vllm_toy.workbench.graph import Node, Tape, op_name
 
 
 class _Watcher(TorchDispatchMode):
