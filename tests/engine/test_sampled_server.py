@@ -11,7 +11,7 @@ from tests.support.inputs import messages
 from tests.support.manual import assert_shows, blocks, examples, page
 from tests.support.traces import toy_json
 from vllm_toy import load_trace
-from vllm_toy.demo.picture import house
+from vllm_toy.demo.inputs import house
 
 
 class Served(NamedTuple):

@@ -8,7 +8,7 @@ from tests.support.checkpoints import GPT2, SMOLLM, SMOLVLM
 from tests.support.engines import serve
 from tests.support.inputs import PROMPTS, messages, noise_images
 from tests.support.traces import toy_json
-from vllm_toy.demo.picture import house
+from vllm_toy.demo.inputs import house
 
 
 @pytest.mark.thorough

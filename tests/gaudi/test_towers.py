@@ -11,7 +11,7 @@ from tests.support.engines import ROOT, serve
 from tests.support.inputs import messages, noise_images
 from tests.support.traces import new_records
 from tests.support.vision_runs import IMAGES, TEXT, transformers_logprobs
-from vllm_toy.demo.picture import house
+from vllm_toy.demo.inputs import house
 
 KINDS = ["pixtral", "qwen2_5", "qwen3", "idefics"]
 QWENS = ["qwen2_5_vl", "qwen3_vl"]

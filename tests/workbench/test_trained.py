@@ -7,7 +7,7 @@ from tests.support.inputs import PROMPTS, noise_images
 from tests.support.traces import toy, toy_json
 from tests.workbench.models import llama
 from vllm_toy import ToyModel, load_trace
-from vllm_toy.demo.picture import house
+from vllm_toy.demo.inputs import house
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from rich.console import Console
 from vllm_toy.cli.images import open_picture
 from vllm_toy.cli.outcome import print_json
 from vllm_toy.demo import scenes
-from vllm_toy.demo.picture import house
+from vllm_toy.demo.inputs import house
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import summary_wording, verify_wording

@@ -1,4 +1,4 @@
-"""`vllm-toy doctor`."""
+"""`vllm-toy doctor`: lists versions, plugins and the platform, and their known conflicts."""
 
 import argparse
 import contextlib
@@ -25,6 +25,8 @@ from vllm_toy.trace.versions import installed_versions
 
 
 class Conflict(NamedTuple):
+    """Something in the installation that is known not to work, and what to do about it."""
+
     problem: str
     fix: str
 
@@ -37,18 +39,53 @@ class _Plugin:
 
 
 @dataclass(frozen=True)
-class _Platform:
+class _ChosenPlatform:
     name: str = "none"  # Of its class.
     device: str = ""
 
 
 @dataclass(frozen=True)
-class _Facts:
+class _Installation:
     versions: dict[str, str]
     plugins: list[_Plugin]
     platform: str
     backend: str
     conflicts: list[Conflict]
+
+
+def run(args: argparse.Namespace) -> int:
+    installation = _examine()
+    if args.json:
+        conflicts = [conflict._asdict() for conflict in installation.conflicts]
+        print_json({**vars(installation), "conflicts": conflicts})
+    else:
+        _print(installation)
+    return ExitCode.FAILED if installation.conflicts else ExitCode.PASSED
+
+
+def _examine() -> _Installation:
+    versions = installed_versions()
+    plugins = _plugins()
+    chosen = _ChosenPlatform()
+    conflicts = []
+    try:
+        if "vllm" in versions:
+            chosen = _chosen_platform()
+    except Exception as error:  # A broken installation is what this command is for.
+        problem = f"Choosing a platform fails: {error}"
+        conflicts.append(Conflict(problem, "Keep one platform plugin, and check that it imports."))
+    conflicts += version_conflicts(versions)
+    conflicts += _allowlist_conflicts(plugins)
+    conflicts += _device_conflicts(versions, chosen.device)
+    conflicts += _settings_conflicts()
+    device = chosen.device
+    return _Installation(
+        versions={"python": platform.python_version(), **versions},
+        plugins=plugins,
+        platform=chosen.name,
+        backend=f"{device} ({BACKENDS[device].DESCRIPTION})" if device in BACKENDS else "none",
+        conflicts=conflicts,
+    )
 
 
 def _plugins() -> list[_Plugin]:
@@ -59,15 +96,16 @@ def _plugins() -> list[_Plugin]:
     ]
 
 
-def _chosen_platform() -> _Platform:
+def _chosen_platform() -> _ChosenPlatform:
     with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to standard output.
         from vllm.platforms import current_platform
 
     kind = type(current_platform)
-    return _Platform(f"{kind.__module__}.{kind.__name__}", current_platform.device_type)
+    return _ChosenPlatform(f"{kind.__module__}.{kind.__name__}", current_platform.device_type)
 
 
 def version_conflicts(versions: dict[str, str]) -> Iterator[Conflict]:
+    """The known conflicts among installed versions, which are given by package name."""
     release = {name: Version(text).release[:2] for name, text in versions.items()}
     if "vllm" not in release:
         yield Conflict(
@@ -93,6 +131,7 @@ def version_conflicts(versions: dict[str, str]) -> Iterator[Conflict]:
 
 
 def _allowlist_conflicts(plugins: list[_Plugin]) -> Iterator[Conflict]:
+    """Whether `VLLM_PLUGINS` keeps vLLM from loading this plugin or vllm-gaudi's."""
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is None:
         return
@@ -107,6 +146,7 @@ def _allowlist_conflicts(plugins: list[_Plugin]) -> Iterator[Conflict]:
 
 
 def _device_conflicts(versions: dict[str, str], device: str) -> Iterator[Conflict]:
+    """Whether the `device` that vLLM chose fits the installed drivers and cards."""
     has_habana = find_spec("habana_frameworks") is not None
     if has_habana and "vllm_gaudi" not in versions:
         yield Conflict(
@@ -138,49 +178,14 @@ def _settings_conflicts() -> Iterator[Conflict]:
         yield Conflict(f"{error}.", "Correct or unset it.")
 
 
-def _examine() -> _Facts:
-    versions = installed_versions()
-    plugins = _plugins()
-    chosen = _Platform()
-    conflicts = []
-    try:
-        if "vllm" in versions:
-            chosen = _chosen_platform()
-    except Exception as error:  # A broken installation is what this command is for.
-        problem = f"Choosing a platform fails: {error}"
-        conflicts.append(Conflict(problem, "Keep one platform plugin, and check that it imports."))
-    conflicts += version_conflicts(versions)
-    conflicts += _allowlist_conflicts(plugins)
-    conflicts += _device_conflicts(versions, chosen.device)
-    conflicts += _settings_conflicts()
-    device = chosen.device
-    return _Facts(
-        versions={"python": platform.python_version(), **versions},
-        plugins=plugins,
-        platform=chosen.name,
-        backend=f"{device} ({BACKENDS[device].DESCRIPTION})" if device in BACKENDS else "none",
-        conflicts=conflicts,
-    )
-
-
-def _print(facts: _Facts) -> None:
+def _print(installation: _Installation) -> None:
     say("Versions")
-    for package, version in facts.versions.items():
+    for package, version in installation.versions.items():
         say(f"  {package} {version}")
     say("Plugins")
-    for plugin in facts.plugins:
+    for plugin in installation.plugins:
         say(f"  {plugin.name} ({plugin.group}): {plugin.target}")
-    say(f"Platform: {facts.platform}", f"Back end: {facts.backend}")
-    say("Conflicts" if facts.conflicts else "No known conflicts.")
-    for conflict in facts.conflicts:
+    say(f"Platform: {installation.platform}", f"Back end: {installation.backend}")
+    say("Conflicts" if installation.conflicts else "No known conflicts.")
+    for conflict in installation.conflicts:
         say(f"  {conflict.problem} Fix: {conflict.fix}")
-
-
-def run(args: argparse.Namespace) -> int:
-    facts = _examine()
-    if args.json:
-        conflicts = [conflict._asdict() for conflict in facts.conflicts]
-        print_json({**vars(facts), "conflicts": conflicts})
-    else:
-        _print(facts)
-    return ExitCode.FAILED if facts.conflicts else ExitCode.PASSED

@@ -1,1 +1,1 @@
-"""`vllm-toy demo`, with the picture, checkpoint and fault that it needs."""
+"""What `vllm-toy demo` runs: two small engines, each with a planted fault."""

@@ -1,4 +1,4 @@
-"""The demo's engine runs. Each is a process: `python -m vllm_toy.demo.scenes SCENE FOLDER`."""
+"""The demo's engine runs, each in a process: `python -m vllm_toy.demo.scenes SCENE FOLDER`."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 import vllm_toy
-from vllm_toy.demo.picture import house
+from vllm_toy.demo.inputs import house, write_pixtral
 from vllm_toy.trace.schema import to_line
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -26,6 +26,7 @@ VERIFICATION = "verification.json"
 
 
 def _engine(model: str, trace: Path, **options: Any) -> Any:
+    """Start an engine whose every attention call is checked into `trace`."""
     vllm_toy.enable(shadow=trace, shadow_budget="all")
     from vllm import LLM
 
@@ -53,6 +54,7 @@ def _ask(llm: Any, images: list[Image.Image], max_tokens: int) -> str:
 
 
 def smolvlm(folder: Path) -> None:
+    """Answer a question under shadow mode, then plant a fault in an MLP and run `verify`."""
     from vllm_toy.verification.api import verify
 
     # One view of the whole picture instead of up to 17 tiles, each of which would be checked.
@@ -66,11 +68,14 @@ def smolvlm(folder: Path) -> None:
 
 
 def _plant_gain(model: Any) -> None:
+    """Make one MLP's output too large."""
     mlp = model.get_submodule(FAULTY_MLP)
     mlp.register_forward_hook(lambda module, args, output: output * MLP_GAIN)
 
 
 def _plant_mask_fault(model: Any) -> None:
+    """Make one layer of the tower attend across image boundaries."""
+
     def as_one_image(kernel: object, args: tuple[Any, ...]) -> tuple[object, ...]:
         query, key, value, _ = args
         return query, key, value, [len(query)]
@@ -79,8 +84,7 @@ def _plant_mask_fault(model: Any) -> None:
 
 
 def pixtral(folder: Path) -> None:
-    from vllm_toy.demo.inputs import write_pixtral
-
+    """Serve a generated Pixtral under shadow mode: first sound, then with a wrong mask."""
     with tempfile.TemporaryDirectory() as checkpoint:
         write_pixtral(Path(checkpoint))
         llm = _engine(

@@ -1,44 +1,108 @@
-"""Verdicts, warnings and origins for the attention calls of one run."""
+"""Judges the attention calls of one run, and holds the results that `ToyModel` returns."""
 
 import functools
 import html
+import inspect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from vllm_toy.oracle.attention.call import build_call
+from vllm_toy.oracle.attention.check import examine
+from vllm_toy.oracle.attention.exact import intermediates
 from vllm_toy.oracle.attention.op import ATTENTION
+from vllm_toy.oracle.attention.problem import Problem, Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
 from vllm_toy.oracle.keywords import as_keywords, parse_keywords
 from vllm_toy.oracle.op import Case
 from vllm_toy.text import printable
 from vllm_toy.trace.verdict import Results, conclude
-from vllm_toy.workbench.custom import CustomAttention
-from vllm_toy.workbench.declared import Declared
+from vllm_toy.workbench.expectations import (
+    DeclaredAttention,
+    UnseenLayer,
+    call_warnings,
+    modules_that_ran,
+    unseen_layers,
+    visible_keys,
+)
 from vllm_toy.workbench.finder import FoundCall
-from vllm_toy.workbench.masks import mask_warnings
-from vllm_toy.workbench.origin import Origin, find_origin
-from vllm_toy.workbench.steps import Steps
 from vllm_toy.workbench.graph import Node
-from vllm_toy.workbench.expectations import UnseenLayer, modules_that_ran, unseen_layers
+from vllm_toy.workbench.origin import Origin, find_origin
 
 UNRECOGNISED = (
     "what happens between Q times K and the product with V is not a formula that the oracle knows"
 )
-_NO_SOFTCAP = "The layer has a softcap, and this call applies none; eager attention would."
+
+
+class StepArray(np.ndarray):
+    """One step of attention in float64: `[B, H, L, keys]`, or for the output `[B, H, L, D]`."""
+
+    @property
+    def _finite(self) -> np.ndarray:
+        return np.asarray(self)[np.isfinite(self)]
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """The least and greatest finite element. Hidden logits are minus infinity."""
+        finite = self._finite
+        if not finite.size:
+            return np.nan, np.nan
+        return float(finite.min()), float(finite.max())
+
+    @property
+    def norm(self) -> float:
+        """The norm of the finite elements."""
+        return float(np.linalg.norm(self._finite))
+
+    @property
+    def zero_share(self) -> float:
+        return float((np.asarray(self) == 0).mean())
+
+    @property
+    def summary(self) -> str:
+        low, high = self.range
+        sizes = f"{low:.3g} to {high:.3g}, norm {self.norm:.3g}"
+        return f"{list(self.shape)}, {sizes}, {self.zero_share:.0%} zeros"
+
+
+class AttentionSteps(Mapping[str, StepArray]):
+    """The steps of one attention call by name, each computed by the oracle when asked for."""
+
+    def __init__(self, problem: Problem | None) -> None:
+        self._problem = problem
+        self._names = () if problem is None else intermediates.NAMES
+
+    def __getitem__(self, name: str) -> StepArray:
+        if self._problem is None or name not in self._names:
+            raise KeyError(f"{name!r}; the steps are: {', '.join(self) or 'none'}")
+        step = intermediates.compute(self._problem, name)
+        return step.cpu().numpy().view(StepArray)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:17} {step.summary}" for name, step in self.items())
 
 
 @dataclass(eq=False)
 class AttentionNode:
+    """One attention call: its place in the graph, and the oracle's finding on it."""
+
     name: str
     module: str
     parents: list[Node] = field(repr=False)
     children: list[Node] = field(repr=False)
     finding: Finding
-    steps: Steps = field(repr=False)
+    steps: AttentionSteps = field(repr=False)
     origin: Origin | None = None
     warnings: tuple[str, ...] = ()
     custom_finding: Finding | None = None  # On the function that was passed to `evaluation`.
@@ -77,6 +141,8 @@ class AttentionNode:
 
 @dataclass(eq=False)
 class Evaluation:
+    """The attention calls of one run, and the layers that could not be checked."""
+
     nodes: list[AttentionNode]
     # Layers that ran, and mix tokens in a way that cannot be checked.
     unchecked: list[UnseenLayer] = field(default_factory=list)
@@ -92,7 +158,7 @@ class Evaluation:
 
     @property
     def verdict(self) -> Verdict:
-        """It is `unchecked` if nothing failed, but under half of the layers were checked."""
+        """The worst verdict; `unchecked` if none failed and under half of the layers have one."""
         return conclude(self._results).verdict
 
     def __str__(self) -> str:
@@ -117,24 +183,109 @@ class Evaluation:
         return f"<pre>{html.escape(str(self))}</pre>"
 
 
+@dataclass(frozen=True)
+class CustomAttention:
+    """A user's own attention function, to be judged on the inputs of the model's calls."""
+
+    function: Callable[..., object]
+    as_numpy: bool
+
+    def judge(self, problem: Problem) -> Finding:
+        """Call the function on `[B, H, L, D]` tensors with one KV head per query head."""
+        key = problem.key[:, problem.kv_heads]
+        value = problem.value[:, problem.kv_heads]
+        spec = AttentionSpec(
+            attn_mask=_whole_mask(problem),
+            scale=problem.scale,
+            softcap=problem.softcap,
+            sinks=problem.sinks,
+        )
+        inputs = [self._copy(x) for x in (problem.query, key, value)]
+        output = self.function(*inputs, **self._keywords(spec))
+        return examine(Tensors(problem.query, key, value, output), spec)
+
+    def _keywords(self, spec: AttentionSpec) -> dict[str, object]:
+        """The call's settings, under those keywords that the function takes."""
+        offered = {
+            "attn_mask": spec.attn_mask,
+            "mask": spec.attn_mask,
+            "attention_mask": spec.attn_mask,
+            "scale": spec.scale,
+            "softcap": spec.softcap,
+            "sinks": spec.sinks,
+        }
+        named = _parameter_names(self.function)
+        return {name: self._copy(value) for name, value in offered.items() if name in named}
+
+    def _copy(self, value: object) -> object:
+        """Copy a tensor for the function, which may write into its arguments."""
+        if not isinstance(value, Tensor):
+            return value
+        if not self.as_numpy:
+            return value.clone()
+        tensor = value.float() if value.dtype == torch.bfloat16 else value  # NumPy has none.
+        return tensor.cpu().numpy().copy()
+
+
 def evaluate_run(
     model: nn.Module,
-    tape: Sequence[Node],
+    ops: Sequence[Node],
     calls: Sequence[FoundCall],
     padding: Tensor | None = None,
     custom: CustomAttention | None = None,
 ) -> Evaluation:
-    """`padding` is the model's `attention_mask`."""
+    """Judge each of `calls`. `padding` is the model's `attention_mask`."""
     modules = dict(model.named_modules())
     nodes = []
     for call in calls:
-        declared = Declared.by(modules.get(call.node.module))
+        declared = DeclaredAttention.by(modules.get(call.node.module))
         nodes.append(_evaluate(call, padding, declared, custom))
-    ran = modules_that_ran(tape)
+    ran = modules_that_ran(ops)
     return Evaluation(nodes, unseen_layers(model, ran, {node.module for node in nodes}), ran)
 
 
-def _not_exercised(case: Case[AttentionSpec], declared: Declared, num_keys: int) -> tuple[str, ...]:
+def _evaluate(
+    call: FoundCall,
+    padding: Tensor | None,
+    declared: DeclaredAttention,
+    custom: CustomAttention | None,
+) -> AttentionNode:
+    node, operands = call
+    if operands is None:
+        return AttentionNode(
+            name=node.name,
+            module=node.module,
+            parents=node.parents,
+            children=node.children,
+            finding=Finding(Verdict.UNCHECKED, evidence=(f"Here {UNRECOGNISED}.",)),
+            steps=AttentionSteps(None),
+        )
+    # The model chose these values, so they pass the same checks as a user's.
+    spec = parse_keywords(AttentionSpec, as_keywords(operands.spec))
+    problem = build_call(operands.query, operands.key, operands.value, spec).problem
+    case = Case(ATTENTION, operands.tensors, spec, Numbering())
+    finding = case.judge()
+    if finding.verdict != Verdict.BUG:
+        finding = replace(finding, not_exercised=_not_exercised(case, declared, problem.num_keys))
+    parents = [*operands.producers.values(), *node.parents]
+    return AttentionNode(
+        name=node.name,
+        module=node.module,
+        parents=list(dict.fromkeys(parents)),
+        children=node.children,
+        finding=finding,
+        steps=AttentionSteps(problem),
+        origin=find_origin(node, operands, finding),
+        warnings=call_warnings(problem, padding, declared),
+        custom_finding=None if custom is None else custom.judge(problem),
+        case=case,
+    )
+
+
+def _not_exercised(
+    case: Case[AttentionSpec], declared: DeclaredAttention, num_keys: int
+) -> tuple[str, ...]:
+    """The features of the layer that have no effect on these inputs."""
     features = []
     if declared.window is not None and num_keys <= declared.window:
         features.append("window")
@@ -145,39 +296,17 @@ def _not_exercised(case: Case[AttentionSpec], declared: Declared, num_keys: int)
     return tuple(features)
 
 
-def _evaluate(
-    call: FoundCall, padding: Tensor | None, declared: Declared, custom: CustomAttention | None
-) -> AttentionNode:
-    node, operands = call
-    if operands is None:
-        return AttentionNode(
-            name=node.name,
-            module=node.module,
-            parents=node.parents,
-            children=node.children,
-            finding=Finding(Verdict.UNCHECKED, evidence=(f"Here {UNRECOGNISED}.",)),
-            steps=Steps(None),
-        )
-    # The model chose these values, so they pass the same checks as a user's.
-    spec = parse_keywords(AttentionSpec, as_keywords(operands.spec))
-    problem = build_call(operands.query, operands.key, operands.value, spec).problem
-    case = Case(ATTENTION, operands.tensors, spec, Numbering())
-    finding = case.judge()
-    if finding.verdict != Verdict.BUG:
-        finding = replace(finding, not_exercised=_not_exercised(case, declared, problem.num_keys))
-    warnings = mask_warnings(problem, padding, declared)
-    if declared.has_softcap and spec.softcap is None:
-        warnings += (_NO_SOFTCAP,)
-    parents = [*operands.makers.values(), *node.parents]
-    return AttentionNode(
-        name=node.name,
-        module=node.module,
-        parents=list(dict.fromkeys(parents)),
-        children=node.children,
-        finding=finding,
-        steps=Steps(problem),
-        origin=find_origin(node, operands, finding),
-        warnings=warnings,
-        custom_finding=None if custom is None else custom.judge(problem),
-        case=case,
-    )
+def _whole_mask(problem: Problem) -> Tensor:
+    """All masking in one tensor: boolean, unless there is a bias, which that cannot hold."""
+    visible = visible_keys(problem)
+    given = problem.attn_mask
+    if isinstance(given, Tensor) and given.is_floating_point() and given[visible].any():
+        return given.where(visible, -torch.inf)
+    return visible
+
+
+def _parameter_names(function: Callable[..., object]) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:  # Torch's own SDPA has no signature.
+        return ["attn_mask", "scale"]

@@ -1,14 +1,19 @@
-"""Finds the layers of a run that mix tokens by other means than the attention that we can see.
+"""Compares the attention that was found in a run with what the model's modules lead one to expect.
 
-A name gives most of them away. The rest are blocks of a stack whose other blocks hold attention.
+The oracle judges a call by its own arguments. That misses a call that was given the wrong mask, and
+a layer in which no call was found.
 """
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from vllm_toy.oracle.attention.exact.visibility import HIDING_BIAS
+from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.workbench.graph import Node
 
 _MIXER_NAME = re.compile(
@@ -18,31 +23,96 @@ _MIXER_NAME = re.compile(
 _SOURCES = ("input", "parameter", "buffer")
 
 
+@dataclass(frozen=True)
+class DeclaredAttention:
+    """What a module's attributes and config say about its attention."""
+
+    is_causal: bool = False
+    window: int | None = None  # A call has it only as part of its mask.
+    has_softcap: bool = False
+
+    @classmethod
+    def by(cls, module: nn.Module | None) -> "DeclaredAttention":
+        return cls(
+            is_causal=getattr(module, "is_causal", False) is True,
+            window=_window(module),
+            has_softcap=bool(getattr(module, "attn_logit_softcapping", None)),
+        )
+
+
+def _window(module: nn.Module | None) -> int | None:
+    config = getattr(module, "config", None)
+    layer_types = getattr(config, "layer_types", None)
+    index = getattr(module, "layer_idx", None)
+    if layer_types and index in range(len(layer_types)) and "sliding" not in layer_types[index]:
+        return None
+    window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
+    return window if isinstance(window, int) and window > 0 else None
+
+
+def call_warnings(
+    problem: Problem, padding: Tensor | None, declared: DeclaredAttention
+) -> tuple[str, ...]:
+    """Say where a call's mask or softcap contradicts its layer or the padding.
+
+    `padding` is the model's `attention_mask`, `[B, S]`.
+    """
+    warnings = []
+    visible = visible_keys(problem)
+    if padding is not None and problem.attn_mask is not None and visible.all():
+        warnings.append("A mask was given, but it hides nothing.")
+    if padding is not None and padding.shape == (len(problem.query), problem.num_keys):
+        is_real = padding.to(visible.device) != 0  # [B, S]
+        if problem.num_rows <= problem.num_keys:
+            # What padding itself attends to does not matter.
+            visible = visible & is_real[:, None, -problem.num_rows :, None]
+        if (visible & ~is_real[:, None, None]).any():
+            warnings.append("Padded keys get weight.")
+    num_earlier_keys = problem.num_keys - problem.num_rows
+    if declared.is_causal and visible.triu(num_earlier_keys + 1).any():
+        warnings.append("Future keys get weight, though the layer is causal.")
+    window = declared.window
+    if declared.is_causal and window and visible.tril(num_earlier_keys - window).any():
+        warnings.append(f"Keys outside the layer's window of {window} get weight.")
+    if declared.has_softcap and problem.softcap is None:
+        warnings.append(
+            "The layer has a softcap, and this call applies none; eager attention would."
+        )
+    return tuple(warnings)
+
+
+def visible_keys(problem: Problem) -> Tensor:
+    """Which keys each query sees, as booleans that broadcast to `[B, H, L, S]`."""
+    mask = problem.attn_mask
+    if not isinstance(mask, Tensor):
+        shape = (1, 1, problem.num_rows, problem.num_keys)
+        visible = torch.ones(shape, dtype=torch.bool, device=problem.query.device)
+    elif mask.dtype == torch.bool:
+        visible = mask
+    else:
+        visible = mask > HIDING_BIAS
+    return visible.tril() if problem.is_causal else visible
+
+
 class UnseenLayer(NamedTuple):
+    """A layer that mixes tokens, but not by attention that the workbench can see."""
+
     module: str
     reason: str
 
 
-def _lineage(path: str) -> Iterator[str]:
-    """The module and those that hold it, without the model itself."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-
-
-def _with_ancestors(paths: Iterable[str]) -> set[str]:
-    return {ancestor for path in paths for ancestor in _lineage(path)}
-
-
 def modules_that_ran(nodes: Iterable[Node]) -> list[str]:
-    """In the order in which they began."""
+    """The paths of the modules that ran, in the order in which they began."""
     innermost = dict.fromkeys(node.module for node in nodes if node.op not in _SOURCES)
     outside_in = (path for module in innermost for path in reversed(list(_lineage(module))))
     return list(dict.fromkeys(outside_in))
 
 
 def unseen_layers(model: nn.Module, ran: list[str], attending: set[str]) -> list[UnseenLayer]:
-    """`ran` and `attending` are paths: of all that ran, and of where attention was found."""
+    """Find the layers that mix tokens without an attention call.
+
+    `ran` are the paths of all modules that ran, and `attending` those in which a call was found.
+    """
     modules = dict(model.named_modules(remove_duplicate=False))
     running = {path: modules[path] for path in ran if path in modules}
     mixers = _named_mixers(running, attending)
@@ -56,6 +126,7 @@ def unseen_layers(model: nn.Module, ran: list[str], attending: set[str]) -> list
 
 
 def _named_mixers(running: dict[str, nn.Module], attending: set[str]) -> set[str]:
+    """The outermost modules whose class is named like a mixer, and that hold no attention."""
     holding_attention = _with_ancestors(attending)
     mixers: set[str] = set()
     for path, module in running.items():
@@ -67,6 +138,7 @@ def _named_mixers(running: dict[str, nn.Module], attending: set[str]) -> set[str
 
 
 def _bare_blocks(running: dict[str, nn.Module], accounted: set[str]) -> set[str]:
+    """The blocks with no attention or mixer, in a stack whose other blocks have one."""
     bare = set()
     for path, stack in running.items():
         is_list = isinstance(stack, nn.ModuleList)
@@ -83,3 +155,14 @@ def _bare_blocks(running: dict[str, nn.Module], accounted: set[str]) -> set[str]
             if kinds and is_layer and name in running and name not in accounted:
                 bare.add(name)
     return bare
+
+
+def _with_ancestors(paths: Iterable[str]) -> set[str]:
+    return {ancestor for path in paths for ancestor in _lineage(path)}
+
+
+def _lineage(path: str) -> Iterator[str]:
+    """A module's path and those of its ancestors, without the model itself."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""Follows greedy generation token by token, and holds the cache against a full recomputation."""
+"""Generates greedily, and compares the cache with a full recomputation after each token."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,10 +10,9 @@ from torch import Tensor
 from vllm_toy.errors import InputError, UnsupportedError
 from vllm_toy.oracle.between_runs import fresh_limit, roundoff
 from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
-from vllm_toy.workbench.finder import Finder
-from vllm_toy.workbench.tracing import Hooked
-from vllm_toy.workbench.inspection import Inputs, for_inspection
-from vllm_toy.workbench.graph import Tape
+from vllm_toy.workbench.finder import AttentionFinder
+from vllm_toy.workbench.graph import OpGraph
+from vllm_toy.workbench.tracing import HookedModel, ModelInputs, without_dropout_or_cache
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class GenerationStep:
+    """One generated token, with the cache after it and how that compares."""
+
     token: int  # The one that this step chose.
     # By block, [kv_heads, tokens, D]: the cache after this step.
     keys: list[Tensor] = field(repr=False)
@@ -32,15 +33,15 @@ class GenerationStep:
 
 
 @dataclass(frozen=True)
-class _Snapshot:
-    """What a forward pass left behind."""
+class _CacheSnapshot:
+    """The cache and the last logits after a forward pass."""
 
     keys: list[Tensor]  # By block, [kv_heads, tokens, D].
     values: list[Tensor]
     logits: Tensor  # [1, 1, vocabulary], of the last token.
 
     @classmethod
-    def of(cls, output: "CausalLMOutputWithPast") -> "_Snapshot":
+    def of(cls, output: "CausalLMOutputWithPast") -> "_CacheSnapshot":
         blocks = output.past_key_values.layers
         if any(getattr(block, "keys", None) is None for block in blocks):
             raise UnsupportedError(
@@ -53,7 +54,7 @@ class _Snapshot:
         )
 
     def by_place(self) -> dict[str, Tensor]:
-        """In the order in which the model computes them."""
+        """The tensors by description, in the order in which the model computes them."""
         places = {}
         for block in range(len(self.keys)):
             places[f"the keys of block {block}"] = self.keys[block]
@@ -62,30 +63,10 @@ class _Snapshot:
         return places
 
 
-def _difference(cached: Tensor, full: Tensor) -> float:
-    """In the token where it is largest. Tensors are `[heads, tokens, D]`."""
-    if cached.shape != full.shape:
-        return torch.inf
-    error = torch.linalg.vector_norm(cached.double() - full.double(), dim=(0, 2))
-    size = torch.linalg.vector_norm(full.double(), dim=(0, 2))
-    relative = error / size.clamp(min=1e-30)
-    return float(relative.nan_to_num(torch.inf).max())
-
-
-def _differences(cached: _Snapshot, full: _Snapshot) -> dict[str, float]:
-    held = cached.by_place()
-    return {place: _difference(held[place], x) for place, x in full.by_place().items()}
-
-
-def _recompute(model: "PreTrainedModel", tokens: Tensor) -> _Snapshot:
-    with for_inspection(model), torch.inference_mode():
-        output = model(input_ids=tokens, use_cache=True)
-    return _Snapshot.of(output)
-
-
-def follow(
+def generate_steps(
     model: "PreTrainedModel", input_ids: Tensor, max_new_tokens: int
 ) -> Iterator[GenerationStep]:
+    """Yield a step for each new token. `input_ids` is `[1, tokens]`."""
     if input_ids.ndim != 2 or len(input_ids) != 1 or not input_ids.numel():
         raise InputError(f"input_ids must be [1, tokens], not {list(input_ids.shape)}")
     if not (hasattr(model, "can_generate") and model.can_generate()):
@@ -96,12 +77,14 @@ def follow(
     new_tokens = input_ids  # Those that the cache does not hold yet.
     cache = None
     for _ in range(max_new_tokens):
-        inputs = Inputs((), {"input_ids": new_tokens, "past_key_values": cache, "use_cache": True})
-        finder = Finder()
-        tape = Tape(keep=(), max_bytes=0)
-        output: CausalLMOutputWithPast = Hooked(model).run(inputs, tape, finder)
+        inputs = ModelInputs(
+            (), {"input_ids": new_tokens, "past_key_values": cache, "use_cache": True}
+        )
+        finder = AttentionFinder()
+        graph = OpGraph(keep=(), max_bytes=0)
+        output: CausalLMOutputWithPast = HookedModel(model).run(inputs, graph, finder)
         cache = output.past_key_values
-        cached = _Snapshot.of(output)
+        cached = _CacheSnapshot.of(output)
         full = _recompute(model, tokens)
 
         differences = _differences(cached, full)
@@ -112,8 +95,29 @@ def follow(
             token=int(new_tokens),
             keys=cached.keys,
             values=cached.values,
-            evaluation=evaluate_run(model, tape.nodes, finder.calls),
+            evaluation=evaluate_run(model, graph.nodes, finder.calls),
             difference=max(differences.values()),
             mismatch=next(mismatches, None),
         )
         tokens = torch.cat([tokens, new_tokens], dim=1)
+
+
+def _recompute(model: "PreTrainedModel", tokens: Tensor) -> _CacheSnapshot:
+    with without_dropout_or_cache(model), torch.inference_mode():
+        output = model(input_ids=tokens, use_cache=True)
+    return _CacheSnapshot.of(output)
+
+
+def _differences(cached: _CacheSnapshot, full: _CacheSnapshot) -> dict[str, float]:
+    held = cached.by_place()
+    return {place: _difference(held[place], x) for place, x in full.by_place().items()}
+
+
+def _difference(cached: Tensor, full: Tensor) -> float:
+    """The largest relative difference of any token. Tensors are `[heads, tokens, D]`."""
+    if cached.shape != full.shape:
+        return torch.inf
+    error = torch.linalg.vector_norm(cached.double() - full.double(), dim=(0, 2))
+    size = torch.linalg.vector_norm(full.double(), dim=(0, 2))
+    relative = error / size.clamp(min=1e-30)
+    return float(relative.nan_to_num(torch.inf).max())

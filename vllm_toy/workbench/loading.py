@@ -15,7 +15,7 @@ MAX_TOKENS = 4096
 _DEFAULT_PROMPT = "The quick brown fox jumps over the lazy dog."
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     model: transformers.PreTrainedModel  # Without its head.
     processor: transformers.ProcessorMixin  # Or only a tokenizer, or only an image processor.
 
@@ -26,7 +26,10 @@ def _why_not_loaded(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def load(name: str, dtype: str, device: str, attention: str | None, remote_code: bool) -> Loaded:
+def load(
+    name: str, dtype: str, device: str, attention: str | None, remote_code: bool
+) -> LoadedModel:
+    """Load a hub name or a folder. `attention` is transformers' `attn_implementation`."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -38,10 +41,11 @@ def load(name: str, dtype: str, device: str, attention: str | None, remote_code:
         processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=remote_code)
     except Exception as error:  # The hub, the file formats and the devices each have their own.
         raise InputError(f"cannot load {name} on {device}: {_why_not_loaded(error)}") from None
-    return Loaded(model, processor)
+    return LoadedModel(model, processor)
 
 
 def _with_placeholders(processor: transformers.ProcessorMixin, prompt: str, count: int) -> str:
+    """Put `count` image placeholders in front of a prompt that has none."""
     token = str(getattr(processor, "image_token", ""))
     return prompt if token in prompt else token * count + prompt
 

@@ -1,4 +1,4 @@
-"""`ToyModel`: the workbench's front door."""
+"""`ToyModel`, the public interface of the workbench."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,33 +7,33 @@ from typing import Literal, NamedTuple
 from torch import Tensor, nn
 
 from vllm_toy.errors import InputError
-from vllm_toy.workbench.custom import CustomAttention
-from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
-from vllm_toy.workbench.exported import DynamicShapes, Exported
-from vllm_toy.workbench.finder import Finder, FoundCall
-from vllm_toy.workbench.generation import GenerationStep, follow
-from vllm_toy.workbench.tracing import Hooked
-from vllm_toy.workbench.inspection import Inputs
-from vllm_toy.workbench.graph import Filter, Node, Prediction, Tape
+from vllm_toy.workbench.evaluation import CustomAttention, Evaluation, evaluate_run
+from vllm_toy.workbench.finder import AttentionFinder, FoundCall
+from vllm_toy.workbench.generation import GenerationStep, generate_steps
+from vllm_toy.workbench.graph import Node, NodeFilter, OpGraph, Prediction
+from vllm_toy.workbench.tracing import DynamicShapes, ExportedModel, HookedModel, ModelInputs
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_position")
 
 
-class _Run(NamedTuple):
+class _TracedRun(NamedTuple):
     nodes: list[Node]
     calls: list[FoundCall]
     padding: Tensor | None  # The `attention_mask` among the inputs.
 
 
 def _positional_names(model: nn.Module) -> list[str]:
-    """GPT-2 takes its cache before its mask, but (input_ids, attention_mask) should still work."""
+    """The names of `forward`'s positional parameters, without those for the cache.
+
+    GPT-2 takes its cache before its mask, but (input_ids, attention_mask) should still work.
+    """
     parameters = inspect.signature(model.forward).parameters.values()
     names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
     return [name for name in names if name not in _CACHE_ARGUMENTS]
 
 
 class ToyModel:
-    """A model that can be looked into. The model itself is left as it is.
+    """Records a model's ops and judges its attention calls. The model itself is left as it is.
 
     `example_inputs` is a tuple, or a mapping of keyword inputs. `keep` (patterns of a node's name,
     op or module, or a function of the node) and `max_bytes` limit what `predict` returns.
@@ -46,7 +46,7 @@ class ToyModel:
         dynamic_shapes: DynamicShapes = None,
         *,
         mode: Literal["export", "hooks"] = "export",
-        keep: Filter = None,
+        keep: NodeFilter = None,
         max_bytes: int = 2**30,
     ) -> None:
         if mode not in ("export", "hooks"):
@@ -61,33 +61,33 @@ class ToyModel:
             self._example = self._bind((example_inputs,), {})
         else:
             self._example = self._bind(tuple(example_inputs), {})
-        self._runner: Hooked | Exported
+        self._runner: HookedModel | ExportedModel
         if mode == "hooks":
-            self._runner = Hooked(model)
+            self._runner = HookedModel(model)
         else:
-            self._runner = Exported(model, self._example, dynamic_shapes)
-        self._last: _Run | None = None
+            self._runner = ExportedModel(model, self._example, dynamic_shapes)
+        self._last: _TracedRun | None = None
 
-    def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Inputs:
-        """By name where possible, so that inputs may come either way."""
+    def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> ModelInputs:
+        """Name positional inputs where possible, so that inputs may come either way."""
         if len(args) > len(self._names):
-            return Inputs(args, kwargs)
+            return ModelInputs(args, kwargs)
         named = dict(zip(self._names, args, strict=False))
-        return Inputs((), named | kwargs)
+        return ModelInputs((), named | kwargs)
 
     def predict(self, *inputs: object, **keyword_inputs: object) -> Prediction:
         """Run the model. Later calls of `evaluation` are about this run."""
         bound = self._bind(inputs, keyword_inputs)
         self._last = None  # If this run fails, the one before must not stand in for it.
-        tape = Tape(self._keep, self._max_bytes)
-        finder = Finder()
-        output = self._runner.run(bound, tape, finder)
+        graph = OpGraph(self._keep, self._max_bytes)
+        finder = AttentionFinder()
+        output = self._runner.run(bound, graph, finder)
         mask = bound.kwargs.get("attention_mask")
         padding = mask if isinstance(mask, Tensor) else None
-        self._last = _Run(tape.nodes, finder.calls, padding)
-        return Prediction(output, tape.values, tape.skipped)
+        self._last = _TracedRun(graph.nodes, finder.calls, padding)
+        return Prediction(output, graph.values, graph.skipped)
 
-    def _last_run(self) -> _Run:
+    def _last_run(self) -> _TracedRun:
         if self._last is None:
             self.predict(*self._example.args, **self._example.kwargs)
         assert self._last is not None
@@ -111,5 +111,5 @@ class ToyModel:
         return evaluate_run(self._model, run.nodes, run.calls, run.padding, custom)
 
     def generate(self, input_ids: Tensor, max_new_tokens: int = 8) -> Iterator[GenerationStep]:
-        """Decode greedily with the model's cache, one step at a time. It does not use the graph."""
-        return follow(self._model, input_ids, max_new_tokens)
+        """Decode greedily with the model's cache, step by step, without the exported graph."""
+        return generate_steps(self._model, input_ids, max_new_tokens)

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from vllm_toy.demo.picture import house
+from vllm_toy.demo.inputs import house
 
 TUNING = {
     "GPT-2": "openai-community/gpt2",
