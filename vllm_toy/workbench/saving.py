@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.spec import Grid
+from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.trace.parity import image_key, image_rows, token_rows
 from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import Kind, Layer, Manifest, Record, RowKey
@@ -52,7 +53,7 @@ class _PromptRows:
         self._tokens = inputs["input_ids"][0].tolist() if "input_ids" in inputs else []
         crops = _crops(inputs.get("pixel_values"))
         vision = getattr(config, "vision_config", config)
-        if crops and getattr(vision, "model_type", "") == "pixtral":
+        if crops and quirks_of(getattr(vision, "model_type", None)).packs_images:
             # The processor pads images to one size, and the tower packs them without that padding.
             sizes = torch.as_tensor(inputs["image_sizes"]).tolist()
             padded = crops
