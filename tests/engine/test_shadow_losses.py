@@ -125,7 +125,7 @@ def test_a_start_that_fails_does_not_pass_on_an_older_one(checkpoint, tmp_path, 
     with shadowed(checkpoint("qwen3"), tmp_path, attention_only) as llm:
         send(llm)
     assert outcome(tmp_path)[0] == 0
-    monkeypatch.setattr(session.Survey, "of", lambda *_: 1 / 0)
+    monkeypatch.setattr(session.Discovery, "of", lambda *_: 1 / 0)
     with shadowed(checkpoint("qwen3"), tmp_path, attention_only) as llm:
         send(llm)
     code, summary = outcome(tmp_path)
@@ -277,8 +277,8 @@ def test_a_checkpoint_that_changes_is_no_bug_and_no_pass(
     folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
     trace = tmp_path / "trace"
     if when == "starting":
-        survey = session.Survey.of
-        monkeypatch.setattr(session.Survey, "of", lambda *x: change(folder) or survey(*x))
+        survey = session.Discovery.of
+        monkeypatch.setattr(session.Discovery, "of", lambda *x: change(folder) or survey(*x))
     with shadowed(folder, trace, ALL) as llm:
         (folder / "README.md").write_text("No reference reads this.")
         if when != "starting":

@@ -13,9 +13,9 @@ from tests.gaudi.modules import gaudi_context, gaudis_tower, run_tower
 from tests.support.modules import replaced
 from tests.support.shadows import shadow_context
 from vllm_toy import load_trace
-from vllm_toy.integration.requests import Crop, Image
+from vllm_toy.integration.requests import Crop, EncoderInput
 from vllm_toy.models.packing import joined
-from vllm_toy.shadow.vision.planner import plan_vision
+from vllm_toy.shadow.vision.planner import plan_encoders
 from vllm_toy.shadow.vision.survey import survey_vision
 
 GRIDS = [(10, 22), (14, 4), (14, 4), (2, 6), (10, 12)]
@@ -70,8 +70,8 @@ def verdicts(**changes):
         context = shadow_context(Path(folder), survey.layers)
         for tap in survey.taps:
             tap.install(context)
-        images = [Image(name, [Crop(name, None)]) for name in "ab"]
-        plan_vision(survey.taps, images, context.budget)
+        images = [EncoderInput(name, [Crop(name, None)]) for name in "ab"]
+        plan_encoders(survey.taps, images, context.budget)
         run_tower(model, GRIDS[:2])
         context.checker.flush(60)
         return [[x.layer, x.stage, x.request, x.finding.verdict] for x in load_trace(folder)]

@@ -12,14 +12,14 @@ from tests.support.modules import OTHER_TOWERS, holder, pixels, replaced, stock_
 from tests.support.shadows import shadow_context
 from tests.support.traces import blamed, toy
 from vllm_toy import load_trace
-from vllm_toy.integration.requests import Crop, Image
+from vllm_toy.integration.requests import Crop, EncoderInput
 from vllm_toy.models.encoder import replace_encoder_attention
 from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.survey import Survey
-from vllm_toy.shadow.vision.planner import plan_vision
+from vllm_toy.shadow.survey import Discovery
+from vllm_toy.shadow.vision.planner import plan_encoders
 
 GRIDS = [(6, 11), (14, 3), (9, 17)]
 # Frames, rows and columns. On an HPU, the last four frames make one batch.
@@ -39,15 +39,17 @@ def shadowed(tmp_path, vllm_config):
         else:
             model = torch.nn.ModuleDict({"tower": tower})
             inputs = (pixels(GRIDS, dtype=dtype),)
-        survey = Survey.of(model, vllm_config, runner=None, text_config=None)
+        survey = Discovery.of(model, vllm_config, runner=None, text_config=None)
         context = shadow_context(tmp_path, survey.layers, budget)
         survey.install(context)
-        images = [Image(str(n), [Crop(f"request {n}", None)]) for n in range(len(inputs[-1]))]
+        images = [
+            EncoderInput(str(n), [Crop(f"request {n}", None)]) for n in range(len(inputs[-1]))
+        ]
         if askers:  # One for each image.
-            images = [Image(str(n), [Crop(name, None)]) for n, name in enumerate(askers)]
+            images = [EncoderInput(str(n), [Crop(name, None)]) for n, name in enumerate(askers)]
         for _ in range(steps):
             context.budget.earn(60)  # Or a busy machine would run out of it.
-            plan_vision(survey.vision, images, context.budget, False, set(askers))
+            plan_encoders(survey.vision, images, context.budget, False, set(askers))
             model.tower(*inputs)
             context.checker.flush(60)
         assert not context.checker.status.errors

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_toy.integration.requests import Request, Segment
+from vllm_toy.integration.requests import RequestState, Segment
 from vllm_toy.settings import Settings
 from vllm_toy.shadow import budget, control
 from vllm_toy.trace.control import CONTROL, Control
@@ -41,10 +41,10 @@ def test_only_a_sound_file_from_after_the_start_is_obeyed(tmp_path, text, parity
 def test_requests_are_admitted_up_to_the_rate(tmp_path, clock):
     status = Status()
     settings = Settings(shadow=str(tmp_path), shadow_requests=2)
-    asks = control.Asks(control.Controls(settings, status, 0), status)
+    asks = control.CheckRequests(control.Controls(settings, status, 0), status)
     admitted = []
     for clock.now in (0, 10, 20, 59, 61, 62, 71):
-        request = Request("id", 4, [], [], asks_for_check=True)
+        request = RequestState("id", 4, [], [], asks_for_check=True)
         asks.admit(SimpleNamespace(ended={"id"}, segments={"id": Segment(request, 0, 4)}))
         admitted.append(request in asks)
     assert admitted == [True, True, False, False, True, False, True]

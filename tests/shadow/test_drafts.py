@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from vllm_toy.integration.caches import KV
 from vllm_toy.integration.drafts import why_positions_unknown
 from vllm_toy.integration.requests import Requests
-from vllm_toy.shadow.decoder.history import History
+from vllm_toy.shadow.decoder.history import KVHistory
 
 PROMPT = [7, 8, 9]
 
@@ -63,7 +63,7 @@ STEPS = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3), st.booleans()),
 def test_the_history_holds_just_the_accepted_tokens(steps, is_async):
     requests = Requests(parity=False)
     requests.update(scheduler_output(0, len(PROMPT)))
-    history = History(slice(0, 1))
+    history = KVHistory(slice(0, 1))
     history.append(piece(PROMPT))
     kept = list(PROMPT)
     unheard = 0

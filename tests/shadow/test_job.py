@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_toy.integration.caches import KV
-from vllm_toy.integration.float8 import Scales
+from vllm_toy.integration.float8 import Float8Scales
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow.decoder.cache_reader import CacheEvidence, CacheView
 from vllm_toy.shadow.decoder.job import DecoderJob
-from vllm_toy.shadow.decoder.quantised import Quantised
+from vllm_toy.shadow.decoder.quantised import QuantisedCache
 from vllm_toy.trace.case_files import load_case, to_bytes
 from vllm_toy.trace.schema import Layer
 
@@ -48,7 +48,7 @@ def stored(x, scale):
 def scales(key=1.0, value=1.0, query=None):
     by_head = torch.tensor([[1.0], [1.5]])
     by_query = None if query is None else query * by_head.repeat_interleave(2, dim=0)
-    return Scales(key * by_head, value * by_head, by_query)
+    return Float8Scales(key * by_head, value * by_head, by_query)
 
 
 def cached(history, given):
@@ -78,7 +78,7 @@ def run(query, history, output, given=None, held=None, images=None, **fields):
         history_bytes=0,
         num_cached=start,
         images=images,
-        quantised=given and Quantised("float8_e4m3fn", given),
+        quantised=given and QuantisedCache("float8_e4m3fn", given),
     )
     if given is not None:
         read = KV(*(x.bfloat16() for x in held or cached(history, given)))

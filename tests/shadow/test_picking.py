@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_toy.integration.requests import Placeholder, Request, Segment
+from vllm_toy.integration.requests import Placeholder, RequestState, Segment
 from vllm_toy.integration.runners.base import Placement
 from vllm_toy.shadow.model import courier, ranks
 from vllm_toy.shadow.model.copied import CallId
-from vllm_toy.shadow.model.picking import Picker, take_from_call
+from vllm_toy.shadow.model.picking import TokenSelector, locate_in_call
 from vllm_toy.trace.parts import RowSkip
 
 IMAGE = range(5, 12)
@@ -22,7 +22,7 @@ IMAGE = range(5, 12)
 def steps(draw):
     segments = []
     for name in range(draw(st.integers(1, 12))):
-        request = Request(str(name), 40, [], [], uses_lora=draw(st.integers(0, 5)) == 0)
+        request = RequestState(str(name), 40, [], [], uses_lora=draw(st.integers(0, 5)) == 0)
         if draw(st.booleans()):
             request.placeholders.append(Placeholder(IMAGE.start, None, len(IMAGE)))
         start = draw(st.integers(0, 50))
@@ -34,7 +34,7 @@ def copied(segments, wishes, limit):
     """The tokens that the take's runs reach in the call, and those that it says it holds."""
     call = [(x.request, position) for x in segments for position in range(x.start, x.end)]
     runner = SimpleNamespace(placement=lambda x: Placement(0, call.index((x.request, x.start))))
-    take = take_from_call(wishes, runner, limit)
+    take = locate_in_call(wishes, runner, limit)
     if take is None:
         return []
     reached = [token for run in take.runs for token in call[run]]
@@ -47,7 +47,7 @@ def copied(segments, wishes, limit):
 
 @given(steps(), st.integers(1, 60))
 def test_every_token_of_a_full_check_is_copied_or_counted(segments, room):
-    wishes, skipped = Picker(has_mrope=False, max_tokens=room).everything(segments)
+    wishes, skipped = TokenSelector(has_mrope=False, max_tokens=room).everything(segments)
     tokens = copied(segments, wishes, None)
     assert len(tokens) <= room
     assert len(tokens) + skipped.total() == sum(segment.length for segment in segments)
@@ -56,7 +56,7 @@ def test_every_token_of_a_full_check_is_copied_or_counted(segments, room):
 
 @given(steps(), st.integers(0, 100))
 def test_a_sample_is_small_and_holds_its_first_wish(segments, seed):
-    wishes, _ = Picker(has_mrope=False, max_tokens=256).sample(segments, seed)
+    wishes, _ = TokenSelector(has_mrope=False, max_tokens=256).sample(segments, seed)
     tokens = copied(segments, wishes, 8)
     assert len(tokens) == min(8, sum(len(wish.rows) for wish in wishes))
     assert not wishes or wishes[0].segment.request in {request for request, _ in tokens}
@@ -66,7 +66,7 @@ def test_a_sample_is_small_and_holds_its_first_wish(segments, seed):
 def test_ranks_join_their_heads_and_hold_a_shared_kv_head_once(tmp_path, monkeypatch, absent):
     monkeypatch.setattr(ranks, "_PATIENCE_SECONDS", 0)
     query, key = torch.randn(3, 8, 4), torch.randn(3, 2, 4)
-    meetings = [ranks.Meeting(tmp_path / "ranks", rank, 4, kv_copies=2) for rank in range(4)]
+    meetings = [ranks.RankExchange(tmp_path / "ranks", rank, 4, kv_copies=2) for rank in range(4)]
     pieces = [
         {"kernel/0/query": [query.chunk(4, 1)[rank]], "kernel/0/key": [key.chunk(2, 1)[rank // 2]]}
         for rank in range(4)
@@ -84,10 +84,10 @@ def test_ranks_join_their_heads_and_hold_a_shared_kv_head_once(tmp_path, monkeyp
 def test_ranks_leave_only_what_fits_and_can_still_be_judged(tmp_path, monkeypatch):
     monkeypatch.setattr(ranks, "_MAX_WAITING_BYTES", 14_000)
     monkeypatch.setattr(courier, "start_thread", lambda *_: None)
-    first, second = (ranks.Meeting(tmp_path, rank, 2, kv_copies=1) for rank in range(2))
+    first, second = (ranks.RankExchange(tmp_path, rank, 2, kv_copies=1) for rank in range(2))
     context = mock.MagicMock()
     context.budget.idle_seconds.return_value = 0
-    leader = courier.Courier(
+    leader = courier.Sender(
         mock.Mock(ask=lambda *_: None), None, mock.Mock(), context, first, bool, lambda: None
     )
 

@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 from tests.support.checkpoints import TEXT
 from vllm_toy.errors import InputError
-from vllm_toy.integration.requests import Placeholder, Request, Segment
+from vllm_toy.integration.requests import Placeholder, RequestState, Segment
 from vllm_toy.integration.rotary import rotary_site
 from vllm_toy.oracle.rope.check import closest, examine
 from vllm_toy.shadow.decoder.rope_reference import RopeReference
@@ -45,7 +45,7 @@ def step(reference, rotary, tokens):
     with site.watched(SimpleNamespace(before_rope=seen.extend, after_rope=seen.extend)):
         parent(hidden, rotary(hidden, torch.tensor([tokens])), None)
     tensors = [site.by_head(x.detach(), x.shape[1]) for x in seen]
-    segment = Segment(Request("request", 8, [], []), tokens.start, len(tokens))
+    segment = Segment(RequestState("request", 8, [], []), tokens.start, len(tokens))
     reference.begin_step([segment])
     return examine(*tensors, closest(tensors, reference.specs(segment, tokens)))
 
@@ -120,7 +120,7 @@ SIDE = st.integers(1, 5)
 @given(st.lists(st.tuples(st.integers(1, 4), SIDE, SIDE), min_size=1, max_size=3), st.data())
 def test_mrope_positions_of_images_equal_transformers(qwen, images, data):
     kinds = []
-    request = Request("request", 0, [], [])
+    request = RequestState("request", 0, [], [])
     for text, rows, columns in images:
         request.placeholders.append(Placeholder(len(kinds) + text, (rows, columns)))
         kinds += [0] * text + [1] * rows * columns
@@ -134,7 +134,7 @@ def test_mrope_positions_of_images_equal_transformers(qwen, images, data):
 
 
 def test_positions_are_unknown_from_a_video_on(qwen):
-    request = Request("request", 0, [], [], placeholders=[Placeholder(6, None)])
+    request = RequestState("request", 0, [], [], placeholders=[Placeholder(6, None)])
     reference = reference_for(qwen.config.text_config)
     assert reference.specs(Segment(request, 0, 1), range(6))
     assert reference.specs(Segment(request, 0, 1), range(7)) is None

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 from tests.support.shadows import shadow_context
 from vllm_toy import load_trace
-from vllm_toy.integration.requests import Request, Segment
+from vllm_toy.integration.requests import RequestState, Segment
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow import checker
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.decoder import planner
-from vllm_toy.shadow.model.courier import Courier
-from vllm_toy.shadow.vision.job import VisionJob
+from vllm_toy.shadow.model.courier import Sender
+from vllm_toy.shadow.vision.job import EncoderJob
 from vllm_toy.trace.parts import RowSkip
 from vllm_toy.trace.schema import Layer
 
@@ -52,7 +52,7 @@ def simulate(share, check_seconds, steps, prompt=2000):
         if step % 25 == 0:
             ended = {name := next(names), *list(running)[:-3]}
             running = {n: s for n, s in running.items() if n not in ended} | {
-                name: Segment(Request(name, prompt, [], []), 0, prompt)
+                name: Segment(RequestState(name, prompt, [], []), 0, prompt)
             }
         plan.plan(SimpleNamespace(segments=running, checkable=running, ended=ended))
         assert len(plan) <= 8
@@ -87,7 +87,7 @@ def test_four_minutes_cover_every_layer_head_and_phase_mostly_from_our_own_histo
 def job():
     x = torch.randn(1, 1, 8)
     tensors = dict.fromkeys(("query", "key", "value", "output"), x)
-    return VisionJob(
+    return EncoderJob(
         layer=LAYER,
         phase="vision",
         numbering=Numbering(),
@@ -161,7 +161,7 @@ def test_the_courier_takes_one_thread_too(tmp_path, request):
     counts = []
     child = Mock(ask=lambda setup, tensors: counts.append(torch.get_num_threads()))
     context = shadow_context(tmp_path, [LAYER], 0.03)
-    courier = Courier(child, Mock(), Mock(), context, None, lambda: False, lambda: None)
+    courier = Sender(child, Mock(), Mock(), context, None, lambda: False, lambda: None)
     assert courier.wait_until_ready(60)
     courier.end(RowSkip.SHUTDOWN)
     assert (counts, torch.get_num_threads()) == ([1], 3)

@@ -15,7 +15,7 @@ from vllm_toy.integration.caches.paged import PagedCache
 from vllm_toy.integration.requests import Requests
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.runners.packed import PackedRunner
-from vllm_toy.shadow.survey import Survey
+from vllm_toy.shadow.survey import Discovery
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def config():
 
 
 def surveyed(model, config, runner):
-    return Survey.of(model, config, runner, config.model_config.hf_text_config)
+    return Discovery.of(model, config, runner, config.model_config.hf_text_config)
 
 
 def plain_attention(prefix="attn"):

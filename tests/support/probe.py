@@ -102,9 +102,9 @@ class Probe:
         return [*hooked, *wrapped, *(t.name for t in threading.enumerate() if "vllm_toy" in t.name)]
 
     def shadow_holdings(self):
-        from vllm_toy.shadow.decoder.history import History
+        from vllm_toy.shadow.decoder.history import KVHistory
 
         self.vllm_toy_flush()
         gc.collect()
-        histories = [x for x in gc.get_objects() if type(x) is History]
+        histories = [x for x in gc.get_objects() if type(x) is KVHistory]
         return {"requests": len(self.vllm_toy_session.requests), "histories": len(histories)}

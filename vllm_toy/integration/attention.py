@@ -12,9 +12,9 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from vllm_toy.integration import coverage
-from vllm_toy.integration.arithmetic import Design
+from vllm_toy.integration.arithmetic import BackendDesign
 from vllm_toy.integration.patching import wrap
-from vllm_toy.integration.requests import Request
+from vllm_toy.integration.requests import RequestState
 from vllm_toy.integration.version import vllm_release
 from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.spec import AttentionSpec
@@ -48,7 +48,7 @@ def decoder_layers(vllm_config: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Formula:
+class LayerFormula:
     """What a layer should compute."""
 
     spec: AttentionSpec  # For all of this rank's heads, and without any call's positions.
@@ -57,7 +57,7 @@ class Formula:
     other_windows: tuple[int | None, ...] = ()  # As right as the spec's.
     has_image_mask: bool = False  # An image's tokens see each other.
 
-    def image_runs(self, request: Request) -> list[range] | None:
+    def image_runs(self, request: RequestState) -> list[range] | None:
         """The runs of the request's positions that see each other. None if the layer is causal."""
         if not self.has_image_mask:
             return None
@@ -98,8 +98,8 @@ def built_options(layer: Any, model_config: Any) -> AttentionOptions:
 
 
 def formula(
-    layer: Any, model_config: Any, design: Design, right: Sequence[AttentionOptions]
-) -> Formula:
+    layer: Any, model_config: Any, design: BackendDesign, right: Sequence[AttentionOptions]
+) -> LayerFormula:
     """`layer` is an `Attention` or an `MLAAttention`. `right` differ only in their windows."""
     given = getattr(layer, _ARGUMENTS)
     options, *others = right
@@ -110,7 +110,7 @@ def formula(
         sinks=_per_head(given["extra_impl_args"].get("sinks")),
         cache_dtype=coverage.FLOAT8_CACHES.get(layer.kv_cache_dtype),
     )
-    return Formula(
+    return LayerFormula(
         options.applied_to(spec),
         model_config.dtype,
         built=built_options(layer, model_config),

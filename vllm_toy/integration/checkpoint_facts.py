@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_toy.integration import coverage
-from vllm_toy.integration.verify_calls import Description
+from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format, quantisation_of
 from vllm_toy.reference.refusal import NoReference
@@ -68,7 +68,7 @@ def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[
     return {name: value for name, value in after.items() if before.get(name) != value}
 
 
-def formats_of(vllm_config: Any, description: Description) -> Formats:
+def formats_of(vllm_config: Any, description: WorkerDescription) -> Formats:
     model = vllm_config.model_config
     cache = vllm_config.cache_config.cache_dtype
     if cache not in coverage.KNOWN_CACHES:

@@ -90,7 +90,7 @@ class _Folder:
         return [x for x in self._loaded.stamps | now if self._loaded.differs(x, now.get(x))]
 
 
-class _Snapshot:
+class _HubSnapshot:
     """A checkpoint in the Hub's cache. A branch can move, and later downloads only add files."""
 
     def __init__(self, name: str, config: Any, patterns: tuple[str, ...]) -> None:
@@ -123,10 +123,10 @@ def watch_checkpoint(worker: Worker) -> None:
     patterns = _READ_BY_A_REFERENCE + (("*.py",) if model.trust_remote_code else ())
     names = {model.model, model.hf_config_path or model.model}
     on_the_hub = {name for name in names if not os.path.isdir(name)}
-    places: list[_Folder | _Snapshot] = [_Folder(name, patterns) for name in names - on_the_hub]
+    places: list[_Folder | _HubSnapshot] = [_Folder(name, patterns) for name in names - on_the_hub]
 
     def add_downloads() -> None:
-        places.extend(_Snapshot(name, config, patterns) for name in on_the_hub)
+        places.extend(_HubSnapshot(name, config, patterns) for name in on_the_hub)
 
     def change() -> str | None:
         changed = [path.name for place in places for path in place.changed()]

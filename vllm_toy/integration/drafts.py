@@ -14,7 +14,7 @@ from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Guard, Worker
 
 
-class Rejected(NamedTuple):
+class RejectedDrafts(NamedTuple):
     """One request's part in the sampler's verdict on one step."""
 
     counts: Tensor  # [requests], on the host
@@ -45,7 +45,7 @@ def why_positions_unknown(config: Any) -> str | None:
 
 class Rejections:
     def __init__(self) -> None:
-        self._latest: dict[str, Rejected] = {}
+        self._latest: dict[str, RejectedDrafts] = {}
 
     def follow(self, worker: Worker, guard: Guard) -> None:
         """From now on, keep the verdict on each step with drafts, if the scheduler runs ahead."""
@@ -67,9 +67,9 @@ class Rejections:
     def note(self, request_ids: list[str], num_rejected: Tensor) -> None:
         """`num_rejected` is `[requests]`."""
         counts = to_host(num_rejected)
-        self._latest = {name: Rejected(counts, row) for row, name in enumerate(request_ids)}
+        self._latest = {name: RejectedDrafts(counts, row) for row, name in enumerate(request_ids)}
 
-    def take(self) -> dict[str, Rejected]:
+    def take(self) -> dict[str, RejectedDrafts]:
         """By request, for the step that has just been launched."""
         latest = self._latest
         self._latest = {}

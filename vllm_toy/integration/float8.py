@@ -13,7 +13,7 @@ from vllm_toy.integration.protocols import DecoderAttention
 _KEEP_THE_QUERY = {"HostAttention", "FlashAttentionImpl", "TritonAttentionImpl"}
 
 
-class Scales(NamedTuple):
+class Float8Scales(NamedTuple):
     """Each `[heads, 1]`, on the host."""
 
     key: Tensor
@@ -21,20 +21,20 @@ class Scales(NamedTuple):
     query: Tensor | None  # If it arrives in float8. The kernel then rounds its weights to that too.
 
 
-def quantises_in_the_open(layer: DecoderAttention) -> bool:
+def has_known_quantisation(layer: DecoderAttention) -> bool:
     """Whether the kernel's operands follow from its arguments and the layer's scales."""
     keeps_query = any(kind.__name__ in _KEEP_THE_QUERY for kind in type(layer.impl).__mro__)
     gets_float8_query = getattr(layer, "query_quant", None) is not None
     return (keeps_query or gets_float8_query) and not current_platform.is_fp8_fnuz()
 
 
-def scales_of(layer: DecoderAttention, query_heads: slice | None, kv_heads: slice) -> Scales:
+def scales_of(layer: DecoderAttention, query_heads: slice | None, kv_heads: slice) -> Float8Scales:
     """As vLLM loaded them from the checkpoint. `query_heads` is None for a query of 16 bits."""
 
     def of(scales: Tensor, num_heads: int, heads: slice) -> Tensor:
         return to_host(scales_by_head(scales, num_heads)[heads].float())
 
-    return Scales(
+    return Float8Scales(
         key=of(layer._k_scale, layer.num_kv_heads, kv_heads),
         value=of(layer._v_scale, layer.num_kv_heads, kv_heads),
         query=None if query_heads is None else of(layer._q_scale, layer.num_heads, query_heads),

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches.base import KV
-from vllm_toy.integration.capture.base import Capture, Listener
+from vllm_toy.integration.capture.base import CallListener, Capture
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.patching import wrap
-from vllm_toy.integration.rotary import RotarySite, Watcher
+from vllm_toy.integration.rotary import RopeListener, RotarySite
 
 # Places among the arguments of the layer's `forward_impl`.
 _QUERY, _LATENT, _ROTARY_KEY, _STORAGE, _METADATA = range(5)
@@ -52,9 +52,9 @@ class LatentView:
 
 
 class _KeyByToken(NamedTuple):
-    """A `Watcher` that passes the key on as `[tokens, 1, R]`, however the runner batches it."""
+    """A `RopeListener` that passes the key on as `[tokens, 1, R]`, however the runner batches it."""
 
-    watcher: Watcher
+    watcher: RopeListener
 
     def before_rope(self, pair: Sequence[Tensor | None]) -> None:
         self.watcher.before_rope(_with_flat_key(pair))
@@ -74,7 +74,7 @@ class SharedKeySite(RotarySite):
     def __init__(self, site: RotarySite) -> None:
         self._site = site
 
-    def watched(self, watcher: Watcher) -> AbstractContextManager[None]:
+    def watched(self, watcher: RopeListener) -> AbstractContextManager[None]:
         return self._site.watched(_KeyByToken(watcher))
 
     def by_head(self, x: Tensor, num_heads: int) -> Tensor:
@@ -128,13 +128,13 @@ class LatentCapture(Capture):
 
     def __init__(self, layer: LatentView, dtype: torch.dtype) -> None:
         super().__init__(layer, dtype)
-        self._listeners: list[Listener] = []
+        self._listeners: list[CallListener] = []
 
     @classmethod
     def fits(cls, vllm_config: Any) -> bool:
         return vllm_config.model_config.use_mla  # The plugin turns off graphs that would skip it.
 
-    def install(self, listener: Listener) -> None:
+    def install(self, listener: CallListener) -> None:
         self._listeners.append(listener)
 
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

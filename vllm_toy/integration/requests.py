@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.integration.drafts import Rejected, Rejections
+from vllm_toy.integration.drafts import RejectedDrafts, Rejections
 from vllm_toy.trace.parity import image_key, token_rows
 from vllm_toy.trace.schema import RowKey
 
@@ -27,7 +27,7 @@ class Crop(NamedTuple):
     key: str | None  # Only for parity.
 
 
-class Image(NamedTuple):
+class EncoderInput(NamedTuple):
     """One input of the encoder. Without pixels, as for audio, it has no crops."""
 
     identifier: str
@@ -57,11 +57,11 @@ class Placeholder(NamedTuple):
 
 
 @dataclass(eq=False)
-class Request:
+class RequestState:
     id: str
     prompt_length: int
     blocks: list[list[int]]  # By KV cache group.
-    images: list[Image]
+    images: list[EncoderInput]
     tokens: list[int] = field(default_factory=list)  # Only for parity.
     placeholders: list[Placeholder] = field(default_factory=list)
     asks_for_check: bool = False
@@ -78,12 +78,12 @@ class Request:
 class Segment(NamedTuple):
     """The tokens of one request that a step computes."""
 
-    request: Request
+    request: RequestState
     start: int
     length: int
     num_drafts: int = 0  # Its last tokens, which the step may reject.
     # With async scheduling, `start` is too high by the drafts that the step before rejected.
-    overshoot: Rejected | None = None
+    overshoot: RejectedDrafts | None = None
     # By now the last segment's overshoot is known. These of its positions held rejected drafts.
     stale: range = range(0)
 
@@ -97,7 +97,7 @@ class Segment(NamedTuple):
         is_decode = has_one_known_token and self.start >= self.request.prompt_length
         return "decode" if is_decode else "prefill"
 
-    def after(self, last: "Segment", verdict: Rejected | None) -> "Segment":
+    def after(self, last: "Segment", verdict: RejectedDrafts | None) -> "Segment":
         """This segment, given its request's `last`, and the sampler's verdict on that."""
         excess = last.overshoot.tokens() if last.overshoot else 0
         # A lower start means that the scheduler has heard the verdict already.
@@ -150,19 +150,19 @@ def _asks_for_check(sampling_params: Any) -> bool:
 class Requests:
     def __init__(self, parity: bool) -> None:
         self.segments: dict[str, Segment] = {}
-        self.images: list[Image] = []  # Those that this step is to encode, in order.
+        self.images: list[EncoderInput] = []  # Those that this step is to encode, in order.
         self.ended: set[str] = set()  # Finished, aborted or preempted since the last step.
         self.is_step_abandoned = False
         self.rejections = Rejections()
         self._parity = parity
         self._last_segments: dict[str, Segment] = {}
-        self._requests: dict[str, Request] = {}
+        self._requests: dict[str, RequestState] = {}
         self._image_keys: collections.OrderedDict[str, list[str]] = collections.OrderedDict()
 
     def __len__(self) -> int:
         return len(self._requests)
 
-    def __getitem__(self, request_id: str) -> Request:
+    def __getitem__(self, request_id: str) -> RequestState:
         return self._requests[request_id]
 
     @property
@@ -224,12 +224,12 @@ class Requests:
             for table, added in zip(request.blocks, new_blocks or (), strict=False):
                 table.extend(added)
 
-    def _admit(self, new: Any) -> Request:
+    def _admit(self, new: Any) -> RequestState:
         prompt = new.prompt_embeds if new.prompt_token_ids is None else new.prompt_token_ids
         # From vLLM 0.36 on, a worker is not sent the embeddings of a cached prefix.
         num_cut = getattr(new, "prompt_embeds_offset", 0) if new.prompt_token_ids is None else 0
         blocks = [list(table) for table in new.block_ids]
-        request = Request(
+        request = RequestState(
             new.req_id,
             num_cut + len(prompt),
             blocks,
@@ -240,7 +240,7 @@ class Requests:
         )
         for feature in new.mm_features:
             crops = [Crop(request.label, key) for key in self._keys(feature)]
-            request.images.append(Image(feature.identifier, crops))
+            request.images.append(EncoderInput(feature.identifier, crops))
             request.placeholders.append(_placeholder(feature))
         if self._parity and new.prompt_token_ids is not None:
             request.tokens = list(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)

@@ -19,7 +19,7 @@ _ROTARY_PACKAGE = "vllm.model_executor.layers.rotary_embedding"
 _FUNCTION = "apply_rotary_pos_emb"
 
 
-class Watcher(Protocol):
+class RopeListener(Protocol):
     """Both get Q and K as the site lays them out, and neither may raise."""
 
     def before_rope(self, pair: Sequence[Tensor | None]) -> None: ...
@@ -29,7 +29,7 @@ class Watcher(Protocol):
 
 class RotarySite(abc.ABC):
     @abc.abstractmethod
-    def watched(self, watcher: Watcher) -> AbstractContextManager[None]:
+    def watched(self, watcher: RopeListener) -> AbstractContextManager[None]:
         """Tell `watcher` of each rotation meanwhile. A site serves many layers."""
 
     @abc.abstractmethod
@@ -46,7 +46,7 @@ class _RotaryLayer(RotarySite):
         self._head_size = head_size
 
     @contextlib.contextmanager
-    def watched(self, watcher: Watcher) -> Iterator[None]:
+    def watched(self, watcher: RopeListener) -> Iterator[None]:
         module = self._parent.get_submodule(self._name)
         with (
             module.register_forward_pre_hook(lambda _, args: watcher.before_rope(args[1:3])),
@@ -66,7 +66,7 @@ class _RotaryFunction(RotarySite):
         self._head_axis = 1
 
     @contextlib.contextmanager
-    def watched(self, watcher: Watcher) -> Iterator[None]:
+    def watched(self, watcher: RopeListener) -> Iterator[None]:
         original: Callable[..., Any] = getattr(self._source, _FUNCTION)
         serving_thread = threading.get_ident()
 

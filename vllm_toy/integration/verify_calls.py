@@ -25,7 +25,7 @@ _HAS_NEW_WEIGHTS = "vllm_toy_has_new_weights"
 
 
 @dataclass(frozen=True)
-class Description:
+class WorkerDescription:
     device: str
     has_new_weights: bool
     rounds_logits: bool
@@ -38,7 +38,7 @@ def has_new_weights(worker: Worker) -> bool:
     return getattr(worker, _HAS_NEW_WEIGHTS, False)
 
 
-def describe(worker: Worker) -> Description:
+def describe(worker: Worker) -> WorkerDescription:
     import torch
     from vllm.platforms import current_platform
 
@@ -54,7 +54,7 @@ def describe(worker: Worker) -> Description:
     has_tf32_kernel = any(design.dtype == "tf32" for design in designs)
     # On Gaudi, this variable alone turns Intel Neural Compressor's float8 on.
     has_inc = device == "hpu" and "QUANT_CONFIG" in os.environ
-    return Description(
+    return WorkerDescription(
         device=f"cuda ({current_platform.get_device_name()})" if device == "cuda" else device,
         has_new_weights=has_new_weights(worker),
         rounds_logits=any(design.coarse_by_design for design in designs),
@@ -64,7 +64,7 @@ def describe(worker: Worker) -> Description:
     )
 
 
-class _Answers:
+class _VerifyMethods:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._recording: ModuleRecorder | None = None
@@ -102,7 +102,7 @@ class _Answers:
 
 
 def answer_verify(worker: Worker) -> None:
-    answers = _Answers(worker)
+    answers = _VerifyMethods(worker)
     after_loading(worker, answers.watch_weights)
     expose(worker, DESCRIBE, lambda: vars(describe(worker)))
     expose(worker, START_RECORDING, answers.start_recording)

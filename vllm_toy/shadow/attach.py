@@ -10,7 +10,7 @@ from vllm_toy.integration.worker import after_first_warm_up, after_loading, expo
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.decoder.graphs import prepare_graphs
-from vllm_toy.shadow.model.start import ModelStart
+from vllm_toy.shadow.model.start import ModelCheckBuilder
 from vllm_toy.shadow.run_start import open_run
 from vllm_toy.shadow.session import Session
 from vllm_toy.text import printable
@@ -48,7 +48,11 @@ def _prepare(worker: Worker, settings: Settings) -> None:
 
 
 def _start(
-    worker: Worker, settings: Settings, text_config: object, model: ModelStart, writer: TraceWriter
+    worker: Worker,
+    settings: Settings,
+    text_config: object,
+    model: ModelCheckBuilder,
+    writer: TraceWriter,
 ) -> None:
     with _starting(worker, writer):
         session = Session(worker, settings, text_config, model, writer)
@@ -63,6 +67,6 @@ def attach(worker: Worker, settings: Settings) -> None:
         writer = open_run(worker, settings)
         # It has the user's overrides by now. Building the model may write to it.
         text_config = copy.deepcopy(worker.vllm_config.model_config.hf_text_config)
-        model = ModelStart(worker, settings)
+        model = ModelCheckBuilder(worker, settings)
         after_loading(worker, lambda: _prepare(worker, settings))
         after_first_warm_up(worker, lambda: _start(worker, settings, text_config, model, writer))

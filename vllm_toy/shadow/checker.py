@@ -20,8 +20,8 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import TimeBudget
-from vllm_toy.shadow.jobs import Checked, Work
-from vllm_toy.shadow.steps import Step
+from vllm_toy.shadow.jobs import CheckerJob, JobResult
+from vllm_toy.shadow.steps import StepInfo
 from vllm_toy.shadow.threads import start_thread
 from vllm_toy.text import printable
 from vllm_toy.trace.plans import Plan, add_plan
@@ -40,11 +40,11 @@ _CPU_CONTENTION = 2.5
 
 
 class _Queued(NamedTuple):
-    job: Work
+    job: CheckerJob
     nbytes: int
     wait_for_copies: Callable[[], None]
     estimate: float
-    step: Step
+    step: StepInfo
 
 
 class Checker:
@@ -61,7 +61,7 @@ class Checker:
         self.on_tick: Callable[[], None] = lambda: None  # Called often, also when idle.
         # The request of each token that waits for the whole model's reference.
         self.waiting_tokens: Callable[[], list[str]] = list
-        self.step = Step({}, {})  # The one under way.
+        self.step = StepInfo({}, {})  # The one under way.
         self.counting = threading.Lock()
         self._plans: dict[str, Plan] = {}  # Not written yet, by request.
         self._priorities: dict[str, Priority] = {}
@@ -131,7 +131,7 @@ class Checker:
             self.status.dropped += 1
         return fits
 
-    def submit(self, job: Work) -> bool:
+    def submit(self, job: CheckerJob) -> bool:
         nbytes = job.nbytes
         if not self.admits(nbytes):
             return False
@@ -247,7 +247,7 @@ class Checker:
         if not entry.job.is_asked:
             self._budget.settle(entry.job.account, entry.estimate, self._weight * seconds)
 
-    def _record(self, checked: Checked) -> None:
+    def _record(self, checked: JobResult) -> None:
         record = checked.record
         record.rank = self._rank
         keep = OPS[record.stage].is_layer_output and self._settings.keeps_tensors(record.layer)

@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 
 from vllm_toy.errors import InputError
-from vllm_toy.integration.requests import Request, Requests
+from vllm_toy.integration.requests import Requests, RequestState
 from vllm_toy.log import logger
 from vllm_toy.settings import Budget, Settings
 from vllm_toy.text import printable
@@ -63,21 +63,21 @@ class Controls:
         )
 
 
-class Asks:
+class CheckRequests:
     """The requests that are checked in full. `status` is None on all ranks but one."""
 
     def __init__(self, controls: Controls, status: Status | None) -> None:
         self._controls = controls
         self._status = status
         self._accepted_at: collections.deque[float] = collections.deque()
-        self._accepted: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._accepted: weakref.WeakSet[RequestState] = weakref.WeakSet()
 
-    def __contains__(self, request: Request) -> bool:
+    def __contains__(self, request: RequestState) -> bool:
         return request.asks_for_check and request in self._accepted
 
-    def admit(self, requests: Requests) -> dict[Request, Ask]:
+    def admit(self, requests: Requests) -> dict[RequestState, Ask]:
         """Return those that were refused in this step, and why."""
-        refused: dict[Request, Ask] = {}
+        refused: dict[RequestState, Ask] = {}
         for name in requests.ended:  # A new request counts as ended, since its id may be in use.
             segment = requests.segments.get(name)
             if segment is None or not segment.request.asks_for_check:

@@ -14,14 +14,14 @@ from vllm_toy.shadow.budget import Account
 from vllm_toy.trace.schema import Layer, Record, RowKey
 
 
-class Checked(NamedTuple):
+class JobResult(NamedTuple):
     record: Record
     case: Case | None  # None for a finding that no tensors would reproduce.
     parity: dict[int, RowKey] | None = None
 
 
 @dataclass(kw_only=True)
-class Work(abc.ABC):
+class CheckerJob(abc.ABC):
     is_asked: bool = False  # Its request asked for it, so the budget does not pay.
     request: str | None = None  # If it is of one request.
 
@@ -34,12 +34,12 @@ class Work(abc.ABC):
     def nbytes(self) -> int: ...
 
     @abc.abstractmethod
-    def run(self) -> Iterator[Checked]:
+    def run(self) -> Iterator[JobResult]:
         """On the checker's thread."""
 
 
 @dataclass(kw_only=True)
-class Job(Work):
+class LayerJob(CheckerJob):
     """The checks of one call of one layer."""
 
     layer: Layer

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 
 from vllm_toy.integration.protocols import Worker
-from vllm_toy.integration.requests import Image, Request, Requests, Segment
+from vllm_toy.integration.requests import EncoderInput, Requests, RequestState, Segment
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.worker import (
     before_shutdown,
@@ -16,16 +16,16 @@ from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.control import Asks, Controls
+from vllm_toy.shadow.control import CheckRequests, Controls
 from vllm_toy.shadow.decoder.graphs import follow_graphs
 from vllm_toy.shadow.decoder.planner import Planner
 from vllm_toy.shadow.decoder.sweep import Sweep
-from vllm_toy.shadow.model.start import ModelStart, is_first_rank
+from vllm_toy.shadow.model.start import ModelCheckBuilder, is_first_rank
 from vllm_toy.shadow.run_start import list_layers
-from vllm_toy.shadow.steps import Steps
-from vllm_toy.shadow.survey import Survey
+from vllm_toy.shadow.steps import StepTracker
+from vllm_toy.shadow.survey import Discovery
 from vllm_toy.shadow.tap import Context
-from vllm_toy.shadow.vision.planner import plan_vision
+from vllm_toy.shadow.vision.planner import plan_encoders
 from vllm_toy.trace.plans import Plan
 from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import Ask
@@ -41,7 +41,7 @@ class Session:
         worker: Worker,
         settings: Settings,
         text_config: object,
-        model_start: ModelStart,
+        model_start: ModelCheckBuilder,
         writer: TraceWriter,
     ) -> None:
         config = worker.vllm_config
@@ -49,7 +49,7 @@ class Session:
         device = next(model.parameters()).device
         self.requests = Requests(settings.shadow_parity)
         self._runner = runner_for(worker.model_runner, self.requests)
-        self._survey = Survey.of(model, config, self._runner, text_config)
+        self._survey = Discovery.of(model, config, self._runner, text_config)
         has_reference = model_start.survey(self._survey, self._runner)
 
         list_layers(writer, self._survey.layers, device.type)
@@ -59,8 +59,8 @@ class Session:
         self._context = Context(budget, self.checker)
         self._controls = Controls(settings, self.checker.status, writer.manifest.started)
         self.checker.on_tick = self._controls.poll
-        self._asks = Asks(self._controls, self.checker.status if is_first_rank() else None)
-        self._steps = Steps(self.requests)
+        self._asks = CheckRequests(self._controls, self.checker.status if is_first_rank() else None)
+        self._steps = StepTracker(self.requests)
         self._is_closed = False
         self._is_paused = False
         self._segments: list[Segment] = []  # Those of the step under way that may be checked.
@@ -184,7 +184,7 @@ class Session:
         self._in_full = [x for x in self._segments if is_unlimited or x.request in self._asks]
         self._context.is_asked = bool(self._in_full)
 
-    def _note_plans(self, refused: Mapping[Request, Ask]) -> None:
+    def _note_plans(self, refused: Mapping[RequestState, Ask]) -> None:
         """A request that was accepted is owed its checks also during a pause."""
         checks_all = self._context.budget.unlimited and not self._is_paused
         for segment in self.requests.segments.values():
@@ -194,12 +194,12 @@ class Session:
         for request, why in () if checks_all else refused.items():
             self.checker.plan(Plan(request.label, refusal=why.value), is_asked=False)
 
-    def _plan_vision(self, images: list[Image]) -> None:
+    def _plan_vision(self, images: list[EncoderInput]) -> None:
         if self._is_paused:
             return
         in_full = {segment.request.label for segment in self._in_full}
         budget = self._context.budget
-        plan_vision(self._survey.vision, images, budget, self._splits_images, in_full)
+        plan_encoders(self._survey.vision, images, budget, self._splits_images, in_full)
 
     def _settle(self) -> Account:
         """Account for everything that the step was to compute, and that we were to check."""
@@ -215,7 +215,7 @@ class Session:
         return "history"
 
 
-def _accounts(survey: Survey, has_reference: bool) -> list[Account]:
+def _accounts(survey: Discovery, has_reference: bool) -> list[Account]:
     accounts: list[Account] = ["history"]
     if survey.vision:
         accounts.append("vision")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from vllm_toy.integration.engine import VllmConfig
-from vllm_toy.integration.requests import Request, Requests, Segment
+from vllm_toy.integration.requests import Requests, RequestState, Segment
 from vllm_toy.trace.plans import Plan
 from vllm_toy.trace.schema import EnginePath, Record
 
@@ -20,9 +20,11 @@ def paths_on(config: VllmConfig) -> tuple[str, ...]:
     return tuple(path.value for path in EnginePath if is_on[path])
 
 
-class Step(NamedTuple):
+class StepInfo(NamedTuple):
     segments: Mapping[str, Segment]
-    cached: Mapping[Request, int]  # For each request that hit a cache, the tokens that it found.
+    cached: Mapping[
+        RequestState, int
+    ]  # For each request that hit a cache, the tokens that it found.
 
     def describe(self, record: Record) -> None:
         """Fill in what a record of this step says of its reach."""
@@ -45,13 +47,13 @@ class Step(NamedTuple):
         return tuple(path.value for path in EnginePath if is_taken[path])
 
 
-class Steps:
+class StepTracker:
     def __init__(self, requests: Requests) -> None:
         self._requests = requests
-        self._seen: weakref.WeakSet[Request] = weakref.WeakSet()
-        self._cached: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakSet[RequestState] = weakref.WeakSet()
+        self._cached: weakref.WeakKeyDictionary[RequestState, int] = weakref.WeakKeyDictionary()
 
-    def next(self) -> Step:
+    def next(self) -> StepInfo:
         """Call in every step, once the requests are updated."""
         segments = self._requests.segments
         for name in self._requests.ended & segments.keys():  # New requests count as ended.
@@ -59,7 +61,7 @@ class Steps:
             if segment.start and segment.request not in self._seen:
                 self._cached[segment.request] = segment.start
             self._seen.add(segment.request)
-        return Step(segments, self._cached)
+        return StepInfo(segments, self._cached)
 
     def plan(self, segment: Segment) -> Plan:
         """What a full check of this segment covers in attention."""

@@ -12,14 +12,14 @@ from vllm_toy.shadow.decoder.survey import survey_decoder
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import Context
 from vllm_toy.shadow.vision.survey import survey_vision
-from vllm_toy.shadow.vision.tap import VisionTap
+from vllm_toy.shadow.vision.tap import EncoderTap
 from vllm_toy.trace.schema import Layer
 
 
 @dataclass
-class Survey:
+class Discovery:
     layers: list[Layer]
-    vision: list[VisionTap]
+    vision: list[EncoderTap]
     decoder: list[DecoderTap]
     rotaries: list[RotaryTap]
     errors: list[OwnError]  # Those that the survey went on after.
@@ -27,7 +27,7 @@ class Survey:
     @classmethod
     def of(
         cls, model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object
-    ) -> "Survey":
+    ) -> "Discovery":
         """`text_config` is the text model's configuration before the model could change it."""
         vision = survey_vision(model, config)
         decoder = survey_decoder(model, config, runner, text_config)

@@ -8,7 +8,7 @@ from vllm import SamplingParams
 from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.unsafe_requests import why_image_is_fatal
-from vllm_toy.integration.verify_calls import Description
+from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.reference.pictures import as_displayed
 from vllm_toy.verification.asking import Watchdog, unanswered
 from vllm_toy.verification.exchange import Answer, Request, Wave
@@ -16,7 +16,7 @@ from vllm_toy.verification.limits import NUM_LOGPROBS, Limits
 from vllm_toy.verification.result import Gap
 
 
-def limits_of(frontend: Frontend, description: Description) -> Limits:
+def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
     config = frontend.config
     scheduler = config.scheduler_config
     media = frontend.media_info

@@ -4,13 +4,13 @@ from typing import Any
 
 from vllm_toy.integration.checkpoint_facts import why_no_reference
 from vllm_toy.integration.graphs import calls_every_module
-from vllm_toy.integration.verify_calls import Description
+from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.verification.limits import MIN_LOGPROBS
 
 _NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
 
 
-def why_nothing(vllm_config: Any, description: Description) -> str | None:
+def why_nothing(vllm_config: Any, description: WorkerDescription) -> str | None:
     """Why not even this engine's outputs can be judged, if so."""
     if 0 <= vllm_config.model_config.max_logprobs < MIN_LOGPROBS:
         return "it gives fewer than five logprobs (--max-logprobs)"

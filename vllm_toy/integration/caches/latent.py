@@ -10,7 +10,7 @@ from vllm_toy.integration.protocols import DecoderAttention, LatentLayer
 from vllm_toy.ops.transfer import to_device
 
 # Those that keep the plain layout: `[blocks, block_size, D]`, or vllm-gaudi's `([slots, D], ...)`.
-_IMPLS = {
+_LATENT_IMPLS = {
     "LatentAttention",
     "TritonMLAImpl",
     "FlashAttnMLAImpl",
@@ -32,7 +32,7 @@ class LatentCache(Cache):
 
     @classmethod
     def fits(cls, layer: DecoderAttention) -> bool:
-        is_known = any(kind.__name__ in _IMPLS for kind in type(layer.impl).__mro__)
+        is_known = any(kind.__name__ in _LATENT_IMPLS for kind in type(layer.impl).__mro__)
         return is_known and layer.kv_cache_dtype != "fp8_inc"
 
     def stored_dtype(self, storage: Any) -> torch.dtype:

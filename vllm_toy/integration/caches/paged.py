@@ -7,7 +7,7 @@ from vllm_toy.integration.caches.base import KV, Cache
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.ops.transfer import to_device
 
-_IMPLS = {
+_PAGED_IMPLS = {
     "HostAttention",
     "FlashAttentionImpl",
     "FlashInferImpl",
@@ -19,7 +19,7 @@ _IMPLS = {
 class PagedCache(Cache):
     @classmethod
     def fits(cls, layer: DecoderAttention) -> bool:
-        return any(kind.__name__ in _IMPLS for kind in type(layer.impl).__mro__)
+        return any(kind.__name__ in _PAGED_IMPLS for kind in type(layer.impl).__mro__)
 
     def stored_dtype(self, storage: Tensor) -> torch.dtype:
         return storage.dtype

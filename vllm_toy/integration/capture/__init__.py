@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from vllm_toy.integration.capture.base import Call, Capture, Listener, Replays
+from vllm_toy.integration.capture.base import CallListener, Capture, KernelCall, Replays
 from vllm_toy.integration.capture.in_cuda_graphs import CudaGraphCapture
 from vllm_toy.integration.capture.in_python import PythonCapture
 from vllm_toy.integration.capture.in_regions import RegionCapture
 
-__all__ = ["CAPTURES", "Call", "Capture", "Listener", "Replays", "capture_for"]
+__all__ = ["CAPTURES", "CallListener", "Capture", "KernelCall", "Replays", "capture_for"]
 
 # The first that fits is used, and the last fits every engine.
 CAPTURES: list[type[Capture]] = [RegionCapture, CudaGraphCapture, PythonCapture]

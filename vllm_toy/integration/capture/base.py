@@ -13,7 +13,7 @@ from vllm_toy.integration.protocols import DecoderAttention, Guard, Worker
 _LISTENERS = "_vllm_toy_listeners"
 
 
-class Call(Protocol):
+class KernelCall(Protocol):
     """One call of a layer's kernel. Slices count its flattened tokens and this rank's heads.
 
     Copies are `[tokens, heads, D]` on the host, and may be read only after a later `fence`.
@@ -47,7 +47,7 @@ class Call(Protocol):
     def copy_output(self, tokens: slice, heads: slice) -> Tensor: ...
 
 
-class Listener(Protocol):
+class CallListener(Protocol):
     """A capture calls these on the serving thread, so none of them may raise.
 
     Under a graph, `on_inputs` and `on_output` both come after the replay.
@@ -62,14 +62,14 @@ class Listener(Protocol):
         Asked only before a graph runs. Each slice is kept whole or not at all.
         """
 
-    def on_inputs(self, call: Call) -> None:
+    def on_inputs(self, call: KernelCall) -> None:
         """The query and the new K and V can be copied, as the kernel receives them."""
 
-    def on_output(self, call: Call) -> None:
+    def on_output(self, call: KernelCall) -> None:
         """The output can be copied, and the cache holds what the call has written."""
 
 
-def listeners_of(layer: DecoderAttention) -> list[Listener]:
+def listeners_of(layer: DecoderAttention) -> list[CallListener]:
     """The one list that every capture of this layer tells."""
     return vars(layer.impl).setdefault(_LISTENERS, [])
 
@@ -101,5 +101,5 @@ class Capture(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def install(self, listener: Listener) -> None:
+    def install(self, listener: CallListener) -> None:
         """From now on, tell `listener` of the layer's calls. A layer may have several."""

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches.base import KV, dequantise
-from vllm_toy.integration.capture.base import Listener, listeners_of
+from vllm_toy.integration.capture.base import CallListener, listeners_of
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.protocols import DecoderAttention, Guard
 from vllm_toy.ops.gather import CopyRows, Gather, Widths
 
 
-class Arguments(NamedTuple):
+class _GraphCall(NamedTuple):
     """What Python knows of a call that a graph makes."""
 
     num_tokens: int
@@ -24,7 +24,7 @@ class Arguments(NamedTuple):
 
 
 class _GatheredCall:
-    def __init__(self, layer: Any, gather: Gather, arguments: Arguments) -> None:
+    def __init__(self, layer: Any, gather: Gather, arguments: _GraphCall) -> None:
         self._layer = layer
         self._gather = gather
         self.num_tokens = arguments.num_tokens
@@ -81,7 +81,7 @@ class GatheredLayer:
         self.layer = layer
         self.gather = Gather(room, widths, dtype, device, copy)
         self._listeners = listeners_of(layer)
-        self._interested: list[Listener] = []
+        self._interested: list[CallListener] = []
 
     def ask(self) -> bool:
         """Before the graph runs. Return whether anybody listens."""
@@ -93,7 +93,7 @@ class GatheredLayer:
         self._interested = interested
         return True
 
-    def tell(self, arguments: Arguments) -> None:
+    def tell(self, arguments: _GraphCall) -> None:
         call = _GatheredCall(self.layer, self.gather, arguments)
         for each in self._interested:
             each.on_inputs(call)

@@ -13,7 +13,7 @@ from vllm.forward_context import get_forward_context, override_forward_context
 
 from vllm_toy.integration import coverage
 from vllm_toy.integration.capture.base import Replays
-from vllm_toy.integration.capture.gathered import Arguments, Asker, GatheredLayer
+from vllm_toy.integration.capture.gathered import Asker, GatheredLayer, _GraphCall
 from vllm_toy.integration.capture.in_python import PythonCapture
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import DecoderAttention, Guard, Worker
@@ -27,7 +27,7 @@ _CONTENTS = "_vllm_toy_contents"
 class _Captured(NamedTuple):
     layer: GatheredLayer
     # A graph reads the tensors that it was captured with, so these are what its kernel sees.
-    arguments: Arguments
+    arguments: _GraphCall
     forward_context: Any
 
 
@@ -78,7 +78,7 @@ class _Graphs:
 
     def follow(self, guard: Guard) -> None:
         self._asker = Asker(guard)
-        self._guarded_tell = guard(_tell)
+        self._guarded_tell = guard(_tell_replayed)
 
     def replay(self, run: Callable[[], None], contents: _Contents) -> None:
         wanted = set() if self._asker is None else self._asker.wanted(contents.layers)
@@ -100,7 +100,7 @@ class _Graphs:
             output = kwargs.get("output", result)
             is_kept = is_kept and _takes(gathered, lambda: gather.take_output(output))
             if _open:
-                arguments = Arguments(
+                arguments = _GraphCall(
                     num_tokens=len(query),
                     has_keys=key is not None and value is not None,
                     has_float8_query=query.element_size() == 1,
@@ -129,7 +129,7 @@ def _takes(gathered: GatheredLayer, take: Callable[[], None]) -> bool:
     return True
 
 
-def _tell(calls: Sequence[_Captured]) -> None:
+def _tell_replayed(calls: Sequence[_Captured]) -> None:
     for call in calls:
         with override_forward_context(call.forward_context):  # It has the slot mapping.
             call.layer.tell(call.arguments)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches.base import KV, dequantise
-from vllm_toy.integration.capture.base import Capture, Listener, listeners_of
+from vllm_toy.integration.capture.base import CallListener, Capture, listeners_of
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import DecoderAttention
@@ -77,7 +77,7 @@ class PythonCapture(Capture):
     def fits(cls, vllm_config: Any) -> bool:
         return True  # The plugin turns off any graph that no other capture fits.
 
-    def install(self, listener: Listener) -> None:
+    def install(self, listener: CallListener) -> None:
         listeners = listeners_of(self._layer)
         listeners.append(listener)
 

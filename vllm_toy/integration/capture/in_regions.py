@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_toy.integration.capture.base import Capture, Listener, Replays, listeners_of
-from vllm_toy.integration.capture.gathered import Arguments, Asker, GatheredLayer
+from vllm_toy.integration.capture.base import CallListener, Capture, Replays, listeners_of
+from vllm_toy.integration.capture.gathered import Asker, GatheredLayer, _GraphCall
 from vllm_toy.integration.graphs import has_gaudi_graphs
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import DecoderAttention, Guard, Worker
 from vllm_toy.ops.gather import copy_with_torch
 
 
-class _Tap:
+class _RegionTap:
     def __init__(self, gathered: GatheredLayer) -> None:
         self.gathered = gathered
         self.metadata: Any = None  # Still None after the model's call, if that left the layer out.
@@ -42,14 +42,14 @@ class _Tap:
 class _Regions:
     """The compiled regions of one worker."""
 
-    def __init__(self, taps: Sequence[_Tap]) -> None:
+    def __init__(self, taps: Sequence[_RegionTap]) -> None:
         self._taps = taps
         self._layers = [tap.gathered for tap in taps]
         self._asker: Asker | None = None  # Until the end of warm-up.
 
     def follow(self, guard: Guard) -> None:
         self._asker = Asker(guard)
-        self._guarded_tell = guard(_tell)
+        self._guarded_tell = guard(_tell_regions)
 
     def install(self, model: Any) -> None:
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -69,11 +69,11 @@ class _Regions:
         wrap(model, "forward", forward)
 
 
-def _tell(taps: Sequence[_Tap], inputs: dict[str, Any]) -> None:
+def _tell_regions(taps: Sequence[_RegionTap], inputs: dict[str, Any]) -> None:
     num_tokens = inputs["input_ids"].numel()
     for tap in taps:
         if tap.metadata is not None:
-            arguments = Arguments(num_tokens, tap.has_keys, tap.has_float8_query, tap.metadata)
+            arguments = _GraphCall(num_tokens, tap.has_keys, tap.has_float8_query, tap.metadata)
             tap.gathered.tell(arguments)
 
 
@@ -87,9 +87,9 @@ class RegionCapture(Capture):
         dtype = worker.vllm_config.model_config.dtype
         device = next(worker.get_model().parameters()).device
         gathered = [GatheredLayer(layer, room, dtype, device, copy_with_torch) for layer in layers]
-        regions = _Regions([_Tap(layer) for layer in gathered])
+        regions = _Regions([_RegionTap(layer) for layer in gathered])
         regions.install(worker.model_runner.model)
         return regions
 
-    def install(self, listener: Listener) -> None:
+    def install(self, listener: CallListener) -> None:
         listeners_of(self._layer).append(listener)

@@ -16,9 +16,9 @@ from vllm_toy.integration.attention import cache_groups
 from vllm_toy.integration.caches import Cache, layout_for
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.protocols import DecoderAttention, Guard
-from vllm_toy.integration.requests import Image, Requests, Segment
+from vllm_toy.integration.requests import EncoderInput, Requests, Segment
 
-OnImages = Callable[[list[Image]], None]
+OnImages = Callable[[list[EncoderInput]], None]
 
 
 class Placement(NamedTuple):
@@ -26,7 +26,7 @@ class Placement(NamedTuple):
     offset: int  # Of the segment's first token, among the call's flattened tokens.
 
 
-class Reading(NamedTuple):
+class SlotReading(NamedTuple):
     """Slots that a kernel may have read for one request, and what it would mean if it did."""
 
     slots: Tensor
@@ -129,12 +129,14 @@ class Runner(abc.ABC):
         layer: DecoderAttention,
         metadata: Any,
         kernel_block_size: int | None,
-    ) -> Iterator[Reading]:
+    ) -> Iterator[SlotReading]:
         """Where the kernel may have read the request's history, one slot for each position.
 
         The likeliest comes first.
         """
 
-    def listing(self, segment: Segment, layer: DecoderAttention, metadata: Any) -> Reading | None:
+    def listing(
+        self, segment: Segment, layer: DecoderAttention, metadata: Any
+    ) -> SlotReading | None:
         """The slots that a decode kernel is told to attend to, if they are not the right ones."""
         return None

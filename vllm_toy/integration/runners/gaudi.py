@@ -11,20 +11,20 @@ from vllm_toy.integration.caches import Cache
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import DecoderAttention, Guard
 from vllm_toy.integration.requests import Segment
-from vllm_toy.integration.runners.base import OnImages, Placement, Reading, Runner, slots_of
+from vllm_toy.integration.runners.base import OnImages, Placement, Runner, SlotReading, slots_of
 
 _OTHER_BLOCKS = "The metadata's {} names other blocks than the scheduler gave the request."
 
 
-class _Call(NamedTuple):
+class _GaudiCall(NamedTuple):
     token_ids: Tensor  # [rows, width], or [width] in a pooling model. It identifies the call.
     request_ids: Sequence[str]
     sampled_ids: Sequence[str] = ()  # Those that get logits. A prompt's early chunks do not.
 
 
 class GaudiRunner(Runner):
-    _calls: Sequence[_Call] = ()
-    _call: _Call  # The one under way.
+    _calls: Sequence[_GaudiCall] = ()
+    _call: _GaudiCall  # The one under way.
 
     @classmethod
     def fits(cls, model_runner: object) -> bool:
@@ -50,20 +50,24 @@ class GaudiRunner(Runner):
 
     def _note_generation(self, prepared: Any) -> None:
         (prefills, dummy_prefills), (decode, dummy_decode) = prepared
-        calls = list(map(_Call, prefills.token_ids, prefills.request_ids, prefills.logits_requests))
+        calls = list(
+            map(_GaudiCall, prefills.token_ids, prefills.request_ids, prefills.logits_requests)
+        )
         if decode.num_decodes:
             request_ids = self._runner.input_batch.req_ids[: decode.num_decodes]
-            calls.append(_Call(decode.token_ids, request_ids, request_ids))
+            calls.append(_GaudiCall(decode.token_ids, request_ids, request_ids))
         # These keep data-parallel ranks in step.
         if dummy_prefills is not None:
-            calls += [_Call(token_ids, ()) for token_ids in dummy_prefills.token_ids]
+            calls += [_GaudiCall(token_ids, ()) for token_ids in dummy_prefills.token_ids]
         if dummy_decode is not None:
-            calls.append(_Call(dummy_decode.token_ids, ()))
+            calls.append(_GaudiCall(dummy_decode.token_ids, ()))
         self._calls = calls
         self._arrived = set()
 
     def _note_pooling(self, prepared: Any) -> None:
-        self._calls = [_Call(token_ids, [request_id]) for request_id, token_ids, *_ in prepared]
+        self._calls = [
+            _GaudiCall(token_ids, [request_id]) for request_id, token_ids, *_ in prepared
+        ]
         self._arrived = set()
 
     def _enter(self, arguments: dict[str, Any]) -> None:
@@ -74,7 +78,7 @@ class GaudiRunner(Runner):
         self._arrived = None  # It may hold any request, so none is known to be left out.
         raise UnsupportedError("vllm-gaudi called the model with inputs that it had not prepared")
 
-    def _place(self, call: _Call) -> None:
+    def _place(self, call: _GaudiCall) -> None:
         self._call = call
         if self._arrived is not None:
             self._arrived.update(call.request_ids)
@@ -131,7 +135,7 @@ class GaudiRunner(Runner):
         layer: DecoderAttention,
         metadata: Any,
         kernel_block_size: int | None,
-    ) -> Iterator[Reading]:
+    ) -> Iterator[SlotReading]:
         scheduled = self.scheduled_slots(segment, layer)
         has_context = metadata.is_prompt and segment.start and metadata.block_list is not None
         # Gemma 4's window layers get only the last of their blocks.
@@ -140,10 +144,12 @@ class GaudiRunner(Runner):
             context = slots_of(metadata.block_list.cpu(), self.block_size(layer), segment.start)
             slots = torch.cat([context, scheduled[segment.start :]])
             if len(slots) == segment.end and not torch.equal(slots, scheduled):
-                yield Reading(slots, (_OTHER_BLOCKS.format("block_list"),))
-        yield Reading(scheduled)
+                yield SlotReading(slots, (_OTHER_BLOCKS.format("block_list"),))
+        yield SlotReading(scheduled)
 
-    def listing(self, segment: Segment, layer: DecoderAttention, metadata: Any) -> Reading | None:
+    def listing(
+        self, segment: Segment, layer: DecoderAttention, metadata: Any
+    ) -> SlotReading | None:
         if metadata.is_prompt or segment.length > 1:
             return None
         window = _listed_window(layer, metadata)
@@ -175,7 +181,7 @@ class GaudiRunner(Runner):
                 f"vllm-gaudi's decode window is made of whole blocks: the last {len(blocks)} of "
                 f"{block_size} slots hold {len(listed)} keys, and the window is {len(visible)}."
             )
-        return Reading(listed, (evidence,))
+        return SlotReading(listed, (evidence,))
 
 
 def _listed_window(layer: DecoderAttention, metadata: Any) -> int | None:

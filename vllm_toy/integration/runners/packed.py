@@ -10,7 +10,7 @@ from vllm.forward_context import get_forward_context
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import DecoderAttention, Guard
 from vllm_toy.integration.requests import Segment
-from vllm_toy.integration.runners.base import OnImages, Placement, Reading, Runner, slots_of
+from vllm_toy.integration.runners.base import OnImages, Placement, Runner, SlotReading, slots_of
 
 
 class PackedRunner(Runner):
@@ -70,17 +70,17 @@ class PackedRunner(Runner):
         layer: DecoderAttention,
         metadata: Any,
         kernel_block_size: int | None,
-    ) -> Iterator[Reading]:
+    ) -> Iterator[SlotReading]:
         block_size = kernel_block_size or self.block_size(layer)
         table = getattr(metadata, "block_table", None)
         if table is None:  # FlashInfer keeps its tables inside its planned wrappers.
-            yield Reading(self.scheduled_slots(segment, layer))
+            yield SlotReading(self.scheduled_slots(segment, layer))
             return
         row = self._placements[segment.request.id].batch_row
-        yield Reading(slots_of(table[row], block_size, segment.end))
+        yield SlotReading(slots_of(table[row], block_size, segment.end))
         ignored = "The kernel ignored its block table and read blocks 0, 1, 2, ..."
-        yield Reading(torch.arange(segment.end), (ignored,))
+        yield SlotReading(torch.arange(segment.end), (ignored,))
         for other in dict.fromkeys((0, row - 1, row + 1)):
             if other != row and 0 <= other < len(self._placements):
                 mixed_up = f"The kernel used the block table of batch row {other}, not {row}."
-                yield Reading(slots_of(table[other], block_size, segment.end), (mixed_up,))
+                yield SlotReading(slots_of(table[other], block_size, segment.end), (mixed_up,))

@@ -5,7 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from vllm_toy.integration.towers.base import Call, Frame, Grid, Tower, TowerLayer, vision_config_in
+from vllm_toy.integration.towers.base import (
+    Grid,
+    ImageFrame,
+    Tower,
+    TowerCall,
+    TowerLayer,
+    vision_config_in,
+)
 from vllm_toy.integration.towers.pixtral import PixtralTower
 from vllm_toy.integration.towers.qwen2_5 import Qwen25Tower
 from vllm_toy.integration.towers.qwen3 import Qwen3Tower
@@ -13,10 +20,10 @@ from vllm_toy.integration.towers.siglip import SiglipTower
 
 __all__ = [
     "TOWERS",
-    "Call",
-    "Frame",
     "Grid",
+    "ImageFrame",
     "Tower",
+    "TowerCall",
     "TowerLayer",
     "find_towers",
     "has_known_tower",

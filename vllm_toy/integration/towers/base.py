@@ -16,7 +16,7 @@ from vllm_toy.oracle.rope.spec import RopeSpec
 Grid = tuple[int, int]
 
 
-class Frame(NamedTuple):
+class ImageFrame(NamedTuple):
     """An image, a tile of one or a frame of a video. No patch sees beyond its frame."""
 
     grid: Grid
@@ -24,15 +24,15 @@ class Frame(NamedTuple):
     number: int = 0  # Within that input.
 
 
-class Call(NamedTuple):
+class TowerCall(NamedTuple):
     """The frames that a layer gets at once. Any further rows are padding."""
 
-    frames: list[Frame]
+    frames: list[ImageFrame]
     pads_each: bool = False  # Every frame is padded to one length, and not only the last.
 
 
 # Is given the calls that each layer is about to get.
-OnCalls = Callable[[list[Call]], object]
+OnCalls = Callable[[list[TowerCall]], object]
 
 
 def is_plain(module: nn.Module, home: str, name: str, *variants: str) -> bool:
@@ -126,13 +126,13 @@ class Tower(abc.ABC):
     def follow_layer(self, layer: TowerLayer, guard: Guard, listener: LayerListener) -> None:
         """From now on, tell `listener` of the layer's calls. Hooks return what it returns."""
 
-    def _calls(self, frames: list[Frame]) -> list[Call]:
+    def _calls(self, frames: list[ImageFrame]) -> list[TowerCall]:
         """vLLM's towers take all frames at once, and ours take several passes."""
         tower: Any = self.module
         if not is_ours(tower):
-            return [Call(frames)]
+            return [TowerCall(frames)]
         passes = tower.passes([frame.grid for frame in frames])
-        return [Call(frames[part], tower.pads_images) for part in passes]
+        return [TowerCall(frames[part], tower.pads_images) for part in passes]
 
     def _follow_projections(
         self, qkv: nn.Module, layer: TowerLayer, guard: Guard, listener: LayerListener

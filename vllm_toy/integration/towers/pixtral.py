@@ -12,8 +12,8 @@ from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.patching import require, wrap
 from vllm_toy.integration.protocols import Guard
 from vllm_toy.integration.towers.base import (
-    Frame,
     Grid,
+    ImageFrame,
     LayerListener,
     OnCalls,
     Tower,
@@ -107,7 +107,9 @@ class PixtralTower(Tower):
         def announce(tower: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
             images = args[0] if args else kwargs[keyword]
             grids = self._geometry.grids(images)
-            return on_calls(self._calls([Frame(grid, item) for item, grid in enumerate(grids)]))
+            return on_calls(
+                self._calls([ImageFrame(grid, item) for item, grid in enumerate(grids)])
+            )
 
         self.module.register_forward_pre_hook(guard(announce), with_kwargs=True)
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from vllm_toy.integration.patching import require
 from vllm_toy.integration.protocols import Guard
 from vllm_toy.integration.towers.base import (
-    Frame,
     Grid,
+    ImageFrame,
     LayerListener,
     OnCalls,
     Tower,
@@ -25,10 +25,10 @@ GridThw = Tensor | Sequence[Sequence[int]]
 _THETA = 10000.0  # Released configurations do not state it.
 
 
-def frames_of(grid_thw: GridThw) -> list[Frame]:
+def frames_of(grid_thw: GridThw) -> list[ImageFrame]:
     sizes = grid_thw.tolist() if isinstance(grid_thw, Tensor) else grid_thw
     return [
-        Frame((int(rows), int(columns)), item, number)
+        ImageFrame((int(rows), int(columns)), item, number)
         for item, (count, rows, columns) in enumerate(sizes)
         for number in range(count)
     ]

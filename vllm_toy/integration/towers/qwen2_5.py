@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Guard
 from vllm_toy.integration.towers.base import (
-    Call,
     Grid,
     OnCalls,
+    TowerCall,
     TowerLayer,
     is_plain,
     vision_config_in,
@@ -79,7 +79,7 @@ class Qwen25Tower(QwenTower):
         def announce(grid_thw: GridThw) -> object:
             # It takes one image or video at a time, with padding at the end.
             by_item = itertools.groupby(frames_of(grid_thw), key=lambda frame: frame.item)
-            return on_calls([Call(list(frames)) for _, frames in by_item])
+            return on_calls([TowerCall(list(frames)) for _, frames in by_item])
 
         def embed(
             original: Callable[..., Tensor],

@@ -8,7 +8,7 @@ from vllm_toy.integration.towers.base import is_plain, vision_config_in
 from vllm_toy.integration.towers.qwen import QwenTower
 
 
-def _describes_it(config: Any) -> bool:
+def _is_qwen3(config: Any) -> bool:
     return hasattr(config, "num_position_embeddings") and hasattr(config, "spatial_merge_size")
 
 
@@ -17,8 +17,8 @@ class Qwen3Tower(QwenTower):
 
     @classmethod
     def is_in(cls, model_config: Any) -> bool:
-        return _describes_it(vision_config_in(model_config.hf_config))
+        return _is_qwen3(vision_config_in(model_config.hf_config))
 
     @classmethod
     def fits(cls, module: nn.Module, config: Any) -> bool:
-        return _describes_it(config) and is_plain(module, "qwen3_vl", "Qwen3_VisionTransformer")
+        return _is_qwen3(config) and is_plain(module, "qwen3_vl", "Qwen3_VisionTransformer")

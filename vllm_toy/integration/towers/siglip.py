@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from vllm_toy.integration.patching import require
 from vllm_toy.integration.protocols import Guard
 from vllm_toy.integration.towers.base import (
-    Frame,
     Grid,
+    ImageFrame,
     LayerListener,
     OnCalls,
     Tower,
@@ -82,7 +82,9 @@ class SiglipTower(Tower):
     def follow_images(self, guard: Guard, on_calls: OnCalls) -> None:
         def announce(tower: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
             grids = grids_of(args[0] if args else kwargs["pixel_values"], self.config.patch_size)
-            return on_calls(self._calls([Frame(grid, item) for item, grid in enumerate(grids)]))
+            return on_calls(
+                self._calls([ImageFrame(grid, item) for item, grid in enumerate(grids)])
+            )
 
         self.module.register_forward_pre_hook(guard(announce), with_kwargs=True)
 

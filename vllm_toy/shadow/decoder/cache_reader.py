@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches import KV, Cache
-from vllm_toy.integration.capture import Call
+from vllm_toy.integration.capture import KernelCall
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.runners import Runner
 from vllm_toy.oracle.attention.spec import AttentionSpec
-from vllm_toy.shadow.decoder.delivery import Written
-from vllm_toy.shadow.decoder.history import Task
+from vllm_toy.shadow.decoder.delivery import CacheWrite
+from vllm_toy.shadow.decoder.history import LayerTask
 
 
 class CacheView(NamedTuple):
@@ -47,7 +47,7 @@ class ListedView(NamedTuple):
 
 @dataclass
 class CacheEvidence:
-    written: Written | None = None
+    written: CacheWrite | None = None
     listed: ListedView | None = None
     views: list[CacheView] = field(default_factory=list)
 
@@ -63,7 +63,7 @@ class CacheReader:
         self._runner = runner
         self._cache = cache
 
-    def catch_up(self, task: Task, length: int, call: Call) -> None:
+    def catch_up(self, task: LayerTask, length: int, call: KernelCall) -> None:
         """Extend the task's history to `length` tokens, through the scheduler's block table."""
         history = task.history
         slots = self._runner.scheduled_slots(task.segment, self._module)[history.length : length]
@@ -71,7 +71,7 @@ class CacheReader:
         history.from_cache = True
 
     def evidence(
-        self, task: Task, rows: range, received: KV | None, call: Call, is_thorough: bool
+        self, task: LayerTask, rows: range, received: KV | None, call: KernelCall, is_thorough: bool
     ) -> CacheEvidence:
         """The call brought `received` for `rows`. Unless `is_thorough`, one view will do."""
         segment = task.segment
@@ -83,7 +83,7 @@ class CacheReader:
 
         if received is not None and self._cache.stored_dtype(call.storage) == received.key.dtype:
             stored = read(scheduled[segment.start :][rows.start : rows.stop])
-            found.written = Written(segment.start + rows.start, received, stored)
+            found.written = CacheWrite(segment.start + rows.start, received, stored)
 
         if self._runner.stalls_for_metadata and not is_thorough:
             found.views.append(CacheView(read(scheduled)))

@@ -32,7 +32,7 @@ def tokens_dropped(positions: range, heads: range) -> Finding:
 
 
 @dataclass(frozen=True)
-class Mapped:
+class SlotMapping:
     """The slots of a segment's tokens, each `[tokens]`."""
 
     start: int  # The position of the first.
@@ -59,7 +59,7 @@ def _differs(stored: Tensor, received: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Written:
+class CacheWrite:
     """Some new tokens' K and V, and what their scheduled slots held after the call."""
 
     start: int  # The position of the first.

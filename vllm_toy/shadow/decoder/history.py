@@ -11,7 +11,7 @@ from vllm_toy.integration.requests import Segment
 
 
 @dataclass(eq=False)
-class History:
+class KVHistory:
     kv_heads: slice
     # After this many checks it gives way to a new request.
     patience: float = 0
@@ -59,11 +59,11 @@ class Progress(enum.Enum):
 
 
 @dataclass(eq=False)
-class Task:
+class LayerTask:
     """Add a segment to a history, and check it if `rows` is set."""
 
     segment: Segment
-    history: History
+    history: KVHistory
     rows: range | None = None  # Within the segment.
     kv_heads: slice = field(default_factory=lambda: slice(0))  # Those whose query heads to check.
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -71,10 +71,10 @@ class Task:
     is_asked: bool = False  # The request asked to be checked in full.
 
 
-class Located(NamedTuple):
+class PlacedTask(NamedTuple):
     """A task whose tokens are in the call under way."""
 
-    task: Task
+    task: LayerTask
     offset: int  # Of its segment, among the call's flattened tokens.
 
     @property

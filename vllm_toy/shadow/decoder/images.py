@@ -11,16 +11,16 @@ from vllm_toy.oracle.finding import Finding, Location, Verdict
 from vllm_toy.oracle.pattern import spans
 
 
-def looking_ahead(images: Sequence[range], rows: range) -> list[range]:
+def _looking_ahead(images: Sequence[range], rows: range) -> list[range]:
     """The images in which one of the positions `rows` sees a later one."""
     return [run for run in images if max(run.start, rows.start) < min(run.stop - 1, rows.stop)]
 
 
-def with_images(
+def with_image_mask(
     causal: AttentionSpec, images: Sequence[range], rows: range, num_keys: int
 ) -> AttentionSpec:
     """A row sees up to the end of its image. A window still hides earlier keys, as in Gemma."""
-    ahead = looking_ahead(images, rows)
+    ahead = _looking_ahead(images, rows)
     if not ahead:
         return causal
     positions = torch.arange(rows.start, rows.stop)
@@ -32,11 +32,11 @@ def with_images(
     return dataclasses.replace(causal, is_causal=False, attn_mask=mask, window=window)
 
 
-def check_whole(
+def check_image_is_whole(
     images: Sequence[range], rows: range, num_keys: int, heads: range
 ) -> Finding | None:
     """A bug if the step ends inside an image, since no kernel can then see all of it."""
-    cut = next((run for run in looking_ahead(images, rows) if run.stop > num_keys), None)
+    cut = next((run for run in _looking_ahead(images, rows) if run.stop > num_keys), None)
     if cut is None:
         return None
     evidence = (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches import KV
-from vllm_toy.integration.drafts import Rejected
+from vllm_toy.integration.drafts import RejectedDrafts
 from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
@@ -19,12 +19,12 @@ from vllm_toy.oracle.rope.check import closest
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
 from vllm_toy.shadow.decoder.cache_reader import CacheEvidence, CacheView
-from vllm_toy.shadow.decoder.delivery import Mapped, tokens_dropped
+from vllm_toy.shadow.decoder.delivery import SlotMapping, tokens_dropped
 from vllm_toy.shadow.decoder.exercised import not_exercised
-from vllm_toy.shadow.decoder.images import check_whole, with_images
-from vllm_toy.shadow.decoder.options import Mismatch
-from vllm_toy.shadow.decoder.quantised import Quantised
-from vllm_toy.shadow.jobs import Checked, Job
+from vllm_toy.shadow.decoder.images import check_image_is_whole, with_image_mask
+from vllm_toy.shadow.decoder.options import OptionsMismatch
+from vllm_toy.shadow.decoder.quantised import QuantisedCache
+from vllm_toy.shadow.jobs import JobResult, LayerJob
 from vllm_toy.trace.schema import RowKey
 
 # The causes of a check that found nothing wrong with the kernel.
@@ -32,18 +32,18 @@ SOUND_CAUSES = ((), ("kv_quantised",))
 
 
 @dataclass(kw_only=True)
-class DroppedJob(Job):
+class DroppedJob(LayerJob):
     request: str
     positions: range
 
-    def run(self) -> Iterator[Checked]:
+    def run(self) -> Iterator[JobResult]:
         heads = range(self.numbering.head, self.numbering.head + self.layer.num_heads)
         finding = tokens_dropped(self.positions, heads)
-        yield Checked(self._record(ATTENTION, finding, self.request), None)
+        yield JobResult(self._record(ATTENTION, finding, self.request), None)
 
 
 @dataclass(kw_only=True)
-class DecoderJob(Job):
+class DecoderJob(LayerJob):
     spec: AttentionSpec
     rope: Sequence[RopeSpec]  # Any one of these rotations is right.
     request: str
@@ -53,12 +53,14 @@ class DecoderJob(Job):
     history_bytes: int
     num_cached: int  # Tokens of the history that came before this call.
     images: Sequence[range] | None = None  # Positions that see each other. None in a causal layer.
-    overshoot: Rejected | None = None  # If so, positions count drafts that may have been rejected.
+    overshoot: RejectedDrafts | None = (
+        None  # If so, positions count drafts that may have been rejected.
+    )
     built: AttentionOptions | None = None  # What the engine built the layer with.
     other_windows: Sequence[int | None] = ()  # As right as the spec's.
     parity: dict[int, RowKey] | None = None
-    mapped: Mapped | None = None
-    quantised: Quantised | None = None
+    mapped: SlotMapping | None = None
+    quantised: QuantisedCache | None = None
     cache: CacheEvidence = field(default_factory=CacheEvidence)
 
     @property
@@ -75,7 +77,7 @@ class DecoderJob(Job):
         assert isinstance(first, int)
         return range(first, first + len(self.tensors["query"]))
 
-    def run(self) -> Iterator[Checked]:
+    def run(self) -> Iterator[JobResult]:
         if self.overshoot is not None:
             self._move_back(self.overshoot.tokens())
         if self.rope:
@@ -84,10 +86,12 @@ class DecoderJob(Job):
         attention = self._check_options(received)
         causes = attention.record.finding.causes
         misplaced = self._check_slots(is_cache_blamed=causes[:1] == ("kv_history",))
-        cut = check_whole(self.images or (), self._positions, len(received.key), self._heads)
+        cut = check_image_is_whole(
+            self.images or (), self._positions, len(received.key), self._heads
+        )
         for finding in (misplaced, self._check_range(received), cut):
             if finding is not None:
-                yield Checked(self._record(ATTENTION, finding, self.request), None)
+                yield JobResult(self._record(ATTENTION, finding, self.request), None)
         yield attention
 
     def _move_back(self, rejected: int) -> None:
@@ -111,10 +115,10 @@ class DecoderJob(Job):
         self.mapped = None
         self.cache = CacheEvidence(views=[_shortened(view, rejected) for view in self.cache.views])
 
-    def _check_rope(self) -> Checked:
+    def _check_rope(self) -> JobResult:
         tensors = {name: self.tensors[name] for name in ROPE_TENSORS}
         case = Case(ROPE, tensors, closest(list(tensors.values()), self.rope), self.numbering)
-        return Checked(self._record(ROPE, case.judge(), self.request), case)
+        return JobResult(self._record(ROPE, case.judge(), self.request), case)
 
     def _check_slots(self, is_cache_blamed: bool) -> Finding | None:
         finding = self.mapped.check(self._heads) if self.mapped else None
@@ -127,7 +131,7 @@ class DecoderJob(Job):
             return None
         return self.quantised.check_range(received, self._heads, self.numbering.row)
 
-    def _check_options(self, received: KV) -> Checked:
+    def _check_options(self, received: KV) -> JobResult:
         """Check attention. If it fails, try the other right windows, then the engine's options."""
         checked = self.check_attention(received)
         for window in self.other_windows:
@@ -137,7 +141,7 @@ class DecoderJob(Job):
         finding = checked.record.finding
         if self.built is None or finding.causes in SOUND_CAUSES:
             return checked
-        mismatch = Mismatch.between(self.built, AttentionOptions.of(self.spec))
+        mismatch = OptionsMismatch.between(self.built, AttentionOptions.of(self.spec))
         if mismatch is None:
             return checked
         as_built = self._check_as(self.built.applied_to(self.spec), received)
@@ -151,10 +155,10 @@ class DecoderJob(Job):
         )
         return checked._replace(record=dataclasses.replace(checked.record, finding=finding))
 
-    def _check_as(self, spec: AttentionSpec, received: KV) -> Checked:
+    def _check_as(self, spec: AttentionSpec, received: KV) -> JobResult:
         return dataclasses.replace(self, spec=spec).check_attention(received)
 
-    def check_attention(self, received: KV) -> Checked:
+    def check_attention(self, received: KV) -> JobResult:
         case = self._case(received)
         finding = case.judge()
         if finding.causes in SOUND_CAUSES:
@@ -172,7 +176,7 @@ class DecoderJob(Job):
 
     def _case(self, received: KV) -> Case[AttentionSpec]:
         listed = self.cache.listed
-        spec = with_images(self.spec, self.images or (), self._positions, len(received.key))
+        spec = with_image_mask(self.spec, self.images or (), self._positions, len(received.key))
         if listed is not None:
             spec = listed.added_to(spec)
         query = self.tensors["query"]
@@ -189,7 +193,7 @@ class DecoderJob(Job):
     def _held(self, view: CacheView) -> KV:
         return view.held if self.quantised is None else self.quantised.held(view.held)
 
-    def _with_fresh_tokens(self, case: Case[AttentionSpec], received: KV) -> Checked | None:
+    def _with_fresh_tokens(self, case: Case[AttentionSpec], received: KV) -> JobResult | None:
         """A prefill kernel may take the new K and V from its arguments, and not from the cache."""
         if self.quantised is None or self.phase != "prefill":
             return None
@@ -200,7 +204,7 @@ class DecoderJob(Job):
         finding = other.judge()
         return self._checked(other, finding) if finding.causes in SOUND_CAUSES else None
 
-    def _blame_cache(self, case: Case[AttentionSpec]) -> Checked | None:
+    def _blame_cache(self, case: Case[AttentionSpec]) -> JobResult | None:
         """The first view of the cache that explains the output, where our history does not."""
         key, value = case.pick("key", "value")
         for view in self.cache.views:
@@ -214,7 +218,7 @@ class DecoderJob(Job):
                 return self._checked(suspect, _with_evidence(finding, view.evidence))
         return None
 
-    def _checked(self, case: Case[AttentionSpec], finding: Finding) -> Checked:
+    def _checked(self, case: Case[AttentionSpec], finding: Finding) -> JobResult:
         if finding.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS):
             query, key = case.pick("query", "key")
             dtype = case.spec.dtype or finding.dtype
@@ -223,10 +227,10 @@ class DecoderJob(Job):
                 unused += ("image_mask",)
             finding = dataclasses.replace(finding, not_exercised=unused)
         record = self._record(case.op, finding, self.request, self.history)
-        return Checked(record, case, self.parity)
+        return JobResult(record, case, self.parity)
 
 
-def _severity(checked: Checked) -> int:
+def _severity(checked: JobResult) -> int:
     """A check that judged no row excuses and explains nothing, so it counts as the worst."""
     verdict = checked.record.finding.verdict
     return len(Verdict) if verdict == Verdict.UNCHECKED else verdict.severity

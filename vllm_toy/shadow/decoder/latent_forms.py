@@ -15,7 +15,7 @@ from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.precision import of_dtype
 
 
-class Expanded:
+class ExpandedForm:
     """The latent is projected up to each head's K and V, which are rounded."""
 
     def __init__(self, up_projection: Tensor, value_size: int, dtype: torch.dtype) -> None:
@@ -48,7 +48,7 @@ class Expanded:
         return torch.einsum("sc,hdc->shd", latent, self._to_key)
 
 
-class Absorbed(Expanded):
+class AbsorbedForm(ExpandedForm):
     """The query is projected into the latent space and rounded. So is the mean of the latents."""
 
     def query(self, query: Tensor) -> Tensor:

@@ -25,19 +25,19 @@ _NOT_FOUND = "no plain causal attention was found in transformers' layer"
 _EITHER_WINDOW = "{} and transformers applies {}; either passes"
 
 
-class Expected(NamedTuple):
+class ExpectedOptions(NamedTuple):
     right: list[AttentionOptions]  # They differ only in their windows. The likeliest is first.
     notes: list[str]
 
 
-class Mismatch(NamedTuple):
+class OptionsMismatch(NamedTuple):
     """How the options that an engine built a layer with differ from the right ones."""
 
     causes: tuple[str, ...]
     words: str
 
     @classmethod
-    def between(cls, built: AttentionOptions, right: AttentionOptions) -> "Mismatch | None":
+    def between(cls, built: AttentionOptions, right: AttentionOptions) -> "OptionsMismatch | None":
         causes = {}
         if built.window != right.window:
             causes["window"] = _window_cause(built.window, right.window)
@@ -70,7 +70,7 @@ def _phrase(name: str, value: float | None) -> str:
     return f"no {name}" if value is None else f"a {name} of {value:.7g}"
 
 
-class Expectations:
+class OptionsReader:
     """Asks transformers once, when the first layer needs it."""
 
     def __init__(self, config: VllmConfig) -> None:
@@ -88,13 +88,13 @@ class Expectations:
                 self.errors.append(error)
             return str(error)
 
-    def of(self, path: str, built: AttentionOptions) -> Expected:
+    def of(self, path: str, built: AttentionOptions) -> ExpectedOptions:
         stated = self._stated
         if isinstance(stated, str):
-            return Expected([built], [_FROM_THE_ENGINE.format(stated)])
+            return ExpectedOptions([built], [_FROM_THE_ENGINE.format(stated)])
         applied = stated.layers.get(layer_key(path))
         if applied is None:
-            return Expected([built], [_FROM_THE_ENGINE.format(_NOT_FOUND)])
+            return ExpectedOptions([built], [_FROM_THE_ENGINE.format(_NOT_FOUND)])
 
         options = applied.options
         if not self._config.model_config.using_transformers_backend():
@@ -107,10 +107,10 @@ class Expectations:
             window, reason = other
             right.insert(0 if window == built.window else 1, options._replace(window=window))
             notes.append(_EITHER_WINDOW.format(reason, _phrase("window", options.window)))
-        mismatch = Mismatch.between(built, right[0])
+        mismatch = OptionsMismatch.between(built, right[0])
         if mismatch is not None:
             notes.append(f"{mismatch.words}; checks follow transformers")
-        return Expected(right, notes)
+        return ExpectedOptions(right, notes)
 
     def _other_window(self, model_type: str, window: int | None) -> tuple[int | None, str] | None:
         """The window that vLLM applies on purpose in place of transformers', and why."""

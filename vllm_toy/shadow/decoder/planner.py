@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from vllm_toy.integration.requests import DecoderPhase, Requests, Segment
 from vllm_toy.shadow.budget import TimeBudget
-from vllm_toy.shadow.decoder.history import History, Task
-from vllm_toy.shadow.decoder.sweep import Lead
+from vllm_toy.shadow.decoder.history import KVHistory, LayerTask
+from vllm_toy.shadow.decoder.sweep import SweepHit
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import SAMPLED_ROWS, turn_of
 from vllm_toy.trace.schema import Skip
@@ -26,18 +26,18 @@ _CHECKS_PER_STEP: dict[DecoderPhase, int] = {"prefill": 4, "decode": 1}
 _LAG = 2
 
 
-class _Pair(NamedTuple):
+class _HistoryKey(NamedTuple):
     request_id: str
     tap: DecoderTap
 
 
-class _Option(NamedTuple):
+class _Candidate(NamedTuple):
     turn: int  # The lowest goes first.
     tap: DecoderTap
     segment: Segment
 
 
-def _forget_broken(followed: dict[_Pair, History], requests: Requests) -> None:
+def _forget_broken(followed: dict[_HistoryKey, KVHistory], requests: Requests) -> None:
     """Drop the histories that this step does not continue from where they end."""
     for pair, history in list(followed.items()):
         segment = requests.segments.get(pair.request_id)
@@ -55,8 +55,8 @@ class Planner:
         self._taps = taps
         self._budget = budget
         self._skip = skip
-        self._followed: dict[_Pair, History] = {}
-        self._followed_in_full: dict[_Pair, History] = {}
+        self._followed: dict[_HistoryKey, KVHistory] = {}
+        self._followed_in_full: dict[_HistoryKey, KVHistory] = {}
         self._patience = itertools.cycle(_PATIENCE)
         self._random = random.Random(0)
         self._unseen = set(taps)
@@ -68,7 +68,7 @@ class Planner:
         self,
         requests: Requests,
         in_full: Collection[Segment] = (),
-        leads: collections.deque[Lead] | None = None,
+        leads: collections.deque[SweepHit] | None = None,
     ) -> None:
         """`in_full` are checked in every layer and row. `leads` say where else to look first."""
         for tap in self._taps:
@@ -98,16 +98,18 @@ class Planner:
     def _plan_everything(self, segments: Collection[Segment]) -> None:
         is_asked = not self._budget.unlimited
         for segment, tap in itertools.product(segments, self._taps):
-            pair = _Pair(segment.request.id, tap)
+            pair = _HistoryKey(segment.request.id, tap)
             if pair not in self._followed_in_full and not tap.can_join(segment):
                 self._skip(Skip.NO_HISTORY)
                 continue
             heads = slice(0, tap.module.num_kv_heads)
-            history = self._followed_in_full.setdefault(pair, History(heads))
+            history = self._followed_in_full.setdefault(pair, KVHistory(heads))
             rows = range(segment.length)
-            tap.tasks[pair.request_id] = Task(segment, history, rows, heads, is_asked=is_asked)
+            tap.tasks[pair.request_id] = LayerTask(segment, history, rows, heads, is_asked=is_asked)
 
-    def _plan_leads(self, leads: collections.deque[Lead], segments: Mapping[str, Segment]) -> None:
+    def _plan_leads(
+        self, leads: collections.deque[SweepHit], segments: Mapping[str, Segment]
+    ) -> None:
         """These are paid for later. A lead waits for a step with its phase."""
         for _ in range(len(leads)):
             lead = leads.popleft()
@@ -119,7 +121,7 @@ class Planner:
             segment = (same or in_phase)[-1]
             heads = slice(lead.kv_head, lead.kv_head + 1)
             rows = range(segment.length)[-SAMPLED_ROWS:]
-            lead.tap.tasks[segment.request.id] = Task(segment, History(heads), rows, heads)
+            lead.tap.tasks[segment.request.id] = LayerTask(segment, KVHistory(heads), rows, heads)
 
     def _plan_histories(self, segments: Mapping[str, Segment], ended: set[str]) -> None:
         if self._followed and self._budget.is_overdrawn("history"):
@@ -129,7 +131,7 @@ class Planner:
             self._follow([segments[name] for name in segments if name in ended])
         for (request_id, tap), history in self._followed.items():
             if request_id in segments:
-                tap.tasks[request_id] = Task(segments[request_id], history)
+                tap.tasks[request_id] = LayerTask(segments[request_id], history)
 
     def _plan_checks(self, segments: Collection[Segment]) -> None:
         for phase, limit in _CHECKS_PER_STEP.items():
@@ -138,11 +140,11 @@ class Planner:
                 in_phase = [segment for segment in segments if segment.phase == phase]
                 self._choose(phase, in_phase, count)
 
-    def _history(self, tap: DecoderTap, segment: Segment, patience: float = 0) -> History:
+    def _history(self, tap: DecoderTap, segment: Segment, patience: float = 0) -> KVHistory:
         tokens = max(segment.request.prompt_length, segment.end)
         fitting = _HISTORY_BYTES // (tokens * tap.bytes_per_kv_head)
         kv_heads = turn_of(tap.module.num_kv_heads, fitting, self._random.getrandbits(16))
-        return History(kv_heads, patience)
+        return KVHistory(kv_heads, patience)
 
     def _follow(self, newcomers: list[Segment]) -> None:
         if not newcomers:
@@ -157,7 +159,7 @@ class Planner:
         for tap, segment in zip(free[:room], itertools.cycle(newcomers)):
             if tap.can_join(segment):
                 history = self._history(tap, segment, next(self._patience))
-                self._followed[_Pair(segment.request.id, tap)] = history
+                self._followed[_HistoryKey(segment.request.id, tap)] = history
 
     def _choose(self, phase: DecoderPhase, segments: list[Segment], count: int) -> None:
         if not segments:
@@ -172,7 +174,7 @@ class Planner:
         for _ in range(min(count, len(self._taps)) - len(options)):
             self._skip(Skip.NO_HISTORY)
 
-    def _options(self, phase: DecoderPhase, segments: list[Segment]) -> list[_Option]:
+    def _options(self, phase: DecoderPhase, segments: list[Segment]) -> list[_Candidate]:
         """One for each layer that could make a check, the most urgent first."""
         fresh = [segment for segment in segments if segment.start == 0]
         options = []
@@ -182,13 +184,13 @@ class Planner:
             own = followed or fresh  # Those whose whole history we would have seen arrive.
             segment = self._random.choice(own or segments)
             if own:
-                options.append(_Option(tap.turns[phase], tap, segment))
+                options.append(_Candidate(tap.turns[phase], tap, segment))
             elif tap.can_join(segment):
-                options.append(_Option(tap.turns[phase] + _LAG, tap, segment))
+                options.append(_Candidate(tap.turns[phase] + _LAG, tap, segment))
         return sorted(options, key=lambda option: option.turn)
 
     def _check(self, tap: DecoderTap, segment: Segment) -> None:
-        task = tap.tasks.get(segment.request.id) or Task(segment, self._history(tap, segment))
+        task = tap.tasks.get(segment.request.id) or LayerTask(segment, self._history(tap, segment))
         tap.tasks[segment.request.id] = task
         turn = tap.turns[segment.phase]
         tap.turns[segment.phase] += 1

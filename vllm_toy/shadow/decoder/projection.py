@@ -7,12 +7,12 @@ from torch.utils.hooks import RemovableHandle
 
 from vllm_toy.integration.copies import to_host
 from vllm_toy.shadow.budget import Account
-from vllm_toy.shadow.jobs import Job
+from vllm_toy.shadow.jobs import LayerJob
 from vllm_toy.shadow.tap import Context, LinearOutput, projected_rows
 
 
 class _Waiting(NamedTuple):
-    job: Job
+    job: LayerJob
     rows: slice  # Among the call's flattened tokens.
 
 
@@ -26,7 +26,7 @@ class ProjectionTap:
         self._waiting: list[_Waiting] = []
         self._hook: RemovableHandle | None = None
 
-    def submit(self, job: Job, rows: slice) -> None:
+    def submit(self, job: LayerJob, rows: slice) -> None:
         if self._module is None:
             self._checker.submit(job)
             return

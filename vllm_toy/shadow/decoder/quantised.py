@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches import KV
-from vllm_toy.integration.float8 import Scales
+from vllm_toy.integration.float8 import Float8Scales
 from vllm_toy.oracle.finding import Finding, Location, Verdict
 
 # Kernels divide by the scale in their own ways, some in 16 bits, so a near tie may go either way.
@@ -36,9 +36,9 @@ class _Quantiser(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Quantised:
+class QuantisedCache:
     cache_dtype: str
-    scales: Scales
+    scales: Float8Scales
 
     def _of(self, scale: Tensor) -> _Quantiser:
         return _Quantiser(getattr(torch, self.cache_dtype), scale)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vllm_toy.integration.requests import Request, Segment
+from vllm_toy.integration.requests import RequestState, Segment
 from vllm_toy.oracle.keywords import parse_keywords
 from vllm_toy.oracle.rope import families
 from vllm_toy.oracle.rope.config import Fields, keywords_in, text_fields
@@ -58,7 +58,7 @@ class RopeReference:
             return [self._dynamic_length, self._max_model_len]
         return [None]
 
-    def _positions(self, request: Request, tokens: range) -> Tensor | None:
+    def _positions(self, request: RequestState, tokens: range) -> Tensor | None:
         indices = torch.arange(tokens.start, tokens.stop)
         if self._spec.mrope_section is None or not request.placeholders:
             return indices
@@ -67,7 +67,7 @@ class RopeReference:
         return _mrope_positions(request, indices)
 
 
-def _mrope_positions(request: Request, indices: Tensor) -> Tensor | None:
+def _mrope_positions(request: RequestState, indices: Tensor) -> Tensor | None:
     """`[3, N]`. An image's tokens stand on a grid, and text goes on after its longer side."""
     positions = indices.repeat(3, 1)
     saved = 0  # By how much the images so far have put positions behind indices.

@@ -14,7 +14,7 @@ from vllm_toy.shadow.decoder.rope_reference import RopeReference
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.tap import Context
 
-_Pair = Sequence[Tensor | None]
+_QueryAndKey = Sequence[Tensor | None]
 
 
 class RotaryTap:
@@ -54,11 +54,11 @@ class RotaryTap:
             self._in_call.close()  # In case the model raised.
             self._in_step.close()
 
-    def before_rope(self, pair: _Pair) -> None:
+    def before_rope(self, pair: _QueryAndKey) -> None:
         """The rotation may be in place, so its inputs are copied beforehand."""
         self._guarded_copy("before", pair)
 
-    def after_rope(self, pair: _Pair) -> None:
+    def after_rope(self, pair: _QueryAndKey) -> None:
         self._guarded_copy("after", pair)
 
     def _enter(self, module: nn.Module, args: object) -> None:
@@ -67,7 +67,7 @@ class RotaryTap:
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
         self._in_call.close()
 
-    def _copy(self, when: str, pair: _Pair) -> Account | None:
+    def _copy(self, when: str, pair: _QueryAndKey) -> Account | None:
         if len(pair) != 2 or pair[0] is None or pair[1] is None:
             return None
         tap = self._tap

@@ -12,7 +12,7 @@ from vllm_toy.integration import attention, coverage
 from vllm_toy.integration.arithmetic import design_of_decoder
 from vllm_toy.integration.capture import capture_for
 from vllm_toy.integration.engine import VllmConfig
-from vllm_toy.integration.float8 import quantises_in_the_open
+from vllm_toy.integration.float8 import has_known_quantisation
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.latent import LatentCapture, LatentView, SharedKeySite
 from vllm_toy.integration.protocols import DecoderAttention
@@ -21,7 +21,7 @@ from vllm_toy.integration.runners import Runner
 from vllm_toy.oracle.rope.config import states_rope, text_fields
 from vllm_toy.reference.refusal import OwnError
 from vllm_toy.shadow.decoder.latent import LatentTap
-from vllm_toy.shadow.decoder.options import Expectations, Expected
+from vllm_toy.shadow.decoder.options import ExpectedOptions, OptionsReader
 from vllm_toy.shadow.decoder.rope_reference import RopeReference
 from vllm_toy.shadow.decoder.rotary import RotaryTap
 from vllm_toy.shadow.decoder.tap import DecoderTap
@@ -73,7 +73,7 @@ def survey_decoder(
     model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object
 ) -> DecoderSurvey:
     is_eager = calls_every_module(config)
-    expectations = Expectations(config)
+    expectations = OptionsReader(config)
     survey = DecoderSurvey([], [], [], expectations.errors)
     for found in _find(model, config):
         if found.unchecked is not None or runner is None:
@@ -124,7 +124,7 @@ def _cache_notes(module: DecoderAttention, runner: Runner) -> list[str]:
     is_readable = runner.cache_layout(module) is not None
     notes = [] if is_readable else [_OWN_HISTORY]
     is_float8 = module.kv_cache_dtype in coverage.FLOAT8_CACHES
-    if is_float8 and not (is_readable and quantises_in_the_open(module)):
+    if is_float8 and not (is_readable and has_known_quantisation(module)):
         notes.append(_WIDE_BUDGET)
     return notes
 
@@ -166,7 +166,7 @@ def _depth(name: str, otherwise: int) -> int:
 def _tap(
     found: _Found,
     notes: tuple[str, ...],
-    expected: Expected,
+    expected: ExpectedOptions,
     projection: nn.Module | None,
     config: VllmConfig,
     runner: Runner,

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches import KV
-from vllm_toy.integration.capture import Call
-from vllm_toy.integration.requests import DecoderPhase, Request, Segment
+from vllm_toy.integration.capture import KernelCall
+from vllm_toy.integration.requests import DecoderPhase, RequestState, Segment
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.tap import DecoderTap
-from vllm_toy.shadow.jobs import Checked, Work
+from vllm_toy.shadow.jobs import CheckerJob, JobResult
 from vllm_toy.shadow.tap import Context, turn_of
 
 _SWEEP_BYTES = 2**24  # Of K and V. Longer requests are swept in fewer heads, then fewer layers.
@@ -30,7 +30,7 @@ _RAISE = 3.0
 _SWEEPS_PER_RESET = 1000
 
 
-class Lead(NamedTuple):
+class SweepHit(NamedTuple):
     tap: DecoderTap
     phase: DecoderPhase
     request_id: str
@@ -38,7 +38,7 @@ class Lead(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Glance:
+class _LayerProbe:
     """One layer's part in a sweep. It listens to that layer's calls."""
 
     tap: DecoderTap
@@ -67,12 +67,12 @@ class _Glance:
         end = placement.offset + self.segment.length
         return [slice(end - 1, end)]
 
-    def _copy_query(self, call: Call) -> Account:
+    def _copy_query(self, call: KernelCall) -> Account:
         for token in filter(call.holds, self.wanted_tokens()):
             self.query = call.copy_query(token, self._heads)
         return "sweep"
 
-    def _copy_rest(self, call: Call) -> Account:
+    def _copy_rest(self, call: KernelCall) -> Account:
         tap = self.tap
         if self.query is None or self.segment is None or tap.cache is None:
             return "sweep"
@@ -88,7 +88,7 @@ class _Glance:
 
 
 class _Copies(NamedTuple):
-    glance: _Glance
+    glance: _LayerProbe
     kv_heads: slice
     query: Tensor  # [1, H, D]
     history: KV  # The keys that the token may see.
@@ -116,11 +116,11 @@ def _errors(copies: _Copies) -> Tensor:
 
 
 @dataclass(kw_only=True)
-class _SweepJob(Work):
+class _SweepJob(CheckerJob):
     phase: DecoderPhase
     request_id: str
     copies: Sequence[_Copies]
-    leads: collections.deque[Lead]
+    leads: collections.deque[SweepHit]
 
     @property
     def account(self) -> Account:
@@ -130,25 +130,25 @@ class _SweepJob(Work):
     def nbytes(self) -> int:
         return sum(x.history.key.nbytes + x.history.value.nbytes for x in self.copies)
 
-    def run(self) -> Iterator[Checked]:
+    def run(self) -> Iterator[JobResult]:
         for copies in self.copies:
             glance = copies.glance
             error, head = _errors(copies).max(dim=0)
             if min(float(error), _RAISE) > glance.limit:
                 glance.limit *= _RAISE
                 kv_head = copies.kv_heads.start + int(head)
-                self.leads.append(Lead(glance.tap, self.phase, self.request_id, kv_head))
+                self.leads.append(SweepHit(glance.tap, self.phase, self.request_id, kv_head))
         return iter(())
 
 
 class Sweep:
     def __init__(self, taps: Sequence[DecoderTap], context: Context) -> None:
-        self.leads: collections.deque[Lead] = collections.deque(maxlen=2 * len(taps))
+        self.leads: collections.deque[SweepHit] = collections.deque(maxlen=2 * len(taps))
         self._context = context
-        self._glances = [_Glance(tap) for tap in taps if type(tap) is DecoderTap and tap.cache]
+        self._glances = [_LayerProbe(tap) for tap in taps if type(tap) is DecoderTap and tap.cache]
         self._turn = 0
         self._segment: Segment | None = None
-        self._visits: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
+        self._visits: weakref.WeakKeyDictionary[RequestState, int] = weakref.WeakKeyDictionary()
         self._random = random.Random(0)
         for glance in self._glances:
             glance.install(context)

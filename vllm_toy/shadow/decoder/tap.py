@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from vllm_toy.integration.attention import Formula
+from vllm_toy.integration.attention import LayerFormula
 from vllm_toy.integration.caches import KV, Cache
-from vllm_toy.integration.capture import Call, Capture
+from vllm_toy.integration.capture import Capture, KernelCall
 from vllm_toy.integration.copies import to_host
-from vllm_toy.integration.float8 import quantises_in_the_open, scales_of
+from vllm_toy.integration.float8 import has_known_quantisation, scales_of
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.requests import DecoderPhase, Segment
 from vllm_toy.integration.runners import Runner
@@ -22,18 +22,18 @@ from vllm_toy.oracle.rope.op import ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.cache_reader import CacheReader
-from vllm_toy.shadow.decoder.delivery import Mapped
-from vllm_toy.shadow.decoder.history import Located, Progress, Task
+from vllm_toy.shadow.decoder.delivery import SlotMapping
+from vllm_toy.shadow.decoder.history import LayerTask, PlacedTask, Progress
 from vllm_toy.shadow.decoder.job import DecoderJob, DroppedJob
 from vllm_toy.shadow.decoder.projection import ProjectionTap
-from vllm_toy.shadow.decoder.quantised import Quantised
+from vllm_toy.shadow.decoder.quantised import QuantisedCache
 from vllm_toy.shadow.decoder.rope_reference import RopeReference
 from vllm_toy.shadow.tap import SAMPLED_ROWS, Context
 from vllm_toy.trace.schema import Layer, Skip
 
 
 class _Arrival(NamedTuple):
-    place: Located
+    place: PlacedTask
     # K and V of the segment, and of its checked rows. None if the call has or keeps none.
     new: KV | None
     checked: KV | None = None
@@ -45,7 +45,7 @@ class DecoderTap:
         module: DecoderAttention,
         layer: Layer,
         first_kv_head: int,
-        formula: Formula,
+        formula: LayerFormula,
         runner: Runner,
         capture: Capture,
         projection: nn.Module | None,
@@ -54,7 +54,7 @@ class DecoderTap:
         self.layer = layer
         self.group = module.num_heads // module.num_kv_heads
         self.bytes_per_kv_head = (module.head_size + module.head_size_v) * formula.dtype.itemsize
-        self.tasks: dict[str, Task] = {}  # By request, for the step under way.
+        self.tasks: dict[str, LayerTask] = {}  # By request, for the step under way.
         self.turns: Counter[DecoderPhase] = Counter()
         self.rope: RopeReference | None = None  # The rotary tap sets it.
         self._first_kv_head = first_kv_head
@@ -90,16 +90,16 @@ class DecoderTap:
         """Whether a history could begin with this segment."""
         return segment.start == 0 or self._reader is not None
 
-    def query_heads(self, task: Task) -> slice:
+    def query_heads(self, task: LayerTask) -> slice:
         return slice(task.kv_heads.start * self.group, task.kv_heads.stop * self.group)
 
-    def located(self) -> list[Located]:
+    def located(self) -> list[PlacedTask]:
         """The tasks whose tokens are in the call under way."""
         found = []
         for task in self.tasks.values():
             placement = self.runner.placement(task.segment)
             if placement is not None:
-                found.append(Located(task, placement.offset))
+                found.append(PlacedTask(task, placement.offset))
         return found
 
     def report_dropped(self, segment: Segment, num_arrived: int = 0) -> None:
@@ -128,19 +128,19 @@ class DecoderTap:
                 self._skip(task, Skip.NO_TOKENS if task.segment in left_out else Skip.NOT_CALLED)
         self._outlet.end_step(has_failed)
 
-    def _skip(self, task: Task, reason: Skip) -> None:
+    def _skip(self, task: LayerTask, reason: Skip) -> None:
         task.progress = Progress.SETTLED
         if task.rows is not None:
             self._context.checker.skip(reason)
 
-    def _copy_inputs(self, call: Call) -> Account:
+    def _copy_inputs(self, call: KernelCall) -> Account:
         self._arrivals = []
         for place in self._admit(call):
             self._fit_rows(place, call)
             self._arrivals.append(self._arrive(place, call))
         return _account(self._arrivals)
 
-    def _fit_rows(self, place: Located, call: Call) -> None:
+    def _fit_rows(self, place: PlacedTask, call: KernelCall) -> None:
         """Cut a check down to the rows that a graph has kept."""
         task = place.task
         if task.rows is None or call.holds(place.rows):
@@ -148,7 +148,7 @@ class DecoderTap:
         self._context.checker.skip(Skip.NO_ROOM)
         task.rows = task.rows[-SAMPLED_ROWS:] if call.holds(_last_sampled(place.rows)) else None
 
-    def _arrive(self, place: Located, call: Call) -> _Arrival:
+    def _arrive(self, place: PlacedTask, call: KernelCall) -> _Arrival:
         task = place.task
         kv_heads = task.history.kv_heads
         new = call.copy_new_kv(place.tokens, kv_heads) if call.holds(place.tokens) else None
@@ -160,7 +160,7 @@ class DecoderTap:
         rows = slice(task.rows.start, task.rows.stop)
         return _Arrival(place, new, KV(new.key[rows], new.value[rows]))
 
-    def _admit(self, call: Call) -> list[Located]:
+    def _admit(self, call: KernelCall) -> list[PlacedTask]:
         """The tasks that this call lets us carry out."""
         num_tokens = call.num_tokens
         admitted = []
@@ -183,7 +183,7 @@ class DecoderTap:
                 admitted.append(place)
         return admitted
 
-    def _finish(self, call: Call) -> Account:
+    def _finish(self, call: KernelCall) -> Account:
         arrivals = self._arrivals
         self._arrivals = []
         for arrival in arrivals:
@@ -194,7 +194,7 @@ class DecoderTap:
             task.progress = Progress.SETTLED
         return _account(arrivals)
 
-    def _extend_history(self, task: Task, new: KV | None, call: Call) -> None:
+    def _extend_history(self, task: LayerTask, new: KV | None, call: KernelCall) -> None:
         needed = task.segment.end if new is None else task.segment.start
         if task.history.length < needed:
             assert self._reader is not None
@@ -202,7 +202,7 @@ class DecoderTap:
         if new is not None:
             task.history.append(new)
 
-    def _check(self, arrival: _Arrival, rows: range, call: Call) -> None:
+    def _check(self, arrival: _Arrival, rows: range, call: KernelCall) -> None:
         place = arrival.place
         task = place.task
         job = self._job(task, rows)
@@ -216,15 +216,15 @@ class DecoderTap:
             job.cache = self._reader.evidence(task, rows, arrival.checked, call, is_thorough)
         self._outlet.submit(job, place.rows)
 
-    def _mapped(self, place: Located, call: Call) -> Mapped | None:
+    def _mapped(self, place: PlacedTask, call: KernelCall) -> SlotMapping | None:
         slot_mapping = self.runner.slot_mapping(self.module, call.metadata)
         if slot_mapping is None:
             return None
         segment = place.task.segment
         scheduled = self.runner.scheduled_slots(segment, self.module)[segment.start :]
-        return Mapped(segment.start, scheduled, to_host(slot_mapping[place.tokens]))
+        return SlotMapping(segment.start, scheduled, to_host(slot_mapping[place.tokens]))
 
-    def _job(self, task: Task, rows: range) -> DecoderJob:
+    def _job(self, task: LayerTask, rows: range) -> DecoderJob:
         segment = task.segment
         request = segment.request
         history = task.history
@@ -256,7 +256,7 @@ class DecoderTap:
             is_asked=task.is_asked,
         )
 
-    def _rotations(self, task: Task, positions: range) -> list[RopeSpec]:
+    def _rotations(self, task: LayerTask, positions: range) -> list[RopeSpec]:
         """Those that would be right. None at all if RoPE is not checked here."""
         if self.rope is None:
             return []
@@ -268,14 +268,16 @@ class DecoderTap:
             self._context.checker.skip(Skip.NO_POSITIONS)
         return specs or []
 
-    def _quantised(self, task: Task, call: Call) -> Quantised | None:
+    def _quantised(self, task: LayerTask, call: KernelCall) -> QuantisedCache | None:
         cache_dtype = self.formula.spec.cache_dtype
-        if cache_dtype is None or self._reader is None or not quantises_in_the_open(self.module):
+        if cache_dtype is None or self._reader is None or not has_known_quantisation(self.module):
             return None
         query_heads = self.query_heads(task) if call.has_float8_query else None
-        return Quantised(cache_dtype, scales_of(self.module, query_heads, task.history.kv_heads))
+        return QuantisedCache(
+            cache_dtype, scales_of(self.module, query_heads, task.history.kv_heads)
+        )
 
-    def _spec(self, task: Task, first_position: int) -> AttentionSpec:
+    def _spec(self, task: LayerTask, first_position: int) -> AttentionSpec:
         """The layer's formula, for the task's heads and the KV heads of its history."""
         whole = self.formula.spec
         heads = self.query_heads(task)

@@ -13,7 +13,7 @@ import psutil
 from torch import Tensor
 
 from vllm_toy.reference.refusal import NoReference, OwnError
-from vllm_toy.shadow.model.messages import Answer, receive, send
+from vllm_toy.shadow.model.messages import JudgeReply, receive, send
 
 _NICENESS = 10  # With less of a core than that gives, it would starve beside a busy CPU engine.
 _POLL_SECONDS = 0.1
@@ -29,11 +29,11 @@ _ENVIRONMENT = {
 }
 
 
-class Died(Exception):
+class ProcessDied(Exception):
     """The process ended, or stopped answering. Another may do better."""
 
 
-class Child:
+class ReferenceProcess:
     def __init__(self, max_memory: int) -> None:
         self._max_memory = max_memory
         self._connection, theirs = multiprocessing.Pipe()
@@ -67,7 +67,7 @@ class Child:
 
     def ask(
         self, message: object, tensors: Mapping[str, Tensor]
-    ) -> tuple[Answer, dict[str, Tensor]]:
+    ) -> tuple[JudgeReply, dict[str, Tensor]]:
         """Raises `NoReference` or `OwnError` if no process would do better."""
         is_answered = threading.Event()
         threading.Thread(
@@ -75,11 +75,11 @@ class Child:
         ).start()
         try:
             send(self._connection, message, tensors)
-            answer, outputs = receive(self._connection, Answer)
+            answer, outputs = receive(self._connection, JudgeReply)
             self._note_memory()
         except (OSError, EOFError, psutil.Error) as error:
             if not self._is_too_large:
-                raise Died from error
+                raise ProcessDied from error
         finally:
             is_answered.set()
         if self._is_too_large:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.integration.drafts import Rejected
+from vllm_toy.integration.drafts import RejectedDrafts
 from vllm_toy.oracle.modules import sample as keys
-from vllm_toy.shadow.model.picking import Take
+from vllm_toy.shadow.model.picking import CapturedStep
 from vllm_toy.trace.parts import Token
 from vllm_toy.trace.schema import RowKey
 
@@ -22,12 +22,12 @@ class CallId(NamedTuple):
 
 
 @dataclass(eq=False)
-class Copied:
+class PendingTokens:
     """Its tensors may be read only after `wait_for_copies`."""
 
     call: CallId
     tokens: list[Token]
-    overshoots: list[Rejected | None]
+    overshoots: list[RejectedDrafts | None]
     parity: dict[int, RowKey]  # By the token's place.
     pieces: dict[str, list[Tensor]]
     logits: Mapping[int, Tensor]
@@ -38,8 +38,8 @@ class Copied:
 
     @classmethod
     def of(
-        cls, take: Take, call: CallId, wait_for_copies: Callable[[], None], is_urgent: bool
-    ) -> "Copied":
+        cls, take: CapturedStep, call: CallId, wait_for_copies: Callable[[], None], is_urgent: bool
+    ) -> "PendingTokens":
         tokens: list[Token] = []
         overshoots = []
         parity = {}
@@ -75,13 +75,13 @@ class Copied:
         ]
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     tokens: list[Token]
     parity: dict[int, RowKey]
     tensors: dict[str, Tensor]
 
 
-def batch_of(copies: Sequence[Copied]) -> Batch:
+def batch_of(copies: Sequence[PendingTokens]) -> TokenBatch:
     """Of the tensors that all of them have."""
     names = [name for name in copies[0].pieces if all(name in x.pieces for x in copies)]
     tensors = {name: torch.cat([x for each in copies for x in each.pieces[name]]) for name in names}
@@ -99,4 +99,4 @@ def batch_of(copies: Sequence[Copied]) -> Batch:
         missing = torch.zeros_like(next(iter(logits.values())))
         tensors[keys.LOGITS] = torch.stack([logits.get(x, missing) for x in range(len(tokens))])
         tensors[keys.HAS_LOGITS] = torch.tensor([place in logits for place in range(len(tokens))])
-    return Batch(tokens, parity, tensors)
+    return TokenBatch(tokens, parity, tensors)

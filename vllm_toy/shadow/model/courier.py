@@ -10,11 +10,11 @@ from torch import Tensor
 from vllm_toy.log import logger
 from vllm_toy.reference.refusal import NoReference, OwnError
 from vllm_toy.shadow.checker import QUEUE_BYTES
-from vllm_toy.shadow.model.child import Child, Died
-from vllm_toy.shadow.model.copied import Copied, batch_of
-from vllm_toy.shadow.model.ledger import Ledger
-from vllm_toy.shadow.model.messages import Answer, Question, Setup
-from vllm_toy.shadow.model.ranks import Meeting
+from vllm_toy.shadow.model.child import ProcessDied, ReferenceProcess
+from vllm_toy.shadow.model.copied import PendingTokens, batch_of
+from vllm_toy.shadow.model.ledger import LiveResults
+from vllm_toy.shadow.model.messages import JudgeReply, JudgeRequest, ReferenceSetup
+from vllm_toy.shadow.model.ranks import RankExchange
 from vllm_toy.shadow.tap import Context
 from vllm_toy.shadow.threads import start_thread
 from vllm_toy.trace.parts import RowSkip
@@ -27,18 +27,18 @@ _POLL_SECONDS = 0.25
 _MAX_DEATHS = 3
 
 
-def _num_tokens(copies: list[Copied]) -> int:
+def _num_tokens(copies: list[PendingTokens]) -> int:
     return sum(len(each.tokens) for each in copies)
 
 
-class Courier:
+class Sender:
     def __init__(
         self,
-        child: Child,
-        setup: Setup,
-        ledger: Ledger,
+        child: ReferenceProcess,
+        setup: ReferenceSetup,
+        ledger: LiveResults,
         context: Context,
-        meeting: Meeting | None,
+        meeting: RankExchange | None,
         is_paused: Callable[[], bool],
         checkpoint_change: Callable[[], str | None],
     ) -> None:
@@ -51,14 +51,14 @@ class Courier:
         self._is_paused = is_paused
         self._checkpoint_change = checkpoint_change
         # The number of requests in the step that each was copied from.
-        self._widths: weakref.WeakKeyDictionary[Copied, int] = weakref.WeakKeyDictionary()
+        self._widths: weakref.WeakKeyDictionary[PendingTokens, int] = weakref.WeakKeyDictionary()
         self._changed = threading.Condition()
         # A second lock, for writes, so that a step never waits for the disk.
         self._recording = threading.Lock()
         self._last_cost = 0.0
-        self._urgent: list[Copied] = []
-        self._sampled: list[Copied] = []
-        self._under_way: list[Copied] = []
+        self._urgent: list[PendingTokens] = []
+        self._sampled: list[PendingTokens] = []
+        self._under_way: list[PendingTokens] = []
         self._newest_step = 0  # Of the copies that were added.
         self._is_ready = False
         self._was_ever_ready = False
@@ -77,7 +77,7 @@ class Courier:
         with self._changed:
             return self._changed.wait_for(lambda: self._is_ready or self.has_ended, timeout)
 
-    def add(self, copied: Copied) -> None:
+    def add(self, copied: PendingTokens) -> None:
         with self._changed:
             self._widths[copied] = len(self._checker.step.segments)
             self._newest_step = copied.call.step
@@ -107,7 +107,7 @@ class Courier:
             self._flushes -= 1
 
     @property
-    def _waiting(self) -> list[Copied]:
+    def _waiting(self) -> list[PendingTokens]:
         return [*self._under_way, *self._urgent, *self._sampled]
 
     def _waiting_tokens(self) -> list[str]:
@@ -144,7 +144,7 @@ class Courier:
         change = self._checkpoint_change()
         if change is not None:  # It may be the cause of any error.
             self.end(RowSkip.NO_REFERENCE, change)
-        elif isinstance(error, Died):
+        elif isinstance(error, ProcessDied):
             self._replace_child()
         elif isinstance(error, NoReference):
             # A model that the first reference refuses was unsupported from the start.
@@ -156,7 +156,9 @@ class Courier:
             self._checker.count_error(error)
             self.end(RowSkip.NO_REFERENCE, "shadow mode hit an error, which the log shows")
 
-    def _ask(self, message: object, tensors: dict[str, Tensor]) -> tuple[Answer, dict[str, Tensor]]:
+    def _ask(
+        self, message: object, tensors: dict[str, Tensor]
+    ) -> tuple[JudgeReply, dict[str, Tensor]]:
         """The reference reads weights as it goes, so an answer counts only if none has changed."""
         answer = self.child.ask(message, tensors)
         change = self._checkpoint_change()
@@ -171,7 +173,7 @@ class Courier:
             if self._changed.wait_for(self._is_due, _POLL_SECONDS):
                 self._under_way = self._next_copies()
         if not self.child.is_running():
-            raise Died
+            raise ProcessDied
         if self._under_way:
             self._judge(self._under_way)
         if self._meeting is not None:
@@ -197,7 +199,7 @@ class Courier:
         has_time = self._num_paid > 0 or (self._budget.idle_seconds() > 0 and is_solvent)
         return not self._is_paused() and bool(self._urgent or (self._sampled and has_time))
 
-    def _next_copies(self) -> list[Copied]:
+    def _next_copies(self) -> list[PendingTokens]:
         """What was asked for goes in its order. Of samples, the newest say most."""
         queue = self._urgent or self._sampled
         end = 0 if self._urgent else -1
@@ -210,7 +212,7 @@ class Courier:
             copies.append(queue.pop(end))
         return sorted(copies, key=lambda each: each.call)
 
-    def _judge(self, copies: list[Copied]) -> None:
+    def _judge(self, copies: list[PendingTokens]) -> None:
         before = self.child.cpu_seconds() + time.thread_time()
         for each in list(copies):
             each.wait_for_copies()
@@ -221,7 +223,7 @@ class Courier:
             self._finish()
             return
         batch = batch_of(copies)
-        question = Question(copies[0].called, list(batch.parity))
+        question = JudgeRequest(copies[0].called, list(batch.parity))
         answer, outputs = self._ask(question, batch.tensors)
         with self._recording:
             if not self.has_ended:  # Or they have been counted as skipped.
@@ -251,6 +253,6 @@ class Courier:
             return
         logger.warning("The process of shadow mode's reference died. Another takes its place.")
         try:
-            self.child = Child(self._setup.max_memory)
+            self.child = ReferenceProcess(self._setup.max_memory)
         except OSError as error:
             self.end(RowSkip.NO_REFERENCE, f"its reference's process cannot start: {error}")

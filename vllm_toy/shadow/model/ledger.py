@@ -11,8 +11,8 @@ from vllm_toy.log import logger
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.pattern import spans
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.model.copied import Batch
-from vllm_toy.shadow.model.messages import Answer, Wrong
+from vllm_toy.shadow.model.copied import TokenBatch
+from vllm_toy.shadow.model.messages import JudgeReply, WrongPart
 from vllm_toy.text import printable
 from vllm_toy.trace.parts import Method, PartFailure, PartList, Pass, RowSkip
 from vllm_toy.trace.writer import Priority
@@ -23,7 +23,7 @@ def _add(counts: dict[str, int], name: str, count: int = 1) -> None:
         counts[str(name)] = counts.get(name, 0) + count
 
 
-class Ledger:
+class LiveResults:
     def __init__(
         self,
         checker: Checker,
@@ -66,13 +66,15 @@ class Ledger:
                 writer.write_parts(self._list)
                 self._written = self._list
 
-    def _share_of_experts(self, answer: Answer) -> float | None:
+    def _share_of_experts(self, answer: JudgeReply) -> float | None:
         for part, (used, total) in answer.experts.items():
             self._experts.setdefault(part, (set(), total))[0].update(used)
         total = sum(count for _, count in self._experts.values())
         return sum(len(used) for used, _ in self._experts.values()) / total if total else None
 
-    def add(self, batch: Batch, answer: Answer, outputs: dict[str, Tensor], width: int) -> None:
+    def add(
+        self, batch: TokenBatch, answer: JudgeReply, outputs: dict[str, Tensor], width: int
+    ) -> None:
         """`width` is the most requests in a step that these tokens are from."""
         self._list = dataclasses.replace(
             self._list,
@@ -125,7 +127,7 @@ class Ledger:
             logger.error("Shadow mode found a bug in %s.\n  %s", part, failure.finding)
 
 
-def _failure(wrong: Wrong, batch: Batch) -> PartFailure:
+def _failure(wrong: WrongPart, batch: TokenBatch) -> PartFailure:
     tokens = [batch.tokens[place] for place in wrong.tokens]
     phases = tuple(dict.fromkeys(token.phase for token in tokens))
     positions = spans(sorted({token.position for token in tokens}))

@@ -18,7 +18,7 @@ Message = TypeVar("Message")
 
 
 @dataclass(frozen=True)
-class Setup:
+class ReferenceSetup:
     source: Source
     formats: Formats
     engine: EngineModules
@@ -27,7 +27,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Question:
+class JudgeRequest:
     """It comes with a sample's tensors."""
 
     called: list[str]
@@ -35,15 +35,15 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Wrong:
+class WrongPart:
     part: str
     finding: Finding
     tokens: list[int]
 
 
 @dataclass(frozen=True)
-class Answer:
-    """To a `Setup` or a `Question`."""
+class JudgeReply:
+    """To a `ReferenceSetup` or a `JudgeRequest`."""
 
     refusal: str | None = None  # Why there is no reference. The process then ends.
     is_own_error: bool = False  # The refusal is our fault, and not the model's.
@@ -51,7 +51,7 @@ class Answer:
     notes: tuple[str, ...] = ()
     ratios: tuple[float | None, ...] = ()
     rows: tuple[int, ...] = ()
-    wrong: tuple[Wrong, ...] = ()
+    wrong: tuple[WrongPart, ...] = ()
     num_tied: int = 0
     num_hidden: int = 0
     logit_error: float | None = None

@@ -16,7 +16,7 @@ SAMPLED_TOKENS = 8
 _PREFILL_TOKENS = 4
 
 
-class Wish(NamedTuple):
+class TokenSelection(NamedTuple):
     segment: Segment
     rows: range  # Within the segment.
 
@@ -44,12 +44,14 @@ def _text_runs(segment: Segment) -> list[range]:
 
 
 @dataclass
-class Picker:
+class TokenSelector:
     has_mrope: bool
     max_tokens: int  # Of one step.
     is_parity: bool = False
 
-    def sample(self, segments: Sequence[Segment], seed: int) -> tuple[list[Wish], Counter[RowSkip]]:
+    def sample(
+        self, segments: Sequence[Segment], seed: int
+    ) -> tuple[list[TokenSelection], Counter[RowSkip]]:
         """One for each request. The first is to be copied, and its neighbours in the call."""
         chance = random.Random(seed)
         wishes = []
@@ -60,7 +62,7 @@ class Picker:
             # Only the last token has logits.
             latest = max(0, len(runs[-1]) - _PREFILL_TOKENS)
             first = chance.choice((latest, chance.randint(0, latest)))
-            wishes.append(Wish(segment, runs[-1][first : first + _PREFILL_TOKENS]))
+            wishes.append(TokenSelection(segment, runs[-1][first : first + _PREFILL_TOKENS]))
         chance.shuffle(wishes)
         # So that the count stands for a fair sample, and is never zero for a server of only such.
         reason = _why_not(chance.choice(segments), self.has_mrope)
@@ -71,7 +73,9 @@ class Picker:
         reason = _why_not(segment, self.has_mrope)
         return reason or (None if _text_runs(segment) else RowSkip.NO_TOKEN)
 
-    def everything(self, segments: Sequence[Segment]) -> tuple[list[Wish], Counter[RowSkip]]:
+    def everything(
+        self, segments: Sequence[Segment]
+    ) -> tuple[list[TokenSelection], Counter[RowSkip]]:
         """As much as a step allows: the shortest first, and of a prompt its last tokens."""
         wishes = []
         skipped: Counter[RowSkip] = Counter()
@@ -84,7 +88,7 @@ class Picker:
             runs = _text_runs(segment)
             num_text = sum(map(len, runs))
             kept = self._cut(segment, runs, max(room // (len(segments) - number), min(room, 1)))
-            wishes += [Wish(segment, run) for run in kept]
+            wishes += [TokenSelection(segment, run) for run in kept]
             room = max(0, room - sum(map(len, kept)))
             skipped[RowSkip.NO_TOKEN] += segment.length - num_text
             skipped[RowSkip.TOO_MANY] += num_text - sum(map(len, kept))
@@ -103,10 +107,10 @@ class Picker:
 
 
 @dataclass(eq=False)
-class Take:
+class CapturedStep:
     """The wishes that one call of the model holds, and what has been copied for them."""
 
-    wishes: list[Wish]
+    wishes: list[TokenSelection]
     runs: list[slice]  # Among the call's flattened tokens.
     pieces: dict[str, list[Tensor]] = field(default_factory=dict)  # One for each run.
     called: list[str] = field(default_factory=list)
@@ -118,7 +122,9 @@ class Take:
         return sum(len(wish.rows) for wish in self.wishes)
 
 
-def take_from_call(wishes: Sequence[Wish], runner: Runner, limit: int | None) -> Take | None:
+def locate_in_call(
+    wishes: Sequence[TokenSelection], runner: Runner, limit: int | None
+) -> CapturedStep | None:
     """With a `limit`, only that many around the first wish, which few copies then reach."""
     offsets = {}
     for wish in wishes:
@@ -126,7 +132,7 @@ def take_from_call(wishes: Sequence[Wish], runner: Runner, limit: int | None) ->
         if placement is not None:
             offsets[wish.segment.request] = placement.offset
 
-    def start_of(wish: Wish) -> int:
+    def start_of(wish: TokenSelection) -> int:
         return offsets[wish.segment.request] + wish.rows.start
 
     placed = sorted((wish for wish in wishes if wish.segment.request in offsets), key=start_of)
@@ -141,10 +147,10 @@ def take_from_call(wishes: Sequence[Wish], runner: Runner, limit: int | None) ->
         if runs and runs[-1].stop == start:
             start = runs.pop().start
         runs.append(slice(start, stop))
-    return Take(placed, runs)
+    return CapturedStep(placed, runs)
 
 
-def _around(placed: list[Wish], first: int, limit: int) -> list[Wish]:
+def _around(placed: list[TokenSelection], first: int, limit: int) -> list[TokenSelection]:
     kept = {}
     for index in [*range(first, len(placed)), *reversed(range(first))]:
         if limit <= 0:

@@ -16,7 +16,14 @@ from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import PartId
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.refusal import NoReference, OwnError
-from vllm_toy.shadow.model.messages import Answer, Question, Setup, Wrong, receive, send
+from vllm_toy.shadow.model.messages import (
+    JudgeReply,
+    JudgeRequest,
+    ReferenceSetup,
+    WrongPart,
+    receive,
+    send,
+)
 from vllm_toy.trace.parts import PARITY_LOGITS, ListedPart
 
 _PARITY_COLUMNS = 256
@@ -27,7 +34,7 @@ _DYNAMIC_ROPE = (
 )
 
 
-def _build(setup: Setup) -> Judge:
+def _build(setup: ReferenceSetup) -> Judge:
     reference = ReferenceModel(Checkpoint(setup.source), setup.formats)
     decoder = reference.stacks[reference.decoder]
     sizes = [4 * sum(x.numel() for x in layer.parameters()) for layer in decoder.children()]
@@ -44,25 +51,25 @@ def _build(setup: Setup) -> Judge:
 
 
 class _Answering:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ReferenceSetup) -> None:
         self._judge = _build(setup)
         self._scales = setup.scales
         self._ever_judged: set[PartId] = set()
 
     def answer(
-        self, question: Question, tensors: dict[str, Tensor]
-    ) -> tuple[Answer, dict[str, Tensor]]:
+        self, question: JudgeRequest, tensors: dict[str, Tensor]
+    ) -> tuple[JudgeReply, dict[str, Tensor]]:
         sample = Sample(tensors, question.called, self._scales)
         judged = self._judge.judge(sample)
         self._ever_judged.update(judged.by_part)
         parts = list(judged.followed.parts)
         checks = [judged.by_part.get(part) for part in parts]
-        answer = Answer(
+        answer = JudgeReply(
             parts=tuple(self._listed(part, judged) for part in parts),
             notes=self._notes(),
             ratios=tuple(None if x is None else round(x.ratio, 3) for x in checks),
             rows=tuple(0 if x is None else x.rows for x in checks),
-            wrong=tuple(Wrong(x.part.name, x.finding, x.tokens) for x in judged.failures),
+            wrong=tuple(WrongPart(x.part.name, x.finding, x.tokens) for x in judged.failures),
             num_tied=judged.num_tied,
             num_hidden=judged.num_hidden,
             logit_error=judged.logit_error,
@@ -100,15 +107,17 @@ def _outputs(sample: Sample, judged: Judged, kept: list[int]) -> dict[str, Tenso
 
 
 def _serve(connection: Connection) -> None:
-    setup, _ = receive(connection, Setup)
+    setup, _ = receive(connection, ReferenceSetup)
     try:
         answering = _Answering(setup)
         gc.freeze()  # Or a full collection would cost more than a pass.
-        send(connection, Answer(), {})
+        send(connection, JudgeReply(), {})
         while True:
-            send(connection, *answering.answer(*receive(connection, Question)))
+            send(connection, *answering.answer(*receive(connection, JudgeRequest)))
     except ToyError as error:
-        send(connection, Answer(refusal=str(error), is_own_error=isinstance(error, OwnError)), {})
+        send(
+            connection, JudgeReply(refusal=str(error), is_own_error=isinstance(error, OwnError)), {}
+        )
 
 
 def main() -> None:

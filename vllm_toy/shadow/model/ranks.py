@@ -17,7 +17,7 @@ from torch import Tensor
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.reference.layout import AttentionTensor
 from vllm_toy.reference.refusal import NoReference
-from vllm_toy.shadow.model.copied import CallId, Copied
+from vllm_toy.shadow.model.copied import CallId, PendingTokens
 
 STEPS_AHEAD = 2  # Another rank may have begun the next step already.
 _PLAN_BYTES = 8
@@ -35,7 +35,7 @@ def _is_of_module(name: str) -> bool:
     return name.startswith("module/")
 
 
-class Meeting:
+class RankExchange:
     def __init__(self, folder: Path, rank: int, size: int, kv_copies: int) -> None:
         """`kv_copies` neighbouring ranks hold the same KV head."""
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -88,7 +88,7 @@ class Meeting:
         draft.write_bytes(safetensors.torch.save(heads))
         draft.replace(path)
 
-    def join(self, copied: Copied) -> bool:
+    def join(self, copied: PendingTokens) -> bool:
         """Give its kernels' tensors all heads. If some do not come, it loses those tensors."""
         own = {name: copied.pieces.pop(name) for name in list(copied.pieces) if _is_of_kernel(name)}
         by_rank = [{name: torch.cat(pieces) for name, pieces in own.items()}]
@@ -122,7 +122,7 @@ class Meeting:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _add_shares(copied: Copied, others: list[dict[str, Tensor]]) -> None:
+def _add_shares(copied: PendingTokens, others: list[dict[str, Tensor]]) -> None:
     """Keep the other ranks' tensors where they differ, as before an all-reduce that is put off."""
     for name in [name for name in copied.pieces if _is_of_module(name)]:
         own = torch.cat(copied.pieces[name])

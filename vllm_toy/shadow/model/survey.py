@@ -17,8 +17,8 @@ from vllm_toy.reference.layout import EngineModules
 from vllm_toy.reference.refusal import NoReference
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.decoder.tap import DecoderTap
-from vllm_toy.shadow.model.messages import Setup
-from vllm_toy.shadow.survey import Survey
+from vllm_toy.shadow.model.messages import ReferenceSetup
+from vllm_toy.shadow.survey import Discovery
 from vllm_toy.trace.parts import Method
 
 _NO_PATH = (
@@ -48,7 +48,7 @@ def why_not(config: VllmConfig, settings: Settings) -> str | None:
 
 
 @dataclass(frozen=True)
-class ModelSurvey:
+class ModelDiscovery:
     method: Method
     kernels: list[DecoderTap]
     modules: dict[str, nn.Module]
@@ -56,7 +56,7 @@ class ModelSurvey:
     notes: tuple[str, ...]
 
     @classmethod
-    def of(cls, worker: Worker, survey: Survey) -> "ModelSurvey":
+    def of(cls, worker: Worker, survey: Discovery) -> "ModelDiscovery":
         config = worker.vllm_config
         layers = [layer for layer in survey.layers if layer.kind == "decoder"]
         per_depth = Counter(tap.layer.index for tap in survey.decoder)
@@ -73,7 +73,7 @@ class ModelSurvey:
         modules, engine = model_map.text_parts(worker.get_model(), config)
         return cls(Method.BY_PART, kernels, modules, engine, applying)
 
-    def setup(self, worker: Worker, settings: Settings) -> Setup:
+    def setup(self, worker: Worker, settings: Settings) -> ReferenceSetup:
         config = worker.vllm_config
         try:
             source = source_of(config.model_config, config.load_config.download_dir)
@@ -82,4 +82,4 @@ class ModelSurvey:
         # What attention does with its cache is the device's, and checked elsewhere.
         formats = dataclasses.replace(formats_of(config, describe(worker)), kv_cache=None)
         scales = {tap.layer.index: tap.formula.built.scale or 1.0 for tap in self.kernels}
-        return Setup(source, formats, self.engine, scales, settings.shadow_max_memory)
+        return ReferenceSetup(source, formats, self.engine, scales, settings.shadow_max_memory)

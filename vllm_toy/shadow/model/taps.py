@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vllm_toy.integration.capture import Call
+from vllm_toy.integration.capture import KernelCall
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.model_map import Slots
 from vllm_toy.integration.module_calls import around_calls, platform_methods
@@ -18,13 +18,13 @@ from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.reference.layout import AttentionTensor, is_norm
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.decoder.tap import DecoderTap
-from vllm_toy.shadow.model.picking import Take, Wish, take_from_call
+from vllm_toy.shadow.model.picking import CapturedStep, TokenSelection, locate_in_call
 from vllm_toy.shadow.tap import Context
 
 _TOKENS_IN_A_GRAPH = 32  # Its buffers must keep room for the checks of attention.
 
 
-class ModelTaps:
+class SampleSink:
     def __init__(
         self,
         runner: Runner,
@@ -37,9 +37,9 @@ class ModelTaps:
         self.on_logits = context.guard(self._copy_logits)
         self._runner = runner
         self._has_room_for_all = has_room_for_all
-        self._wishes: list[Wish] = []
+        self._wishes: list[TokenSelection] = []
         self._limit: int | None = None
-        self._takes: list[Take] = []
+        self._takes: list[CapturedStep] = []
         self._has_drafts = False
         self._in_step = contextlib.ExitStack()
         self._turns: Counter[str] = Counter()  # Each module's calls in the latest take.
@@ -59,7 +59,7 @@ class ModelTaps:
     def is_active(self) -> bool:
         return bool(self._wishes or self._takes)
 
-    def begin_step(self, wishes: list[Wish], limit: int | None, has_drafts: bool) -> None:
+    def begin_step(self, wishes: list[TokenSelection], limit: int | None, has_drafts: bool) -> None:
         """Modules have hooks only in a step that copies, so that the others pay nothing."""
         self._wishes = wishes
         self._limit = limit
@@ -67,14 +67,14 @@ class ModelTaps:
         for hook in self._hooks if wishes else ():
             hook()
 
-    def end_step(self) -> list[Take]:
+    def end_step(self) -> list[CapturedStep]:
         self._in_step.close()
         takes = self._takes
         self._takes = []
         self._wishes = []
         return takes
 
-    def current(self, is_in_graph: bool = False) -> Take | None:
+    def current(self, is_in_graph: bool = False) -> CapturedStep | None:
         """For the call under way. A step on Gaudi has several."""
         if self._takes and self._runner.placement(self._takes[-1].wishes[0].segment) is not None:
             return self._takes[-1]
@@ -83,7 +83,7 @@ class ModelTaps:
         if limit is None and is_in_graph and not self._has_room_for_all:
             limit = _TOKENS_IN_A_GRAPH
             wishes = [wish for wish in wishes if self._runner.placement(wish.segment)]
-        take = take_from_call(wishes, self._runner, limit)
+        take = locate_in_call(wishes, self._runner, limit)
         if take is not None:
             self._takes.append(take)
             self._turns.clear()
@@ -108,14 +108,14 @@ class ModelTaps:
             self.copy_token_ids(take)
         return self.account
 
-    def _copy(self, take: Take, path: str, tensors: Mapping[str, Tensor]) -> None:
+    def _copy(self, take: CapturedStep, path: str, tensors: Mapping[str, Tensor]) -> None:
         for slot, x in tensors.items():
             rows = x.flatten(0, -2)
             if take.runs[-1].stop <= len(rows):
                 key = keys.module_key(path, slot, self._turns[path] - 1)
                 take.pieces[key] = [to_host(rows[x]) for x in take.runs]
 
-    def copy_token_ids(self, take: Take) -> None:
+    def copy_token_ids(self, take: CapturedStep) -> None:
         if keys.TOKEN_IDS not in take.pieces:
             take.pieces[keys.TOKEN_IDS] = [self._runner.copy_token_ids(x) for x in take.runs]
 
@@ -135,7 +135,7 @@ class ModelTaps:
 
 
 class _KernelListener:
-    def __init__(self, taps: ModelTaps, tap: DecoderTap, context: Context) -> None:
+    def __init__(self, taps: SampleSink, tap: DecoderTap, context: Context) -> None:
         self.on_inputs = context.guard(self._copy_inputs)
         self.on_output = context.guard(self._copy_output)
         self._taps = taps
@@ -150,14 +150,14 @@ class _KernelListener:
         take = self._taps.current(is_in_graph=True)
         return [] if take is None else take.runs
 
-    def _held(self, call: Call) -> Take | None:
+    def _held(self, call: KernelCall) -> CapturedStep | None:
         take = self._taps.current()
         return take if take is not None and all(map(call.holds, take.runs)) else None
 
-    def _keep(self, take: Take, inner: AttentionTensor, pieces: list[Tensor]) -> None:
+    def _keep(self, take: CapturedStep, inner: AttentionTensor, pieces: list[Tensor]) -> None:
         take.pieces[keys.kernel_key(self._depth, inner)] = pieces
 
-    def _copy_inputs(self, call: Call) -> Account:
+    def _copy_inputs(self, call: KernelCall) -> Account:
         take = self._held(call)
         if take is None:
             return self._taps.account
@@ -171,7 +171,7 @@ class _KernelListener:
             self._keep(take, AttentionTensor.VALUE, [kv.value for kv in new if kv])
         return self._taps.account
 
-    def _copy_output(self, call: Call) -> Account:
+    def _copy_output(self, call: KernelCall) -> Account:
         take = self._held(call)
         if take is not None:
             self._keep(

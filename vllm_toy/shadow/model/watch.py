@@ -10,15 +10,15 @@ import torch
 
 from vllm_toy.integration.checkpoint_facts import NEW_WEIGHTS
 from vllm_toy.integration.copies import fence
-from vllm_toy.integration.requests import Request, Segment
+from vllm_toy.integration.requests import RequestState, Segment
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.shadow.budget import Account
-from vllm_toy.shadow.model.copied import CallId, Copied
-from vllm_toy.shadow.model.courier import Courier
-from vllm_toy.shadow.model.ledger import Ledger
-from vllm_toy.shadow.model.picking import SAMPLED_TOKENS, Picker, Take
-from vllm_toy.shadow.model.ranks import STEPS_AHEAD, Meeting
-from vllm_toy.shadow.model.taps import ModelTaps
+from vllm_toy.shadow.model.copied import CallId, PendingTokens
+from vllm_toy.shadow.model.courier import Sender
+from vllm_toy.shadow.model.ledger import LiveResults
+from vllm_toy.shadow.model.picking import SAMPLED_TOKENS, CapturedStep, TokenSelector
+from vllm_toy.shadow.model.ranks import STEPS_AHEAD, RankExchange
+from vllm_toy.shadow.model.taps import SampleSink
 from vllm_toy.shadow.tap import Context
 from vllm_toy.trace.parts import RowSkip
 from vllm_toy.trace.plans import Plan
@@ -29,26 +29,26 @@ _IN_VAIN_SECONDS = 0.001
 class Equipment(NamedTuple):
     """What every rank's watch is made of."""
 
-    taps: ModelTaps
-    picker: Picker
+    taps: SampleSink
+    picker: TokenSelector
     context: Context
     device: torch.device
-    meeting: Meeting | None  # Under tensor parallelism.
+    meeting: RankExchange | None  # Under tensor parallelism.
     has_new_weights: Callable[[], bool]
 
 
-def _has_failed(take: Take) -> bool:
+def _has_failed(take: CapturedStep) -> bool:
     return any(wish.segment.request.had_failed_step for wish in take.wishes)
 
 
-class Watch(abc.ABC):
+class ModelCheck(abc.ABC):
     def __init__(self, equipment: Equipment) -> None:
         self._equipment = equipment
         self._step = 0
         self._is_urgent = False
         self._num_wished = 0
         # The step's requests that are checked in full, with the reason if no token can be judged.
-        self._wanted: dict[Request, RowSkip | None] = {}
+        self._wanted: dict[RequestState, RowSkip | None] = {}
 
     def begin_step(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> Account:
         """Call it in every step, also without segments, so that all ranks count alike."""
@@ -82,7 +82,7 @@ class Watch(abc.ABC):
             self._pass_on(takes, fence(self._equipment.device))
         return taps.account
 
-    def _note_takes(self, takes: list[Take]) -> None:  # noqa: B027
+    def _note_takes(self, takes: list[CapturedStep]) -> None:  # noqa: B027
         """One rank notes for all what is to be judged of the requests that are checked in full."""
 
     def _has_ended(self) -> bool:
@@ -101,13 +101,13 @@ class Watch(abc.ABC):
     def _samples_now(self) -> bool: ...
 
     @abc.abstractmethod
-    def _pass_on(self, takes: list[Take], wait_for_copies: Callable[[], None]) -> None: ...
+    def _pass_on(self, takes: list[CapturedStep], wait_for_copies: Callable[[], None]) -> None: ...
 
 
-class FollowingWatch(Watch):
+class FollowerCheck(ModelCheck):
     """On the other ranks of a tensor-parallel engine, which only have more heads to add."""
 
-    def __init__(self, equipment: Equipment, meeting: Meeting) -> None:
+    def __init__(self, equipment: Equipment, meeting: RankExchange) -> None:
         super().__init__(equipment)
         self._meeting = meeting
         self._writer = ThreadPoolExecutor(1, "vllm_toy heads")
@@ -118,7 +118,7 @@ class FollowingWatch(Watch):
     def _samples_now(self) -> bool:
         return self._meeting.announced() == self._step
 
-    def _pass_on(self, takes: list[Take], wait_for_copies: Callable[[], None]) -> None:
+    def _pass_on(self, takes: list[CapturedStep], wait_for_copies: Callable[[], None]) -> None:
         def hand_over() -> None:
             with self._equipment.context.checker.contained():
                 for number, take in enumerate(takes):
@@ -129,16 +129,21 @@ class FollowingWatch(Watch):
         self._writer.submit(hand_over)
 
 
-class Pace(NamedTuple):
+class PassSize(NamedTuple):
     """A pass that the budget pays for waits for so many fresh tokens, but not for more steps."""
 
     tokens: int
     steps: int
 
 
-class LeadingWatch(Watch):
+class LeaderCheck(ModelCheck):
     def __init__(
-        self, equipment: Equipment, courier: Courier, ledger: Ledger, pace: Pace, depths: set[int]
+        self,
+        equipment: Equipment,
+        courier: Sender,
+        ledger: LiveResults,
+        pace: PassSize,
+        depths: set[int],
     ) -> None:
         """A token that missed the attention of one of `depths` cannot be judged."""
         super().__init__(equipment)
@@ -147,7 +152,7 @@ class LeadingWatch(Watch):
         self._pace = pace
         self._depths = depths
         self._is_gathering = False
-        self._fresh = Pace(0, 0)
+        self._fresh = PassSize(0, 0)
         self._announced = 0
 
     def _has_ended(self) -> bool:
@@ -162,10 +167,10 @@ class LeadingWatch(Watch):
             self._is_gathering = False
             self._equipment.context.budget.spend(self._equipment.taps.account, _IN_VAIN_SECONDS)
 
-    def _note_takes(self, takes: list[Take]) -> None:
+    def _note_takes(self, takes: list[CapturedStep]) -> None:
         if not self._wanted or not self._equipment.context.checker.status.references_wanted:
             return
-        taken: Counter[Request] = Counter()
+        taken: Counter[RequestState] = Counter()
         for wish in (wish for take in takes for wish in take.wishes):
             taken[wish.segment.request] += len(wish.rows)
         for request, left_out in self._wanted.items():
@@ -194,12 +199,12 @@ class LeadingWatch(Watch):
             meeting.announce(self._announced)
         return meeting is None
 
-    def _pass_on(self, takes: list[Take], wait_for_copies: Callable[[], None]) -> None:
+    def _pass_on(self, takes: list[CapturedStep], wait_for_copies: Callable[[], None]) -> None:
         num_copied = 0
         for number, take in enumerate(takes):
             if keys.TOKEN_IDS in take.pieces and take.depths >= self._depths:
                 call = CallId(self._step, number)
-                self.courier.add(Copied.of(take, call, wait_for_copies, self._is_urgent))
+                self.courier.add(PendingTokens.of(take, call, wait_for_copies, self._is_urgent))
                 num_copied += len(take)
         num_wished = self._num_wished if self._is_urgent else sum(map(len, takes)) or 1
         self._ledger.skip({RowSkip.NOT_CAPTURED: num_wished - num_copied})
@@ -209,10 +214,10 @@ class LeadingWatch(Watch):
             self._gathered(num_copied)
 
     def _gathered(self, num_tokens: int) -> None:
-        self._fresh = Pace(self._fresh.tokens + num_tokens, self._fresh.steps + 1)
+        self._fresh = PassSize(self._fresh.tokens + num_tokens, self._fresh.steps + 1)
         if self._fresh.tokens >= self._pace.tokens or self._fresh.steps >= self._pace.steps:
             self.courier.pay(self._fresh.tokens)
-            self._fresh = Pace(0, 0)
+            self._fresh = PassSize(0, 0)
             self._is_gathering = False
 
     def flush(self, timeout: float) -> None:

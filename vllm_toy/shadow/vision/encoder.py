@@ -10,11 +10,11 @@ from vllm_toy.integration.protocols import EncoderAttention
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.tap import Context
-from vllm_toy.shadow.vision.tap import VisionTap
+from vllm_toy.shadow.vision.tap import EncoderTap
 from vllm_toy.trace.schema import Layer
 
 
-class EncoderTap(VisionTap):
+class GenericEncoderTap(EncoderTap):
     """On one `MMEncoderAttention`. Sequence boundaries have to come from its arguments."""
 
     def __init__(

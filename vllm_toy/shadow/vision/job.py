@@ -16,13 +16,13 @@ from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.op import ROPE, rope_tensors
 from vllm_toy.oracle.rope.spec import Grid, RopeSpec
-from vllm_toy.shadow.jobs import Checked, Job
+from vllm_toy.shadow.jobs import JobResult, LayerJob
 from vllm_toy.trace.parity import image_rows
 from vllm_toy.trace.schema import Record, RowKey
 
 
 @dataclass(kw_only=True)
-class VisionJob(Job):
+class EncoderJob(LayerJob):
     spec: AttentionSpec  # The layer's, without this call's boundaries and rows.
     crops: list[Crop]  # One per image, or none if they are unknown.
     max_rows: int | None
@@ -34,7 +34,7 @@ class VisionJob(Job):
     # With `rope`: where an image's patches, taken row by row, stand among its rows.
     row_order: Callable[[Grid], Tensor] | None = None
 
-    def run(self) -> Iterator[Checked]:
+    def run(self) -> Iterator[JobResult]:
         images = self.images or self._sequences()
         lengths = [len(image) for image in images]
         starts = [image.start for image in images]
@@ -48,7 +48,7 @@ class VisionJob(Job):
             real = {name: x[patches] for name, x in tensors.items()}
             rotation = Case(ROPE, real, self.rope, self.numbering)
             packed_starts = [0, *itertools.accumulate(lengths[:-1])]
-            yield Checked(self._judge(rotation, packed_starts), rotation)
+            yield JobResult(self._judge(rotation, packed_starts), rotation)
 
         rows = None
         if sum(lengths) < num_rows or self.max_rows is not None:
@@ -56,7 +56,7 @@ class VisionJob(Job):
             rows = real_rows[sample_rows(lengths, self.max_rows, self.seed)]
         spec = dataclasses.replace(self.spec, seq_lens=self.seq_lens, rows=rows)
         attention = Case(ATTENTION, self.tensors, spec, self.numbering)
-        yield Checked(self._judge(attention, starts), attention, self._parity_rows(images))
+        yield JobResult(self._judge(attention, starts), attention, self._parity_rows(images))
 
     def _sequences(self) -> list[range]:
         lengths = [len(self.tensors["query"])] if self.seq_lens is None else self.seq_lens.tolist()

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence, Set
 
-from vllm_toy.integration.requests import Image
+from vllm_toy.integration.requests import EncoderInput
 from vllm_toy.shadow.budget import TimeBudget
-from vllm_toy.shadow.vision.tap import VisionTap
+from vllm_toy.shadow.vision.tap import EncoderTap
 
 _CHECKS_PER_STEP = 4
 
 
-def plan_vision(
-    taps: Sequence[VisionTap],
-    images: list[Image],
+def plan_encoders(
+    taps: Sequence[EncoderTap],
+    images: list[EncoderInput],
     budget: TimeBudget,
     is_split: bool = False,
     in_full: Set[str] = frozenset(),

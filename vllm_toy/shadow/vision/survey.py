@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from torch import nn
 from vllm.model_executor.layers.attention import MMEncoderAttention
 
-from vllm_toy.integration.arithmetic import Design, design_of_encoder
+from vllm_toy.integration.arithmetic import BackendDesign, design_of_encoder
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.towers import TOWERS, Tower, find_towers
 from vllm_toy.shadow.tap import output_projection, parent_of
-from vllm_toy.shadow.vision.encoder import EncoderTap
-from vllm_toy.shadow.vision.tap import VisionTap
+from vllm_toy.shadow.vision.encoder import GenericEncoderTap
+from vllm_toy.shadow.vision.tap import EncoderTap
 from vllm_toy.shadow.vision.tower import TowerTap
 from vllm_toy.trace.schema import Layer
 
@@ -25,7 +25,7 @@ def _why_unchecked(kernel: nn.Module | None) -> str | None:
 @dataclass
 class VisionSurvey:
     layers: list[Layer] = field(default_factory=list)
-    taps: list[VisionTap] = field(default_factory=list)
+    taps: list[EncoderTap] = field(default_factory=list)
 
     def add_tower(self, tower: Tower) -> None:
         for parts in tower.layers():
@@ -43,9 +43,13 @@ class VisionSurvey:
         layer = dataclasses.replace(layer, unchecked=unchecked, notes=(_ENCODER,))
         self.layers.append(layer)
         if unchecked is None:
-            self.taps.append(EncoderTap(layer, module, design.spec, output_projection(parent)))
+            self.taps.append(
+                GenericEncoderTap(layer, module, design.spec, output_projection(parent))
+            )
 
-    def _next_layer(self, name: str, parent: nn.Module, num_heads: int, design: Design) -> Layer:
+    def _next_layer(
+        self, name: str, parent: nn.Module, num_heads: int, design: BackendDesign
+    ) -> Layer:
         # A tower may be whole on every rank. Its linear layers know.
         shards = [
             (getattr(child, "tp_size", 1), getattr(child, "tp_rank", 0))

@@ -11,7 +11,7 @@ from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.tap import SAMPLED_ROWS, Context, LinearOutput, projected_rows, turn_of
-from vllm_toy.shadow.vision.job import VisionJob
+from vllm_toy.shadow.vision.job import EncoderJob
 from vllm_toy.trace.plans import Plan
 from vllm_toy.trace.schema import Layer, Skip
 
@@ -21,7 +21,7 @@ _TENSOR_BYTES = 2**21
 _TENSORS_PER_JOB = 6
 
 
-class VisionTap:
+class EncoderTap:
     """A job opens where Q, K and V appear, and closes at the output projection."""
 
     def __init__(
@@ -37,7 +37,7 @@ class VisionTap:
         self._crops: list[Crop] = []  # Those of the calls still to come.
         self._owed: Set[str] = frozenset()  # The requests whose every call is to be checked.
         self._calls_to_skip = 0
-        self._job: VisionJob | None = None
+        self._job: EncoderJob | None = None
         self._heads = slice(0)  # Those of the open job.
 
     def install(self, context: Context) -> None:
@@ -70,7 +70,7 @@ class VisionTap:
 
     def _open(
         self, query: Tensor, crops: list[Crop], num_images: int, group: int = 1
-    ) -> VisionJob | None:
+    ) -> EncoderJob | None:
         """Start a job for `query`, `[N, H, D]`, if this call is to be checked.
 
         `group` query heads share a KV head.
@@ -97,7 +97,7 @@ class VisionTap:
         self._is_wanted = is_unlimited
         self._heads = slice(groups.start * group, groups.stop * group)
         first_head = self.layer.first_head + self._heads.start
-        self._job = VisionJob(
+        self._job = EncoderJob(
             layer=self.layer,
             phase="vision",
             numbering=Numbering(first_head, first_head // group),

@@ -6,23 +6,23 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.requests import Crop
-from vllm_toy.integration.towers import Call, Frame, Tower, TowerLayer
+from vllm_toy.integration.towers import ImageFrame, Tower, TowerCall, TowerLayer
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.shadow.budget import Account
 from vllm_toy.shadow.tap import Context
-from vllm_toy.shadow.vision.job import VisionJob
-from vllm_toy.shadow.vision.tap import VisionTap
+from vllm_toy.shadow.vision.job import EncoderJob
+from vllm_toy.shadow.vision.tap import EncoderTap
 from vllm_toy.trace.schema import Layer
 
 
-class TowerTap(VisionTap):
+class TowerTap(EncoderTap):
     """Boundaries, windows and positions come from the image sizes and the configuration."""
 
     def __init__(self, layer: Layer, tower: Tower, parts: TowerLayer, spec: AttentionSpec) -> None:
         super().__init__(layer, parts.head_size, spec, parts.projection)
         self._tower = tower
         self._parts = parts
-        self._calls: list[Call] = []  # Those still to come.
+        self._calls: list[TowerCall] = []  # Those still to come.
         self._crops_by_item: list[Crop] = []  # Of the tower's present inputs.
 
     def install(self, context: Context) -> None:
@@ -30,7 +30,7 @@ class TowerTap(VisionTap):
         self._tower.follow_images(context.guard, self._note_calls)
         self._tower.follow_layer(self._parts, context.guard, self)
 
-    def _note_calls(self, calls: list[Call]) -> None:
+    def _note_calls(self, calls: list[TowerCall]) -> None:
         self._calls = calls
         items = {frame.item for call in calls for frame in call.frames}
         self._crops_by_item = self._next_crops(len(items))
@@ -38,7 +38,7 @@ class TowerTap(VisionTap):
             # One call is checked, and not always the first.
             self._calls_to_skip = random.Random(self.turns).randrange(len(calls))
 
-    def _crop_of(self, frame: Frame) -> Crop:
+    def _crop_of(self, frame: ImageFrame) -> Crop:
         crop = self._crops_by_item[frame.item]
         return (
             crop._replace(key=f"{crop.key}.{frame.number}") if crop.key and frame.number else crop
@@ -59,7 +59,7 @@ class TowerTap(VisionTap):
         self._keep("value", value)
         return "vision"
 
-    def _lay_out(self, job: VisionJob, call: Call, num_rows: int) -> None:
+    def _lay_out(self, job: EncoderJob, call: TowerCall, num_rows: int) -> None:
         """Padding makes sequences of its own, whose rows are not judged."""
         grids = [frame.grid for frame in call.frames]
         seq_lens: list[int] = []
