@@ -14,7 +14,7 @@ from scripts.benchmarks.whole_model.planting import PLANTER, planted
 from tests.support.in_process import in_process
 from tests.support.inputs import random_tokens
 from tests.support.traces import toy, toy_json
-from vllm_toy.shadow.model import survey
+from vllm_toy.shadow.model import start
 
 OPTIONS = {"dtype": "bfloat16", "worker_extension_cls": PLANTER}
 SEEDS = itertools.count()
@@ -178,7 +178,7 @@ class TestOneEngine:
 
 
 def test_along_a_path_the_part_is_found_by_a_fit(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "calls_every_module", lambda config: False)
+    monkeypatch.setattr(start, "calls_every_module", lambda config: False)
     with shadowed(checkpoint("llama"), tmp_path, {"shadow_budget": "all"}) as llm:
         generate(llm)
         code, report = toy_json("report", tmp_path)

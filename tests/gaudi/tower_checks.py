@@ -15,8 +15,8 @@ from tests.support.shadows import shadow_context
 from vllm_toy import load_trace
 from vllm_toy.integration.requests import Crop, EncoderInput
 from vllm_toy.models.packing import joined
-from vllm_toy.shadow.vision.planner import plan_encoders
-from vllm_toy.shadow.vision.survey import survey_vision
+from vllm_toy.shadow.discovery import survey_vision
+from vllm_toy.shadow.encoder import plan_encoders
 
 GRIDS = [(10, 22), (14, 4), (14, 4), (2, 6), (10, 12)]
 MAX_SIDE = 16  # In patches.

@@ -18,8 +18,8 @@ from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.survey import Discovery
-from vllm_toy.shadow.vision.planner import plan_encoders
+from vllm_toy.shadow.discovery import Discovery
+from vllm_toy.shadow.encoder import plan_encoders
 
 GRIDS = [(6, 11), (14, 3), (9, 17)]
 # Frames, rows and columns. On an HPU, the last four frames make one batch.
@@ -109,7 +109,7 @@ def test_a_dropped_padding_mask_is_blamed_on_the_right_request(shadowed, monkeyp
 
 
 def test_sampling_takes_a_few_rows_and_turns_through_the_heads(shadowed, monkeypatch):
-    monkeypatch.setattr("vllm_toy.shadow.vision.tap._TENSOR_BYTES", 1)
+    monkeypatch.setattr("vllm_toy.shadow.encoder._TENSOR_BYTES", 1)
     records = [
         record
         for record in shadowed(stock_tower("hf"), budget=1.0, steps=4)

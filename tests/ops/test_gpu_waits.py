@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from vllm_toy.integration.caches.paged import PagedCache
+from vllm_toy.integration.caches import PagedCache
 from vllm_toy.integration.copies import fence
 from vllm_toy.integration.towers.pixtral import Geometry
 from vllm_toy.models.layers import Attention, Block, Kernel

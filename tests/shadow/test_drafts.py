@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_toy.integration.caches import KV
-from vllm_toy.integration.drafts import why_positions_unknown
+from vllm_toy.integration.coverage import why_positions_unknown
 from vllm_toy.integration.requests import Requests
 from vllm_toy.shadow.decoder.history import KVHistory
 

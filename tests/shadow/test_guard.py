@@ -8,8 +8,8 @@ import torch
 
 from tests.support.shadows import shadow_context
 from vllm_toy.settings import Settings
-from vllm_toy.shadow.attach import attach
-from vllm_toy.shadow.decoder.rotary import RotaryTap
+from vllm_toy.shadow.decoder.tap import RotaryTap
+from vllm_toy.shadow.start import attach
 
 
 @pytest.mark.parametrize(

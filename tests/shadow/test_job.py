@@ -7,13 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_toy.integration.caches import KV
-from vllm_toy.integration.float8 import Float8Scales
+from vllm_toy.integration.caches import KV, Float8Scales
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
-from vllm_toy.shadow.decoder.cache_reader import CacheEvidence, CacheView
+from vllm_toy.shadow.decoder.cache import CacheEvidence, CacheView, QuantisedCache
 from vllm_toy.shadow.decoder.job import DecoderJob
-from vllm_toy.shadow.decoder.quantised import QuantisedCache
 from vllm_toy.trace.case_files import load_case, to_bytes
 from vllm_toy.trace.schema import Layer
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_toy.integration.requests import Placeholder, RequestState, Segment
-from vllm_toy.integration.runners.base import Placement
-from vllm_toy.shadow.model import courier, ranks
-from vllm_toy.shadow.model.copied import CallId
-from vllm_toy.shadow.model.picking import TokenSelector, locate_in_call
+from vllm_toy.integration.runners import Placement
+from vllm_toy.shadow.model import ranks, sender
+from vllm_toy.shadow.model.sample import CallId
+from vllm_toy.shadow.model.selection import TokenSelector, locate_in_call
 from vllm_toy.trace.parts import RowSkip
 
 IMAGE = range(5, 12)
@@ -83,11 +83,11 @@ def test_ranks_join_their_heads_and_hold_a_shared_kv_head_once(tmp_path, monkeyp
 
 def test_ranks_leave_only_what_fits_and_can_still_be_judged(tmp_path, monkeypatch):
     monkeypatch.setattr(ranks, "_MAX_WAITING_BYTES", 14_000)
-    monkeypatch.setattr(courier, "start_thread", lambda *_: None)
+    monkeypatch.setattr(sender, "start_thread", lambda *_: None)
     first, second = (ranks.RankExchange(tmp_path, rank, 2, kv_copies=1) for rank in range(2))
     context = mock.MagicMock()
     context.budget.idle_seconds.return_value = 0
-    leader = courier.Sender(
+    leader = sender.Sender(
         mock.Mock(ask=lambda *_: None), None, mock.Mock(), context, first, bool, lambda: None
     )
 

@@ -15,7 +15,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.integration.requests import Placeholder, RequestState, Segment
 from vllm_toy.integration.rotary import rotary_site
 from vllm_toy.oracle.rope.check import closest, examine
-from vllm_toy.shadow.decoder.rope_reference import RopeReference
+from vllm_toy.shadow.decoder.expected import RopeReference
 
 MAX_MODEL_LEN = 256
 LONGROPE = {

@@ -21,8 +21,8 @@ from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow import checker
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.decoder import planner
-from vllm_toy.shadow.model.courier import Sender
-from vllm_toy.shadow.vision.job import EncoderJob
+from vllm_toy.shadow.encoder import EncoderJob
+from vllm_toy.shadow.model.sender import Sender
 from vllm_toy.trace.parts import RowSkip
 from vllm_toy.trace.schema import Layer
 

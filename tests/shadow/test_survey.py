@@ -11,11 +11,10 @@ from tests.support.modules import vllm_context
 from tests.support.shadows import recorder
 from tests.support.traces import toy
 from vllm_toy.integration.attention import remember_arguments
-from vllm_toy.integration.caches.paged import PagedCache
+from vllm_toy.integration.caches import PagedCache
 from vllm_toy.integration.requests import Requests
-from vllm_toy.integration.runners import runner_for
-from vllm_toy.integration.runners.packed import PackedRunner
-from vllm_toy.shadow.survey import Discovery
+from vllm_toy.integration.runners import PackedRunner, runner_for
+from vllm_toy.shadow.discovery import Discovery
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import torch
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import TimeBudget
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.tap import Context
+from vllm_toy.shadow.context import Context
 from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import Manifest
 from vllm_toy.trace.writer import TraceWriter

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,14 +11,72 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.platforms import current_platform
 
 from vllm_toy.integration import coverage
-from vllm_toy.integration.arithmetic import BackendDesign
+from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.requests import RequestState
 from vllm_toy.integration.version import vllm_release
 from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.spec import AttentionSpec
+
+
+@dataclass(frozen=True)
+class BackendDesign:
+    description: str | None  # None for a back end that is as exact as its dtype.
+    spec: AttentionSpec  # What each of its checks starts from.
+
+
+_COARSE = AttentionSpec(layout="NHD", coarse_by_design=True)
+_TF32 = AttentionSpec(layout="NHD", dtype="tf32")
+
+_ORDINARY = BackendDesign(None, AttentionSpec(layout="NHD"))
+_GAUDI_DECODER = BackendDesign(
+    "vllm-gaudi's decoder attention rounds scaled queries, logits and softmax sums to bfloat16 "
+    "(VLLM_FP32_SOFTMAX=1 avoids part of that)",
+    _COARSE,
+)
+_GAUDI_ENCODER = BackendDesign(
+    "vllm-gaudi's encoder attention asks FusedSDPA for its approximate softmax", _COARSE
+)
+_TRITON = BackendDesign(
+    "Triton's attention multiplies float32 in TF32 (TRITON_F32_DEFAULT=ieee avoids that)", _TF32
+)
+_TORCH = BackendDesign(
+    "torch's attention multiplies float32 in TF32 "
+    "(VLLM_FLOAT32_MATMUL_PRECISION=highest avoids that)",
+    _TF32,
+)
+
+
+def _on_tensor_cores(backend: str, dtype: torch.dtype) -> BackendDesign:
+    has_tf32 = current_platform.is_cuda() and current_platform.has_device_capability(80)
+    if dtype != torch.float32 or not has_tf32:
+        return _ORDINARY
+    is_triton = backend in ("TRITON_ATTN", "TRITON_MLA")
+    if is_triton and os.environ.get("TRITON_F32_DEFAULT") != "ieee":
+        return _TRITON
+    follows_torch = backend in ("FLEX_ATTENTION", "TORCH_SDPA")
+    if follows_torch and torch.get_float32_matmul_precision() != "highest":
+        return _TORCH
+    return _ORDINARY
+
+
+def design_of_decoder(layer: DecoderAttention, dtype: torch.dtype) -> BackendDesign:
+    if type(layer.impl).__name__ in ("HPUAttentionImpl", "HPUMLAImpl"):
+        return _GAUDI_DECODER
+    return _on_tensor_cores(layer.attn_backend.get_name(), dtype)
+
+
+def design_of_encoder(kernel: Any) -> BackendDesign:
+    """`kernel` is a vision layer's attention module, or None if it has no such child."""
+    if type(kernel).__name__ == "HpuMMEncoderAttention":
+        return _GAUDI_ENCODER
+    backend = getattr(kernel, "attn_backend", None)
+    return _ORDINARY if backend is None else _on_tensor_cores(backend.name, kernel.dtype)
+
 
 _ARGUMENTS = "_vllm_toy_arguments"
 # Arguments for the back end that do not change the formula, or that we follow.
@@ -79,6 +138,36 @@ def knows_image_mask(model_config: Any) -> bool:
 def _per_head(values: Tensor | list[float] | None) -> Tensor | None:
     """`[H]`, on the CPU."""
     return None if values is None else torch.as_tensor(values).detach().cpu().double()
+
+
+class LatentView:
+    """An `MLAAttention`, as a `LatentLayer`."""
+
+    sliding_window: int | None = None
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.layer_name: str = module.layer_name
+        self.num_heads: int = module.num_heads
+        self.num_kv_heads: int = module.num_heads
+        self.rank: int = module.kv_lora_rank
+        self.rotary_size: int = module.qk_rope_head_dim
+        self.head_size = self.rank + self.rotary_size
+        self.head_size_v: int = module.v_head_dim
+        self.kv_cache_dtype: str = module.kv_cache_dtype
+        self.attn_backend = module.attn_backend
+        self.impl = module.impl
+        self._q_scale: Tensor = module._q_scale
+        self._k_scale: Tensor = module._k_scale
+        self._v_scale: Tensor = module._k_scale  # One scale serves the whole entry.
+
+    def copy_up_projection(self, heads: slice) -> Tensor:
+        """`[heads, K's unrotated channels and then V's, rank]`, on the host.
+
+        These are the model's weights. The copies that the back end has absorbed are under test.
+        """
+        weight = self.module.kv_b_proj.weight
+        return to_host(weight.unflatten(0, (self.num_heads, -1))[heads])
 
 
 def is_latent(layer: Any) -> bool:

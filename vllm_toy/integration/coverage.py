@@ -1,11 +1,6 @@
 """What an engine's configuration alone says about which layers can be checked."""
 
-from typing import Any
-
-from vllm import envs
-from vllm.config import CompilationMode, CUDAGraphMode
-
-from vllm_toy.integration.drafts import why_positions_unknown
+from typing import Any, NamedTuple
 
 FLOAT8_CACHES = {
     "fp8": "float8_e4m3fn",
@@ -47,28 +42,91 @@ def why_decoder_unchecked(config: Any) -> str | None:
     return next(found, None) or why_positions_unknown(config)
 
 
+def is_scheduled_ahead(config: Any) -> bool:
+    return config.speculative_config is not None and bool(config.scheduler_config.async_scheduling)
+
+
+def why_positions_unknown(config: Any) -> str | None:
+    """Why only the device knows where a step's tokens stand, if so."""
+    if getattr(config.speculative_config, "enable_adaptive_verification", False):
+        return "adaptive verification chooses on the device which drafts a step holds"
+    if not is_scheduled_ahead(config):
+        return None
+    way_out = "--no-async-scheduling exposes them"
+    if not getattr(config, "use_v2_model_runner", True):
+        return f"vLLM's older model runner keeps the positions of drafts on the device; {way_out}"
+    if config.max_concurrent_batches > 2:
+        return f"with over two steps in flight, only the device knows drafts' positions; {way_out}"
+    return None
+
+
 def may_have_tower(config: Any) -> bool:
     multimodal = config.model_config.multimodal_config
     return multimodal is not None and not multimodal.language_model_only
 
 
-def breaks_at_attention(compilation: Any) -> bool:
-    """Whether piecewise CUDA graphs leave attention to Python."""
-    is_breakable = getattr(compilation, "use_breakable_cudagraph", None)
-    if is_breakable is None:  # vLLM 0.26 has only the variable.
-        is_breakable = getattr(envs, "VLLM_USE_BREAKABLE_CUDAGRAPH", False)
-    return bool(is_breakable) or compilation.is_attention_compiled_piecewise()
+# The part of a configuration that shows a modality, where vLLM's own limit may be a default.
+_MODALITY_FIELDS = {
+    "video": ("video_token_id", "video_token_index"),
+    "audio": ("audio_config", "audio_token_id", "audio_token_index"),
+}
 
 
-def graphs_hold_attention(compilation: Any) -> bool:
-    """Whether some steps replay attention from a CUDA graph, which skips Python."""
-    mode = compilation.cudagraph_mode
-    if mode in (None, CUDAGraphMode.NONE):
-        return False
-    return mode.has_full_cudagraphs() or not breaks_at_attention(compilation)
+class Feature(NamedTuple):
+    what: str
+    why: str  # Why a verdict says nothing of it.
 
 
-def runs_eagerly(compilation: Any) -> bool:
-    """Whether Python calls every module in every step. Breakable graphs compile nothing."""
-    has_graphs = compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE)
-    return compilation.mode == CompilationMode.NONE and not has_graphs
+SAMPLER = Feature("the sampler", "temperature, truncation, penalties and masks are not judged")
+TOKENIZER = Feature("the tokenizer and the chat template", "checks start from token ids")
+
+
+def modalities_of(hf_config: Any) -> list[str]:
+    """Those besides text and images."""
+    configs = (hf_config, getattr(hf_config, "thinker_config", None))
+    return [
+        modality
+        for modality, fields in _MODALITY_FIELDS.items()
+        if any(getattr(config, x, None) is not None for config in configs for x in fields)
+    ]
+
+
+def unchecked_modality(modality: str) -> Feature:
+    return Feature(modality, "the reference reads only text and images")
+
+
+def features_on(vllm_config: Any) -> list[Feature]:
+    model = vllm_config.model_config
+    multimodal = model.multimodal_config
+    moves_blocks = "no check follows the blocks that it saves and loads"
+    optional = {
+        Feature("prompt embeddings", "the reference is given token ids"): (
+            model.enable_prompt_embeds
+        ),
+        Feature("multimodal embeddings", "the reference is given pixels"): (
+            multimodal is not None and multimodal.enable_mm_embeds
+        ),
+        Feature("the KV connector", moves_blocks): vllm_config.kv_transfer_config,
+        Feature("the encoder cache's connector", moves_blocks): vllm_config.ec_transfer_config,
+        Feature("custom logits processors", "the reference does not run them"): (
+            model.logits_processors
+        ),
+        Feature("watermarking", "it is part of the sampler"): (
+            getattr(vllm_config, "watermark_config", None)
+        ),
+        Feature("the acceptance of drafts under sampling", "it is part of the sampler"): (
+            vllm_config.speculative_config
+        ),
+        Feature("sleep mode", "no check puts the engine to sleep"): model.enable_sleep_mode,
+        Feature("the rebalancing of experts", "no check makes the engine move them"): (
+            vllm_config.parallel_config.enable_eplb
+        ),
+    }
+    features = [SAMPLER] if model.runner_type == "generate" else []
+    features.append(TOKENIZER)
+    if multimodal is not None:
+        modalities = modalities_of(model.hf_config)
+        features += [
+            unchecked_modality(x) for x in modalities if multimodal.get_limit_per_prompt(x)
+        ]
+    return features + [feature for feature, is_on in optional.items() if is_on]

@@ -3,13 +3,35 @@
 import importlib
 from typing import Any
 
+from vllm import envs
+from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.platforms import current_platform
-
-from vllm_toy.integration import coverage
 
 # Tokens that a graph keeps of each layer's call, unless every token is checked.
 _SAMPLED_ROOM = 64
 _MAX_BUFFER_BYTES = 2**30
+
+
+def breaks_at_attention(compilation: Any) -> bool:
+    """Whether piecewise CUDA graphs leave attention to Python."""
+    is_breakable = getattr(compilation, "use_breakable_cudagraph", None)
+    if is_breakable is None:  # vLLM 0.26 has only the variable.
+        is_breakable = getattr(envs, "VLLM_USE_BREAKABLE_CUDAGRAPH", False)
+    return bool(is_breakable) or compilation.is_attention_compiled_piecewise()
+
+
+def graphs_hold_attention(compilation: Any) -> bool:
+    """Whether some steps replay attention from a CUDA graph, which skips Python."""
+    mode = compilation.cudagraph_mode
+    if mode in (None, CUDAGraphMode.NONE):
+        return False
+    return mode.has_full_cudagraphs() or not breaks_at_attention(compilation)
+
+
+def runs_eagerly(compilation: Any) -> bool:
+    """Whether Python calls every module in every step. Breakable graphs compile nothing."""
+    has_graphs = compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE)
+    return compilation.mode == CompilationMode.NONE and not has_graphs
 
 
 def has_gaudi_graphs(config: Any) -> bool:
@@ -19,7 +41,7 @@ def has_gaudi_graphs(config: Any) -> bool:
 
 def calls_every_module(config: Any) -> bool:
     """Whether Python calls every module of the decoder in every step, so that hooks fire."""
-    return coverage.runs_eagerly(config.compilation_config) and not has_gaudi_graphs(config)
+    return runs_eagerly(config.compilation_config) and not has_gaudi_graphs(config)
 
 
 def room(config: Any, keeps_all: bool) -> int:

@@ -11,13 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.integration.kernel_taps import tap_kernel
-from vllm_toy.integration.model_map import Slots, layers_that_skip_tokens, outer_parts, stacks_in
-from vllm_toy.integration.module_calls import around_calls, platform_methods
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Requests
 from vllm_toy.integration.runners import runner_for
+from vllm_toy.integration.taps import (
+    Slots,
+    around_calls,
+    layers_that_skip_tokens,
+    outer_parts,
+    platform_methods,
+    stacks_in,
+    tap_kernel,
+)
 from vllm_toy.integration.worker import follow_steps
 from vllm_toy.reference import layout
 from vllm_toy.trace.recording import RecordingIndex, RecordingWriter, Span

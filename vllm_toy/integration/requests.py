@@ -3,15 +3,63 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.integration.drafts import RejectedDrafts, Rejections
+from vllm_toy.integration.copies import to_host
+from vllm_toy.integration.coverage import is_scheduled_ahead, why_positions_unknown
+from vllm_toy.integration.patching import wrap
+from vllm_toy.integration.protocols import Guard, Worker
 from vllm_toy.trace.parity import image_key, token_rows
 from vllm_toy.trace.schema import RowKey
+
+
+class RejectedDrafts(NamedTuple):
+    """One request's part in the sampler's verdict on one step."""
+
+    counts: Tensor  # [requests], on the host
+    row: int
+
+    def tokens(self) -> int:
+        """Call after a fence, or two steps on, when the scheduler has seen that step's output."""
+        return int(self.counts[self.row])
+
+
+class Rejections:
+    def __init__(self) -> None:
+        self._latest: dict[str, RejectedDrafts] = {}
+
+    def follow(self, worker: Worker, guard: Guard) -> None:
+        """From now on, keep the verdict on each step with drafts, if the scheduler runs ahead."""
+        config = worker.vllm_config
+        if not is_scheduled_ahead(config) or why_positions_unknown(config):
+            return
+        note = guard(self.note)
+
+        def sample(
+            original: Callable[..., Any], hidden_states: Tensor, batch: Any, *args: Any
+        ) -> Any:
+            sampled = original(hidden_states, batch, *args)
+            if batch.num_draft_tokens:
+                note(batch.req_ids, sampled[-1])
+            return sampled
+
+        wrap(worker.model_runner, "sample", sample, "hidden_states", "input_batch")
+
+    def note(self, request_ids: list[str], num_rejected: Tensor) -> None:
+        """`num_rejected` is `[requests]`."""
+        counts = to_host(num_rejected)
+        self._latest = {name: RejectedDrafts(counts, row) for row, name in enumerate(request_ids)}
+
+    def take(self) -> dict[str, RejectedDrafts]:
+        """By request, for the step that has just been launched."""
+        latest = self._latest
+        self._latest = {}
+        return latest
+
 
 DecoderPhase = Literal["prefill", "decode"]
 

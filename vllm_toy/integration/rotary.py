@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -112,3 +112,33 @@ def rotary_site(parent: nn.Module, head_size: int) -> RotarySite | None:
         if source is not None and _rotates_both(getattr(source, _FUNCTION, None)):
             return _RotaryFunction(source)
     return None
+
+
+class _KeyByToken(NamedTuple):
+    """Passes the key on as `[tokens, 1, R]`, however the runner batches it."""
+
+    watcher: RopeListener
+
+    def before_rope(self, pair: Sequence[Tensor | None]) -> None:
+        self.watcher.before_rope(_with_flat_key(pair))
+
+    def after_rope(self, pair: Sequence[Tensor | None]) -> None:
+        self.watcher.after_rope(_with_flat_key(pair))
+
+
+def _with_flat_key(pair: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    key = pair[1] if len(pair) == 2 else None
+    return pair if key is None else (pair[0], key.reshape(-1, 1, key.shape[-1]))
+
+
+class SharedKeySite(RotarySite):
+    """The rotation of MLA's rotary channels, where one key stands for every head's."""
+
+    def __init__(self, site: RotarySite) -> None:
+        self._site = site
+
+    def watched(self, watcher: RopeListener) -> AbstractContextManager[None]:
+        return self._site.watched(_KeyByToken(watcher))
+
+    def by_head(self, x: Tensor, num_heads: int) -> Tensor:
+        return self._site.by_head(x, x.shape[-2]).expand(-1, num_heads, -1)

@@ -12,8 +12,45 @@ from typing import TYPE_CHECKING, Any
 from vllm_toy.errors import ToyError
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Worker
-from vllm_toy.integration.unsafe_requests import why_no_prompt_logprobs
-from vllm_toy.integration.worker import after_loading, expose
+from vllm_toy.integration.worker import after_loading, describe_device, expose
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def why_no_prompt_logprobs(worker: Worker, device: str) -> str | None:
+    config = worker.vllm_config
+    if config.cache_config.kv_sharing_fast_prefill:
+        return "--kv-sharing-fast-prefill does not compute them"
+    if device != "hpu":
+        return None
+    # In the first two, the runner indexes a batch axis that is gone. In the last, the adapter's
+    # kernel gets a mask for the sampled rows alone.
+    fatal = {
+        "a multimodal model": config.model_config.is_multimodal_model,
+        "merged prefill": getattr(worker.model_runner, "use_merged_prefill", False),
+        "--enable-lora": config.lora_config is not None,
+    }
+    setting = next((name for name, applies in fatal.items() if applies), None)
+    return setting and f"with {setting}, asking for them kills vllm-gaudi's engine"
+
+
+def why_image_is_fatal(media_info: Any, image: "Image") -> str | None:
+    """`media_info` is the model's `BaseProcessingInfo`.
+
+    With transformers 5.16, Idefics 3 and SmolVLM count no tile in a picture that is not split, and
+    the engine dies on its empty tensor.
+    """
+    if not any(x.__name__ == "Idefics3ProcessingInfo" for x in type(media_info).__mro__):
+        return None
+    num_tiles = media_info.get_num_patches(
+        image_width=image.width,
+        image_height=image.height,
+        processor=media_info.get_hf_processor(),
+        mm_kwargs={},
+    )
+    return None if num_tiles else "vLLM counts no tiles in a picture of it, which kills the engine"
+
 
 if TYPE_CHECKING:
     from vllm_toy.integration.recording import ModuleRecorder
@@ -42,8 +79,7 @@ def describe(worker: Worker) -> WorkerDescription:
     import torch
     from vllm.platforms import current_platform
 
-    from vllm_toy.integration.arithmetic import design_of_decoder
-    from vllm_toy.integration.attention import decoder_layers
+    from vllm_toy.integration.attention import decoder_layers, design_of_decoder
 
     config = worker.vllm_config
     dtype = config.model_config.dtype
@@ -55,7 +91,7 @@ def describe(worker: Worker) -> WorkerDescription:
     # On Gaudi, this variable alone turns Intel Neural Compressor's float8 on.
     has_inc = device == "hpu" and "QUANT_CONFIG" in os.environ
     return WorkerDescription(
-        device=f"cuda ({current_platform.get_device_name()})" if device == "cuda" else device,
+        device=describe_device(device),
         has_new_weights=has_new_weights(worker),
         rounds_logits=any(design.coarse_by_design for design in designs),
         uses_tf32=dtype == torch.float32 and (allows_tf32 or has_tf32_kernel),

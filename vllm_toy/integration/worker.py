@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Worker
 
@@ -116,3 +118,15 @@ def follow_steps(
     wrap(runner, "sample_tokens", finish)
     if hasattr(runner, "pool"):
         wrap(runner, "pool", finish)
+
+
+def device_of(worker: Worker) -> torch.device:
+    """The device that the loaded model's weights are on."""
+    return next(worker.get_model().parameters()).device
+
+
+def describe_device(device_type: str) -> str:
+    """The device as reports name it, such as "cuda (NVIDIA H100)"."""
+    from vllm.platforms import current_platform
+
+    return f"cuda ({current_platform.get_device_name()})" if device_type == "cuda" else device_type

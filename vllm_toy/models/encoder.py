@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from vllm_toy import ops
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.protocols import EncoderAttention
-from vllm_toy.integration.replacing import reroute_encoder_attention
+from vllm_toy.integration.towers.patches import reroute_encoder_attention
 
 
 def _attend(

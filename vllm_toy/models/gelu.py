@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from vllm_toy.integration.replacing import recast
+from vllm_toy.integration.towers.patches import recast
 from vllm_toy.ops import native
 
 

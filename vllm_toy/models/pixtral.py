@@ -12,7 +12,7 @@ from vllm.model_executor.models import pixtral as stock
 from vllm.model_executor.models.vision import resolve_visual_encoder_outputs
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.integration.replacing import recast
+from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.pixtral import blocks_of, geometry_of
 from vllm_toy.models.layers import Attention, Block, Kernel
 from vllm_toy.models.tower import Tower

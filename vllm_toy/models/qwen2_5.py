@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from vllm.model_executor.models import qwen2_5_vl as stock
 from vllm.model_executor.models.utils import cast_overflow_tensors
 
-from vllm_toy.integration.replacing import recast
 from vllm_toy.integration.towers import Grid
+from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.qwen import GridThw
 from vllm_toy.models import qwen
 from vllm_toy.models.layers import Images, Windows

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.model_executor.models import qwen3_vl as stock
 
-from vllm_toy.integration.replacing import recast
 from vllm_toy.integration.towers import Grid
+from vllm_toy.integration.towers.patches import recast
 from vllm_toy.models import qwen
 from vllm_toy.models.gelu import replace_gelus
 from vllm_toy.models.packing import Packing

@@ -12,7 +12,7 @@ from vllm.model_executor.models.idefics2_vision_model import Idefics2VisionTrans
 from vllm.model_executor.models.siglip import SiglipVisionTransformer
 
 from vllm_toy import ops
-from vllm_toy.integration.replacing import recast
+from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.siglip import blocks_of, grids_of
 from vllm_toy.models.base import Replacement
 from vllm_toy.models.gelu import replace_gelus

@@ -4,10 +4,10 @@ import os
 
 from torch import nn
 
-from vllm_toy.integration.checkpoint_watch import watch_checkpoint
+from vllm_toy.integration.checkpoint import watch_checkpoint
 from vllm_toy.integration.protocols import Worker
-from vllm_toy.integration.tower_inputs import keep_on_host, max_image_tokens
 from vllm_toy.integration.towers import Tower, find_towers
+from vllm_toy.integration.towers.patches import keep_on_host, max_image_tokens
 from vllm_toy.integration.verify_calls import answer_verify
 from vllm_toy.integration.worker import after_loading
 from vllm_toy.log import logger
@@ -93,6 +93,6 @@ def prepare(worker: Worker) -> None:
     if settings.replace:
         after_loading(worker, lambda: _replace(worker))
     if settings.shadow is not None:
-        from vllm_toy.shadow.attach import attach
+        from vllm_toy.shadow.start import attach
 
         attach(worker, settings)

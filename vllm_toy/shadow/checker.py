@@ -3,6 +3,7 @@
 One thread checks. The other keeps the status, so that a long check never holds that up.
 """
 
+import abc
 import collections
 import contextlib
 import os
@@ -10,24 +11,105 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from vllm_toy.integration.copies import fence
+from vllm_toy.integration.requests import DecoderPhase
 from vllm_toy.log import logger
-from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.finding import Finding, Numbering, Verdict
+from vllm_toy.oracle.op import Case, Op
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.settings import Settings
-from vllm_toy.shadow.budget import TimeBudget
-from vllm_toy.shadow.jobs import CheckerJob, JobResult
+from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.steps import StepInfo
-from vllm_toy.shadow.threads import start_thread
 from vllm_toy.text import printable
 from vllm_toy.trace.plans import Plan, add_plan
 from vllm_toy.trace.recorder import Recorder, failure_kind
-from vllm_toy.trace.schema import SKIP_REASONS, Record, Skip, Status
+from vllm_toy.trace.schema import SKIP_REASONS, Layer, Record, RowKey, Skip, Status
 from vllm_toy.trace.writer import Priority, TraceWriter
+
+
+class JobResult(NamedTuple):
+    record: Record
+    case: Case | None  # None for a finding that no tensors would reproduce.
+    parity: dict[int, RowKey] | None = None
+
+
+@dataclass(kw_only=True)
+class CheckerJob(abc.ABC):
+    is_asked: bool = False  # Its request asked for it, so the budget does not pay.
+    request: str | None = None  # If it is of one request.
+
+    @property
+    @abc.abstractmethod
+    def account(self) -> Account: ...
+
+    @property
+    @abc.abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def run(self) -> Iterator[JobResult]:
+        """On the checker's thread."""
+
+
+@dataclass(kw_only=True)
+class LayerJob(CheckerJob):
+    """The checks of one call of one layer."""
+
+    layer: Layer
+    phase: Literal["vision"] | DecoderPhase
+    numbering: Numbering
+    # Activations are [rows, heads, D].
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def account(self) -> Account:
+        return self.phase
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self.tensors.values())
+
+    def _record(
+        self,
+        op: Op,
+        finding: Finding,
+        request: str | None,
+        history: Literal["own", "cache"] | None = None,
+    ) -> Record:
+        return Record(
+            layer=self.layer.name,
+            kind=self.layer.kind,
+            stage=op.name,
+            phase=self.phase,
+            finding=finding,
+            first_head=self.numbering.head,
+            request=request,
+            history=history,
+        )
+
+
+def start_thread(name: str, work: Callable[[], None], may_use_all_cores: bool = False) -> None:
+    """A second OpenMP team would stop the model's from spinning, and slow every step."""
+    threads = torch.get_num_threads()
+    started = threading.Event()
+
+    def run() -> None:
+        # Reading comes first, because torch resets a thread's count on its first use.
+        if torch.get_num_threads() > 1 and not may_use_all_cores:
+            torch.set_num_threads(1)
+        started.set()
+        work()
+
+    threading.Thread(target=run, name=f"vllm_toy {name}", daemon=True).start()
+    started.wait()
+    torch.set_num_threads(threads)  # That thread's count became the default of new ones.
+
 
 QUEUE_BYTES = 2**28
 _STATUS_SECONDS = 1.0

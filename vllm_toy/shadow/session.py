@@ -2,33 +2,34 @@
 
 import atexit
 import contextlib
+import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from vllm_toy.integration.capture import Replays
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import EncoderInput, Requests, RequestState, Segment
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.worker import (
     before_shutdown,
+    describe_device,
     follow_steps,
 )
 from vllm_toy.log import logger
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
+from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.control import CheckRequests, Controls
-from vllm_toy.shadow.decoder.graphs import follow_graphs
 from vllm_toy.shadow.decoder.planner import Planner
 from vllm_toy.shadow.decoder.sweep import Sweep
+from vllm_toy.shadow.discovery import Discovery
+from vllm_toy.shadow.encoder import plan_encoders
 from vllm_toy.shadow.model.start import ModelCheckBuilder, is_first_rank
-from vllm_toy.shadow.run_start import list_layers
 from vllm_toy.shadow.steps import StepTracker
-from vllm_toy.shadow.survey import Discovery
-from vllm_toy.shadow.tap import Context
-from vllm_toy.shadow.vision.planner import plan_encoders
 from vllm_toy.trace.plans import Plan
 from vllm_toy.trace.recorder import Recorder
-from vllm_toy.trace.schema import Ask
+from vllm_toy.trace.schema import Ask, Layer
 from vllm_toy.trace.writer import TraceWriter
 
 # vLLM kills a worker a few seconds after asking it to stop, if it waits at all.
@@ -43,6 +44,7 @@ class Session:
         text_config: object,
         model_start: ModelCheckBuilder,
         writer: TraceWriter,
+        replays: Replays | None,
     ) -> None:
         config = worker.vllm_config
         model = worker.get_model()
@@ -52,7 +54,7 @@ class Session:
         self._survey = Discovery.of(model, config, self._runner, text_config)
         has_reference = model_start.survey(self._survey, self._runner)
 
-        list_layers(writer, self._survey.layers, device.type)
+        _list_layers(writer, self._survey.layers, device.type)
         budget = TimeBudget(settings.shadow_budget, _accounts(self._survey, has_reference))
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
         self.planner = Planner(self._survey.decoder, budget, self.checker.skip)
@@ -74,14 +76,15 @@ class Session:
         self._survey.install(self._context)
         self._sweep = Sweep(self._survey.decoder, self._context)
         self.watch = model_start.watch(self._runner, self._context, self._controls.pauses)
-        self._follow(worker)
+        self._follow(worker, replays)
 
-    def _follow(self, worker: Worker) -> None:
+    def _follow(self, worker: Worker, replays: Replays | None) -> None:
         guard = self._context.guard
         if self._runner is not None and (self._survey.decoder or self.watch):
             self._runner.follow_calls(guard)
             self.requests.rejections.follow(worker, guard)
-            follow_graphs(worker, self._context)
+            if replays is not None:  # Only once the runner follows calls.
+                replays.follow(guard)
         if self._runner is not None and self._survey.vision:
             self._runner.follow_images(guard, self._plan_vision)
         before_shutdown(worker, self._close)
@@ -224,3 +227,15 @@ def _accounts(survey: Discovery, has_reference: bool) -> list[Account]:
     if has_reference:
         accounts += ["model", "spare"]
     return accounts
+
+
+def _list_layers(writer: TraceWriter, layers: Sequence[Layer], device_type: str) -> None:
+    """`device_type` is where the weights turned out to be."""
+    manifest = dataclasses.replace(
+        writer.manifest,
+        layers=tuple(layers),
+        device=describe_device(device_type),
+        is_starting=False,
+    )
+    writer.restore()
+    writer.write_manifest(manifest)

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_toy.errors import EngineLost, UnsupportedError
 from vllm_toy.integration import verify_calls as calls
-from vllm_toy.integration.checkpoint_facts import formats_of, source_of
-from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE
-from vllm_toy.integration.features import features_on
+from vllm_toy.integration.checkpoint import CHECKPOINT_CHANGE, formats_of, source_of
+from vllm_toy.integration.coverage import features_on
 from vllm_toy.integration.frontends import Frontend, OfflineFrontend
 from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.reference.checkpoint import Checkpoint

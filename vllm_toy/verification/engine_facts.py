@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_toy.integration.checkpoint_facts import why_no_reference
+from vllm_toy.integration.checkpoint import why_no_reference
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.verification.limits import MIN_LOGPROBS

@@ -68,7 +68,7 @@ def _run(job: Job, send: Send) -> EngineResult:
     from vllm import LLM
     from vllm.platforms import current_platform
 
-    from vllm_toy.integration.checkpoint_facts import source_of
+    from vllm_toy.integration.checkpoint import source_of
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
     from vllm_toy.reference.checkpoint import Checkpoint
     from vllm_toy.reference.refusal import NoReference

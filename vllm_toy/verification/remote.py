@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_toy.errors import InputError
-from vllm_toy.integration.features import SAMPLER, TOKENIZER, modalities_of, unchecked_modality
+from vllm_toy.integration.coverage import SAMPLER, TOKENIZER, modalities_of, unchecked_modality
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format

@@ -8,7 +8,7 @@ from unittest import mock
 import psutil
 
 from scripts.benchmarks.live.load import Load
-from vllm_toy.shadow.tap import Context
+from vllm_toy.shadow.context import Context
 
 
 def _elsewhere(load: Load) -> list[float]:

@@ -3,9 +3,8 @@
 from typing import Any
 
 from vllm_toy.integration.capture.base import CallListener, Capture, KernelCall, Replays
-from vllm_toy.integration.capture.in_cuda_graphs import CudaGraphCapture
+from vllm_toy.integration.capture.in_graphs import CudaGraphCapture, RegionCapture
 from vllm_toy.integration.capture.in_python import PythonCapture
-from vllm_toy.integration.capture.in_regions import RegionCapture
 
 __all__ = ["CAPTURES", "CallListener", "Capture", "KernelCall", "Replays", "capture_for"]
 

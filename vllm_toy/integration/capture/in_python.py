@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_toy.integration.caches.base import KV, dequantise
+from vllm_toy.integration.attention import LatentView
+from vllm_toy.integration.caches import KV, dequantise
 from vllm_toy.integration.capture.base import CallListener, Capture, listeners_of
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.patching import wrap
@@ -14,6 +15,8 @@ from vllm_toy.integration.protocols import DecoderAttention
 
 # Places among the arguments of a back end's `forward`, which begin with the layer.
 _QUERY, _KEY, _VALUE, _STORAGE, _METADATA = range(1, 6)
+# Places among the arguments of an MLA layer's `forward_impl`.
+_MLA_QUERY, _MLA_LATENT, _MLA_ROTARY_KEY, _MLA_STORAGE, _MLA_METADATA = range(5)
 
 
 class _LiveCall:
@@ -95,3 +98,76 @@ class PythonCapture(Capture):
             return result
 
         wrap(self._layer.impl, "forward", forward)
+
+
+class _LatentCall:
+    """It is made outside the guard, so it looks at its arguments only when asked."""
+
+    has_keys = True
+    has_float8_query = False
+    output: Tensor
+
+    def __init__(self, layer: LatentView, args: tuple[Any, ...]) -> None:
+        self._layer = layer
+        self._args = args
+
+    @property
+    def num_tokens(self) -> int:
+        return self._args[_MLA_LATENT].numel() // self._layer.rank
+
+    @property
+    def storage(self) -> Any:
+        return self._args[_MLA_STORAGE]
+
+    @property
+    def metadata(self) -> Any:
+        return self._args[_MLA_METADATA]
+
+    def holds(self, tokens: slice) -> bool:
+        return tokens.stop <= self.num_tokens
+
+    def _copy(self, x: Tensor, num_heads: int, tokens: slice, heads: slice) -> Tensor:
+        return to_host(x.reshape(self.num_tokens, num_heads, -1)[tokens, heads])
+
+    def copy_query(self, tokens: slice, heads: slice) -> Tensor:
+        return self._copy(self._args[_MLA_QUERY], self._layer.num_heads, tokens, heads)
+
+    def copy_new_kv(self, tokens: slice, kv_heads: slice) -> KV:
+        latent = self._copy(self._args[_MLA_LATENT], 1, tokens, slice(None))
+        return KV(latent, self._copy(self._args[_MLA_ROTARY_KEY], 1, tokens, slice(None)))
+
+    def copy_output(self, tokens: slice, heads: slice) -> Tensor:
+        return self._copy(self.output, self._layer.num_heads, tokens, heads)
+
+
+class LatentCapture(Capture):
+    """Around all that follows the rotation: the absorbed weights, both kernels and their merge."""
+
+    _layer: LatentView
+
+    def __init__(self, layer: LatentView, dtype: torch.dtype) -> None:
+        super().__init__(layer, dtype)
+        self._listeners: list[CallListener] = []
+
+    @classmethod
+    def fits(cls, vllm_config: Any) -> bool:
+        return vllm_config.model_config.use_mla  # The plugin turns off graphs that would skip it.
+
+    def install(self, listener: CallListener) -> None:
+        self._listeners.append(listener)
+
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            interested = [each for each in self._listeners if each.wants_call()]
+            # A fused kernel that prepares the query leaves the other arguments unfinished.
+            if not interested or kwargs.get("mqa_q_prepared") is not None:
+                return original(*args, **kwargs)
+            call = _LatentCall(self._layer, args)
+            for each in interested:
+                each.on_inputs(call)
+            result = original(*args, **kwargs)
+            call.output = kwargs.get("output", result)
+            for each in interested:
+                each.on_output(call)
+            return result
+
+        wrap(self._layer.module, "forward_impl", forward, "q", "k_c_normed", "k_pe", "kv_cache")

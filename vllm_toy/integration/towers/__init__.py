@@ -14,8 +14,7 @@ from vllm_toy.integration.towers.base import (
     vision_config_in,
 )
 from vllm_toy.integration.towers.pixtral import PixtralTower
-from vllm_toy.integration.towers.qwen2_5 import Qwen25Tower
-from vllm_toy.integration.towers.qwen3 import Qwen3Tower
+from vllm_toy.integration.towers.qwen import Qwen3Tower, Qwen25Tower
 from vllm_toy.integration.towers.siglip import SiglipTower
 
 __all__ = [

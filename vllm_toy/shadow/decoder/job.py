@@ -1,6 +1,7 @@
 """How the checker turns the copies from one decoder call into findings."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,22 +10,26 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches import KV
-from vllm_toy.integration.drafts import RejectedDrafts
+from vllm_toy.integration.requests import RejectedDrafts
 from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.op import ATTENTION
-from vllm_toy.oracle.attention.spec import AttentionSpec
-from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.oracle.attention.spec import NO_LIMIT, AttentionSpec, Sides
+from vllm_toy.oracle.finding import Finding, Location, Verdict
 from vllm_toy.oracle.op import Case
+from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.rope.check import closest
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
-from vllm_toy.shadow.decoder.cache_reader import CacheEvidence, CacheView
-from vllm_toy.shadow.decoder.delivery import SlotMapping, tokens_dropped
-from vllm_toy.shadow.decoder.exercised import not_exercised
-from vllm_toy.shadow.decoder.images import check_image_is_whole, with_image_mask
-from vllm_toy.shadow.decoder.options import OptionsMismatch
-from vllm_toy.shadow.decoder.quantised import QuantisedCache
-from vllm_toy.shadow.jobs import JobResult, LayerJob
+from vllm_toy.shadow.checker import JobResult, LayerJob
+from vllm_toy.shadow.decoder.cache import (
+    CacheEvidence,
+    CacheView,
+    QuantisedCache,
+    SlotMapping,
+    tokens_dropped,
+)
+from vllm_toy.shadow.decoder.expected import OptionsMismatch
 from vllm_toy.trace.schema import RowKey
 
 # The causes of a check that found nothing wrong with the kernel.
@@ -247,3 +252,83 @@ def _shortened(view: CacheView, tokens: int) -> CacheView:
 
 def _with_evidence(finding: Finding, evidence: tuple[str, ...]) -> Finding:
     return dataclasses.replace(finding, evidence=(*evidence, *finding.evidence))
+
+
+def _looking_ahead(images: Sequence[range], rows: range) -> list[range]:
+    """The images in which one of the positions `rows` sees a later one."""
+    return [run for run in images if max(run.start, rows.start) < min(run.stop - 1, rows.stop)]
+
+
+def with_image_mask(
+    causal: AttentionSpec, images: Sequence[range], rows: range, num_keys: int
+) -> AttentionSpec:
+    """A row sees up to the end of its image. A window still hides earlier keys, as in Gemma."""
+    ahead = _looking_ahead(images, rows)
+    if not ahead:
+        return causal
+    positions = torch.arange(rows.start, rows.stop)
+    reach = positions
+    for run in ahead:
+        reach = reach.masked_fill((positions >= run.start) & (positions < run.stop), run.stop - 1)
+    mask = torch.arange(num_keys) <= reach[:, None]
+    window = Sides(causal.window - 1, NO_LIMIT) if isinstance(causal.window, int) else None
+    return dataclasses.replace(causal, is_causal=False, attn_mask=mask, window=window)
+
+
+def check_image_is_whole(
+    images: Sequence[range], rows: range, num_keys: int, heads: range
+) -> Finding | None:
+    """A bug if the step ends inside an image, since no kernel can then see all of it."""
+    cut = next((run for run in _looking_ahead(images, rows) if run.stop > num_keys), None)
+    if cut is None:
+        return None
+    evidence = (
+        f"The tokens of the image at positions {spans(cut)} should all see each other, and the "
+        f"step ends at position {num_keys - 1}. --disable-chunked-mm-input keeps an image whole."
+    )
+    return Finding(
+        Verdict.BUG,
+        ("wrong_keys",),
+        budget_ratio=math.inf,
+        worst=Location(0, heads.start, max(cut.start, rows.start)),
+        evidence=(evidence,),
+        head_ratios=(math.inf,) * len(heads),
+    )
+
+
+# In units of roundoff: a change of the weights that is larger than a row's budget.
+_VISIBLE_CHANGE = 4.0
+
+
+def not_exercised(query: Tensor, key: Tensor, spec: AttentionSpec, dtype: str) -> tuple[str, ...]:
+    """`query`, `[L, H, D]`, stands at the spec's offset in `key`, `[S, kv_heads, D]`."""
+    assert isinstance(spec.query_offset, int)
+    positions = spec.query_offset + torch.arange(len(query))
+    unused = []
+    window = spec.band.window
+    if window is not None and positions[-1] < window:
+        unused.append("window")
+    if spec.softcap is not None:
+        roundoff = working_precision(dtype, ()).roundoff
+        if _change_by_softcap(query, key, positions, spec) <= _VISIBLE_CHANGE * roundoff:
+            unused.append("softcap")
+    return tuple(unused)
+
+
+def _change_by_softcap(query: Tensor, key: Tensor, positions: Tensor, spec: AttentionSpec) -> float:
+    """The largest relative change of a row's weights. A bias or a sink is left out."""
+    assert spec.kv_heads is not None
+    assert spec.scale is not None
+    assert spec.softcap is not None
+    distance = positions[:, None] - torch.arange(len(key))
+    is_ahead = distance < 0 if spec.attn_mask is None else ~spec.attn_mask
+    hidden = is_ahead | (distance >= (spec.band.window or len(key)))
+    largest = 0.0
+    for kv_head in spec.kv_heads.unique():
+        heads = query[:, spec.kv_heads == kv_head].transpose(0, 1).float()
+        logits = heads @ key[:, kv_head].float().T * spec.scale
+        capped = (logits / spec.softcap).tanh() * spec.softcap
+        right = capped.masked_fill_(hidden, -torch.inf).softmax(dim=-1)
+        change = logits.masked_fill_(hidden, -torch.inf).softmax(dim=-1) - right
+        largest = max(largest, float((change.norm(dim=-1) / right.norm(dim=-1)).max()))
+    return largest

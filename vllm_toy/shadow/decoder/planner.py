@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from vllm_toy.integration.requests import DecoderPhase, Requests, Segment
 from vllm_toy.shadow.budget import TimeBudget
+from vllm_toy.shadow.context import SAMPLED_ROWS, turn_of
 from vllm_toy.shadow.decoder.history import KVHistory, LayerTask
 from vllm_toy.shadow.decoder.sweep import SweepHit
 from vllm_toy.shadow.decoder.tap import DecoderTap
-from vllm_toy.shadow.tap import SAMPLED_ROWS, turn_of
 from vllm_toy.trace.schema import Skip
 
 _MAX_FOLLOWED = 8

@@ -17,9 +17,9 @@ from vllm_toy.integration.caches import KV
 from vllm_toy.integration.capture import KernelCall
 from vllm_toy.integration.requests import DecoderPhase, RequestState, Segment
 from vllm_toy.shadow.budget import Account
+from vllm_toy.shadow.checker import CheckerJob, JobResult
+from vllm_toy.shadow.context import Context, turn_of
 from vllm_toy.shadow.decoder.tap import DecoderTap
-from vllm_toy.shadow.jobs import CheckerJob, JobResult
-from vllm_toy.shadow.tap import Context, turn_of
 
 _SWEEP_BYTES = 2**24  # Of K and V. Longer requests are swept in fewer heads, then fewer layers.
 _PHASES: tuple[DecoderPhase, ...] = ("decode", "decode", "decode", "prefill")

@@ -1,34 +1,34 @@
 """The tap on one decoder layer: it carries out a step's tasks, and makes a job of each check."""
 
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from vllm_toy.integration.attention import LayerFormula
-from vllm_toy.integration.caches import KV, Cache
+from vllm_toy.integration.caches import KV, Cache, has_known_quantisation, scales_of
 from vllm_toy.integration.capture import Capture, KernelCall
 from vllm_toy.integration.copies import to_host
-from vllm_toy.integration.float8 import has_known_quantisation, scales_of
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.requests import DecoderPhase, Segment
+from vllm_toy.integration.rotary import RotarySite
 from vllm_toy.integration.runners import Runner
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.oracle.rope.op import ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec
 from vllm_toy.shadow.budget import Account
-from vllm_toy.shadow.decoder.cache_reader import CacheReader
-from vllm_toy.shadow.decoder.delivery import SlotMapping
+from vllm_toy.shadow.checker import LayerJob
+from vllm_toy.shadow.context import SAMPLED_ROWS, Context, LinearOutput, projected_rows
+from vllm_toy.shadow.decoder.cache import CacheReader, QuantisedCache, SlotMapping
+from vllm_toy.shadow.decoder.expected import RopeReference
 from vllm_toy.shadow.decoder.history import LayerTask, PlacedTask, Progress
 from vllm_toy.shadow.decoder.job import DecoderJob, DroppedJob
-from vllm_toy.shadow.decoder.projection import ProjectionTap
-from vllm_toy.shadow.decoder.quantised import QuantisedCache
-from vllm_toy.shadow.decoder.rope_reference import RopeReference
-from vllm_toy.shadow.tap import SAMPLED_ROWS, Context
 from vllm_toy.trace.schema import Layer, Skip
 
 
@@ -301,3 +301,121 @@ def _account(arrivals: list[_Arrival]) -> Account:
         if task.rows is not None:
             return task.segment.phase
     return "history"
+
+
+class _Waiting(NamedTuple):
+    job: LayerJob
+    rows: slice  # Among the call's flattened tokens.
+
+
+class ProjectionTap:
+    """Holds jobs back until their rows have been projected. Without a module, it holds none."""
+
+    def __init__(self, module: nn.Module | None, context: Context) -> None:
+        self._module = module
+        self._checker = context.checker
+        self._on_output = context.guard(self._add_projection)
+        self._waiting: list[_Waiting] = []
+        self._hook: RemovableHandle | None = None
+
+    def submit(self, job: LayerJob, rows: slice) -> None:
+        if self._module is None:
+            self._checker.submit(job)
+            return
+        self._waiting.append(_Waiting(job, rows))
+        if self._hook is None:  # Only now, so that other calls pay nothing.
+            self._hook = self._module.register_forward_hook(self._on_output)
+
+    def end_step(self, has_failed: bool) -> None:
+        if self._waiting and not has_failed:
+            self._module = None  # The model bypassed what we took for its output projection.
+        for waiting in self._take_waiting():
+            self._checker.submit(waiting.job)
+
+    def _add_projection(
+        self, module: nn.Module, args: object, output: LinearOutput
+    ) -> Account | None:
+        waiting = self._take_waiting()
+        for job, rows in waiting:
+            with self._checker.contained():  # The check can do without it.
+                job.tensors["projected"] = to_host(projected_rows(output)[rows])
+            self._checker.submit(job)
+        return waiting[0].job.phase if waiting else None
+
+    def _take_waiting(self) -> list[_Waiting]:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+        waiting = self._waiting
+        self._waiting = []
+        return waiting
+
+
+_QueryAndKey = Sequence[Tensor | None]
+
+
+class RotaryTap:
+    """Adds Q and K, before and after their rotation, to the tasks of an attention layer's tap.
+
+    It watches only while that layer's parent runs in a step with a check, so others pay nothing.
+    """
+
+    def __init__(
+        self, tap: DecoderTap, parent: nn.Module, site: RotarySite, reference: RopeReference
+    ) -> None:
+        self._tap = tap
+        self._parent = parent
+        self._site = site
+        self._reference = reference
+        self._is_hooked = False
+        self._in_step = contextlib.ExitStack()
+        self._in_call = contextlib.ExitStack()
+
+    def install(self, context: Context) -> None:
+        self._guarded_copy = context.guard(self._copy)
+        self._on_enter = context.guard(self._enter)
+        self._on_leave = context.guard(self._leave)
+        self._tap.rope = self._reference
+
+    def begin_step(self, segments: Iterable[Segment]) -> None:
+        self._reference.begin_step(segments)
+        tasks = self._tap.tasks
+        if tasks and any(task.rows for task in tasks.values()):
+            self._in_step.enter_context(self._parent.register_forward_pre_hook(self._on_enter))
+            self._in_step.enter_context(self._parent.register_forward_hook(self._on_leave))
+            self._is_hooked = True
+
+    def end_step(self) -> None:
+        if self._is_hooked:
+            self._is_hooked = False
+            self._in_call.close()  # In case the model raised.
+            self._in_step.close()
+
+    def before_rope(self, pair: _QueryAndKey) -> None:
+        """The rotation may be in place, so its inputs are copied beforehand."""
+        self._guarded_copy("before", pair)
+
+    def after_rope(self, pair: _QueryAndKey) -> None:
+        self._guarded_copy("after", pair)
+
+    def _enter(self, module: nn.Module, args: object) -> None:
+        self._in_call.enter_context(self._site.watched(self))
+
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
+        self._in_call.close()
+
+    def _copy(self, when: str, pair: _QueryAndKey) -> Account | None:
+        if len(pair) != 2 or pair[0] is None or pair[1] is None:
+            return None
+        tap = self._tap
+        query = self._site.by_head(pair[0], tap.module.num_heads)
+        key = self._site.by_head(pair[1], tap.module.num_kv_heads)
+        account = None
+        for place in tap.located():
+            task = place.task
+            if task.rows is not None and task.progress is Progress.PLANNED:
+                heads = tap.query_heads(task)
+                task.tensors[f"query_{when}_rope"] = to_host(query[place.rows, heads])
+                task.tensors[f"key_{when}_rope"] = to_host(key[place.rows, task.kv_heads])
+                account = task.segment.phase
+        return account

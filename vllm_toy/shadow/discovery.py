@@ -1,32 +1,108 @@
-"""Finds a model's decoder layers, and makes a tap for each that can be checked."""
+"""Finds a model's vision layers, and makes a tap for each that can be checked."""
 
+import dataclasses
 import math
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import nn
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.model_executor.layers.attention import MMEncoderAttention
 
 from vllm_toy.errors import InputError
 from vllm_toy.integration import attention, coverage
-from vllm_toy.integration.arithmetic import design_of_decoder
+from vllm_toy.integration.attention import (
+    BackendDesign,
+    LatentView,
+    design_of_decoder,
+    design_of_encoder,
+)
+from vllm_toy.integration.caches import has_known_quantisation
 from vllm_toy.integration.capture import capture_for
+from vllm_toy.integration.capture.in_python import LatentCapture
 from vllm_toy.integration.engine import VllmConfig
-from vllm_toy.integration.float8 import has_known_quantisation
 from vllm_toy.integration.graphs import calls_every_module
-from vllm_toy.integration.latent import LatentCapture, LatentView, SharedKeySite
 from vllm_toy.integration.protocols import DecoderAttention
-from vllm_toy.integration.rotary import RotarySite, rotary_site
+from vllm_toy.integration.rotary import RotarySite, SharedKeySite, rotary_site
 from vllm_toy.integration.runners import Runner
+from vllm_toy.integration.towers import TOWERS, Tower, find_towers
 from vllm_toy.oracle.rope.config import states_rope, text_fields
 from vllm_toy.reference.refusal import OwnError
+from vllm_toy.shadow.context import Context, output_projection, parent_of
+from vllm_toy.shadow.decoder.expected import ExpectedOptions, OptionsReader, RopeReference
 from vllm_toy.shadow.decoder.latent import LatentTap
-from vllm_toy.shadow.decoder.options import ExpectedOptions, OptionsReader
-from vllm_toy.shadow.decoder.rope_reference import RopeReference
-from vllm_toy.shadow.decoder.rotary import RotaryTap
-from vllm_toy.shadow.decoder.tap import DecoderTap
-from vllm_toy.shadow.tap import output_projection, parent_of
+from vllm_toy.shadow.decoder.tap import DecoderTap, RotaryTap
+from vllm_toy.shadow.encoder import EncoderTap, GenericEncoderTap, TowerTap
 from vllm_toy.trace.schema import Layer
+
+_ENCODER = "image boundaries come from the kernel's arguments, and RoPE, if any, is not checked"
+
+
+def _why_encoder_unchecked(kernel: nn.Module | None) -> str | None:
+    return "it computes in float8" if getattr(kernel, "fp8_enabled", False) else None
+
+
+@dataclass
+class VisionSurvey:
+    layers: list[Layer] = field(default_factory=list)
+    taps: list[EncoderTap] = field(default_factory=list)
+
+    def add_tower(self, tower: Tower) -> None:
+        for parts in tower.layers():
+            design = design_of_encoder(parts.kernel)
+            layer = self._next_layer(parts.name, parts.attention, parts.num_heads, design)
+            layer = dataclasses.replace(layer, unchecked=_why_encoder_unchecked(parts.kernel))
+            self.layers.append(layer)
+            if layer.unchecked is None:
+                self.taps.append(TowerTap(layer, tower, parts, design.spec))
+
+    def add_encoder(self, name: str, module: MMEncoderAttention, parent: nn.Module) -> None:
+        design = design_of_encoder(module)
+        unchecked = _why_encoder_unchecked(module)
+        layer = self._next_layer(name, parent, module.num_heads, design)
+        layer = dataclasses.replace(layer, unchecked=unchecked, notes=(_ENCODER,))
+        self.layers.append(layer)
+        if unchecked is None:
+            self.taps.append(
+                GenericEncoderTap(layer, module, design.spec, output_projection(parent))
+            )
+
+    def _next_layer(
+        self, name: str, parent: nn.Module, num_heads: int, design: BackendDesign
+    ) -> Layer:
+        # A tower may be whole on every rank. Its linear layers know.
+        shards = [
+            (getattr(child, "tp_size", 1), getattr(child, "tp_rank", 0))
+            for child in parent.children()
+        ]
+        num_ranks, rank = max(shards, default=(1, 0))
+        return Layer(
+            name=name,
+            kind="vision",
+            index=len(self.layers),
+            num_heads=num_heads,
+            first_head=rank * num_heads,
+            total_heads=num_ranks * num_heads,
+            design=design.description,
+        )
+
+
+def survey_vision(model: nn.Module, config: VllmConfig) -> VisionSurvey:
+    survey = VisionSurvey()
+    in_towers: set[nn.Module] = set()
+    for tower in find_towers(model):
+        in_towers.update(tower.module.modules())
+        survey.add_tower(tower)
+    for name, module in model.named_modules():
+        if isinstance(module, MMEncoderAttention) and module not in in_towers:
+            survey.add_encoder(name, module, parent_of(model, name))
+    if not survey.layers and config.model_config.is_multimodal_model:
+        known = ", ".join(kind.family for kind in TOWERS)
+        reason = f"no loaded tower is of a known kind ({known}) or uses vLLM's encoder attention"
+        survey.layers.append(Layer("(encoder)", "vision", 0, unchecked=reason))
+    return survey
+
 
 _IN_GRAPH = (
     "RoPE and projections run inside compiled graphs, out of reach; --enforce-eager exposes them"
@@ -200,3 +276,30 @@ def _tap(
     first_kv_head = rank // copies * module.num_kv_heads
     capture = capture_for(config)(module, dtype)
     return DecoderTap(module, layer, first_kv_head, formula, runner, capture, projection)
+
+
+@dataclass
+class Discovery:
+    layers: list[Layer]
+    vision: list[EncoderTap]
+    decoder: list[DecoderTap]
+    rotaries: list[RotaryTap]
+    errors: list[OwnError]  # Those that the survey went on after.
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object
+    ) -> "Discovery":
+        """`text_config` is the text model's configuration before the model could change it."""
+        vision = survey_vision(model, config)
+        decoder = survey_decoder(model, config, runner, text_config)
+        layers = vision.layers + decoder.layers
+        return cls(layers, vision.taps, decoder.taps, decoder.rotaries, decoder.errors)
+
+    def install(self, context: Context) -> None:
+        for vision_tap in self.vision:
+            vision_tap.install(context)
+        for decoder_tap in self.decoder:
+            decoder_tap.install(context)
+        for rotary_tap in self.rotaries:
+            rotary_tap.install(context)

@@ -1,17 +1,114 @@
-"""Notices that a checkpoint's files are no longer the ones that a worker loaded.
-
-A reference reads those files later than the engine did, so a change would look like a bug.
-"""
+"""What an engine's configuration says of its checkpoint and its number formats."""
 
 import contextlib
+import copy
 import hashlib
 import os
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_toy.integration import coverage
 from vllm_toy.integration.protocols import Worker
+from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.integration.worker import after_loading, expose
+from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.quantisation import linear_format, quantisation_of
+from vllm_toy.reference.refusal import NoReference
+from vllm_toy.reference.source import Formats, Source
+
+NEW_WEIGHTS = "its weights were updated after they were loaded"
+# With these, kernels for quantised weights round their inputs too.
+_INPUT_SETTINGS = ("VLLM_MARLIN_INPUT_DTYPE", "VLLM_HUMMING_INPUT_QUANT_CONFIG")
+
+
+def _revision(revision: str | None, pins: bool = True) -> str | None:
+    """As a plain string. vLLM's may know the commit that it loaded, and a branch can move on."""
+    if revision is None:
+        return None
+    return str(getattr(revision, "resolved", revision) if pins else revision)
+
+
+def source_of(model_config: Any, download_dir: str | None = None) -> Source:
+    multimodal = model_config.multimodal_config
+    overrides = model_config.hf_overrides
+    source = Source(
+        model=model_config.model,
+        # A configuration from another repository has the same branch, but not the same commit.
+        revision=_revision(model_config.revision, pins=model_config.hf_config_path is None),
+        trust_remote_code=model_config.trust_remote_code,
+        max_model_len=model_config.max_model_len,
+        processor_options=dict(getattr(multimodal, "mm_processor_kwargs", None) or {}),
+        download_dir=download_dir,
+        config_path=model_config.hf_config_path,
+        tokenizer=None if model_config.tokenizer == model_config.model else model_config.tokenizer,
+        tokenizer_revision=_revision(model_config.tokenizer_revision),
+        code_revision=_revision(model_config.code_revision, pins=False),
+        has_mistral_images="PixtralForConditionalGeneration" in model_config.architectures,
+    )
+    if callable(overrides):
+        before = Checkpoint(source).config
+        after = overrides(copy.deepcopy(before))
+        overrides = _changes(before.to_dict(), after.to_dict())
+    source.overrides.update(overrides or {})
+    if source.overrides:
+        _require_same_theta(
+            Checkpoint(source).config.get_text_config(), model_config.hf_text_config
+        )
+    return source
+
+
+def _require_same_theta(asked: Any, running: Any) -> None:
+    """vLLM can drop a `rope_theta` that stands apart from the scaling. No device is to blame."""
+    ours = (getattr(asked, "rope_parameters", None) or {}).get("rope_theta")
+    theirs = (getattr(running, "rope_parameters", None) or {}).get("rope_theta")
+    if ours is not None and hasattr(running, "rope_parameters") and ours != theirs:
+        raise NoReference(
+            f"after --hf-overrides, vLLM's rope_theta is {theirs}, not {ours}; "
+            "state it inside rope_parameters"
+        )
+
+
+def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in after.items() if before.get(name) != value}
+
+
+def formats_of(vllm_config: Any, description: WorkerDescription) -> Formats:
+    model = vllm_config.model_config
+    cache = vllm_config.cache_config.cache_dtype
+    if cache not in coverage.KNOWN_CACHES:
+        raise NoReference(f"its KV cache is {cache}, whose rounding we cannot imitate")
+    declared = quantisation_of(model.hf_config)
+    kv_cache = coverage.FLOAT8_CACHES.get(cache)
+    if declared is not None:
+        settings = [name for name in _INPUT_SETTINGS if os.environ.get(name)]
+        if getattr(model, "quantization_config", None):
+            settings.append("--quantization-config")
+        if settings:
+            raise NoReference(f"{settings[0]} changes its quantisation, which we cannot imitate")
+        if cache == "auto":
+            kv_cache = declared.kv_cache
+    return Formats(
+        dtype=str(model.dtype).removeprefix("torch."),
+        kv_cache=kv_cache,
+        linear=linear_format(declared, description.quantization),
+        rounds_logits=description.rounds_logits,
+        uses_tf32=description.uses_tf32,
+        masked_token_ids=tuple(getattr(model, "masked_token_ids", None) or ()),
+    )
+
+
+def why_no_reference(vllm_config: Any, has_new_weights: bool) -> str | None:
+    model = vllm_config.model_config
+    reasons = {
+        "its weights are dummies": vllm_config.load_config.load_format == "dummy",
+        NEW_WEIGHTS: has_new_weights,
+        "it does not generate text": model.runner_type != "generate",
+        "it is an encoder-decoder model": model.is_encoder_decoder,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
 
 # The worker method that answers as `checkpoint_change` does.
 CHECKPOINT_CHANGE = "vllm_toy_checkpoint_change"

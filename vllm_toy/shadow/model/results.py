@@ -11,8 +11,8 @@ from vllm_toy.log import logger
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.pattern import spans
 from vllm_toy.shadow.checker import Checker
-from vllm_toy.shadow.model.copied import TokenBatch
 from vllm_toy.shadow.model.messages import JudgeReply, WrongPart
+from vllm_toy.shadow.model.sample import TokenBatch
 from vllm_toy.text import printable
 from vllm_toy.trace.parts import Method, PartFailure, PartList, Pass, RowSkip
 from vllm_toy.trace.writer import Priority

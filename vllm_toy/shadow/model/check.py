@@ -8,18 +8,17 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_toy.integration.checkpoint_facts import NEW_WEIGHTS
+from vllm_toy.integration.checkpoint import NEW_WEIGHTS
 from vllm_toy.integration.copies import fence
 from vllm_toy.integration.requests import RequestState, Segment
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.shadow.budget import Account
-from vllm_toy.shadow.model.copied import CallId, PendingTokens
-from vllm_toy.shadow.model.courier import Sender
-from vllm_toy.shadow.model.ledger import LiveResults
-from vllm_toy.shadow.model.picking import SAMPLED_TOKENS, CapturedStep, TokenSelector
+from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.model.ranks import STEPS_AHEAD, RankExchange
-from vllm_toy.shadow.model.taps import SampleSink
-from vllm_toy.shadow.tap import Context
+from vllm_toy.shadow.model.results import LiveResults
+from vllm_toy.shadow.model.sample import CallId, PendingTokens, SampleSink
+from vllm_toy.shadow.model.selection import SAMPLED_TOKENS, CapturedStep, TokenSelector
+from vllm_toy.shadow.model.sender import Sender
 from vllm_toy.trace.parts import RowSkip
 from vllm_toy.trace.plans import Plan
 

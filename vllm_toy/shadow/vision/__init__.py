@@ -1,1 +1,0 @@
-"""Checks of vision layers: what to copy, and how it is judged."""
