@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import TEXT
-from vllm_toy.oracle.attention.layer_options import _Listener, read_options
+from vllm_toy.oracle.attention.layer_options import _AttentionTracer, read_options
 from vllm_toy.reference.refusal import NoReference, OwnError
 from vllm_toy.reference.source import Source
 
@@ -75,10 +75,10 @@ def test_remote_code_is_not_run_even_if_the_engine_trusts_it(tmp_path):
 
 @pytest.mark.parametrize("depth", [0, 1])
 def test_an_error_of_ours_is_not_laid_on_transformers(tmp_path, monkeypatch, depth):
-    def applied(self, module, *rest, sound=_Listener._applied):
+    def applied(self, module, *rest, sound=_AttentionTracer._applied):
         return 1 / 0 if module.layer_idx == depth else sound(self, module, *rest)
 
-    monkeypatch.setattr(_Listener, "_applied", applied)
+    monkeypatch.setattr(_AttentionTracer, "_applied", applied)
     with pytest.raises(OwnError, match="ZeroDivisionError"):
         options_of(tmp_path, "llama", **TEXT)
 

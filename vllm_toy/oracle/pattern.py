@@ -34,7 +34,7 @@ def numbered(noun: str, numbers: Sequence[int], plural: str | None = None) -> st
     return f"{noun} {spans(numbers)}"
 
 
-def describe(wrong: Tensor, rows: Tensor, numbering: Numbering) -> str:
+def describe_wrong_rows(wrong: Tensor, rows: Tensor, numbering: Numbering) -> str:
     """Describe `wrong`, `[B, H, r]`, whose last axis stands for `rows`."""
     places = []
     if len(wrong) > 1:

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_toy.oracle.attention import views
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.oracle.attention.views import attention_weights, row_ratios
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.op import ROPE
@@ -54,7 +54,7 @@ def pictures(case: Case, checks: Sequence[HeadCheck], max_bytes: int) -> dict[in
 def _of_attention(
     case: Case[AttentionSpec], check: HeadCheck, grids: list[Grid], max_bytes: int
 ) -> JsonObject:
-    found = views.row_ratios(case, check.head)
+    found = row_ratios(case, check.head)
     is_excused = (found.unexcused > 1) & (found.ratios <= 1)
     ratios = found.ratios.where(is_excused, found.unexcused)
     # Once its verdict is settled, a check excuses no more rows.
@@ -107,7 +107,7 @@ def _over_keys(case: Case[AttentionSpec], head: int, errors: _Errors, max_bytes:
     num_keys = len(case.tensors["key"])
     shown = _spread(errors, max_bytes // (num_keys + _BYTES_PER_ROW))
     keys_per_byte = math.ceil(num_keys / max_bytes)
-    weights = views.attention_weights(case, head, shown).nan_to_num(0)
+    weights = attention_weights(case, head, shown).nan_to_num(0)
     top, keys = weights.max(dim=1, keepdim=True)
     pooled = F.max_pool1d(weights[None], keys_per_byte, ceil_mode=True)[0]
     return {
@@ -124,7 +124,7 @@ def _over_patches(
     """For some queries, the weights over their own image."""
     largest = max(grid.size for grid in grids)
     shown = _spread(errors, max_bytes // (largest + _BYTES_PER_ROW))
-    weights = views.attention_weights(case, head, shown).nan_to_num(0)
+    weights = attention_weights(case, head, shown).nan_to_num(0)
     queries = []
     for row, of_keys in zip(shown.tolist(), weights, strict=True):
         grid = grid_at(grids, row)

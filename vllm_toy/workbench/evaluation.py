@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from vllm_toy.oracle.attention.call import build_call
 from vllm_toy.oracle.attention.check import examine
-from vllm_toy.oracle.attention.exact import intermediates
+from vllm_toy.oracle.attention.exact.intermediates import INTERMEDIATES, intermediate
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.problem import Problem, Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec
@@ -75,12 +75,12 @@ class AttentionSteps(Mapping[str, StepArray]):
 
     def __init__(self, problem: Problem | None) -> None:
         self._problem = problem
-        self._names = () if problem is None else intermediates.NAMES
+        self._names = () if problem is None else INTERMEDIATES
 
     def __getitem__(self, name: str) -> StepArray:
         if self._problem is None or name not in self._names:
             raise KeyError(f"{name!r}; the steps are: {', '.join(self) or 'none'}")
-        step = intermediates.compute(self._problem, name)
+        step = intermediate(self._problem, name)
         return step.cpu().numpy().view(StepArray)
 
     def __iter__(self) -> Iterator[str]:

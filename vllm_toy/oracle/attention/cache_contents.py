@@ -5,11 +5,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.call import Call
+from vllm_toy.oracle.attention.call import AttentionCall
 from vllm_toy.oracle.attention.scales import dequantise
 
 
-class Listing(NamedTuple):
+class ListedKeys(NamedTuple):
     """All that a kernel with one query row was told to attend to, in any order."""
 
     key: Tensor  # [1, Hkv, n, D]
@@ -20,10 +20,10 @@ class Listing(NamedTuple):
 class CacheContents(NamedTuple):
     key: Tensor | None  # [B, Hkv, S, D]
     value: Tensor | None  # [B, Hkv, S, Dv]
-    listing: Listing | None
+    listing: ListedKeys | None
 
 
-def cache_contents(call: Call) -> CacheContents:
+def cache_contents(call: AttentionCall) -> CacheContents:
     return CacheContents(
         key=_cached(call, "key", call.spec.cached_key, call.problem.key),
         value=_cached(call, "value", call.spec.cached_value, call.problem.value),
@@ -31,7 +31,7 @@ def cache_contents(call: Call) -> CacheContents:
     )
 
 
-def _cached(call: Call, name: str, given: Tensor | None, history: Tensor) -> Tensor | None:
+def _cached(call: AttentionCall, name: str, given: Tensor | None, history: Tensor) -> Tensor | None:
     if given is None:
         return None
     cached = call.like_inputs(f"cached_{name}", given)
@@ -40,16 +40,16 @@ def _cached(call: Call, name: str, given: Tensor | None, history: Tensor) -> Ten
     return _scaled(call, name, cached)
 
 
-def _scaled(call: Call, name: str, x: Tensor) -> Tensor:
+def _scaled(call: AttentionCall, name: str, x: Tensor) -> Tensor:
     scales = call.problem.kv_scales
     return x if scales is None else dequantise(x, getattr(scales, name))
 
 
-def _listing(call: Call) -> Listing | None:
+def _listing(call: AttentionCall) -> ListedKeys | None:
     spec = call.spec
     if spec.listed_key is None or spec.listed_value is None or spec.listed_positions is None:
         return None
-    return Listing(
+    return ListedKeys(
         key=_scaled(call, "key", call.like_inputs("listed_key", spec.listed_key)),
         value=_scaled(call, "value", call.like_inputs("listed_value", spec.listed_value)),
         positions=spec.listed_positions,

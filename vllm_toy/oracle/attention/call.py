@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention import flex, results
+from vllm_toy.oracle.attention import flex
 from vllm_toy.oracle.attention.exact import visibility
-from vllm_toy.oracle.attention.origin import Origin
+from vllm_toy.oracle.attention.origin import KvStorage
 from vllm_toy.oracle.attention.problem import MaskFunction, Problem, sample_rows
+from vllm_toy.oracle.attention.results import read_output
 from vllm_toy.oracle.attention.scales import dequantise, kv_scales
 from vllm_toy.oracle.attention.spec import END, AttentionSpec
 from vllm_toy.oracle.finding import Numbering
@@ -18,7 +19,7 @@ from vllm_toy.oracle.tensors import as_float_tensor, to_bhld
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     """A problem, and the frame in which its caller sees the output."""
 
     problem: Problem
@@ -34,7 +35,7 @@ class Call:
 
     def read_output(self, output: object) -> Tensor:
         """The kernel's output, as `[B, H, L, Dv]`."""
-        output = results.read_output(output, self.problem.output_shape, self.layout)
+        output = read_output(output, self.problem.output_shape, self.layout)
         return output.to(self.problem.device)
 
     def rows_to_check(self) -> Tensor:
@@ -79,13 +80,13 @@ def _mask(mask: Tensor | None, query: Tensor, num_keys: int, layout: str) -> Ten
 
 
 def _whole_mask(
-    spec: AttentionSpec, query: Tensor, layout: str, frame: flex.Frame
+    spec: AttentionSpec, query: Tensor, layout: str, domain: flex.FlexDomain
 ) -> Tensor | MaskFunction | None:
     """`attn_mask` and `mask_mod` together."""
-    mask = _mask(spec.attn_mask, query, frame.shape[3], layout)
+    mask = _mask(spec.attn_mask, query, domain.shape[3], layout)
     if spec.mask_mod is None:
         return mask
-    attends = flex.mask_function(spec.mask_mod, frame)
+    attends = flex.mask_function(spec.mask_mod, domain)
     return attends if mask is None else visibility.narrowed(mask, attends)
 
 
@@ -183,10 +184,10 @@ def build_call(
     value: object,
     spec: AttentionSpec,
     numbering: Numbering | None = None,
-    origin: Origin | None = None,
-) -> Call:
+    storage: KvStorage | None = None,
+) -> AttentionCall:
     """The tensors are torch or NumPy, in the spec's layout."""
-    if spec.is_ragged and origin is None:
+    if spec.is_ragged and storage is None:
         raise InputError("a packed or paged call can only be checked as a whole")
     given = {
         "query": as_float_tensor("query", query),
@@ -217,15 +218,15 @@ def build_call(
         k = dequantise(k, scales.key)
         v = dequantise(v, scales.value)
 
-    first_batch = 0 if origin is None else origin.sequence
-    frame = flex.Frame((batch, num_heads, num_rows, num_keys), first_batch, q.device)
-    score_mod = None if spec.score_mod is None else flex.score_function(spec.score_mod, frame)
+    first_batch = 0 if storage is None else storage.sequence
+    domain = flex.FlexDomain((batch, num_heads, num_rows, num_keys), first_batch, q.device)
+    score_mod = None if spec.score_mod is None else flex.score_function(spec.score_mod, domain)
     band = spec.band
     problem = Problem(
         query=q,
         key=k.expand(batch, -1, -1, -1),
         value=v.expand(batch, -1, -1, -1),
-        attn_mask=_whole_mask(spec, q, layout, frame),
+        attn_mask=_whole_mask(spec, q, layout, domain),
         mask_name="attn_mask" if spec.mask_mod is None else "mask_mod",
         is_causal=band.is_causal,
         query_offset=num_keys - num_rows if spec.query_offset == END else spec.query_offset or 0,
@@ -241,6 +242,6 @@ def build_call(
         scale=head_size**-0.5 if spec.scale is None else spec.scale,
         numbering=numbering or Numbering(),
         kv_scales=scales,
-        origin=origin,
+        storage=storage,
     )
-    return Call(problem, spec, layout, _inverse_rope(spec.inverse_rope, problem), operands)
+    return AttentionCall(problem, spec, layout, _inverse_rope(spec.inverse_rope, problem), operands)

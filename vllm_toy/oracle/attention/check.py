@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention import results
 from vllm_toy.oracle.attention.cache_contents import cache_contents
-from vllm_toy.oracle.attention.call import Call, build_call
-from vllm_toy.oracle.attention.comparison.unexercised import Exercise
-from vllm_toy.oracle.attention.diagnosis import wrong_arguments
-from vllm_toy.oracle.attention.measurement import Measurement
+from vllm_toy.oracle.attention.call import AttentionCall, build_call
+from vllm_toy.oracle.attention.comparison.unexercised import FeatureCoverage
+from vllm_toy.oracle.attention.diagnosis.wrong_arguments import argument_mixup
+from vllm_toy.oracle.attention.measurement import MeasuredCall
 from vllm_toy.oracle.attention.problem import Tensors
 from vllm_toy.oracle.attention.ragged import examine_sequences
+from vllm_toy.oracle.attention.results import read_lse
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, NO_LIMIT, OTHER_NAMES, AttentionSpec
 from vllm_toy.oracle.finding import OF_EMPTY_TENSORS, Diagnosis, Finding, Numbering, Verdict
 from vllm_toy.oracle.keywords import flag, parse_keywords, refuse_unknown
@@ -87,13 +87,13 @@ def examine(
     # Step 1, exact/: what should have been computed.
     call = build_call(tensors.query, tensors.key, tensors.value, spec, numbering)
     output = call.read_output(tensors.output)
-    lse = None if spec.lse is None else results.read_lse(spec.lse, output.shape[:3], call.layout)
+    lse = None if spec.lse is None else read_lse(spec.lse, output.shape[:3], call.layout)
     if not output.numel() or not call.problem.num_keys:
         return OF_EMPTY_TENSORS
     cache = cache_contents(call)
 
     # Steps 2 and 3, rounding/ and comparison/: each row's budget, and its error against that.
-    measurement = Measurement.take(call, output, lse, call.rows_to_check(), progress)
+    measurement = MeasuredCall.take(call, output, lse, call.rows_to_check(), progress)
 
     # Step 4, diagnosis/: only on failure.
     finding = measurement.finding(measurement.diagnose_output(cache))
@@ -105,24 +105,24 @@ def examine(
     return finding
 
 
-def _with_advice(finding: Finding, tensors: Tensors, measurement: Measurement) -> Finding:
+def _with_advice(finding: Finding, tensors: Tensors, measurement: MeasuredCall) -> Finding:
     """For a person, who may have called the check wrongly or with inputs that prove little."""
     call = measurement.call
     if finding.causes == ("unexplained",) and not call.spec.has_functions:
-        mixup = wrong_arguments.other_reading(tensors, call, measurement.scan)
+        mixup = argument_mixup(tensors, call, measurement.scan)
         if mixup is not None:
             finding = measurement.finding(Diagnosis(Verdict.BUG, [mixup]))
     finding = measurement.with_dtype_advice(finding)
     if finding.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS):
-        exercise = Exercise(call.spec)
-        exercise.observe(measurement.scan)
-        finding = replace(finding, not_exercised=exercise.missing)
+        coverage = FeatureCoverage(call.spec)
+        coverage.observe(measurement.scan)
+        finding = replace(finding, not_exercised=coverage.missing)
     if "layout" in finding.causes:  # Then the rows and keys that we counted are heads.
         return finding
     return replace(finding, warnings=_alignment_warnings(call))
 
 
-def _alignment_warnings(call: Call) -> tuple[str, ...]:
+def _alignment_warnings(call: AttentionCall) -> tuple[str, ...]:
     spec = call.spec
     problem = call.problem
     has_sides = isinstance(spec.window, tuple) and spec.window != (NO_LIMIT, NO_LIMIT)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 
-class Frame(NamedTuple):
+class FlexDomain(NamedTuple):
     """The call that a function is asked about."""
 
     shape: tuple[int, int, int, int]  # [B, H, L, S]
@@ -44,16 +44,16 @@ class _ScalarIndexing(TorchFunctionMode):
 def _evaluate(
     name: str,
     function: Callable[..., Tensor],
-    frame: Frame,
+    domain: FlexDomain,
     cells: Cells,
     keys: Tensor,
     *scores: Tensor,
 ) -> Tensor:
     """`[h, r, c]`. As in FlexAttention, the function sees one scalar tensor for each argument."""
-    batch = torch.tensor(frame.first_batch + cells.batch)
+    batch = torch.tensor(domain.first_batch + cells.batch)
     # A diagnosis may try keys past the last, which the function's own tables do not reach.
-    keys = keys.clamp(max=frame.shape[3] - 1)
-    indices = [x.to(frame.device) for x in (batch, cells.heads, cells.rows, keys)]
+    keys = keys.clamp(max=domain.shape[3] - 1)
+    indices = [x.to(domain.device) for x in (batch, cells.heads, cells.rows, keys)]
     of_scores = (0,) * len(scores)
     over_keys = torch.vmap(function, (*of_scores, None, None, None, 0))
     over_rows = torch.vmap(over_keys, (*of_scores, None, None, 0, None))
@@ -71,25 +71,25 @@ def _evaluate(
     return result
 
 
-def mask_function(mask_mod: "MaskMod | BlockMask", frame: Frame) -> MaskFunction:
+def mask_function(mask_mod: "MaskMod | BlockMask", domain: FlexDomain) -> MaskFunction:
     if not callable(mask_mod):
-        return _block_mask_function(mask_mod, frame)
+        return _block_mask_function(mask_mod, domain)
 
     def attends(cells: Cells, keys: Tensor) -> Tensor:
-        mask = _evaluate("mask_mod", mask_mod, frame, cells, keys)
+        mask = _evaluate("mask_mod", mask_mod, domain, cells, keys)
         if mask.dtype != torch.bool:
             raise InputError(f"mask_mod must return one boolean, not {mask.dtype}")
         is_shared_by_heads = mask.stride(0) == 0
-        return (mask[:1] if is_shared_by_heads else mask).to(frame.device)
+        return (mask[:1] if is_shared_by_heads else mask).to(domain.device)
 
     return attends
 
 
-def score_function(score_mod: ScoreMod, frame: Frame) -> ScoreFunction:
+def score_function(score_mod: ScoreMod, domain: FlexDomain) -> ScoreFunction:
     def modified(scores: Tensor, cells: Cells, keys: Tensor) -> Tensor:
         # A copy going in, as the function may work in place, and one coming out, which may be a
         # broadcast view.
-        result = _evaluate("score_mod", score_mod, frame, cells, keys, scores.clone())
+        result = _evaluate("score_mod", score_mod, domain, cells, keys, scores.clone())
         if result.dtype == torch.bool:
             raise InputError(f"score_mod must return one number, not {result.dtype}")
         return torch.empty_like(scores).copy_(result)
@@ -97,16 +97,16 @@ def score_function(score_mod: ScoreMod, frame: Frame) -> ScoreFunction:
     return modified
 
 
-def _block_mask_function(block_mask: "BlockMask", frame: Frame) -> MaskFunction:
+def _block_mask_function(block_mask: "BlockMask", domain: FlexDomain) -> MaskFunction:
     """As in the kernel: all of a full block, and of a partial one what its `mask_mod` allows."""
-    batch, num_heads, num_rows, num_keys = frame.shape
-    device = frame.device
+    batch, num_heads, num_rows, num_keys = domain.shape
+    device = domain.device
     *leading, mask_rows, mask_keys = block_mask.shape
     fits = len(leading) == 2 and leading[0] in (1, batch) and leading[1] in (1, num_heads)
     if not fits or (mask_rows, mask_keys) != (num_rows, num_keys):
         raise InputError(
             f"the BlockMask is {list(block_mask.shape)}, which does not fit "
-            f"[B, H, L, S] = {list(frame.shape)}"
+            f"[B, H, L, S] = {list(domain.shape)}"
         )
     rows_per_block, keys_per_block = block_mask.BLOCK_SIZE
     width = -(-num_keys // keys_per_block)
@@ -114,7 +114,7 @@ def _block_mask_function(block_mask: "BlockMask", frame: Frame) -> MaskFunction:
     full = torch.zeros_like(partial)
     if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
         full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, width).to(device)
-    allowed = mask_function(block_mask.mask_mod, frame)
+    allowed = mask_function(block_mask.mask_mod, domain)
 
     def attends(cells: Cells, keys: Tensor) -> Tensor:
         def spread(grid: Tensor) -> Tensor:

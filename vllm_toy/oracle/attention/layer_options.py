@@ -76,7 +76,7 @@ def read_options(source: Source) -> CheckpointOptions:
             checkpoint = _checkpoint(source)
             with torch.device("meta"):
                 decoder = _decoder(checkpoint)
-                layers = _inline(decoder) or _Listener(decoder, source.max_model_len).listen()
+                layers = _inline(decoder) or _AttentionTracer(decoder, source.max_model_len).trace()
     except NoReference:
         raise
     except InputError as error:  # Its advice is for those who need the whole reference.
@@ -162,7 +162,7 @@ class _Mask(NamedTuple):
         return not seen.is_meta and bool((seen == wanted).all())
 
 
-class _Listener:
+class _AttentionTracer:
     """Runs a decoder on the meta device, each layer only as far as its attention."""
 
     def __init__(self, decoder: Any, max_length: int | None) -> None:
@@ -173,10 +173,10 @@ class _Listener:
         self._is_plain = functools.cache(
             lambda number: self._masks[number].is_causal_window(self._max_length)
         )
-        self._heard: dict[LayerKey, set[Applied | None]] = {}
+        self._seen: dict[LayerKey, set[Applied | None]] = {}
         self._layers_return_tuples = False
 
-    def listen(self) -> dict[LayerKey, Applied]:
+    def trace(self) -> dict[LayerKey, Applied]:
         transformers.AttentionInterface.register(_IMPLEMENTATION, self._attend)
         transformers.AttentionMaskInterface.register(_IMPLEMENTATION, self._mask)
         self._decoder.set_attn_implementation(_IMPLEMENTATION)
@@ -186,9 +186,9 @@ class _Listener:
         if self._run() is not None:
             self._layers_return_tuples = True
             error = self._run()
-            if error is not None and not self._heard:  # The layers before an error still count.
+            if error is not None and not self._seen:  # The layers before an error still count.
                 raise error
-        settled = {key: calls.pop() for key, calls in self._heard.items() if len(calls) == 1}
+        settled = {key: calls.pop() for key, calls in self._seen.items() if len(calls) == 1}
         return {key: applied for key, applied in settled.items() if applied is not None}
 
     def _run(self) -> Exception | None:
@@ -235,7 +235,7 @@ class _Listener:
         **options: Any,
     ) -> None:
         applied = self._applied(module, query.shape[-1], attention_mask, options)
-        self._heard.setdefault(layer_key(self._paths[module]), set()).add(applied)
+        self._seen.setdefault(layer_key(self._paths[module]), set()).add(applied)
         raise _LayerDone
 
     def _applied(

@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle import pattern
 from vllm_toy.oracle.attention.cache_contents import CacheContents
-from vllm_toy.oracle.attention.call import Call
+from vllm_toy.oracle.attention.call import AttentionCall
 from vllm_toy.oracle.attention.comparison.float8_row import Float8Row
 from vllm_toy.oracle.attention.comparison.lse import LseScan
 from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.diagnosis import wrong_arguments
 from vllm_toy.oracle.attention.diagnosis.cache_faults import cache_faults
-from vllm_toy.oracle.attention.diagnosis.outliers import Kernel
+from vllm_toy.oracle.attention.diagnosis.outliers import KernelContext
 from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
+from vllm_toy.oracle.attention.diagnosis.wrong_arguments import narrower_dtype
 from vllm_toy.oracle.attention.exact.inverse_rope import undo_inverse_rope
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
 from vllm_toy.oracle.finding import (
@@ -27,6 +26,7 @@ from vllm_toy.oracle.finding import (
     worst_of,
 )
 from vllm_toy.oracle.op import Progress
+from vllm_toy.oracle.pattern import describe_wrong_rows
 from vllm_toy.oracle.precision import working_precision
 
 _NON_FINITE_WITHOUT_KEYS = Explanation(
@@ -36,7 +36,7 @@ _NON_FINITE_WITHOUT_KEYS = Explanation(
 )
 
 
-def arithmetic_of(call: Call, output: Tensor) -> Arithmetic:
+def arithmetic_of(call: AttentionCall, output: Tensor) -> Arithmetic:
     spec = call.spec
     declared = spec.dtype if spec.history_is_quantised else spec.cache_dtype or spec.dtype
     precision = working_precision(declared, (*call.operands, output))
@@ -45,15 +45,15 @@ def arithmetic_of(call: Call, output: Tensor) -> Arithmetic:
     return Arithmetic.of(call.problem, precision, spec.output_roundings or 1)
 
 
-def _is_float8_decode(call: Call, arithmetic: Arithmetic) -> bool:
+def _is_float8_decode(call: AttentionCall, arithmetic: Arithmetic) -> bool:
     """One row with operands that are exact in float8, so that only its weights are rounded."""
     is_exact = call.spec.history_is_quantised and arithmetic.precision.is_float8
     return is_exact and call.problem.num_rows == 1
 
 
 @dataclass(frozen=True)
-class Measurement:
-    call: Call
+class MeasuredCall:
+    call: AttentionCall
     scan: Scan
     lse: LseScan | None
     float8_row: Float8Row | None
@@ -61,12 +61,12 @@ class Measurement:
     @classmethod
     def take(
         cls,
-        call: Call,
+        call: AttentionCall,
         output: Tensor,
         lse: Tensor | None,
         rows: Tensor,
         progress: Progress | None = None,
-    ) -> "Measurement":
+    ) -> "MeasuredCall":
         """`output` is `[B, H, L, Dv]` and `lse` is `[B, H, L]`. `rows` ascend."""
         arithmetic = arithmetic_of(call, output)
         if call.inverse_rope is not None:
@@ -84,10 +84,10 @@ class Measurement:
         scan = self.scan
         if scan.is_within_budget:
             return JUST_ROUNDING
-        kernel = Kernel(self.call.spec.coarse_by_design, other_sequences)
+        kernel = KernelContext(self.call.spec.coarse_by_design, other_sequences)
         diagnosis = diagnose(scan, list(cache_faults(scan.problem, cache)), kernel)
         if diagnosis.verdict == Verdict.PRECISION_LOSS and kernel.is_coarse_by_design:
-            scan.excuse_coarse_rounding()
+            scan.allow_coarse_rounding()
             return JUST_ROUNDING
         return diagnosis
 
@@ -98,8 +98,8 @@ class Measurement:
             ratio = ratio.maximum(self.lse.ratio)
         if self.float8_row is not None:
             ratio = ratio.maximum(self.float8_row.ratio)
-        if self.scan.spoilt is not None:
-            ratio = ratio.masked_fill(self.scan.spoilt, torch.inf)
+        if self.scan.nan_without_keys is not None:
+            ratio = ratio.masked_fill(self.scan.nan_without_keys, torch.inf)
         return ratio
 
     def finding(self, of_output: Diagnosis) -> Finding:
@@ -112,7 +112,7 @@ class Measurement:
             evidence=("No query sees a key with finite inputs.",),
             rows_not_sampled=problem.batch_size * problem.num_heads * num_skipped_rows,
             rows_without_keys=scan.num_without_keys,
-            rows_non_finite=scan.num_poisoned,
+            rows_non_finite=scan.num_non_finite,
         )
         if not scan.num_checked:
             return finding
@@ -121,7 +121,7 @@ class Measurement:
         ratio = self.ratio()
         evidence = diagnosis.evidence
         if diagnosis.verdict == Verdict.BUG:
-            evidence += (pattern.describe(ratio > 1, scan.rows, problem.numbering),)
+            evidence += (describe_wrong_rows(ratio > 1, scan.rows, problem.numbering),)
         return replace(
             finding,
             verdict=diagnosis.verdict,
@@ -140,7 +140,7 @@ class Measurement:
         """For a person, who may have widened the tensors without saying so."""
         if self.scan.is_within_budget or self.call.spec.dtype is not None:
             return finding
-        advice = wrong_arguments.narrower_dtype(self.scan)
+        advice = narrower_dtype(self.scan)
         if advice is None:
             return finding
         return replace(finding, evidence=(advice, *finding.evidence))
@@ -148,7 +148,7 @@ class Measurement:
     def _with_other_results(self, of_output: Diagnosis) -> Diagnosis:
         """Add the rows that see no key, and the other scans. The worst verdict's causes count."""
         parts = [of_output]
-        if self.scan.spoilt is not None:
+        if self.scan.nan_without_keys is not None:
             parts.append(Diagnosis(Verdict.BUG, [_NON_FINITE_WITHOUT_KEYS]))
         # Most faults that spoil the output spoil the log-sum-exp too, which then says nothing new.
         if self.lse is not None and of_output.verdict != Verdict.BUG:

@@ -19,7 +19,7 @@ class KeysAndValues(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Origin:
+class KvStorage:
     key: Tensor  # [blocks, block_size, Hkv, D]
     value: Tensor  # [blocks, block_size, Hkv, Dv]
     lengths: tuple[int, ...]  # The keys of every sequence.

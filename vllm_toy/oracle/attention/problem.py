@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.origin import Origin
+from vllm_toy.oracle.attention.origin import KvStorage
 from vllm_toy.oracle.attention.scales import KvScales
 from vllm_toy.oracle.finding import Numbering
 
@@ -70,7 +70,7 @@ class Problem:
     mask_name: str = "attn_mask"  # What the caller calls `attn_mask`.
     score_mod: ScoreFunction | None = None
     kv_scales: KvScales | None = None  # `key` and `value` already include them.
-    origin: Origin | None = None  # Set for one sequence of a packed or paged call.
+    storage: KvStorage | None = None  # Set for one sequence of a packed or paged call.
 
     @property
     def batch_size(self) -> int:

@@ -7,16 +7,21 @@ from typing import NamedTuple
 import torch
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention import results
 from vllm_toy.oracle.attention.cache_contents import CacheContents
 from vllm_toy.oracle.attention.call import chosen_rows
 from vllm_toy.oracle.attention.comparison.health import merged_flags
 from vllm_toy.oracle.attention.comparison.scan import Scan, relative_error
-from vllm_toy.oracle.attention.comparison.unexercised import Exercise
+from vllm_toy.oracle.attention.comparison.unexercised import FeatureCoverage
 from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse
-from vllm_toy.oracle.attention.measurement import Measurement
+from vllm_toy.oracle.attention.measurement import MeasuredCall
 from vllm_toy.oracle.attention.problem import Tensors
-from vllm_toy.oracle.attention.sequences import Place, RaggedCall, Sequence, build_ragged_call
+from vllm_toy.oracle.attention.results import read_lse, read_output
+from vllm_toy.oracle.attention.sequences import (
+    QuerySpan,
+    RaggedCall,
+    RaggedSequence,
+    build_ragged_call,
+)
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import JUST_ROUNDING, OF_EMPTY_TENSORS, Finding, Location, Verdict
 from vllm_toy.oracle.op import Progress
@@ -26,27 +31,27 @@ _NO_CACHE = CacheContents(None, None, None)
 _OTHER_LAYOUT = {"BLHD": "BHLD", "BHLD": "BLHD"}
 
 
-class _Measured(NamedTuple):
-    sequence: Sequence
-    measurement: Measurement
+class _MeasuredSequence(NamedTuple):
+    sequence: RaggedSequence
+    measurement: MeasuredCall
 
 
 @dataclass(frozen=True)
-class _Tally:
+class _SequenceResult:
     """What is kept of a sequence once its keys are let go."""
 
     number: int
-    place: Place
+    place: QuerySpan
     num_keys: int
     finding: Finding
     error_squares: float
     expected_squares: float
 
 
-class _Suspect(NamedTuple):
+class _FailingSequence(NamedTuple):
     """A sequence whose output lies outside the tight budget."""
 
-    measured: _Measured
+    measured: _MeasuredSequence
     is_proven_bug: bool
 
     @property
@@ -57,39 +62,39 @@ class _Suspect(NamedTuple):
 def examine_sequences(tensors: Tensors, spec: AttentionSpec, progress: Progress | None) -> Finding:
     """Every sequence is measured, and only the worst one is diagnosed."""
     ragged = build_ragged_call(tensors.query, tensors.key, tensors.value, spec)
-    tallies: dict[int, _Tally] = {}
-    suspect: _Suspect | None = None
-    exercise = Exercise(spec)
+    results: dict[int, _SequenceResult] = {}
+    failing: _FailingSequence | None = None
+    coverage = FeatureCoverage(spec)
     for measured in _measure(ragged, tensors.output, progress):
         sequence, measurement = measured
         scan = measurement.scan
-        tallies[sequence.number] = _tally(measured, measurement.finding(JUST_ROUNDING))
+        results[sequence.number] = _result(measured, measurement.finding(JUST_ROUNDING))
         if not scan.is_within_budget:
-            suspect = _worse(suspect, measured)
-        if suspect is None or not suspect.is_proven_bug:
-            exercise.observe(scan)
-    if not tallies:
+            failing = _worse(failing, measured)
+        if failing is None or not failing.is_proven_bug:
+            coverage.observe(scan)
+    if not results:
         return OF_EMPTY_TENSORS
 
-    if suspect is not None:
-        sequence, measurement = suspect.measured
-        others = _alike(sequence, ragged, tensors.output)
+    if failing is not None:
+        sequence, measurement = failing.measured
+        others = _peer_scans(sequence, ragged, tensors.output)
         found = measurement.finding(measurement.diagnose_output(_NO_CACHE, others))
-        tallies[sequence.number] = _tally(suspect.measured, measurement.with_dtype_advice(found))
-    finding = _merged(list(tallies.values()), ragged)
+        results[sequence.number] = _result(failing.measured, measurement.with_dtype_advice(found))
+    finding = _merged(list(results.values()), ragged)
     if finding.verdict == Verdict.BUG:
-        return finding if suspect is None else _or_other_layout(finding, tensors, ragged)
-    return replace(finding, not_exercised=exercise.missing)
+        return finding if failing is None else _or_other_layout(finding, tensors, ragged)
+    return replace(finding, not_exercised=coverage.missing)
 
 
-def _alike(suspect: Sequence, ragged: RaggedCall, output: object) -> Iterator[Scan]:
+def _peer_scans(failing: RaggedSequence, ragged: RaggedCall, output: object) -> Iterator[Scan]:
     """The other sequences with as many queries, measured again when they are asked for.
 
     One call may send prefill and decode to different kernels, so the rest say nothing of this one.
     """
 
-    def is_alike(place: Place) -> bool:
-        return place != suspect.place and place.num_rows == suspect.place.num_rows
+    def is_alike(place: QuerySpan) -> bool:
+        return place != failing.place and place.num_rows == failing.place.num_rows
 
     return (measured.measurement.scan for measured in _measure(ragged, output, None, is_alike))
 
@@ -98,12 +103,12 @@ def _measure(
     ragged: RaggedCall,
     output: object,
     progress: Progress | None,
-    is_wanted: Callable[[Place], bool] = lambda place: True,
-) -> Iterator[_Measured]:
+    is_wanted: Callable[[QuerySpan], bool] = lambda place: True,
+) -> Iterator[_MeasuredSequence]:
     spec = ragged.spec
     shape = ragged.output_shape
-    output = results.read_output(output, shape, ragged.layout).to(ragged.query.device)
-    lse = None if spec.lse is None else results.read_lse(spec.lse, shape[:3], ragged.layout)
+    output = read_output(output, shape, ragged.layout).to(ragged.query.device)
+    lse = None if spec.lse is None else read_lse(spec.lse, shape[:3], ragged.layout)
     if not output.numel():
         return
     rows = chosen_rows(spec, ragged.row_runs)
@@ -120,23 +125,25 @@ def _measure(
             continue
         own_rows = place.own_rows(rows)
         own_lse = None if lse is None else place.of(lse)
-        taken = Measurement.take(sequence.call, place.of(output), own_lse, own_rows, report)
-        yield _Measured(sequence, taken)
+        taken = MeasuredCall.take(sequence.call, place.of(output), own_lse, own_rows, report)
+        yield _MeasuredSequence(sequence, taken)
         num_done += num_heads * len(own_rows)
 
 
-def _worse(suspect: _Suspect | None, measured: _Measured) -> _Suspect:
-    best_case = _Suspect(measured, is_proven_bug=True)
-    if suspect is not None and suspect.rank >= best_case.rank:
-        return suspect
-    rival = _Suspect(measured, first_beyond_coarse(measured.measurement.scan) is not None)
-    return rival if suspect is None or rival.rank > suspect.rank else suspect
+def _worse(failing: _FailingSequence | None, measured: _MeasuredSequence) -> _FailingSequence:
+    best_case = _FailingSequence(measured, is_proven_bug=True)
+    if failing is not None and failing.rank >= best_case.rank:
+        return failing
+    alternative = _FailingSequence(
+        measured, first_beyond_coarse(measured.measurement.scan) is not None
+    )
+    return alternative if failing is None or alternative.rank > failing.rank else failing
 
 
-def _tally(measured: _Measured, finding: Finding) -> _Tally:
+def _result(measured: _MeasuredSequence, finding: Finding) -> _SequenceResult:
     sequence, measurement = measured
     scan = measurement.scan
-    return _Tally(
+    return _SequenceResult(
         number=sequence.number,
         place=sequence.place,
         num_keys=sequence.num_keys,
@@ -146,16 +153,16 @@ def _tally(measured: _Measured, finding: Finding) -> _Tally:
     )
 
 
-def _merged(tallies: list[_Tally], ragged: RaggedCall) -> Finding:
+def _merged(results: list[_SequenceResult], ragged: RaggedCall) -> Finding:
     """The worst sequence's verdict and causes, with the figures of all."""
-    findings = [tally.finding for tally in tallies]
-    lead = max(tallies, key=lambda t: (t.finding.verdict.severity, t.finding.budget_ratio))
+    findings = [result.finding for result in results]
+    worst = max(results, key=lambda t: (t.finding.verdict.severity, t.finding.budget_ratio))
     rows = sum(finding.rows for finding in findings)
     without_keys = sum(finding.rows_without_keys for finding in findings)
     non_finite = sum(finding.rows_non_finite for finding in findings)
-    telling = [tally.finding.health for tally in tallies if tally.num_keys > 1]
+    telling = [result.finding.health for result in results if result.num_keys > 1]
     merged = replace(
-        lead.finding,
+        worst.finding,
         health=merged_flags([finding.health for finding in findings], telling),
         rows=rows,
         rows_not_sampled=ragged.query.shape[:3].numel() - rows - without_keys - non_finite,
@@ -166,33 +173,35 @@ def _merged(tallies: list[_Tally], ragged: RaggedCall) -> Finding:
         return merged
 
     head_ratios = torch.tensor([f.head_ratios for f in findings if f.rows], dtype=torch.float64)
-    where = _where(lead, tallies, ragged) if merged.causes else ()
+    where = _where(worst, results, ragged) if merged.causes else ()
     return replace(
         merged,
         evidence=(*where, *merged.evidence),
         worst=Location(
-            lead.place.batch, merged.worst.head, lead.place.first_row + merged.worst.row
+            worst.place.batch, merged.worst.head, worst.place.first_row + merged.worst.row
         ),
         head_ratios=tuple(head_ratios.amax(dim=0).tolist()),
         max_abs_error=max(finding.max_abs_error for finding in findings),
         relative_error=relative_error(
-            sum(tally.error_squares for tally in tallies),
-            sum(tally.expected_squares for tally in tallies),
+            sum(result.error_squares for result in results),
+            sum(result.expected_squares for result in results),
         ),
     )
 
 
-def _where(lead: _Tally, tallies: list[_Tally], ragged: RaggedCall) -> tuple[str, ...]:
-    place = lead.place
+def _where(
+    worst: _SequenceResult, results: list[_SequenceResult], ragged: RaggedCall
+) -> tuple[str, ...]:
+    place = worst.place
     queries = "1 query" if place.num_rows == 1 else f"{place.num_rows:,} queries"
     if len(ragged.query) == 1 and len(ragged.places) > 1:
         queries += f" from packed row {place.first_row}"
-    keys = "1 key" if lead.num_keys == 1 else f"{lead.num_keys:,} keys"
+    keys = "1 key" if worst.num_keys == 1 else f"{worst.num_keys:,} keys"
     first = (
-        f"In sequence {lead.number} of {len(ragged.places)} ({queries}, {keys}), "
+        f"In sequence {worst.number} of {len(ragged.places)} ({queries}, {keys}), "
         "counting rows and keys from its start:"
     )
-    others = [t.number for t in tallies if t is not lead and t.finding.budget_ratio > 1]
+    others = [t.number for t in results if t is not worst and t.finding.budget_ratio > 1]
     if not others:
         return (first,)
     return (f"Also outside the budget, and not diagnosed: {numbered('sequence', others)}.", first)
@@ -208,7 +217,7 @@ def _or_other_layout(finding: Finding, tensors: Tensors, ragged: RaggedCall) -> 
         other = build_ragged_call(tensors.query, tensors.key, tensors.value, spec)
         for measured in _measure(other, tensors.output, None):
             scan = measured.measurement.scan
-            if not scan.is_within_budget or scan.spoilt is not None:
+            if not scan.is_within_budget or scan.nan_without_keys is not None:
                 return finding
     except InputError:
         return finding

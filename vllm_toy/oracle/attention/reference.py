@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.call import Call, build_call
-from vllm_toy.oracle.attention.exact import intermediates
+from vllm_toy.oracle.attention.call import AttentionCall, build_call
+from vllm_toy.oracle.attention.exact.intermediates import exact_output
 from vllm_toy.oracle.attention.exact.inverse_rope import apply_inverse_rope
 from vllm_toy.oracle.attention.sequences import RaggedCall, build_ragged_call
 from vllm_toy.oracle.attention.spec import FORMULA_KEYWORDS, OTHER_NAMES, AttentionSpec
@@ -50,12 +50,12 @@ def _of_sequences(ragged: RaggedCall) -> Tensor:
     return from_bhld(output, ragged.layout)
 
 
-def _of_call(call: Call) -> Tensor:
+def _of_call(call: AttentionCall) -> Tensor:
     problem = call.problem
     output = torch.zeros(problem.output_shape, dtype=torch.float64, device=problem.device)
     if output.numel() and problem.num_keys:
         for batch in range(problem.batch_size):
-            output[batch] = intermediates.output(problem, problem.cells(batch))
+            output[batch] = exact_output(problem, problem.cells(batch))
     if call.inverse_rope is not None:
         output = apply_inverse_rope(output, call.inverse_rope)
     return from_bhld(output, call.layout)

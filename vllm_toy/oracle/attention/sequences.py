@@ -13,8 +13,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.call import Call, build_call, per_head, require_matching_shapes
-from vllm_toy.oracle.attention.origin import Origin
+from vllm_toy.oracle.attention.call import (
+    AttentionCall,
+    build_call,
+    per_head,
+    require_matching_shapes,
+)
+from vllm_toy.oracle.attention.origin import KvStorage
 from vllm_toy.oracle.attention.scales import kv_scales
 from vllm_toy.oracle.attention.spec import END, RAGGED_KEYWORDS, AttentionSpec
 from vllm_toy.oracle.tensors import as_float_tensor, to_bhld
@@ -32,7 +37,7 @@ _PLAIN_ONLY = (
 )
 
 
-class Place(NamedTuple):
+class QuerySpan(NamedTuple):
     """Where the queries of a sequence lie in `[B, H, L, ...]`."""
 
     batch: int
@@ -49,41 +54,41 @@ class Place(NamedTuple):
         return rows[start:end] - self.first_row
 
 
-class Sequence(NamedTuple):
+class RaggedSequence(NamedTuple):
     number: int
-    place: Place
+    place: QuerySpan
     num_keys: int
-    call: Call  # Its rows and keys count from its own first.
+    call: AttentionCall  # Its rows and keys count from its own first.
 
 
 @dataclass(frozen=True)
 class RaggedCall:
     query: Tensor  # [B, H, L, D], with B = 1 if packed
-    places: tuple[Place, ...]
-    origin: Origin
+    places: tuple[QuerySpan, ...]
+    storage: KvStorage
     alibi_slopes: Tensor | None  # [sequences, H]
     spec: AttentionSpec
     layout: str
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return (*self.query.shape[:3], self.origin.value.shape[3])
+        return (*self.query.shape[:3], self.storage.value.shape[3])
 
     @property
     def row_runs(self) -> list[int]:
         """The lengths of the sequences along the axis of rows."""
         return [place.num_rows for place in self.places if place.batch == 0]
 
-    def sequences(self, rows: Tensor) -> Iterator[Sequence]:
+    def sequences(self, rows: Tensor) -> Iterator[RaggedSequence]:
         """Those with any of these ascending rows. Their keys are gathered one at a time."""
         for number, place in enumerate(self.places):
             if len(place.own_rows(rows)):
-                num_keys = self.origin.lengths[number]
-                yield Sequence(number, place, num_keys, self._call(number, place))
+                num_keys = self.storage.lengths[number]
+                yield RaggedSequence(number, place, num_keys, self._call(number, place))
 
-    def _call(self, number: int, place: Place) -> Call:
-        origin = replace(self.origin, sequence=number)
-        scales = None if origin.scales is None else origin.scales.of_entry(number)
+    def _call(self, number: int, place: QuerySpan) -> AttentionCall:
+        storage = replace(self.storage, sequence=number)
+        scales = None if storage.scales is None else storage.scales.of_entry(number)
         spec = replace(
             self.spec,
             layout="BHLD",
@@ -92,12 +97,12 @@ class RaggedCall:
             k_scale=None if scales is None else scales.key,
             v_scale=None if scales is None else scales.value,
         )
-        key, value = origin.stored(origin.slots)
-        if not origin.lengths[number]:  # One hidden key, so that its rows count as seeing none.
+        key, value = storage.stored(storage.slots)
+        if not storage.lengths[number]:  # One hidden key, so that its rows count as seeing none.
             key = key.new_zeros(1, key.shape[1], 1, key.shape[3])
             value = value.new_zeros(1, value.shape[1], 1, value.shape[3])
             spec = replace(spec, attn_mask=torch.tensor([False]))
-        return build_call(place.of(self.query), key, value, spec, origin=origin)
+        return build_call(place.of(self.query), key, value, spec, storage=storage)
 
 
 def build_ragged_call(query: object, key: object, value: object, spec: AttentionSpec) -> RaggedCall:
@@ -140,10 +145,10 @@ def _build(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, layout: str) ->
     require_matching_shapes(q, k[:1].transpose(1, 2), v[:1].transpose(1, 2), given, layout, spec)
 
     places = _places(q, spec, layout)
-    origin = _origin(k, v, spec, places)
+    storage = _storage(k, v, spec, places)
     scales = kv_scales(spec, len(places), k.shape[2], q.device)
     slopes = per_head("alibi_slopes", spec.alibi_slopes, (len(places), q.shape[1]), q.device)
-    return RaggedCall(q, places, replace(origin, scales=scales), slopes, spec, layout)
+    return RaggedCall(q, places, replace(storage, scales=scales), slopes, spec, layout)
 
 
 def _as_blocks(name: str, x: Tensor, spec: AttentionSpec, layout: str) -> Tensor:
@@ -174,18 +179,18 @@ def _differences(offsets: list[int]) -> tuple[int, ...]:
     return tuple(end - start for start, end in itertools.pairwise(offsets))
 
 
-def _places(query: Tensor, spec: AttentionSpec, layout: str) -> tuple[Place, ...]:
+def _places(query: Tensor, spec: AttentionSpec, layout: str) -> tuple[QuerySpan, ...]:
     batch, _, num_rows, _ = query.shape
     if spec.cu_seqlens_q is not None:
         if batch != 1:
             raise InputError(f"with cu_seqlens_q, query must be packed, not a batch of {batch}")
         offsets = _offsets("cu_seqlens_q", spec.cu_seqlens_q, num_rows)
-        return tuple(Place(0, start, end - start) for start, end in itertools.pairwise(offsets))
+        return tuple(QuerySpan(0, start, end - start) for start, end in itertools.pairwise(offsets))
     if spec.block_table is None and spec.cache_seqlens is None:
         raise InputError("cu_seqlens_k needs cu_seqlens_q")
     if layout == "NHD":
-        return tuple(Place(0, row, 1) for row in range(num_rows))
-    return tuple(Place(entry, 0, num_rows) for entry in range(batch))
+        return tuple(QuerySpan(0, row, 1) for row in range(num_rows))
+    return tuple(QuerySpan(entry, 0, num_rows) for entry in range(batch))
 
 
 def _key_lengths(spec: AttentionSpec, num_sequences: int) -> tuple[int, ...]:
@@ -212,27 +217,31 @@ def _key_lengths(spec: AttentionSpec, num_sequences: int) -> tuple[int, ...]:
     return lengths
 
 
-def _origin(key: Tensor, value: Tensor, spec: AttentionSpec, places: tuple[Place, ...]) -> Origin:
+def _storage(
+    key: Tensor, value: Tensor, spec: AttentionSpec, places: tuple[QuerySpan, ...]
+) -> KvStorage:
     lengths = _key_lengths(spec, len(places))
     num_blocks, block_size = key.shape[:2]
     if spec.block_table is not None:
         table = _block_table(spec.block_table, key, lengths, _first_seen(spec, places, lengths))
-        return Origin(key, value, lengths, block_table=table)
+        return KvStorage(key, value, lengths, block_table=table)
     if spec.cu_seqlens_k is not None:
         if num_blocks != 1:
             raise InputError(f"with cu_seqlens_k, key must be packed, not a batch of {num_blocks}")
         offsets = _offsets("cu_seqlens_k", spec.cu_seqlens_k, block_size)
-        return Origin(key, value, lengths, first_slots=tuple(offsets[:-1]))
+        return KvStorage(key, value, lengths, first_slots=tuple(offsets[:-1]))
     if num_blocks != len(places) or max(lengths, default=0) > block_size:
         raise InputError(
             f"without block_table, key must hold {len(places)} sequences of up to "
             f"{max(lengths, default=0)} keys, not {num_blocks} of {block_size}"
         )
     first_slots = tuple(entry * block_size for entry in range(num_blocks))
-    return Origin(key, value, lengths, first_slots=first_slots)
+    return KvStorage(key, value, lengths, first_slots=first_slots)
 
 
-def _first_seen(spec: AttentionSpec, places: tuple[Place, ...], lengths: tuple[int, ...]) -> Tensor:
+def _first_seen(
+    spec: AttentionSpec, places: tuple[QuerySpan, ...], lengths: tuple[int, ...]
+) -> Tensor:
     """The first key that the window lets each sequence see, `[sequences]`."""
     window = spec.band.window
     if window is None:

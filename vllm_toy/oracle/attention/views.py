@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.call import Call, build_call
-from vllm_toy.oracle.attention.comparison.cells import Comparison
-from vllm_toy.oracle.attention.exact.intermediates import weights
+from vllm_toy.oracle.attention.call import AttentionCall, build_call
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
+from vllm_toy.oracle.attention.exact.intermediates import exact_weights
 from vllm_toy.oracle.attention.measurement import arithmetic_of
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.problem import Cells
@@ -22,7 +22,7 @@ class RowRatios(NamedTuple):
     unexcused: Tensor  # [r]: the same, with no allowance for errors that add up
 
 
-def _call(case: Case) -> Call:
+def _call(case: Case) -> AttentionCall:
     if case.op is not ATTENTION:
         label = OPS[case.op.name].label
         raise InputError(
@@ -32,7 +32,7 @@ def _call(case: Case) -> Call:
     return build_call(query, key, value, case.spec, case.numbering)
 
 
-def _local_head(call: Call, head: int) -> int:
+def _local_head(call: AttentionCall, head: int) -> int:
     """Where in the call the head with this global number is."""
     first = call.problem.numbering.head
     last = first + call.problem.num_heads - 1
@@ -61,14 +61,14 @@ def attention_weights(case: Case, head: int, rows: object = None) -> Tensor:
     if (wanted < 0).any() or (wanted >= problem.num_rows).any():
         raise InputError(f"this check holds rows {first} to {first + problem.num_rows - 1}")
     ascending, order = wanted.unique(return_inverse=True)
-    return weights(problem, Cells(0, heads, ascending))[0, order]
+    return exact_weights(problem, Cells(0, heads, ascending))[0, order]
 
 
 def row_ratios(case: Case, head: int) -> RowRatios:
     call = _call(case)
     output = call.read_output(case.tensors["output"])
     cells = Cells(0, torch.tensor([_local_head(call, head)]), call.rows_to_check())
-    comparison = Comparison(call.problem, cells, cells.of(output), arithmetic_of(call, output))
+    comparison = CellComparison(call.problem, cells, cells.of(output), arithmetic_of(call, output))
     unexcused = comparison.error / comparison.tight
     ratio = unexcused
     # As in a check, errors that add up are excused before a row counts as outside its budget.

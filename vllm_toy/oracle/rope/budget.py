@@ -13,7 +13,7 @@ COARSE_MARGIN = 6.0
 _ANGLE_ERROR = 8.0
 
 
-def budget(before: Tensor, rotation: Rotation, precision: Precision, margin: float) -> Tensor:
+def row_budget(before: Tensor, rotation: Rotation, precision: Precision, margin: float) -> Tensor:
     """`[B, N, H]`, for rows that were `before`, `[B, N, H, D]`."""
     result = precision.result
     size = before.norm(dim=-1) + result.tiny * before.shape[-1]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle import pattern
 from vllm_toy.oracle.finding import (
     JUST_ROUNDING,
     OF_EMPTY_TENSORS,
@@ -17,8 +16,9 @@ from vllm_toy.oracle.finding import (
     Verdict,
 )
 from vllm_toy.oracle.keywords import parse_keywords
+from vllm_toy.oracle.pattern import describe_wrong_rows
 from vllm_toy.oracle.precision import working_precision
-from vllm_toy.oracle.rope.comparison import Comparison, excuse_constant_shift, side_by_side
+from vllm_toy.oracle.rope.comparison import RopeComparison, allow_constant_shift, side_by_side
 from vllm_toy.oracle.rope.config import head_size_in, keywords_in, text_fields
 from vllm_toy.oracle.rope.diagnosis import diagnose
 from vllm_toy.oracle.rope.exact import rotation_of
@@ -138,11 +138,11 @@ def examine(
     # Step 3, comparison.py: each row's error against its budget.
     before = side_by_side(query, key)
     after = side_by_side(rotated_query, rotated_key)
-    comparison = Comparison(rotation, before, after, num_heads, precision)
+    comparison = RopeComparison(rotation, before, after, num_heads, precision)
     if not comparison.checkable.any():
         evidence = "No row has finite inputs."
         return Finding(Verdict.UNCHECKED, health=("non_finite_input",), evidence=(evidence,))
-    comparison = excuse_constant_shift(comparison)
+    comparison = allow_constant_shift(comparison)
 
     # Step 4, diagnosis.py: only on failure.
     diagnosis = JUST_ROUNDING if comparison.is_within_budget else diagnose(comparison, spec)
@@ -165,7 +165,7 @@ def _belong_together(query: Tensor, key: Tensor) -> bool:
     return query_rows == key_rows and query_size == key_size and heads_divide
 
 
-def _finding(comparison: Comparison, diagnosis: Diagnosis, numbering: Numbering) -> Finding:
+def _finding(comparison: RopeComparison, diagnosis: Diagnosis, numbering: Numbering) -> Finding:
     checkable = comparison.checkable
     expected = comparison.expected[checkable]
     error = (comparison.after[checkable] - expected).nan_to_num_(torch.inf, torch.inf, torch.inf)
@@ -187,7 +187,7 @@ def _finding(comparison: Comparison, diagnosis: Diagnosis, numbering: Numbering)
     )
 
 
-def _notes(comparison: Comparison, numbering: Numbering) -> list[str]:
+def _notes(comparison: RopeComparison, numbering: Numbering) -> list[str]:
     if comparison.is_within_budget:
         return [] if comparison.rotation.phase is None else [_SHIFTED]
     notes = []
@@ -196,5 +196,5 @@ def _notes(comparison: Comparison, numbering: Numbering) -> list[str]:
     if comparison.query_ratio.max() <= 1:
         notes.append("Only the key is affected.")
     wrong = comparison.ratio_by_head > 1
-    notes.append(pattern.describe(wrong, torch.arange(wrong.shape[-1]), numbering))
+    notes.append(describe_wrong_rows(wrong, torch.arange(wrong.shape[-1]), numbering))
     return notes

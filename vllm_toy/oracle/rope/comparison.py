@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.precision import Precision
-from vllm_toy.oracle.rope.budget import COARSE_MARGIN, TIGHT_MARGIN, budget
+from vllm_toy.oracle.rope.budget import COARSE_MARGIN, TIGHT_MARGIN, row_budget
 from vllm_toy.oracle.rope.exact import Rotation
 
 
@@ -18,7 +18,7 @@ def side_by_side(query: Tensor, key: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RopeComparison:
     """Each property is `[B, N, H]` unless it says otherwise."""
 
     rotation: Rotation
@@ -27,7 +27,7 @@ class Comparison:
     num_query_heads: int
     precision: Precision
 
-    def against(self, rotation: Rotation) -> "Comparison":
+    def against(self, rotation: Rotation) -> "RopeComparison":
         """The same rows, compared with another rotation."""
         return replace(self, rotation=rotation)
 
@@ -84,12 +84,12 @@ class Comparison:
         return bool(self._ratio(change, TIGHT_MARGIN).max() > 1)
 
     def _ratio(self, error: Tensor, margin: float) -> Tensor:
-        allowed = budget(self.before, self.rotation, self.precision, margin)
+        allowed = row_budget(self.before, self.rotation, self.precision, margin)
         ratio = (error / allowed).nan_to_num_(torch.inf, torch.inf)
         return ratio.where(self.checkable, 0)
 
 
-def excuse_constant_shift(comparison: Comparison) -> Comparison:
+def allow_constant_shift(comparison: RopeComparison) -> RopeComparison:
     """Allow each whole sequence a constant phase, if that is all that is off.
 
     Attention cannot see such a phase. The result's rotation has one only if it was needed.

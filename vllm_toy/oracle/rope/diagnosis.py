@@ -8,12 +8,12 @@ import torch
 
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16
-from vllm_toy.oracle.rope import table_faults
-from vllm_toy.oracle.rope.comparison import Comparison
+from vllm_toy.oracle.rope.comparison import RopeComparison
 from vllm_toy.oracle.rope.exact import Rotation, RoundedParts
 from vllm_toy.oracle.rope.faults import Fault, candidates
-from vllm_toy.oracle.rope.fitting import measure
+from vllm_toy.oracle.rope.fitting import measure_angles
 from vllm_toy.oracle.rope.spec import RopeSpec
+from vllm_toy.oracle.rope.table_faults import fitted_table_faults, listed_table_faults
 
 _TRUNCATION = Explanation(
     "rope_low_precision",
@@ -23,7 +23,7 @@ _TRUNCATION = Explanation(
 _LEAST_IMPROVEMENT = 4.0
 
 
-def diagnose(comparison: Comparison, spec: RopeSpec) -> Diagnosis:
+def diagnose(comparison: RopeComparison, spec: RopeSpec) -> Diagnosis:
     diagnosis = _diagnose(comparison, spec)
     if len(diagnosis.causes) == 1:
         return diagnosis
@@ -36,10 +36,10 @@ def diagnose(comparison: Comparison, spec: RopeSpec) -> Diagnosis:
     return Diagnosis(diagnosis.verdict, explanations)
 
 
-def _diagnose(comparison: Comparison, spec: RopeSpec) -> Diagnosis:
-    measured = measure(comparison)
+def _diagnose(comparison: RopeComparison, spec: RopeSpec) -> Diagnosis:
+    measured = measure_angles(comparison)
     bugs = list(_bugs(comparison))
-    bugs += _decisive(comparison, table_faults.listed(measured, spec))
+    bugs += _decisive(comparison, listed_table_faults(measured, spec))
     rounded = _rounded_angles(comparison)
     if bugs and rounded is not None:
         return Diagnosis(Verdict.BUG, [*bugs, *rounded.explanations])
@@ -47,7 +47,7 @@ def _diagnose(comparison: Comparison, spec: RopeSpec) -> Diagnosis:
         return Diagnosis(Verdict.BUG, bugs)
     if rounded is not None:
         return rounded
-    for faults in table_faults.fitted(measured, spec):
+    for faults in fitted_table_faults(measured, spec):
         explanations = _decisive(comparison, faults)
         if explanations:
             return Diagnosis(Verdict.BUG, explanations)
@@ -56,13 +56,13 @@ def _diagnose(comparison: Comparison, spec: RopeSpec) -> Diagnosis:
     return Diagnosis(Verdict.BUG, [NO_KNOWN_FAULT])
 
 
-def _matches(comparison: Comparison, other: Rotation) -> bool:
+def _matches(comparison: RopeComparison, other: Rotation) -> bool:
     """Whether `other` brings the wrong rows inside their budget."""
     wrong = comparison.ratio > 1
     return bool(comparison.against(other).ratio[wrong].max() <= 1)
 
 
-def _decisive(comparison: Comparison, faults: Iterable[Fault]) -> list[Explanation]:
+def _decisive(comparison: RopeComparison, faults: Iterable[Fault]) -> list[Explanation]:
     """Those of `faults` that explain all rows of the wrong heads, and far better than no fault."""
     rows = comparison.in_wrong_heads
     error = comparison.error[rows].square().sum()
@@ -79,7 +79,7 @@ def _explanation(fault: Fault) -> Explanation:
     return Explanation(fault.cause, f"Cause: {fault.condition}.")
 
 
-def _bugs(comparison: Comparison) -> Iterator[Explanation]:
+def _bugs(comparison: RopeComparison) -> Iterator[Explanation]:
     for fault in candidates(comparison.rotation):
         if _matches(comparison, fault.rotation):
             yield _explanation(fault)
@@ -91,7 +91,7 @@ def _bugs(comparison: Comparison) -> Iterator[Explanation]:
         yield Explanation("non_finite", evidence)
 
 
-def _rounded_angles(comparison: Comparison) -> Diagnosis | None:
+def _rounded_angles(comparison: RopeComparison) -> Diagnosis | None:
     """The first way of computing the angles in half precision that matches."""
     rotation = comparison.rotation
     for precision in (BFLOAT16, FLOAT16):

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.precision import Precision
-from vllm_toy.oracle.rope import scaling
-from vllm_toy.oracle.rope.scaling import Knobs
+from vllm_toy.oracle.rope.scaling import ScalingParameters, _attention_factor, _scaled_frequencies
 from vllm_toy.oracle.rope.spec import Grid, RopeSpec
 
 
@@ -23,7 +22,7 @@ class RoundedParts(NamedTuple):
     angles: bool = False
 
 
-class _Channels(NamedTuple):
+class _PairChannels(NamedTuple):
     """Where the two members of the pairs lie in a head."""
 
     real: slice
@@ -73,11 +72,11 @@ class Rotation:
         result[..., channels.imaginary] = turned.imag
         return result
 
-    def _channels(self) -> _Channels:
+    def _channels(self) -> _PairChannels:
         count = len(self.frequencies)
         if self.interleaved:
-            return _Channels(slice(0, 2 * count, 2), slice(1, 2 * count, 2))
-        return _Channels(slice(0, count), slice(count, 2 * count))
+            return _PairChannels(slice(0, 2 * count, 2), slice(1, 2 * count, 2))
+        return _PairChannels(slice(0, count), slice(count, 2 * count))
 
 
 def rotation_of(spec: RopeSpec, num_rows: int, head_size: int) -> Rotation:
@@ -91,7 +90,7 @@ def rotation_of(spec: RopeSpec, num_rows: int, head_size: int) -> Rotation:
             raise InputError(
                 f"grids must cover the {num_rows} patches, and 4 must divide the head size"
             )
-    frequencies = frequencies_of(spec, width, Knobs.of(spec))
+    frequencies = frequencies_of(spec, width, ScalingParameters.of(spec))
     if not frequencies.isfinite().all():
         raise InputError("theta, inv_freq or the scaling gives frequencies that are not finite")
     if spec.grids is not None:
@@ -99,9 +98,9 @@ def rotation_of(spec: RopeSpec, num_rows: int, head_size: int) -> Rotation:
     return _for_positions(spec, frequencies, num_rows)
 
 
-def frequencies_of(spec: RopeSpec, width: int, knobs: Knobs) -> Tensor:
+def frequencies_of(spec: RopeSpec, width: int, parameters: ScalingParameters) -> Tensor:
     """`[..., pairs]`. An image's rows take every other frequency, and its columns the rest."""
-    frequencies = scaling.frequencies(spec, width, knobs)
+    frequencies = _scaled_frequencies(spec, width, parameters)
     if spec.grids is None:
         return frequencies
     return torch.cat([frequencies[..., 0::2], frequencies[..., 1::2]], dim=-1)
@@ -162,7 +161,7 @@ def _for_positions(spec: RopeSpec, frequencies: Tensor, num_rows: int) -> Rotati
         axes=_axes(spec, positions, len(frequencies)),
         interleaved=spec.interleaved,
         seq_lens=[num_rows] if is_whole_sequence else [],
-        gain=scaling.attention_factor(spec),
+        gain=_attention_factor(spec),
     )
 
 

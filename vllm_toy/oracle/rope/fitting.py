@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.rope.comparison import Comparison
+from vllm_toy.oracle.rope.comparison import RopeComparison
 from vllm_toy.oracle.rope.exact import Rotation
 
 # Truncating the table, the products and their sum shrinks a row by up to three units of roundoff.
@@ -19,7 +19,7 @@ _ZOOMS = 8
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredAngles:
     rotation: Rotation  # The right one.
     # [N, pairs], complex. The angle is the turn, and the size is how much the pair weighs.
     turns: Tensor
@@ -30,7 +30,7 @@ class Measured:
         return replace(rotation, gain=self.gain)
 
 
-def measure(comparison: Comparison) -> Measured:
+def measure_angles(comparison: RopeComparison) -> MeasuredAngles:
     """From the heads that have a wrong row."""
     rotation = comparison.rotation
     rows = comparison.in_wrong_heads[..., None]
@@ -41,11 +41,11 @@ def measure(comparison: Comparison) -> Measured:
     tolerance = _LEAST_GAIN_ERROR * comparison.precision.result.roundoff
     has_other_gain = abs(gain / rotation.gain - 1) > tolerance
     head_size = comparison.before.shape[-1]
-    return Measured(rotation, turns, gain if has_other_gain else rotation.gain, head_size)
+    return MeasuredAngles(rotation, turns, gain if has_other_gain else rotation.gain, head_size)
 
 
 def fit_number(
-    measured: Measured, angles_at: Callable[[Tensor, Tensor], Tensor], low: float, high: float
+    measured: MeasuredAngles, angles_at: Callable[[Tensor, Tensor], Tensor], low: float, high: float
 ) -> float:
     """The number between `low` and `high` whose angles agree best with the measured turns.
 
@@ -76,7 +76,7 @@ def fit_number(
     return float(best[0])
 
 
-def fit_frequencies(measured: Measured) -> Tensor | None:
+def fit_frequencies(measured: MeasuredAngles) -> Tensor | None:
     """Each pair's own frequency, `[pairs]`. None unless four or more positions form a run."""
     positions = measured.rotation.positions
     is_run = positions.shape[1] == 1 and bool((positions.diff(dim=0) == 1).all())
@@ -98,7 +98,7 @@ def fit_frequencies(measured: Measured) -> Tensor | None:
     return frequencies + correction.nan_to_num(0)
 
 
-def fit_axes(measured: Measured) -> Tensor:
+def fit_axes(measured: MeasuredAngles) -> Tensor:
     """The axis of the positions that each pair followed, `[pairs]`."""
     rotation = measured.rotation
     angles = rotation.positions.T[..., None] * rotation.frequencies  # [axes, N, pairs]

@@ -24,18 +24,18 @@ def rope_tensors(tensors: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
     }
 
 
-class _Part(NamedTuple):
+class _RopeCut(NamedTuple):
     rows: slice
     spec: RopeSpec
 
 
-def _parts(spec: RopeSpec, row: int) -> Iterator[_Part]:
+def _cuts_around(spec: RopeSpec, row: int) -> Iterator[_RopeCut]:
     """The image or the runs of positions that hold `row`, and last all rows."""
     start = 0
     for rows, columns in spec.grids or ():
         end = start + rows * columns
         if start <= row < end:
-            yield _Part(slice(start, end), dataclasses.replace(spec, grids=((rows, columns),)))
+            yield _RopeCut(slice(start, end), dataclasses.replace(spec, grids=((rows, columns),)))
         start = end
     if spec.positions is not None:
         coordinates = spec.coordinates
@@ -43,8 +43,8 @@ def _parts(spec: RopeSpec, row: int) -> Iterator[_Part]:
         seq_len = None if spec.scaling is None else spec.length
         for run in runs_around(row, len(coordinates)):
             positions = as_positions("positions", coordinates[run].T)
-            yield _Part(run, dataclasses.replace(spec, positions=positions, seq_len=seq_len))
-    yield _Part(slice(0, None), spec)
+            yield _RopeCut(run, dataclasses.replace(spec, positions=positions, seq_len=seq_len))
+    yield _RopeCut(slice(0, None), spec)
 
 
 class RopeOp(Op[RopeSpec]):
@@ -59,7 +59,7 @@ class RopeOp(Op[RopeSpec]):
         query, key = case.pick("query_before_rope", "key_before_rope")
         kv_head = worst.head * key.shape[1] // query.shape[1]
         first = case.numbering or Numbering()
-        for part in _parts(case.spec, worst.row):
+        for part in _cuts_around(case.spec, worst.row):
             tensors = {}
             for name in ROPE_TENSORS:
                 head = worst.head if name.startswith("query") else kv_head

@@ -10,7 +10,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.rope.spec import RopeSpec
 
 
-class Knobs(NamedTuple):
+class ScalingParameters(NamedTuple):
     """The numbers that a diagnosis fits. Each is a scalar, or `[G, 1]` for G guesses at once."""
 
     theta: Tensor
@@ -18,34 +18,34 @@ class Knobs(NamedTuple):
     original_length: Tensor
 
     @classmethod
-    def of(cls, spec: RopeSpec) -> "Knobs":
+    def of(cls, spec: RopeSpec) -> "ScalingParameters":
         values = (spec.theta, spec.factor, spec.original_length)
         return cls(*torch.tensor(values, dtype=torch.float64))
 
 
-def frequencies(spec: RopeSpec, width: int, knobs: Knobs) -> Tensor:
+def _scaled_frequencies(spec: RopeSpec, width: int, parameters: ScalingParameters) -> Tensor:
     """Radians per position, `[..., pairs]`, for `width` rotated channels."""
-    plain = _plain(spec, width, knobs.theta)
+    plain = _plain(spec, width, parameters.theta)
     match spec.scaling:
         case "linear":
-            return plain / knobs.factor
+            return plain / parameters.factor
         case "dynamic":
-            excess = (spec.length / knobs.original_length - 1).clamp(min=0)
+            excess = (spec.length / parameters.original_length - 1).clamp(min=0)
             # A larger theta: the slowest pair is slowed down in full, and the fastest not at all.
             share = torch.linspace(0, 1, width // 2, dtype=torch.float64)
-            return plain / (1 + knobs.factor * excess) ** share
+            return plain / (1 + parameters.factor * excess) ** share
         case "llama3":
-            turns = knobs.original_length * plain / math.tau
+            turns = parameters.original_length * plain / math.tau
             kept = (turns - spec.slow_turns) / (spec.fast_turns - spec.slow_turns)
-            return _blend(plain, knobs.factor, slowed=1 - kept)
+            return _blend(plain, parameters.factor, slowed=1 - kept)
         case "yarn":
-            return _blend(plain, knobs.factor, slowed=_yarn_ramp(spec, width, knobs))
+            return _blend(plain, parameters.factor, slowed=_yarn_ramp(spec, width, parameters))
         case "longrope":
             return plain / _longrope_factors(spec, width)
     return plain
 
 
-def attention_factor(spec: RopeSpec) -> float:
+def _attention_factor(spec: RopeSpec) -> float:
     if spec.uses_long_factors and spec.long_attention_factor is not None:
         return spec.long_attention_factor
     return spec.attention_factor
@@ -62,11 +62,16 @@ def _blend(plain: Tensor, factor: Tensor, slowed: Tensor) -> Tensor:
     return plain * (1 - share + share / factor)
 
 
-def _yarn_ramp(spec: RopeSpec, width: int, knobs: Knobs) -> Tensor:
+def _yarn_ramp(spec: RopeSpec, width: int, parameters: ScalingParameters) -> Tensor:
     """Unlike Llama 3's, it is linear in the number of the pair."""
 
     def pair_that_makes(turns: float) -> Tensor:
-        return width / 2 * (knobs.original_length / (math.tau * turns)).log() / knobs.theta.log()
+        return (
+            width
+            / 2
+            * (parameters.original_length / (math.tau * turns)).log()
+            / parameters.theta.log()
+        )
 
     first = pair_that_makes(spec.fast_turns)
     last = pair_that_makes(spec.slow_turns)

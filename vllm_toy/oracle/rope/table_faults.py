@@ -11,13 +11,13 @@ from torch import Tensor
 from vllm_toy.oracle.pattern import spans
 from vllm_toy.oracle.rope.exact import Rotation, frequencies_of, mrope_axes, rotation_of
 from vllm_toy.oracle.rope.faults import Fault
-from vllm_toy.oracle.rope.fitting import Measured, fit_axes, fit_frequencies, fit_number
-from vllm_toy.oracle.rope.scaling import Knobs
+from vllm_toy.oracle.rope.fitting import MeasuredAngles, fit_axes, fit_frequencies, fit_number
+from vllm_toy.oracle.rope.scaling import ScalingParameters
 from vllm_toy.oracle.rope.spec import MROPE_AXES, RopeSpec
 
-# The range in which each of `Knobs` is looked for.
+# The range in which each of `ScalingParameters` is looked for.
 _RANGES = {"theta": (2.0, 1e10), "factor": (1 / 256, 1024.0), "original_length": (8.0, 2.0**24)}
-_KNOBS_OF_SCALING = {
+_PARAMETERS_OF_SCALING = {
     "linear": ("factor",),
     "dynamic": ("factor",),
     "llama3": ("factor", "original_length"),
@@ -27,7 +27,7 @@ _WORDS = {"theta": "theta", "factor": "the factor", "original_length": "the orig
 _LARGEST_SHIFT = 2**14
 
 
-def listed(measured: Measured, spec: RopeSpec) -> Iterator[Fault]:
+def listed_table_faults(measured: MeasuredAngles, spec: RopeSpec) -> Iterator[Fault]:
     """Those that need no search."""
     right = measured.rotation
     if measured.gain != right.gain:
@@ -44,15 +44,15 @@ def listed(measured: Measured, spec: RopeSpec) -> Iterator[Fault]:
     if right.positions.shape[1] == len(MROPE_AXES):
         yield from _section_faults(right, spec)
     elif spec.positions is not None and spec.inv_freq is None and spec.scaling != "longrope":
-        yield from _width_faults(measured, spec)
+        yield from _rotary_dim_faults(measured, spec)
 
 
-def fitted(measured: Measured, spec: RopeSpec) -> Iterator[list[Fault]]:
+def fitted_table_faults(measured: MeasuredAngles, spec: RopeSpec) -> Iterator[list[Fault]]:
     """Groups of faults, from the fewest fitted numbers to the most."""
     right = measured.rotation
-    knobs = [] if spec.inv_freq is not None else ["theta"]
-    knobs += _KNOBS_OF_SCALING.get(spec.scaling or "", ())
-    faults = [_wrong_knob(measured, spec, knob) for knob in knobs]
+    parameters = [] if spec.inv_freq is not None else ["theta"]
+    parameters += _PARAMETERS_OF_SCALING.get(spec.scaling or "", ())
+    faults = [_wrong_parameter(measured, spec, parameter) for parameter in parameters]
     if spec.scaling not in ("linear", "dynamic"):
         faults.append(_stretched(measured))
     if right.positions.shape[1] == 1:
@@ -63,7 +63,7 @@ def fitted(measured: Measured, spec: RopeSpec) -> Iterator[list[Fault]]:
     yield faults
 
     if spec.scaling is not None:
-        fault = _wrong_knob(measured, _unscaled(spec), "theta")
+        fault = _wrong_parameter(measured, _unscaled(spec), "theta")
         yield [fault._replace(condition=f"the scaling is left out and {fault.condition}")]
     if right.positions.shape[1] == len(MROPE_AXES):
         yield [_wrong_axes(measured)]
@@ -76,11 +76,11 @@ def _unscaled(spec: RopeSpec) -> RopeSpec:
     return replace(spec, scaling=None, attention_factor=1.0)
 
 
-def _rotation(measured: Measured, spec: RopeSpec) -> Rotation:
+def _rotation(measured: MeasuredAngles, spec: RopeSpec) -> Rotation:
     return rotation_of(spec, len(measured.turns), measured.head_size)
 
 
-def _gain_in_words(measured: Measured) -> str:
+def _gain_in_words(measured: MeasuredAngles) -> str:
     right = measured.rotation.gain
     words = f"the rotated channels are multiplied by {measured.gain:.4g}, not {right:.4g}"
     if right == 1:
@@ -91,14 +91,14 @@ def _gain_in_words(measured: Measured) -> str:
     return words
 
 
-def _with_gain(measured: Measured, condition: str, rotation: Rotation) -> Fault:
+def _with_gain(measured: MeasuredAngles, condition: str, rotation: Rotation) -> Fault:
     """A wrong scaling often brings its own attention factor."""
     if measured.gain != measured.rotation.gain:
         condition += f", and {_gain_in_words(measured)}"
     return Fault("rope_scaling", condition, measured.with_gain(rotation))
 
 
-def _other_longrope_factors(measured: Measured, spec: RopeSpec) -> Fault:
+def _other_longrope_factors(measured: MeasuredAngles, spec: RopeSpec) -> Fault:
     original = spec.original_length
     if spec.uses_long_factors:
         condition = f"LongRoPE's short factors are used past its original length of {original}"
@@ -110,7 +110,7 @@ def _other_longrope_factors(measured: Measured, spec: RopeSpec) -> Fault:
     return _with_gain(measured, condition, _rotation(measured, replace(spec, seq_len=original + 1)))
 
 
-def _width_faults(measured: Measured, spec: RopeSpec) -> Iterator[Fault]:
+def _rotary_dim_faults(measured: MeasuredAngles, spec: RopeSpec) -> Iterator[Fault]:
     right = 2 * len(measured.rotation.frequencies)
     for quarters in (4, 3, 2, 1):
         width = measured.head_size * quarters // 4
@@ -138,7 +138,7 @@ def _section_faults(right: Rotation, spec: RopeSpec) -> Iterator[Fault]:
     yield Fault("rope_grid", "all tokens are numbered as text", replace(right, positions=in_line))
 
 
-def _wrong_axes(measured: Measured) -> Fault:
+def _wrong_axes(measured: MeasuredAngles) -> Fault:
     axes = fit_axes(measured)
     parts = []
     for axis, name in enumerate(MROPE_AXES):
@@ -148,23 +148,21 @@ def _wrong_axes(measured: Measured) -> Fault:
     return Fault("rope_grid", "; ".join(parts), replace(measured.rotation, axes=axes))
 
 
-def _wrong_knob(measured: Measured, spec: RopeSpec, knob: str) -> Fault:
+def _wrong_parameter(measured: MeasuredAngles, spec: RopeSpec, parameter: str) -> Fault:
     width = 2 * len(measured.rotation.frequencies)
-    knobs = Knobs.of(spec)
+    parameters = ScalingParameters.of(spec)
 
     def frequencies_at(logarithm: Tensor) -> Tensor:
-        return frequencies_of(spec, width, knobs._replace(**{knob: logarithm.exp()}))
+        return frequencies_of(spec, width, parameters._replace(**{parameter: logarithm.exp()}))
 
-    low, high = map(math.log, _RANGES[knob])
+    low, high = map(math.log, _RANGES[parameter])
     best = fit_number(measured, lambda guess, at: at * frequencies_at(guess), low, high)
     frequencies = frequencies_at(torch.tensor(best, dtype=torch.float64))
-    condition = (
-        f"{_WORDS[knob]} is about {_rounded(math.exp(best))}, not {getattr(spec, knob):,.10g}"
-    )
+    condition = f"{_WORDS[parameter]} is about {_rounded(math.exp(best))}, not {getattr(spec, parameter):,.10g}"
     return _with_gain(measured, condition, replace(measured.rotation, frequencies=frequencies))
 
 
-def _stretched(measured: Measured) -> Fault:
+def _stretched(measured: MeasuredAngles) -> Fault:
     right = measured.rotation
     low, high = map(math.log, _RANGES["factor"])
     best = fit_number(measured, lambda guess, at: at * right.frequencies / guess.exp(), low, high)
@@ -173,7 +171,7 @@ def _stretched(measured: Measured) -> Fault:
     return _with_gain(measured, f"positions are divided by about {_rounded(factor)}", stretched)
 
 
-def _shifted(measured: Measured) -> Fault:
+def _shifted(measured: MeasuredAngles) -> Fault:
     right = measured.rotation
     low = -float(right.positions.max())
     best = fit_number(
@@ -189,7 +187,7 @@ def _is_round_ratio(a: Tensor, b: Tensor) -> bool:
     return bool(quarters == quarters.round())
 
 
-def _wrong_frequencies(measured: Measured, frequencies: Tensor) -> Fault:
+def _wrong_frequencies(measured: MeasuredAngles, frequencies: Tensor) -> Fault:
     right = measured.rotation
     # Slow pairs hardly turn at low positions, so their frequencies are mostly noise.
     drift = (frequencies - right.frequencies).abs() * right.positions.max()

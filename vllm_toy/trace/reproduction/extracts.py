@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention import results
-from vllm_toy.oracle.attention.call import Call, build_call, chosen_rows
+from vllm_toy.oracle.attention.call import AttentionCall, build_call, chosen_rows
 from vllm_toy.oracle.attention.op import ATTENTION_TENSORS
 from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.results import read_lse, read_output
 from vllm_toy.oracle.attention.sequences import build_ragged_call
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Location
@@ -35,7 +35,7 @@ class Extract:
 class _PlainCall:
     """A call, or one sequence of a packed or paged call."""
 
-    call: Call
+    call: AttentionCall
     batch: int
     first_row: int
     rows: Tensor  # Those that were checked, from `first_row`.
@@ -61,16 +61,16 @@ def _plain_call(case: Case[AttentionSpec], cell: Location) -> _PlainCall:
         call = build_call(query, key, value, spec)
         output = call.read_output(output)
         if spec.lse is not None:
-            lse = results.read_lse(spec.lse, output.shape[:3], call.layout)
+            lse = read_lse(spec.lse, output.shape[:3], call.layout)
         return _PlainCall(call, cell.batch, 0, call.rows_to_check(), output, lse)
 
     ragged = build_ragged_call(query, key, value, spec)
     sequences = ragged.sequences(torch.tensor([cell.row]))
     sequence = next(each for each in sequences if each.place.batch == cell.batch)
     place = sequence.place
-    output = results.read_output(output, ragged.output_shape, ragged.layout)
+    output = read_output(output, ragged.output_shape, ragged.layout)
     if spec.lse is not None:
-        lse = place.of(results.read_lse(spec.lse, output.shape[:3], ragged.layout))
+        lse = place.of(read_lse(spec.lse, output.shape[:3], ragged.layout))
     rows = place.own_rows(chosen_rows(spec, ragged.row_runs))
     return _PlainCall(sequence.call, 0, place.first_row, rows, place.of(output), lse)
 

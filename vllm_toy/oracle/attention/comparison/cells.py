@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.errors import distance, error_after_gain
-from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.exact.formula import Block
+from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.exact.formula import Chunk
 from vllm_toy.oracle.attention.problem import Cells, Problem
-from vllm_toy.oracle.attention.rounding import coarse_budget, emulation
+from vllm_toy.oracle.attention.rounding import emulation
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
+from vllm_toy.oracle.attention.rounding.coarse_budget import CoarseTerms, coarse_terms
 from vllm_toy.oracle.attention.rounding.tight_budget import tight_budget
 from vllm_toy.oracle.precision import Precision
 
@@ -26,7 +27,7 @@ class _Expectation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class CellComparison:
     """Each property is `[h, r]` unless it says otherwise, and is computed on first use."""
 
     problem: Problem
@@ -34,20 +35,20 @@ class Comparison:
     output: Tensor  # [h, r, Dv] float64
     arithmetic: Arithmetic
 
-    def against(self, problem: Problem) -> "Comparison":
+    def against(self, problem: Problem) -> "CellComparison":
         """The same output, compared with the exact result of another problem."""
         return replace(self, problem=problem)
 
-    def at_rows(self, places: Tensor) -> "Comparison":
+    def at_rows(self, places: Tensor) -> "CellComparison":
         """The comparison of fewer rows, given by their ascending places in `cells.rows`."""
         cells = self.cells._replace(rows=self.cells.rows[places.cpu()])
         return replace(self, cells=cells, output=self.output[:, places])
 
-    def block_at(self, head: int, row: int) -> Block:
+    def chunk_at(self, head: int, row: int) -> Chunk:
         """The formula's operands for one cell, given by its places in `cells`."""
         cells = self.cells
         cell = Cells(cells.batch, cells.heads[head : head + 1], cells.rows[row : row + 1])
-        return next(blocks(self.problem, cell))
+        return next(chunks(self.problem, cell))
 
     @property
     def precision(self) -> Precision:
@@ -63,13 +64,13 @@ class Comparison:
             log_sum=problem.empty(self.cells),
             num_visible=problem.empty(self.cells, dtype=torch.long),
         )
-        for block in blocks(problem, self.cells):
-            exact = block.softmax()
-            whole.output[block.place] = exact.output
-            whole.tight[block.place] = tight_budget(block, exact, self.arithmetic).allowed
-            whole.checkable[block.place] = block.checkable
-            whole.log_sum[block.place] = exact.log_sum
-            whole.num_visible[block.place] = block.num_visible
+        for chunk in chunks(problem, self.cells):
+            exact = chunk.softmax()
+            whole.output[chunk.place] = exact.output
+            whole.tight[chunk.place] = tight_budget(chunk, exact, self.arithmetic).allowed
+            whole.checkable[chunk.place] = chunk.checkable
+            whole.log_sum[chunk.place] = exact.log_sum
+            whole.num_visible[chunk.place] = chunk.num_visible
         return whole
 
     @property
@@ -108,17 +109,17 @@ class Comparison:
         return self.tight.maximum(self.tight / 2 + 2 * self._worst_error(outputs))
 
     @cached_property
-    def exposure(self) -> coarse_budget.Exposure:
-        return coarse_budget.exposure(self.problem, self.cells, self.precision)
+    def coarse_terms(self) -> CoarseTerms:
+        return coarse_terms(self.problem, self.cells, self.precision)
 
     @cached_property
     def coarse(self) -> Tensor:
-        return self.tight + self.exposure.totals + self.exposure.through_logits
+        return self.tight + self.coarse_terms.totals + self.coarse_terms.through_logits
 
     @cached_property
     def coarse_error(self) -> Tensor:
         """The error that counts against the coarse budget."""
-        error = error_after_gain(self.output, self.expected, self.exposure.log_gain)
+        error = error_after_gain(self.output, self.expected, self.coarse_terms.log_gain)
         return error.where(self.checkable, 0)
 
     @cached_property

@@ -23,6 +23,6 @@ def error_after_gain(output: Tensor, expected: Tensor, log_gain: Tensor) -> Tens
     return error.nan_to_num_(torch.inf, torch.inf)
 
 
-def energy(error: Tensor, budget: Tensor) -> float:
+def squared_error(error: Tensor, budget: Tensor) -> float:
     """The sum of squared errors, each in units of its budget."""
     return float((error / budget).nan_to_num_(0).clamp_(max=1e9).square().sum())

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
 from vllm_toy.oracle.attention.rounding.coarse_budget import logit_noise
 from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Verdict
@@ -31,7 +31,7 @@ _NUM_FACTORS = 81
 _REMAINING = 0.25
 
 
-class _Slack(NamedTuple):
+class _RoundingBounds(NamedTuple):
     """The most that rounding can change in one row of `h` heads."""
 
     value: Tensor  # [h, c, Dv]
@@ -67,20 +67,20 @@ class Float8Row:
         ratio = torch.zeros_like(scan.ratio)
         factors = torch.ones_like(ratio)
         for batch in range(problem.batch_size):
-            for block in blocks(problem, problem.cells(batch, scan.rows)):
-                got = block.cells.of(scan.output)[:, 0].double()
-                exact = block.softmax()
+            for chunk in chunks(problem, problem.cells(batch, scan.rows)):
+                got = chunk.cells.of(scan.output)[:, 0].double()
+                exact = chunk.softmax()
                 error = got - exact.output[:, 0]
-                slack = _slack(block, exact, scan.arithmetic.precision)
-                moves = slack.moves()
-                direction = _telling_direction(error, moves)
-                excess = (direction * error).sum(-1) / slack.along(direction)
-                is_beyond = block.checkable[:, 0] & (excess > 1)
+                bounds = _rounding_bounds(chunk, exact, scan.arithmetic.precision)
+                moves = bounds.moves()
+                direction = _worst_direction(error, moves)
+                excess = (direction * error).sum(-1) / bounds.along(direction)
+                is_beyond = chunk.checkable[:, 0] & (excess > 1)
                 if is_beyond.any():
-                    fit = _fit_scale(block, got, moves)
+                    fit = _fit_scale(chunk, got, moves)
                     excess = excess.where(is_beyond & (fit.remaining <= _REMAINING), 0)
-                    ratio[batch][block.place] = excess[:, None].cpu()
-                    factors[batch][block.place] = fit.factor[:, None].cpu()
+                    ratio[batch][chunk.place] = excess[:, None].cpu()
+                    factors[batch][chunk.place] = fit.factor[:, None].cpu()
         return cls(ratio, float(factors.flatten()[ratio.argmax()]) if ratio.any() else None)
 
     def diagnosis(self) -> Diagnosis:
@@ -93,18 +93,18 @@ class Float8Row:
         return Diagnosis(Verdict.BUG, [Explanation("scale", evidence)])
 
 
-def _slack(block: Block, exact: Softmax, precision: Precision) -> _Slack:
+def _rounding_bounds(chunk: Chunk, exact: Softmax, precision: Precision) -> _RoundingBounds:
     weights = exact.weights[:, 0]
     result = precision.result
     # Weights are rounded relative to the largest so far, and small ones underflow.
     smallest_normal = precision.tiny * weights.amax(dim=-1, keepdim=True)
     rounding = (precision.roundoff * weights.maximum(smallest_normal)).minimum(weights)
     # Logits in 16 bits lose precision, and are no bug.
-    logit_errors = result.roundoff * (logit_noise(block, exact) + operand_noise(block))[:, 0]
+    logit_errors = result.roundoff * (logit_noise(chunk, exact) + operand_noise(chunk))[:, 0]
     of_weights = rounding + (weights * logit_errors.expm1()).where(weights > 0, 0)
-    sizes = (exact.weights @ block.value.abs())[:, 0]
-    return _Slack(
-        value=block.value,
+    sizes = (exact.weights @ chunk.value.abs())[:, 0]
+    return _RoundingBounds(
+        value=chunk.value,
         weights=of_weights,
         gain=of_weights.sum(-1, keepdim=True) * exact.output[:, 0],
         channels=_SUM_ROUNDINGS * result.roundoff * sizes,
@@ -116,7 +116,7 @@ def _solve(covariance: Tensor, error: Tensor) -> Tensor:
     return torch.linalg.solve_ex(covariance, error[..., None]).result[..., 0]
 
 
-def _telling_direction(error: Tensor, moves: Tensor) -> Tensor:
+def _worst_direction(error: Tensor, moves: Tensor) -> Tensor:
     """Where `error`, `[h, Dv]`, is largest against the bound: by reweighted least squares."""
     direction = _solve(moves.mT @ moves, error)
     for _ in range(_REFINEMENTS):
@@ -126,18 +126,18 @@ def _telling_direction(error: Tensor, moves: Tensor) -> Tensor:
     return direction
 
 
-class _Fit(NamedTuple):
+class _ScaleFit(NamedTuple):
     factor: Tensor  # [h]
     remaining: Tensor  # [h]: the share of the squared error that it leaves
 
 
-def _fit_scale(block: Block, got: Tensor, moves: Tensor) -> _Fit:
+def _fit_scale(chunk: Chunk, got: Tensor, moves: Tensor) -> _ScaleFit:
     covariance = moves.mT @ moves
 
-    def squared_error(factor: float) -> Tensor:
-        error = got - replace(block, scale=factor * block.scale).softmax().output[:, 0]
+    def error_at(factor: float) -> Tensor:
+        error = got - replace(chunk, scale=factor * chunk.scale).softmax().output[:, 0]
         return (error * _solve(covariance, error)).sum(-1)
 
     factors = torch.logspace(-_OCTAVES, _OCTAVES, _NUM_FACTORS, base=2, device=got.device)
-    best = torch.stack([squared_error(factor) for factor in factors.tolist()]).min(dim=0)
-    return _Fit(factors[best.indices], best.values / squared_error(1))
+    best = torch.stack([error_at(factor) for factor in factors.tolist()]).min(dim=0)
+    return _ScaleFit(factors[best.indices], best.values / error_at(1))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
 from vllm_toy.oracle.attention.problem import Problem, indexable
 from vllm_toy.oracle.finding import HEALTH
 
@@ -15,7 +15,7 @@ MANY_ZEROS = 0.4
 # Keys times the sum of squared weights: 1 when even, and 1.02 at a logit spread of 0.14.
 _UNIFORM = 1.02
 _OVERFLOW = torch.finfo(torch.float16).max / 2
-_SAMPLE_ROWS = 256
+_HEALTH_ROWS = 256
 # One row raises these. The other flags describe all rows.
 _OF_ANY_ROW = ("non_finite_input", "empty_rows", "overflow_risk")
 
@@ -33,17 +33,17 @@ class HealthMonitor:
         self._flags: set[str] = set()
         self._unevenness = 0.0
 
-    def observe(self, block: Block, softmax: Softmax, weight_squares: Tensor) -> None:
+    def observe(self, chunk: Chunk, softmax: Softmax, weight_squares: Tensor) -> None:
         """`weight_squares`, `[h, r]`, is the sum of each row's squared weights."""
-        seen = True if block.hidden is None else ~block.hidden.all(1).all(0).cpu()
-        self._seen_keys[block.cells.batch, block.keys] |= seen
-        if block.poisoned.any():
+        seen = True if chunk.hidden is None else ~chunk.hidden.all(1).all(0).cpu()
+        self._seen_keys[chunk.cells.batch, chunk.keys] |= seen
+        if chunk.sees_non_finite.any():
             self._flags.add("non_finite_input")
-        if (block.num_visible == 0).any():
+        if (chunk.num_visible == 0).any():
             self._flags.add("empty_rows")
         if (softmax.top_logit.abs() > self._logit_limit).any():
             self._flags.add("overflow_risk")
-        self._unevenness = max(self._unevenness, _unevenness(block, softmax, weight_squares))
+        self._unevenness = max(self._unevenness, _unevenness(chunk, softmax, weight_squares))
 
     def flags(self) -> tuple[str, ...]:
         problem = self._problem
@@ -67,13 +67,13 @@ def merged_flags(
     return tuple(flag for flag in HEALTH if flag in in_any | in_all)
 
 
-def _unevenness(block: Block, softmax: Softmax, weight_squares: Tensor) -> float:
+def _unevenness(chunk: Chunk, softmax: Softmax, weight_squares: Tensor) -> float:
     """That of the block's least even row, or 0 if no row has keys to choose from."""
-    if block.sinks is not None:
-        share_of_keys = -(block.sinks - softmax.log_sum).expm1()
+    if chunk.sinks is not None:
+        share_of_keys = -(chunk.sinks - softmax.log_sum).expm1()
         weight_squares = weight_squares / share_of_keys.square()
-    has_choice = block.checkable & (block.num_visible > 1)
-    by_row = (weight_squares * block.num_visible).where(has_choice, 0)
+    has_choice = chunk.checkable & (chunk.num_visible > 1)
+    by_row = (weight_squares * chunk.num_visible).where(has_choice, 0)
     return float(by_row.nan_to_num_(0).max())
 
 
@@ -82,7 +82,7 @@ def _input_flags(name: str, x: Tensor, used: Tensor) -> set[str]:
     picks = used.nonzero()
     if not len(picks):
         return set()
-    step = max(1, len(picks) // _SAMPLE_ROWS)
+    step = max(1, len(picks) // _HEALTH_ROWS)
     batches, positions = picks[::step].unbind(dim=1)
     sample = indexable(x)[batches, :, positions].double()  # [sample, H, D]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.blocks import chunks
 from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
 from vllm_toy.oracle.attention.rounding.lse_budget import lse_budget
@@ -15,7 +15,7 @@ from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Verdi
 from vllm_toy.oracle.precision import of_dtype
 
 
-class _Mistake(NamedTuple):
+class _LseFault(NamedTuple):
     condition: str  # Completes "Cause: ...".
     lse: Tensor  # [B, H, r]
 
@@ -46,14 +46,14 @@ class LseScan:
             sinks=None if problem.sinks is None else problem.sinks.cpu(),
         )
         for batch in range(problem.batch_size):
-            for block in blocks(problem, problem.cells(batch, rows)):
-                exact = block.softmax()
-                budget = lse_budget(block, exact, arithmetic, of_dtype(lse.dtype))
-                scan.expected[batch][block.place] = exact.log_sum.cpu()
-                scan.top_logit[batch][block.place] = exact.top_logit.cpu()
-                scan.tight[batch][block.place] = budget.tight.cpu()
-                scan.coarse[batch][block.place] = budget.coarse.cpu()
-                scan.checkable[batch][block.place] = block.checkable.cpu()
+            for chunk in chunks(problem, problem.cells(batch, rows)):
+                exact = chunk.softmax()
+                budget = lse_budget(chunk, exact, arithmetic, of_dtype(lse.dtype))
+                scan.expected[batch][chunk.place] = exact.log_sum.cpu()
+                scan.top_logit[batch][chunk.place] = exact.top_logit.cpu()
+                scan.tight[batch][chunk.place] = budget.tight.cpu()
+                scan.coarse[batch][chunk.place] = budget.coarse.cpu()
+                scan.checkable[batch][chunk.place] = chunk.checkable.cpu()
         return scan
 
     @property
@@ -68,9 +68,9 @@ class LseScan:
         is_coarse = self._fits(self.expected, self.coarse)
         # Inside the coarse budget, a mistake has to fit tightly to count.
         budget = self.tight if is_coarse else 2 * self.coarse
-        for mistake in self._mistakes(is_coarse):
-            if self._fits(mistake.lse, budget):
-                evidence = f"{off} Cause: {mistake.condition}."
+        for fault in self._faults(is_coarse):
+            if self._fits(fault.lse, budget):
+                evidence = f"{off} Cause: {fault.condition}."
                 return Diagnosis(Verdict.BUG, [Explanation("lse_wrong", evidence)])
         if is_coarse:
             evidence = f"{off} Rounded logits or sums explain that; keep them in float32."
@@ -86,17 +86,17 @@ class LseScan:
     def _fits(self, expected: Tensor, budget: Tensor) -> bool:
         return bool((self._error(expected) <= budget)[self.checkable].all())
 
-    def _mistakes(self, is_coarse: bool) -> list[_Mistake]:
+    def _faults(self, is_coarse: bool) -> list[_LseFault]:
         exact = self.expected
-        mistakes = [
-            _Mistake("it is in base 2, not the natural logarithm", exact / math.log(2)),
-            _Mistake("the largest logit is not added back", exact - self.top_logit),
+        faults = [
+            _LseFault("it is in base 2, not the natural logarithm", exact / math.log(2)),
+            _LseFault("the largest logit is not added back", exact - self.top_logit),
         ]
         if self.sinks is not None:
             share_of_keys = -(self.sinks[:, None] - exact).expm1()
-            mistakes.append(_Mistake("it leaves out the sinks", exact + share_of_keys.log()))
+            faults.append(_LseFault("it leaves out the sinks", exact + share_of_keys.log()))
         # Any few rows fit some offset, and coarse rounding can give many rows the same one.
         if not is_coarse and self.checkable.sum() >= 4:
             offset = float((self.got - exact)[self.checkable].median())
-            mistakes.append(_Mistake(f"{offset:.3g} is added to every row", exact + offset))
-        return mistakes
+            faults.append(_LseFault(f"{offset:.3g} is added to every row", exact + offset))
+        return faults

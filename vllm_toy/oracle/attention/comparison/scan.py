@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.comparison.errors import distance
 from vllm_toy.oracle.attention.comparison.health import HealthMonitor
-from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.exact.formula import Block
+from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.exact.formula import Chunk
 from vllm_toy.oracle.attention.problem import Cells, Problem
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
 from vllm_toy.oracle.attention.rounding.tight_budget import tight_budget
@@ -20,10 +20,10 @@ from vllm_toy.oracle.op import Progress
 from vllm_toy.oracle.precision import FLOAT16
 
 
-class Offenders(NamedTuple):
+class FailingRows(NamedTuple):
     """Some rows of one head that lie outside the tight budget."""
 
-    comparison: Comparison  # Of [1, n] cells.
+    comparison: CellComparison  # Of [1, n] cells.
     places: Tensor  # [n]: where the rows stand in `Scan.rows`
 
 
@@ -40,10 +40,10 @@ class Scan:
     expected_squares: float = 0.0
     health: tuple[str, ...] = ()
     num_without_keys: int = 0
-    num_poisoned: int = 0
+    num_non_finite: int = 0
     # [B, H, r], if there are any: rows that see no key, and whose output is not finite.
-    spoilt: Tensor | None = None
-    poisoned_heads: Tensor | None = None  # [B, H], if some row sees NaN or infinity.
+    nan_without_keys: Tensor | None = None
+    non_finite_heads: Tensor | None = None  # [B, H], if some row sees NaN or infinity.
 
     @classmethod
     def run(
@@ -60,25 +60,25 @@ class Scan:
         monitor = HealthMonitor(problem, works_in_float16=arithmetic.precision == FLOAT16)
         num_done = 0
         for batch in range(problem.batch_size):
-            for block in blocks(problem, problem.cells(batch, rows)):
-                exact = block.softmax()
-                budget = tight_budget(block, exact, arithmetic)
-                scan._compare_block(block, exact.output, budget.allowed)
-                monitor.observe(block, exact, budget.weight_squares)
-                num_done += block.num_visible.numel()
+            for chunk in chunks(problem, problem.cells(batch, rows)):
+                exact = chunk.softmax()
+                budget = tight_budget(chunk, exact, arithmetic)
+                scan._compare_chunk(chunk, exact.output, budget.allowed)
+                monitor.observe(chunk, exact, budget.weight_squares)
+                num_done += chunk.num_visible.numel()
                 if progress is not None:
                     progress(num_done, ratio.numel())
-        scan._settle_spoilt_rows()
+        scan._judge_rows_without_keys()
         scan.health = monitor.flags()
-        scan._excuse_correlated_rounding()
+        scan._allow_correlated_rounding()
         return scan
 
-    def _compare_block(self, block: Block, expected: Tensor, budget: Tensor) -> None:
-        checkable = block.checkable
-        got = block.cells.of(self.output)
+    def _compare_chunk(self, chunk: Chunk, expected: Tensor, budget: Tensor) -> None:
+        checkable = chunk.checkable
+        got = chunk.cells.of(self.output)
         error = distance(got, expected).where(checkable, 0)
         ratio = (error / budget).nan_to_num_(0, torch.inf)
-        self.ratio[block.cells.batch][block.place] = ratio.cpu()
+        self.ratio[chunk.cells.batch][chunk.place] = ratio.cpu()
 
         largest = (got - expected).abs_().amax(-1).nan_to_num_(torch.inf, torch.inf)
         self.max_abs_error = max(self.max_abs_error, float(largest.where(checkable, 0).max()))
@@ -87,37 +87,37 @@ class Scan:
         self.error_squares += float(error.square().sum())
         self.expected_squares += float(expected[checkable].square().sum())
         if num_checkable < checkable.numel():
-            self._count_left_out(block, got)
+            self._count_left_out(chunk, got)
 
-    def _count_left_out(self, block: Block, got: Tensor) -> None:
-        is_empty = block.num_visible == 0
-        is_finite_query = block.cells.of(self.problem.query).isfinite().all(dim=-1)
-        spoilt = is_empty & is_finite_query & ~got.isfinite().all(dim=-1)
-        batch = block.cells.batch
+    def _count_left_out(self, chunk: Chunk, got: Tensor) -> None:
+        is_empty = chunk.num_visible == 0
+        is_finite_query = chunk.cells.of(self.problem.query).isfinite().all(dim=-1)
+        nan_without_keys = is_empty & is_finite_query & ~got.isfinite().all(dim=-1)
+        batch = chunk.cells.batch
         self.num_without_keys += int(is_empty.sum())
-        if spoilt.any():
-            if self.spoilt is None:
-                self.spoilt = torch.zeros_like(self.ratio, dtype=torch.bool)
-            self.spoilt[batch][block.place] = spoilt.cpu()
-        if block.poisoned.any():
-            self.num_poisoned += int(block.poisoned.sum())
-            if self.poisoned_heads is None:
-                self.poisoned_heads = torch.zeros(self.ratio.shape[:2], dtype=torch.bool)
-            heads = block.cells.heads.cpu()
-            self.poisoned_heads[batch, heads] |= block.poisoned.any(dim=-1).cpu()
+        if nan_without_keys.any():
+            if self.nan_without_keys is None:
+                self.nan_without_keys = torch.zeros_like(self.ratio, dtype=torch.bool)
+            self.nan_without_keys[batch][chunk.place] = nan_without_keys.cpu()
+        if chunk.sees_non_finite.any():
+            self.num_non_finite += int(chunk.sees_non_finite.sum())
+            if self.non_finite_heads is None:
+                self.non_finite_heads = torch.zeros(self.ratio.shape[:2], dtype=torch.bool)
+            heads = chunk.cells.heads.cpu()
+            self.non_finite_heads[batch, heads] |= chunk.sees_non_finite.any(dim=-1).cpu()
 
-    def _settle_spoilt_rows(self) -> None:
+    def _judge_rows_without_keys(self) -> None:
         """They fail, unless their head was given NaN, which an additive mask does not hide."""
-        if self.spoilt is None:
+        if self.nan_without_keys is None:
             return
-        if self.poisoned_heads is not None:
-            self.spoilt[self.poisoned_heads] = False
-        num_spoilt = int(self.spoilt.sum())
-        if not num_spoilt:
-            self.spoilt = None
+        if self.non_finite_heads is not None:
+            self.nan_without_keys[self.non_finite_heads] = False
+        num_failed = int(self.nan_without_keys.sum())
+        if not num_failed:
+            self.nan_without_keys = None
             return
-        self.num_without_keys -= num_spoilt
-        self.num_checked += num_spoilt
+        self.num_without_keys -= num_failed
+        self.num_checked += num_failed
         self.max_abs_error = torch.inf
 
     @property
@@ -138,10 +138,10 @@ class Scan:
         batch, head = divmod(rest, self.problem.num_heads)
         return Location(batch, head, int(self.rows[place]))
 
-    def compare(self, cells: Cells) -> Comparison:
-        return Comparison(self.problem, cells, cells.of(self.output), self.arithmetic)
+    def compare(self, cells: Cells) -> CellComparison:
+        return CellComparison(self.problem, cells, cells.of(self.output), self.arithmetic)
 
-    def offenders(self) -> Iterator[Offenders]:
+    def failing_rows(self) -> Iterator[FailingRows]:
         """Every cell outside the tight budget, worst first."""
         for index in _above_one(self.ratio.amax(dim=-1).flatten()):
             batch, head = divmod(int(index), self.problem.num_heads)
@@ -151,24 +151,24 @@ class Scan:
                 if len(group):
                     places = group.sort().values
                     cells = Cells(batch, torch.tensor([head]), self.rows[places])
-                    yield Offenders(self.compare(cells), places)
+                    yield FailingRows(self.compare(cells), places)
 
-    def _excuse_correlated_rounding(self) -> None:
-        for offenders in self.offenders():
-            comparison = offenders.comparison
+    def _allow_correlated_rounding(self) -> None:
+        for failing_rows in self.failing_rows():
+            comparison = failing_rows.comparison
             ratio = comparison.error / comparison.tight_with_emulation
-            self._revise(offenders, ratio)
+            self._revise(failing_rows, ratio)
             if ratio.max() > 1:
                 return
 
-    def excuse_coarse_rounding(self) -> None:
+    def allow_coarse_rounding(self) -> None:
         """Measure the cells outside the tight budget against the coarse one."""
-        for offenders in list(self.offenders()):
-            self._revise(offenders, offenders.comparison.coarse_ratio)
+        for failing_rows in list(self.failing_rows()):
+            self._revise(failing_rows, failing_rows.comparison.coarse_ratio)
 
-    def _revise(self, offenders: Offenders, ratio: Tensor) -> None:
-        cells = offenders.comparison.cells
-        self.ratio[cells.batch, cells.heads[0], offenders.places] = ratio[0].cpu()
+    def _revise(self, failing_rows: FailingRows, ratio: Tensor) -> None:
+        cells = failing_rows.comparison.cells
+        self.ratio[cells.batch, cells.heads[0], failing_rows.places] = ratio[0].cpu()
 
 
 def relative_error(error_squares: float, expected_squares: float) -> float:

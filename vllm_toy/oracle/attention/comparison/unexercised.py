@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import torch
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.comparison.errors import distance
 from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.attention.spec import END, AttentionSpec
 
 # A few rows settle most features, and then the larger sample is never computed.
-_SAMPLE_SIZES = (8, 256)
+_COVERAGE_ROWS = (8, 256)
 
 
-class Exercise:
+class FeatureCoverage:
     """Collects the features that were asked for, over the scans of one call."""
 
     def __init__(self, spec: AttentionSpec) -> None:
@@ -28,14 +28,14 @@ class Exercise:
     def observe(self, scan: Scan) -> None:
         """Mark the features whose absence moves a row past its budget, in up to 256 per entry."""
         problem = scan.problem
-        if not scan.num_checked or scan.spoilt is not None:
+        if not scan.num_checked or scan.nan_without_keys is not None:
             return
         remaining = {
             name: without
             for name, without in _without_each_feature(problem, self._spec).items()
             if not self._is_exercised.setdefault(name, False)
         }
-        counts = {min(size, len(scan.rows)) for size in _SAMPLE_SIZES}
+        counts = {min(size, len(scan.rows)) for size in _COVERAGE_ROWS}
         for count in sorted(counts):
             places = torch.linspace(0, len(scan.rows) - 1, count).round().long()
             for batch in range(problem.batch_size):
@@ -48,7 +48,7 @@ class Exercise:
                         del remaining[name]
 
 
-def _differs(comparison: Comparison, other: Problem) -> bool:
+def _differs(comparison: CellComparison, other: Problem) -> bool:
     shift = distance(comparison.against(other).expected, comparison.expected)
     return bool((shift > comparison.tight)[comparison.checkable].any())
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.cache_contents import CacheContents, Listing
+from vllm_toy.oracle.attention.cache_contents import CacheContents, ListedKeys
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.exact import visibility
 from vllm_toy.oracle.attention.problem import Cells, Problem
@@ -32,7 +32,7 @@ def _differs(cached: Tensor | None, history: Tensor) -> Tensor:
     return (cached.float() != history.float()).any(dim=(0, 1, 3)).cpu()
 
 
-def _listing_fault(problem: Problem, listing: Listing) -> Fault:
+def _listing_fault(problem: Problem, listing: ListedKeys) -> Fault:
     keys = torch.arange(problem.num_keys)
     only_row = Cells(0, torch.tensor([0]), torch.tensor([0]))
     hidden = visibility.hidden_and_bias(problem, only_row, keys).hidden
@@ -42,9 +42,9 @@ def _listing_fault(problem: Problem, listing: Listing) -> Fault:
     missed = keys[is_visible & (times_listed == 0)]
     num_foreign = int(is_foreign.sum())
 
-    parts = _keys(missed, "missed")
-    parts += _keys(keys[~is_visible & (times_listed > 0)], "seen from outside the window")
-    parts += _keys(keys[times_listed > 1], "seen twice")
+    parts = _key_phrases(missed, "missed")
+    parts += _key_phrases(keys[~is_visible & (times_listed > 0)], "seen from outside the window")
+    parts += _key_phrases(keys[times_listed > 1], "seen twice")
     if num_foreign:
         slots = "1 slot is" if num_foreign == 1 else f"{num_foreign} slots are"
         parts.append(f"{slots} read that the request never wrote")
@@ -55,7 +55,7 @@ def _listing_fault(problem: Problem, listing: Listing) -> Fault:
     return Fault("kv_history" if is_swap else "wrong_keys", " and ".join(parts), as_listed)
 
 
-def _keys(positions: Tensor, what: str) -> list[str]:
+def _key_phrases(positions: Tensor, what: str) -> list[str]:
     if not len(positions):
         return []
     if len(positions) == 1:

@@ -7,39 +7,41 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
-from vllm_toy.oracle.attention.comparison.errors import energy
-from vllm_toy.oracle.attention.diagnosis import wording
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
+from vllm_toy.oracle.attention.comparison.errors import squared_error
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.diagnosis.fits.catalogue import (
+    ALTERNATIVES_TO_A_RUN,
     FITS,
     LAST_RESORTS,
-    RIVALS_OF_A_RUN,
-    Fit,
+    Fitter,
 )
 from vllm_toy.oracle.attention.diagnosis.fits.kv_heads import fit_kv_heads
-from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
 from vllm_toy.oracle.attention.diagnosis.significance import CoarseNoise
-from vllm_toy.oracle.attention.diagnosis.trial import REMAINING_ENERGY, Trial
+from vllm_toy.oracle.attention.diagnosis.trial import MAX_REMAINING_ERROR, FaultTrial
+from vllm_toy.oracle.attention.diagnosis.wording import explanations
 from vllm_toy.oracle.finding import Explanation
 
 # With more wrong cells than this, two unrelated faults do not give the same output.
 _FEW_CELLS = 32
 # Each fitted value, up to this many, has to halve the squared error to rank as high.
-_MAX_HANDICAP = 4
+_MAX_PENALTY = 4
 _WRONG_ROWS = " in the wrong rows"
 
 
 class _Scope:
     """The part of a probe that a fault has to explain."""
 
-    def __init__(self, sample: Sample, where: str, noise: CoarseNoise, is_known_bug: bool) -> None:
+    def __init__(
+        self, sample: FitSample, where: str, noise: CoarseNoise, is_known_bug: bool
+    ) -> None:
         self.sample = sample
         self.where = where  # Follows "Cause".
         self._noise = noise
         self._is_known_bug = is_known_bug
-        self._fitted: dict[Fit, Iterator[Trial]] = {}
+        self._fitted: dict[Fitter, Iterator[FaultTrial]] = {}
 
     @property
     def has_all_errors(self) -> bool:
@@ -49,22 +51,22 @@ class _Scope:
     def _is_worth_a_search(self) -> bool:
         return self._is_known_bug or self._noise.leaves_a_cell_unexplained
 
-    def moved_by(self, trial: Trial) -> "_Scope":
+    def moved_by(self, trial: FaultTrial) -> "_Scope":
         """The rows of this scope that the trial's fault moves past their budget."""
         cells = self.sample.scope
         in_moved_rows = cells & (cells & trial.moves).any(dim=0)
-        sample = Sample(self.sample.probe, in_moved_rows)
+        sample = FitSample(self.sample.probe, in_moved_rows)
         return _Scope(sample, _WRONG_ROWS, self._noise, self._is_known_bug)
 
-    def matching(self, trials: Iterable[Trial], tightly: bool) -> Iterator[Trial]:
+    def matching(self, trials: Iterable[FaultTrial], tightly: bool) -> Iterator[FaultTrial]:
         cells = self.sample.scope
         for trial in trials:
             if trial.matches_tightly(cells) if tightly else trial.matches_coarsely(cells):
                 yield trial
 
     def with_fitted(
-        self, listed: Iterable[Trial], fits: Iterable[Fit], tightly: bool
-    ) -> list[Trial]:
+        self, listed: Iterable[FaultTrial], fits: Iterable[Fitter], tightly: bool
+    ) -> list[FaultTrial]:
         """The listed faults that match, and the simplest of each fit that does."""
         found = list(self.matching(listed, tightly))
         sample = self.sample
@@ -82,23 +84,23 @@ class _Scope:
         return found
 
     def explanations(
-        self, found: Iterable[Trial], tightly: bool, rivals: Iterable[Fault] = ()
+        self, found: Iterable[FaultTrial], tightly: bool, alternatives: Iterable[Fault] = ()
     ) -> list[Explanation]:
-        """`rivals` match too, and come last."""
+        """`alternatives` match too, and come last."""
         faults = self.in_order(found)
         named = {fault.cause for fault in faults}
-        faults += [rival for rival in rivals if rival.cause not in named]
-        return wording.explanations(faults, self.where, tightly, self.has_all_errors)
+        faults += [alternative for alternative in alternatives if alternative.cause not in named]
+        return explanations(faults, self.where, tightly, self.has_all_errors)
 
-    def in_order(self, found: Iterable[Trial]) -> list[Fault]:
+    def in_order(self, found: Iterable[FaultTrial]) -> list[Fault]:
         """The best first. Faults that fit about equally well keep their order."""
         return [trial.fault for trial in sorted(found, key=self.rank)]
 
-    def rank(self, trial: Trial) -> int:
+    def rank(self, trial: FaultTrial) -> int:
         halvings = round(math.log2(trial.remaining(self.sample.scope) + 1e-30))
-        return halvings + min(trial.fault.num_fitted, _MAX_HANDICAP)
+        return halvings + min(trial.fault.num_fitted, _MAX_PENALTY)
 
-    def _trials_of(self, fit: Fit) -> Iterator[Trial]:
+    def _trials_of(self, fit: Fitter) -> Iterator[FaultTrial]:
         """Each is fitted when it is first asked for, and only once."""
         if fit not in self._fitted:
             sample = self.sample
@@ -107,26 +109,30 @@ class _Scope:
                 sample = sample.few_rows if self._is_known_bug else sample.trimmed
             faults = fit.faults(sample)
             probe = self.sample.probe
-            self._fitted[fit] = (Trial(f, probe, self._noise, self._is_known_bug) for f in faults)
+            self._fitted[fit] = (
+                FaultTrial(f, probe, self._noise, self._is_known_bug) for f in faults
+            )
         self._fitted[fit], trials = itertools.tee(self._fitted[fit])
         return trials
 
 
-def explain(probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()) -> list[Explanation]:
+def search_faults(
+    probe: CellComparison, proven: Tensor, extra_faults: Sequence[Fault] = ()
+) -> list[Explanation]:
     """Name the faults that explain the probe, best first.
 
     `proven`, `[h, r]`, marks cells that are known to be a bug. Without any, a fault has to be
-    evidence of a bug by itself. `suspects` are further faults that the caller knows to try.
+    evidence of a bug by itself. `extra_faults` are further faults that the caller knows to try.
     """
     is_known_bug = bool(proven.any())
-    faults = [*suspects, *candidates(probe.problem, probe.cells)]
+    faults = [*extra_faults, *candidates(probe.problem, probe.cells)]
     mixed_up_heads = fit_kv_heads(probe) if is_known_bug else None
     if mixed_up_heads is not None:
         faults.append(mixed_up_heads)
     noise = CoarseNoise(probe)
-    listed = [Trial(fault, probe, noise, is_known_bug) for fault in faults]
+    listed = [FaultTrial(fault, probe, noise, is_known_bug) for fault in faults]
     scopes = [
-        _Scope(Sample(probe, cells), where, noise, is_known_bug)
+        _Scope(FitSample(probe, cells), where, noise, is_known_bug)
         for where, cells in _parts(probe, proven).items()
     ]
 
@@ -145,7 +151,7 @@ def explain(probe: Comparison, proven: Tensor, suspects: Sequence[Fault] = ()) -
 
 
 def _first_match(
-    scopes: list[_Scope], listed: list[Trial], fits: Sequence[Fit]
+    scopes: list[_Scope], listed: list[FaultTrial], fits: Sequence[Fitter]
 ) -> list[Explanation]:
     for tightly, scope in itertools.product((True, False), scopes):
         found = scope.with_fitted(listed, fits, tightly)
@@ -155,31 +161,31 @@ def _first_match(
             # A run of keys also fits other faults that strike only some rows.
             wrong_rows = scope.moved_by(min(found, key=scope.rank))
             named = wrong_rows.in_order(wrong_rows.matching(listed, tightly))
-            fitted = wrong_rows.in_order(wrong_rows.with_fitted([], RIVALS_OF_A_RUN, tightly))
+            fitted = wrong_rows.in_order(wrong_rows.with_fitted([], ALTERNATIVES_TO_A_RUN, tightly))
             if named or fitted:
                 faults = [*named, *scope.in_order(found), *fitted]
-                return wording.explanations(faults, wrong_rows.where, tightly, scope.has_all_errors)
+                return explanations(faults, wrong_rows.where, tightly, scope.has_all_errors)
         if _has_simple(found):
             return scope.explanations(found, tightly)
         # A value for each head also fits a simple fault in one head, or in a coarse kernel.
         for part in scopes[1:]:
             simpler = part.with_fitted(listed, fits, tightly) if part.has_all_errors else []
             if _has_simple(simpler):
-                return part.explanations(simpler, tightly, rivals=scope.in_order(found))
-        rivals = list(scope.matching(listed, tightly=False))
-        return scope.explanations(found + rivals, tightly and not rivals)
+                return part.explanations(simpler, tightly, alternatives=scope.in_order(found))
+        alternatives = list(scope.matching(listed, tightly=False))
+        return scope.explanations(found + alternatives, tightly and not alternatives)
     return []
 
 
-def _is_picked_run(trial: Trial) -> bool:
+def _is_picked_run(trial: FaultTrial) -> bool:
     return trial.fault.cause == "wrong_keys" and trial.fault.min_cells is None
 
 
-def _has_simple(trials: list[Trial]) -> bool:
+def _has_simple(trials: list[FaultTrial]) -> bool:
     return any(trial.fault.is_simple for trial in trials)
 
 
-def _parts(probe: Comparison, proven: Tensor) -> dict[str, Tensor]:
+def _parts(probe: CellComparison, proven: Tensor) -> dict[str, Tensor]:
     """The whole probe, then its parts, `[h, r]`, each under the words for it."""
     parts = {"": probe.checkable}
     first_head = probe.checkable.clone()
@@ -191,19 +197,19 @@ def _parts(probe: Comparison, proven: Tensor) -> dict[str, Tensor]:
     return parts
 
 
-def _unwritten(probe: Comparison, is_known_bug: bool) -> Explanation | None:
+def _unwritten(probe: CellComparison, is_known_bug: bool) -> Explanation | None:
     """Explain an output that is right except where it is exactly zero."""
     blank = probe.output == 0
-    offending = probe.beyond_tight
-    if not blank.any() or not offending.any():
+    failing = probe.beyond_tight
+    if not blank.any() or not failing.any():
         return None
     filled_in = replace(probe, output=probe.expected.where(blank, probe.output))
-    budget = probe.tight[offending]
-    before = energy(probe.error[offending], budget)
-    after = energy(filled_in.error[offending], budget)
-    if after > REMAINING_ENERGY * before or filled_in.beyond_coarse.any():
+    budget = probe.tight[failing]
+    before = squared_error(probe.error[failing], budget)
+    after = squared_error(filled_in.error[failing], budget)
+    if after > MAX_REMAINING_ERROR * before or filled_in.beyond_coarse.any():
         return None
-    has_blank_rows = blank.all(-1)[offending].any()
+    has_blank_rows = blank.all(-1)[failing].any()
     # A few elements of any output are zero by chance.
     if not (is_known_bug or has_blank_rows):
         return None

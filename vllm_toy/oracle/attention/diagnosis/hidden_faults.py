@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.comparison.errors import distance
-from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
 from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_run_weighted
 from vllm_toy.oracle.attention.diagnosis.probes import places_of_largest
 from vllm_toy.oracle.attention.diagnosis.trial import RESCALED_CELLS
+from vllm_toy.oracle.attention.diagnosis.wording import explanations
 from vllm_toy.oracle.attention.rounding.emulation import (
     Shortcut,
     shortcut_output,
@@ -19,7 +19,7 @@ from vllm_toy.oracle.attention.rounding.emulation import (
 )
 from vllm_toy.oracle.finding import Explanation
 
-_ROWS = 8
+_RESIDUAL_ROWS = 8
 # Past this error in a logit, rounding alone can all but remove a key.
 _MAX_LOGIT_ERROR = 0.25
 _MATCHING_SHARE = 0.9
@@ -28,18 +28,18 @@ _CLEAR = 1.5
 
 
 @dataclass(frozen=True)
-class _Residue:
+class _Residual:
     """What is left of a probe's error once a shortcut, or none, is emulated. Each is `[h, r]`."""
 
-    probe: Comparison
+    probe: CellComparison
     shortcut: Shortcut | None
     error: Tensor
     trusted: Tensor  # Cells whose logits are small enough that rounding cannot hide a key.
     excess: Tensor  # The error over its budget, in trusted cells.
 
-    def worst_rows(self) -> "_Residue":
-        places = places_of_largest(self.excess.amax(dim=0), _ROWS)
-        return _Residue(
+    def worst_rows(self) -> "_Residual":
+        places = places_of_largest(self.excess.amax(dim=0), _RESIDUAL_ROWS)
+        return _Residual(
             probe=self.probe.at_rows(places),
             shortcut=self.shortcut,
             error=self.error[:, places],
@@ -48,16 +48,18 @@ class _Residue:
         )
 
 
-def explain(probe: Comparison, suspects: Sequence[Fault] = ()) -> list[Explanation]:
+def explain_under_shortcut(
+    probe: CellComparison, extra_faults: Sequence[Fault] = ()
+) -> list[Explanation]:
     """Name the faults that, with one of the usual shortcuts or none, match within rounding."""
     if probe.arithmetic.rounds_inputs or not probe.output.isfinite().all():
         return []
-    residues = [_residue(probe, shortcut) for shortcut in (None, *Shortcut)]
-    if any(residue.excess.max() <= _CLEAR for residue in residues):
+    residuals = [_residual(probe, shortcut) for shortcut in (None, *Shortcut)]
+    if any(residual.excess.max() <= _CLEAR for residual in residuals):
         return []
-    for residue in residues:
-        worst = residue.worst_rows()
-        faults = [*suspects, *candidates(probe.problem, probe.cells)]
+    for residual in residuals:
+        worst = residual.worst_rows()
+        faults = [*extra_faults, *candidates(probe.problem, probe.cells)]
         skipped_key = _fit_skipped_key(worst)
         if skipped_key is not None:
             faults.append(skipped_key)
@@ -66,60 +68,60 @@ def explain(probe: Comparison, suspects: Sequence[Fault] = ()) -> list[Explanati
             if fault.cause not in found and _explains(fault, worst):
                 found[fault.cause] = _with_shortcut(fault, worst)
         if found:
-            return wording.explanations(
+            return explanations(
                 [*found.values()], " in the worst rows", tightly=True, has_all_errors=False
             )
     return []
 
 
-def _emulated_error(probe: Comparison, shortcut: Shortcut | None) -> Tensor:
+def _emulated_error(probe: CellComparison, shortcut: Shortcut | None) -> Tensor:
     emulated = shortcut_output(probe.problem, probe.cells, probe.precision, shortcut)
     return distance(probe.output, emulated).where(probe.checkable, 0)
 
 
-def _residue(probe: Comparison, shortcut: Shortcut | None) -> _Residue:
+def _residual(probe: CellComparison, shortcut: Shortcut | None) -> _Residual:
     error = _emulated_error(probe, shortcut)
     logit_error = probe.precision.result.roundoff * probe.log_sum.abs()
     trusted = probe.checkable & (logit_error < _MAX_LOGIT_ERROR)
     excess = (error / probe.tight).where(trusted, 0)
-    return _Residue(probe, shortcut, error, trusted, excess)
+    return _Residual(probe, shortcut, error, trusted, excess)
 
 
-def _fit_skipped_key(residue: _Residue) -> Fault | None:
+def _fit_skipped_key(residual: _Residual) -> Fault | None:
     """Fit the one key whose absence best explains the cell with the largest excess."""
-    probe = residue.probe
-    head, row = divmod(int(residue.excess.argmax()), len(probe.cells.rows))
-    block = probe.block_at(head, row)
-    if block.num_visible.max() < 2:
+    probe = residual.probe
+    head, row = divmod(int(residual.excess.argmax()), len(probe.cells.rows))
+    chunk = probe.chunk_at(head, row)
+    if chunk.num_visible.max() < 2:
         return None
-    softmax = shortcut_softmax(block, probe.precision, residue.shortcut)
+    softmax = shortcut_softmax(chunk, probe.precision, residual.shortcut)
     weights = softmax.weights[0, 0, :, None]
-    without_each_key = (softmax.output[0] - weights * block.value[0]) / (1 - weights)  # [c, Dv]
+    without_each_key = (softmax.output[0] - weights * chunk.value[0]) / (1 - weights)  # [c, Dv]
     best = int(distance(without_each_key, probe.output[head, row]).argmin())
-    key = int(block.keys[best])
+    key = int(chunk.keys[best])
     faulty = with_run_weighted(probe.problem, key, key + 1, weight=0)
     return Fault("wrong_keys", f"key {key} is skipped", faulty)
 
 
-def _explains(fault: Fault, residue: _Residue) -> bool:
-    probe = residue.probe
+def _explains(fault: Fault, residual: _Residual) -> bool:
+    probe = residual.probe
     faulty = probe.against(fault.problem)
     budget = probe.tight
-    left = _emulated_error(faulty, residue.shortcut)
+    left = _emulated_error(faulty, residual.shortcut)
     fits = (left <= budget) & faulty.checkable
-    improves = (residue.error > _CLEAR * budget) & (left < residue.error / 3)
+    improves = (residual.error > _CLEAR * budget) & (left < residual.error / 3)
     # The fault itself must be visible, or it would only stand in for another way of rounding.
     is_visible = distance(faulty.expected, probe.expected) > _CLEAR * budget
-    explained = residue.trusted & fits & improves & is_visible
+    explained = residual.trusted & fits & improves & is_visible
     if explained.any() and (probe.coarse_error <= budget)[explained].all():
         explained &= explained.sum() >= RESCALED_CELLS
-    matching = fits | (residue.error <= budget)
+    matching = fits | (residual.error <= budget)
     matching_share = float(matching[probe.checkable].double().mean())
     return int(explained.sum()) >= (fault.min_cells or 1) and matching_share >= _MATCHING_SHARE
 
 
-def _with_shortcut(fault: Fault, residue: _Residue) -> Fault:
-    if residue.shortcut is None:
+def _with_shortcut(fault: Fault, residual: _Residual) -> Fault:
+    if residual.shortcut is None:
         return fault
-    shortcut = residue.shortcut.describe(residue.probe.precision)
+    shortcut = residual.shortcut.describe(residual.probe.precision)
     return fault._replace(condition=f"{fault.condition}, and {shortcut}")

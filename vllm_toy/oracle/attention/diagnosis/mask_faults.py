@@ -16,21 +16,21 @@ _NO_LIMIT = 2**31
 
 
 def mask_faults(problem: Problem, batch: int) -> Iterator[Fault]:
-    spelt_out = _spelt_out(problem, batch)
-    if spelt_out is not None:
-        yield from _window_faults(spelt_out)
+    as_band = _as_causal_band(problem, batch)
+    if as_band is not None:
+        yield from _window_faults(as_band)
     yield from _window_faults(problem)
     yield from _packing_faults(problem)
     yield from _given_mask_faults(problem)
     yield from _whole_mask_faults(problem)
-    if spelt_out is not None:
-        yield from _causal_faults(spelt_out)
+    if as_band is not None:
+        yield from _causal_faults(as_band)
         condition = "only the mask's causal part is applied"
-        yield Fault("mask_dropped", condition, replace(spelt_out, attn_mask=None))
+        yield Fault("mask_dropped", condition, replace(as_band, attn_mask=None))
     yield from _causal_faults(problem)
 
 
-def _spelt_out(problem: Problem, batch: int) -> Problem | None:
+def _as_causal_band(problem: Problem, batch: int) -> Problem | None:
     """Restate a mask that amounts to a causal band and key padding in those terms."""
     mask = problem.attn_mask
     has_band = problem.is_causal or problem.window or problem.lookahead is not None

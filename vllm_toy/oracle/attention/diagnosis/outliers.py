@@ -13,17 +13,22 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.diagnosis import witnesses
 from vllm_toy.oracle.attention.diagnosis.probes import rows_around
-from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.diagnosis.witnesses import deviations, highest_level
+from vllm_toy.oracle.attention.exact.blocks import chunks
 from vllm_toy.oracle.attention.problem import Cells
-from vllm_toy.oracle.attention.rounding import emulation, sensitivity, split_keys
+from vllm_toy.oracle.attention.rounding import emulation, sensitivity
 from vllm_toy.oracle.attention.rounding.sensitivity import Sensitivity
+from vllm_toy.oracle.attention.rounding.split_keys import (
+    MAX_CUT_SHIFT,
+    error_after_merge,
+    shifts_by_cut,
+)
 from vllm_toy.oracle.finding import Location
 
-_MAX_SUSPECTS = 8
+_MAX_TESTED_CELLS = 8
 # The cells that are examined: some rows of a few heads, and further heads up to this many logits.
 _ROWS = 64
 _MIN_ROWS = 8
@@ -32,7 +37,7 @@ _MAX_LOGITS = 2**20
 # A sequence with at most this many rows takes witnesses from some other sequences too.
 _FEW_ROWS = 16
 _MAX_SEQUENCES = 7
-_MAX_CUT_WITNESSES = 32
+_MAX_CUT_PEERS = 32
 # A bound on how often witnesses mislead in one call. Each step errs on the safe side, so coarse
 # kernels stay far below it.
 _CHANCE = 1e-2
@@ -44,14 +49,14 @@ _BUDGET_MARGIN = 1.1
 _MAX_LEVEL = 2
 
 
-class Kernel(NamedTuple):
+class KernelContext(NamedTuple):
     """What is known of the kernel besides one scan."""
 
     is_coarse_by_design: bool
     other_sequences: Iterable[Scan]  # Those that it computed in the same packed or paged call.
 
 
-def first_outlier(scan: Scan, kernel: Kernel) -> Location | None:
+def first_outlier(scan: Scan, kernel: KernelContext) -> Location | None:
     """Return a cell whose error no shortcut explains at the level that its witnesses allow."""
     worst = scan.worst
     largest = scan.ratio.max()
@@ -71,11 +76,11 @@ def first_outlier(scan: Scan, kernel: Kernel) -> Location | None:
         focus = Location(batch, worst.head, int(other.rows[-1]))
         probes.append(_probe(other, focus, _MAX_LOGITS // len(others)))
     chance = _CHANCE_BY_DESIGN if kernel.is_coarse_by_design else _CHANCE
-    panel = _Panel(probes, chance / scan.num_checked)
+    test = _OutlierTest(probes, chance / scan.num_checked)
     probe = probes[0]
     ratio = (probe.error / probe.tight).nan_to_num(0).flatten()
-    for index in ratio.topk(min(_MAX_SUSPECTS, len(ratio))).indices.tolist():
-        if ratio[index] > _BUDGET_MARGIN and panel.singles_out(index):
+    for index in ratio.topk(min(_MAX_TESTED_CELLS, len(ratio))).indices.tolist():
+        if ratio[index] > _BUDGET_MARGIN and test.is_outlier(index):
             head, row = divmod(index, len(probe.cells.rows))
             return Location(worst.batch, int(probe.cells.heads[head]), int(probe.cells.rows[row]))
     return None
@@ -87,7 +92,7 @@ def _other_entries(scan: Scan, other_sequences: Iterable[Scan]) -> Iterator[tupl
     yield from ((other, 0) for other in other_sequences)
 
 
-def _probe(scan: Scan, focus: Location, max_logits: int) -> Comparison:
+def _probe(scan: Scan, focus: Location, max_logits: int) -> CellComparison:
     """The heads are an even sample from the focus on, since the worst may all share a fault."""
     problem = scan.problem
     num_cells = max_logits // problem.num_keys
@@ -97,21 +102,21 @@ def _probe(scan: Scan, focus: Location, max_logits: int) -> Comparison:
     return scan.compare(Cells(focus.batch, heads, rows_around(scan, focus, num_rows)))
 
 
-class _Readings(NamedTuple):
+class _CellErrors(NamedTuple):
     """The `n` cells of all probes, those of the first probe first."""
 
     sequence: Tensor  # [n]: the probe's place
     head: Tensor
     row: Tensor
     tight: Tensor
-    can_testify: Tensor
+    is_usable: Tensor
     error: Tensor  # [n, 2]: along the exact output, and across it
     likeness: Tensor  # [n, 2]: cells with the same number may round alike, and count once
 
     @classmethod
-    def of(cls, probe: Comparison, sequence: int) -> "_Readings":
+    def of(cls, probe: CellComparison, sequence: int) -> "_CellErrors":
         heads, rows = torch.meshgrid(probe.cells.heads, probe.cells.rows, indexing="ij")
-        error = sensitivity.parts(probe.output - probe.expected, probe.expected)
+        error = sensitivity.along_and_across(probe.output - probe.expected, probe.expected)
         magnitudes = [probe.log_sum.abs(), vector_norm(probe.expected, dim=-1)]
         steps = torch.stack(magnitudes, dim=-1).log() / probe.precision.result.roundoff
         fields = (
@@ -126,51 +131,51 @@ class _Readings(NamedTuple):
         return cls(*(field.flatten(0, 1).cpu() for field in fields))
 
 
-class _Panel:
+class _OutlierTest:
     """The suspects, which are cells of the first probe, and their witnesses."""
 
-    def __init__(self, probes: list[Comparison], chance: float) -> None:
+    def __init__(self, probes: list[CellComparison], chance: float) -> None:
         self._probes = probes
         self._chance = chance
-        each = [_Readings.of(probe, place) for place, probe in enumerate(probes)]
-        self._cells = _Readings(*(torch.cat(field) for field in zip(*each, strict=True)))
+        each = [_CellErrors.of(probe, place) for place, probe in enumerate(probes)]
+        self._cells = _CellErrors(*(torch.cat(field) for field in zip(*each, strict=True)))
 
-    def singles_out(self, suspect: int) -> bool:
+    def is_outlier(self, cell: int) -> bool:
         """A fault may strike a head, a KV head or a row as a whole, so each is left out in turn."""
         cells = self._cells
-        in_other_heads = cells.head != cells.head[suspect]
-        in_other_rows = (cells.row != cells.row[suspect]) | (cells.sequence > 0)
+        in_other_heads = cells.head != cells.head[cell]
+        in_other_rows = (cells.row != cells.row[cell]) | (cells.sequence > 0)
         kv_head = self._probes[0].problem.kv_heads.cpu()[cells.head]
         groups = [in_other_heads | in_other_rows]
-        for group in (in_other_heads, kv_head != kv_head[suspect], in_other_rows):
+        for group in (in_other_heads, kv_head != kv_head[cell], in_other_rows):
             if group.any() and not any(group.equal(other) for other in groups):
                 groups.append(group)
-        return any(self._convicts(suspect, group & cells.can_testify) for group in groups)
+        return any(self._exceeds_peers(cell, group & cells.is_usable) for group in groups)
 
-    def _convicts(self, suspect: int, group: Tensor) -> bool:
+    def _exceeds_peers(self, cell: int, group: Tensor) -> bool:
         """The cheapest excuses come first."""
         cells = self._cells
         probe = self._probes[0]
-        error = cells.error[suspect]
-        allowed = self._allowance(self._by_formula, suspect, group).clamp(min=cells.tight[suspect])
+        error = cells.error[cell]
+        allowed = self._allowance(self._by_formula, cell, group).clamp(min=cells.tight[cell])
         if not (error > allowed).any():
             return False
         # Alike logits round alike, which the formulas do not know.
-        allowed = allowed.maximum(self._allowance(self._by_emulation, suspect, group))
-        place = divmod(suspect, len(probe.cells.rows))
+        allowed = allowed.maximum(self._allowance(self._by_emulation, cell, group))
+        place = divmod(cell, len(probe.cells.rows))
         if not probe.error[place] > _BUDGET_MARGIN * probe.tight_with_emulation[place]:
             return False
         is_over = error > allowed
-        return bool(is_over.any() and (self._after_merge(suspect, group) > allowed)[is_over].any())
+        return bool(is_over.any() and (self._after_merge(cell, group) > allowed)[is_over].any())
 
-    def _allowance(self, of_cells: Sensitivity, suspect: int, group: Tensor) -> Tensor:
+    def _allowance(self, of_cells: Sensitivity, cell: int, group: Tensor) -> Tensor:
         """The largest error, `[2]`, that any shortcut can give the suspect."""
         cells = self._cells
         levels = []
         for part in range(2):
             chosen = self._distinct(group, part)
             levels.append(
-                witnesses.highest_level(
+                highest_level(
                     cells.error[chosen, part, None],
                     of_cells.size[chosen, part],
                     of_cells.freedom[chosen, part],
@@ -179,8 +184,8 @@ class _Panel:
                 )
             )
         level = torch.minimum(*levels).clamp(max=_MAX_LEVEL)
-        own = Sensitivity(*(field[suspect] for field in of_cells))
-        deviations = witnesses.deviations(self._chance)
+        own = Sensitivity(*(field[cell] for field in of_cells))
+        deviations = deviations(self._chance)
         reach = level * (own.size + deviations * own.aligned)
         return (reach * (level * deviations * own.logit_error).clamp(max=30).exp()).amax(dim=-1)
 
@@ -200,7 +205,7 @@ class _Panel:
     def _by_emulation(self) -> Sensitivity:
         return _joined([_by_emulation(probe) for probe in self._probes])
 
-    def _after_merge(self, suspect: int, group: Tensor) -> Tensor:
+    def _after_merge(self, cell: int, group: Tensor) -> Tensor:
         """The suspect's error, `[2]`, without what a kernel that splits the keys may add.
 
         Such a kernel hurts only the cells whose weight lies across a cut, so each possible cut
@@ -208,45 +213,43 @@ class _Panel:
         """
         cells = self._cells
         chosen = self._distinct(group & (cells.sequence == 0), part=0)
-        nearest = (cells.row[chosen] - cells.row[suspect]).abs().argsort(stable=True)
-        chosen = chosen[nearest[:_MAX_CUT_WITNESSES]]
+        nearest = (cells.row[chosen] - cells.row[cell]).abs().argsort(stable=True)
+        chosen = chosen[nearest[:_MAX_CUT_PEERS]]
         probe = self._probes[0]
         size = torch.zeros(len(chosen), probe.problem.num_keys, dtype=torch.float64)
         seen = torch.zeros_like(size)
-        for index, witness in enumerate(chosen.tolist()):
-            keys, shifts, error, _ = _at_cuts(probe, witness)
+        for index, peer in enumerate(chosen.tolist()):
+            keys, shifts, error, _ = _at_cuts(probe, peer)
             lengths = vector_norm(shifts, dim=-1)
             size[index, keys] = lengths.cpu()
             seen[index, keys] = (shifts @ error / lengths).abs().cpu()
-        level = witnesses.highest_level(
-            seen, size, torch.ones_like(size), cells.tight[chosen], self._chance
-        )
-        limits = (level * witnesses.deviations(self._chance)).clamp(max=split_keys.MAX_SHIFT)
-        keys, shifts, error, exact = _at_cuts(probe, suspect)
-        left = split_keys.error_after_merge(error, shifts, limits[keys].to(error.device))
-        return vector_norm(sensitivity.parts(left, exact), dim=-1).cpu()
+        level = highest_level(seen, size, torch.ones_like(size), cells.tight[chosen], self._chance)
+        limits = (level * deviations(self._chance)).clamp(max=MAX_CUT_SHIFT)
+        keys, shifts, error, exact = _at_cuts(probe, cell)
+        left = error_after_merge(error, shifts, limits[keys].to(error.device))
+        return vector_norm(sensitivity.along_and_across(left, exact), dim=-1).cpu()
 
 
-def _at_cuts(probe: Comparison, index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _at_cuts(probe: CellComparison, index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """One cell's keys `[c]`, its shifts by a cut after each, its error and its exact output."""
     place = divmod(index, len(probe.cells.rows))
-    block = probe.block_at(*place)
-    shifts = split_keys.shifts_by_cut(block, probe.precision.result.roundoff)
+    chunk = probe.chunk_at(*place)
+    shifts = shifts_by_cut(chunk, probe.precision.result.roundoff)
     exact = probe.expected[place]
-    return block.keys.cpu(), shifts, probe.output[place] - exact, exact
+    return chunk.keys.cpu(), shifts, probe.output[place] - exact, exact
 
 
-def _by_formula(probe: Comparison) -> Sensitivity:
+def _by_formula(probe: CellComparison) -> Sensitivity:
     whole: list[Tensor] = []
-    for block in blocks(probe.problem, probe.cells):
-        found = sensitivity.by_shortcut(block, probe.output[block.place], probe.precision)
+    for chunk in chunks(probe.problem, probe.cells):
+        found = sensitivity.by_shortcut(chunk, probe.output[chunk.place], probe.precision)
         whole = whole or [probe.problem.empty(probe.cells, *x.shape[2:]) for x in found]
         for target, x in zip(whole, found, strict=True):
-            target[block.place] = x
+            target[chunk.place] = x
     return Sensitivity(*whole)
 
 
-def _by_emulation(probe: Comparison) -> Sensitivity:
+def _by_emulation(probe: CellComparison) -> Sensitivity:
     outputs = emulation.coarse_outputs(probe.problem, probe.cells, probe.precision)
     exact = probe.expected
     return sensitivity.of_emulated(torch.stack(outputs) - exact, probe.output - exact, exact)

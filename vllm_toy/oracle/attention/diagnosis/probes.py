@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.finding import Location
 
-_ROWS = 64
-_MAX_LOGITS = 2**20
+_PROBE_ROWS = 64
+_PROBE_LOGITS = 2**20
 
 
 def first_beyond_coarse(scan: Scan) -> Location | None:
     """Return a cell that no coarse kernel explains, if there is one."""
-    for offenders in scan.offenders():
-        comparison = offenders.comparison
+    for failing_rows in scan.failing_rows():
+        comparison = failing_rows.comparison
         if comparison.beyond_coarse.any():
             excess = comparison.coarse_error / comparison.coarse
             worst = int(excess.where(comparison.beyond_coarse, 0).argmax())
@@ -24,14 +24,14 @@ def first_beyond_coarse(scan: Scan) -> Location | None:
     return None
 
 
-def probe_around(scan: Scan, focus: Location) -> Comparison:
+def probe_around(scan: Scan, focus: Location) -> CellComparison:
     """A small comparison around `focus`: its head first, the worst rows, and a fair sample."""
     ratio = scan.ratio[focus.batch]
-    num_heads = max(2, _MAX_LOGITS // (_ROWS * scan.problem.num_keys))
+    num_heads = max(2, _PROBE_LOGITS // (_PROBE_ROWS * scan.problem.num_keys))
     worst_heads = ratio.amax(dim=-1).argsort(descending=True, stable=True)
     other_heads = worst_heads[worst_heads != focus.head]
     heads = torch.cat([torch.tensor([focus.head]), other_heads])[:num_heads]
-    return scan.compare(Cells(focus.batch, heads, rows_around(scan, focus, _ROWS)))
+    return scan.compare(Cells(focus.batch, heads, rows_around(scan, focus, _PROBE_ROWS)))
 
 
 def rows_around(scan: Scan, focus: Location, num_rows: int) -> Tensor:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.wording import listed_values
 from vllm_toy.oracle.attention.problem import Cells, Problem
 from vllm_toy.oracle.attention.scales import KvScales
 
@@ -38,7 +38,7 @@ def with_kv_scales(problem: Problem, cells: Cells, used: KvScales) -> Fault:
 
     def described(scales: Tensor) -> str:
         shown = scales[cells.batch, kv_heads]
-        return wording.values(shown[:1] if (shown == shown[0]).all() else shown)
+        return listed_values(shown[:1] if (shown == shown[0]).all() else shown)
 
     condition = (
         f"K is scaled by {described(used.key)} and V by {described(used.value)}, "

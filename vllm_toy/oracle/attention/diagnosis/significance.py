@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.diagnosis.probes import places_of_largest
-from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
 from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.attention.rounding import emulation
 from vllm_toy.oracle.attention.rounding.coarse_budget import logit_noise
@@ -45,7 +45,7 @@ _PER_FITTED_VALUE = 2
 _PER_PICKED_VALUE = 8
 
 
-class _Model(NamedTuple):
+class _NoiseModel(NamedTuple):
     """The noise of `n` cells."""
 
     heads: Tensor  # [n]: places in the probe
@@ -57,8 +57,8 @@ class _Model(NamedTuple):
         """Pick `[n, ...]` from `[h, r, ...]`."""
         return x[self.heads, self.rows]
 
-    def where(self, is_kept: Tensor) -> "_Model":
-        return _Model(*(x[is_kept] for x in self))
+    def where(self, is_kept: Tensor) -> "_NoiseModel":
+        return _NoiseModel(*(x[is_kept] for x in self))
 
     def in_units(self, error: Tensor) -> Tensor:
         """`error`, `[n, Dv]`, in standard deviations along independent directions."""
@@ -68,7 +68,7 @@ class _Model(NamedTuple):
 class CoarseNoise:
     """The noise of a coarse kernel in the probe's worst cells, as a normal distribution."""
 
-    def __init__(self, probe: Comparison) -> None:
+    def __init__(self, probe: CellComparison) -> None:
         self._probe = probe
 
     @cached_property
@@ -110,7 +110,7 @@ class CoarseNoise:
         )
 
     @cached_property
-    def _model(self) -> _Model | None:
+    def _model(self) -> _NoiseModel | None:
         """None where there is no such noise, or where it is not linear in any cell."""
         probe = self._probe
         if probe.precision not in (BFLOAT16, FLOAT16) or probe.arithmetic.rounds_inputs:
@@ -125,52 +125,52 @@ class CoarseNoise:
         cells = probe.cells
         chosen = Cells(cells.batch, cells.heads[heads.cpu()], cells.rows[rows.cpu()])
         parts = [
-            _block_model(probe, block, heads[block.place.heads], rows[block.place.rows])
-            for block in blocks(problem, chosen)
+            _chunk_model(probe, chunk, heads[chunk.place.heads], rows[chunk.place.rows])
+            for chunk in chunks(problem, chosen)
         ]
-        model = _Model(*(torch.cat(field) for field in zip(*parts, strict=True)))
+        model = _NoiseModel(*(torch.cat(field) for field in zip(*parts, strict=True)))
         return model if len(model.heads) else None
 
 
-def _block_model(probe: Comparison, block: Block, heads: Tensor, rows: Tensor) -> _Model:
+def _chunk_model(probe: CellComparison, chunk: Chunk, heads: Tensor, rows: Tensor) -> _NoiseModel:
     """`heads`, `[h]`, and `rows`, `[r]`, are the block's places in the probe."""
     u = probe.precision.roundoff
     heads, rows = torch.meshgrid(heads, rows, indexing="ij")
-    softmax = block.softmax()
+    softmax = chunk.softmax()
     weights = softmax.weights[..., None]  # [h, r, c, 1]
     output = softmax.output[:, :, None]  # [h, r, 1, Dv]
-    value = block.value[:, None]  # [h, 1, c, Dv]
-    logit_errors = u * logit_noise(block, softmax).hypot(operand_noise(block))[..., None]
+    value = chunk.value[:, None]  # [h, 1, c, Dv]
+    logit_errors = u * logit_noise(chunk, softmax).hypot(operand_noise(chunk))[..., None]
     logit_errors = logit_errors.where(weights > 0, 0)
     pulls = (value - output).mul_(weights)
 
     # Each of these holds, in its third axis, how one rounding moves the output.
     by_logit = pulls * (_TWO_ROUNDINGS * logit_errors)
     by_weight = value * (_TWO_ROUNDINGS * u * weights)
-    by_gain = output * (_ONE_ROUNDING * u * _statistics(block, softmax))[..., None, None]
+    by_gain = output * (_ONE_ROUNDING * u * _statistics(chunk, softmax))[..., None, None]
     covariance = by_logit.mT @ by_logit + by_weight.mT @ by_weight + by_gain.mT @ by_gain
-    rest = (probe.tight + probe.exposure.totals)[heads, rows, None] / _BUDGET
+    rest = (probe.tight + probe.coarse_terms.totals)[heads, rows, None] / _BUDGET
     by_channel = (_TWO_ROUNDINGS * u * softmax.output).square() + rest.square() / output.shape[-1]
     roots, has_failed = torch.linalg.cholesky_ex(covariance + by_channel.diag_embed())
 
-    by_scale = (block.scores()[:, :, None] @ pulls)[:, :, 0]
+    by_scale = (chunk.scores()[:, :, None] @ pulls)[:, :, 0]
     is_linear = (weights * logit_errors).sum(dim=(2, 3)) < _MAX_LOGIT_ERROR
-    is_usable = is_linear & (has_failed == 0) & block.checkable & (block.num_visible > 1)
-    return _Model(heads, rows, roots, by_scale).where(is_usable)
+    is_usable = is_linear & (has_failed == 0) & chunk.checkable & (chunk.num_visible > 1)
+    return _NoiseModel(heads, rows, roots, by_scale).where(is_usable)
 
 
-def _statistics(block: Block, softmax: Softmax) -> Tensor:
+def _statistics(chunk: Chunk, softmax: Softmax) -> Tensor:
     """The size, `[h, r]`, of what rescales a row when rounded: the log-sum, and running sums."""
     log_sum = softmax.log_sum.abs()
-    if block.position_bias is not None:
-        log_sum = log_sum + block.position_bias
-    return log_sum.hypot(1 + block.num_visible.double() / _KEYS_PER_SUM)
+    if chunk.position_bias is not None:
+        log_sum = log_sum + chunk.position_bias
+    return log_sum.hypot(1 + chunk.num_visible.double() / _KEYS_PER_SUM)
 
 
 class _Whitener:
     """Maps an output, `[h, r, Dv]`, to its error in the model's cells, in units of their noise."""
 
-    def __init__(self, probe: Comparison, model: _Model, shares_scale: bool) -> None:
+    def __init__(self, probe: CellComparison, model: _NoiseModel, shares_scale: bool) -> None:
         self._model = model
         self._exact = model.of(probe.expected)
         self._shared: list[Tensor] = []  # Noise that moves all cells together.

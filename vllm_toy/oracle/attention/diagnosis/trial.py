@@ -4,14 +4,14 @@ import math
 
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
-from vllm_toy.oracle.attention.comparison.errors import distance, energy
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
+from vllm_toy.oracle.attention.comparison.errors import distance, squared_error
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 from vllm_toy.oracle.attention.diagnosis.significance import CoarseNoise
 from vllm_toy.oracle.attention.rounding import emulation
 
 # A fault has to remove three quarters of the squared error that it claims to explain.
-REMAINING_ENERGY = 0.25
+MAX_REMAINING_ERROR = 0.25
 # Or, under coarse rounding noise, stand this many standard errors clear over this many cells.
 _STANDARD_ERRORS = 8
 _EFFECTIVE_CELLS = 8
@@ -22,11 +22,11 @@ _TRUNCATION = 2
 RESCALED_CELLS = 8
 
 
-class Trial:
+class FaultTrial:
     """One fault, compared with the output. Each `scope`, `[h, r]`, marks the cells that count."""
 
     def __init__(
-        self, fault: Fault, probe: Comparison, noise: CoarseNoise, is_known_bug: bool
+        self, fault: Fault, probe: CellComparison, noise: CoarseNoise, is_known_bug: bool
     ) -> None:
         self.fault = fault
         self._probe = probe
@@ -42,29 +42,29 @@ class Trial:
 
     def remaining(self, scope: Tensor) -> float:
         """The share of the offending cells' squared error that the fault leaves."""
-        offending = scope & self._probe.beyond_tight
-        if not (offending & self._faulty.checkable).any():
+        failing = scope & self._probe.beyond_tight
+        if not (failing & self._faulty.checkable).any():
             return math.inf
-        budget = self._probe.tight[offending]
-        before = energy(self._probe.error[offending], budget)
-        after = energy(self._faulty.error[offending], budget)
+        budget = self._probe.tight[failing]
+        before = squared_error(self._probe.error[failing], budget)
+        after = squared_error(self._faulty.error[failing], budget)
         return after / before
 
     def matches_tightly(self, scope: Tensor) -> bool:
         faulty = self._faulty
-        if self.remaining(scope) > REMAINING_ENERGY:
+        if self.remaining(scope) > MAX_REMAINING_ERROR:
             return False
         if not (faulty.error <= faulty.tight)[scope].all():
             return False
-        return self._is_known_bug or self._has_enough_cells(scope) or self._beats_noise(scope)
+        return self._is_known_bug or self._has_enough_cells(scope) or self._exceeds_noise(scope)
 
     def matches_coarsely(self, scope: Tensor) -> bool:
         faulty = self._faulty
         remaining = self.remaining(scope)
         if remaining >= 1:
             return False
-        removes_most = self._is_known_bug and remaining <= REMAINING_ENERGY
-        if not (removes_most or self._stands_out(scope) or self._beats_noise(scope)):
+        removes_most = self._is_known_bug and remaining <= MAX_REMAINING_ERROR
+        if not (removes_most or self._is_aligned(scope) or self._exceeds_noise(scope)):
             return False
         if faulty.beyond_coarse[scope].any():
             return False
@@ -81,11 +81,11 @@ class Trial:
             return int((scope & probe.beyond_tight).sum()) >= max(needed, RESCALED_CELLS)
         return needed == 1 or int((scope & (self._faulty.num_visible > 1)).sum()) >= needed
 
-    def _beats_noise(self, scope: Tensor) -> bool:
+    def _exceeds_noise(self, scope: Tensor) -> bool:
         faulty = self._faulty
         return self._noise.cannot_mimic(self.fault, faulty.expected, scope & faulty.checkable)
 
-    def _stands_out(self, scope: Tensor) -> bool:
+    def _is_aligned(self, scope: Tensor) -> bool:
         """Whether the error follows the fault's direction far more than noise would."""
         if not self.fault.is_simple:  # It can follow the noise itself.
             return False

@@ -5,36 +5,37 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.diagnosis import causes, hidden_faults
+from vllm_toy.oracle.attention.diagnosis.causes import search_faults
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
+from vllm_toy.oracle.attention.diagnosis.hidden_faults import explain_under_shortcut
 from vllm_toy.oracle.attention.diagnosis.lost_precision import match_shortcut
-from vllm_toy.oracle.attention.diagnosis.outliers import Kernel, first_outlier
+from vllm_toy.oracle.attention.diagnosis.outliers import KernelContext, first_outlier
 from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse, probe_around
-from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.blocks import chunks
 from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Diagnosis, Explanation, Location, Verdict
 from vllm_toy.oracle.precision import FLOAT16
 
-_SINGLED_OUT = Explanation(
+_OUTLIER = Explanation(
     "unexplained", "Other rows that coarse rounding would hurt as much are far more accurate."
 )
 
 
-def diagnose(scan: Scan, suspects: Sequence[Fault], kernel: Kernel) -> Diagnosis:
-    """`suspects` are faults to try besides the known ones."""
+def diagnose(scan: Scan, extra_faults: Sequence[Fault], kernel: KernelContext) -> Diagnosis:
+    """`extra_faults` are faults to try besides the known ones."""
     focus = first_beyond_coarse(scan)
     if focus is None:
-        return _diagnose_inside_coarse_budget(scan, suspects, kernel)
+        return _diagnose_inside_coarse_budget(scan, extra_faults, kernel)
     probe = probe_around(scan, focus)
     proven = probe.beyond_coarse | _only(focus, probe)
-    found = _explain_bug(probe, proven, suspects)
+    found = _explain_bug(probe, proven, extra_faults)
     return Diagnosis(Verdict.BUG, found or [NO_KNOWN_FAULT])
 
 
 def _diagnose_inside_coarse_budget(
-    scan: Scan, suspects: Sequence[Fault], kernel: Kernel
+    scan: Scan, extra_faults: Sequence[Fault], kernel: KernelContext
 ) -> Diagnosis:
     """Here it takes further evidence to call the error a bug."""
     probe = probe_around(scan, scan.worst)
@@ -42,9 +43,9 @@ def _diagnose_inside_coarse_budget(
     found = []
     if not shortcut.is_exact:
         nothing_proven = torch.zeros_like(probe.checkable)
-        found = causes.explain(probe, nothing_proven, suspects)
+        found = search_faults(probe, nothing_proven, extra_faults)
     if not found:
-        found = hidden_faults.explain(probe, suspects)
+        found = explain_under_shortcut(probe, extra_faults)
     if found:
         return Diagnosis(Verdict.BUG, found)
 
@@ -52,28 +53,30 @@ def _diagnose_inside_coarse_budget(
     if outlier is None:
         return Diagnosis(Verdict.PRECISION_LOSS, [shortcut.explanation])
     probe = probe_around(scan, outlier)
-    found = _explain_bug(probe, _only(outlier, probe), suspects)
-    return Diagnosis(Verdict.BUG, found or [_SINGLED_OUT])
+    found = _explain_bug(probe, _only(outlier, probe), extra_faults)
+    return Diagnosis(Verdict.BUG, found or [_OUTLIER])
 
 
-def _only(focus: Location, probe: Comparison) -> Tensor:
+def _only(focus: Location, probe: CellComparison) -> Tensor:
     """Mark, in `[h, r]`, the cell around which `probe` was taken."""
     marks = torch.zeros_like(probe.checkable)
     marks[0, probe.cells.rows == focus.row] = True
     return marks
 
 
-def _explain_bug(probe: Comparison, proven: Tensor, suspects: Sequence[Fault]) -> list[Explanation]:
-    found = causes.explain(probe, proven, suspects)
+def _explain_bug(
+    probe: CellComparison, proven: Tensor, extra_faults: Sequence[Fault]
+) -> list[Explanation]:
+    found = search_faults(probe, proven, extra_faults)
     if not found:
-        found = hidden_faults.explain(probe, suspects)
+        found = explain_under_shortcut(probe, extra_faults)
     if probe.error.isinf().any():
         found.append(_non_finite(probe))
     return found
 
 
-def _non_finite(probe: Comparison) -> Explanation:
-    products = (block.query @ block.key.mT for block in blocks(probe.problem, probe.cells))
+def _non_finite(probe: CellComparison) -> Explanation:
+    products = (chunk.query @ chunk.key.mT for chunk in chunks(probe.problem, probe.cells))
     largest = max(float(part.abs().max()) for part in products)
     evidence = "The output holds NaN or infinity in rows whose inputs are finite."
     if probe.precision == FLOAT16 and largest > torch.finfo(torch.float16).max:
@@ -86,14 +89,14 @@ def _non_finite(probe: Comparison) -> Explanation:
 
 def _non_finite_past_the_end(problem: Problem) -> str:
     """A sentence to add if the rest of a paged sequence's last block holds NaN or infinity."""
-    origin = problem.origin
-    if origin is None or origin.block_table is None:
+    storage = problem.storage
+    if storage is None or storage.block_table is None:
         return ""
     length = problem.num_keys
-    unused = origin.slots_of(origin.sequence, length + -length % origin.block_size)[length:]
-    if all(x.float().isfinite().all() for x in origin.stored(unused)):
+    unused = storage.slots_of(storage.sequence, length + -length % storage.block_size)[length:]
+    if all(x.float().isfinite().all() for x in storage.stored(unused)):
         return ""
     return (
-        f" So does block {int(unused[0]) // origin.block_size} past the length of {length}: "
+        f" So does block {int(unused[0]) // storage.block_size} past the length of {length}: "
         "a kernel must not read there, even with a weight of zero."
     )

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-_MAX_WITNESSES = 48
+_MAX_PEERS = 48
 # Among this many witnesses, the worst third may share the fault.
 _TRIMMED_COUNTS = (6, 12, 24, 48)
 # A quantile says less than a mean of as many.
@@ -33,23 +33,25 @@ def highest_level(
     if not len(size):
         return size.new_full(size.shape[1:], torch.inf)
     # Chosen by sensitivity: choosing by error would pick a coarse kernel's lucky cells.
-    best = (size / tight[:, None]).topk(min(_MAX_WITNESSES, len(size)), dim=0).indices
+    best = (size / tight[:, None]).topk(min(_MAX_PEERS, len(size)), dim=0).indices
     levels = (error / size).nan_to_num(torch.inf, torch.inf).gather(0, best)
     freedom = freedom.gather(0, best)
     total = freedom.cumsum(dim=0)
     means = ((freedom * levels.square()).cumsum(dim=0) / total).sqrt()
-    bounds = [(means * _luck(total, chance)).amin(dim=0)]
+    bounds = [(means * _small_sample_factor(total, chance)).amin(dim=0)]
     for count in {min(count, len(best)) for count in _TRIMMED_COUNTS}:
         if count >= _TRIMMED_COUNTS[0]:
             kept = count - count // 3
             worth = _TRIMMED_WORTH * total[count - 1] * kept / count
-            bounds.append(levels[:count].kthvalue(kept, dim=0).values * _luck(worth, chance))
+            bounds.append(
+                levels[:count].kthvalue(kept, dim=0).values * _small_sample_factor(worth, chance)
+            )
     # An error of exactly zero is a case without rounding, which says nothing.
     stacked = torch.stack(bounds)
     return stacked.where(stacked > 0, torch.inf).amin(dim=0)
 
 
-def _luck(freedom: Tensor, chance: float) -> Tensor:
+def _small_sample_factor(freedom: Tensor, chance: float) -> Tensor:
     """Student's t over the normal deviation, at the same tail."""
     square = deviations(chance) ** 2
     return (freedom * (square / freedom).expm1() / square).sqrt()

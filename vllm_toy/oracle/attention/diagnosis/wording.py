@@ -33,7 +33,7 @@ def explanations(
     return found
 
 
-def values(x: Tensor) -> str:
+def listed_values(x: Tensor) -> str:
     """Write `x`, `[n]`, as "0.5" or "[0.5, 0.25]"."""
     words = [f"{value:.3g}" for value in x[:_MAX_VALUES].tolist()]
     if len(x) > _MAX_VALUES:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.call import Call, build_call
+from vllm_toy.oracle.attention.call import AttentionCall, build_call
 from vllm_toy.oracle.attention.comparison.scan import Scan
 from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse
 from vllm_toy.oracle.attention.exact.inverse_rope import apply_inverse_rope
@@ -17,10 +17,10 @@ from vllm_toy.oracle.finding import Explanation
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, TF32
 from vllm_toy.oracle.tensors import LAYOUTS, as_float_tensor, to_bhld
 
-_ROWS = 32
+_RECHECKED_ROWS = 32
 
 
-class _Reading(NamedTuple):
+class _Interpretation(NamedTuple):
     """Another way to read the caller's tensors."""
 
     problem: Problem
@@ -28,15 +28,17 @@ class _Reading(NamedTuple):
     explanation: Explanation
 
 
-def other_reading(tensors: Tensors, call: Call, scan: Scan) -> Explanation | None:
+def argument_mixup(tensors: Tensors, call: AttentionCall, scan: Scan) -> Explanation | None:
     """A reading of the same memory under which the output is right."""
-    for reading in _readings(tensors, call, scan.output):
-        if _fits(reading, scan.arithmetic):
-            return reading.explanation
+    for interpretation in _interpretations(tensors, call, scan.output):
+        if _fits(interpretation, scan.arithmetic):
+            return interpretation.explanation
     return None
 
 
-def _readings(tensors: Tensors, call: Call, output: Tensor) -> Iterator[_Reading]:
+def _interpretations(
+    tensors: Tensors, call: AttentionCall, output: Tensor
+) -> Iterator[_Interpretation]:
     yield from _other_layouts(tensors, call)
 
     batch, num_heads, num_rows, width = output.shape
@@ -47,20 +49,20 @@ def _readings(tensors: Tensors, call: Call, output: Tensor) -> Iterator[_Reading
     )
     if num_heads > 1 and num_rows > 1:  # Otherwise the swap moves nothing.
         reshaped_first = output.reshape(batch, num_rows, num_heads, width).transpose(1, 2)
-        yield _Reading(call.problem, reshaped_first, swapped)
+        yield _Interpretation(call.problem, reshaped_first, swapped)
         transposed_first = output.transpose(1, 2).reshape(output.shape)
-        yield _Reading(call.problem, transposed_first, swapped)
+        yield _Interpretation(call.problem, transposed_first, swapped)
 
     if call.inverse_rope is not None:
         once = apply_inverse_rope(output, call.inverse_rope)
         missing = Explanation("rope_missing", "Cause: the inverse rotation was not applied.")
-        yield _Reading(call.problem, once, missing)
+        yield _Interpretation(call.problem, once, missing)
         twice = apply_inverse_rope(once, call.inverse_rope)
         turned = Explanation("unexplained", "Cause: the inverse rotation turned the wrong way.")
-        yield _Reading(call.problem, twice, turned)
+        yield _Interpretation(call.problem, twice, turned)
 
 
-def _other_layouts(tensors: Tensors, call: Call) -> Iterator[_Reading]:
+def _other_layouts(tensors: Tensors, call: AttentionCall) -> Iterator[_Interpretation]:
     for layout in LAYOUTS:
         if layout == call.layout or len(layout) != len(call.layout):
             continue
@@ -74,17 +76,17 @@ def _other_layouts(tensors: Tensors, call: Call) -> Iterator[_Reading]:
             f"Cause: all tensors are [{', '.join(layout)}], not "
             f"[{', '.join(call.layout)}]. Pass layout={layout!r} (--layout {layout})."
         )
-        yield _Reading(problem, output, Explanation("layout", evidence))
+        yield _Interpretation(problem, output, Explanation("layout", evidence))
 
 
 def _scan_sample(problem: Problem, output: Tensor, arithmetic: Arithmetic) -> Scan:
-    return Scan.run(problem, output, arithmetic, problem.sample_rows(_ROWS))
+    return Scan.run(problem, output, arithmetic, problem.sample_rows(_RECHECKED_ROWS))
 
 
-def _fits(reading: _Reading, arithmetic: Arithmetic) -> bool:
-    if tuple(reading.output.shape) != reading.problem.output_shape:
+def _fits(interpretation: _Interpretation, arithmetic: Arithmetic) -> bool:
+    if tuple(interpretation.output.shape) != interpretation.problem.output_shape:
         return False
-    scan = _scan_sample(reading.problem, reading.output, arithmetic)
+    scan = _scan_sample(interpretation.problem, interpretation.output, arithmetic)
     if not scan.num_checked:
         return False
     if scan.is_within_budget:

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.exact import visibility
-from vllm_toy.oracle.attention.exact.formula import Block, Place
+from vllm_toy.oracle.attention.exact.formula import Chunk, ChunkPlace
 from vllm_toy.oracle.attention.exact.score_mod import with_score_mod
 from vllm_toy.oracle.attention.problem import Cells, Problem
 
 # Elements in one block's logits (32 MiB), and in the keys and values that are widened at once.
-_BLOCK_ELEMENTS = 2**22
+_CHUNK_ELEMENTS = 2**22
 _WIDENED_ELEMENTS = 2**23
 
 
-class _BlockSize(NamedTuple):
+class _ChunkSize(NamedTuple):
     heads: int
     rows: int
 
@@ -36,9 +36,9 @@ class _Vectors(NamedTuple):
         return _Vectors(self.data[:, pick], self.squares[:, pick], self.non_finite[:, pick])
 
 
-def blocks(problem: Problem, cells: Cells) -> Iterator[Block]:
+def chunks(problem: Problem, cells: Cells) -> Iterator[Chunk]:
     """Blocks that cover each of `cells` once."""
-    size = _block_size(problem, cells)
+    size = _chunk_size(problem, cells)
     for head_place in _slices(len(cells.heads), size.heads):
         heads = cells.heads[head_place]
         kv_heads = problem.kv_heads[heads]
@@ -46,15 +46,15 @@ def blocks(problem: Problem, cells: Cells) -> Iterator[Block]:
         value = _zero_non_finite(_widen(problem.value[cells.batch], kv_heads))
         for row_place in _slices(len(cells.rows), size.rows):
             part = Cells(cells.batch, heads, cells.rows[row_place])
-            block = _block(problem, part, Place(head_place, row_place), key, value)
-            yield block if problem.score_mod is None else with_score_mod(block, problem.score_mod)
+            chunk = _chunk(problem, part, ChunkPlace(head_place, row_place), key, value)
+            yield chunk if problem.score_mod is None else with_score_mod(chunk, problem.score_mod)
 
 
 def _slices(total: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, total, step)]
 
 
-def _block_size(problem: Problem, cells: Cells) -> _BlockSize:
+def _chunk_size(problem: Problem, cells: Cells) -> _ChunkSize:
     # `width` is about how many keys the rows of a block see together.
     reach = visibility.keys_per_row(problem)
     if problem.key_indices is not None:
@@ -62,16 +62,16 @@ def _block_size(problem: Problem, cells: Cells) -> _BlockSize:
         width = min(problem.num_keys, rows * reach)
     else:
         # Few enough rows that a causal or windowed block skips most of what it cannot see.
-        rows = max(16, min(256, _BLOCK_ELEMENTS // reach))
+        rows = max(16, min(256, _CHUNK_ELEMENTS // reach))
         width = min(problem.num_keys, reach + rows)
     if len(cells.rows) < problem.num_rows:  # A scattered sample reaches further.
         width = problem.num_keys
-        rows = max(1, min(rows, _BLOCK_ELEMENTS // width))
+        rows = max(1, min(rows, _CHUNK_ELEMENTS // width))
 
     logits_per_head = min(rows, len(cells.rows)) * width
     widened_per_head = problem.num_keys * (problem.head_size + problem.value_size)
-    heads = min(_BLOCK_ELEMENTS // logits_per_head, _WIDENED_ELEMENTS // widened_per_head)
-    return _BlockSize(heads=max(1, heads), rows=rows)
+    heads = min(_CHUNK_ELEMENTS // logits_per_head, _WIDENED_ELEMENTS // widened_per_head)
+    return _ChunkSize(heads=max(1, heads), rows=rows)
 
 
 def _widen(x: Tensor, heads: Tensor) -> Tensor:
@@ -106,9 +106,9 @@ def _seen_by_any(hidden: Tensor) -> Tensor:
     return seen if len(seen) else seen.new_zeros(1)
 
 
-def _block(
-    problem: Problem, cells: Cells, place: Place, every_key: _Vectors, every_value: _Vectors
-) -> Block:
+def _chunk(
+    problem: Problem, cells: Cells, place: ChunkPlace, every_key: _Vectors, every_value: _Vectors
+) -> Chunk:
     keys = visibility.candidate_keys(problem, cells)
     hidden, bias = visibility.hidden_and_bias(problem, cells, keys)
     if callable(problem.attn_mask) and hidden is not None:  # Such masks are often sparse.
@@ -124,15 +124,15 @@ def _block(
     if bias is not None and not bias.sum().isfinite():
         non_finite = non_finite | ~bias.isfinite()
         bias = bias.nan_to_num(0, 0, 0)
-    poisoned = query.non_finite
+    sees_non_finite = query.non_finite
     if non_finite.any():
         seen = non_finite if hidden is None else non_finite & ~hidden
-        poisoned |= seen.any(dim=-1)
+        sees_non_finite |= seen.any(dim=-1)
 
-    num_visible = torch.full_like(poisoned, len(keys), dtype=torch.long)
+    num_visible = torch.full_like(sees_non_finite, len(keys), dtype=torch.long)
     if hidden is not None:
         num_visible -= hidden.count_nonzero(dim=-1)
-    return Block(
+    return Chunk(
         cells=cells,
         place=place,
         keys=keys,
@@ -148,5 +148,5 @@ def _block(
         bias=bias,
         position_bias=_position_bias(problem, cells),
         num_visible=num_visible,
-        poisoned=poisoned & (num_visible > 0),
+        sees_non_finite=sees_non_finite & (num_visible > 0),
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_toy.oracle.attention.problem import Cells
 
 
-class Place(NamedTuple):
+class ChunkPlace(NamedTuple):
     """Where a block lies within the cells that were asked for. It indexes an `[h, r, ...]`."""
 
     heads: slice
@@ -26,11 +26,11 @@ class Softmax(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class Chunk:
     """Float64 inputs for `h` heads, `r` rows and `c` keys, with non-finite vectors zeroed."""
 
     cells: Cells
-    place: Place
+    place: ChunkPlace
     keys: Tensor  # [c] indices
     query: Tensor  # [h, r, D]
     key: Tensor  # [h, c, D]
@@ -44,13 +44,13 @@ class Block:
     bias: Tensor | None  # [h or 1, r, c]
     position_bias: Tensor | None  # [h, r]: ALiBi's size in kernels that add slope * position
     num_visible: Tensor  # [h, r]
-    poisoned: Tensor  # [h, r]: sees NaN or infinity
+    sees_non_finite: Tensor  # [h, r]: sees NaN or infinity
     score_mod: Callable[[Tensor], Tensor] | None = None  # Of [h, r, c], with a finite result.
     score_gain: Tensor | None = None  # [h, r]: by how much `score_mod` can magnify an error
 
     @property
     def checkable(self) -> Tensor:
-        return (self.num_visible > 0) & ~self.poisoned
+        return (self.num_visible > 0) & ~self.sees_non_finite
 
     def products(self) -> Tensor:
         """Scaled and capped products, `[h, r, c]`."""

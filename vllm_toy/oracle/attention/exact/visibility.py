@@ -19,12 +19,12 @@ class Masking(NamedTuple):
     bias: Tensor | None
 
 
-class _KeyRange(NamedTuple):
+class KeyRange(NamedTuple):
     first: Tensor  # [r]: the first key that each row may see
     end: Tensor  # [r]: one past the last
 
 
-def _key_range(problem: Problem, rows: Tensor) -> _KeyRange:
+def _key_range(problem: Problem, rows: Tensor) -> KeyRange:
     first = torch.zeros_like(rows)
     end = torch.full_like(rows, problem.num_keys)
     if problem.seq_lens is not None:
@@ -42,7 +42,7 @@ def _key_range(problem: Problem, rows: Tensor) -> _KeyRange:
         end = end.minimum(position + problem.lookahead + 1)
     elif problem.window is not None:
         end = end.minimum(position + problem.window)
-    return _KeyRange(first, end)
+    return KeyRange(first, end)
 
 
 def keys_per_row(problem: Problem) -> int:

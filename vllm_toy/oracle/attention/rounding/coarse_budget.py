@@ -5,17 +5,17 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
 from vllm_toy.oracle.attention.problem import Cells, Problem
-from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise, swing
+from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise, output_shift
 from vllm_toy.oracle.precision import Precision
 
 # Coarse kernels are assumed to round their running totals at most once per this many keys.
 KEYS_PER_TILE = 64
 
 
-class Exposure(NamedTuple):
+class CoarseTerms(NamedTuple):
     """What each coarse shortcut could add to a row's error. All are `[h, r]`."""
 
     logits: Tensor  # Logits rounded to the working format.
@@ -28,57 +28,57 @@ class Exposure(NamedTuple):
         return self.logits.hypot(self.operands)
 
 
-def exposure(problem: Problem, cells: Cells, precision: Precision) -> Exposure:
+def coarse_terms(problem: Problem, cells: Cells, precision: Precision) -> CoarseTerms:
     u = precision.result.roundoff
     logits = problem.empty(cells)
     operands = problem.empty(cells)
     totals = problem.empty(cells)
     log_gain = problem.empty(cells)
-    for block in blocks(problem, cells):
-        softmax = block.softmax()
-        logits[block.place] = swing(block, softmax, logit_noise(block, softmax).mul_(u))
-        operands[block.place] = swing(block, softmax, operand_noise(block).mul_(u))
-        totals[block.place] = from_totals(block, softmax, precision)
-        log_gain[block.place] = u * statistics_noise(block, softmax)
-    return Exposure(logits, operands, totals, log_gain)
+    for chunk in chunks(problem, cells):
+        softmax = chunk.softmax()
+        logits[chunk.place] = output_shift(chunk, softmax, logit_noise(chunk, softmax).mul_(u))
+        operands[chunk.place] = output_shift(chunk, softmax, operand_noise(chunk).mul_(u))
+        totals[chunk.place] = from_totals(chunk, softmax, precision)
+        log_gain[chunk.place] = u * statistics_noise(chunk, softmax)
+    return CoarseTerms(logits, operands, totals, log_gain)
 
 
-def logit_noise(block: Block, softmax: Softmax) -> Tensor:
+def logit_noise(chunk: Chunk, softmax: Softmax) -> Tensor:
     """The size of each logit's error, `[h, r, c]` in units of roundoff, if it is rounded."""
-    squares = block.products().square_()
-    if block.softcap:
+    squares = chunk.products().square_()
+    if chunk.softcap:
         squares *= 2.5
-    if block.score_gain is not None:
-        squares *= block.score_gain.square()[..., None]
-        squares += block.scores().square_()
-    if block.bias is not None:
-        squares += block.bias.square()
+    if chunk.score_gain is not None:
+        squares *= chunk.score_gain.square()[..., None]
+        squares += chunk.scores().square_()
+    if chunk.bias is not None:
+        squares += chunk.bias.square()
     # Subtracting the top logit rounds too.
-    squares += (block.logits() - softmax.top_logit[..., None]).square_().div_(2)
-    if block.position_bias is not None:
-        squares += block.position_bias.square()[..., None]
+    squares += (chunk.logits() - softmax.top_logit[..., None]).square_().div_(2)
+    if chunk.position_bias is not None:
+        squares += chunk.position_bias.square()[..., None]
     return squares.sqrt_()
 
 
-def _num_tiles(block: Block) -> Tensor:
-    return block.num_visible.double() / KEYS_PER_TILE
+def _num_tiles(chunk: Chunk) -> Tensor:
+    return chunk.num_visible.double() / KEYS_PER_TILE
 
 
-def from_totals(block: Block, softmax: Softmax, precision: Precision) -> Tensor:
+def from_totals(chunk: Chunk, softmax: Softmax, precision: Precision) -> Tensor:
     size = vector_norm(softmax.output, dim=-1)
-    spread = (softmax.weights.square() @ block.value_squares[..., None])[..., 0].sqrt()
-    by_tile = precision.result.roundoff * (1 + _num_tiles(block).sqrt()) * size.hypot(spread)
+    spread = (softmax.weights.square() @ chunk.value_squares[..., None])[..., 0].sqrt()
+    by_tile = precision.result.roundoff * (1 + _num_tiles(chunk).sqrt()) * size.hypot(spread)
 
     # Summed key by key, equal terms all round the same way, and large terms may cancel late.
-    count = block.num_visible.double()
-    mean_size = (softmax.weights @ block.value_squares.sqrt()[..., None])[..., 0]
+    count = chunk.num_visible.double()
+    mean_size = (softmax.weights @ chunk.value_squares.sqrt()[..., None])[..., 0]
     by_key = precision.accumulator_roundoff * (count / 2 * size + count.sqrt() / 2 * mean_size)
     return by_tile + by_key
 
 
-def statistics_noise(block: Block, softmax: Softmax) -> Tensor:
+def statistics_noise(chunk: Chunk, softmax: Softmax) -> Tensor:
     """The error of a rounded log-sum, `[h, r]` in units of roundoff."""
     size = softmax.log_sum.abs()
-    if block.position_bias is not None:
-        size += block.position_bias
-    return 2 * size + _num_tiles(block) + 2
+    if chunk.position_bias is not None:
+        size += chunk.position_bias
+    return 2 * size + _num_tiles(chunk) + 2

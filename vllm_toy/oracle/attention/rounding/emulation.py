@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.blocks import blocks
-from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
 from vllm_toy.oracle.attention.problem import Cells, Problem
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
 from vllm_toy.oracle.precision import Precision
@@ -33,7 +33,7 @@ class Shortcut(enum.Enum):
         return self.value.format(dtype=precision.result.name)
 
 
-class _Grid(NamedTuple):
+class _RoundingGrid(NamedTuple):
     """The numbers that one emulated kernel rounds to."""
 
     precision: Precision
@@ -48,14 +48,14 @@ def sound_outputs(problem: Problem, cells: Cells, arithmetic: Arithmetic) -> lis
     """Outputs, each `[h, r, Dv]`, of kernels that keep logits in float32 and round the weights."""
     precision = arithmetic.precision
     outputs = [problem.empty(cells, problem.value_size) for _ in _STRETCHES]
-    for block in blocks(problem, cells):
+    for chunk in chunks(problem, cells):
         for index, stretch in enumerate(_STRETCHES):
-            grid = _Grid(precision, stretch, truncate=precision.truncates and index < 2)
+            grid = _RoundingGrid(precision, stretch, truncate=precision.truncates and index < 2)
             # Fused kernels round weights relative to the largest; others after normalising,
             # which float8 has no range for.
             is_fused = index % 2 == 0 or precision.is_float8
-            output = _sound_output(block, grid, arithmetic.rounds_inputs, is_fused)
-            outputs[index][block.place] = output
+            output = _sound_output(chunk, grid, arithmetic.rounds_inputs, is_fused)
+            outputs[index][chunk.place] = output
     return outputs
 
 
@@ -63,13 +63,15 @@ def coarse_outputs(
     problem: Problem, cells: Cells, precision: Precision, truncating: bool = True
 ) -> list[Tensor]:
     """Outputs, each `[h, r, Dv]`, of kernels that round every intermediate."""
-    grids = [_Grid(precision.result, stretch) for stretch in _STRETCHES]
+    grids = [_RoundingGrid(precision.result, stretch) for stretch in _STRETCHES]
     if truncating:
-        grids += [_Grid(precision.result, stretch, truncate=True) for stretch in _STRETCHES[::2]]
+        grids += [
+            _RoundingGrid(precision.result, stretch, truncate=True) for stretch in _STRETCHES[::2]
+        ]
     outputs = [problem.empty(cells, problem.value_size) for _ in grids]
-    for block in blocks(problem, cells):
+    for chunk in chunks(problem, cells):
         for grid, output in zip(grids, outputs, strict=True):
-            output[block.place] = _coarse_output(block, grid)
+            output[chunk.place] = _coarse_output(chunk, grid)
     return outputs
 
 
@@ -78,57 +80,57 @@ def shortcut_output(
 ) -> Tensor:
     """The output, `[h, r, Dv]`, of a kernel that is exact but for `shortcut`."""
     output = problem.empty(cells, problem.value_size)
-    for block in blocks(problem, cells):
-        output[block.place] = shortcut_softmax(block, precision, shortcut).output
+    for chunk in chunks(problem, cells):
+        output[chunk.place] = shortcut_softmax(chunk, precision, shortcut).output
     return output
 
 
-def shortcut_softmax(block: Block, precision: Precision, shortcut: Shortcut | None) -> Softmax:
-    grid = _Grid(precision.result)
+def shortcut_softmax(chunk: Chunk, precision: Precision, shortcut: Shortcut | None) -> Softmax:
+    grid = _RoundingGrid(precision.result)
     match shortcut:
         case None:
-            logits = block.logits()
+            logits = chunk.logits()
         case Shortcut.PRODUCTS:
-            products = grid.round(block.query @ block.key.mT)
-            logits = _rounded_logits(block, grid.round(products * block.scale), grid)
+            products = grid.round(chunk.query @ chunk.key.mT)
+            logits = _rounded_logits(chunk, grid.round(products * chunk.scale), grid)
         case Shortcut.SCALED:
-            scores = grid.round(block.query @ block.key.mT * block.scale)
-            logits = _rounded_logits(block, scores, grid)
+            scores = grid.round(chunk.query @ chunk.key.mT * chunk.scale)
+            logits = _rounded_logits(chunk, scores, grid)
         case Shortcut.QUERY:
-            query = grid.round(block.query * block.scale)
-            logits = block.logits(query @ block.key.mT)
-    return block.softmax(logits)
+            query = grid.round(chunk.query * chunk.scale)
+            logits = chunk.logits(query @ chunk.key.mT)
+    return chunk.softmax(logits)
 
 
-def _sound_output(block: Block, grid: _Grid, rounds_inputs: bool, is_fused: bool) -> Tensor:
-    query = grid.round(block.query) if rounds_inputs else block.query
-    key = grid.round(block.key) if rounds_inputs else block.key
-    value = grid.round(block.value) if rounds_inputs else block.value
-    softmax = block.softmax(block.logits(query @ key.mT * block.scale))
+def _sound_output(chunk: Chunk, grid: _RoundingGrid, rounds_inputs: bool, is_fused: bool) -> Tensor:
+    query = grid.round(chunk.query) if rounds_inputs else chunk.query
+    key = grid.round(chunk.key) if rounds_inputs else chunk.key
+    value = grid.round(chunk.value) if rounds_inputs else chunk.value
+    softmax = chunk.softmax(chunk.logits(query @ key.mT * chunk.scale))
     if not is_fused:
         return grid.round(softmax.weights) @ value
     top_weight = (softmax.top_logit - softmax.log_sum).exp().clamp_(min=1e-300)[..., None]
     return (grid.round(softmax.weights / top_weight) @ value) * top_weight
 
 
-def _coarse_output(block: Block, grid: _Grid) -> Tensor:
-    query = grid.round(block.query * _QUERY_FACTOR)
-    key = grid.round(block.key * _KEY_FACTOR)
-    rest_of_scale = block.scale / _QUERY_FACTOR / _KEY_FACTOR
+def _coarse_output(chunk: Chunk, grid: _RoundingGrid) -> Tensor:
+    query = grid.round(chunk.query * _QUERY_FACTOR)
+    key = grid.round(chunk.key * _KEY_FACTOR)
+    rest_of_scale = chunk.scale / _QUERY_FACTOR / _KEY_FACTOR
     scores = grid.round(query @ key.mT)
     scores = grid.round(scores * rest_of_scale)
-    softmax = block.softmax(_rounded_logits(block, scores, grid))
-    return grid.round(softmax.weights) @ block.value
+    softmax = chunk.softmax(_rounded_logits(chunk, scores, grid))
+    return grid.round(softmax.weights) @ chunk.value
 
 
-def _rounded_logits(block: Block, scores: Tensor, grid: _Grid) -> Tensor:
-    """Like `Block.logits`, with a rounding after every step."""
-    if block.softcap:
-        scores = grid.round(scores / block.softcap)
+def _rounded_logits(chunk: Chunk, scores: Tensor, grid: _RoundingGrid) -> Tensor:
+    """Like `Chunk.logits`, with a rounding after every step."""
+    if chunk.softcap:
+        scores = grid.round(scores / chunk.softcap)
         scores = grid.round(scores.tanh())
-        scores = grid.round(scores * block.softcap)
-    if block.score_mod is not None:
-        scores = grid.round(block.score_mod(scores))
-    if block.bias is not None:
-        scores = grid.round(scores + grid.round(block.bias))
-    return block.hide(scores)
+        scores = grid.round(scores * chunk.softcap)
+    if chunk.score_mod is not None:
+        scores = grid.round(chunk.score_mod(scores))
+    if chunk.bias is not None:
+        scores = grid.round(scores + grid.round(chunk.bias))
+    return chunk.hide(scores)

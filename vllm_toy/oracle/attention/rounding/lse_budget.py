@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
 from vllm_toy.oracle.attention.rounding.coarse_budget import KEYS_PER_TILE
 from vllm_toy.oracle.attention.rounding.logit_errors import LOGIT_MARGIN, operand_noise
@@ -25,26 +25,26 @@ class LseBudget(NamedTuple):
 
 
 def lse_budget(
-    block: Block, softmax: Softmax, arithmetic: Arithmetic, stored_as: Precision
+    chunk: Chunk, softmax: Softmax, arithmetic: Arithmetic, stored_as: Precision
 ) -> LseBudget:
     precision = arithmetic.precision
-    count = block.num_visible.double()
+    count = chunk.num_visible.double()
     size = softmax.log_sum.abs()
 
     def mean(by_key: Tensor) -> Tensor:
         return (softmax.weights * by_key).sum(dim=-1)
 
-    head_size = block.query.shape[-1]
-    per_key = vector_norm(block.query, dim=-1) * abs(block.scale) * head_size**0.5
-    in_products = per_key * mean(block.key_squares.sqrt()[:, None])
-    logit_size = mean(block.products().abs_())
-    if block.score_gain is not None:
-        in_products *= block.score_gain
-        logit_size *= block.score_gain
+    head_size = chunk.query.shape[-1]
+    per_key = vector_norm(chunk.query, dim=-1) * abs(chunk.scale) * head_size**0.5
+    in_products = per_key * mean(chunk.key_squares.sqrt()[:, None])
+    logit_size = mean(chunk.products().abs_())
+    if chunk.score_gain is not None:
+        in_products *= chunk.score_gain
+        logit_size *= chunk.score_gain
     logit_size += softmax.top_logit.abs()
-    if block.position_bias is not None:
-        logit_size += block.position_bias
-    in_operands = LOGIT_MARGIN * mean(operand_noise(block))
+    if chunk.position_bias is not None:
+        logit_size += chunk.position_bias
+    in_operands = LOGIT_MARGIN * mean(operand_noise(chunk))
 
     in_accumulator = in_products + 2 * (logit_size + size + count.sqrt()) + _FUNCTION_ERROR
     tight = precision.accumulator_roundoff * in_accumulator

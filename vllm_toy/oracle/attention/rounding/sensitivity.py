@@ -13,8 +13,12 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import normalize, pad
 
-from vllm_toy.oracle.attention.exact.formula import Block, Softmax
-from vllm_toy.oracle.attention.rounding import coarse_budget
+from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
+from vllm_toy.oracle.attention.rounding.coarse_budget import (
+    KEYS_PER_TILE,
+    from_totals,
+    statistics_noise,
+)
 from vllm_toy.oracle.attention.rounding.logit_errors import distances_to_values, operand_noise
 from vllm_toy.oracle.precision import Precision
 
@@ -31,68 +35,68 @@ class Sensitivity(NamedTuple):
     logit_error: Tensor  # Where this nears 1, the row moves further than `size` says.
 
 
-def parts(error: Tensor, exact: Tensor) -> Tensor:
+def along_and_across(error: Tensor, exact: Tensor) -> Tensor:
     """Split `error`, `[..., Dv]`, into `[..., 2, Dv]`: along `exact`, and across it."""
     unit = normalize(exact, dim=-1, eps=1e-300)
     along = unit * (error * unit).sum(-1, keepdim=True)
     return torch.stack([along, error - along], dim=-2)
 
 
-def by_shortcut(block: Block, output: Tensor, precision: Precision) -> Sensitivity:
+def by_shortcut(chunk: Chunk, output: Tensor, precision: Precision) -> Sensitivity:
     """`[h, r, 2, K]`, given the kernel's `output`, `[h, r, Dv]`."""
-    softmax = block.softmax()
-    pulls = _Pulls(block, softmax, output, precision.result)
-    each = [*pulls.of_logits(), *_of_sums(block, softmax, precision)]
+    softmax = chunk.softmax()
+    pulls = _LogitGradients(chunk, softmax, output, precision.result)
+    each = [*pulls.of_logits(), *_of_sums(chunk, softmax, precision)]
     return Sensitivity(*(torch.stack(field, dim=-1) for field in zip(*each, strict=True)))
 
 
 def of_emulated(errors: Tensor, error: Tensor, exact: Tensor) -> Sensitivity:
     """`[h, r, 2, 1]`, from emulated kernels' `errors`, `[n, h, r, Dv]`."""
-    emulated = parts(errors, exact)
-    directions = normalize(parts(error, exact), dim=-1, eps=1e-300)
+    emulated = along_and_across(errors, exact)
+    directions = normalize(along_and_across(error, exact), dim=-1, eps=1e-300)
     size = emulated.square().sum(-1).mean(0).sqrt()[..., None]
     aligned = (emulated * directions).sum(-1).square().mean(0).sqrt()[..., None]
     freedom = (size / aligned).square().nan_to_num(1).clamp(1, _MAX_FREEDOM)
     return Sensitivity(size, aligned, freedom, torch.zeros_like(size))
 
 
-class _Pulls:
+class _LogitGradients:
     """An error of 1 in logit `j` moves a row by `p_j (v_j - o)`."""
 
-    def __init__(self, block: Block, softmax: Softmax, output: Tensor, result: Precision) -> None:
-        self._block = block
+    def __init__(self, chunk: Chunk, softmax: Softmax, output: Tensor, result: Precision) -> None:
+        self._chunk = chunk
         self._softmax = softmax
         self._result = result
         exact = softmax.output
-        across = parts(output - exact, exact)[..., 1, :]
+        across = along_and_across(output - exact, exact)[..., 1, :]
         self._along = self._towards(exact)  # [h, r, c], like the next two
         self._aligned = self._towards(across)
-        lengths = distances_to_values(block, exact).mul_(softmax.weights)
+        lengths = distances_to_values(chunk, exact).mul_(softmax.weights)
         self._across_squares = lengths.square_().sub_(self._along.square()).clamp_(min=0)
 
     def of_logits(self) -> Iterator[Sensitivity]:
-        block = self._block
+        chunk = self._chunk
         u = self._result.roundoff
-        products = block.products()
-        if block.score_gain is not None:
-            products *= block.score_gain[..., None]
+        products = chunk.products()
+        if chunk.score_gain is not None:
+            products *= chunk.score_gain[..., None]
         yield self._independent(u * products)
-        logits = block.logits().nan_to_num_(neginf=0)
-        if block.bias is not None or block.score_mod is not None:
+        logits = chunk.logits().nan_to_num_(neginf=0)
+        if chunk.bias is not None or chunk.score_mod is not None:
             yield self._independent(u * logits)
         yield self._independent(u * (logits - self._softmax.top_logit[..., None]))
-        yield self._independent(u * operand_noise(block))
+        yield self._independent(u * operand_noise(chunk))
         yield self._of_query()
         yield self._of_scale(u * products)
-        if block.bias is not None:  # It can be exact in some heads and not in others.
-            yield self._independent(self._result.round(block.bias) - block.bias)
-            if block.position_bias is not None:
-                by_position = block.bias + block.position_bias[..., None]
+        if chunk.bias is not None:  # It can be exact in some heads and not in others.
+            yield self._independent(self._result.round(chunk.bias) - chunk.bias)
+            if chunk.position_bias is not None:
+                by_position = chunk.bias + chunk.position_bias[..., None]
                 yield self._independent(self._result.round(by_position) - by_position)
 
     def _towards(self, direction: Tensor) -> Tensor:
         unit = normalize(direction, dim=-1, eps=1e-300)
-        offsets = unit @ self._block.value.mT - (unit * self._softmax.output).sum(-1, keepdim=True)
+        offsets = unit @ self._chunk.value.mT - (unit * self._softmax.output).sum(-1, keepdim=True)
         return offsets.mul_(self._softmax.weights)
 
     def _independent(self, errors: Tensor) -> Sensitivity:
@@ -112,18 +116,18 @@ class _Pulls:
 
     def _of_query(self) -> Sensitivity:
         """Q alone is rounded. All keys share that error, so what they have in common cancels."""
-        block = self._block
-        errors = block.query * (self._result.roundoff * block.scale)  # [h, r, D]
-        if block.score_gain is not None:
-            errors = errors * block.score_gain[..., None]
-        slope = 1 - (block.products() / block.softcap).square_() if block.softcap else 1.0
-        mean_key = self._softmax.weights @ block.key
-        squares = errors.square() @ block.key.square().mT
-        squares -= 2 * (errors.square() * mean_key) @ block.key.mT
+        chunk = self._chunk
+        errors = chunk.query * (self._result.roundoff * chunk.scale)  # [h, r, D]
+        if chunk.score_gain is not None:
+            errors = errors * chunk.score_gain[..., None]
+        slope = 1 - (chunk.products() / chunk.softcap).square_() if chunk.softcap else 1.0
+        mean_key = self._softmax.weights @ chunk.key
+        squares = errors.square() @ chunk.key.square().mT
+        squares -= 2 * (errors.square() * mean_key) @ chunk.key.mT
         squares += (errors * mean_key).square().sum(-1, keepdim=True)
         found = self._independent(squares.clamp_(min=0).sqrt_() * slope)
         along, aligned = (
-            vector_norm((pulls * slope) @ block.key * errors, dim=-1)
+            vector_norm((pulls * slope) @ chunk.key * errors, dim=-1)
             for pulls in (self._along, self._aligned)
         )
         size = _pair(along, found.size[..., 1].maximum(aligned))
@@ -133,25 +137,25 @@ class _Pulls:
         """The scale is rounded, so all logits are off by `errors`, `[h, r, c]`, together."""
         softmax = self._softmax
         shifts = softmax.weights * errors.where(softmax.weights > 0, 0)
-        moved = shifts @ self._block.value - shifts.sum(-1, keepdim=True) * softmax.output
-        size = vector_norm(parts(moved, softmax.output), dim=-1)
+        moved = shifts @ self._chunk.value - shifts.sum(-1, keepdim=True) * softmax.output
+        size = vector_norm(along_and_across(moved, softmax.output), dim=-1)
         aligned = _pair(size[..., 0], (self._aligned * errors).sum(-1).abs())
         return Sensitivity(size, aligned, torch.ones_like(size), torch.zeros_like(size))
 
 
-def _of_sums(block: Block, softmax: Softmax, precision: Precision) -> Iterator[Sensitivity]:
+def _of_sums(chunk: Chunk, softmax: Softmax, precision: Precision) -> Iterator[Sensitivity]:
     result = precision.result
     length = vector_norm(softmax.output, dim=-1)
     step = result.roundoff * length
     yield _rescaling(step * softmax.log_sum.abs())
     yield _rescaling(step * softmax.top_logit.abs())
-    if block.position_bias is not None:
-        yield _rescaling(step * coarse_budget.statistics_noise(block, softmax))
-    if block.sinks is not None:
-        share = (block.sinks - softmax.log_sum).exp()
-        yield _rescaling(length * share * (result.round(block.sinks) - block.sinks).abs())
+    if chunk.position_bias is not None:
+        yield _rescaling(step * statistics_noise(chunk, softmax))
+    if chunk.sinks is not None:
+        share = (chunk.sinks - softmax.log_sum).exp()
+        yield _rescaling(length * share * (result.round(chunk.sinks) - chunk.sinks).abs())
 
-    totals = coarse_budget.from_totals(block, softmax, precision)
+    totals = from_totals(chunk, softmax, precision)
     lost = length * _weight_lost_in_sums(softmax.weights, result.roundoff)
     for size in (totals, totals + lost):
         yield _rescaling(size)
@@ -162,7 +166,7 @@ def _of_sums(block: Block, softmax: Softmax, precision: Precision) -> Iterator[S
 
 def _weight_lost_in_sums(weights: Tensor, roundoff: float) -> Tensor:
     """The weight, `[h, r]`, of the tiles that are too light to change a rounded running sum."""
-    size = coarse_budget.KEYS_PER_TILE
+    size = KEYS_PER_TILE
     tiles = pad(weights, (0, -weights.shape[-1] % size)).unflatten(-1, (-1, size)).sum(-1)
     return tiles.where(tiles < roundoff * tiles.cumsum(-1), 0).sum(-1)
 

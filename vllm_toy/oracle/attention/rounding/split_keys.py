@@ -3,18 +3,18 @@
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle.attention.exact.formula import Block
+from vllm_toy.oracle.attention.exact.formula import Chunk
 
 # How often one of the two cuts is moved to its best place, given the other.
-_ROUNDS = 4
+_CUT_ROUNDS = 4
 # Two log-sums are rounded at a cut.
-MAX_SHIFT = 2.0
+MAX_CUT_SHIFT = 2.0
 
 
-def shifts_by_cut(block: Block, roundoff: float) -> Tensor:
+def shifts_by_cut(chunk: Chunk, roundoff: float) -> Tensor:
     """How one cell moves, `[c, Dv]`, if the keys up to each gain by one rounding of a log-sum."""
-    softmax = block.softmax()
-    pulls = softmax.weights[0, 0, :, None] * (block.value[0] - softmax.output[0, 0])
+    softmax = chunk.softmax()
+    pulls = softmax.weights[0, 0, :, None] * (chunk.value[0] - softmax.output[0, 0])
     return pulls.cumsum(dim=0).mul_(roundoff * float(softmax.log_sum.abs()))
 
 
@@ -31,7 +31,7 @@ def error_after_merge(error: Tensor, shifts: Tensor, limits: Tensor) -> Tensor:
     candidates = error - alone[:, None] * shifts
     cut = vector_norm(candidates, dim=1).argmin()
     left = candidates[cut]
-    for _ in range(_ROUNDS):
+    for _ in range(_CUT_ROUNDS):
         overlaps = shifts @ shifts[cut]
         determinants = squares * squares[cut] - overlaps.square()
         first = ((matches[cut] * squares - matches * overlaps) / determinants).nan_to_num(0)

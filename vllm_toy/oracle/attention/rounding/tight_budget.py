@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle.attention.exact.formula import Block, Softmax
+from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
 from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
-from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise, swing
+from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise, output_shift
 
 # One rounding has a standard deviation of about 0.42 units of roundoff, so this is about five.
-_MARGIN = 2.0
+_TIGHT_MARGIN = 2.0
 # Units of accumulator roundoff by which a fast exponential may be off.
 _EXP_ERROR = 16.0
 
@@ -42,18 +42,18 @@ class _TopKey(NamedTuple):
     pull: Tensor  # [h, r]: how far an error of 1 in its logit moves the row
 
 
-def tight_budget(block: Block, softmax: Softmax, arithmetic: Arithmetic) -> TightBudget:
+def tight_budget(chunk: Chunk, softmax: Softmax, arithmetic: Arithmetic) -> TightBudget:
     """The budget of a kernel with float32 logits. To save a copy, it overwrites the weights."""
     precision = arithmetic.precision
     result = precision.result
     from_inputs: Tensor | float = 0.0
     if arithmetic.rounds_inputs:
-        from_inputs = swing(block, softmax, precision.roundoff * operand_noise(block))
+        from_inputs = output_shift(chunk, softmax, precision.roundoff * operand_noise(chunk))
 
     size = vector_norm(softmax.output, dim=-1)
-    mean_size = (softmax.weights @ block.value_squares.sqrt()[..., None])[..., 0]
-    top = _top_key(block, softmax)
-    rest = _moments(block, softmax)  # The weights are gone from here on.
+    mean_size = (softmax.weights @ chunk.value_squares.sqrt()[..., None])[..., 0]
+    top = _top_key(chunk, softmax)
+    rest = _moments(chunk, softmax)  # The weights are gone from here on.
     spread = (rest.p2_v2 + top.weight.square() * top.value_square).sqrt()
 
     from_output = result.roundoff * arithmetic.output_roundings * size
@@ -61,50 +61,50 @@ def tight_budget(block: Block, softmax: Softmax, arithmetic: Arithmetic) -> Tigh
     if arithmetic.rounds_inputs:  # The values are rounded as well as the weights.
         from_weights *= 2**0.5
 
-    in_logits = _logit_errors(block, softmax, size, top, rest)
-    in_sums = (block.num_visible.double().sqrt() + softmax.log_sum.abs()) * size.hypot(spread)
+    in_logits = _logit_errors(chunk, softmax, size, top, rest)
+    in_sums = (chunk.num_visible.double().sqrt() + softmax.log_sum.abs()) * size.hypot(spread)
     in_sums += 2 * mean_size
     from_accumulator = precision.accumulator_roundoff * (in_logits + in_sums)
 
     independent = vector_norm(torch.stack([from_output, from_weights, from_accumulator]), dim=0)
     underflow = result.roundoff * result.tiny * softmax.output.shape[-1] ** 0.5
     return TightBudget(
-        allowed=_MARGIN * (independent + underflow) + from_inputs,
+        allowed=_TIGHT_MARGIN * (independent + underflow) + from_inputs,
         weight_squares=rest.p2 + top.weight.square(),
     )
 
 
-def _top_key(block: Block, softmax: Softmax) -> _TopKey:
+def _top_key(chunk: Chunk, softmax: Softmax) -> _TopKey:
     weight = softmax.weights.gather(-1, softmax.top_key)[..., 0]
-    value = block.value.gather(1, softmax.top_key.expand_as(softmax.output))
+    value = chunk.value.gather(1, softmax.top_key.expand_as(softmax.output))
     return _TopKey(
         weight=weight,
-        key_norm=block.key_squares.gather(1, softmax.top_key[..., 0]).sqrt(),
+        key_norm=chunk.key_squares.gather(1, softmax.top_key[..., 0]).sqrt(),
         value_square=value.square().sum(-1),
         pull=weight * vector_norm(value - softmax.output, dim=-1),
     )
 
 
-def _moments(block: Block, softmax: Softmax) -> _Moments:
+def _moments(chunk: Chunk, softmax: Softmax) -> _Moments:
     p2 = softmax.weights.scatter_(-1, softmax.top_key, 0).square_()
-    k2 = block.key_squares
-    v2 = block.value_squares
+    k2 = chunk.key_squares
+    v2 = chunk.value_squares
     factors = torch.stack([torch.ones_like(k2), v2, k2, k2 * v2], dim=-1)
     return _Moments(*(p2 @ factors).unbind(-1))
 
 
 def _logit_errors(
-    block: Block, softmax: Softmax, size: Tensor, top: _TopKey, rest: _Moments
+    chunk: Chunk, softmax: Softmax, size: Tensor, top: _TopKey, rest: _Moments
 ) -> Tensor:
     """How far float32 logits move each row, `[h, r]` in units of accumulator roundoff."""
     # The error of logit j is per_key * norm(k_j) + per_row.
-    head_size = block.query.shape[-1]
-    per_key = vector_norm(block.query, dim=-1) * abs(block.scale) * head_size**0.5
-    if block.score_gain is not None:
-        per_key = per_key * block.score_gain
+    head_size = chunk.query.shape[-1]
+    per_key = vector_norm(chunk.query, dim=-1) * abs(chunk.scale) * head_size**0.5
+    if chunk.score_gain is not None:
+        per_key = per_key * chunk.score_gain
     per_row = 2 * softmax.top_logit.abs() + _EXP_ERROR
-    if block.position_bias is not None:
-        per_row = per_row + block.position_bias
+    if chunk.position_bias is not None:
+        per_row = per_row + chunk.position_bias
 
     rest_pull = rest.p2_v2.sqrt() + size * rest.p2.sqrt()
     rest_pull_by_key = rest.p2_k2_v2.sqrt() + size * rest.p2_k2.sqrt()

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.errors import distance
-from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
 
 # Maps a value for each head, [h], to the output under those values, [h, r, Dv].
-Model = Callable[[Tensor], Tensor]
+Predictor = Callable[[Tensor], Tensor]
 
 _MAX_STEPS = 12
 _MAX_STEP = 0.5
@@ -18,12 +18,14 @@ _NUDGE = 1e-6
 _PROGRESS = 1e-3
 
 
-def fit_one(model: Model, sample: Sample, starts: Sequence[float]) -> float:
+def fit_one(model: Predictor, sample: FitSample, starts: Sequence[float]) -> float:
     one_group = torch.zeros_like(sample.cells.heads)
     return float(fit_groups(model, sample, starts, one_group)[0])
 
 
-def fit_groups(model: Model, sample: Sample, starts: Sequence[float], groups: Tensor) -> Tensor:
+def fit_groups(
+    model: Predictor, sample: FitSample, starts: Sequence[float], groups: Tensor
+) -> Tensor:
     """Return a value for each head, `[h]`. Heads with one number in `groups`, `[h]`, share it.
 
     Gauss-Newton from the best of `starts`, discounting rows that fit badly.

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
 
 
-def fit_kv_heads(probe: Comparison) -> Fault | None:
+def fit_kv_heads(probe: CellComparison) -> Fault | None:
     """Give each query head the KV head that suits its output best."""
     problem = probe.problem
     if problem.num_kv_heads == 1:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.diagnosis.fits.runs import Runs
+from vllm_toy.oracle.attention.diagnosis.fits.runs import KeyRange
 from vllm_toy.oracle.attention.problem import Problem
 
 _BLOCK_SIZES = torch.tensor([256, 128, 64, 32, 16, 8, 4])
 
 
-class Rows(NamedTuple):
+class RowBounds(NamedTuple):
     """Each is `[r, 1]`."""
 
     position: Tensor
@@ -20,15 +20,17 @@ class Rows(NamedTuple):
     end: Tensor
 
     @classmethod
-    def of(cls, problem: Problem, rows: Tensor, intended: Runs) -> "Rows":
+    def of(cls, problem: Problem, rows: Tensor, intended: KeyRange) -> "RowBounds":
         positions = rows + problem.query_offset
         return cls(positions[:, None], intended.first[:, None], intended.end[:, None])
 
 
-class Rule(NamedTuple):
+class RunRule(NamedTuple):
     words: str  # With {} for the value.
     values: Tensor  # [n]: those to try, the likeliest first
-    bound: Callable[[Rows, Tensor], Tensor]  # The bound, [r, n], that each value gives each row.
+    bound: Callable[
+        [RowBounds, Tensor], Tensor
+    ]  # The bound, [r, n], that each value gives each row.
     moves_first: bool  # Otherwise it moves the end.
     # A rule that can give a row any run says nothing unless several rows follow it.
     min_rows: int = 3
@@ -43,13 +45,13 @@ def _up(x: Tensor, step: Tensor) -> Tensor:
     return -(-x // step) * step
 
 
-def first_key_rules(problem: Problem) -> Iterator[Rule]:
+def first_key_rules(problem: Problem) -> Iterator[RunRule]:
     sizes = torch.arange(1, problem.num_keys + 1)
 
-    def rule(words: str, values: Tensor, bound: Callable[[Rows, Tensor], Tensor]) -> Rule:
-        return Rule(words, values, bound, moves_first=True, min_rows=3 if values is sizes else 1)
+    def rule(words: str, values: Tensor, bound: Callable[[RowBounds, Tensor], Tensor]) -> RunRule:
+        return RunRule(words, values, bound, moves_first=True, min_rows=3 if values is sizes else 1)
 
-    def chunk_start(rows: Rows, size: Tensor) -> Tensor:
+    def chunk_start(rows: RowBounds, size: Tensor) -> Tensor:
         return _down(rows.position, size)
 
     if problem.window is not None:
@@ -63,15 +65,15 @@ def first_key_rules(problem: Problem) -> Iterator[Rule]:
     yield rule("keys are seen in chunks of {}", sizes, chunk_start)
 
 
-def last_key_rules(problem: Problem, first_wrong_position: int) -> Iterator[Rule]:
+def last_key_rules(problem: Problem, first_wrong_position: int) -> Iterator[RunRule]:
     keys = torch.arange(problem.num_keys)
     sizes = keys + 1
 
-    def rule(words: str, values: Tensor, bound: Callable[[Rows, Tensor], Tensor]) -> Rule:
+    def rule(words: str, values: Tensor, bound: Callable[[RowBounds, Tensor], Tensor]) -> RunRule:
         min_rows = 1 if values is _BLOCK_SIZES else 3
-        return Rule(words, values, bound, moves_first=False, min_rows=min_rows)
+        return RunRule(words, values, bound, moves_first=False, min_rows=min_rows)
 
-    def see_ahead(rows: Rows, last: Tensor) -> Tensor:
+    def see_ahead(rows: RowBounds, last: Tensor) -> Tensor:
         return rows.end.maximum(last + 1).where(rows.position >= first_wrong_position, rows.end)
 
     words = "the keys that a row sees end on a block of {}"

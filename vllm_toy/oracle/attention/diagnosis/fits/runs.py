@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.diagnosis.faults import given_bias
-from vllm_toy.oracle.attention.diagnosis.fits.terms import Terms
+from vllm_toy.oracle.attention.diagnosis.fits.terms import KeyTerms
 from vllm_toy.oracle.attention.exact import visibility
 from vllm_toy.oracle.attention.problem import Cells, Problem
 
@@ -15,29 +15,29 @@ from vllm_toy.oracle.attention.problem import Cells, Problem
 TIE = 0.1
 
 
-class Runs(NamedTuple):
+class KeyRange(NamedTuple):
     first: Tensor  # [r]: the first key that each row sees
     end: Tensor  # [r]: one past the last
 
-    def at(self, places: Tensor) -> "Runs":
-        return Runs(self.first[places], self.end[places])
+    def at(self, places: Tensor) -> "KeyRange":
+        return KeyRange(self.first[places], self.end[places])
 
     def hold(self, keys: Tensor) -> Tensor:
         """Which of `keys`, `[c]`, each run holds: `[r, c]`."""
         return (keys >= self.first[:, None]) & (keys < self.end[:, None])
 
 
-def intended_runs(problem: Problem, cells: Cells) -> Runs:
+def intended_runs(problem: Problem, cells: Cells) -> KeyRange:
     """From the first to the last key that each row should see, in any head."""
     num_keys = problem.num_keys
     hidden = visibility.hidden_and_bias(problem, cells, torch.arange(num_keys)).hidden
     visible = torch.ones(len(cells.rows), num_keys, dtype=torch.uint8)
     if hidden is not None:
         visible &= ~hidden.all(dim=0).cpu()
-    return Runs(visible.argmax(dim=1), num_keys - visible.flip(1).argmax(dim=1))
+    return KeyRange(visible.argmax(dim=1), num_keys - visible.flip(1).argmax(dim=1))
 
 
-def seeing(problem: Problem, rows: Tensor, intended: Runs, runs: Runs) -> Problem:
+def with_runs(problem: Problem, rows: Tensor, intended: KeyRange, runs: KeyRange) -> Problem:
     """`problem`, for `rows` alone, with other runs. The mask still acts within the intended."""
 
     def mask(cells: Cells, keys: Tensor) -> Tensor:
@@ -49,13 +49,13 @@ def seeing(problem: Problem, rows: Tensor, intended: Runs, runs: Runs) -> Proble
     return replace(problem.unmasked(), attn_mask=mask)
 
 
-def misfit_by_first(terms: Terms, end: Tensor) -> Tensor:
+def misfit_by_first(terms: KeyTerms, end: Tensor) -> Tensor:
     """`[r, S]`: that of each first key, for runs that stop at `end`, `[r]`."""
     keys = torch.arange(terms.logits.shape[-1])
     return terms.misfit(terms.keys.times(keys < end[:, None]).onward())
 
 
-def misfit_by_last(terms: Terms, first: Tensor) -> Tensor:
+def misfit_by_last(terms: KeyTerms, first: Tensor) -> Tensor:
     """`[r, S]`: that of each last key, for runs that start at `first`, `[r]`."""
     keys = torch.arange(terms.logits.shape[-1])
     return terms.misfit(terms.keys.times(keys >= first[:, None]).up_to())
@@ -69,7 +69,7 @@ def nearest_best(misfit: Tensor, preferred: Tensor) -> Tensor:
 
 
 class FittedRuns(NamedTuple):
-    runs: Runs
+    runs: KeyRange
     misfit: Tensor  # [r]
 
     def improved_by(self, other: "FittedRuns") -> "FittedRuns":
@@ -77,10 +77,10 @@ class FittedRuns(NamedTuple):
         is_better = other.misfit < self.misfit - TIE
         first = other.runs.first.where(is_better, self.runs.first)
         end = other.runs.end.where(is_better, self.runs.end)
-        return FittedRuns(Runs(first, end), other.misfit.where(is_better, self.misfit))
+        return FittedRuns(KeyRange(first, end), other.misfit.where(is_better, self.misfit))
 
 
-def fit_runs(terms: Terms, intended: Runs) -> FittedRuns:
+def fit_runs(terms: KeyTerms, intended: KeyRange) -> FittedRuns:
     """Move one end of each run at a time, from the intended run and from the best tile."""
 
     def best_first(end: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def fit_runs(terms: Terms, intended: Runs) -> FittedRuns:
     def with_best_end(first: Tensor) -> FittedRuns:
         misfit = misfit_by_last(terms, first)
         last = nearest_best(misfit, intended.end - 1)
-        return FittedRuns(Runs(first, last + 1), misfit.gather(1, last[:, None])[:, 0])
+        return FittedRuns(KeyRange(first, last + 1), misfit.gather(1, last[:, None])[:, 0])
 
     best = with_best_end(intended.first)
     for end in (intended.end, best.runs.end, _best_tile(terms).end):
@@ -97,7 +97,7 @@ def fit_runs(terms: Terms, intended: Runs) -> FittedRuns:
     return best.improved_by(with_best_end(best_first(best.runs.end)))
 
 
-def _best_tile(terms: Terms) -> Runs:
+def _best_tile(terms: KeyTerms) -> KeyRange:
     """Of the aligned runs of 1, 2, 4 or more keys. It finds a short run far from either end."""
     num_keys = terms.logits.shape[-1]
     tiles = terms.keys
@@ -112,4 +112,4 @@ def _best_tile(terms: Terms) -> Runs:
         ends.append((first + size).clamp(max=num_keys))
         tiles = tiles.in_pairs()
     best = torch.cat(misfits, dim=1).argmin(dim=1)
-    return Runs(torch.cat(firsts)[best], torch.cat(ends)[best])
+    return KeyRange(torch.cat(firsts)[best], torch.cat(ends)[best])

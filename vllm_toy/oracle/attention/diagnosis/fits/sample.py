@@ -6,15 +6,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import Comparison
+from vllm_toy.oracle.attention.comparison.cells import CellComparison
 from vllm_toy.oracle.attention.problem import Cells, Problem
 
 _FEW_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Sample:
-    probe: Comparison
+class FitSample:
+    probe: CellComparison
     scope: Tensor  # [h, r]: the cells that count
 
     @property
@@ -36,15 +36,15 @@ class Sample:
         return self.probe.tight.clamp(min=1e-150).where(self.scope, torch.inf)
 
     @cached_property
-    def trimmed(self) -> "Sample":
+    def trimmed(self) -> "FitSample":
         """Without the heads and rows in which no cell counts."""
         return self.thinned(*self.scope.shape)
 
     @cached_property
-    def few_rows(self) -> "Sample":
+    def few_rows(self) -> "FitSample":
         return self.thinned(len(self.cells.heads), _FEW_ROWS)
 
-    def thinned(self, num_heads: int, num_rows: int) -> "Sample":
+    def thinned(self, num_heads: int, num_rows: int) -> "FitSample":
         """The worst heads. Half of the rows are the worst, and the others are spread out."""
         scope = self.scope.cpu()
         excess = self.excess.cpu().where(scope, -1)
@@ -58,10 +58,10 @@ class Sample:
             rows = torch.cat([worst, rows[spread]]).unique()
         return self.at(heads, rows)
 
-    def at(self, heads: Tensor, rows: Tensor) -> "Sample":
+    def at(self, heads: Tensor, rows: Tensor) -> "FitSample":
         """Some heads and rows, given by their ascending places in `cells`."""
         if (len(heads), len(rows)) == self.scope.shape:
             return self
         cells = Cells(self.cells.batch, self.cells.heads[heads], self.cells.rows[rows])
         probe = replace(self.probe, cells=cells, output=self.probe.output[heads][:, rows])
-        return Sample(probe, self.scope[heads][:, rows])
+        return FitSample(probe, self.scope[heads][:, rows])

@@ -9,35 +9,35 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.errors import best_gain, distance, error_after_gain
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
-from vllm_toy.oracle.attention.diagnosis.fits.descent import Model, fit_groups, fit_one
-from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.fits.descent import Predictor, fit_groups, fit_one
+from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
 from vllm_toy.oracle.attention.diagnosis.scale_faults import with_kv_scales
-from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.blocks import chunks
 from vllm_toy.oracle.attention.scales import KvScales
 
 # Logarithms of the factors on the logits from which the best starts a fit.
-_STARTS = (0.0, -5.0, -4.0, -3.0, -2.0, -1.0, 1.0, 2.0, 3.0, 4.0, 5.0)
+_SCALE_STARTS = (0.0, -5.0, -4.0, -3.0, -2.0, -1.0, 1.0, 2.0, 3.0, 4.0, 5.0)
 
 
-def _by_log_factor(sample: Sample) -> Model:
-    parts = list(blocks(sample.problem, sample.cells))
+def _by_log_factor(sample: FitSample) -> Predictor:
+    parts = list(chunks(sample.problem, sample.cells))
 
     def model(log_factors: Tensor) -> Tensor:
         expected = torch.empty_like(sample.probe.output)
-        for block in parts:
-            factors = log_factors[block.place.heads, None, None].exp()
-            expected[block.place] = replace(block, query=block.query * factors).softmax().output
+        for chunk in parts:
+            factors = log_factors[chunk.place.heads, None, None].exp()
+            expected[chunk.place] = replace(chunk, query=chunk.query * factors).softmax().output
         return expected
 
     return model
 
 
-def fit_scale(sample: Sample) -> Iterator[Fault]:
+def fit_scale(sample: FitSample) -> Iterator[Fault]:
     problem = sample.problem
     if not problem.scale:
         return
     model = _by_log_factor(sample)
-    log_factor = fit_one(model, sample, _STARTS)
+    log_factor = fit_one(model, sample, _SCALE_STARTS)
     fitted = model(sample.probe.output.new_full((len(sample.cells.heads),), log_factor))
     if _rounding_explains(log_factor, fitted[sample.scope], sample):
         return
@@ -46,7 +46,7 @@ def fit_scale(sample: Sample) -> Iterator[Fault]:
     yield Fault("scale", condition, replace(problem, scale=scale), min_cells=8, num_fitted=1)
 
 
-def _rounding_explains(log_factor: float, fitted: Tensor, sample: Sample) -> bool:
+def _rounding_explains(log_factor: float, fitted: Tensor, sample: FitSample) -> bool:
     """`fitted`, `[cells in scope, Dv]`, is the output at that factor on the scale."""
     # Rounding the constant, or truncating the logits, shifts the scale too. A kernel that
     # truncates everything shifts it further, and gives itself away by shrinking its output.
@@ -81,7 +81,7 @@ def _median_gain(output: Tensor, expected: Tensor) -> float:
     return float(best_gain(output, expected).nanmedian())
 
 
-def fit_gain(sample: Sample) -> Iterator[Fault]:
+def fit_gain(sample: FitSample) -> Iterator[Fault]:
     """Fit one factor on the whole output. No named cause does that, but it is still a fault."""
     probe = sample.probe
     scope = sample.scope
@@ -92,7 +92,7 @@ def fit_gain(sample: Sample) -> Iterator[Fault]:
     # have the same statistics.
     u = probe.precision.result.roundoff
     log_sum = probe.log_sum[scope]
-    allowed = probe.exposure.log_gain[scope]
+    allowed = probe.coarse_terms.log_gain[scope]
     if log_sum.max() - log_sum.min() > 8 * u * log_sum.abs().max():
         allowed = allowed - 2 * u * log_sum.abs()
     if gain > 0 and abs(math.log(gain)) < allowed.max() + u:
@@ -102,7 +102,7 @@ def fit_gain(sample: Sample) -> Iterator[Fault]:
     yield Fault("unexplained", condition, scaled, min_cells=8, num_fitted=1)
 
 
-def fit_kv_scales(sample: Sample) -> Iterator[Fault]:
+def fit_kv_scales(sample: FitSample) -> Iterator[Fault]:
     """Fit the scales of K and V: one pair for all KV heads, then one for each."""
     problem = sample.problem
     if problem.kv_scales is None:
@@ -113,7 +113,7 @@ def fit_kv_scales(sample: Sample) -> Iterator[Fault]:
         yield _kv_scale_fault(sample, problem.kv_scales, kv_heads)
 
 
-def _kv_scale_fault(sample: Sample, intended: KvScales, groups: Tensor) -> Fault:
+def _kv_scale_fault(sample: FitSample, intended: KvScales, groups: Tensor) -> Fault:
     """The heads of a group, `[h]`, share the factors by which their scales are off."""
     output = sample.probe.output
     by_log_factor = _by_log_factor(sample)
@@ -122,7 +122,7 @@ def _kv_scale_fault(sample: Sample, intended: KvScales, groups: Tensor) -> Fault
         expected = by_log_factor(log_factors)
         return expected * best_gain(output, expected).nan_to_num(1)[..., None]
 
-    log_factors = fit_groups(whatever_the_gain, sample, _STARTS, groups)
+    log_factors = fit_groups(whatever_the_gain, sample, _SCALE_STARTS, groups)
     gains = best_gain(output, by_log_factor(log_factors)).where(sample.scope, torch.nan)
 
     key_scales = intended.key.clone()

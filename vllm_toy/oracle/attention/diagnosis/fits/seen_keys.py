@@ -8,17 +8,25 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_run_weighted
-from vllm_toy.oracle.attention.diagnosis.fits import runs
 from vllm_toy.oracle.attention.diagnosis.fits.run_rules import (
-    Rows,
-    Rule,
+    RowBounds,
+    RunRule,
     first_key_rules,
     last_key_rules,
 )
-from vllm_toy.oracle.attention.diagnosis.fits.runs import Runs
-from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.fits.runs import (
+    TIE,
+    KeyRange,
+    fit_runs,
+    intended_runs,
+    misfit_by_first,
+    misfit_by_last,
+    nearest_best,
+    with_runs,
+)
+from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
 from vllm_toy.oracle.attention.diagnosis.fits.terms import (
-    Terms,
+    KeyTerms,
     affordable,
     is_promising,
     rows_that_fit,
@@ -27,7 +35,7 @@ from vllm_toy.oracle.attention.diagnosis.wording import run_of_keys
 from vllm_toy.oracle.attention.problem import Problem
 
 
-def fit_seen_runs(sample: Sample) -> Iterator[Fault]:
+def fit_seen_runs(sample: FitSample) -> Iterator[Fault]:
     """First by a rule that all rows follow, then row by row."""
     if sample.problem.key_indices is None:
         search = _RunSearch(sample)
@@ -37,11 +45,11 @@ def fit_seen_runs(sample: Sample) -> Iterator[Fault]:
 
 @dataclass(frozen=True)
 class _RunSearch:
-    sample: Sample
+    sample: FitSample
 
     @cached_property
-    def intended(self) -> Runs:
-        return runs.intended_runs(self.sample.problem, self.sample.cells)
+    def intended(self) -> KeyRange:
+        return intended_runs(self.sample.problem, self.sample.cells)
 
     @cached_property
     def wrong_places(self) -> Tensor:
@@ -52,26 +60,26 @@ class _RunSearch:
     def opened(self) -> Problem:
         """The problem in which every row also sees the keys around its run."""
         first = torch.zeros_like(self.intended.first)
-        return self._seeing(Runs(first, first + self.sample.problem.num_keys))
+        return self._with_runs(KeyRange(first, first + self.sample.problem.num_keys))
 
     @cached_property
-    def few(self) -> Sample:
+    def few(self) -> FitSample:
         return affordable(self.sample, self.sample.problem)
 
     @cached_property
-    def few_intended(self) -> Runs:
+    def few_intended(self) -> KeyRange:
         return self.intended.at(torch.searchsorted(self.sample.cells.rows, self.few.cells.rows))
 
     @cached_property
-    def terms(self) -> Terms:
-        return Terms.of(self.few, self.opened)
+    def terms(self) -> KeyTerms:
+        return KeyTerms.of(self.few, self.opened)
 
     def by_rule(self) -> Iterator[Fault]:
         problem = self.sample.problem
         num_keys = problem.num_keys
-        rows = Rows.of(problem, self.few.cells.rows, self.few_intended)
-        by_first = runs.misfit_by_first(self.terms, self.few_intended.end)
-        by_last = runs.misfit_by_last(self.terms, self.few_intended.first)
+        rows = RowBounds.of(problem, self.few.cells.rows, self.few_intended)
+        by_first = misfit_by_first(self.terms, self.few_intended.end)
+        by_last = misfit_by_last(self.terms, self.few_intended.first)
         first_wrong = int(self.sample.cells.rows[self.wrong_places[0]]) + problem.query_offset
 
         fits = []
@@ -83,33 +91,35 @@ class _RunSearch:
                 misfit = by_first.gather(1, bounds.clamp(0, num_keys - 1)).sum(dim=0)
             else:
                 misfit = by_last.gather(1, (bounds - 1).clamp(0, num_keys - 1)).sum(dim=0)
-            best = int((misfit <= misfit.min() + runs.TIE).byte().argmax())
+            best = int((misfit <= misfit.min() + TIE).byte().argmax())
             fits.append((float(misfit[best]), rule, rule.values[best]))
 
         lowest = min(total for total, _, _ in fits)
         for total, rule, value in fits:
-            if total <= lowest + runs.TIE and is_promising(self.few, total):
+            if total <= lowest + TIE and is_promising(self.few, total):
                 yield self._following(rule, value)
 
-    def _following(self, rule: Rule, value: Tensor) -> Fault:
+    def _following(self, rule: RunRule, value: Tensor) -> Fault:
         problem = self.sample.problem
-        rows = Rows.of(problem, self.sample.cells.rows, self.intended)
+        rows = RowBounds.of(problem, self.sample.cells.rows, self.intended)
         bound = rule.bound(rows, value[None])[:, 0].clamp(0, problem.num_keys)
         seen = (
-            Runs(bound, self.intended.end) if rule.moves_first else Runs(self.intended.first, bound)
+            KeyRange(bound, self.intended.end)
+            if rule.moves_first
+            else KeyRange(self.intended.first, bound)
         )
         condition = f"{rule.words.format(int(value))}: {self._example(seen)}"
-        return Fault(rule.cause, condition, self._seeing(seen), min_cells=None, num_fitted=1)
+        return Fault(rule.cause, condition, self._with_runs(seen), min_cells=None, num_fitted=1)
 
     def row_by_row(self) -> Iterator[Fault]:
-        fitted = runs.fit_runs(self.terms, self.few_intended)
+        fitted = fit_runs(self.terms, self.few_intended)
         if not is_promising(self.few, float(fitted.misfit.sum())):
             return
-        seen = Runs(self.intended.first.clone(), self.intended.end.clone())
+        seen = KeyRange(self.intended.first.clone(), self.intended.end.clone())
         heads = torch.isin(self.sample.cells.heads, self.few.cells.heads).nonzero().flatten()
         for places in self.wrong_places.split(rows_that_fit(self.opened, len(heads))):
-            terms = Terms.of(self.sample.at(heads, places), self.opened)
-            part = runs.fit_runs(terms, self.intended.at(places)).runs
+            terms = KeyTerms.of(self.sample.at(heads, places), self.opened)
+            part = fit_runs(terms, self.intended.at(places)).runs
             seen.first[places] = part.first
             seen.end[places] = part.end
 
@@ -119,13 +129,13 @@ class _RunSearch:
         num_moved = int((seen.first != self.intended.first).sum())
         num_moved += int((seen.end != self.intended.end).sum())
         yield Fault(
-            "wrong_keys", condition, self._seeing(seen), min_cells=None, num_fitted=num_moved
+            "wrong_keys", condition, self._with_runs(seen), min_cells=None, num_fitted=num_moved
         )
 
-    def _seeing(self, seen: Runs) -> Problem:
-        return runs.seeing(self.sample.problem, self.sample.cells.rows, self.intended, seen)
+    def _with_runs(self, seen: KeyRange) -> Problem:
+        return with_runs(self.sample.problem, self.sample.cells.rows, self.intended, seen)
 
-    def _example(self, seen: Runs) -> str:
+    def _example(self, seen: KeyRange) -> str:
         """What the worst row sees."""
         place = int(self.sample.excess.amax(dim=0).argmax())
         row = self.sample.problem.numbering.row + int(self.sample.cells.rows[place])
@@ -134,10 +144,10 @@ class _RunSearch:
         return f"row {row} sees {got}, not {meant}"
 
 
-def fit_weighted_run(sample: Sample) -> Iterator[Fault]:
+def fit_weighted_run(sample: FitSample) -> Iterator[Fault]:
     """Fit one run of keys that every row skips, or counts twice."""
     few = affordable(sample, sample.problem)
-    terms = Terms.of(few, sample.problem)
+    terms = KeyTerms.of(few, sample.problem)
     whole = terms.keys.total()
     keys = torch.arange(sample.problem.num_keys)
 
@@ -150,10 +160,10 @@ def fit_weighted_run(sample: Sample) -> Iterator[Fault]:
         for _ in range(2):
             ending = terms.keys.times(keys <= last).onward()
             misfit = terms.misfit(whole.plus(ending, change)).sum(dim=0, keepdim=True)
-            first = runs.nearest_best(misfit, seed[None])[0]
+            first = nearest_best(misfit, seed[None])[0]
             starting = terms.keys.times(keys >= first).up_to()
             misfit = terms.misfit(whole.plus(starting, change)).sum(dim=0, keepdim=True)
-            last = runs.nearest_best(misfit, seed[None])[0]
+            last = nearest_best(misfit, seed[None])[0]
             if first == last:
                 break
         if first <= last and is_promising(few, float(misfit[0, last])):

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.errors import distance
-from vllm_toy.oracle.attention.diagnosis import wording
 from vllm_toy.oracle.attention.diagnosis.faults import Fault
-from vllm_toy.oracle.attention.diagnosis.fits.descent import Model, fit_groups, fit_one
-from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.fits.descent import Predictor, fit_groups, fit_one
+from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
+from vllm_toy.oracle.attention.diagnosis.wording import listed_values
 from vllm_toy.oracle.pattern import spans
 
-_SHIFTS = (0.0, -6.0, -4.0, -2.0, -1.0, 1.0, 2.0, 4.0, 6.0)
-_FACTORS = (1.0, 0.0, 0.5, 1.5, 2.0)
+_SINK_SHIFTS = (0.0, -6.0, -4.0, -2.0, -1.0, 1.0, 2.0, 4.0, 6.0)
+_SINK_FACTORS = (1.0, 0.0, 0.5, 1.5, 2.0)
 _LOG_COUNTS = (0.0, 1.5, 3.0, 4.5, 6.0)
 _MAX_EMPTY_SLOTS = 1024
 # Truncation shrinks every row too, by up to this many roundoffs.
 _TRUNCATION = 4
 
 
-def _by_sinks(sample: Sample) -> Model:
+def _by_sinks(sample: FitSample) -> Predictor:
     bare = sample.probe.against(replace(sample.problem, sinks=None))
 
     def model(sinks: Tensor) -> Tensor:
@@ -31,13 +31,13 @@ def _by_sinks(sample: Sample) -> Model:
     return model
 
 
-def _exceeds_truncation(sample: Sample, fitted: Tensor) -> bool:
+def _exceeds_truncation(sample: FitSample, fitted: Tensor) -> bool:
     exact = sample.probe.expected
     limit = _TRUNCATION * sample.probe.precision.result.roundoff * exact.norm(dim=-1)
     return bool((distance(fitted, exact) > limit)[sample.scope].any())
 
 
-def fit_sinks(sample: Sample) -> Iterator[Fault]:
+def fit_sinks(sample: FitSample) -> Iterator[Fault]:
     """Fit how often the sinks are counted, then a factor on them, then each head's."""
     problem = sample.problem
     if problem.sinks is None:
@@ -50,19 +50,19 @@ def fit_sinks(sample: Sample) -> Iterator[Fault]:
         return model(intended + shifts)
 
     fits = []
-    shift = fit_one(by_shifts, sample, _SHIFTS)
+    shift = fit_one(by_shifts, sample, _SINK_SHIFTS)
     times = f"{math.exp(shift):.2g}"
     how_often = "twice" if times == "2" else f"{math.exp(shift):.3g} times"
     fits.append((f"each sink is counted {how_often}", intended + shift, 1))
 
-    factor = fit_one(lambda factors: model(intended * factors), sample, _FACTORS)
+    factor = fit_one(lambda factors: model(intended * factors), sample, _SINK_FACTORS)
     fits.append((f"the sinks are multiplied by {factor:.3g}", intended * factor, 1))
 
     if len(heads) > 1:
-        each = intended + fit_groups(by_shifts, sample, _SHIFTS, heads)
+        each = intended + fit_groups(by_shifts, sample, _SINK_SHIFTS, heads)
         order = heads.argsort()
         numbers = spans((heads[order] + problem.numbering.head).tolist())
-        words = f"{wording.values(each[order])}, not {wording.values(intended[order])}"
+        words = f"{listed_values(each[order])}, not {listed_values(intended[order])}"
         fits.append((f"the sinks of heads {numbers} are {words}", each, len(heads)))
 
     for condition, fitted, num_fitted in fits:
@@ -75,7 +75,7 @@ def fit_sinks(sample: Sample) -> Iterator[Fault]:
             )
 
 
-def fit_empty_slots(sample: Sample) -> Iterator[Fault]:
+def fit_empty_slots(sample: FitSample) -> Iterator[Fault]:
     """Fit how many further slots a row sees whose key and value are zero."""
     problem = sample.problem
     intended = problem.sinks

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_bias
 from vllm_toy.oracle.attention.diagnosis.fits.descent import fit_one
-from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
+from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
 from vllm_toy.oracle.attention.diagnosis.fits.terms import (
-    Sums,
-    Terms,
+    KeySums,
+    KeyTerms,
     affordable,
     finite_logits,
     is_promising,
 )
 from vllm_toy.oracle.attention.diagnosis.wording import run_of_keys
-from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.exact.blocks import chunks
 from vllm_toy.oracle.attention.problem import Cells, Problem
 from vllm_toy.oracle.finding import Location
 
@@ -37,17 +37,17 @@ _MAX_PARTS = 64
 _MIN_VALUE_SIZE = 16
 
 
-class _Split(NamedTuple):
+class _KeySplit(NamedTuple):
     words: str
     part_of: Tensor  # [S]: the part that each key belongs to
 
     @classmethod
-    def at(cls, cut: int, num_keys: int) -> "_Split":
+    def at(cls, cut: int, num_keys: int) -> "_KeySplit":
         words = f"{run_of_keys(0, cut)} and {run_of_keys(cut, num_keys)}"
         return cls(words, (torch.arange(num_keys) >= cut).long())
 
     @classmethod
-    def every(cls, size: int, num_keys: int) -> "_Split":
+    def every(cls, size: int, num_keys: int) -> "_KeySplit":
         return cls(f"runs of {size} keys", torch.arange(num_keys) // size)
 
     def sums(self, x: Tensor) -> Tensor:
@@ -68,10 +68,10 @@ class _Split(NamedTuple):
         return sums.clamp_(min=1).log_() + tops
 
 
-class _Law(NamedTuple):
+class _MergeRule(NamedTuple):
     """A part's log weight is off by one fitted value times a statistic of the part."""
 
-    statistic: Callable[[_Split, Tensor], Tensor]  # Of logits [h, r, S]: [h, r, parts].
+    statistic: Callable[[_KeySplit, Tensor], Tensor]  # Of logits [h, r, S]: [h, r, parts].
     starts: tuple[float, ...]
     describe: Callable[[float], str]
 
@@ -89,74 +89,74 @@ def _describe_top(value: float) -> str:
     )
 
 
-_BY_LOG_SUM = _Law(
-    _Split.log_sums, (*(f - 1 for f in _KNOWN_FACTORS), 1.0, -2.0), _describe_log_sum
+_BY_LOG_SUM = _MergeRule(
+    _KeySplit.log_sums, (*(f - 1 for f in _KNOWN_FACTORS), 1.0, -2.0), _describe_log_sum
 )
-_LAWS = (_BY_LOG_SUM, _Law(_Split.tops, (-1.0,), _describe_top))
+_MERGE_RULES = (_BY_LOG_SUM, _MergeRule(_KeySplit.tops, (-1.0,), _describe_top))
 
 
-def fit_split_merge(sample: Sample) -> Iterator[Fault]:
+def fit_split_merge(sample: FitSample) -> Iterator[Fault]:
     """With weights that follow a law."""
     problem = sample.problem
     if problem.num_keys < 4:
         return
     few = affordable(sample, problem)
-    terms = Terms.of(few, problem)
+    terms = KeyTerms.of(few, problem)
     cuts = _Cuts(terms)
     best_cuts = [cuts.best(cuts.shares_by_log_sum(factor)) for factor in _KNOWN_FACTORS]
     free_cut = cuts.best(cuts.free_shares())
-    splits = [_Split.at(cut, problem.num_keys) for cut in dict.fromkeys([*best_cuts, free_cut])]
+    splits = [_KeySplit.at(cut, problem.num_keys) for cut in dict.fromkeys([*best_cuts, free_cut])]
     splits += _even_splits(problem.num_keys)
 
     fits = []
     for split in splits:
-        parts = Sums(split.sums(terms.keys.weight), split.sums(terms.keys.pull))
-        for law in _LAWS:
-            statistic = law.statistic(split, terms.logits)
-            for value in law.starts:
+        parts = KeySums(split.sums(terms.keys.weight), split.sums(terms.keys.pull))
+        for rule in _MERGE_RULES:
+            statistic = rule.statistic(split, terms.logits)
+            for value in rule.starts:
                 misfit = terms.misfit(parts.times((value * statistic).exp()).total())
-                fits.append((float(misfit.sum()), split, law))
-    lowest, split, law = min(fits, key=lambda fit: fit[0])
+                fits.append((float(misfit.sum()), split, rule))
+    lowest, split, rule = min(fits, key=lambda fit: fit[0])
     if is_promising(few, lowest):
-        yield _by_law(few, split, law)
+        yield _fit_merge_rule(few, split, rule)
 
 
-def fit_known_merge(sample: Sample) -> Iterator[Fault]:
+def fit_known_merge(sample: FitSample) -> Iterator[Fault]:
     """With two parts, and a known factor on their log-sum-exps. A free one mimics any cut."""
     problem = sample.problem
     if problem.num_keys < 4:
         return
     few = affordable(sample, problem)
-    cuts = _Cuts(Terms.of(few, problem))
+    cuts = _Cuts(KeyTerms.of(few, problem))
     for factor in _KNOWN_FACTORS:
         misfit = cuts.misfit(cuts.shares_by_log_sum(factor))
         if is_promising(few, float(misfit.min())):
-            split = _Split.at(int(misfit.argmin()) + 1, problem.num_keys)
+            split = _KeySplit.at(int(misfit.argmin()) + 1, problem.num_keys)
             yield _following(problem, split, _BY_LOG_SUM, factor - 1)
 
 
-def fit_any_merge(sample: Sample) -> Iterator[Fault]:
+def fit_any_merge(sample: FitSample) -> Iterator[Fault]:
     """With two parts, and weights that follow no law."""
     problem = sample.problem
     if problem.num_keys < 4 or problem.value_size < _MIN_VALUE_SIZE:
         return
     few = affordable(sample, problem)
-    cuts = _Cuts(Terms.of(few, problem))
+    cuts = _Cuts(KeyTerms.of(few, problem))
     misfit = cuts.misfit(cuts.free_shares())
     if is_promising(few, float(misfit.min())):
-        yield _with_any_weights(sample, _Split.at(int(misfit.argmin()) + 1, problem.num_keys))
+        yield _with_any_weights(sample, _KeySplit.at(int(misfit.argmin()) + 1, problem.num_keys))
 
 
-def _even_splits(num_keys: int) -> list[_Split]:
+def _even_splits(num_keys: int) -> list[_KeySplit]:
     sizes = [*_TILES, *(math.ceil(num_keys / count) for count in _NUM_SPLITS)]
     usable = [size for size in sizes if max(4, num_keys / _MAX_PARTS) <= size < num_keys]
-    return [_Split.every(size, num_keys) for size in dict.fromkeys(usable)]
+    return [_KeySplit.every(size, num_keys) for size in dict.fromkeys(usable)]
 
 
 class _Cuts:
     """Every way to cut the keys in two. Tensors are `[h, r, S - 1]`, for cuts from 1 on."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: KeyTerms) -> None:
         self._terms = terms
         before = terms.keys.up_to()
         after = terms.keys.onward()
@@ -193,37 +193,37 @@ class _Cuts:
         return int(self.misfit(shares).argmin()) + 1
 
 
-def _statistic_by_key(problem: Problem, cells: Cells, split: _Split, law: _Law) -> Tensor:
+def _statistic_by_key(problem: Problem, cells: Cells, split: _KeySplit, rule: _MergeRule) -> Tensor:
     """`[h, r, S]`."""
-    return law.statistic(split, finite_logits(problem, cells))[..., split.part_of]
+    return rule.statistic(split, finite_logits(problem, cells))[..., split.part_of]
 
 
-def _by_law(sample: Sample, split: _Split, law: _Law) -> Fault:
+def _fit_merge_rule(sample: FitSample, split: _KeySplit, rule: _MergeRule) -> Fault:
     problem = sample.problem
-    parts = list(blocks(problem, sample.cells))
-    statistic = _statistic_by_key(problem, sample.cells, split, law)
+    parts = list(chunks(problem, sample.cells))
+    statistic = _statistic_by_key(problem, sample.cells, split, rule)
 
     def model(values: Tensor) -> Tensor:
         bias = values[:, None, None] * statistic
         expected = torch.empty_like(sample.probe.output)
-        for block in parts:
-            logits = block.logits() + bias[block.place][..., block.keys]
-            expected[block.place] = block.softmax(logits).output
+        for chunk in parts:
+            logits = chunk.logits() + bias[chunk.place][..., chunk.keys]
+            expected[chunk.place] = chunk.softmax(logits).output
         return expected
 
-    return _following(problem, split, law, fit_one(model, sample, law.starts))
+    return _following(problem, split, rule, fit_one(model, sample, rule.starts))
 
 
-def _following(problem: Problem, split: _Split, law: _Law, value: float) -> Fault:
+def _following(problem: Problem, split: _KeySplit, rule: _MergeRule, value: float) -> Fault:
     def bias(cells: Cells, keys: Tensor) -> Tensor:
-        return value * _statistic_by_key(problem, cells, split, law)[..., keys]
+        return value * _statistic_by_key(problem, cells, split, rule)[..., keys]
 
     faulty = with_bias(problem, bias)
-    condition = f"partial results over {split.words} {law.describe(value)}"
+    condition = f"partial results over {split.words} {rule.describe(value)}"
     return Fault("split_merge", condition, faulty, min_cells=None, num_fitted=2)
 
 
-def _with_any_weights(sample: Sample, split: _Split) -> Fault:
+def _with_any_weights(sample: FitSample, split: _KeySplit) -> Fault:
     """Two parts, merged in each cell by the weights that suit its output."""
     problem = sample.problem
     cells = sample.cells

@@ -11,86 +11,86 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle.attention.diagnosis.fits.sample import Sample
-from vllm_toy.oracle.attention.exact.blocks import blocks
+from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
+from vllm_toy.oracle.attention.exact.blocks import chunks
 from vllm_toy.oracle.attention.problem import Cells, Problem, indexable
 
 # Values are projected to fewer channels, but no fewer than these, to stay near this many terms.
 _MIN_CHANNELS = 16
-_CHEAP_ELEMENTS = 2**18
+_CHEAP_TERMS = 2**18
 # Past this many, rows and heads are left out as well.
-_MAX_ELEMENTS = 2**21
-_MAX_HEADS = 8
-_MAX_ROWS = 12
+_MAX_TERMS = 2**21
+_MAX_TERM_HEADS = 8
+_MAX_TERM_ROWS = 12
 # The misfit of a row whose weights are all zero: worse than any other.
 _NO_FIT = 200.0
 
 
-class Sums(NamedTuple):
+class KeySums(NamedTuple):
     """Sums over `n` sets of keys."""
 
     weight: Tensor  # [h, r, n]
     pull: Tensor  # [h, r, n, channels]: of weight times (value - output)
 
-    def plus(self, other: "Sums", times: float = 1.0) -> "Sums":
-        return Sums(self.weight + times * other.weight, self.pull + times * other.pull)
+    def plus(self, other: "KeySums", times: float = 1.0) -> "KeySums":
+        return KeySums(self.weight + times * other.weight, self.pull + times * other.pull)
 
-    def times(self, factors: Tensor) -> "Sums":
+    def times(self, factors: Tensor) -> "KeySums":
         """`factors` broadcasts to `[h, r, n]`."""
-        return Sums(self.weight * factors, self.pull * factors[..., None])
+        return KeySums(self.weight * factors, self.pull * factors[..., None])
 
-    def total(self) -> "Sums":
-        return Sums(self.weight.sum(2, keepdim=True), self.pull.sum(2, keepdim=True))
+    def total(self) -> "KeySums":
+        return KeySums(self.weight.sum(2, keepdim=True), self.pull.sum(2, keepdim=True))
 
-    def in_pairs(self) -> "Sums":
+    def in_pairs(self) -> "KeySums":
         """Over sets 0 and 1, sets 2 and 3, and so on."""
         odd = self.weight.shape[2] % 2
         weight = F.pad(self.weight, (0, odd))
         pull = F.pad(self.pull, (0, 0, 0, odd))
-        return Sums(weight[:, :, ::2] + weight[:, :, 1::2], pull[:, :, ::2] + pull[:, :, 1::2])
+        return KeySums(weight[:, :, ::2] + weight[:, :, 1::2], pull[:, :, ::2] + pull[:, :, 1::2])
 
-    def up_to(self) -> "Sums":
+    def up_to(self) -> "KeySums":
         """Over each set and those before it."""
-        return Sums(self.weight.cumsum(2), self.pull.cumsum(2))
+        return KeySums(self.weight.cumsum(2), self.pull.cumsum(2))
 
-    def onward(self) -> "Sums":
+    def onward(self) -> "KeySums":
         """Over each set and those after it."""
-        return Sums(self.weight.flip(2).cumsum(2).flip(2), self.pull.flip(2).cumsum(2).flip(2))
+        return KeySums(self.weight.flip(2).cumsum(2).flip(2), self.pull.flip(2).cumsum(2).flip(2))
 
 
 def finite_logits(problem: Problem, cells: Cells) -> Tensor:
     """`[h, r, S]`. A key or value that is not finite counts as zeros: unused slots hold such."""
     logits = problem.empty(cells, problem.num_keys).fill_(-torch.inf)
-    for block in blocks(problem, cells):
-        logits[block.place].index_copy_(2, block.keys.to(logits.device), block.logits())
+    for chunk in chunks(problem, cells):
+        logits[chunk.place].index_copy_(2, chunk.keys.to(logits.device), chunk.logits())
     return logits
 
 
 def rows_that_fit(problem: Problem, num_heads: int) -> int:
     """For how many rows the terms can be held at once."""
-    return max(1, _MAX_ELEMENTS // (num_heads * problem.num_keys * _MIN_CHANNELS))
+    return max(1, _MAX_TERMS // (num_heads * problem.num_keys * _MIN_CHANNELS))
 
 
-def affordable(sample: Sample, problem: Problem) -> Sample:
+def affordable(sample: FitSample, problem: Problem) -> FitSample:
     """The part of `sample` whose terms are quick to sum over the keys of `problem`."""
-    num_heads = min(_MAX_HEADS, len(sample.cells.heads), rows_that_fit(problem, 1))
-    return sample.thinned(num_heads, min(_MAX_ROWS, rows_that_fit(problem, num_heads)))
+    num_heads = min(_MAX_TERM_HEADS, len(sample.cells.heads), rows_that_fit(problem, 1))
+    return sample.thinned(num_heads, min(_MAX_TERM_ROWS, rows_that_fit(problem, num_heads)))
 
 
 @dataclass(frozen=True)
-class Terms:
+class KeyTerms:
     """On the CPU."""
 
     logits: Tensor  # [h, r, S]
     top: Tensor  # [h, r, 1]: the logit that has a weight of 1
-    keys: Sums  # Of each key alone.
-    sink: Sums  # With n = 1.
+    keys: KeySums  # Of each key alone.
+    sink: KeySums  # With n = 1.
     noise: Tensor  # [h, r]
 
     @classmethod
     def of(
-        cls, sample: Sample, problem: Problem, in_full: bool = False, top: Tensor | None = None
-    ) -> "Terms":
+        cls, sample: FitSample, problem: Problem, in_full: bool = False, top: Tensor | None = None
+    ) -> "KeyTerms":
         """The terms of `problem`'s keys against the sample's output; `in_full`, unprojected."""
         cells = sample.cells
         logits = finite_logits(problem, cells).cpu()
@@ -112,12 +112,12 @@ class Terms:
         return cls(
             logits=logits,
             top=top,
-            keys=Sums(weights, (value - output).mul_(weights[..., None])),
-            sink=Sums(sink, -output * sink[..., None]),
+            keys=KeySums(weights, (value - output).mul_(weights[..., None])),
+            sink=KeySums(sink, -output * sink[..., None]),
             noise=sample.noise.cpu(),
         )
 
-    def misfit(self, sums: Sums) -> Tensor:
+    def misfit(self, sums: KeySums) -> Tensor:
         """How badly each row, `[r, n]`, fits if it sees each of the `n` sets, and the sink."""
         if self.sink.weight.any():
             sums = sums.plus(self.sink)
@@ -131,13 +131,13 @@ class Terms:
 
 def _projection(size: int, num_logits: int) -> Tensor:
     """`[size, channels]`. It keeps the lengths of vectors, roughly."""
-    channels = max(_MIN_CHANNELS, _CHEAP_ELEMENTS // num_logits)
+    channels = max(_MIN_CHANNELS, _CHEAP_TERMS // num_logits)
     if channels >= size:
         return torch.eye(size, dtype=torch.float64)
     generator = torch.Generator().manual_seed(0)
     return torch.randn(size, channels, generator=generator, dtype=torch.float64) / channels**0.5
 
 
-def is_promising(sample: Sample, misfit: float) -> bool:
+def is_promising(sample: FitSample, misfit: float) -> bool:
     """Whether a fit with this total misfit is worth a trial: it halves the squared errors."""
     return misfit < float((sample.excess.square() / 2).log1p().sum())
