@@ -11,8 +11,8 @@ from tests.support.traces import toy, toy_json
 from vllm_toy import Finding, Verdict, html_report, load_trace
 from vllm_toy.errors import InputError
 from vllm_toy.oracle import registry
+from vllm_toy.oracle.arguments import keyword, parse_keywords, real
 from vllm_toy.oracle.finding import Location, Numbering
-from vllm_toy.oracle.keywords import keyword, parse_keywords, real
 from vllm_toy.oracle.op import Case, Op
 from vllm_toy.trace.case_files import load_case
 from vllm_toy.trace.schema import Layer, Record

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     pass
-    from vllm_toy.oracle.attention.check import assert_attention_close, check_attention
-    from vllm_toy.oracle.attention.reference import reference_attention
+    from vllm_toy.oracle.attention.check import (
+        assert_attention_close,
+        check_attention,
+        reference_attention,
+    )
     from vllm_toy.oracle.finding import Finding, Verdict
     from vllm_toy.oracle.rope.check import check_rope
     from vllm_toy.plugin import enable
@@ -47,7 +50,7 @@ _HOMES = {
     "enable": "plugin",
     "html_report": "report.page",
     "load_trace": "trace.reader",
-    "reference_attention": "oracle.attention.reference",
+    "reference_attention": "oracle.attention.check",
     "verify": "verification.api",
 }
 

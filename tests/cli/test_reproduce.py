@@ -16,10 +16,10 @@ from tests.support import shadows
 from tests.support.traces import toy, toy_json
 from tests.trace import passes, samples
 from vllm_toy import reference_attention
+from vllm_toy.oracle.arguments import keywords_of, parse_keywords
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Location, Numbering
-from vllm_toy.oracle.keywords import keywords_of, parse_keywords
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.exact import rotation_of
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS

@@ -13,9 +13,9 @@ from tests.oracle.calls import qkv
 from tests.oracle.paged import paged_call
 from tests.support.traces import toy, toy_json
 from vllm_toy import reference_attention
+from vllm_toy.oracle.arguments import parse_keywords
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import AttentionSpec
-from vllm_toy.oracle.keywords import parse_keywords
 from vllm_toy.oracle.op import Case
 from vllm_toy.trace.case_files import to_bytes
 

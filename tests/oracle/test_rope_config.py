@@ -16,8 +16,8 @@ from scripts.benchmarks.verdicts.rope import FAULTS, KINDS, Call, is_visible, ju
 from tests.support.modules import vllm_context
 from vllm_toy import check_rope
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.arguments import parse_keywords
 from vllm_toy.oracle.finding import Numbering
-from vllm_toy.oracle.keywords import parse_keywords
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope import families
 from vllm_toy.oracle.rope.config import keywords_in, text_fields

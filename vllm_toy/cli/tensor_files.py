@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vllm_toy.cli import user_files, user_specs
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.arguments import keywords_of, parse_keywords
 from vllm_toy.oracle.attention.op import ATTENTION
-from vllm_toy.oracle.keywords import keywords_of, parse_keywords
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace.case_files import METADATA_KEY, StoredCase, read_safetensors, reading

@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm_toy.cli import spellings
 from vllm_toy.cli.spellings import plain
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.tensors import as_tensor
+from vllm_toy.oracle.arguments import as_tensor
 
 _MAX_DEPTH = 8
 _MAX_TEXT = 2**20

@@ -12,8 +12,8 @@ from vllm_toy.cli import spellings
 from vllm_toy.cli.spellings import plain
 from vllm_toy.cli.user_files import Entry, UserFile
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.arguments import parse_keywords
 from vllm_toy.oracle.attention.spec import NO_LIMIT, AttentionSpec
-from vllm_toy.oracle.keywords import parse_keywords
 
 # A file that can hold only arrays keeps these as arrays.
 _SCALARS = (

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_toy.oracle.between_runs import fresh_limit
+from vllm_toy.oracle.precision import fresh_limit
 
 _GROWTH_BETWEEN_LAYERS = 3.0
 _GROWTH_IN_ATTENTION = 6.0

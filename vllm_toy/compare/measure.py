@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_toy.compare import limits
 from vllm_toy.compare.sides import HeadRow, Rows
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.between_runs import roundoff
+from vllm_toy.oracle.precision import roundoff
 
 INPUTS = ("query", "key", "value")
 

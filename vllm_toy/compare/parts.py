@@ -12,8 +12,8 @@ from vllm_toy.compare import limits
 from vllm_toy.compare.layer import LayerDiff
 from vllm_toy.compare.part_rows import Difference, differences
 from vllm_toy.compare.sides import Side
-from vllm_toy.oracle.between_runs import roundoff
 from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.oracle.precision import roundoff
 from vllm_toy.trace.parts import PARITY_LOGITS
 from vllm_toy.trace.whole_model import PartSummary
 

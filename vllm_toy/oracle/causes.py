@@ -1,5 +1,12 @@
 """The names of the causes that a finding can give. docs/findings.md describes each."""
 
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from vllm_toy.oracle.finding import Explanation
+
+Computation = TypeVar("Computation")
+
 # Those that only a whole part of a model can have. docs/findings.md describes each.
 PART_CAUSES = (
     "zeros",
@@ -54,3 +61,41 @@ CAUSES = (
     "unexplained",
     *PART_CAUSES,
 )
+
+
+class Fault(NamedTuple, Generic[Computation]):
+    cause: str
+    condition: str  # Completes "Cause: ...".
+    problem: Computation
+    # A fault that coarse rounding can mimic in one row has to be seen in several. None if no
+    # number of rows will do, because the fault was picked from very many.
+    min_cells: int | None = 1
+    # The more values were fitted to the output, the less it means that the fault matches.
+    num_fitted: int = 0
+
+    @property
+    def is_simple(self) -> bool:
+        return self.num_fitted <= 2
+
+
+def explanations(
+    faults: Sequence[Fault], where: str, tightly: bool, has_all_errors: bool
+) -> list[Explanation]:
+    """`faults` all explain the output `where`, the best first: within rounding if `tightly`.
+
+    Unless `has_all_errors`, rows elsewhere are outside their budget too.
+    """
+    is_alone = len({fault.cause for fault in faults}) == 1
+    found = []
+    for fault in faults:
+        if is_alone:
+            opening = "Cause" if tightly and has_all_errors else "Likely cause"
+        elif fault.cause == faults[0].cause:
+            opening = "Possible cause"
+        else:
+            opening = "Or, with the same output"
+        evidence = f"{opening}{where}: {fault.condition}."
+        if not tightly and fault is faults[0]:
+            evidence += " What error remains is of the size of coarse rounding."
+        found.append(Explanation(fault.cause, evidence))
+    return found

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_toy.oracle.causes import CAUSES as CAUSES
+HEALTH = {
+    "dead_query": "the queries are nearly zero in every head; did the weights load?",
+    "dead_key": "the keys are nearly zero in every head; did the weights load?",
+    "dead_value": "the values are nearly zero in every head; did the weights load?",
+    "many_zeros": "many elements of Q, K or V are exactly zero; look for a misread dtype",
+    "uniform_attention": "every head attends evenly, which also hides RoPE and scale faults",
+    "non_finite_input": "some rows see NaN or infinity in their inputs and were left out",
+    "empty_rows": "some queries see no key and were left out",
+    "overflow_risk": "logits come close to the largest float16",
+}
 
 
 class Verdict(enum.StrEnum):
@@ -45,7 +54,7 @@ class Numbering(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    cause: str  # One of `CAUSES`.
+    cause: str  # One of `causes.CAUSES`.
     evidence: str
 
 
@@ -72,16 +81,6 @@ class Diagnosis(NamedTuple):
 JUST_ROUNDING = Diagnosis(Verdict.ROUNDING)
 NO_KNOWN_FAULT = Explanation("unexplained", "No known fault matches.")
 
-HEALTH = {
-    "dead_query": "the queries are nearly zero in every head; did the weights load?",
-    "dead_key": "the keys are nearly zero in every head; did the weights load?",
-    "dead_value": "the values are nearly zero in every head; did the weights load?",
-    "many_zeros": "many elements of Q, K or V are exactly zero; look for a misread dtype",
-    "uniform_attention": "every head attends evenly, which also hides RoPE and scale faults",
-    "non_finite_input": "some rows see NaN or infinity in their inputs and were left out",
-    "empty_rows": "some queries see no key and were left out",
-    "overflow_risk": "logits come close to the largest float16",
-}
 
 _HEADLINES = {
     Verdict.UNCHECKED: "nothing was checked",

@@ -8,8 +8,8 @@ from typing import Generic
 from torch import Tensor
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.arguments import Spec, as_keywords
 from vllm_toy.oracle.finding import Finding, Location, Numbering
-from vllm_toy.oracle.keywords import Spec, as_keywords
 
 # Is told how many cells are done, and how many there are.
 Progress = Callable[[int, int], None]

@@ -1,5 +1,6 @@
 """Number formats: their unit roundoff, and rounding to them inside float64."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,6 +11,21 @@ from vllm_toy.errors import InputError
 
 _EXPONENT_BITS = 0x7FF << 52
 _SAMPLE_ELEMENTS = 2**16
+
+_ALIASES = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+    "float8": "float8_e4m3fn",
+    "float8_e4m3": "float8_e4m3fn",
+}
+
+# In float32, the order of summation matters more than the format.
+_SMALLEST_ROUNDOFF = 2.0**-20
+_FRESH_ERROR = 4.0
 
 
 @dataclass(frozen=True)
@@ -77,16 +93,6 @@ _FORMATS = (
     of_dtype(torch.float8_e4m3fnuz),
 )
 _BY_NAME = {precision.name: precision for precision in _FORMATS}
-_ALIASES = {
-    "fp64": "float64",
-    "fp32": "float32",
-    "fp16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "fp8": "float8_e4m3fn",
-    "float8": "float8_e4m3fn",
-    "float8_e4m3": "float8_e4m3fn",
-}
 
 
 def _named(declared: object) -> Precision:
@@ -105,3 +111,13 @@ def working_precision(declared: object, tensors: Iterable[torch.Tensor]) -> Prec
     if declared is not None:
         formats.insert(0, _named(declared))
     return max(formats, key=lambda precision: precision.roundoff)
+
+
+def roundoff(*dtypes: torch.dtype, uses_tf32: bool = False) -> float:
+    smallest = TF32.roundoff if uses_tf32 else _SMALLEST_ROUNDOFF
+    return max(smallest, *(torch.finfo(dtype).eps / 2 for dtype in dtypes))
+
+
+def fresh_limit(unit: float, depth: int) -> float:
+    """The relative difference that `depth` layers' roundings explain, as a random walk."""
+    return _FRESH_ERROR * unit * math.sqrt(depth + 1)

@@ -9,13 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_toy.oracle.attention.op import ATTENTION
+from vllm_toy.oracle.attention.op import ATTENTION, attention_weights, row_ratios
 from vllm_toy.oracle.attention.spec import AttentionSpec
-from vllm_toy.oracle.attention.views import attention_weights, row_ratios
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.oracle.op import Case
-from vllm_toy.oracle.rope.op import ROPE
-from vllm_toy.oracle.rope.views import ratios_by_head
+from vllm_toy.oracle.rope.op import ROPE, ratios_by_head
 from vllm_toy.report.json_output import JsonObject, short
 from vllm_toy.report.patch_grids import Grid, grid_at, grids_of
 from vllm_toy.trace.heads import HeadCheck, RowSpan

@@ -11,8 +11,8 @@ import safetensors.torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.arguments import as_keywords, keywords_of, parse_keywords
 from vllm_toy.oracle.finding import Numbering
-from vllm_toy.oracle.keywords import as_keywords, keywords_of, parse_keywords
 from vllm_toy.oracle.op import Case, Op
 from vllm_toy.oracle.registry import op_named
 from vllm_toy.trace.schema import NEWEST_CASE_FORMAT, Versioned, require_known_format, to_line

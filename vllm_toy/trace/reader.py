@@ -45,7 +45,7 @@ class Trace:
 
     def head_kv(self, record: Record, head: int) -> tuple["Tensor", "Tensor"]:
         """The K and V, each `[keys, D]`, that the query head with this global number reads."""
-        from vllm_toy.oracle.attention.views import head_kv
+        from vllm_toy.oracle.attention.op import head_kv
 
         return head_kv(_case(record), head)
 
@@ -53,7 +53,7 @@ class Trace:
         self, record: Record, head: int, rows: "int | Sequence[int] | Tensor | None" = None
     ) -> "Tensor":
         """Recompute `[rows, keys]` in float64, for all stored rows or for these positions."""
-        from vllm_toy.oracle.attention.views import attention_weights
+        from vllm_toy.oracle.attention.op import attention_weights
 
         return attention_weights(_case(record), head, rows)
 

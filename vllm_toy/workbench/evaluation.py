@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vllm_toy.oracle.arguments import as_keywords, parse_keywords
 from vllm_toy.oracle.attention.call import build_call
 from vllm_toy.oracle.attention.check import examine
 from vllm_toy.oracle.attention.exact.intermediates import INTERMEDIATES, intermediate
@@ -18,7 +19,6 @@ from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.problem import Problem, Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
-from vllm_toy.oracle.keywords import as_keywords, parse_keywords
 from vllm_toy.oracle.op import Case
 from vllm_toy.text import printable
 from vllm_toy.trace.verdict import Results, conclude

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError, UnsupportedError
-from vllm_toy.oracle.between_runs import fresh_limit, roundoff
+from vllm_toy.oracle.precision import fresh_limit, roundoff
 from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
 from vllm_toy.workbench.finder import AttentionFinder
 from vllm_toy.workbench.graph import OpGraph

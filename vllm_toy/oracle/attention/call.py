@@ -2,20 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention import flex
-from vllm_toy.oracle.attention.exact import visibility
-from vllm_toy.oracle.attention.origin import KvStorage
-from vllm_toy.oracle.attention.problem import MaskFunction, Problem, sample_rows
-from vllm_toy.oracle.attention.results import read_output
-from vllm_toy.oracle.attention.scales import dequantise, kv_scales
+from vllm_toy.oracle.arguments import as_float_tensor, from_bhld, to_bhld
+from vllm_toy.oracle.attention import flex, visibility
+from vllm_toy.oracle.attention.problem import (
+    KvScales,
+    KvStorage,
+    MaskFunction,
+    Problem,
+    dequantise,
+    sample_rows,
+)
 from vllm_toy.oracle.attention.spec import END, AttentionSpec
 from vllm_toy.oracle.finding import Numbering
-from vllm_toy.oracle.tensors import as_float_tensor, to_bhld
 
 
 @dataclass(frozen=True)
@@ -136,6 +140,36 @@ def per_head(
     return _broadcast(name, x, shape, "one value per head")
 
 
+def kv_scales(
+    spec: AttentionSpec, batch: int, num_kv_heads: int, device: torch.device
+) -> KvScales | None:
+    """None unless the spec has a scale. The other one is then 1."""
+    if spec.k_scale is None and spec.v_scale is None:
+        return None
+    return KvScales(
+        key=_by_head("k_scale", spec.k_scale, batch, num_kv_heads).to(device),
+        value=_by_head("v_scale", spec.v_scale, batch, num_kv_heads).to(device),
+    )
+
+
+def _by_head(name: str, scale: Tensor | None, batch: int, num_kv_heads: int) -> Tensor:
+    if scale is None:
+        return torch.ones(batch, num_kv_heads, dtype=torch.float64)
+    scale = scale.double()
+    if not (scale.isfinite() & (scale > 0)).all():
+        raise InputError(f"{name} must be positive and finite")
+    if scale.shape == (batch, num_kv_heads):
+        return scale
+    if scale.shape == (batch, 1):
+        return scale.expand(batch, num_kv_heads)
+    if scale.numel() in (1, num_kv_heads) and scale.squeeze().ndim <= 1:
+        return scale.flatten().expand(batch, num_kv_heads)
+    raise InputError(
+        f"{name} is {list(scale.shape)}; it must be one number, one for each of {num_kv_heads} "
+        f"KV heads, or [B, KV heads] = {[batch, num_kv_heads]}"
+    )
+
+
 def _inverse_rope(table: Tensor | None, problem: Problem) -> Tensor | None:
     if table is None:
         return None
@@ -245,3 +279,80 @@ def build_call(
         storage=storage,
     )
     return AttentionCall(problem, spec, layout, _inverse_rope(spec.inverse_rope, problem), operands)
+
+
+def read_output(output: object, bhld: tuple[int, ...], layout: str) -> Tensor:
+    """The output as `[B, H, L, Dv]`, which has to be the shape `bhld`."""
+    output = as_float_tensor("output", output)
+    shape = from_bhld(torch.empty(bhld, device="meta"), layout).shape
+    if output.shape != shape:
+        hint = " (another layout of the same size)" if output.numel() == shape.numel() else ""
+        raise InputError(
+            f"output must be [{', '.join(layout)}] = {list(shape)}, not {list(output.shape)}{hint}"
+        )
+    return to_bhld("output", output, layout)
+
+
+def read_lse(lse: Tensor, bhl: tuple[int, ...], layout: str) -> Tensor:
+    """The log-sum-exp as `[B, H, L]`. Of two shapes that fit, FlashAttention's is taken."""
+    batch, num_heads, num_rows = bhl
+    if lse.shape == bhl:
+        return lse
+    if layout == "NHD" and lse.shape == (num_heads, num_rows):
+        return lse[None]
+    like_output = from_bhld(torch.empty(*bhl, 1, device="meta"), layout).shape[:-1]
+    if lse.shape == like_output:
+        return to_bhld("lse", lse[..., None], layout)[..., 0]
+    if num_rows == 1 and lse.shape == (batch, num_heads):
+        return lse[..., None]
+    usual = f"[H, N] = {[num_heads, num_rows]}" if layout == "NHD" else f"[B, H, L] = {list(bhl)}"
+    raise InputError(
+        f"lse must be {usual}, or the output's shape without its last axis, not {list(lse.shape)}"
+    )
+
+
+class ListedKeys(NamedTuple):
+    """All that a kernel with one query row was told to attend to, in any order."""
+
+    key: Tensor  # [1, Hkv, n, D]
+    value: Tensor  # [1, Hkv, n, Dv]
+    positions: Tensor  # [n]: which of the call's keys each stands for, or -1 for none
+
+
+class CacheContents(NamedTuple):
+    key: Tensor | None  # [B, Hkv, S, D]
+    value: Tensor | None  # [B, Hkv, S, Dv]
+    listing: ListedKeys | None
+
+
+def cache_contents(call: AttentionCall) -> CacheContents:
+    return CacheContents(
+        key=_cached(call, "key", call.spec.cached_key, call.problem.key),
+        value=_cached(call, "value", call.spec.cached_value, call.problem.value),
+        listing=_listing(call),
+    )
+
+
+def _cached(call: AttentionCall, name: str, given: Tensor | None, history: Tensor) -> Tensor | None:
+    if given is None:
+        return None
+    cached = call.like_inputs(f"cached_{name}", given)
+    if cached.shape != history.shape:
+        raise InputError(f"cached_{name} must have the shape of {name}")
+    return _scaled(call, name, cached)
+
+
+def _scaled(call: AttentionCall, name: str, x: Tensor) -> Tensor:
+    scales = call.problem.kv_scales
+    return x if scales is None else dequantise(x, getattr(scales, name))
+
+
+def _listing(call: AttentionCall) -> ListedKeys | None:
+    spec = call.spec
+    if spec.listed_key is None or spec.listed_value is None or spec.listed_positions is None:
+        return None
+    return ListedKeys(
+        key=_scaled(call, "key", call.like_inputs("listed_key", spec.listed_key)),
+        value=_scaled(call, "value", call.like_inputs("listed_value", spec.listed_value)),
+        positions=spec.listed_positions,
+    )

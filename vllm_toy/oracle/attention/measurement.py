@@ -6,17 +6,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.cache_contents import CacheContents
-from vllm_toy.oracle.attention.call import AttentionCall
+from vllm_toy.oracle.attention.advice import narrower_dtype
+from vllm_toy.oracle.attention.call import AttentionCall, CacheContents
 from vllm_toy.oracle.attention.comparison.float8_row import Float8Row
 from vllm_toy.oracle.attention.comparison.lse import LseScan
 from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.diagnosis.cache_faults import cache_faults
+from vllm_toy.oracle.attention.diagnosis.candidates import cache_faults
 from vllm_toy.oracle.attention.diagnosis.outliers import KernelContext
 from vllm_toy.oracle.attention.diagnosis.verdict import diagnose
-from vllm_toy.oracle.attention.diagnosis.wrong_arguments import narrower_dtype
-from vllm_toy.oracle.attention.exact.inverse_rope import undo_inverse_rope
-from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
+from vllm_toy.oracle.attention.exact import undo_inverse_rope
+from vllm_toy.oracle.attention.rounding.budgets import Arithmetic
 from vllm_toy.oracle.finding import (
     JUST_ROUNDING,
     Diagnosis,
@@ -26,8 +25,8 @@ from vllm_toy.oracle.finding import (
     worst_of,
 )
 from vllm_toy.oracle.op import Progress
-from vllm_toy.oracle.pattern import describe_wrong_rows
 from vllm_toy.oracle.precision import working_precision
+from vllm_toy.oracle.wording import describe_wrong_rows
 
 _NON_FINITE_WITHOUT_KEYS = Explanation(
     "non_finite",

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.keywords import (
+from vllm_toy.oracle.arguments import (
+    LAYOUTS,
+    as_float_tensor,
+    as_tensor,
     count,
     flag,
     indices,
@@ -20,7 +23,6 @@ from vllm_toy.oracle.keywords import (
     positive_real,
     real,
 )
-from vllm_toy.oracle.tensors import LAYOUTS, as_float_tensor, as_tensor
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -34,6 +36,24 @@ RAGGED_KEYWORDS = ("block_table", "cache_seqlens", "cu_seqlens_q", "cu_seqlens_k
 # FlexAttention's functions: of (batch, head, row, key), and of the score and those.
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+# What other libraries call them. `trace/user_specs.py` says where a meaning differs from ours.
+OTHER_NAMES = {
+    "attn_mask": ("mask", "attention_mask", "attn_bias"),
+    "is_causal": ("causal",),
+    "scale": ("softmax_scale", "sm_scale", "scaling", "attn_scale"),
+    "softcap": ("logit_softcap", "logits_soft_cap", "attn_logit_softcapping", "logit_cap"),
+    "window": ("window_size", "sliding_window"),
+    "sinks": ("s_aux", "attn_sinks"),
+    "cu_seqlens_q": ("cu_seqlens", "cu_seq_q", "query_start_loc"),
+    "cu_seqlens_k": ("cu_seqlens", "cu_seq_k", "cu_seqlens_kv"),
+    "block_table": ("block_tables", "page_table"),
+    "cache_seqlens": ("seqused_k",),
+    "mask_mod": ("block_mask",),
+    "k_scale": ("k_descale", "key_scale"),
+    "v_scale": ("v_descale", "value_scale"),
+    "lse": ("softmax_lse", "logsumexp"),
+}
 
 
 class Sides(NamedTuple):
@@ -196,21 +216,3 @@ class AttentionSpec:
 _FIELDS = keywords_of(AttentionSpec)
 FORMULA_KEYWORDS = _FIELDS[: _FIELDS.index("dtype")]
 CHECK_KEYWORDS = _FIELDS[: _FIELDS.index("cache_dtype")]
-
-# What other libraries call them. `trace/user_specs.py` says where a meaning differs from ours.
-OTHER_NAMES = {
-    "attn_mask": ("mask", "attention_mask", "attn_bias"),
-    "is_causal": ("causal",),
-    "scale": ("softmax_scale", "sm_scale", "scaling", "attn_scale"),
-    "softcap": ("logit_softcap", "logits_soft_cap", "attn_logit_softcapping", "logit_cap"),
-    "window": ("window_size", "sliding_window"),
-    "sinks": ("s_aux", "attn_sinks"),
-    "cu_seqlens_q": ("cu_seqlens", "cu_seq_q", "query_start_loc"),
-    "cu_seqlens_k": ("cu_seqlens", "cu_seq_k", "cu_seqlens_kv"),
-    "block_table": ("block_tables", "page_table"),
-    "cache_seqlens": ("seqused_k",),
-    "mask_mod": ("block_mask",),
-    "k_scale": ("k_descale", "key_scale"),
-    "v_scale": ("v_descale", "value_scale"),
-    "lse": ("softmax_lse", "logsumexp"),
-}

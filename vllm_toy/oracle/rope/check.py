@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.arguments import as_float_tensor, parse_keywords
 from vllm_toy.oracle.finding import (
     JUST_ROUNDING,
     OF_EMPTY_TENSORS,
@@ -15,15 +16,13 @@ from vllm_toy.oracle.finding import (
     Numbering,
     Verdict,
 )
-from vllm_toy.oracle.keywords import parse_keywords
-from vllm_toy.oracle.pattern import describe_wrong_rows
 from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.rope.comparison import RopeComparison, allow_constant_shift, side_by_side
 from vllm_toy.oracle.rope.config import head_size_in, keywords_in, text_fields
 from vllm_toy.oracle.rope.diagnosis import diagnose
 from vllm_toy.oracle.rope.exact import rotation_of
 from vllm_toy.oracle.rope.spec import RopeSpec
-from vllm_toy.oracle.tensors import as_float_tensor
+from vllm_toy.oracle.wording import describe_wrong_rows
 
 _SHIFTED = "Positions are shifted by a constant per sequence, which attention cannot see."
 

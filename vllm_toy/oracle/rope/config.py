@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.keywords import count, integer, positive_real, real
+from vllm_toy.oracle.arguments import count, integer, positive_real, real
 from vllm_toy.oracle.rope import families
 from vllm_toy.oracle.rope.spec import as_scaling
 

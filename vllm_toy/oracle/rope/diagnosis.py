@@ -5,15 +5,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from vllm_toy.oracle.causes import Fault
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16
 from vllm_toy.oracle.rope.comparison import RopeComparison
-from vllm_toy.oracle.rope.exact import Rotation, RoundedParts
-from vllm_toy.oracle.rope.faults import Fault, candidates
-from vllm_toy.oracle.rope.fitting import measure_angles
+from vllm_toy.oracle.rope.exact import Rotation, RoundedParts, patch_coordinates
 from vllm_toy.oracle.rope.spec import RopeSpec
-from vllm_toy.oracle.rope.table_faults import fitted_table_faults, listed_table_faults
+from vllm_toy.oracle.rope.table_faults import (
+    fitted_table_faults,
+    listed_table_faults,
+    measure_angles,
+)
 
 _TRUNCATION = Explanation(
     "rope_low_precision",
@@ -21,6 +25,8 @@ _TRUNCATION = Explanation(
 )
 # A wrong table has to divide the squared error by this. Some table always lowers it a little.
 _LEAST_IMPROVEMENT = 4.0
+
+_MAX_WIDTHS = 8
 
 
 def diagnose(comparison: RopeComparison, spec: RopeSpec) -> Diagnosis:
@@ -62,26 +68,26 @@ def _matches(comparison: RopeComparison, other: Rotation) -> bool:
     return bool(comparison.against(other).ratio[wrong].max() <= 1)
 
 
-def _decisive(comparison: RopeComparison, faults: Iterable[Fault]) -> list[Explanation]:
+def _decisive(comparison: RopeComparison, faults: Iterable[Fault[Rotation]]) -> list[Explanation]:
     """Those of `faults` that explain all rows of the wrong heads, and far better than no fault."""
     rows = comparison.in_wrong_heads
     error = comparison.error[rows].square().sum()
     explanations = []
     for fault in faults:
-        other = comparison.against(fault.rotation)
+        other = comparison.against(fault.problem)
         is_far_better = _LEAST_IMPROVEMENT * other.error[rows].square().sum() < error
         if is_far_better and other.ratio[rows].max() <= 1:
             explanations.append(_explanation(fault))
     return explanations
 
 
-def _explanation(fault: Fault) -> Explanation:
+def _explanation(fault: Fault[Rotation]) -> Explanation:
     return Explanation(fault.cause, f"Cause: {fault.condition}.")
 
 
 def _bugs(comparison: RopeComparison) -> Iterator[Explanation]:
     for fault in candidates(comparison.rotation):
-        if _matches(comparison, fault.rotation):
+        if _matches(comparison, fault.problem):
             yield _explanation(fault)
     wrong_rows = comparison.after[comparison.ratio > 1]
     if not wrong_rows.any():
@@ -117,3 +123,70 @@ def _judge_rounding(rotation: Rotation, parts: RoundedParts, words: str) -> Diag
     evidence += ". Compute the angles in float32."
     verdict = Verdict.BUG if merges_positions else Verdict.PRECISION_LOSS
     return Diagnosis(verdict, [Explanation("rope_low_precision", evidence)])
+
+
+def candidates(rotation: Rotation) -> Iterator[Fault[Rotation]]:
+    still = replace(rotation, frequencies=torch.zeros_like(rotation.frequencies))
+    yield Fault("rope_missing", "nothing is rotated, as with a zeroed frequency table", still)
+
+    if rotation.interleaved:
+        condition = "halves are paired, not adjacent channels"
+    else:
+        condition = "adjacent channels are paired, not halves"
+    yield Fault("rope_pairing", condition, replace(rotation, interleaved=not rotation.interleaved))
+
+    if rotation.grids:
+        yield from _axis_faults(rotation)
+        yield from _width_faults(rotation)
+
+    backwards = replace(rotation, frequencies=-rotation.frequencies)
+    yield Fault("unexplained", "the rotation runs the other way", backwards)
+
+    if rotation.positions.shape[1] == 1:
+        start = int(rotation.positions[0])
+        for shift in (-start, -1, 1):
+            shifted = replace(rotation, positions=rotation.positions + shift)
+            yield Fault("unexplained", f"positions are off by {shift:+d}", shifted)
+
+
+def _misplaced(condition: str, rotation: Rotation, positions: Tensor) -> Fault[Rotation]:
+    return Fault("rope_grid", condition, replace(rotation, positions=positions))
+
+
+def _axis_faults(rotation: Rotation) -> Iterator[Fault[Rotation]]:
+    """Mix-ups of rows and columns."""
+    heights = [rows for rows, _ in rotation.grids]
+    transposed = patch_coordinates(rotation.seq_lens, widths=heights)
+    yield _misplaced("each grid is read as columns x rows", rotation, transposed)
+    yield _misplaced("rows and columns are swapped", rotation, rotation.positions.flip(1))
+    yield _misplaced("patches are numbered column by column", rotation, transposed.flip(1))
+
+    for axis, name in enumerate(("row", "column")):
+        positions = rotation.positions[:, [axis, axis]]
+        frequencies = rotation.frequencies[rotation.axes == axis].repeat(2)
+        same_frequencies = replace(rotation, frequencies=frequencies)
+        yield _misplaced(f"the {name} position is used on both axes", rotation, positions)
+        yield _misplaced(f"the {name} angles are used twice", same_frequencies, positions)
+        yield Fault("rope_grid", f"both axes use the {name} frequencies", same_frequencies)
+
+    rolled = rotation.frequencies.roll(len(rotation.axes) // 2)
+    columns_first = replace(rotation, frequencies=rolled, axes=1 - rotation.axes)
+    yield Fault("rope_grid", "the column angles come before the row angles", columns_first)
+
+
+def _width_faults(rotation: Rotation) -> Iterator[Fault[Rotation]]:
+    """Images laid out at a width that is not their own."""
+    counts = rotation.seq_lens
+    widths = list(dict.fromkeys(columns for _, columns in rotation.grids))
+    for width in widths[:_MAX_WIDTHS]:
+        positions = patch_coordinates(counts, [width] * len(counts))
+        yield _misplaced(f"every image is taken to be {width} patches wide", rotation, positions)
+        yield _shared_grid(rotation, width)
+    first_height, _ = rotation.grids[0]
+    if sum(counts) % first_height == 0:
+        yield _shared_grid(rotation, sum(counts) // first_height)
+
+
+def _shared_grid(rotation: Rotation, width: int) -> Fault[Rotation]:
+    positions = patch_coordinates([sum(rotation.seq_lens)], [width])
+    return _misplaced(f"all images share one grid, {width} patches wide", rotation, positions)

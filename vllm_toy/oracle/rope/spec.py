@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.keywords import (
+from vllm_toy.oracle.arguments import (
+    as_float_tensor,
+    as_tensor,
     count,
     flag,
     indices,
@@ -15,7 +17,6 @@ from vllm_toy.oracle.keywords import (
     number_format,
     positive_real,
 )
-from vllm_toy.oracle.tensors import as_float_tensor, as_tensor
 
 Grid = tuple[int, int]  # Rows and columns of patches.
 # One for each row, or for M-RoPE three such lists: time, height and width.

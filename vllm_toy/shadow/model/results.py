@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_toy.log import logger
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.wording import spans
 from vllm_toy.shadow.checker import Checker
 from vllm_toy.shadow.model.messages import JudgeReply, WrongPart
 from vllm_toy.shadow.model.sample import TokenBatch

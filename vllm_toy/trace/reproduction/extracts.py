@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.call import AttentionCall, build_call, chosen_rows
+from vllm_toy.oracle.arguments import as_keywords
+from vllm_toy.oracle.attention.call import (
+    AttentionCall,
+    build_call,
+    chosen_rows,
+    read_lse,
+    read_output,
+)
 from vllm_toy.oracle.attention.op import ATTENTION_TENSORS
 from vllm_toy.oracle.attention.problem import Problem
-from vllm_toy.oracle.attention.results import read_lse, read_output
-from vllm_toy.oracle.attention.sequences import build_ragged_call
+from vllm_toy.oracle.attention.ragged_call import build_ragged_call
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Location
-from vllm_toy.oracle.keywords import as_keywords
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.exact import rotation_of
 from vllm_toy.oracle.rope.op import ROPE_TENSORS

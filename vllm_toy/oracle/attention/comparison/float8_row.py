@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.exact.blocks import chunks
-from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
-from vllm_toy.oracle.attention.rounding.coarse_budget import logit_noise
-from vllm_toy.oracle.attention.rounding.logit_errors import operand_noise
+from vllm_toy.oracle.attention.exact import Chunk, Softmax, chunks
+from vllm_toy.oracle.attention.rounding.budgets import logit_noise, operand_noise
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.precision import Precision
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
+from vllm_toy.oracle.attention.exact import Chunk, Softmax
 from vllm_toy.oracle.attention.problem import Problem, indexable
 from vllm_toy.oracle.finding import HEALTH
 

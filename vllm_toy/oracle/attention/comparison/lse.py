@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.exact import chunks
 from vllm_toy.oracle.attention.problem import Problem
-from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
-from vllm_toy.oracle.attention.rounding.lse_budget import lse_budget
+from vllm_toy.oracle.attention.rounding.budgets import Arithmetic, lse_budget
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.precision import of_dtype
 

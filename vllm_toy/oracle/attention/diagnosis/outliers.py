@@ -4,6 +4,7 @@ A kernel does the same arithmetic on every row and head, so it is coarse in all 
 its shortcuts would hurt. The other cells are witnesses, and bound what each shortcut may excuse.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -14,15 +15,13 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from vllm_toy.oracle.attention.comparison.cells import CellComparison
-from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.diagnosis.probes import rows_around
-from vllm_toy.oracle.attention.diagnosis.witnesses import deviations, highest_level
-from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.comparison.scan import Scan, rows_around
+from vllm_toy.oracle.attention.exact import chunks
 from vllm_toy.oracle.attention.problem import Cells
 from vllm_toy.oracle.attention.rounding import emulation, sensitivity
-from vllm_toy.oracle.attention.rounding.sensitivity import Sensitivity
-from vllm_toy.oracle.attention.rounding.split_keys import (
+from vllm_toy.oracle.attention.rounding.sensitivity import (
     MAX_CUT_SHIFT,
+    Sensitivity,
     error_after_merge,
     shifts_by_cut,
 )
@@ -47,6 +46,12 @@ _MEDIANS_BY_DESIGN = 10
 _BUDGET_MARGIN = 1.1
 # No shortcut is worth more roundings than this, whatever the witnesses leave open.
 _MAX_LEVEL = 2
+
+_MAX_PEERS = 48
+# Among this many witnesses, the worst third may share the fault.
+_TRIMMED_COUNTS = (6, 12, 24, 48)
+# A quantile says less than a mean of as many.
+_TRIMMED_WORTH = 0.8
 
 
 class KernelContext(NamedTuple):
@@ -185,9 +190,9 @@ class _OutlierTest:
             )
         level = torch.minimum(*levels).clamp(max=_MAX_LEVEL)
         own = Sensitivity(*(field[cell] for field in of_cells))
-        deviations = deviations(self._chance)
-        reach = level * (own.size + deviations * own.aligned)
-        return (reach * (level * deviations * own.logit_error).clamp(max=30).exp()).amax(dim=-1)
+        sigmas = deviations(self._chance)
+        reach = level * (own.size + sigmas * own.aligned)
+        return (reach * (level * sigmas * own.logit_error).clamp(max=30).exp()).amax(dim=-1)
 
     def _distinct(self, group: Tensor, part: int) -> Tensor:
         """The indices of `group`, `[n]`, without cells that may round like an earlier one."""
@@ -259,3 +264,43 @@ def _joined(each: list[Sensitivity]) -> Sensitivity:
     """From `[h, r, 2, K]` for each probe to `[n, 2, K]`."""
     fields = zip(*each, strict=True)
     return Sensitivity(*(torch.cat([x.flatten(0, 1).cpu() for x in field]) for field in fields))
+
+
+def deviations(chance: float) -> float:
+    """The standard deviations that a normal error exceeds with less than this chance."""
+    return math.sqrt(-2 * math.log(chance))
+
+
+def highest_level(
+    error: Tensor, size: Tensor, freedom: Tensor, tight: Tensor, chance: float
+) -> Tensor:
+    """The most, `[K]`, of each of K shortcuts that `n` witnesses leave possible.
+
+    `size` and `freedom` are their `[n, K]` sensitivities, `error` is `[n, K or 1]`, and `tight`,
+    `[n]`, their budgets. The result is infinite where no witness is sensitive.
+    """
+    if not len(size):
+        return size.new_full(size.shape[1:], torch.inf)
+    # Chosen by sensitivity: choosing by error would pick a coarse kernel's lucky cells.
+    best = (size / tight[:, None]).topk(min(_MAX_PEERS, len(size)), dim=0).indices
+    levels = (error / size).nan_to_num(torch.inf, torch.inf).gather(0, best)
+    freedom = freedom.gather(0, best)
+    total = freedom.cumsum(dim=0)
+    means = ((freedom * levels.square()).cumsum(dim=0) / total).sqrt()
+    bounds = [(means * _small_sample_factor(total, chance)).amin(dim=0)]
+    for count in {min(count, len(best)) for count in _TRIMMED_COUNTS}:
+        if count >= _TRIMMED_COUNTS[0]:
+            kept = count - count // 3
+            worth = _TRIMMED_WORTH * total[count - 1] * kept / count
+            bounds.append(
+                levels[:count].kthvalue(kept, dim=0).values * _small_sample_factor(worth, chance)
+            )
+    # An error of exactly zero is a case without rounding, which says nothing.
+    stacked = torch.stack(bounds)
+    return stacked.where(stacked > 0, torch.inf).amin(dim=0)
+
+
+def _small_sample_factor(freedom: Tensor, chance: float) -> Tensor:
+    """Student's t over the normal deviation, at the same tail."""
+    square = deviations(chance) ** 2
+    return (freedom * (square / freedom).expm1() / square).sqrt()

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.attention.comparison.cells import CellComparison
-from vllm_toy.oracle.attention.comparison.scan import Scan
-from vllm_toy.oracle.attention.diagnosis.causes import search_faults
-from vllm_toy.oracle.attention.diagnosis.faults import Fault
-from vllm_toy.oracle.attention.diagnosis.hidden_faults import explain_under_shortcut
-from vllm_toy.oracle.attention.diagnosis.lost_precision import match_shortcut
+from vllm_toy.oracle.attention.comparison.scan import Scan, first_beyond_coarse, probe_around
 from vllm_toy.oracle.attention.diagnosis.outliers import KernelContext, first_outlier
-from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse, probe_around
-from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.diagnosis.search import search_faults
+from vllm_toy.oracle.attention.diagnosis.shortcuts import explain_under_shortcut, match_shortcut
+from vllm_toy.oracle.attention.exact import chunks
 from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.causes import Fault
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Diagnosis, Explanation, Location, Verdict
 from vllm_toy.oracle.precision import FLOAT16
 
@@ -23,7 +21,9 @@ _OUTLIER = Explanation(
 )
 
 
-def diagnose(scan: Scan, extra_faults: Sequence[Fault], kernel: KernelContext) -> Diagnosis:
+def diagnose(
+    scan: Scan, extra_faults: Sequence[Fault[Problem]], kernel: KernelContext
+) -> Diagnosis:
     """`extra_faults` are faults to try besides the known ones."""
     focus = first_beyond_coarse(scan)
     if focus is None:
@@ -35,7 +35,7 @@ def diagnose(scan: Scan, extra_faults: Sequence[Fault], kernel: KernelContext) -
 
 
 def _diagnose_inside_coarse_budget(
-    scan: Scan, extra_faults: Sequence[Fault], kernel: KernelContext
+    scan: Scan, extra_faults: Sequence[Fault[Problem]], kernel: KernelContext
 ) -> Diagnosis:
     """Here it takes further evidence to call the error a bug."""
     probe = probe_around(scan, scan.worst)
@@ -65,7 +65,7 @@ def _only(focus: Location, probe: CellComparison) -> Tensor:
 
 
 def _explain_bug(
-    probe: CellComparison, proven: Tensor, extra_faults: Sequence[Fault]
+    probe: CellComparison, proven: Tensor, extra_faults: Sequence[Fault[Problem]]
 ) -> list[Explanation]:
     found = search_faults(probe, proven, extra_faults)
     if not found:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.oracle.attention.exact.blocks import chunks
-from vllm_toy.oracle.attention.exact.formula import Chunk, Softmax
+from vllm_toy.oracle.attention.exact import Chunk, Softmax, chunks
 from vllm_toy.oracle.attention.problem import Cells, Problem
-from vllm_toy.oracle.attention.rounding.arithmetic import Arithmetic
+from vllm_toy.oracle.attention.rounding.budgets import Arithmetic
 from vllm_toy.oracle.precision import Precision
 
 _STRETCHES = (1.0, 0.93, 0.81, 0.71, 0.62, 0.55)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, is_about, least_squares
-from vllm_toy.oracle.pattern import numbered
+from vllm_toy.oracle.wording import numbered
 
 _CAUSE = "routing"
 _ROWS_FOR_ALL_EXPERTS = 32

@@ -24,7 +24,7 @@ from vllm_toy.oracle.modules.diagnosis.failure import Failure
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated, isolated
 from vllm_toy.oracle.modules.diagnosis.shares import Shares
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target
-from vllm_toy.oracle.pattern import numbered
+from vllm_toy.oracle.wording import numbered
 from vllm_toy.reference.layout import PartKind
 from vllm_toy.reference.refusal import attributed
 

@@ -9,7 +9,7 @@ from vllm_toy.oracle.finding import Explanation
 from vllm_toy.oracle.modules.diagnosis.failure import Failure
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, is_about, likeness, projection
 from vllm_toy.oracle.modules.rows import ROW_LIMIT, has_gain
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.wording import spans
 from vllm_toy.reference.layout import PartKind
 
 # Settings that multiply or divide a whole part's result.

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.modules.diagnosis.target import Fit, least_squares
 from vllm_toy.oracle.modules.diagnosis.weight_faults import axes_of
-from vllm_toy.oracle.pattern import numbered
+from vllm_toy.oracle.wording import numbered
 from vllm_toy.reference.layout import PartKind
 
 _SIGNIFICANT = 6.0  # In standard errors.

@@ -7,16 +7,13 @@ from typing import NamedTuple
 import torch
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.cache_contents import CacheContents
-from vllm_toy.oracle.attention.call import chosen_rows
+from vllm_toy.oracle.attention.advice import FeatureCoverage
+from vllm_toy.oracle.attention.call import CacheContents, chosen_rows, read_lse, read_output
 from vllm_toy.oracle.attention.comparison.health import merged_flags
-from vllm_toy.oracle.attention.comparison.scan import Scan, relative_error
-from vllm_toy.oracle.attention.comparison.unexercised import FeatureCoverage
-from vllm_toy.oracle.attention.diagnosis.probes import first_beyond_coarse
+from vllm_toy.oracle.attention.comparison.scan import Scan, first_beyond_coarse, relative_error
 from vllm_toy.oracle.attention.measurement import MeasuredCall
 from vllm_toy.oracle.attention.problem import Tensors
-from vllm_toy.oracle.attention.results import read_lse, read_output
-from vllm_toy.oracle.attention.sequences import (
+from vllm_toy.oracle.attention.ragged_call import (
     QuerySpan,
     RaggedCall,
     RaggedSequence,
@@ -25,7 +22,7 @@ from vllm_toy.oracle.attention.sequences import (
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import JUST_ROUNDING, OF_EMPTY_TENSORS, Finding, Location, Verdict
 from vllm_toy.oracle.op import Progress
-from vllm_toy.oracle.pattern import numbered
+from vllm_toy.oracle.wording import numbered
 
 _NO_CACHE = CacheContents(None, None, None)
 _OTHER_LAYOUT = {"BLHD": "BHLD", "BHLD": "BLHD"}

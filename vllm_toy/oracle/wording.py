@@ -8,6 +8,8 @@ from vllm_toy.oracle.finding import Numbering
 
 _MAX_SPANS = 6
 
+_MAX_VALUES = 8
+
 
 def spans(numbers: Sequence[int]) -> str:
     """Write ascending numbers as "0-3, 7"."""
@@ -32,6 +34,20 @@ def numbered(noun: str, numbers: Sequence[int], plural: str | None = None) -> st
     if len(numbers) != 1:
         noun = plural or f"{noun}s"
     return f"{noun} {spans(numbers)}"
+
+
+def listed_values(x: Tensor) -> str:
+    """Write `x`, `[n]`, as "0.5" or "[0.5, 0.25]"."""
+    words = [f"{value:.3g}" for value in x[:_MAX_VALUES].tolist()]
+    if len(x) > _MAX_VALUES:
+        words.append("...")
+    return words[0] if len(x) == 1 else f"[{', '.join(words)}]"
+
+
+def run_of_keys(first: int, end: int) -> str:
+    if end <= first:
+        return "no key"
+    return f"key {first}" if end == first + 1 else f"keys {first}-{end - 1}"
 
 
 def describe_wrong_rows(wrong: Tensor, rows: Tensor, numbering: Numbering) -> str:

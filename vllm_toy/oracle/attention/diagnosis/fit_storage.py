@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_toy.oracle.attention.diagnosis.faults import Fault
-from vllm_toy.oracle.attention.diagnosis.fits.runs import TIE, KeyRange, fit_runs, intended_runs
-from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
-from vllm_toy.oracle.attention.diagnosis.fits.terms import KeySums, KeyTerms
-from vllm_toy.oracle.attention.diagnosis.storage_faults import can_resize, length_faults, with_slots
-from vllm_toy.oracle.attention.origin import KvStorage
-from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.diagnosis.candidates import can_resize, length_faults, with_slots
+from vllm_toy.oracle.attention.diagnosis.fit_keys import TIE, fit_runs, intended_runs
+from vllm_toy.oracle.attention.diagnosis.fitting import FitSample, KeySums, KeyTerms
+from vllm_toy.oracle.attention.problem import KvStorage, Problem
+from vllm_toy.oracle.attention.visibility import KeyRange
+from vllm_toy.oracle.causes import Fault
 
 _HEADS = 4
 # How far before and after a sequence's own slots its run of keys is looked for.
@@ -31,7 +30,7 @@ def _last_wrong_row(sample: FitSample) -> FitSample:
     return sample.at(torch.arange(len(sample.cells.heads)), place).thinned(_HEADS, 1)
 
 
-def fit_extent(sample: FitSample) -> Iterator[Fault]:
+def fit_extent(sample: FitSample) -> Iterator[Fault[Problem]]:
     """Fit where in its storage the sequence starts and ends."""
     problem = sample.problem
     storage = problem.storage
@@ -56,7 +55,7 @@ def fit_extent(sample: FitSample) -> Iterator[Fault]:
         yield from _moved(problem, storage, slots[int(seen.first) : num_before + length])
 
 
-def _moved(problem: Problem, storage: KvStorage, slots: Tensor) -> Iterator[Fault]:
+def _moved(problem: Problem, storage: KvStorage, slots: Tensor) -> Iterator[Fault[Problem]]:
     """The fault of reading these consecutive `slots` of packed keys."""
     own = storage.slots
     if not len(slots) or slots[0] == own[0]:
@@ -76,7 +75,7 @@ class _BlockSwap(NamedTuple):
     block: int
 
 
-def fit_blocks(sample: FitSample) -> Iterator[Fault]:
+def fit_blocks(sample: FitSample) -> Iterator[Fault[Problem]]:
     """Put another block in the entry of the table where that helps most; then in a further one."""
     problem = sample.problem
     storage = problem.storage

@@ -1,34 +1,80 @@
-"""Tries candidate faults on a probe and keeps those that explain the output."""
+"""Every fit, and when it is worth making."""
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import CellComparison
-from vllm_toy.oracle.attention.comparison.errors import squared_error
+from vllm_toy.oracle.attention.comparison.cells import CellComparison, squared_error
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
-from vllm_toy.oracle.attention.diagnosis.faults import Fault
-from vllm_toy.oracle.attention.diagnosis.fits.catalogue import (
-    ALTERNATIVES_TO_A_RUN,
-    FITS,
-    LAST_RESORTS,
-    Fitter,
+from vllm_toy.oracle.attention.diagnosis.fit_keys import fit_seen_runs, fit_weighted_run
+from vllm_toy.oracle.attention.diagnosis.fit_parameters import (
+    fit_alibi,
+    fit_empty_slots,
+    fit_gain,
+    fit_kv_heads,
+    fit_kv_scales,
+    fit_scale,
+    fit_sinks,
 )
-from vllm_toy.oracle.attention.diagnosis.fits.kv_heads import fit_kv_heads
-from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
-from vllm_toy.oracle.attention.diagnosis.significance import CoarseNoise
-from vllm_toy.oracle.attention.diagnosis.trial import MAX_REMAINING_ERROR, FaultTrial
-from vllm_toy.oracle.attention.diagnosis.wording import explanations
+from vllm_toy.oracle.attention.diagnosis.fit_splits import (
+    fit_any_merge,
+    fit_known_merge,
+    fit_split_merge,
+)
+from vllm_toy.oracle.attention.diagnosis.fit_storage import fit_blocks, fit_extent
+from vllm_toy.oracle.attention.diagnosis.fitting import FitSample
+from vllm_toy.oracle.attention.diagnosis.trial import MAX_REMAINING_ERROR, CoarseNoise, FaultTrial
+from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.causes import Fault, explanations
 from vllm_toy.oracle.finding import Explanation
+
+_OTHER_KEYS = (
+    "mask_dropped",
+    "mask_inverted",
+    "causal_dropped",
+    "causal_spurious",
+    "causal_misaligned",
+    "window_dropped",
+    "window_off_by_one",
+    "kv_history",
+    "wrong_keys",
+)
 
 # With more wrong cells than this, two unrelated faults do not give the same output.
 _FEW_CELLS = 32
 # Each fitted value, up to this many, has to halve the squared error to rank as high.
 _MAX_PENALTY = 4
 _WRONG_ROWS = " in the wrong rows"
+
+
+class Fitter(NamedTuple):
+    faults: Callable[[FitSample], Iterator[Fault[Problem]]]
+    # Causes that are special cases of this fit. Once one matches, the fit only restates it.
+    restates: tuple[str, ...] = ()
+    is_search: bool = False  # Over all keys, which is slow.
+
+
+FITS = (
+    Fitter(fit_kv_scales, restates=("kv_scale",)),
+    Fitter(fit_scale),
+    Fitter(fit_sinks, restates=("sinks_dropped",)),
+    Fitter(fit_alibi, restates=("alibi_dropped",)),
+    Fitter(fit_extent, restates=("kv_history", "wrong_keys"), is_search=True),
+    Fitter(fit_blocks, restates=_OTHER_KEYS, is_search=True),
+    Fitter(fit_empty_slots, restates=_OTHER_KEYS),
+    Fitter(fit_seen_runs, restates=_OTHER_KEYS, is_search=True),
+    Fitter(fit_weighted_run, restates=_OTHER_KEYS, is_search=True),
+    Fitter(fit_split_merge, restates=_OTHER_KEYS, is_search=True),
+    Fitter(fit_gain, restates=("kv_scale", "sinks_dropped", "sinks_wrong", "wrong_keys")),
+)
+# In a few cells, these can give the same output as some run of keys.
+ALTERNATIVES_TO_A_RUN = (Fitter(fit_scale), Fitter(fit_known_merge, is_search=True))
+# These mimic many simpler faults, so they are tried only if nothing else matches anywhere.
+LAST_RESORTS = (Fitter(fit_any_merge, is_search=True),)
 
 
 class _Scope:
@@ -84,7 +130,10 @@ class _Scope:
         return found
 
     def explanations(
-        self, found: Iterable[FaultTrial], tightly: bool, alternatives: Iterable[Fault] = ()
+        self,
+        found: Iterable[FaultTrial],
+        tightly: bool,
+        alternatives: Iterable[Fault[Problem]] = (),
     ) -> list[Explanation]:
         """`alternatives` match too, and come last."""
         faults = self.in_order(found)
@@ -92,7 +141,7 @@ class _Scope:
         faults += [alternative for alternative in alternatives if alternative.cause not in named]
         return explanations(faults, self.where, tightly, self.has_all_errors)
 
-    def in_order(self, found: Iterable[FaultTrial]) -> list[Fault]:
+    def in_order(self, found: Iterable[FaultTrial]) -> list[Fault[Problem]]:
         """The best first. Faults that fit about equally well keep their order."""
         return [trial.fault for trial in sorted(found, key=self.rank)]
 
@@ -117,7 +166,7 @@ class _Scope:
 
 
 def search_faults(
-    probe: CellComparison, proven: Tensor, extra_faults: Sequence[Fault] = ()
+    probe: CellComparison, proven: Tensor, extra_faults: Sequence[Fault[Problem]] = ()
 ) -> list[Explanation]:
     """Name the faults that explain the probe, best first.
 

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.arguments import as_float_tensor, to_bhld
 from vllm_toy.oracle.attention.call import (
     AttentionCall,
     build_call,
+    kv_scales,
     per_head,
     require_matching_shapes,
 )
-from vllm_toy.oracle.attention.origin import KvStorage
-from vllm_toy.oracle.attention.scales import kv_scales
+from vllm_toy.oracle.attention.problem import KvStorage
 from vllm_toy.oracle.attention.spec import END, RAGGED_KEYWORDS, AttentionSpec
-from vllm_toy.oracle.tensors import as_float_tensor, to_bhld
 
 # They number the keys or rows of one plain call.
 _PLAIN_ONLY = (

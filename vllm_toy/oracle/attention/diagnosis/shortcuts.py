@@ -1,23 +1,33 @@
-"""Finds small faults that hide in a coarse kernel's noise, by emulating that noise."""
+"""For errors inside the coarse budget: names the shortcut that lost precision."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.oracle.attention.comparison.cells import CellComparison
-from vllm_toy.oracle.attention.comparison.errors import distance
+from vllm_toy.oracle.attention.comparison.cells import CellComparison, distance, squared_error
+from vllm_toy.oracle.attention.comparison.scan import places_of_largest
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
-from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_run_weighted
-from vllm_toy.oracle.attention.diagnosis.probes import places_of_largest
 from vllm_toy.oracle.attention.diagnosis.trial import RESCALED_CELLS
-from vllm_toy.oracle.attention.diagnosis.wording import explanations
+from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.attention.rounding.emulation import (
     Shortcut,
     shortcut_output,
     shortcut_softmax,
 )
+from vllm_toy.oracle.attention.visibility import with_run_weighted
+from vllm_toy.oracle.causes import Fault, explanations
 from vllm_toy.oracle.finding import Explanation
+
+# By how much a shortcut that the kernel takes may raise the squared error of the right cells.
+_MAX_WORSENING = 1.5
+_KEEP_LOGITS = "Keep the product of Q and K in float32, and scale it there."
+_SOFTMAX_ADVICE = (
+    "The error is of the size that rounded softmax statistics, truncation or a long "
+    "running sum give. Keep the maximum, the sum and the accumulator in float32, add up "
+    "in blocks, and round to nearest."
+)
 
 _RESIDUAL_ROWS = 8
 # Past this error in a logit, rounding alone can all but remove a key.
@@ -25,6 +35,40 @@ _MAX_LOGIT_ERROR = 0.25
 _MATCHING_SHARE = 0.9
 # An error of this many budgets is clearly more than rounding.
 _CLEAR = 1.5
+
+
+class ShortcutMatch(NamedTuple):
+    explanation: Explanation
+    is_exact: bool  # Emulating the shortcut gives the output within rounding.
+
+
+def match_shortcut(probe: CellComparison) -> ShortcutMatch:
+    failing = probe.beyond_tight
+    budget = probe.tight[failing]
+    errors = {}
+    for shortcut in Shortcut:
+        emulated = shortcut_output(probe.problem, probe.cells, probe.precision, shortcut)
+        errors[shortcut] = distance(probe.output, emulated)
+    best = min(Shortcut, key=lambda shortcut: squared_error(errors[shortcut][failing], budget))
+    left = errors[best]
+
+    if squared_error(left[failing], budget) < squared_error(probe.error[failing], budget) / 2:
+        # The kernel's float32 products differ from ours enough to flip a rare rounding.
+        is_exact = bool((left[failing] <= budget).double().mean() >= 0.95)
+        # A few wrong cells can match by chance, but then the shortcut spoils the others.
+        rest = probe.checkable & ~failing
+        emulated_error, plain_error = (
+            squared_error(error[rest], probe.tight[rest]) for error in (left, probe.error)
+        )
+        is_exact &= emulated_error <= _MAX_WORSENING * plain_error
+        opening = "Cause" if is_exact else "Cause of most of the error"
+        evidence = f"{opening}: {best.describe(probe.precision)}. {_KEEP_LOGITS}"
+        return ShortcutMatch(Explanation("logits_low_precision", evidence), is_exact)
+    if (probe.coarse_error <= probe.tight + probe.coarse_terms.totals).all():
+        return ShortcutMatch(Explanation("softmax_low_precision", _SOFTMAX_ADVICE), is_exact=False)
+    dtype = probe.precision.result.name
+    evidence = f"The error is of the size that logits in {dtype} give. {_KEEP_LOGITS}"
+    return ShortcutMatch(Explanation("logits_low_precision", evidence), is_exact=False)
 
 
 @dataclass(frozen=True)
@@ -49,7 +93,7 @@ class _Residual:
 
 
 def explain_under_shortcut(
-    probe: CellComparison, extra_faults: Sequence[Fault] = ()
+    probe: CellComparison, extra_faults: Sequence[Fault[Problem]] = ()
 ) -> list[Explanation]:
     """Name the faults that, with one of the usual shortcuts or none, match within rounding."""
     if probe.arithmetic.rounds_inputs or not probe.output.isfinite().all():
@@ -87,7 +131,7 @@ def _residual(probe: CellComparison, shortcut: Shortcut | None) -> _Residual:
     return _Residual(probe, shortcut, error, trusted, excess)
 
 
-def _fit_skipped_key(residual: _Residual) -> Fault | None:
+def _fit_skipped_key(residual: _Residual) -> Fault[Problem] | None:
     """Fit the one key whose absence best explains the cell with the largest excess."""
     probe = residual.probe
     head, row = divmod(int(residual.excess.argmax()), len(probe.cells.rows))
@@ -103,7 +147,7 @@ def _fit_skipped_key(residual: _Residual) -> Fault | None:
     return Fault("wrong_keys", f"key {key} is skipped", faulty)
 
 
-def _explains(fault: Fault, residual: _Residual) -> bool:
+def _explains(fault: Fault[Problem], residual: _Residual) -> bool:
     probe = residual.probe
     faulty = probe.against(fault.problem)
     budget = probe.tight
@@ -120,7 +164,7 @@ def _explains(fault: Fault, residual: _Residual) -> bool:
     return int(explained.sum()) >= (fault.min_cells or 1) and matching_share >= _MATCHING_SHARE
 
 
-def _with_shortcut(fault: Fault, residual: _Residual) -> Fault:
+def _with_shortcut(fault: Fault[Problem], residual: _Residual) -> Fault[Problem]:
     if residual.shortcut is None:
         return fault
     shortcut = residual.shortcut.describe(residual.probe.precision)

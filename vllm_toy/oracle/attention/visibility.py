@@ -1,6 +1,7 @@
 """Which keys each query sees, and what is added to its logits."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -20,8 +21,15 @@ class Masking(NamedTuple):
 
 
 class KeyRange(NamedTuple):
-    first: Tensor  # [r]: the first key that each row may see
+    first: Tensor  # [r]: the first key that each row sees
     end: Tensor  # [r]: one past the last
+
+    def at(self, places: Tensor) -> "KeyRange":
+        return KeyRange(self.first[places], self.end[places])
+
+    def hold(self, keys: Tensor) -> Tensor:
+        """Which of `keys`, `[c]`, each run holds: `[r, c]`."""
+        return (keys >= self.first[:, None]) & (keys < self.end[:, None])
 
 
 def _key_range(problem: Problem, rows: Tensor) -> KeyRange:
@@ -135,3 +143,32 @@ def hidden_and_bias(problem: Problem, cells: Cells, keys: Tensor) -> Masking:
         hidden=functools.reduce(torch.logical_or, hidden) if hidden else None,
         bias=functools.reduce(torch.add, biases) if biases else None,
     )
+
+
+def with_bias(problem: Problem, bias: MaskFunction) -> Problem:
+    """`problem` with `bias` added to its logits. Minus infinity hides a key."""
+
+    def mask(cells: Cells, keys: Tensor) -> Tensor:
+        return given_bias(problem, cells, keys) + bias(cells, keys).to(problem.device)
+
+    return replace(problem, attn_mask=mask)
+
+
+def given_bias(problem: Problem, cells: Cells, keys: Tensor) -> Tensor:
+    """`attn_mask` in additive form, `[h or 1, r, c]` float64."""
+    given = mask_of(problem, cells, keys)
+    if given is None:
+        shape = (1, len(cells.rows), len(keys))
+        return torch.zeros(shape, dtype=torch.float64, device=problem.device)
+    return given.double().log() if given.dtype == torch.bool else given.double()
+
+
+def with_run_weighted(problem: Problem, first: int, end: int, weight: float) -> Problem:
+    """`problem` in which the keys from `first` up to `end` count `weight` times."""
+
+    def bias(cells: Cells, keys: Tensor) -> Tensor:
+        weights = torch.ones(len(keys), dtype=torch.float64)
+        weights[(keys >= first) & (keys < end)] = weight
+        return weights.log()
+
+    return with_bias(problem, bias)

@@ -1,9 +1,8 @@
-"""What each key adds to a row's error. Sums of these terms try every run of keys at once.
+"""The cells to which a fault is fitted."""
 
-If a row weighs key `j` by `w_j`, it is off from the output `o` by `sum w_j (v_j - o) / sum w_j`.
-"""
-
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -11,9 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
-from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.comparison.cells import CellComparison, distance
+from vllm_toy.oracle.attention.exact import chunks
 from vllm_toy.oracle.attention.problem import Cells, Problem, indexable
+
+_FEW_ROWS = 16
+
+# Maps a value for each head, [h], to the output under those values, [h, r, Dv].
+Predictor = Callable[[Tensor], Tensor]
+
+_MAX_STEPS = 12
+_MAX_STEP = 0.5
+_NUDGE = 1e-6
+# The descent ends once a step lowers no group's misfit by this much per cell.
+_PROGRESS = 1e-3
 
 # Values are projected to fewer channels, but no fewer than these, to stay near this many terms.
 _MIN_CHANNELS = 16
@@ -24,6 +34,108 @@ _MAX_TERM_HEADS = 8
 _MAX_TERM_ROWS = 12
 # The misfit of a row whose weights are all zero: worse than any other.
 _NO_FIT = 200.0
+
+
+@dataclass(frozen=True)
+class FitSample:
+    probe: CellComparison
+    scope: Tensor  # [h, r]: the cells that count
+
+    @property
+    def problem(self) -> Problem:
+        return self.probe.problem
+
+    @property
+    def cells(self) -> Cells:
+        return self.probe.cells
+
+    @cached_property
+    def excess(self) -> Tensor:
+        """The error over the tight budget, `[h, r]`, in the cells that count."""
+        return (self.probe.error / self.probe.tight).where(self.scope, 0).nan_to_num(0)
+
+    @cached_property
+    def noise(self) -> Tensor:
+        """The tight budget, `[h, r]`; infinite where a cell does not count."""
+        return self.probe.tight.clamp(min=1e-150).where(self.scope, torch.inf)
+
+    @cached_property
+    def trimmed(self) -> "FitSample":
+        """Without the heads and rows in which no cell counts."""
+        return self.thinned(*self.scope.shape)
+
+    @cached_property
+    def few_rows(self) -> "FitSample":
+        return self.thinned(len(self.cells.heads), _FEW_ROWS)
+
+    def thinned(self, num_heads: int, num_rows: int) -> "FitSample":
+        """The worst heads. Half of the rows are the worst, and the others are spread out."""
+        scope = self.scope.cpu()
+        excess = self.excess.cpu().where(scope, -1)
+        worst_heads = excess.amax(dim=1).argsort(descending=True)
+        heads = worst_heads[: min(num_heads, int(scope.any(dim=1).sum()))].sort().values
+
+        rows = scope[heads].any(dim=0).nonzero().flatten()
+        if len(rows) > num_rows:
+            worst = excess[heads].amax(dim=0).topk((num_rows + 1) // 2).indices
+            spread = torch.linspace(0, len(rows) - 1, num_rows // 2).round().long()
+            rows = torch.cat([worst, rows[spread]]).unique()
+        return self.at(heads, rows)
+
+    def at(self, heads: Tensor, rows: Tensor) -> "FitSample":
+        """Some heads and rows, given by their ascending places in `cells`."""
+        if (len(heads), len(rows)) == self.scope.shape:
+            return self
+        cells = Cells(self.cells.batch, self.cells.heads[heads], self.cells.rows[rows])
+        probe = replace(self.probe, cells=cells, output=self.probe.output[heads][:, rows])
+        return FitSample(probe, self.scope[heads][:, rows])
+
+
+def fit_one(model: Predictor, sample: FitSample, starts: Sequence[float]) -> float:
+    one_group = torch.zeros_like(sample.cells.heads)
+    return float(fit_groups(model, sample, starts, one_group)[0])
+
+
+def fit_groups(
+    model: Predictor, sample: FitSample, starts: Sequence[float], groups: Tensor
+) -> Tensor:
+    """Return a value for each head, `[h]`. Heads with one number in `groups`, `[h]`, share it.
+
+    Gauss-Newton from the best of `starts`, discounting rows that fit badly.
+    """
+    output = sample.probe.output
+    noise = sample.noise
+    same_group = (groups[:, None] == groups).to(output)
+
+    def by_group(x: Tensor) -> Tensor:
+        return same_group @ x.nan_to_num(0, 1e3).sum(dim=1)
+
+    def misfit(predicted: Tensor) -> Tensor:
+        return by_group((distance(output, predicted) / noise).square().log1p())
+
+    options = output.new_tensor(starts)[:, None].expand(-1, len(groups))
+    misfits = torch.stack([misfit(model(option)) for option in options])
+    values = options[misfits.argmin(dim=0), 0]
+    predicted = model(values)
+    reach = torch.full_like(values, _MAX_STEP)
+    num_cells = by_group(sample.scope.double())
+
+    for _ in range(_MAX_STEPS):
+        slope = (model(values + _NUDGE) - predicted) / _NUDGE
+        weight = noise.maximum(distance(output, predicted)).pow(-2)
+        gradient = by_group(weight * (slope * (output - predicted)).sum(-1))
+        curvature = by_group(weight * slope.square().sum(-1))
+        step = (gradient / curvature).nan_to_num(0).clamp(-reach, reach)
+
+        moved = model(values + step)
+        progress = misfit(predicted) - misfit(moved)
+        is_better = progress > 0
+        values = (values + step).where(is_better, values)
+        predicted = moved.where(is_better[:, None, None], predicted)
+        reach = reach.where(is_better, step.abs() / 4)
+        if (progress.abs() <= _PROGRESS * num_cells).all():
+            break
+    return values
 
 
 class KeySums(NamedTuple):

@@ -8,20 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_toy.oracle.attention.diagnosis.faults import Fault, with_bias
-from vllm_toy.oracle.attention.diagnosis.fits.descent import fit_one
-from vllm_toy.oracle.attention.diagnosis.fits.sample import FitSample
-from vllm_toy.oracle.attention.diagnosis.fits.terms import (
+from vllm_toy.oracle.attention.diagnosis.fitting import (
+    FitSample,
     KeySums,
     KeyTerms,
     affordable,
     finite_logits,
+    fit_one,
     is_promising,
 )
-from vllm_toy.oracle.attention.diagnosis.wording import run_of_keys
-from vllm_toy.oracle.attention.exact.blocks import chunks
+from vllm_toy.oracle.attention.exact import chunks
 from vllm_toy.oracle.attention.problem import Cells, Problem
+from vllm_toy.oracle.attention.visibility import with_bias
+from vllm_toy.oracle.causes import Fault
 from vllm_toy.oracle.finding import Location
+from vllm_toy.oracle.wording import run_of_keys
 
 _LOG2_E = 1 / math.log(2)
 # What a merge may multiply each part's log-sum-exp by, in place of 1.
@@ -95,7 +96,7 @@ _BY_LOG_SUM = _MergeRule(
 _MERGE_RULES = (_BY_LOG_SUM, _MergeRule(_KeySplit.tops, (-1.0,), _describe_top))
 
 
-def fit_split_merge(sample: FitSample) -> Iterator[Fault]:
+def fit_split_merge(sample: FitSample) -> Iterator[Fault[Problem]]:
     """With weights that follow a law."""
     problem = sample.problem
     if problem.num_keys < 4:
@@ -121,7 +122,7 @@ def fit_split_merge(sample: FitSample) -> Iterator[Fault]:
         yield _fit_merge_rule(few, split, rule)
 
 
-def fit_known_merge(sample: FitSample) -> Iterator[Fault]:
+def fit_known_merge(sample: FitSample) -> Iterator[Fault[Problem]]:
     """With two parts, and a known factor on their log-sum-exps. A free one mimics any cut."""
     problem = sample.problem
     if problem.num_keys < 4:
@@ -135,7 +136,7 @@ def fit_known_merge(sample: FitSample) -> Iterator[Fault]:
             yield _following(problem, split, _BY_LOG_SUM, factor - 1)
 
 
-def fit_any_merge(sample: FitSample) -> Iterator[Fault]:
+def fit_any_merge(sample: FitSample) -> Iterator[Fault[Problem]]:
     """With two parts, and weights that follow no law."""
     problem = sample.problem
     if problem.num_keys < 4 or problem.value_size < _MIN_VALUE_SIZE:
@@ -198,7 +199,7 @@ def _statistic_by_key(problem: Problem, cells: Cells, split: _KeySplit, rule: _M
     return rule.statistic(split, finite_logits(problem, cells))[..., split.part_of]
 
 
-def _fit_merge_rule(sample: FitSample, split: _KeySplit, rule: _MergeRule) -> Fault:
+def _fit_merge_rule(sample: FitSample, split: _KeySplit, rule: _MergeRule) -> Fault[Problem]:
     problem = sample.problem
     parts = list(chunks(problem, sample.cells))
     statistic = _statistic_by_key(problem, sample.cells, split, rule)
@@ -214,7 +215,9 @@ def _fit_merge_rule(sample: FitSample, split: _KeySplit, rule: _MergeRule) -> Fa
     return _following(problem, split, rule, fit_one(model, sample, rule.starts))
 
 
-def _following(problem: Problem, split: _KeySplit, rule: _MergeRule, value: float) -> Fault:
+def _following(
+    problem: Problem, split: _KeySplit, rule: _MergeRule, value: float
+) -> Fault[Problem]:
     def bias(cells: Cells, keys: Tensor) -> Tensor:
         return value * _statistic_by_key(problem, cells, split, rule)[..., keys]
 
@@ -223,7 +226,7 @@ def _following(problem: Problem, split: _KeySplit, rule: _MergeRule, value: floa
     return Fault("split_merge", condition, faulty, min_cells=None, num_fitted=2)
 
 
-def _with_any_weights(sample: FitSample, split: _KeySplit) -> Fault:
+def _with_any_weights(sample: FitSample, split: _KeySplit) -> Fault[Problem]:
     """Two parts, merged in each cell by the weights that suit its output."""
     problem = sample.problem
     cells = sample.cells

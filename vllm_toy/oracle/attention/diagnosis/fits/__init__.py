@@ -1,1 +1,0 @@
-"""Faults whose values are fitted to the output. Each fit yields its simplest fault first."""

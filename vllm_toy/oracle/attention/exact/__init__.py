@@ -1,1 +1,0 @@
-"""Step 1: what the call should have computed, in float64."""
