@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from vllm_toy.oracle.arguments import as_keywords, parse_keywords
 from vllm_toy.oracle.attention.call import build_call
 from vllm_toy.oracle.attention.check import examine
-from vllm_toy.oracle.attention.exact.intermediates import INTERMEDIATES, intermediate
+from vllm_toy.oracle.attention.exact import INTERMEDIATES, intermediate
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.problem import Problem, Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vllm_toy.oracle.attention.exact.visibility import HIDING_BIAS
 from vllm_toy.oracle.attention.problem import Problem
+from vllm_toy.oracle.attention.visibility import HIDING_BIAS
 from vllm_toy.workbench.graph import Node
 
 _MIXER_NAME = re.compile(

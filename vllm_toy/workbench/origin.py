@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vllm_toy.oracle.finding import Finding
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.wording import spans
 from vllm_toy.workbench.finder import Operands
 from vllm_toy.workbench.graph import Node, Symptom, TensorHealth
 

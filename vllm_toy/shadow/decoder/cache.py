@@ -15,7 +15,7 @@ from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.runners import Runner
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Location, Verdict
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.wording import spans
 from vllm_toy.shadow.decoder.history import LayerTask
 
 

@@ -13,13 +13,13 @@ from vllm_toy.errors import ToyError
 from vllm_toy.integration.checkpoint import source_of
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.requests import RequestState, Segment
+from vllm_toy.oracle.arguments import parse_keywords
 from vllm_toy.oracle.attention.layer_options import (
     AttentionOptions,
     CheckpointOptions,
     layer_key,
     read_options,
 )
-from vllm_toy.oracle.keywords import parse_keywords
 from vllm_toy.oracle.rope import families
 from vllm_toy.oracle.rope.config import Fields, keywords_in, text_fields
 from vllm_toy.oracle.rope.exact import rotation_of

@@ -16,11 +16,11 @@ from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import NO_LIMIT, AttentionSpec, Sides
 from vllm_toy.oracle.finding import Finding, Location, Verdict
 from vllm_toy.oracle.op import Case
-from vllm_toy.oracle.pattern import spans
 from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.rope.check import closest
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
+from vllm_toy.oracle.wording import spans
 from vllm_toy.shadow.checker import JobResult, LayerJob
 from vllm_toy.shadow.decoder.cache import (
     CacheEvidence,
