@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from vllm_toy.reference.dequantised import Dequantised
 from vllm_toy.reference.quantisation import quantisation_of
-from vllm_toy.reference.refusal import NoReference
+from vllm_toy.reference.source import NoReference
 from vllm_toy.reference.stored import StoredTensors
 
 OUTPUTS = 48

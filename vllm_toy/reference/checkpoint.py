@@ -16,9 +16,8 @@ from vllm_toy.reference.mistral.params import config_from_params
 from vllm_toy.reference.overrides import apply_overrides, fix_longrope
 from vllm_toy.reference.quantisation import quantisation_of
 from vllm_toy.reference.quirks import quirks_of
-from vllm_toy.reference.refusal import NoReference, first_line
 from vllm_toy.reference.repository import Repository, read_json
-from vllm_toy.reference.source import Source
+from vllm_toy.reference.source import NoReference, Source, first_line
 from vllm_toy.reference.stored import paths_behind, with_indexes
 
 _WEIGHTS = with_indexes("model.safetensors", "pytorch_model.bin")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.reference.quantisation import Quantisation
-from vllm_toy.reference.refusal import NoReference, first_line
+from vllm_toy.reference.source import NoReference, first_line
 from vllm_toy.reference.stored import StoredTensors
 
 _PACKED = ("qweight", "weight_packed")

@@ -15,9 +15,8 @@ from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.files import WeightFiles
 from vllm_toy.reference.layout import AT_LOGITS, Point
 from vllm_toy.reference.noise import ANGLE_ROUNDING, Roundings
-from vllm_toy.reference.refusal import NoReference, attributed, first_line
 from vllm_toy.reference.run import CURRENT, Finished, Run, current_run
-from vllm_toy.reference.source import Formats
+from vllm_toy.reference.source import Formats, NoReference, attributed, first_line
 from vllm_toy.reference.weights import Weights
 
 Forward = Callable[..., object]

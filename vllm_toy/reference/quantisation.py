@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from transformers import PreTrainedConfig
 
-from vllm_toy.reference.refusal import NoReference
+from vllm_toy.reference.source import NoReference
 
 FLOAT8 = "float8_e4m3fn"
 _ONLINE_FLOAT8 = ("fp8", "inc")  # An engine applies these to any checkpoint.

@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers.utils import cached_file
 
 from vllm_toy.errors import InputError
-from vllm_toy.reference.refusal import first_line
+from vllm_toy.reference.source import first_line
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.reference.refusal import first_line
 from vllm_toy.reference.repository import Repository, read_json
+from vllm_toy.reference.source import first_line
 
 _INDEX = ".index.json"
 

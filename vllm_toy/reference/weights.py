@@ -20,8 +20,8 @@ from transformers.utils import logging
 from vllm_toy.reference.files import WeightFiles
 from vllm_toy.reference.layout import parent_of
 from vllm_toy.reference.noise import EXACT, mark_float32
-from vllm_toy.reference.refusal import NoReference
 from vllm_toy.reference.run import current_run
+from vllm_toy.reference.source import NoReference
 
 _HEAD_ELEMENTS = 2**20  # Of the output head, in float32 at a time.
 _TABLE_ELEMENTS = 2**22  # Of a table's rows that stay in memory.

@@ -15,7 +15,7 @@ from vllm_toy.integration.frontends import Frontend, OfflineFrontend
 from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.refusal import NoReference, own_error
+from vllm_toy.reference.source import NoReference, own_error
 from vllm_toy.trace.recording import Recording
 from vllm_toy.trace.verdict import ExitCode, conclude
 from vllm_toy.verification import traits

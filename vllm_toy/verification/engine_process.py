@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from PIL import Image
 
 from vllm_toy.errors import InputError, ToyError
-from vllm_toy.reference.refusal import own_error
+from vllm_toy.reference.source import own_error
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification import scratch
 from vllm_toy.verification.job import EngineResult, Job, Message, Step, from_line
@@ -71,7 +71,7 @@ def _run(job: Job, send: Send) -> EngineResult:
     from vllm_toy.integration.checkpoint import source_of
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
     from vllm_toy.reference.checkpoint import Checkpoint
-    from vllm_toy.reference.refusal import NoReference
+    from vllm_toy.reference.source import NoReference
     from vllm_toy.verification.api import EngineVerifier
     from vllm_toy.verification.asking import Watchdog
     from vllm_toy.verification.conclusion import nothing_answered, nothing_checked

@@ -12,9 +12,16 @@ from vllm_toy.reference import layout
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import LOGITS, PartId, PartKind
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.refusal import NoReference, OwnError, attributed, first_line, own_error
 from vllm_toy.reference.run import Run
-from vllm_toy.reference.source import Formats, Source
+from vllm_toy.reference.source import (
+    Formats,
+    NoReference,
+    OwnError,
+    Source,
+    attributed,
+    first_line,
+    own_error,
+)
 from vllm_toy.trace.recording import Recording
 from vllm_toy.verification import boundaries
 from vllm_toy.verification.conclusion import concluded, nothing_checked

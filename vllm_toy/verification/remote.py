@@ -10,8 +10,7 @@ from vllm_toy.integration.coverage import SAMPLER, TOKENIZER, modalities_of, unc
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format
-from vllm_toy.reference.refusal import NoReference
-from vllm_toy.reference.source import Formats, Source
+from vllm_toy.reference.source import Formats, NoReference, Source
 from vllm_toy.verification import traits
 from vllm_toy.verification.asking import Watchdog, ask_all
 from vllm_toy.verification.conclusion import nothing_answered, nothing_checked, with_gaps

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.modules.subject import Scores, Subject
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.refusal import NoReference, first_line
+from vllm_toy.reference.source import NoReference, first_line
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.limits import MINUS_INFINITY, NUM_LOGPROBS
 

@@ -19,8 +19,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.reference import layout
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.refusal import NoReference, OwnError, attributed
-from vllm_toy.reference.source import Source
+from vllm_toy.reference.source import NoReference, OwnError, Source, attributed
 
 # The numbers in a module's path. They name a layer in transformers and in an engine alike.
 LayerKey = tuple[int, ...]

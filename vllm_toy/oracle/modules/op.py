@@ -7,7 +7,7 @@ from vllm_toy.oracle.modules.spec import PartSpec
 from vllm_toy.oracle.op import Case, Op, Progress
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.refusal import NoReference
+from vllm_toy.reference.source import NoReference
 
 
 class _Part(Op[PartSpec]):

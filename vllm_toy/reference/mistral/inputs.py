@@ -17,8 +17,8 @@ from transformers import MistralCommonBackend, PreTrainedTokenizerBase
 from vllm_toy.errors import InputError
 from vllm_toy.reference.images import Prompt
 from vllm_toy.reference.pictures import as_displayed
-from vllm_toy.reference.refusal import NoReference, first_line
 from vllm_toy.reference.repository import Repository
+from vllm_toy.reference.source import NoReference, first_line
 
 _FILES = [
     "tekken.json",

@@ -7,7 +7,7 @@ import msgspec
 import transformers
 from transformers import PreTrainedConfig
 
-from vllm_toy.reference.refusal import NoReference
+from vllm_toy.reference.source import NoReference
 
 # These have no bearing on what the model computes.
 _IGNORED = {"dropout", "max_batch_size", "max_seq_len", "model_parallel"}

@@ -24,6 +24,8 @@ from vllm_toy.shadow.model.messages import (
     receive,
     send,
 )
+from vllm_toy.reference.source import NoReference, OwnError
+from vllm_toy.shadow.model.messages import Answer, Question, Setup, Wrong, receive, send
 from vllm_toy.trace.parts import PARITY_LOGITS, ListedPart
 
 _PARITY_COLUMNS = 256

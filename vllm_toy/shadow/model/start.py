@@ -29,7 +29,7 @@ from vllm_toy.integration.verify_calls import describe, has_new_weights
 from vllm_toy.log import logger
 from vllm_toy.reference.layout import EngineModules
 from vllm_toy.reference.noise import allowed_noise
-from vllm_toy.reference.refusal import NoReference, OwnError
+from vllm_toy.reference.source import NoReference, OwnError
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.decoder.tap import DecoderTap

@@ -26,7 +26,7 @@ from vllm_toy.oracle.modules.diagnosis.shares import Shares
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target
 from vllm_toy.oracle.wording import numbered
 from vllm_toy.reference.layout import PartKind
-from vllm_toy.reference.refusal import attributed
+from vllm_toy.reference.source import attributed
 
 _AS_GOOD = 1.15  # Fits whose misfits differ by less than this factor cannot be told apart.
 _PERFECT = 1.2  # A misfit that no later fit could improve on.

@@ -13,8 +13,8 @@ from vllm_toy.oracle.modules.live.route import Follower, Route, Station
 from vllm_toy.reference.layout import LOGITS, AttentionTensor, PartId, PartKind, Point
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import Silence
-from vllm_toy.reference.refusal import attributed
 from vllm_toy.reference.run import Finished
+from vllm_toy.reference.source import attributed
 
 _OPERANDS = {
     AttentionTensor.QUERY: "Q (times the scale)",

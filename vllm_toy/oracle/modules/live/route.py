@@ -29,9 +29,9 @@ from vllm_toy.reference.layout import (
 )
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import Noise
-from vllm_toy.reference.refusal import NoReference
 from vllm_toy.reference.routing import Choice
 from vllm_toy.reference.run import Attending, Observer
+from vllm_toy.reference.source import NoReference
 
 _WITH_STATE = (PartKind.ATTENTION, PartKind.MLA, PartKind.LINEAR_ATTENTION)
 _FAR_OFF = 0.3
