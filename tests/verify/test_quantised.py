@@ -5,10 +5,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedConfig
 
-from vllm_toy.reference.dequantised import Dequantised
-from vllm_toy.reference.quantisation import quantisation_of
+from vllm_toy.reference.checkpoint import TensorFiles
+from vllm_toy.reference.quantisation import dequantise, quantisation_of
 from vllm_toy.reference.source import NoReference
-from vllm_toy.reference.stored import StoredTensors
 
 OUTPUTS = 48
 INPUTS = 64
@@ -21,7 +20,7 @@ def read_back(tmp_path):
         path = tmp_path / "model.safetensors"
         save_file({f"proj.{name}": x.contiguous() for name, x in tensors.items()}, path)
         quantisation = quantisation_of(PreTrainedConfig(quantization_config=declared))
-        return Dequantised(StoredTensors([path]), quantisation).read("proj.weight")
+        return dequantise(TensorFiles([path]), "proj.weight", quantisation)
 
     return read
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from PIL import ExifTags, Image
 
 from vllm_toy.errors import InputError
-from vllm_toy.reference.pictures import as_displayed
+from vllm_toy.reference.images import as_displayed
 
 _ORIENTATION = ExifTags.Base.Orientation
 

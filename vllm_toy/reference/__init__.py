@@ -1,1 +1,1 @@
-"""transformers' model of a checkpoint: its weights, its noise and the map of its modules."""
+"""The reference model: transformers' model of a checkpoint, its weights, noise and modules."""

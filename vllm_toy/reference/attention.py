@@ -15,11 +15,12 @@ _MAX_LOGITS = 2**22
 
 
 def _mask(*args: object, **kwargs: object) -> Tensor | None:
-    """Boolean, which takes a quarter of the memory, and never left for the kernel to imply."""
+    """Build a boolean mask, even a plain causal one. It takes a quarter of a float's memory."""
     return sdpa_mask(*args, **kwargs | {"allow_is_causal_skip": False})
 
 
 def _additive(mask: Tensor | None, rows: slice) -> Tensor | None:
+    """These rows of a mask, `[B, 1, L, S]`, as numbers to add to the logits."""
     if mask is None:
         return None
     if mask.shape[-2] > 1:
@@ -37,7 +38,7 @@ def _attend(
     attention_mask: Tensor | None,
     **options: object,
 ) -> tuple[Tensor, None]:
-    """Inputs are `[B, H, L, D]`, and the result is `[B, L, H, D]`."""
+    """Attend with noise, under the run's observer: `[B, H, L, D]` in, and `[B, L, H, D]` out."""
     formula = sys.modules[type(module).__module__].eager_attention_forward
     run = current_run()
     noise = run.noise
@@ -71,12 +72,13 @@ def _attend(
 
 
 def fits(model: PreTrainedModel) -> bool:
-    """Older families have their formula inside their modules, where it cannot be replaced."""
+    """Whether a model can use this attention. Older families have theirs inside their modules."""
     source = vars(sys.modules[type(model).__module__])
     has_formula = {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} <= source.keys()
     return has_formula or bool(model.is_backend_compatible())
 
 
 def register() -> None:
+    """Make `NAME` an `attn_implementation` of transformers."""
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, _mask)

@@ -1,30 +1,40 @@
-"""A checkpoint's configuration, model class, tokenizer and files, as transformers reads them."""
+"""Reads a checkpoint for transformers: its configuration, model class, tokenizer and weights."""
 
+import copy
 import functools
-from collections.abc import Mapping
+import json
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors
+import torch
 import transformers
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.utils import cached_file
 
 from vllm_toy.errors import InputError
+from vllm_toy.reference import mistral
 from vllm_toy.reference.images import ImageReader, ProcessorReader
-from vllm_toy.reference.mistral.params import config_from_params
-from vllm_toy.reference.overrides import apply_overrides, fix_longrope
-from vllm_toy.reference.quantisation import quantisation_of
+from vllm_toy.reference.quantisation import dequantise, input_limit, quantisation_of, unpacked_name
 from vllm_toy.reference.quirks import quirks_of
-from vllm_toy.reference.repository import Repository, read_json
 from vllm_toy.reference.source import NoReference, Source, first_line
-from vllm_toy.reference.stored import paths_behind, with_indexes
 
-_WEIGHTS = with_indexes("model.safetensors", "pytorch_model.bin")
-_MISTRAL_WEIGHTS = with_indexes("consolidated.safetensors")
+_INDEX = ".index.json"
+_WEIGHTS = [x + end for x in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
+_MISTRAL_WEIGHTS = ["consolidated.safetensors", f"consolidated.safetensors{_INDEX}"]
+_ROPE_NAMES = ("rope_scaling", "rope_parameters")  # The first is transformers 4's.
 
 
 class Checkpoint:
+    """A model's files. The configuration is read at once, and all else when it is first used."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self._repository = self._at(source.model, source.revision)
@@ -33,16 +43,44 @@ class Checkpoint:
 
         params = self._params_to_follow()
         self.is_mistral_format = params is not None
-        self.config = config_from_params(read_json(params)) if params else self._read_config()
+        self.config = (
+            mistral.config_from_params(_read_json(params)) if params else self._read_config()
+        )
         try:
-            apply_overrides(self.config, source.overrides)
+            _apply_overrides(self.config, source.overrides)
         except Exception as error:  # Each field has its own validator.
             raise InputError(f"transformers refuses --hf-overrides: {_one_line(error)}") from None
-        fix_longrope(self.config.get_text_config(), source.max_model_len)
+        _fix_longrope(self.config.get_text_config(), source.max_model_len)
         self.quantisation = quantisation_of(self.config)
 
+    def get(self, name: str) -> Tensor:
+        """Read one of `weight_names`: in its stored dtype, or in float32 if it was quantised."""
+        stored_name = self._stored_names[name]
+        weight = dequantise(self._files, stored_name, self.quantisation)
+        if self.is_mistral_format:
+            return mistral.reordered(stored_name, weight, self.config)
+        return weight
+
+    def weight_names(self) -> list[str]:
+        """The tensors' names in transformers' format. The first call finds and opens the files."""
+        return list(self._stored_names)
+
+    def input_limit(self, name: str) -> float | None:
+        """The size at which the float8 inputs of a weight saturate, if their scale is fixed."""
+        return input_limit(self._files, self._stored_names[name])
+
+    def new_model(self, **options: object) -> PreTrainedModel:
+        """Build transformers' model without loading its weights."""
+        builder = transformers.AutoModelForCausalLM
+        if self.has_vision_tower:
+            builder = transformers.AutoModelForImageTextToText
+        if builder.__name__ in self._own_classes:
+            return self._own_class(builder.__name__)._from_config(self.config, **options)
+        return builder.from_config(self.config, trust_remote_code=False, **options)
+
     @property
-    def has_tower(self) -> bool:
+    def has_vision_tower(self) -> bool:
+        """Whether the model reads images. Other encoders, such as one for audio, do not count."""
         return getattr(self.config, "vision_config", None) is not None
 
     @functools.cached_property
@@ -51,38 +89,37 @@ class Checkpoint:
         revision = source.tokenizer_revision or source.revision
         repository = self._at(source.tokenizer or source.model, revision)
         if self._has_mistral_inputs:
-            from vllm_toy.reference.mistral.inputs import load_tokenizer  # A slow import.
-
-            tokenizer = load_tokenizer(repository)
-            if tokenizer is not None:
-                return tokenizer
+            path = repository.find(*mistral.tokenizer_files())
+            if path is not None:
+                return mistral.load_tokenizer(path)
         return self._load(transformers.AutoTokenizer, repository, "tokenizer")
 
     @functools.cached_property
     def image_reader(self) -> ImageReader | None:
-        if not self.has_tower:
+        if not self.has_vision_tower:
             return None
-        if not self._has_mistral_inputs:
-            processor = self._load(transformers.AutoProcessor, self._repository, "processor")
-            return ProcessorReader(processor, self.source.processor_options)
-        from vllm_toy.reference.mistral.inputs import reader_of
+        if self._has_mistral_inputs:
+            return mistral.MistralReader.of(self.tokenizer)
+        processor = self._load(transformers.AutoProcessor, self._repository, "processor")
+        return ProcessorReader(processor, self.source.processor_options)
 
-        return reader_of(self.tokenizer)
+    @functools.cached_property
+    def _files(self) -> "TensorFiles":
+        return TensorFiles(self._weight_paths())
 
-    def new_model(self, **options: object) -> PreTrainedModel:
-        """Its weights are not loaded."""
-        builder = transformers.AutoModelForCausalLM
-        if self.has_tower:
-            builder = transformers.AutoModelForImageTextToText
-        if builder.__name__ in self._own_classes:
-            return self._own_class(builder.__name__)._from_config(self.config, **options)
-        return builder.from_config(self.config, trust_remote_code=False, **options)
+    @functools.cached_property
+    def _stored_names(self) -> dict[str, str]:
+        """By each tensor's name in transformers' format, the name to give `dequantise`."""
+        names = map(unpacked_name, self._files)
+        if self.is_mistral_format:
+            return {mistral.renamed(name, self.config): name for name in names}
+        return {name: name for name in names}
 
-    def weight_paths(self) -> list[Path]:
+    def _weight_paths(self) -> list[Path]:
         names = _MISTRAL_WEIGHTS if self.is_mistral_format else _WEIGHTS
         found = self._repository.find(*names)
         if found is not None:
-            return paths_behind(found, self._repository)
+            return self._repository.shards(found) if found.name.endswith(_INDEX) else [found]
         # vLLM also takes files of other names, without an index.
         config = self._repository.find("params.json", "config.json")
         pattern = "consolidated*.safetensors" if self.is_mistral_format else "*.safetensors"
@@ -95,17 +132,17 @@ class Checkpoint:
     def _has_mistral_inputs(self) -> bool:
         return self.is_mistral_format or self.source.has_mistral_images
 
-    def _at(self, name: str, revision: str | None) -> Repository:
+    def _at(self, name: str, revision: str | None) -> "Repository":
         return Repository(name, revision, self.source.download_dir)
 
     def _params_to_follow(self) -> Path | None:
-        """Given both formats we take transformers', which needs no mapping of ours."""
+        """params.json, unless the checkpoint is in transformers' format too."""
         params = self._config_repository.find("params.json")
         if params is None or self._config_repository.find("config.json") is None:
             return params
         return None if self._repository.find(*_WEIGHTS) else params
 
-    def _load(self, loader: Any, repository: Repository, what: str) -> Any:
+    def _load(self, loader: Any, repository: "Repository", what: str) -> Any:
         try:
             return loader.from_pretrained(
                 repository.name,
@@ -157,8 +194,56 @@ class Checkpoint:
             raise NoReference(f"transformers refuses its config: {_one_line(error)}") from None
 
 
+def rope_parameters_of(config: object) -> dict:
+    """A configuration's `rope_parameters`, not a copy, or an empty dictionary if it has none."""
+    return getattr(config, "rope_parameters", None) or {}
+
+
+def _apply_overrides(
+    config: PreTrainedConfig, overrides: Mapping[str, object], merges: bool = False
+) -> None:
+    """Apply `--hf-overrides`. A dictionary replaces the old one, but merges in a nested config."""
+    rope_before = dict(rope_parameters_of(config))
+    for name, value in copy.deepcopy(dict(overrides)).items():
+        attribute = "rope_parameters" if name in _ROPE_NAMES and rope_before else name
+        present = getattr(config, attribute, None)
+        if isinstance(present, PreTrainedConfig) and isinstance(value, Mapping):
+            _apply_overrides(present, value, merges=True)
+        elif merges and isinstance(present, dict) and isinstance(value, Mapping):
+            _merge(present, value)
+        else:
+            setattr(config, attribute, value)
+    if "rope_theta" in rope_before and overrides.keys() & {"rope_theta", *_ROPE_NAMES}:
+        # Users give theta and the scaling apart, as checkpoints did before transformers 5.
+        rope = {"rope_theta": rope_before["rope_theta"], **(config.rope_parameters or {})}
+        if "rope_theta" in overrides:
+            rope["rope_theta"] = overrides["rope_theta"]
+        config.rope_parameters = rope
+        config.standardize_rope_params()
+
+
+def _merge(present: dict, changes: Mapping[str, object]) -> None:
+    for name, value in changes.items():
+        if isinstance(present.get(name), dict) and isinstance(value, Mapping):
+            _merge(present[name], value)
+        else:
+            present[name] = value
+
+
+def _fix_longrope(config: PreTrainedConfig, max_model_len: int | None) -> None:
+    """Use LongRoPE's long factors from the first token on, if the engine may ever need them.
+
+    An engine does so because its KV cache cannot follow a change of factors.
+    """
+    rope = rope_parameters_of(config)
+    if rope.get("rope_type") != "longrope" or max_model_len is None:
+        return
+    if max_model_len > rope["original_max_position_embeddings"]:
+        rope["short_factor"] = rope["long_factor"]
+
+
 def _needs_own_code(config: Mapping[str, Any]) -> bool:
-    """Many checkpoints still name their code though transformers has since taken the model in."""
+    """Whether a model needs remote code. Many still name theirs, though transformers has them."""
     architectures = config.get("architectures") or ()
     is_built_in = config.get("model_type") in CONFIG_MAPPING_NAMES
     is_built_in = is_built_in and all(hasattr(transformers, name) for name in architectures)
@@ -166,5 +251,102 @@ def _needs_own_code(config: Mapping[str, Any]) -> bool:
 
 
 def _one_line(error: Exception) -> str:
-    """A validator names the field on one line, and the reason on the next."""
+    """An error's whole message on one line. A validator gives its reason on the second."""
     return " ".join(str(error).split())
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder, or a repository of the Hugging Face Hub at one revision."""
+
+    name: str
+    revision: str | None
+    download_dir: str | None
+
+    @property
+    def keywords(self) -> dict[str, str | None]:
+        """The keyword arguments that point transformers' loaders at this revision."""
+        return {"revision": self.revision, "cache_dir": self.download_dir}
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these files that exists, downloaded if need be."""
+        for name in names:
+            try:
+                found = cached_file(
+                    self.name,
+                    name,
+                    _raise_exceptions_for_missing_entries=False,
+                    _raise_exceptions_for_connection_errors=False,
+                    **self.keywords,
+                )
+            except (OSError, ValueError) as error:
+                raise InputError(f"cannot read {self.name}: {first_line(error)}") from None
+            if found is not None:
+                return Path(found)
+        return None
+
+    def shards(self, index: Path) -> list[Path]:
+        """The files of weights that an index lists, downloaded if need be."""
+        files = _read_json(index).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(x, str) for x in files.values()):
+            raise InputError(f"cannot read {index}: it has no weight_map of file names")
+        paths = []
+        for shard in sorted(set(files.values())):
+            path = self.find(shard)
+            if path is None:
+                raise InputError(f"{shard} is missing from {self.name}, whose index lists it")
+            paths.append(path)
+        return paths
+
+
+def _read_json(path: Path) -> dict:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {first_line(error)}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"cannot read {path}: it holds no JSON object")
+    return content
+
+
+class TensorFiles(Mapping[str, Tensor]):
+    """The tensors in safetensors or PyTorch files, as stored. Each is memory-mapped on demand."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._unpickled: dict[Path, dict[str, Tensor]] = {}  # Only the file that was read last.
+        self._paths = {name: path for path in paths for name in self._names_in(path)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __getitem__(self, name: str) -> Tensor:
+        path = self._paths[name]
+        if path.suffix != ".safetensors":
+            return self._unpickle(path)[name]
+        with safetensors.safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+
+    def _unpickle(self, path: Path) -> dict[str, Tensor]:
+        if path not in self._unpickled:
+            can_map = zipfile.is_zipfile(path)  # Not what torch wrote before 1.6.
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
+            self._unpickled = {path: tensors}
+        return self._unpickled[path]
+
+    def _names_in(self, path: Path) -> list[str]:
+        try:
+            if path.suffix != ".safetensors":
+                return list(self._unpickle(path))
+            with safetensors.safe_open(path, "pt") as file:
+                return file.keys()
+        except pickle.UnpicklingError:  # torch's own message advises to run it as code.
+            why = "it is damaged, or holds more than tensors"
+        except (OSError, EOFError, RuntimeError, safetensors.SafetensorError) as error:
+            why = first_line(error)
+        raise InputError(f"cannot read the weights in {path}: {why}")

@@ -1,31 +1,47 @@
-"""From pictures to what transformers' model is fed."""
+"""Turns images and their prompt into the inputs of transformers' model.
+
+Commands use `as_displayed` before they load torch, so importing this module needs only Pillow.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+import PIL.Image
+from PIL import ImageOps
 from PIL.Image import Image
-from torch import Tensor
-from transformers import ProcessorMixin
 
-from vllm_toy.reference.pictures import as_displayed
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import ProcessorMixin
 
-Prompt = str | tuple[int, ...]
+Prompt = str | tuple[int, ...]  # Text, or token ids.
 
 _NOT_FOR_THE_MODEL = ("attention_mask", "labels")
 
 
+def as_displayed(image: Image) -> Image:
+    """The image turned as its EXIF tag says, and in RGB on white. vLLM documents both rules."""
+    upright = ImageOps.exif_transpose(image).convert("RGBA")
+    white = PIL.Image.new("RGBA", upright.size, "white")
+    return PIL.Image.alpha_composite(white, upright).convert("RGB")
+
+
 class ImageReader(Protocol):
+    """A checkpoint's way to place images in a prompt and to make tensors of them."""
+
     def question(self, text: str, images: Sequence[Image]) -> Prompt:
         """A prompt about these images, in the form that an engine takes for this model."""
 
-    def inputs(self, prompt: Prompt, images: Sequence[Image]) -> dict[str, Tensor]:
-        """For the model's `forward`. `input_ids` is `[1, tokens]`, with each image's tokens."""
+    def inputs(self, prompt: Prompt, images: Sequence[Image]) -> dict[str, "Tensor"]:
+        """The model's arguments. `input_ids` is `[1, tokens]`, with each image's tokens."""
 
 
 @dataclass(frozen=True)
 class ProcessorReader:
-    processor: ProcessorMixin
+    """An `ImageReader` on one of transformers' processors."""
+
+    processor: "ProcessorMixin"
     options: Mapping[str, object]
 
     def question(self, text: str, images: Sequence[Image]) -> str:
@@ -38,7 +54,9 @@ class ProcessorReader:
             [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
         )
 
-    def inputs(self, prompt: Prompt, images: Sequence[Image]) -> dict[str, Tensor]:
+    def inputs(self, prompt: Prompt, images: Sequence[Image]) -> dict[str, "Tensor"]:
+        from torch import Tensor
+
         text = prompt if isinstance(prompt, str) else self.processor.tokenizer.decode(prompt)
         pictures = [as_displayed(image) for image in images]
         processed = self.processor(
@@ -51,7 +69,7 @@ class ProcessorReader:
         }
 
     def _places_images(self, text: str, images: Sequence[Image]) -> bool:
-        """Whether it adds image tokens to a text without placeholders, as PaliGemma's does."""
+        """Whether the processor adds image tokens to a text that has none, as PaliGemma's does."""
         try:
             token_ids = self.inputs(text, images)["input_ids"]
         except Exception:  # Most refuse such a text, each with its own error.

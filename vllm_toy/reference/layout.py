@@ -9,6 +9,8 @@ from torch import nn
 
 
 class PartKind(enum.StrEnum):
+    """What a part of a model does. The values appear in reports and traces."""
+
     EMBEDDING = "embedding"
     NORM = "norm"
     ATTENTION = "attention"
@@ -37,16 +39,18 @@ class AttentionTensor(enum.StrEnum):
 
 
 class PartId(NamedTuple):
-    name: str
+    """A part of a model that gets a verdict of its own."""
+
+    name: str  # Its module's path in transformers.
     kind: PartKind
-    layer: str | None = None
+    layer: str | None = None  # The path of the layer that holds it.
 
 
 LOGITS = PartId("logits", PartKind.LOGITS)
 
 
 class Point(NamedTuple):
-    """A place in the forward pass where both sides hold the same tensor."""
+    """A module's input or output, at which the engine and the reference hold the same tensor."""
 
     module: str
     is_output: bool
@@ -79,11 +83,12 @@ class EngineModules(NamedTuple):
 
 
 def in_turn(slot: str, turn: int) -> str:
-    """The name of a module's tensor in one of its calls."""
+    """Name a module's tensor in one of its calls: `output`, and in the next call `output#1`."""
     return f"{slot}#{turn}" if turn else slot
 
 
 def common_parent(paths: Iterable[str]) -> str:
+    """The path of the innermost module that holds all of these."""
     levels = zip(*(path.split(".")[:-1] for path in paths), strict=False)
     return ".".join(x[0] for x in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
 
@@ -125,13 +130,16 @@ def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def router_of(layer: nn.Module) -> nn.Module | None:
-    """A router that stands beside its experts, and not in one module with them."""
+    """A layer's router, if it stands beside the experts and not in one module with them."""
     children = dict(layer.named_children())
     return children.get("router") if "experts" in children else None
 
 
 def parts_of(layer: nn.Module, path: str = "") -> dict[str, nn.Module]:
-    """A router counts with its experts, since it may return logits, probabilities or a choice."""
+    """A layer's norms and children with weights, by path.
+
+    A router counts with its experts, since it may return logits, probabilities or a choice.
+    """
     router = router_of(layer)
     children = _children(layer, path)
     return {name: x for name, x in children if x is not router and (has_weights(x) or is_norm(x))}
@@ -163,6 +171,7 @@ def stacks_like(stacks: Mapping[str, nn.Module], decoder: str) -> list[str]:
 
 
 def layers_of(stack: nn.Module, path: str) -> dict[str, nn.Module]:
+    """The layers of the stack at `path`, by their own paths."""
     return dict(_children(stack, path))
 
 
@@ -188,7 +197,7 @@ def outside_stacks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def kind_of(part: nn.Module) -> PartKind:
-    """Of a module of transformers. It only labels the part, which is judged like any other."""
+    """Guess what a module of transformers does, from its class and its weights' names."""
     if is_norm(part):
         return PartKind.NORM
     if is_embedding(part):

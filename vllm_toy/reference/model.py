@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from vllm_toy.reference import attention, layout
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.files import WeightFiles
 from vllm_toy.reference.layout import AT_LOGITS, Point
 from vllm_toy.reference.noise import ANGLE_ROUNDING, Roundings
 from vllm_toy.reference.run import CURRENT, Finished, Run, current_run
@@ -63,7 +62,7 @@ class ReferenceModel:
         self.checkpoint = checkpoint
         self.formats = formats
         self.roundings = Roundings.of(formats)
-        files = WeightFiles(checkpoint)
+        checkpoint.weight_names()  # Unreadable files are reported before anything is built.
         try:
             # The caller's random numbers stay as they were.
             with torch.random.fork_rng(devices=[]):
@@ -84,7 +83,7 @@ class ReferenceModel:
         for path in sorted(self.stacks, key=lambda path: path in self.decoders):
             self.layers |= layout.layers_of(self.stacks[path], path)
         self.outside = layout.outside_stacks(self.model)
-        self.weights = Weights(self.model, files, self.layers, getattr(torch, formats.dtype))
+        self.weights = Weights(self.model, checkpoint, self.layers, getattr(torch, formats.dtype))
         self._tuple_lengths: dict[str, int] = {}  # Of a stack's results; 0 for a bare tensor.
         # Layers that were seen to leave something for later ones, such as shared keys and values.
         self.feeding: set[str] = set()

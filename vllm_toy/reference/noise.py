@@ -1,4 +1,7 @@
-"""Disturbs each op of the reference by one rounding. A row's spread is then its budget."""
+"""Imitates a device's rounding by adding noise of that size to each op of the reference.
+
+How far a row moves between noisy runs is the error that a sound device may show in it.
+"""
 
 import contextlib
 import functools
@@ -44,8 +47,8 @@ _KEPT = "is_kept_in_float32"  # An attribute of a tensor.
 class Roundings:
     """What a sound device rounds, and by how much."""
 
-    of_ops: float
-    of_linear: float
+    of_ops: float  # The relative error of one op, as a root mean square.
+    of_linear: float  # That of a linear layer.
     kv_cache: torch.dtype | None = None
     rounds_logits: bool = False
     tables: torch.dtype | None = None  # RoPE's cosines and sines are really rounded to it.
@@ -108,19 +111,21 @@ def _is_kept(x: object) -> bool:
 
 
 def least_noise(rounding: float, size: Tensor) -> Tensor:
-    """Of rows of this norm: an input, a vector of weights and the result are each rounded."""
+    """The least error of rows of norm `size`, if an input, a weight and the result are rounded."""
     return math.sqrt(3) * rounding * size
 
 
 @functools.cache
 def _factors(rounding: float) -> Tensor:
-    """Uniform around 1. Drawing anew for each op would cost more than the op."""
+    """A pool of random factors around 1. Drawing anew for each op would cost more than the op."""
     generator = torch.Generator().manual_seed(0)
     unit = (torch.rand(2 * _POOL_SIZE, generator=generator) - 0.5) * math.sqrt(12)
     return 1 + rounding * unit
 
 
 class Noise(TorchFunctionMode):
+    """While entered, disturbs the result of each op, and hands routers' choices to `routing`."""
+
     def __init__(self, roundings: Roundings, seed: int = 0, routing: Routing | None = None) -> None:
         super().__init__()
         self.routing = routing
@@ -132,7 +137,7 @@ class Noise(TorchFunctionMode):
 
     @contextlib.contextmanager
     def at(self, rounding: float) -> Iterator[None]:
-        """Meanwhile every op rounds by this much, or at 0 not at all."""
+        """Within the block, every op rounds by this much at most, and at 0 not at all."""
         before = self._fixed
         self._fixed = min(rounding, self.roundings.of_ops)
         try:
@@ -171,7 +176,7 @@ class Noise(TorchFunctionMode):
         return self.roundings.of_ops if name in _KERNELS else 0.0
 
     def disturb(self, x: Tensor, rounding: float) -> None:
-        """In place. Call it only where ops are not disturbed."""
+        """Add relative noise to `x` in place. Call it only where ops get no noise of their own."""
         dense = x.contiguous()
         flat = dense.view(-1)
         for piece in flat.split(_POOL_SIZE) if flat.numel() > _POOL_SIZE else [flat]:
@@ -182,7 +187,7 @@ class Noise(TorchFunctionMode):
             x.copy_(dense)
 
     def through_cache(self, x: Tensor) -> Tensor:
-        """As a float8 cache would hold it, on a grid that differs from run to run."""
+        """Round `x` as a float8 cache would, on a grid that differs from run to run."""
         dtype = self.roundings.kv_cache
         if dtype is None:
             return x
@@ -192,7 +197,7 @@ class Noise(TorchFunctionMode):
 
 
 class Silence(Noise):
-    """For an exact run that need not note a router's choices. It sees no op, so it is quick."""
+    """No noise, for an exact run that need not note a router's choices. It intercepts no op."""
 
     def __init__(self) -> None:
         super().__init__(EXACT)

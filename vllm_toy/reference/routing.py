@@ -30,6 +30,7 @@ TIED_NOISE = 3.0
 
 
 def has_router(model: nn.Module) -> bool:
+    """Whether a model has a mixture of experts, by the names of its weights."""
     names = (name for name, _ in model.named_parameters())
     return any(word in name for name in names for word in ("expert", "router", "moe"))
 
@@ -48,19 +49,22 @@ class Choice:
     rivals: Tensor | None = None  # [rows]: how many other outcomes lie within rounding
 
     def squared_move(self, scores: Tensor) -> Tensor:
+        """The mean squared distance of another run's `scores` from these, `[rows, 1]`."""
         moved = scores.gather(1, self.watched) - self.scores
         return moved.nan_to_num(0.0, 0.0, 0.0).square().mean(dim=1, keepdim=True)
 
 
 class Role(enum.Enum):
-    EXACT = enum.auto()
-    NOISY = enum.auto()
+    """What a run does at each decision of a router."""
+
+    EXACT = enum.auto()  # It notes the choice.
+    NOISY = enum.auto()  # It measures how far the scores move.
     CONTRARY = enum.auto()  # It decides every tie the other way.
     RANDOM = enum.auto()  # It decides each tie by chance.
 
 
 class Routing:
-    """The routers in one run. `shared` holds the exact run's choices, which comes first."""
+    """Follows the routers of one run. `shared` holds the choices of the exact run, made first."""
 
     def __init__(
         self, shared: dict[object, Choice], role: Role, num_rows: int = 0, seed: int = 0
@@ -74,7 +78,7 @@ class Routing:
         self._width = 0  # Of the last pick since `place`.
 
     def passed(self, place: object, num_rows: int) -> None:
-        """Runs that skip layers find each other's choices by the last place that they passed."""
+        """Note where the run is, so that runs which skip layers can match their choices."""
         self._place = place
         self._num_rows = num_rows
         self._count = 0
@@ -118,7 +122,7 @@ class Routing:
     def _scores(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
     ) -> Tensor | None:
-        """`[rows, candidates]`, higher being better. None unless it decides once for each row."""
+        """An op's scores, `[rows, candidates]`, best highest. None unless it decides each row."""
         x = args[0] if args else None
         if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim < 2:
             return None
@@ -137,7 +141,7 @@ class Routing:
         return (-x if _is_reversed(name, args, kwargs) else x).flatten(0, -2)
 
     def _nudge(self, choice: Choice, scores: Tensor) -> Tensor:
-        """What to add to the scores. It also counts each row's rivals."""
+        """Return what to add to the scores to reroute ties, and count each row's rivals."""
         if not choice.squared_noise:
             return torch.zeros_like(scores)
         # A token that was rerouted earlier moves the scores by more than rounding does.
@@ -194,7 +198,7 @@ def _contest(choice: Choice, scores: Tensor, margin: Tensor) -> tuple[Tensor, Te
 
 
 def reroutings(shared: dict[object, Choice], count: int, num_rows: int = 0) -> list[Routing]:
-    """For runs that come after the noisy ones."""
+    """The routings of `count` runs that decide ties otherwise. They follow the noisy runs."""
     roles = [Role.RANDOM if seed else Role.CONTRARY for seed in range(count)]
     return [Routing(shared, role, num_rows, seed) for seed, role in enumerate(roles)]
 

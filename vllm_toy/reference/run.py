@@ -14,17 +14,17 @@ from vllm_toy.reference.noise import Noise
 
 
 class Attending(NamedTuple):
-    """What attention's core is about to get."""
+    """The arguments that the attention function is about to get."""
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
+    query: Tensor  # [B, H, L, D], after RoPE
+    key: Tensor  # [B, kv_heads, S, D]
+    value: Tensor  # [B, kv_heads, S, Dv]
     mask: Tensor | None
     options: Mapping[str, object]
 
 
 class Attended(NamedTuple):
-    """One call of attention's core."""
+    """A finished call of the attention function."""
 
     query: Tensor  # [B, H, L, D], after RoPE
     key: Tensor
@@ -35,29 +35,31 @@ class Attended(NamedTuple):
 
 
 class Finished(Exception):
-    """An observer raises it when it has seen all that it wanted."""
+    """Ends a run early. An observer raises it when it has seen all that it needs."""
 
 
 class Observer:
-    """Follows a run. Nothing that it computes is disturbed."""
+    """Sees a run's tensors, and may replace them. Its own arithmetic gets no noise."""
 
     def visit(self, point: Point, x: Tensor) -> None:
-        """`x` is `[..., width]`. To change it in place is to change the rest of the run."""
+        """See the tensor at `point`, `[..., width]`. The run goes on with any change in place."""
 
     def supplied(self, call: Attending) -> Tensor | None:
         """Return attention's result, `[B, L, H, D]`, if it is not to be computed."""
         return None
 
     def attending(self, call: Attending) -> Attending:
-        """Return what it gets instead."""
+        """Return the arguments that attention gets in place of these."""
         return call
 
     def attended(self, call: Attended) -> None:
-        pass
+        """See a call of attention, with its result."""
 
 
 @dataclass(eq=False)
 class Run:
+    """The inputs, the noise and the state of one forward pass."""
+
     inputs: Mapping[str, Tensor]  # For the model's `forward`, with a batch of one.
     scored: Tensor  # [n]: the positions whose logits are wanted
     noise: Noise
@@ -72,6 +74,7 @@ class Run:
     route_again: Callable[[], None] | None = None  # From a router's call until its experts'.
 
     def next_turn(self, module: str) -> int:
+        """Count a call of the module at this path, and return how many came before it."""
         self.calls[module] += 1
         return self.calls[module] - 1
 

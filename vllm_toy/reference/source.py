@@ -1,4 +1,7 @@
-"""Where a checkpoint is, and how a device was told to run it."""
+"""What a reference is made from, and the errors that say why there is none.
+
+Engines and commands import this module, so it needs neither torch nor transformers.
+"""
 
 import sys
 import traceback
@@ -9,15 +12,17 @@ from vllm_toy.errors import ToyError
 
 @dataclass(frozen=True)
 class Source:
+    """Where a checkpoint is, and the engine's flags that change how it is read."""
+
     model: str  # A hub name or a folder.
     revision: str | None = None
-    overrides: dict[str, object] = field(default_factory=dict)  # Of the configuration, nested.
+    overrides: dict[str, object] = field(default_factory=dict)  # As --hf-overrides.
     trust_remote_code: bool = False
     max_model_len: int | None = None  # vLLM picks LongRoPE's factors by it, once.
     processor_options: dict[str, object] = field(default_factory=dict)
     download_dir: str | None = None
     config_path: str | None = None  # If the configuration does not lie with the weights.
-    tokenizer: str | None = None  # Likewise.
+    tokenizer: str | None = None  # If the tokenizer does not lie with the weights.
     tokenizer_revision: str | None = None
     code_revision: str | None = None
     has_mistral_images: bool = False  # The engine takes its pixels from mistral_common.
@@ -30,20 +35,21 @@ class Formats:
     dtype: str
     kv_cache: str | None = None  # If it is float8.
     linear: str | None = None  # If linear layers quantise their operands to float8.
-    rounds_logits: bool = False  # Its attention keeps logits in bfloat16, by design.
-    uses_tf32: bool = False  # It multiplies float32 in TF32, by design.
-    masked_token_ids: tuple[int, ...] = ()  # It sets their logits to minus infinity, by design.
+    rounds_logits: bool = False  # Attention keeps its logits in bfloat16, by design.
+    uses_tf32: bool = False  # Products of float32 are in TF32, by design.
+    masked_token_ids: tuple[int, ...] = ()  # Their logits are minus infinity, by design.
 
 
 class NoReference(ToyError):
-    """The model may be sound, but transformers cannot say what it should compute."""
+    """There is no reference to judge by: transformers cannot say what this model should compute."""
 
 
 class OwnError(ToyError):
-    """Our code failed. That says nothing of the model or of transformers."""
+    """An error in vllm_toy's own code, which says nothing of the model or of transformers."""
 
 
 def own_error(error: BaseException) -> OwnError:
+    """Restate `error` as ours, naming the innermost of our functions that it passed."""
     what = f"{type(error).__name__}: {first_line(error)}"
     ours = [place for place in _places(error) if place.startswith("vllm_toy.")]
     where = f", in {ours[-1]}" if ours else ""
@@ -71,4 +77,5 @@ def _places(error: BaseException) -> list[str]:
 
 
 def first_line(error: BaseException) -> str:
+    """The first line of an error's message, or its type if it has none."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

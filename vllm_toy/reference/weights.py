@@ -17,7 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
-from vllm_toy.reference.files import WeightFiles
+from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import parent_of
 from vllm_toy.reference.noise import EXACT, mark_float32
 from vllm_toy.reference.run import current_run
@@ -28,17 +28,20 @@ _TABLE_ELEMENTS = 2**22  # Of a table's rows that stay in memory.
 
 
 class Weights:
-    """Layers come and go. The vocabulary's tables stay in their files, and the rest is kept."""
+    """Loads each layer's weights while it runs, so that a large model fits in little memory.
+
+    The embedding and the output head are read from their files as needed. All else stays loaded.
+    """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        files: WeightFiles,
+        checkpoint: Checkpoint,
         layers: Collection[str],
         dtype: torch.dtype,
     ) -> None:
         self._model = model
-        self._files = files
+        self._checkpoint = checkpoint
         self._dtype = dtype
         self._conversions = get_model_conversion_mapping(model)
         self._layers = set(layers)
@@ -46,7 +49,7 @@ class Weights:
         self.columns: Tensor | None = None  # If set, the other logits are left at zero.
         self._stored_as = self._find_stored_names()
 
-        tables = self._take_over_tables()
+        tables = self._map_tables()
         self._needed: dict[str | None, list[str]] = defaultdict(list)
         for name in model.state_dict():
             if name not in tables:
@@ -57,11 +60,12 @@ class Weights:
             self._unload(layer)
 
     def keep_layers(self) -> None:
-        """From now on a layer stays in memory once it has been read."""
+        """Keep each layer in memory once it has been read, from now on."""
         self._kept = set()
 
     @contextlib.contextmanager
     def loaded(self, layer: str) -> Iterator[None]:
+        """Hold the weights of the layer at this path for the length of the block."""
         if self._kept is not None:
             if layer not in self._kept:
                 self._load(layer)
@@ -81,13 +85,13 @@ class Weights:
         return name or None
 
     def _find_stored_names(self) -> dict[str, list[str]]:
-        """For each of the model's tensors, those in the files that it is made from."""
+        """For each of the model's tensors, the names of the checkpoint's that it is made from."""
         renamings = [x for x in self._conversions if isinstance(x, loading.WeightRenaming)]
         converters = [x for x in self._conversions if isinstance(x, loading.WeightConverter)]
         prefix = self._model.base_model_prefix
         wanted = self._model.state_dict()
         stored_as = defaultdict(list)
-        for stored in self._files.names:
+        for stored in self._checkpoint.weight_names():
             name, _ = loading.rename_source_key(stored, renamings, converters, prefix, wanted)
             if name not in wanted:
                 name, _ = loading.rename_source_key(stored, [], [], prefix, wanted)
@@ -97,19 +101,19 @@ class Weights:
     def _saturate_inputs(self) -> None:
         for path, module in self._model.named_modules():
             stored = self._stored_as[f"{path}.weight"] if isinstance(module, nn.Linear) else []
-            limit = self._files.input_limit(stored[0]) if stored else None
+            limit = self._checkpoint.input_limit(stored[0]) if stored else None
             if limit is not None:
                 module.register_forward_pre_hook(functools.partial(_saturated, limit))
 
-    def _as_held(self, stored: Tensor) -> Tensor:
-        """An engine rounds matrices to its dtype. Vectors, such as a router's bias, it may not."""
+    def _rounded_as_in_engine(self, stored: Tensor) -> Tensor:
+        """Round a matrix to the engine's dtype. An engine may keep a vector in float32."""
         is_matrix = stored.is_floating_point() and stored.squeeze().ndim > 1
         return stored.to(self._dtype) if is_matrix else stored
 
     def _load(self, layer: str | None) -> None:
         names = self._needed[layer]
         stored = [stored for name in names for stored in self._stored_as[name]]
-        tensors = {name: self._as_held(self._files.read(name)) for name in stored}
+        tensors = {name: self._rounded_as_in_engine(self._checkpoint.get(name)) for name in stored}
         config = LoadStateDictConfig(dtype=torch.float32, weight_mapping=self._conversions)
         with _no_progress_bar():
             info, _ = loading.convert_and_load_state_dict_in_model(self._model, tensors, config)
@@ -123,8 +127,8 @@ class Weights:
             for name, weight in module.named_parameters(recurse=False):
                 setattr(module, name, _placeholder(weight))
 
-    def _take_over_tables(self) -> set[str]:
-        """Return the names of their weights."""
+    def _map_tables(self) -> set[str]:
+        """Make the embeddings and the head read from the files, and return their weights' names."""
         model = self._model
         paths = {module: path for path, module in model.named_modules()}
         embedding = model.get_input_embeddings()
@@ -152,10 +156,10 @@ class Weights:
         return names
 
     def _table(self, *names: str) -> Tensor:
-        """`[vocabulary, hidden]`, from the first of these names that the checkpoint has."""
+        """Read the first of these weights that the checkpoint has, `[vocabulary, hidden]`."""
         for name in names:
             if self._stored_as[name]:
-                return self._files.read(self._stored_as[name][0])
+                return self._checkpoint.get(self._stored_as[name][0])
         raise NoReference(f"the checkpoint has no weights that fit {names[0]}")
 
     def _fill_on_demand(self, embedding: nn.Embedding, table: Tensor) -> None:
@@ -191,14 +195,14 @@ class Weights:
         own_forward = head.forward
 
         def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
-            with _InPlaceOfLinear(head.weight, linear):
+            with _ReplaceLinear(head.weight, linear):
                 return own_forward(*args, **kwargs)
 
         head.weight = _placeholder(table)
         head.forward = forward  # type: ignore[method-assign]
 
 
-class _InPlaceOfLinear(TorchFunctionMode):
+class _ReplaceLinear(TorchFunctionMode):
     """Replaces only the product with one weight, so that whatever else a head does still runs."""
 
     def __init__(self, weight: Tensor, linear: Callable[[Tensor, Tensor | None], Tensor]) -> None:
@@ -222,20 +226,20 @@ class _InPlaceOfLinear(TorchFunctionMode):
 
 
 def _return_freed_memory() -> None:
-    """Small results pin the gaps that a layer leaves in glibc's heap, so it grows with each."""
+    """Trim glibc's heap. It would grow with each layer, since small results pin its gaps."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
 
 
 def _saturated(limit: float, module: nn.Linear, args: tuple[Tensor, ...]) -> Tensor | None:
-    """Only some kernels clip inputs at a fixed float8 scale, so clipping counts as noise."""
+    """Clip a layer's input at its fixed float8 scale, in noisy runs: only some kernels do so."""
     is_disturbed = current_run().noise.roundings != EXACT
     return args[0].clamp(-limit, limit) if is_disturbed else None
 
 
 def _placeholder(weight: Tensor) -> nn.Parameter:
-    """It has the shape and no memory, and spoils any result that it enters by mistake."""
+    """A parameter of the same shape that takes no memory. It is NaN, so that a use shows."""
     return nn.Parameter(torch.tensor(torch.nan).expand(weight.shape), requires_grad=False)
 
 

@@ -236,7 +236,9 @@ class Judging:
 
     def _verification(self, outputs: JudgedOutputs, parts: Sequence[Part]) -> Verification:
         reference = self.reference
-        if reference.checkpoint.has_tower and not any(x.request.images for x in self.answers):
+        if reference.checkpoint.has_vision_tower and not any(
+            x.request.images for x in self.answers
+        ):
             self.gaps.append(Gap("the vision tower", "no request had an image"))
         found = Verification(
             model=reference.checkpoint.source.model,

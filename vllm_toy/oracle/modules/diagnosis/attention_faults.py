@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.modules.diagnosis.target import Fit, is_about
-from vllm_toy.reference.overrides import rope_parameters_of
+from vllm_toy.reference.checkpoint import rope_parameters_of
 from vllm_toy.reference.run import Attended, Attending, Observer
 
 _TABLE = "position_embeddings"  # transformers' name for RoPE's cosines and sines.

@@ -16,8 +16,8 @@ from vllm_toy.oracle.modules.diagnosis.attention_faults import scale_of, visible
 from vllm_toy.oracle.modules.diagnosis.attention_ranks import Rank, ranks_of
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated
 from vllm_toy.oracle.rope.check import check_rope
+from vllm_toy.reference.checkpoint import rope_parameters_of
 from vllm_toy.reference.layout import AttentionTensor, last_name
-from vllm_toy.reference.overrides import rope_parameters_of
 from vllm_toy.reference.run import Attended
 
 _WORDS = {

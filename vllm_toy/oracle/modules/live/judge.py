@@ -23,6 +23,7 @@ from vllm_toy.oracle.modules.live.route import Followed, Parts, Route
 from vllm_toy.oracle.modules.matching import match_modules
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference import routing
+from vllm_toy.reference.checkpoint import rope_parameters_of
 from vllm_toy.reference.layout import (
     AT_LOGITS,
     AttentionTensor,
@@ -33,7 +34,6 @@ from vllm_toy.reference.layout import (
 )
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import allowed_noise
-from vllm_toy.reference.overrides import rope_parameters_of
 
 _TOP_LOGITS = 16
 _OTHER_LOGITS = 48
