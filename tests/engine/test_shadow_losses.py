@@ -18,8 +18,6 @@ from tests.support.inputs import random_tokens
 from tests.support.traces import toy, toy_json
 from vllm_toy import html_report
 from vllm_toy.demo.inputs import house
-from vllm_toy.reference.refusal import NoReference, OwnError
-from vllm_toy.demo.picture import house
 from vllm_toy.reference.source import NoReference, OwnError
 from vllm_toy.shadow import session
 from vllm_toy.shadow.model import sender

@@ -10,9 +10,6 @@ from hypothesis import strategies as st
 
 from tests.support.checkpoints import TEXT
 from vllm_toy.oracle.attention.layer_options import _AttentionTracer, read_options
-from vllm_toy.reference.refusal import NoReference, OwnError
-from vllm_toy.reference.source import Source
-from vllm_toy.oracle.attention.layer_options import _Listener, read_options
 from vllm_toy.reference.source import NoReference, OwnError, Source
 
 

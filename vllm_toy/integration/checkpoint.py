@@ -15,8 +15,7 @@ from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.integration.worker import after_loading, expose
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format, quantisation_of
-from vllm_toy.reference.refusal import NoReference
-from vllm_toy.reference.source import Formats, Source
+from vllm_toy.reference.source import Formats, NoReference, Source
 
 NEW_WEIGHTS = "its weights were updated after they were loaded"
 # With these, kernels for quantised weights round their inputs too.

@@ -28,10 +28,9 @@ from vllm_toy.integration.rotary import RotarySite, SharedKeySite, rotary_site
 from vllm_toy.integration.runners import Runner
 from vllm_toy.integration.towers import TOWERS, Tower, find_towers
 from vllm_toy.oracle.rope.config import states_rope, text_fields
-from vllm_toy.reference.refusal import OwnError
+from vllm_toy.reference.source import OwnError
 from vllm_toy.shadow.context import Context, output_projection, parent_of
 from vllm_toy.shadow.decoder.expected import ExpectedOptions, OptionsReader, RopeReference
-from vllm_toy.reference.source import OwnError
 from vllm_toy.shadow.decoder.latent import LatentTap
 from vllm_toy.shadow.decoder.tap import DecoderTap, RotaryTap
 from vllm_toy.shadow.encoder import EncoderTap, GenericEncoderTap, TowerTap

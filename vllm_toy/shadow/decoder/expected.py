@@ -24,7 +24,7 @@ from vllm_toy.oracle.rope import families
 from vllm_toy.oracle.rope.config import Fields, keywords_in, text_fields
 from vllm_toy.oracle.rope.exact import rotation_of
 from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
-from vllm_toy.reference.refusal import OwnError
+from vllm_toy.reference.source import OwnError
 
 # vLLM takes these families to have been trained with one key more than transformers shows them.
 _WIDER_WINDOWS = ("cohere2", "cohere2_moe")

@@ -15,7 +15,7 @@ from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import PartId
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.refusal import NoReference, OwnError
+from vllm_toy.reference.source import NoReference, OwnError
 from vllm_toy.shadow.model.messages import (
     JudgeReply,
     JudgeRequest,
@@ -24,8 +24,6 @@ from vllm_toy.shadow.model.messages import (
     receive,
     send,
 )
-from vllm_toy.reference.source import NoReference, OwnError
-from vllm_toy.shadow.model.messages import Answer, Question, Setup, Wrong, receive, send
 from vllm_toy.trace.parts import PARITY_LOGITS, ListedPart
 
 _PARITY_COLUMNS = 256

@@ -16,10 +16,8 @@ from torch import Tensor
 
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.reference.layout import AttentionTensor
-from vllm_toy.reference.refusal import NoReference
-from vllm_toy.shadow.model.sample import CallId, PendingTokens
 from vllm_toy.reference.source import NoReference
-from vllm_toy.shadow.model.copied import CallId, Copied
+from vllm_toy.shadow.model.sample import CallId, PendingTokens
 
 STEPS_AHEAD = 2  # Another rank may have begun the next step already.
 _PLAN_BYTES = 8

@@ -15,22 +15,13 @@ import psutil
 from torch import Tensor
 
 from vllm_toy.log import logger
-from vllm_toy.reference.refusal import NoReference, OwnError
+from vllm_toy.reference.source import NoReference, OwnError
 from vllm_toy.shadow.checker import QUEUE_BYTES, start_thread
 from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.model.messages import JudgeReply, JudgeRequest, ReferenceSetup, receive, send
 from vllm_toy.shadow.model.ranks import RankExchange
 from vllm_toy.shadow.model.results import LiveResults
 from vllm_toy.shadow.model.sample import PendingTokens, batch_of
-from vllm_toy.reference.source import NoReference, OwnError
-from vllm_toy.shadow.checker import QUEUE_BYTES
-from vllm_toy.shadow.model.child import Child, Died
-from vllm_toy.shadow.model.copied import Copied, batch_of
-from vllm_toy.shadow.model.ledger import Ledger
-from vllm_toy.shadow.model.messages import Answer, Question, Setup
-from vllm_toy.shadow.model.ranks import Meeting
-from vllm_toy.shadow.tap import Context
-from vllm_toy.shadow.threads import start_thread
 from vllm_toy.trace.parts import RowSkip
 
 _NICENESS = 10  # With less of a core than that gives, it would starve beside a busy CPU engine.
