@@ -21,7 +21,7 @@ from tests.support.checkpoints import SMOLLM, SMOLVLM
 from tests.support.engines import Server, serve
 from tests.support.inputs import messages, noise_images, random_tokens
 from vllm_toy import load_trace
-from vllm_toy.trace.summary import summarise
+from vllm_toy.results.summary import summarise
 
 CLIENTS = 8
 WARM_UP_ROUNDS = 4

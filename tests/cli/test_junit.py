@@ -19,7 +19,7 @@ from vllm_toy.ops import cpu
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import junit
 from vllm_toy.report.statement import Statement
-from vllm_toy.trace.verdict import Results, conclude
+from vllm_toy.results.report import Results, conclude
 
 STORED = Path(__file__).parents[1] / "trace" / "version_1"
 

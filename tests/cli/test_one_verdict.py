@@ -12,7 +12,7 @@ from vllm_toy.cli import parity
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace import verdict
 from vllm_toy.trace.schema import Status
-from vllm_toy.trace.verdict import Demands, Gap, Outcome, Results, conclude
+from vllm_toy.results.report import Demands, Gap, Outcome, Results, conclude
 
 SOURCE = Path(vllm_toy.__file__).parent
 STORED = Path(__file__).parents[1] / "trace" / "version_1"

@@ -26,9 +26,9 @@ from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec
 from vllm_toy.report import wording
 from vllm_toy.trace.case_files import to_bytes
-from vllm_toy.trace.reproduction.extracts import attention_extract, rope_extract
-from vllm_toy.trace.reproduction.folder import EXTRACTS
-from vllm_toy.trace.reproduction.scripts import attention, rope
+from vllm_toy.report.reproduction.extracts import attention_extract, rope_extract
+from vllm_toy.report.reproduction.folder import EXTRACTS
+from vllm_toy.report.reproduction.scripts import attention, rope
 
 REQUEST = "cmpl-secret-0-0123abcd"
 WITHOUT_US = """

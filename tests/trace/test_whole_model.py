@@ -18,7 +18,7 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.plugin import metrics
 from vllm_toy.trace.parts import PARTS, PASSES, PartList
 from vllm_toy.trace.schema import STATUS, Status
-from vllm_toy.trace.summary import summarise
+from vllm_toy.results.summary import summarise
 
 
 def scope(report):

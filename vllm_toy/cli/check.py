@@ -9,7 +9,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.report.finding import finding_case, finding_json, finding_statement, print_finding
-from vllm_toy.trace.verdict import Results
+from vllm_toy.results.report import Results
 
 
 def spec_flags(args: argparse.Namespace) -> dict[str, object]:

@@ -22,8 +22,8 @@ from vllm_toy.report.terminal import print_summary, say
 from vllm_toy.report.verify_output import verification_json
 from vllm_toy.report.verify_terminal import print_verification
 from vllm_toy.trace.reader import load_trace
-from vllm_toy.trace.summary import Summary, summarise
-from vllm_toy.trace.verdict import ExitCode, conclude
+from vllm_toy.results.summary import Summary, summarise
+from vllm_toy.results.report import ExitCode, conclude
 from vllm_toy.verification.conclusion import results_of
 from vllm_toy.verification.job import from_line
 from vllm_toy.verification.result import Verification

@@ -13,7 +13,7 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import junit
 from vllm_toy.report.statement import Statement
 from vllm_toy.trace.schema import plain
-from vllm_toy.trace.verdict import Demands, Outcome, Results, conclude
+from vllm_toy.results.report import Demands, Outcome, Results, conclude
 
 _QUIET_SECONDS = 2.0
 

@@ -11,7 +11,7 @@ from vllm_toy.compare.suite.cases import CASES
 from vllm_toy.report.parity import parity_case, parity_json, parity_statement, print_parity
 from vllm_toy.report.statement import Statement
 from vllm_toy.text import printable
-from vllm_toy.trace.verdict import Results
+from vllm_toy.results.report import Results
 
 
 def _best_device() -> str:

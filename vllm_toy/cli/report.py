@@ -10,8 +10,8 @@ from vllm_toy.report.page import summary_page
 from vllm_toy.report.summary_cases import summary_cases
 from vllm_toy.report.terminal import print_summary
 from vllm_toy.trace.reader import Trace, load_trace
-from vllm_toy.trace.summary import summarise
-from vllm_toy.trace.verdict import Outcome
+from vllm_toy.results.summary import summarise
+from vllm_toy.results.report import Outcome
 
 
 def present(

@@ -13,7 +13,7 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.schema import RowKey, Stage, Status, running_order
 from vllm_toy.trace.unknown_ops import UnknownOp
-from vllm_toy.trace.verdict import Gap, Results
+from vllm_toy.results.report import Gap, Results
 
 
 @dataclass(frozen=True)

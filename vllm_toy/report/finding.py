@@ -7,7 +7,7 @@ from vllm_toy.report import junit, wording
 from vllm_toy.report.json_output import JsonObject, finding_fields
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import say
-from vllm_toy.trace.verdict import Outcome
+from vllm_toy.results.report import Outcome
 
 
 def finding_statement(

@@ -9,9 +9,9 @@ from vllm_toy.trace.failures import Failure
 from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Manifest, Record, Stage
-from vllm_toy.trace.summary import LayerSummary, Summary
+from vllm_toy.results.summary import LayerSummary, Summary
 from vllm_toy.trace.unknown_ops import UnknownOp
-from vllm_toy.trace.whole_model import PartSummary
+from vllm_toy.results.whole_model import PartSummary
 
 JsonObject = dict[str, object]
 

@@ -10,7 +10,7 @@ from vllm_toy.report import junit
 from vllm_toy.report.json_output import JsonObject
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import print_statement, say, table
-from vllm_toy.trace.verdict import Outcome
+from vllm_toy.results.report import Outcome
 
 _COLUMNS = ("case", ">ms", ">RoPE error/budget", ">attention error/budget", "verdict")
 

@@ -8,7 +8,7 @@ from vllm_toy.report import wording
 from vllm_toy.trace.failures import Failure
 from vllm_toy.trace.parts import ROW_SKIP_REASONS, Method, PartFailure
 from vllm_toy.trace.schema import Status
-from vllm_toy.trace.whole_model import PartSummary, WholeModel
+from vllm_toy.results.whole_model import PartSummary, WholeModel
 
 _METHODS: dict[str, str] = {Method.BY_PART: "part by part", Method.BY_PATH: "by a token's path"}
 

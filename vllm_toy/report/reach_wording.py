@@ -5,7 +5,7 @@ from typing import NamedTuple
 from vllm_toy.report import wording
 from vllm_toy.trace.reach import Reach
 from vllm_toy.trace.schema import EnginePath
-from vllm_toy.trace.summary import Summary
+from vllm_toy.results.summary import Summary
 
 
 class NotExercised(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_toy.trace.verdict import ExitCode, Outcome
+from vllm_toy.results.report import ExitCode, Outcome
 
 
 @dataclass(frozen=True)

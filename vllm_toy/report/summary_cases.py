@@ -1,8 +1,8 @@
 """A trace's layers and parts as JUnit cases."""
 
 from vllm_toy.report import junit, part_wording, summary_wording, wording
-from vllm_toy.trace.summary import LayerSummary, Summary
-from vllm_toy.trace.whole_model import PartSummary
+from vllm_toy.results.summary import LayerSummary, Summary
+from vllm_toy.results.whole_model import PartSummary
 
 
 def summary_cases(summary: Summary) -> list[junit.Case]:

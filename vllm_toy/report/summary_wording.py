@@ -11,9 +11,9 @@ from vllm_toy.report.statement import Statement
 from vllm_toy.trace.failures import Failure
 from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.schema import REFUSALS, SKIP_REASONS, Ask, Record, Status
-from vllm_toy.trace.summary import LayerSummary, OneRequest, Summary
-from vllm_toy.trace.verdict import ExitCode, Outcome
-from vllm_toy.trace.whole_model import PartSummary
+from vllm_toy.results.summary import LayerSummary, OneRequest, Summary
+from vllm_toy.results.report import ExitCode, Outcome
+from vllm_toy.results.whole_model import PartSummary
 
 _OUT_OF_SCOPE = (
     "Not checked: anything but {ops}, such as weights, projections, norms, MLPs and logits."

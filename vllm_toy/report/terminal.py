@@ -14,8 +14,8 @@ from vllm_toy.report.statement import Statement
 from vllm_toy.text import printable
 from vllm_toy.trace.failures import Failure
 from vllm_toy.trace.schema import Record
-from vllm_toy.trace.summary import LayerSummary, Summary
-from vllm_toy.trace.whole_model import PartSummary
+from vllm_toy.results.summary import LayerSummary, Summary
+from vllm_toy.results.whole_model import PartSummary
 
 STYLES = {
     Verdict.UNCHECKED: "dim",

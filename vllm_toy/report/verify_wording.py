@@ -7,7 +7,7 @@ from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.wording import NOTHING_TO_FIX, counted, listed, replay
 from vllm_toy.trace.schema import FAILURES
-from vllm_toy.trace.verdict import ExitCode, Outcome
+from vllm_toy.results.report import ExitCode, Outcome
 from vllm_toy.verification.restarts import Narrowed, Trial
 from vllm_toy.verification.result import Gap, Part, Verification
 

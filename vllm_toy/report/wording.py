@@ -9,7 +9,7 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Manifest, Record, Stage
 from vllm_toy.trace.unknown_ops import UnknownOp
-from vllm_toy.trace.verdict import Gap
+from vllm_toy.results.report import Gap
 
 NOTHING_TO_FIX = "Nothing that was checked needs fixing."
 UNKNOWN_OP_ADVICE = "Open the trace with the release of vllm_toy, and the ops, that wrote it."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm_toy.trace.parts import PASSES
 from vllm_toy.trace.schema import MANIFEST, RECORDS
-from vllm_toy.trace.verdict import Gap
+from vllm_toy.results.report import Gap
 
 
 @dataclass

@@ -12,7 +12,7 @@ from vllm_toy.trace.copies import without_copies
 from vllm_toy.trace.folders import find_runs
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import MANIFEST, Record
-from vllm_toy.trace.verdict import Gap
+from vllm_toy.results.report import Gap
 
 if TYPE_CHECKING:
     from torch import Tensor

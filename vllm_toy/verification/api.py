@@ -17,7 +17,7 @@ from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference, own_error
 from vllm_toy.trace.recording import Recording
-from vllm_toy.trace.verdict import ExitCode, conclude
+from vllm_toy.results.report import ExitCode, conclude
 from vllm_toy.verification import traits
 from vllm_toy.verification.asking import Replies, Watchdog, ask_all
 from vllm_toy.verification.conclusion import (

@@ -30,6 +30,9 @@ from vllm_toy.workbench.expectations import (
     unseen_layers,
     visible_keys,
 )
+from vllm_toy.results.report import Results, conclude
+from vllm_toy.workbench.custom import CustomAttention
+from vllm_toy.workbench.declared import Declared
 from vllm_toy.workbench.finder import FoundCall
 from vllm_toy.workbench.graph import Node
 from vllm_toy.workbench.origin import Origin, find_origin

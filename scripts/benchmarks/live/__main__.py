@@ -15,7 +15,7 @@ from vllm_toy.settings import DEFAULT_BUDGET
 from vllm_toy.trace.control import CONTROL, Control
 from vllm_toy.trace.reader import load_trace
 from vllm_toy.trace.schema import to_line
-from vllm_toy.trace.summary import summarise
+from vllm_toy.results.summary import summarise
 
 _WARM_UP_SECONDS = 20
 _MARKS = (100, 200, 500, 1000, 3000, 10000)

@@ -12,7 +12,7 @@ from vllm_toy.trace.parts import PARTS, ListedPart, Pass
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import FAILURES, STATUS, Record
-from vllm_toy.trace.verdict import Gap
+from vllm_toy.results.report import Gap
 
 _CASE_SUFFIX = "-case.safetensors"
 _NAMED_RANKS = 8

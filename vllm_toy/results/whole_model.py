@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from vllm_toy.oracle.finding import Verdict, worst_of
-from vllm_toy.trace.audit import Audit, ListedPass
+from vllm_toy.results.audit import Audit, ListedPass
 from vllm_toy.trace.failures import Failure, Failures
 from vllm_toy.trace.launches import Launch, launches
 from vllm_toy.trace.parts import ListedPart, PartFailure, PartList, Pass

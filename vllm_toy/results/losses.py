@@ -8,7 +8,7 @@ from pathlib import Path
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace.parts import ROW_SKIP_REASONS, RowSkip
 from vllm_toy.trace.plans import Plan, add_plan
-from vllm_toy.trace.request_ids import RequestFilter, prompt_id
+from vllm_toy.results.request_ids import RequestFilter, prompt_id
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import REFUSALS, Record, Status
 

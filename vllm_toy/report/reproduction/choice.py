@@ -5,10 +5,10 @@ from pathlib import Path
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.trace.reader import Trace, file_of
-from vllm_toy.trace.reproduction.folder import EXTRACTS
+from vllm_toy.report.reproduction.folder import EXTRACTS
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import MANIFEST
-from vllm_toy.trace.summary import summarise
+from vllm_toy.results.summary import summarise
 
 
 def first_case(trace: Trace, request: str | None = None) -> Path:

@@ -7,20 +7,21 @@ from pathlib import Path
 
 from vllm_toy.oracle.finding import HEALTH, Verdict, worst_of
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.trace import liveness, losses
-from vllm_toy.trace.audit import Audit
+from vllm_toy.results import losses
+from vllm_toy.trace import liveness
+from vllm_toy.results.audit import Audit
 from vllm_toy.trace.failures import Failure, Failures
-from vllm_toy.trace.heads import Heads
+from vllm_toy.results.totals import Heads
 from vllm_toy.trace.launches import newest_start
 from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.reach import Reach
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.request_ids import RequestFilter
+from vllm_toy.results.request_ids import RequestFilter
 from vllm_toy.trace.run import Run
 from vllm_toy.trace.schema import Layer, Manifest, Phase, Record, Skip, Stage, Status, running_order
 from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
-from vllm_toy.trace.verdict import Gap, Outcome, Results, conclude
-from vllm_toy.trace.whole_model import PartSummary, WholeModel
+from vllm_toy.results.report import Gap, Outcome, Results, conclude
+from vllm_toy.results.whole_model import PartSummary, WholeModel
 
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.
 _ONLY_IF_EVERYWHERE = ("dead_query", "dead_key", "dead_value", "many_zeros", "uniform_attention")
