@@ -12,9 +12,29 @@ import vllm_toy
 SOURCE = Path(vllm_toy.__file__).parent
 # A package may import those after it.
 PACKAGES = [
-    *("cli", "demo", "report", "verification", "compare", "workbench", "plugin", "shadow"),
+    *(
+        "cli",
+        "demo",
+        "report",
+        "verification",
+        "compare",
+        "workbench",
+        "results",
+        "plugin",
+        "shadow",
+    ),
     "models",
-    *("host", "integration", "trace", "oracle", "reference", "ops", "settings", "errors"),
+    *(
+        "host",
+        "integration",
+        "results",
+        "trace",
+        "oracle",
+        "reference",
+        "ops",
+        "settings",
+        "errors",
+    ),
     *("log", "text"),
 ]
 # The same, within the oracle for attention.

@@ -16,10 +16,10 @@ from tests.trace.launches import launch
 from vllm_toy.cli import parity, report
 from vllm_toy.errors import InputError
 from vllm_toy.ops import cpu
-from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report import junit
 from vllm_toy.report.statement import Statement
-from vllm_toy.results.report import Results, conclude
+from vllm_toy.results.report import PartResult, Report, conclude
 
 STORED = Path(__file__).parents[1] / "trace" / "version_1"
 
@@ -41,7 +41,9 @@ def marks(path):
 )
 def test_any_text_parses_and_only_a_pass_is_green(tmp_path_factory, cases, text, fail_on):
     path = tmp_path_factory.getbasetemp() / "any.xml"
-    outcome = conclude(Results([case.verdict for case in cases]), fail_on)
+    outcome = conclude(
+        Report(parts=tuple(PartResult(x.name, "", Finding(x.verdict)) for x in cases)), fail_on
+    )
     junit.write(path, text, cases, Statement(outcome, text, text, ["\x00\x1b]]>\ufffe\ud800"]))
     marks(path)
     root = ElementTree.parse(path).getroot()

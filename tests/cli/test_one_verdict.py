@@ -1,4 +1,4 @@
-"""`trace.verdict.conclude` alone gives a run's verdict and exit code."""
+"""`results.report.conclude` alone gives a run's verdict and exit code."""
 
 import ast
 from pathlib import Path
@@ -9,10 +9,11 @@ import vllm_toy
 from tests.support.checkpoints import write_decoder
 from tests.support.traces import toy, toy_json
 from vllm_toy.cli import parity
-from vllm_toy.oracle.finding import Verdict
-from vllm_toy.trace import verdict
+from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.results import report as rule
+from vllm_toy.results.report import Counters, Demands, Outcome, PartResult, Report, conclude
+from vllm_toy.results.skipped import Skipped
 from vllm_toy.trace.schema import Status
-from vllm_toy.results.report import Demands, Gap, Outcome, Results, conclude
 
 SOURCE = Path(vllm_toy.__file__).parent
 STORED = Path(__file__).parents[1] / "trace" / "version_1"
@@ -21,25 +22,31 @@ UNCHECKED, ROUNDING, PRECISION_LOSS, BUG = Verdict
 ONE_ERROR_IN_101 = Status({"rounding": 100}, errors=1, skipped={"error": 1})
 
 
+def of_layers(verdicts, status=None, checks=0, gaps=()):
+    layers = tuple(PartResult("layer", "decoder", Finding(verdict)) for verdict in verdicts)
+    counters = Counters.of(status or Status(), checks)
+    return Report(layers=layers, unchecked=tuple(gaps), counters=counters)
+
+
 @pytest.mark.parametrize(
     ("results", "fail_on", "expected"),
     [
-        (Results([]), BUG, Outcome(UNCHECKED, 3)),
-        (Results([UNCHECKED]), PRECISION_LOSS, Outcome(UNCHECKED, 3)),
-        (Results([ROUNDING, UNCHECKED]), PRECISION_LOSS, Outcome(ROUNDING, 0)),
-        (Results([ROUNDING, PRECISION_LOSS]), BUG, Outcome(PRECISION_LOSS, 0)),
-        (Results([ROUNDING, PRECISION_LOSS]), PRECISION_LOSS, Outcome(PRECISION_LOSS, 1)),
-        (Results([BUG, PRECISION_LOSS]), BUG, Outcome(BUG, 1)),
-        (Results([ROUNDING], Status({"bug": 1})), BUG, Outcome(BUG, 1)),
-        (Results([UNCHECKED], Status({"rounding": 1})), BUG, Outcome(UNCHECKED, 3)),
-        (Results([ROUNDING, UNCHECKED, UNCHECKED]), BUG, Outcome(UNCHECKED, 3)),
-        (Results([PRECISION_LOSS, UNCHECKED, UNCHECKED]), BUG, Outcome(PRECISION_LOSS, 3)),
-        (Results([BUG, UNCHECKED, UNCHECKED], Status(errors=9)), BUG, Outcome(BUG, 1)),
-        (Results([ROUNDING], Status(errors=1), checks=99), BUG, Outcome(UNCHECKED, 3)),
-        (Results([ROUNDING], Status(errors=1), checks=100), BUG, Outcome(ROUNDING, 0)),
-        (Results([ROUNDING], ONE_ERROR_IN_101), BUG, Outcome(ROUNDING, 0)),
-        (Results([ROUNDING], gaps=[Gap("a line")]), BUG, Outcome(ROUNDING, 0)),
-        (Results([ROUNDING], gaps=[Gap("a rank", True)]), BUG, Outcome(UNCHECKED, 3)),
+        (of_layers([]), BUG, Outcome(UNCHECKED, 3)),
+        (of_layers([UNCHECKED]), PRECISION_LOSS, Outcome(UNCHECKED, 3)),
+        (of_layers([ROUNDING, UNCHECKED]), PRECISION_LOSS, Outcome(ROUNDING, 0)),
+        (of_layers([ROUNDING, PRECISION_LOSS]), BUG, Outcome(PRECISION_LOSS, 0)),
+        (of_layers([ROUNDING, PRECISION_LOSS]), PRECISION_LOSS, Outcome(PRECISION_LOSS, 1)),
+        (of_layers([BUG, PRECISION_LOSS]), BUG, Outcome(BUG, 1)),
+        (of_layers([ROUNDING], Status({"bug": 1})), BUG, Outcome(BUG, 1)),
+        (of_layers([UNCHECKED], Status({"rounding": 1})), BUG, Outcome(UNCHECKED, 3)),
+        (of_layers([ROUNDING, UNCHECKED, UNCHECKED]), BUG, Outcome(UNCHECKED, 3)),
+        (of_layers([PRECISION_LOSS, UNCHECKED, UNCHECKED]), BUG, Outcome(PRECISION_LOSS, 3)),
+        (of_layers([BUG, UNCHECKED, UNCHECKED], Status(errors=9)), BUG, Outcome(BUG, 1)),
+        (of_layers([ROUNDING], Status(errors=1), checks=99), BUG, Outcome(UNCHECKED, 3)),
+        (of_layers([ROUNDING], Status(errors=1), checks=100), BUG, Outcome(ROUNDING, 0)),
+        (of_layers([ROUNDING], ONE_ERROR_IN_101), BUG, Outcome(ROUNDING, 0)),
+        (of_layers([ROUNDING], gaps=[Skipped.missing("a line")]), BUG, Outcome(ROUNDING, 0)),
+        (of_layers([ROUNDING], gaps=[Skipped.missing("a rank", True)]), BUG, Outcome(UNCHECKED, 3)),
     ],
 )
 def test_the_rule(results, fail_on, expected):
@@ -47,13 +54,13 @@ def test_the_rule(results, fail_on, expected):
 
 
 def test_no_demand_is_so_low_that_nothing_passes():
-    assert conclude(Results([UNCHECKED]), BUG, Demands(0, 1, True)).exit_code == 3
+    assert conclude(of_layers([UNCHECKED]), BUG, Demands(0, 1, True)).exit_code == 3
 
 
 @pytest.fixture
 def _another_rule(monkeypatch):
     """Whatever was found, the rule gives what no command would come to by itself."""
-    monkeypatch.setattr(verdict, "Outcome", lambda *_: Outcome(UNCHECKED, 42))
+    monkeypatch.setattr(rule, "Outcome", lambda *_: Outcome(UNCHECKED, 42))
 
 
 @pytest.mark.usefixtures("_another_rule")

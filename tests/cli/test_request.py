@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tests.support import shadows
 from tests.support.traces import toy, toy_json
 from tests.trace import passes, samples
-from vllm_toy.trace.parts import PartList
 from vllm_toy.results.request_ids import RequestFilter, client_id
+from vllm_toy.trace.parts import PartList
 
 HEX = "9f3a61b07c2d45e8"
 SOUND = "cmpl-job-0-0123abcd"

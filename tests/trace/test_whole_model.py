@@ -16,9 +16,9 @@ from tests.trace.passes import add_pass, failure, with_parts
 from vllm_toy import load_trace
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.plugin import metrics
+from vllm_toy.results.summary import summarise
 from vllm_toy.trace.parts import PARTS, PASSES, PartList
 from vllm_toy.trace.schema import STATUS, Status
-from vllm_toy.results.summary import summarise
 
 
 def scope(report):

@@ -1,8 +1,8 @@
 """Results as `verify` gives them, for the tests of what is built on them."""
 
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.verification.conclusion import concluded
-from vllm_toy.verification.result import THE_PARTS, Gap, Part, RequestResult, Verification
+from vllm_toy.results.report import PartResult, Report, RequestResult
+from vllm_toy.results.skipped import Reason, Skipped
 
 KINDS = {"input_layernorm": "norm", "self_attn": "attention", "mlp": "mlp"}
 
@@ -17,10 +17,12 @@ def request(name, wrong=(), traits=(), length=20, start=0):
 
 def _part(name, kind, layer, verdict):
     if verdict in (Verdict.ROUNDING, Verdict.UNCHECKED):
-        return Part(name, kind, Finding(verdict), layer)
+        return PartResult(name, kind, Finding(verdict), layer)
     evidence = ("Its output is 1.05 times the right one.",)
     finding = Finding(verdict, ("gain",), evidence=evidence, rows=90, budget_ratio=6.0)
-    return Part(name, kind, finding, layer, (1,), ("decode",), ("first",), "my cases/1.safetensors")
+    return PartResult(
+        name, kind, finding, layer, (1,), ("decode",), ("first",), "my cases/1.safetensors"
+    )
 
 
 def verification(
@@ -33,16 +35,14 @@ def verification(
         places += [(f"{layer}.{name}", kind, layer) for name, kind in KINDS.items()]
     places.append(("logits", "logits", None))
     if others == Verdict.UNCHECKED:
-        gaps = (*gaps, Gap(THE_PARTS, "the engine is compiled"))
+        gaps = (*gaps, Skipped(Reason.PARTS_HIDDEN, "the parts", "the engine is compiled"))
     wrong = (22, 23) if outputs == Verdict.BUG else ()
-    found = Verification(
+    return Report(
         "org/model",
         "cuda",
         "bfloat16",
-        Verdict.UNCHECKED,
-        Finding(outputs),
-        (request("first", wrong, traits), request("second")),
-        tuple(_part(*place, (parts or {}).get(place[0], others)) for place in places),
-        tuple(gaps),
+        parts=tuple(_part(*place, (parts or {}).get(place[0], others)) for place in places),
+        outputs=Finding(outputs),
+        requests=(request("first", wrong, traits), request("second")),
+        unchecked=tuple(gaps),
     )
-    return concluded(found)

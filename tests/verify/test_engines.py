@@ -20,7 +20,7 @@ from tests.verify.engines import (
 )
 from tests.verify.results import verification
 from vllm_toy import Verdict
-from vllm_toy.verification.result import Gap
+from vllm_toy.results.skipped import Reason, Skipped
 
 pytestmark = pytest.mark.engine
 
@@ -116,7 +116,7 @@ def test_an_engine_that_steps_and_schedules_nothing_has_stalled(checkpoint):
 
 
 def test_a_loss_fails_the_assertion_beside_a_loss_of_precision():
-    gap = Gap("the rest of the workload", "the engine died", bars_a_pass=True)
+    gap = Skipped(Reason.ENGINE_LOST, "the rest of the workload", "the engine died")
     found = verification(parts={MLP: Verdict.PRECISION_LOSS}, gaps=[gap])
     with (
         mock.patch("vllm_toy.verification.api.verify", return_value=found),

@@ -36,8 +36,8 @@ from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import EXACT, Noise, Roundings
 from vllm_toy.reference.routing import Role, Routing
 from vllm_toy.reference.source import Formats, Source
+from vllm_toy.results.report import PartResult
 from vllm_toy.verification.outputs import FreePass, beside_parts
-from vllm_toy.verification.result import Part
 from vllm_toy.verification.subjects import subject_of
 
 MLP = "model.layers.1.mlp"
@@ -265,7 +265,7 @@ def test_parts_without_a_bug_excuse_only_what_they_can_add_up_to(checkpoint, par
     free = FreePass(reference, subjects)
     reference.run(list(free.runs()))
     alone = free.judge(answers)
-    beside = beside_parts(alone, [Part(MLP, "mlp", Finding(Verdict(part)))])
+    beside = beside_parts(alone, [PartResult(MLP, "mlp", Finding(Verdict(part)))])
     assert (alone.finding.verdict, beside.finding.verdict) == ("bug", verdict)
 
 

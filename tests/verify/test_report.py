@@ -12,17 +12,18 @@ from tests.support.traces import toy
 from tests.verify.results import verification
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report.verify_terminal import grid_lines
+from vllm_toy.results.report import PartResult, Report, nothing_checked
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.schema import to_line
-from vllm_toy.verification.conclusion import nothing_checked
 from vllm_toy.verification.engines import Verified
 from vllm_toy.verification.job import from_line
 from vllm_toy.verification.restarts import Narrowed, Trial
-from vllm_toy.verification.result import Gap, Part, Verification
 from vllm_toy.verification.switches import Switch
 
 MLP, LATER = "model.layers.1.mlp", "model.layers.2.self_attn"
 WRONG = verification(Verdict.BUG, {LATER: Verdict.BUG, MLP: Verdict.BUG})
 COARSE = verification(parts={MLP: Verdict.PRECISION_LOSS})
+LOST = Skipped(Reason.ENGINE_LOST, "the rest of the workload", "the engine died")
 MARKUP = "</style><img src=x onerror=alert(1)>[red]\x1b[2J"
 
 
@@ -52,7 +53,8 @@ def test_the_verdict_comes_first_and_the_first_wrong_part_in_full():
         (COARSE, [], 0, "precision is lost"),
         (COARSE, ["--fail-on", "precision_loss"], 1, "precision is lost"),
         (nothing_checked("org/model", "cpu", "float32", "dummy weights"), [], 3, "not a pass"),
-        (verification(gaps=[Gap("LoRA", "no weights", bars_a_pass=True)]), [], 3, "not a pass"),
+        (verification(gaps=[LOST]), ["--allow-incomplete"], 3, "not a pass"),
+        (verification(gaps=[Skipped(Reason.ADAPTERS, "LoRA", "no weights")]), [], 3, "not a pass"),
     ],
 )
 def test_every_output_tells_the_same(found, flags, code, words, tmp_path):
@@ -71,7 +73,11 @@ def test_every_output_tells_the_same(found, flags, code, words, tmp_path):
 
 
 def test_gaps_with_one_reason_share_a_line():
-    gaps = [Gap("a", "too long"), Gap("b", "off"), Gap("c", "too long")]
+    gaps = [
+        Skipped(Reason.PATH_NOT_TAKEN, "a", "too long"),
+        Skipped(Reason.PATH_NOT_TAKEN, "b", "off"),
+        Skipped(Reason.PATH_NOT_TAKEN, "c", "too long"),
+    ]
     assert (
         "Not checked: a, c (too long).\nNot checked: b (off)." in show(verification(gaps=gaps))[1]
     )
@@ -95,7 +101,7 @@ def test_eighty_layers_fit_eighty_columns_and_the_ruler_finds_the_layer():
 
 def test_layers_of_two_kinds_share_a_grid():
     names = [(0, "norm"), (0, "linear_attn"), (0, "mlp"), (1, "norm"), (1, "attn"), (1, "mlp")]
-    parts = [Part(f"h.{i}.{x}", x, Finding(Verdict.ROUNDING), f"h.{i}") for i, x in names]
+    parts = [PartResult(f"h.{i}.{x}", x, Finding(Verdict.ROUNDING), f"h.{i}") for i, x in names]
     assert [line.plain for line in grid_lines(parts)][1:] == [
         "    norm         ..",
         "    attn          .",
@@ -106,7 +112,8 @@ def test_layers_of_two_kinds_share_a_grid():
 
 def test_a_result_crosses_processes_unchanged():
     found = replace(WRONG, outputs=Finding(Verdict.BUG, budget_ratio=math.inf), notes=("\udcff",))
-    assert from_line(to_line(found), Verification) == found
+    found = found.with_skipped([LOST])
+    assert from_line(to_line(found), Report) == found
 
 
 def test_users_text_stays_text_in_the_terminal_and_the_xml(tmp_path):

@@ -9,7 +9,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.report.finding import finding_case, finding_json, finding_statement, print_finding
-from vllm_toy.results.report import Results
+from vllm_toy.results.report import PartResult, Report
 
 
 def spec_flags(args: argparse.Namespace) -> dict[str, object]:
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--model and --trust-remote-code are for a part's case, not {args.file}")
     with progress("Checking") as update:
         finding = case.judge(update)
-    outcome = outcome_of(Results([finding.verdict]), args)
+    outcome = outcome_of(Report(parts=(PartResult(str(args.file), case.op.name, finding),)), args)
     statement = finding_statement(finding, OPS[case.op.name].label, unread, outcome)
     if is_part:
         covered = f"Checked: {case.spec.part}, in {finding.rows:,} rows of one request."

@@ -5,9 +5,9 @@ import argparse
 from vllm_toy.cli.outcome import print_json
 from vllm_toy.errors import InputError
 from vllm_toy.report.control import control_json, print_control
+from vllm_toy.results.report import ExitCode
 from vllm_toy.settings import OPTIONS
 from vllm_toy.trace.steering import Steering
-from vllm_toy.results.report import ExitCode
 
 _SETTINGS = {"budget": "shadow_budget", "requests": "shadow_requests"}
 

@@ -21,12 +21,10 @@ from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import print_summary, say
 from vllm_toy.report.verify_output import verification_json
 from vllm_toy.report.verify_terminal import print_verification
-from vllm_toy.trace.reader import load_trace
+from vllm_toy.results.report import ExitCode, Report, conclude
 from vllm_toy.results.summary import Summary, summarise
-from vllm_toy.results.report import ExitCode, conclude
-from vllm_toy.verification.conclusion import results_of
+from vllm_toy.trace.reader import load_trace
 from vllm_toy.verification.job import from_line
-from vllm_toy.verification.result import Verification
 
 
 def _play(scene: str, folder: Path, title: str) -> None:
@@ -53,7 +51,7 @@ def _blames_the_planted_fault(summary: Summary) -> bool:
     return blamed == {scenes.FAULTY_LAYER: "mask_dropped"}
 
 
-def _blames_the_planted_mlp(found: Verification) -> bool:
+def _blames_the_planted_mlp(found: Report) -> bool:
     blamed = [part.name for part in found.parts if part.finding.verdict == Verdict.BUG]
     return blamed == [scenes.FAULTY_MLP]
 
@@ -83,8 +81,8 @@ def run(args: argparse.Namespace) -> int:
     _play("smolvlm", folder, f"1/4 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
     answer = (folder / scenes.ANSWER).read_text("utf-8").strip()
     show("smolvlm", f"Question: {scenes.QUESTION}", f"Answer: {answer}")
-    found = from_line((folder / scenes.VERIFICATION).read_bytes(), Verification)
-    verdict = verify_wording.statement(found, conclude(results_of(found)))
+    found = from_line((folder / scenes.VERIFICATION).read_bytes(), Report)
+    verdict = verify_wording.statement(found, conclude(found))
     if not args.json:
         say(f"2/4 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_MLP}:")
         say(f"its output is {scenes.MLP_GAIN - 1:.0%} too large. `verify` looks at every part.", "")

@@ -19,8 +19,8 @@ from vllm_toy.errors import InputError
 from vllm_toy.integration.version import TESTED
 from vllm_toy.ops.interface import BACKENDS
 from vllm_toy.report.terminal import say
-from vllm_toy.settings import PLUGIN_NAME, Settings
 from vllm_toy.results.report import ExitCode
+from vllm_toy.settings import PLUGIN_NAME, Settings
 from vllm_toy.trace.versions import installed_versions
 
 

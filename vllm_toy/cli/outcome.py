@@ -12,8 +12,8 @@ from rich.progress import Progress
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import junit
 from vllm_toy.report.statement import Statement
+from vllm_toy.results.report import Demands, Outcome, Report, conclude
 from vllm_toy.trace.schema import plain
-from vllm_toy.results.report import Demands, Outcome, Results, conclude
 
 _QUIET_SECONDS = 2.0
 
@@ -29,7 +29,7 @@ def write_junit(
         junit.write(args.junit, f"vllm-toy {args.command}", cases, statement)
 
 
-def outcome_of(results: Results, args: argparse.Namespace) -> Outcome:
+def outcome_of(results: Report, args: argparse.Namespace) -> Outcome:
     """Hand the command's flags to the rule. A command of one check has no flags for coverage."""
     names = {field.name for field in dataclasses.fields(Demands)}
     demands = Demands(**{name: value for name, value in vars(args).items() if name in names})

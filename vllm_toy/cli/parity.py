@@ -8,10 +8,11 @@ import torch
 from vllm_toy.cli.outcome import outcome_of, print_json, progress, write_junit
 from vllm_toy.compare.suite import runner
 from vllm_toy.compare.suite.cases import CASES
+from vllm_toy.oracle.finding import Finding
 from vllm_toy.report.parity import parity_case, parity_json, parity_statement, print_parity
 from vllm_toy.report.statement import Statement
+from vllm_toy.results.report import PartResult, Report
 from vllm_toy.text import printable
-from vllm_toy.results.report import Results
 
 
 def _best_device() -> str:
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     name = args.device or _best_device()
     reason = runner.why_absent(name)
     if reason is not None:
-        outcome = outcome_of(Results(parts=[]), args)
+        outcome = outcome_of(Report(), args)
         print(f"vllm-toy: nothing was checked: {printable(reason)}", file=sys.stderr)
         statement = Statement(outcome, "", "Checked: nothing.", [f"Not checked: {reason}."])
         write_junit(args, [], statement)
@@ -42,7 +43,9 @@ def run(args: argparse.Namespace) -> int:
 
     device = torch.device(name)
     results = _run_cases(device, args.save)
-    outcome = outcome_of(Results([result.verdict for result in results]), args)
+    outcome = outcome_of(
+        Report(parts=tuple(PartResult(x.name, "case", Finding(x.verdict)) for x in results)), args
+    )
     statement = parity_statement(device, results, outcome)
     write_junit(args, map(parity_case, results), statement)
     if args.json:

@@ -9,9 +9,9 @@ from vllm_toy.report.json_output import summary_json
 from vllm_toy.report.page import summary_page
 from vllm_toy.report.summary_cases import summary_cases
 from vllm_toy.report.terminal import print_summary
-from vllm_toy.trace.reader import Trace, load_trace
-from vllm_toy.results.summary import summarise
 from vllm_toy.results.report import Outcome
+from vllm_toy.results.summary import summarise
+from vllm_toy.trace.reader import Trace, load_trace
 
 
 def present(

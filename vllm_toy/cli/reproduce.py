@@ -7,10 +7,10 @@ from vllm_toy.cli.check import spec_flags
 from vllm_toy.cli.outcome import print_json, progress
 from vllm_toy.cli.tensor_files import open_case
 from vllm_toy.errors import InputError
-from vllm_toy.report.terminal import say
-from vllm_toy.trace.reader import load_trace
 from vllm_toy.report.reproduction.choice import first_case, origin_of
 from vllm_toy.report.reproduction.folder import SCRIPT, require_reproducible, write_reproduction
+from vllm_toy.report.terminal import say
+from vllm_toy.trace.reader import load_trace
 
 _PRIVACY = "It holds no prompt text or token id, but activations can still reveal a prompt."
 

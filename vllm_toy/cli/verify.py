@@ -20,11 +20,10 @@ from vllm_toy.report import verify_wording
 from vllm_toy.report.verify_output import verification_cases, verification_json
 from vllm_toy.report.verify_page import verification_page
 from vllm_toy.report.verify_terminal import print_verification
+from vllm_toy.results.report import Report
 from vllm_toy.text import printable
-from vllm_toy.verification.conclusion import results_of
 from vllm_toy.verification.engines import Verified, launcher, verify_in_engines
 from vllm_toy.verification.job import Job
-from vllm_toy.verification.result import Verification
 from vllm_toy.verification.scratch import scratch_folder
 
 
@@ -41,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 def present(verified: Verified, args: argparse.Namespace) -> int:
     found, narrowed = verified
-    outcome = outcome_of(results_of(found), args)
+    outcome = outcome_of(found, args)
     statement = verify_wording.statement(found, outcome)
     if args.json:
         print_json(verification_json(found, statement, narrowed) | run_json(args))
@@ -88,7 +87,7 @@ def _as_png(path: Path) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _with_cases_in(folder: Path, found: Verification) -> Verification:
+def _with_cases_in(folder: Path, found: Report) -> Report:
     parts = [replace(x, case=x.case and str(shutil.move(x.case, folder))) for x in found.parts]
     return replace(found, parts=tuple(parts))
 

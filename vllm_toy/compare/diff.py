@@ -9,11 +9,12 @@ from vllm_toy.compare.measure import measure
 from vllm_toy.compare.part_rows import against_the_first
 from vllm_toy.compare.parts import PartDiff, PartLeftOut, compare_parts
 from vllm_toy.compare.sides import OwnFailure, Place, Recording, Rows, Side
-from vllm_toy.oracle.finding import Verdict
+from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.results.report import Counters, PartResult, Report
+from vllm_toy.results.skipped import Skipped
+from vllm_toy.results.totals import UnknownOp, skipped_ops, unknown_failures
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.schema import RowKey, Stage, Status, running_order
-from vllm_toy.trace.unknown_ops import UnknownOp
-from vllm_toy.results.report import Gap, Results
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Diff:
         return Status.total(side.status for side in self.sides)
 
     @property
-    def gaps(self) -> list[Gap]:
+    def gaps(self) -> list[Skipped]:
         gaps = [gap for side in self.sides for gap in side.gaps]
         for side in self.sides:
             # A side may lack a whole tower, if it got no image. It may not lack some layers.
@@ -65,21 +66,24 @@ class Diff:
             count = sum(place.kind in kinds for place in absent)
             if count:
                 description = f"in {side.label}, {count} of the other side's layers"
-                gaps.append(Gap(description, may_hide_a_failure=True))
+                gaps.append(Skipped.missing(description, may_hide_a_failure=True))
         return gaps
 
     @property
-    def results(self) -> Results:
-        parts = [layer.verdict for layer in self.layers]
-        parts += [layer.verdict for layer in self.left_out]
+    def results(self) -> Report:
+        layers: list[LayerDiff | LeftOut] = [*self.layers, *self.left_out]
         status = self.status
         # A side that loses precision is no finding of a diff, unless the two part there.
         coarse = status.verdicts.pop(Verdict.PRECISION_LOSS, 0)
         status.verdicts[Verdict.ROUNDING] = status.verdicts.get(Verdict.ROUNDING, 0) + coarse
         status.part_verdicts.pop(Verdict.PRECISION_LOSS, None)
         checks = sum(side.checks for side in self.sides)
-        others = [part.verdict for part in self.all_parts]
-        return Results(parts, status, self.unknown_ops.values(), checks, self.gaps, others=others)
+        return Report(
+            layers=tuple(PartResult(x.name, x.place.kind, Finding(x.verdict)) for x in layers),
+            parts=tuple(PartResult(x.name, x.kind, Finding(x.verdict)) for x in self.all_parts),
+            unchecked=(*skipped_ops(self.unknown_ops), *self.gaps),
+            counters=Counters.of(status, checks, unknown_failures(self.unknown_ops)),
+        )
 
     @property
     def first(self) -> LayerDiff | None:

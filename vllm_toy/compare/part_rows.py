@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.trace.parts import PARITY_LOGITS
-from vllm_toy.trace.run import Run
+from vllm_toy.trace.run import WorkerRun
 from vllm_toy.trace.schema import RowKey
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Difference:
 class PartRows:
     """Where a run keeps each row: as first computed, as computed a second time, and so on."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WorkerRun) -> None:
         self.takes: list[_Take] = []
         self.names: set[str] = set()  # Of the parts that have rows.
         seen: dict[RowKey, int] = defaultdict(int)

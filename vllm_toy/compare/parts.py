@@ -16,6 +16,7 @@ from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.precision import roundoff
 from vllm_toy.trace.parts import PARITY_LOGITS
 from vllm_toy.results.whole_model import PartSummary
+from vllm_toy.trace.parts import PARITY_LOGITS
 
 _INDEX = re.compile(r"\d+\Z")
 _MIXERS = ("attention", "mla", "linear_attention", "layer")

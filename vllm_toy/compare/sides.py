@@ -11,12 +11,13 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.op import ATTENTION_TENSORS
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.results.audit import Audit
+from vllm_toy.results.totals import UnknownOp
+from vllm_toy.results.whole_model import WholeModel
 from vllm_toy.trace.case_files import load_case
 from vllm_toy.trace.launches import launches
 from vllm_toy.trace.reader import Trace, file_of
 from vllm_toy.trace.schema import Kind, Layer, Record, RowKey, Stage, Status
-from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
-from vllm_toy.results.whole_model import WholeModel
+from vllm_toy.trace.unknown_ops import UnknownRecord
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def diff_json(diff: Diff, statement: Statement) -> JsonObject:
         "parts": [_part_json(part) for part in diff.parts],
         "parts_left_out": [_part_left_out_json(part) for part in diff.parts_left_out],
         "unmatched_rows": diff.unmatched_rows,
-        "missing": [gap.description for gap in diff.gaps],
+        "missing": [gap.what for gap in diff.gaps],
     }
 
 

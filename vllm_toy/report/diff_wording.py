@@ -11,8 +11,8 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import part_wording, wording
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.summary_wording import status_caveats
-from vllm_toy.trace.parts import PARITY_LOGITS
 from vllm_toy.results.report import ExitCode, Outcome
+from vllm_toy.trace.parts import PARITY_LOGITS
 
 _OUT_OF_SCOPE = (
     "Not compared: anything after the last layer's attention, such as its MLP, the final norm and "

@@ -9,11 +9,11 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.report import summary_wording, wording
 from vllm_toy.report.json_output import JsonObject, short
-from vllm_toy.text import printable
+from vllm_toy.results.summary import LayerSummary, Summary
 from vllm_toy.results.totals import HeadCheck
+from vllm_toy.text import printable
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Record
-from vllm_toy.results.summary import LayerSummary, Summary
 
 # Shared by all heads with kept tensors, before base64.
 _PICTURE_BYTES = 3_600_000

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report import part_wording, reach_wording
 from vllm_toy.report.statement import Statement
-from vllm_toy.trace.failures import Failure
+from vllm_toy.results.summary import LayerSummary, Summary
+from vllm_toy.results.totals import FailureGroup, UnknownOp
+from vllm_toy.results.whole_model import PartSummary
 from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Manifest, Record, Stage
-from vllm_toy.results.summary import LayerSummary, Summary
-from vllm_toy.trace.unknown_ops import UnknownOp
-from vllm_toy.results.whole_model import PartSummary
 
 JsonObject = dict[str, object]
 
@@ -24,10 +23,8 @@ def summary_json(summary: Summary, statement: Statement) -> JsonObject:
     server = request.server if request else summary.status
     return {
         **statement.as_json(),
-        "layers_that_ran": len(results.parts),
-        "layers_checked": results.parts_checked,
-        "planned_checks": results.planned_checks,
-        "missing": [gap.description for gap in summary.gaps],
+        "planned_checks": results.counters.planned_checks,
+        "missing": [gap.what for gap in summary.gaps],
         "checks": summary.checks,
         "rows": summary.rows,
         "dropped": summary.status.dropped,
@@ -88,7 +85,7 @@ def _part(part: PartSummary, trace: Summary) -> JsonObject:
     }
 
 
-def _part_failure(failure: Failure[PartFailure]) -> JsonObject:
+def _part_failure(failure: FailureGroup[PartFailure]) -> JsonObject:
     example = failure.example
     return {
         "count": failure.count,
@@ -158,7 +155,7 @@ def _layer(summary: LayerSummary, trace: Summary) -> JsonObject:
     }
 
 
-def _failure(failure: Failure[Record]) -> JsonObject:
+def _failure(failure: FailureGroup[Record]) -> JsonObject:
     record = failure.example
     finding = record.finding
     return {

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report.statement import Statement
-from vllm_toy.text import printable
 from vllm_toy.results.report import ExitCode, Outcome
+from vllm_toy.text import printable
 
 _WHOLE_RUN = "verdict"
 _MARK_OF_RUN = {ExitCode.FAILED: "failure", ExitCode.UNCHECKED: "error"}

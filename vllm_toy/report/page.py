@@ -8,9 +8,9 @@ from vllm_toy.report.heatmap import heatmap
 from vllm_toy.report.model_picture import ModelPicture, Tile
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.templates import Meter, Page, render
-from vllm_toy.trace.reader import Trace, load_trace
 from vllm_toy.results.summary import Summary, summarise
 from vllm_toy.results.whole_model import PartSummary
+from vllm_toy.trace.reader import Trace, load_trace
 
 
 def summary_page(summary: Summary, statement: Statement, tokens: Sequence[str] = ()) -> Page:

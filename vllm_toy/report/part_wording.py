@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import wording
-from vllm_toy.trace.failures import Failure
+from vllm_toy.results.totals import FailureGroup
+from vllm_toy.results.whole_model import PartSummary, WholeModel
 from vllm_toy.trace.parts import ROW_SKIP_REASONS, Method, PartFailure
 from vllm_toy.trace.schema import Status
-from vllm_toy.results.whole_model import PartSummary, WholeModel
 
 _METHODS: dict[str, str] = {Method.BY_PART: "part by part", Method.BY_PATH: "by a token's path"}
 
@@ -47,7 +47,7 @@ def finding(whole: WholeModel, verdict: Verdict) -> str | None:
     return text
 
 
-def place(part: PartSummary, failure: Failure[PartFailure]) -> str:
+def place(part: PartSummary, failure: FailureGroup[PartFailure]) -> str:
     example = failure.example
     words = [part.name, " ".join([" and ".join(example.phases), part.kind]).strip()]
     if example.requests:

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from vllm_toy.report import wording
-from vllm_toy.trace.reach import Reach
-from vllm_toy.trace.schema import EnginePath
 from vllm_toy.results.summary import Summary
+from vllm_toy.results.totals import ReachTotals
+from vllm_toy.trace.schema import EnginePath
 
 
 class NotExercised(NamedTuple):
@@ -40,7 +40,7 @@ def caveats(summary: Summary) -> list[str]:
     return [f"Not exercised: {x.what}, because {x.why}." for x in not_exercised(summary)]
 
 
-def sentences(reach: Reach) -> list[str]:
+def sentences(reach: ReachTotals) -> list[str]:
     extent = []
     if reach.longest_request:
         tokens = wording.counted(reach.longest_request, "token")
@@ -63,7 +63,7 @@ def sentences(reach: Reach) -> list[str]:
     return lines
 
 
-def as_json(reach: Reach) -> dict[str, object]:
+def as_json(reach: ReachTotals) -> dict[str, object]:
     """Null stands for what the trace does not say."""
     return {
         "longest_request": reach.longest_request or None,

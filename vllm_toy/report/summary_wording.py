@@ -8,12 +8,12 @@ from vllm_toy.oracle.finding import HEALTH, Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.report import part_wording, reach_wording, wording
 from vllm_toy.report.statement import Statement
-from vllm_toy.trace.failures import Failure
+from vllm_toy.results.report import ExitCode, Outcome
+from vllm_toy.results.summary import LayerSummary, OneRequest, Summary
+from vllm_toy.results.totals import FailureGroup
+from vllm_toy.results.whole_model import PartSummary
 from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.schema import REFUSALS, SKIP_REASONS, Ask, Record, Status
-from vllm_toy.results.summary import LayerSummary, OneRequest, Summary
-from vllm_toy.results.report import ExitCode, Outcome
-from vllm_toy.results.whole_model import PartSummary
 
 _OUT_OF_SCOPE = (
     "Not checked: anything but {ops}, such as weights, projections, norms, MLPs and logits."
@@ -59,7 +59,7 @@ def _in_which_start(summary: Summary, verdict: Verdict) -> str:
 def earlier_start(
     summary: Summary,
     owner: LayerSummary | PartSummary,
-    failure: Failure[Record] | Failure[PartFailure],
+    failure: FailureGroup[Record] | FailureGroup[PartFailure],
 ) -> list[str]:
     """A line to show with a failure that the newest start does not have."""
     is_earlier = summary.is_from_an_earlier_start(owner, failure)

@@ -11,11 +11,11 @@ from rich.text import Text
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import part_wording, summary_wording, wording
 from vllm_toy.report.statement import Statement
-from vllm_toy.text import printable
-from vllm_toy.trace.failures import Failure
-from vllm_toy.trace.schema import Record
 from vllm_toy.results.summary import LayerSummary, Summary
+from vllm_toy.results.totals import FailureGroup
 from vllm_toy.results.whole_model import PartSummary
+from vllm_toy.text import printable
+from vllm_toy.trace.schema import Record
 
 STYLES = {
     Verdict.UNCHECKED: "dim",
@@ -136,7 +136,7 @@ def _print_part_failures(summary: Summary) -> None:
 
 class _Example(NamedTuple):
     layer: LayerSummary
-    failure: Failure[Record]
+    failure: FailureGroup[Record]
 
 
 def _print_failures(summary: Summary) -> None:

@@ -1,4 +1,4 @@
-"""A `Verification` for programs: JSON, and the cases of JUnit's XML."""
+"""A `Report` for programs: JSON, and the cases of JUnit's XML."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,11 @@ from vllm_toy.report import junit
 from vllm_toy.report import verify_wording as words
 from vllm_toy.report.json_output import JsonObject, finding_fields
 from vllm_toy.report.statement import Statement
+from vllm_toy.results.report import PartResult, Report
 from vllm_toy.verification.restarts import Narrowed
-from vllm_toy.verification.result import Part, Verification
 
 
-def _part_json(part: Part) -> JsonObject:
+def _part_json(part: PartResult) -> JsonObject:
     finding = part.finding
     brief = {"verdict": finding.verdict, "causes": finding.causes}
     return {**vars(part), **brief, "finding": finding_fields(finding)}
@@ -23,7 +23,7 @@ def _narrowed_json(narrowed: Narrowed) -> JsonObject:
 
 
 def verification_json(
-    found: Verification, statement: Statement, narrowed: Narrowed | None = None
+    found: Report, statement: Statement, narrowed: Narrowed | None = None
 ) -> JsonObject:
     return {
         **statement.as_json(),
@@ -35,13 +35,16 @@ def verification_json(
         "reach": found.reach,
         "notes": found.notes,
         "narrowed": None if narrowed is None else _narrowed_json(narrowed),
-        "unchecked": found.unchecked,
+        "unchecked": [
+            vars(x) | {"bars_a_pass": x.bars_a_pass, "can_be_waived": x.can_be_waived}
+            for x in found.unchecked
+        ],
         "parts": [_part_json(part) for part in found.parts],
         "requests": found.requests,
     }
 
 
-def verification_cases(found: Verification, narrowed: Narrowed | None) -> Iterator[junit.Case]:
+def verification_cases(found: Report, narrowed: Narrowed | None) -> Iterator[junit.Case]:
     reasons = {gap.what: gap.why for gap in found.unchecked}
     details = [*words.outputs_lines(found), *found.notes]
     if narrowed is not None:

@@ -1,4 +1,4 @@
-"""The page of a `Verification`."""
+"""The page of a `Report`."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from vllm_toy.report.model_picture import ModelPicture, Tile
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.templates import Meter, Page, render
 from vllm_toy.report.wording import Command, counted, replay
+from vllm_toy.results.report import PartResult, Report, RequestResult
 from vllm_toy.verification.restarts import Narrowed
-from vllm_toy.verification.result import THE_PARTS, Part, RequestResult, Verification
 
 # The ends of the logarithmic scale of error over noise.
 _FLOOR = 0.25
@@ -71,11 +71,11 @@ def _without(lines: Sequence[str], commands: Sequence[Command]) -> list[str]:
     return [line for line in lines if not line.endswith(tuple(each.line for each in commands))]
 
 
-def _tile(part: Part, reasons: dict[str, str]) -> Tile:
+def _tile(part: PartResult, reasons: dict[str, str]) -> Tile:
     finding = part.finding
     commands = [Command(_REPLAY, replay(part.case))] if part.case else []
     lines = _without(words.part_lines(part), commands)
-    reason = reasons.get(part.name) or reasons.get(THE_PARTS)
+    reason = reasons.get(part.name)
     if finding.verdict == Verdict.UNCHECKED and reason:
         lines.append(f"Not checked: {reason}")
     elif finding.causes:
@@ -86,7 +86,7 @@ def _tile(part: Part, reasons: dict[str, str]) -> Tile:
 
 
 def verification_page(
-    found: Verification, statement: Statement, narrowed: Narrowed | None = None
+    found: Report, statement: Statement, narrowed: Narrowed | None = None
 ) -> Page:
     reasons = {gap.what: gap.why for gap in found.unchecked}
     picture = ModelPicture([_tile(part, reasons) for part in found.parts])

@@ -1,4 +1,4 @@
-"""Prints a `Verification`: the verdict, the model as a grid, and what is wrong."""
+"""Prints a `Report`: the verdict, the model as a grid, and what is wrong."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,9 +10,9 @@ from vllm_toy.report.part_grid import Block, blocks_of
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.terminal import STYLES, new_console, say
 from vllm_toy.report.wording import listed
+from vllm_toy.results.report import PartResult, Report
 from vllm_toy.text import printable
 from vllm_toy.verification.restarts import Narrowed
-from vllm_toy.verification.result import Part, Verification
 
 _GROUP = 10  # Layers between two marks of the ruler.
 _BAND = 40  # Layers in a line, which then fits 80 columns.
@@ -27,7 +27,7 @@ _LEGEND = "  ".join(f"{symbol} {verdict}" for verdict, symbol in _SYMBOLS.items(
 
 
 def print_verification(
-    found: Verification, statement: Statement, narrowed: Narrowed | None = None
+    found: Report, statement: Statement, narrowed: Narrowed | None = None
 ) -> None:
     verdict = statement.outcome.verdict
     say(f"{verdict}: {statement.headline}", verdict=verdict)
@@ -53,7 +53,7 @@ def _indented(lines: Sequence[str]) -> None:
     say(*(f"  {line}" for line in lines))
 
 
-def _print_failures(parts: Sequence[Part]) -> None:
+def _print_failures(parts: Sequence[PartResult]) -> None:
     for part in parts[:_MAX_DETAILED]:
         say("", words.part_heading(part), verdict=part.finding.verdict)
         _indented(words.part_lines(part))
@@ -62,7 +62,7 @@ def _print_failures(parts: Sequence[Part]) -> None:
         say("", f"Also beyond rounding (--json has the details): {listed(others)}.")
 
 
-def grid_lines(parts: Sequence[Part]) -> Iterator[Text]:
+def grid_lines(parts: Sequence[PartResult]) -> Iterator[Text]:
     lines = [line for block in blocks_of(parts) for line in _labelled(block)]
     width = max(len(printable(label)) for label, _ in lines)
     for label, cells in lines:
@@ -82,7 +82,7 @@ def _labelled(block: Block) -> Iterator[tuple[str, Text]]:
             yield f"  {row.label}", _cells(row.cells[start : start + _BAND])
 
 
-def _cells(parts: Sequence[Part | None]) -> Text:
+def _cells(parts: Sequence[PartResult | None]) -> Text:
     text = Text()
     for index, part in enumerate(parts):
         if index and index % _GROUP == 0:

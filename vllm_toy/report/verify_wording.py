@@ -1,4 +1,4 @@
-"""Puts a `Verification` into words."""
+"""Puts a `Report` into words."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report.statement import Statement
 from vllm_toy.report.wording import NOTHING_TO_FIX, counted, listed, replay
+from vllm_toy.results.report import ExitCode, Outcome, PartResult, Report
+from vllm_toy.results.skipped import Skipped
 from vllm_toy.trace.schema import FAILURES
-from vllm_toy.results.report import ExitCode, Outcome
 from vllm_toy.verification.restarts import Narrowed, Trial
-from vllm_toy.verification.result import Gap, Part, Verification
 
 
-def title(found: Verification) -> str:
+def title(found: Report) -> str:
     return f"{found.model} on {found.device}, in {found.dtype}"
 
 
-def statement(found: Verification, outcome: Outcome) -> Statement:
+def statement(found: Report, outcome: Outcome) -> Statement:
     covered = _covered(found) if found.reach is None else f"{_covered(found)} {found.reach}"
     return Statement(outcome, _headline(found, outcome), covered, _left_out(found.unchecked))
 
 
-def failing_parts(found: Verification) -> list[Part]:
+def failing_parts(found: Report) -> list[PartResult]:
     """Bugs first, each verdict in the order of the forward pass."""
     failing = [part for part in found.parts if part.finding.verdict in FAILURES]
     return sorted(failing, key=lambda part: -part.finding.verdict.severity)
@@ -31,7 +31,7 @@ def _causes(finding: Finding) -> str:
     return f" ({', '.join(finding.causes)})" if finding.causes else ""
 
 
-def _headline(found: Verification, outcome: Outcome) -> str:
+def _headline(found: Report, outcome: Outcome) -> str:
     outputs = found.outputs
     num_checked = found.parts_checked
     if found.first is not None:
@@ -55,7 +55,7 @@ def _headline(found: Verification, outcome: Outcome) -> str:
     return f"{subject} match transformers, within the noise of {noise}."
 
 
-def _covered(found: Verification) -> str:
+def _covered(found: Report) -> str:
     judged = [request for request in found.requests if request.verdict != Verdict.UNCHECKED]
     num_positions = sum(len(request.positions) for request in judged)
     outputs = (
@@ -66,7 +66,7 @@ def _covered(found: Verification) -> str:
     return f"Checked: {outputs if judged else 'no outputs'}, and {parts}."
 
 
-def _left_out(gaps: Sequence[Gap]) -> list[str]:
+def _left_out(gaps: Sequence[Skipped]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for gap in dict.fromkeys(gaps):
         by_reason.setdefault(gap.why, []).append(gap.what)
@@ -79,7 +79,7 @@ def _details(finding: Finding) -> list[str]:
     return [*finding.evidence, *finding.warnings]
 
 
-def outputs_lines(found: Verification) -> list[str]:
+def outputs_lines(found: Report) -> list[str]:
     counts = Counter(request.verdict for request in found.requests)
     lines = _details(found.outputs)
     if 0 < counts[Verdict.BUG] < len(found.requests):
@@ -88,7 +88,7 @@ def outputs_lines(found: Verification) -> list[str]:
     return lines
 
 
-def part_heading(part: Part) -> str:
+def part_heading(part: PartResult) -> str:
     heading = f"{part.name} [{part.kind}]: {part.finding.verdict}{_causes(part.finding)}"
     if part.phases:
         heading += f" in {' and '.join(part.phases)}"
@@ -98,7 +98,7 @@ def part_heading(part: Part) -> str:
     return heading
 
 
-def part_lines(part: Part) -> list[str]:
+def part_lines(part: PartResult) -> list[str]:
     finding = part.finding
     lines = []
     if finding.rows:
@@ -133,7 +133,7 @@ def narrowing_lines(narrowed: Narrowed) -> list[str]:
     return lines
 
 
-def advice(found: Verification, outcome: Outcome, narrowed: Narrowed | None) -> str:
+def advice(found: Report, outcome: Outcome, narrowed: Narrowed | None) -> str:
     if found.first is not None:
         return (
             f"Start with {found.first.name}. It was given the device's own input, "

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.results.skipped import Skipped
+from vllm_toy.results.totals import UnknownOp
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Manifest, Record, Stage
-from vllm_toy.trace.unknown_ops import UnknownOp
-from vllm_toy.results.report import Gap
 
 NOTHING_TO_FIX = "Nothing that was checked needs fixing."
 UNKNOWN_OP_ADVICE = "Open the trace with the release of vllm_toy, and the ops, that wrote it."
@@ -34,8 +34,8 @@ def listed(names: Sequence[str]) -> str:
     return shown if len(names) <= _MAX_NAMES else f"{shown} and {len(names) - _MAX_NAMES:,} more"
 
 
-def missing(gaps: Iterable[Gap]) -> list[str]:
-    return [f"Missing: {gap.description}." for gap in gaps]
+def missing(gaps: Iterable[Skipped]) -> list[str]:
+    return [f"Missing: {gap.what}." for gap in gaps]
 
 
 def titles(manifests: Iterable[Manifest]) -> list[str]:

@@ -1,12 +1,174 @@
-"""The one rule for a run's verdict and exit code. Every command that judges goes through it."""
+"""The `Report` that every command makes, and the one rule for its verdict and exit code.
+
+A report needs no torch, and crosses processes as JSON unchanged.
+"""
 
 import enum
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from vllm_toy.oracle.finding import Verdict, worst_of
+from vllm_toy.oracle.finding import Finding, Verdict, worst_of
+from vllm_toy.results.skipped import Effect, Reason, Skipped
 from vllm_toy.trace.schema import FAILURES, Skip, Status
-from vllm_toy.trace.unknown_ops import UnknownOp
+
+
+@dataclass(frozen=True)
+class PartResult:
+    """The result for one part of a model, one attention layer, or one case of a suite."""
+
+    name: str  # A module's path in transformers, or a word such as "logits" if it is no module.
+    kind: str  # An open set, such as "mlp" or "decoder".
+    finding: Finding
+    layer: str | None = None  # The path of the layer that holds it.
+    # Where it went wrong. All are empty for a part that did not.
+    ranks: tuple[int, ...] = ()
+    phases: tuple[str, ...] = ()
+    requests: tuple[str, ...] = ()
+    case: str | None = None  # The file that `vllm-toy check` replays, if one was saved.
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.finding.verdict
+
+
+@dataclass(frozen=True)
+class RequestResult:
+    """The outputs of one request against the reference's."""
+
+    name: str
+    verdict: Verdict
+    prompt_length: int
+    traits: tuple[str, ...]  # What the request went through, such as "a cached prefix".
+    positions: tuple[int, ...] = ()  # Of the tokens whose outputs were judged.
+    ratios: tuple[float, ...] = ()  # Each one's error over its noise.
+    wrong_positions: tuple[int, ...] = ()  # Those that noise cannot explain.
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far the checks went, with None for what is not known. A verdict covers no more."""
+
+    longest_request: int | None = None  # In tokens, up to the last one that was checked.
+    widest_batch: int | None = None  # The most requests that were in flight together.
+    experts_used: float | None = None  # The share that some judged token was routed to.
+    noise: str | None = None  # The arithmetic whose rounding was allowed, such as "bfloat16".
+    attention_noise: str | None = None  # The same, in the checks of attention and RoPE.
+    # The largest absolute errors.
+    max_logprob_error: float | None = None
+    max_logit_error: float | None = None
+    max_attention_error: float | None = None
+
+    def __str__(self) -> str:
+        extent = []
+        if self.longest_request:
+            tokens = "token" if self.longest_request == 1 else "tokens"
+            extent.append(f"the longest request had {self.longest_request:,} {tokens}")
+        if self.widest_batch:
+            extent.append(f"the widest batch held {self.widest_batch:,}")
+        if self.experts_used is not None:  # Rounded down, so that 100% means all.
+            extent.append(f"tokens reached {int(100 * self.experts_used)}% of the experts")
+        sentences = [f"{', '.join(extent).capitalize()}."] if extent else []
+        if self.attention_noise and self.max_attention_error is not None:
+            sentences.append(
+                f"Attention was allowed the noise of {self.attention_noise}, and is off by at most "
+                f"{self.max_attention_error:.3g}."
+            )
+        errors = {"logprobs": self.max_logprob_error, "logits": self.max_logit_error}
+        sizes = [
+            f", and {x} are off by at most {e:.2g}" for x, e in errors.items() if e is not None
+        ]
+        if self.noise and (sizes or self.noise != self.attention_noise):
+            sentences.append(f"The noise of {self.noise} was allowed{''.join(sizes)}.")
+        return " ".join(sentences)
+
+
+@dataclass(frozen=True)
+class Counters:
+    """What a trace's workers counted, beside the results on record."""
+
+    errors: int = 0
+    planned_checks: int = 0
+    # Failures that may be in no part's result: a full disk kept their records out, or they are of
+    # an op that is not understood.
+    failures: tuple[Verdict, ...] = ()
+
+    @classmethod
+    def of(cls, status: Status, checks: int = 0, failures: Iterable[Verdict] = ()) -> "Counters":
+        """`checks` are those on record, which `status` may lag. `failures` add to its own."""
+        # An error that costs a check is in both of the status's counters.
+        errors = max(status.errors, status.skipped.get(Skip.ERROR, 0))
+        made = max(checks, sum(status.verdicts.values()))
+        skipped = sum(count for reason, count in status.skipped.items() if reason != Skip.ERROR)
+        return cls(errors, made + skipped + status.dropped + errors, (*status.failures, *failures))
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a command found, and what it did not check. `vllm_toy.verify` returns one."""
+
+    model: str = ""
+    device: str = ""
+    dtype: str = ""
+    parts: tuple[PartResult, ...] = ()  # In the order of the forward pass.
+    # The attention layers that ran, for a command that checks those by themselves. Coverage is
+    # then taken over them, and the parts can only fail the run.
+    layers: tuple[PartResult, ...] | None = None
+    # The model's end result, as the engine is configured.
+    outputs: Finding = field(default_factory=lambda: Finding(Verdict.UNCHECKED))
+    output_kind: str = "logprobs"  # What those outputs are, as a plural noun.
+    requests: tuple[RequestResult, ...] = ()
+    unchecked: tuple[Skipped, ...] = ()
+    notes: tuple[str, ...] = ()  # Such as what the failing requests share.
+    reach: Reach | None = None  # None if nothing was judged.
+    counters: Counters = Counters()
+    # Of a trace's newest start alone, if it has several. A failure of any start counts, but this
+    # one has to earn the pass.
+    newest: "Report | None" = None
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict under the default demands."""
+        return conclude(self).verdict
+
+    @property
+    def first(self) -> PartResult | None:
+        """The first part with a bug."""
+        return next((part for part in self.parts if part.verdict == Verdict.BUG), None)
+
+    @property
+    def parts_checked(self) -> int:
+        return sum(part.verdict != Verdict.UNCHECKED for part in self.parts)
+
+    def skipped_for(self, *reasons: Reason) -> list[Skipped]:
+        return [each for each in self.unchecked if each.reason in reasons]
+
+    def with_skipped(self, more: Iterable[Skipped]) -> "Report":
+        """Add to `unchecked`, without repeats, and with what bars a pass first."""
+        unique = dict.fromkeys([*self.unchecked, *more])
+        return replace(self, unchecked=tuple(sorted(unique, key=lambda x: not x.bars_a_pass)))
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict}: {self.model} on {self.device}, in {self.dtype}."]
+        if self.first is not None:
+            lines.append(f"The first wrong part is {self.first.name}: {self.first.finding}")
+        lines.append(f"Outputs: {self.outputs}")
+        lines.append(f"Checked {self.parts_checked} of {len(self.parts)} parts.")
+        lines += [str(self.reach)] if self.reach else []
+        lines += self.notes
+        lines += [f"Left out, {each}" for each in self.unchecked]
+        return "\n".join(lines)
+
+
+def nothing_checked(model: str, device: str, dtype: str, why: str) -> Report:
+    """The report on a model that has no reference."""
+    outputs = Finding(Verdict.UNCHECKED, evidence=(f"There is no reference: {why}.",))
+    skipped = Skipped(Reason.NO_REFERENCE, "the whole model", why)
+    return Report(model, device, dtype, outputs=outputs, unchecked=(skipped,))
+
+
+def nothing_answered(model: str, device: str, dtype: str) -> Report:
+    outputs = Finding(Verdict.UNCHECKED, evidence=("No request was answered.",))
+    return Report(model, device, dtype, outputs=outputs)
 
 
 class ExitCode(enum.IntEnum):
@@ -16,57 +178,12 @@ class ExitCode(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Gap:
-    """Something that should be in the input and is not."""
-
-    description: str
-    may_hide_a_failure: bool = False
-
-
-@dataclass(frozen=True)
-class Results:
-    """What a run found, and what it left out."""
-
-    # One for each layer or case that ran. It is `unchecked` where nothing judged that part.
-    parts: Sequence[Verdict]
-    status: Status = field(default_factory=Status)  # The workers' own counters.
-    unknown_ops: Collection[UnknownOp] = ()
-    checks: int = 0  # On record. The counters may be behind.
-    gaps: Sequence[Gap] = ()
-    unit: str = "layers"  # What to call the parts.
-    # Of a whole model's parts, beside its attention layers. They can fail a run, but coverage is
-    # taken over `parts` alone.
-    others: Sequence[Verdict] = ()
-    # What it set out to check and then lost, as sentences. Each bars a pass, whatever the flags.
-    losses: Sequence[str] = ()
-    # Those of the newest start alone, if there are several. A failure of any start counts, but
-    # this one has to earn the pass.
-    newest: "Results | None" = None
-
-    @property
-    def parts_checked(self) -> int:
-        return sum(part != Verdict.UNCHECKED for part in self.parts)
-
-    @property
-    def errors(self) -> int:
-        """An error that costs a check is in both counters."""
-        return max(self.status.errors, self.status.skipped.get(Skip.ERROR, 0))
-
-    @property
-    def planned_checks(self) -> int:
-        status = self.status
-        made = max(self.checks, sum(status.verdicts.values()))
-        skipped = sum(count for reason, count in status.skipped.items() if reason != Skip.ERROR)
-        return made + skipped + status.dropped + self.errors
-
-
-@dataclass(frozen=True)
 class Demands:
     """How much a pass has to rest on."""
 
-    min_coverage: float = 0.5  # The share of the parts that have a check.
+    min_coverage: float = 0.5  # The share of the layers, or else of the parts, that have a check.
     max_errors: float = 0.01  # Errors stay under this share of the planned checks.
-    allow_incomplete: bool = False  # Whether a gap that may hide a failure is accepted.
+    allow_incomplete: bool = False  # Whether a reason that can be waived is.
 
 
 DEFAULT_DEMANDS = Demands()
@@ -82,15 +199,13 @@ class Outcome:
 
 
 def conclude(
-    results: Results, fail_on: Verdict = Verdict.BUG, demands: Demands = DEFAULT_DEMANDS
+    report: Report, fail_on: Verdict = Verdict.BUG, demands: Demands = DEFAULT_DEMANDS
 ) -> Outcome:
-    """`fail_on` is the mildest verdict that fails the run."""
-    # A failure that a full disk kept out of the records is still a failure.
-    counted = results.status.failures
-    unknown = [verdict for op in results.unknown_ops for verdict in op.failures]
-    worst = worst_of([*results.parts, *results.others, *counted, *unknown])
+    """Give a report its verdict and exit code. `fail_on` is the mildest verdict that fails it."""
+    judged = [each.verdict for each in (*(report.layers or ()), *report.parts)]
+    worst = worst_of([*judged, report.outputs.verdict, *report.counters.failures])
     failing = [verdict for verdict in FAILURES if verdict.severity >= fail_on.severity]
-    shortfalls = list(_shortfalls(results, demands))
+    shortfalls = list(dict.fromkeys(_shortfalls(report, demands)))
     if worst in failing:
         return Outcome(worst, ExitCode.FAILED, shortfalls, failing)
     if not shortfalls:
@@ -99,33 +214,52 @@ def conclude(
     return Outcome(verdict, ExitCode.UNCHECKED, shortfalls, failing)
 
 
-def _shortfalls(results: Results, demands: Demands) -> Iterator[str]:
-    if results.newest is None:
-        yield from _too_few_checks(results, demands)
-    elif too_few := [*_too_few_checks(results.newest, demands), *results.newest.losses]:
+def _shortfalls(report: Report, demands: Demands) -> Iterator[str]:
+    if report.newest is None:
+        yield from _too_few_checks(report, demands)
+    elif too_few := [*_too_few_checks(report.newest, demands), *_losses(report.newest)]:
         yield "The newest start has to earn the pass by itself."
         yield from too_few
-    yield from results.losses
-    if any(op.without_verdict for op in results.unknown_ops):
-        yield "A record whose verdict cannot be read may report a failure."
-    if any(gap.may_hide_a_failure for gap in results.gaps) and not demands.allow_incomplete:
+    yield from _losses(report)
+    if any(each.can_be_waived for each in report.unchecked) and not demands.allow_incomplete:
         yield "What is missing may hold a failure (--allow-incomplete accepts that)."
 
 
-def _too_few_checks(results: Results, demands: Demands) -> Iterator[str]:
-    checked = results.parts_checked
-    if not checked and worst_of(results.others) == Verdict.UNCHECKED:
+def _losses(report: Report) -> list[str]:
+    lost = [each for each in report.unchecked if each.reason.effect == Effect.BARS]
+    # One of these is enough here, since all are listed with what was not checked.
+    plain = [f"It did not check {each}." for each in lost if not each.has_own_words]
+    return [each.sentence for each in lost if each.has_own_words] + plain[:1]
+
+
+def _too_few_checks(report: Report, demands: Demands) -> Iterator[str]:
+    required = _to_cover(report)
+    checked = sum(verdict != Verdict.UNCHECKED for verdict in required)
+    if not checked and not report.parts_checked:
         yield "Nothing was checked."
-    elif checked / max(1, len(results.parts)) < demands.min_coverage:
+    elif checked / max(1, len(required)) < demands.min_coverage:
+        unit = "parts" if report.layers is None else "layers"
         yield (
-            f"Only {checked:,} of {len(results.parts):,} {results.unit} were covered, "
+            f"Only {checked:,} of {len(required):,} {unit} were covered, "
             f"and a pass needs {_percent(demands.min_coverage)} (--min-coverage)."
         )
-    if results.errors and results.errors / results.planned_checks >= demands.max_errors:
+    counters = report.counters
+    if counters.errors and counters.errors / counters.planned_checks >= demands.max_errors:
         yield (
-            f"Errors hit {results.errors:,} of {results.planned_checks:,} planned checks, "
+            f"Errors hit {counters.errors:,} of {counters.planned_checks:,} planned checks, "
             f"and a pass needs under {_percent(demands.max_errors)} (--max-errors)."
         )
+
+
+def _to_cover(report: Report) -> list[Verdict]:
+    """The verdicts that coverage is taken over. Outputs that were judged count as one part."""
+    if report.layers is not None:
+        return [layer.verdict for layer in report.layers]
+    parts = [part.verdict for part in report.parts]
+    if report.skipped_for(Reason.PARTS_HIDDEN):
+        parts = [verdict for verdict in parts if verdict != Verdict.UNCHECKED]
+    outputs = report.outputs.verdict
+    return parts if outputs == Verdict.UNCHECKED else [outputs, *parts]
 
 
 def _percent(share: float) -> str:

@@ -5,23 +5,36 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vllm_toy.oracle.finding import HEALTH, Verdict, worst_of
+from vllm_toy.oracle.finding import HEALTH, Finding, Verdict, worst_of
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.results import losses
+from vllm_toy.results.audit import (
+    Audit,
+    RequestAudit,
+    of_an_idle_reference,
+    of_idle_replicas,
+    of_ranks,
+    of_references,
+)
+from vllm_toy.results.report import Counters, Outcome, PartResult, Report, conclude
+from vllm_toy.results.request_ids import RequestFilter
+from vllm_toy.results.skipped import Reason, Skipped
+from vllm_toy.results.totals import (
+    FailureGroup,
+    FailureGroups,
+    Heads,
+    ReachTotals,
+    UnknownOp,
+    skipped_ops,
+    unknown_failures,
+)
+from vllm_toy.results.whole_model import PartSummary, WholeModel
 from vllm_toy.trace import liveness
-from vllm_toy.results.audit import Audit
-from vllm_toy.trace.failures import Failure, Failures
-from vllm_toy.results.totals import Heads
 from vllm_toy.trace.launches import newest_start
 from vllm_toy.trace.parts import PartFailure
-from vllm_toy.trace.reach import Reach
 from vllm_toy.trace.reader import Trace
-from vllm_toy.results.request_ids import RequestFilter
-from vllm_toy.trace.run import Run
+from vllm_toy.trace.run import WorkerRun
 from vllm_toy.trace.schema import Layer, Manifest, Phase, Record, Skip, Stage, Status, running_order
-from vllm_toy.trace.unknown_ops import UnknownOp, UnknownRecord
-from vllm_toy.results.report import Gap, Outcome, Results, conclude
-from vllm_toy.results.whole_model import PartSummary, WholeModel
+from vllm_toy.trace.unknown_ops import UnknownRecord
 
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.
 _ONLY_IF_EVERYWHERE = ("dead_query", "dead_key", "dead_value", "many_zeros", "uniform_attention")
@@ -42,7 +55,7 @@ class LayerSummary:
     phases: Counter[Phase] = field(default_factory=Counter)  # Checks of the layer's output only.
     head_ratios: dict[int, float] = field(default_factory=dict)  # By global head.
     heads: Heads = field(default_factory=Heads)  # Empty, unless the summary is by head.
-    _failures: Failures[Record] = field(default_factory=Failures)
+    _failures: FailureGroups[Record] = field(default_factory=FailureGroups)
     _flags: Counter[str] = field(default_factory=Counter)
     _idle_features: Counter[tuple[Stage, str]] = field(default_factory=Counter)
 
@@ -100,7 +113,7 @@ class LayerSummary:
         ]
 
     @property
-    def failures(self) -> list[Failure[Record]]:
+    def failures(self) -> list[FailureGroup[Record]]:
         """The most urgent first."""
         return self._failures.by_urgency()
 
@@ -142,11 +155,11 @@ class Summary:
     layers: list[LayerSummary]
     status: Status
     unknown_ops: dict[Stage, UnknownOp]
-    gaps: list[Gap]
+    gaps: list[Skipped]
     copies: tuple[str, ...]
     whole_model: WholeModel
-    reach: Reach
-    losses: list[str]  # What was to be checked and was lost, as sentences.
+    reach: ReachTotals
+    losses: list[Skipped]  # What was to be checked and was lost.
     request: OneRequest | None = None
     newest: "Summary | None" = None  # Of the newest start alone, if there are several.
 
@@ -156,7 +169,9 @@ class Summary:
         return self.newest or self
 
     def is_from_an_earlier_start(
-        self, owner: LayerSummary | PartSummary, failure: Failure[Record] | Failure[PartFailure]
+        self,
+        owner: LayerSummary | PartSummary,
+        failure: FailureGroup[Record] | FailureGroup[PartFailure],
     ) -> bool:
         """Whether the newest start has no such failure in this layer or part."""
         if self.newest is None:
@@ -179,15 +194,15 @@ class Summary:
         return [layer for layer in self.layers if layer.has_run]
 
     @property
-    def results(self) -> Results:
-        return Results(
-            parts=[layer.verdict for layer in self.layers_that_ran],
-            status=self.status,
-            unknown_ops=self.unknown_ops.values(),
-            checks=self.checks,
-            gaps=self.gaps,
-            others=[part.verdict for part in self.parts],
-            losses=self.losses,
+    def results(self) -> Report:
+        return Report(
+            layers=tuple(
+                PartResult(x.layer.name, x.layer.kind, Finding(x.verdict))
+                for x in self.layers_that_ran
+            ),
+            parts=tuple(PartResult(x.name, x.kind, Finding(x.verdict)) for x in self.parts),
+            unchecked=(*self.losses, *skipped_ops(self.unknown_ops), *self.gaps),
+            counters=Counters.of(self.status, self.checks, unknown_failures(self.unknown_ops)),
             newest=self.newest.results if self.newest else None,
         )
 
@@ -257,11 +272,13 @@ def summarise(trace: Trace, by_head: bool = False, request: str | None = None) -
     With `request`, only the checks of the request that its client knows by that id count.
     """
     silent = [
-        Gap(f"whatever the running worker of {run.path} found since it last could write", True)
+        Skipped.missing(
+            f"whatever the running worker of {run.path} found since it last could write", True
+        )
         for run in trace.runs
         if not run.manifest.is_starting and liveness.has_fallen_silent(run.path)
     ]
-    summary = _of_runs(replace(trace, gaps=(*trace.gaps, *silent)), by_head, request)
+    summary = _of_runs(trace, by_head, request, silent)
     newest = newest_start(trace.runs)
     if len(newest) == len(trace.runs):
         return summary
@@ -271,16 +288,18 @@ def summarise(trace: Trace, by_head: bool = False, request: str | None = None) -
         for run in trace.runs
         if request is None and run not in newest and liveness.is_running(run.path, run.manifest)
     ]
-    lost = [f"An earlier start is still serving. {x}" for x in losses.of_references(serving)]
+    lost = [Skipped(Reason.EARLIER_START, x.what, x.sentence) for x in of_references(serving)]
     alone = _of_runs(replace(trace, runs=tuple(newest)), False, request)
     return replace(summary, losses=lost, newest=alone)
 
 
-def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
+def _of_runs(
+    trace: Trace, by_head: bool, request: str | None, gaps: Sequence[Skipped] = ()
+) -> Summary:
     """Its losses are right only if the runs are of one start."""
     ids = None if request is None else RequestFilter(request)
-    of_request = None if ids is None else losses.RequestAudit(ids)
-    with_checks: dict[Path, Run] = {}
+    of_request = None if ids is None else RequestAudit(ids)
+    with_checks: dict[Path, WorkerRun] = {}
     by_model: dict[str, dict[str, LayerSummary]] = defaultdict(dict)
     unknown_ops: dict[Stage, UnknownOp] = defaultdict(UnknownOp)
     audit = Audit(trace)
@@ -324,7 +343,7 @@ def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
     manifests = [run.manifest for run in trace.runs]
     if of_request is None:
         lost = [
-            *losses.of_ranks(trace.runs, {run.manifest.rank for run in with_checks.values()}),
+            *of_ranks(trace.runs, {run.manifest.rank for run in with_checks.values()}),
             *_lost_whole_model(trace.runs, whole_model, list(with_checks.values())),
         ]
     else:
@@ -338,7 +357,7 @@ def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
         layers=ordered,
         status=status,
         unknown_ops=dict(unknown_ops),
-        gaps=audit.gaps,
+        gaps=[*gaps, *audit.gaps],
         copies=trace.copies,
         whole_model=whole_model,
         reach=reach,
@@ -348,15 +367,15 @@ def _of_runs(trace: Trace, by_head: bool, request: str | None) -> Summary:
 
 
 def _lost_whole_model(
-    runs: Sequence[Run], whole_model: WholeModel, with_checks: Sequence[Run]
-) -> Iterator[str]:
-    ended = list(losses.of_references(runs))
+    runs: Sequence[WorkerRun], whole_model: WholeModel, with_checks: Sequence[WorkerRun]
+) -> Iterator[Skipped]:
+    ended = list(of_references(runs))
     if ended:
         yield from ended
     elif whole_model.parts_checked or any(run.status.part_unrecorded for run in runs):
-        yield from losses.of_idle_replicas(with_checks)
+        yield from of_idle_replicas(with_checks)
     else:
-        yield from losses.of_an_idle_reference(runs)
+        yield from of_an_idle_reference(runs)
 
 
 def _of_one_request(summary: Summary, ids: RequestFilter) -> Summary:
@@ -366,5 +385,5 @@ def _of_one_request(summary: Summary, ids: RequestFilter) -> Summary:
     gaps = list(summary.gaps)
     if server.failures and (gaps or server.unrecorded or server.part_unrecorded):
         description = "some of the trace, in which a failure of this request may have been"
-        gaps.append(Gap(description, may_hide_a_failure=True))
+        gaps.append(Skipped.missing(description, may_hide_a_failure=True))
     return replace(summary, status=Status(), gaps=gaps, request=OneRequest(ids, server))

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from vllm_toy.oracle.finding import Verdict, worst_of
 from vllm_toy.results.audit import Audit, ListedPass
-from vllm_toy.trace.failures import Failure, Failures
+from vllm_toy.results.totals import FailureGroup, FailureGroups, ReachTotals
 from vllm_toy.trace.launches import Launch, launches
 from vllm_toy.trace.parts import ListedPart, PartFailure, PartList, Pass
-from vllm_toy.trace.reach import Reach
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.schema import Phase
 
@@ -27,7 +26,7 @@ class PartSummary:
     rows: int = 0
     budget_ratio: float = 0.0  # The worst row's error over a row's limit.
     verdicts: Counter[Verdict] = field(default_factory=Counter)
-    _failures: Failures[PartFailure] = field(default_factory=Failures)
+    _failures: FailureGroups[PartFailure] = field(default_factory=FailureGroups)
 
     def add(self, ratio: float, rows: int, failure: PartFailure | None) -> None:
         self.rows += rows
@@ -47,7 +46,7 @@ class PartSummary:
         return worst_of(self.verdicts)
 
     @property
-    def failures(self) -> list[Failure[PartFailure]]:
+    def failures(self) -> list[FailureGroup[PartFailure]]:
         """The most urgent first."""
         return self._failures.by_urgency()
 
@@ -76,7 +75,7 @@ class WholeModel:
     reasons: list[str] = field(default_factory=list)
     # Its parts are only a language model's, beside which stands an encoder of images or sound.
     has_encoder: bool = False
-    reach: Reach = field(default_factory=Reach)
+    reach: ReachTotals = field(default_factory=ReachTotals)
     _parts: dict[str, dict[str, PartSummary]] = field(default_factory=dict)  # By model and name.
 
     @classmethod

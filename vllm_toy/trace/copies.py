@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vllm_toy.trace.parts import PARTS, PASSES
 from vllm_toy.trace.plans import PLANS
-from vllm_toy.trace.run import Run
+from vllm_toy.trace.run import WorkerRun
 from vllm_toy.trace.schema import RECORDS, Manifest, Status, to_line
 
 _CHUNK_BYTES = 2**20
@@ -16,12 +16,12 @@ _LOGS = (RECORDS, PASSES, PLANS)
 
 
 class Distinct(NamedTuple):
-    runs: list[Run]
+    runs: list[WorkerRun]
     notes: list[str]  # What was done about each copy.
 
 
-def without_copies(runs: Iterable[Run]) -> Distinct:
-    by_identity: dict[tuple[bytes, str], list[Run]] = defaultdict(list)
+def without_copies(runs: Iterable[WorkerRun]) -> Distinct:
+    by_identity: dict[tuple[bytes, str], list[WorkerRun]] = defaultdict(list)
     for run in runs:
         # The time of its start tells a run from all others, under any name.
         name = "" if run.manifest.started else run.path.name
@@ -60,14 +60,14 @@ def _counters(status: Status) -> Counter[str]:
     return counters
 
 
-def _extent(run: Run) -> tuple[int, int, int]:
+def _extent(run: WorkerRun) -> tuple[int, int, int]:
     """A sort key: a run only grows."""
     logged = sum(_size(run.path / name) for name in _LOGS)
     files = len(run.tensor_files()) + (run.path / PARTS).exists() - run.manifest.is_starting
     return logged, _counters(run.status).total(), files
 
 
-def _is_within(part: Run, whole: Run) -> bool:
+def _is_within(part: WorkerRun, whole: WorkerRun) -> bool:
     return (
         _counters(part.status) <= _counters(whole.status)
         and not part.has_lost_its_status

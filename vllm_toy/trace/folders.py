@@ -4,16 +4,23 @@ import os
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import NamedTuple
 
 from vllm_toy.trace.parts import PASSES
 from vllm_toy.trace.schema import MANIFEST, RECORDS
-from vllm_toy.results.report import Gap
+
+
+class UnreadFolder(NamedTuple):
+    """A folder that could not be read as a run."""
+
+    description: str
+    may_hide_a_failure: bool
 
 
 @dataclass
 class Search:
     runs: list[Path] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
+    unread: list[UnreadFolder] = field(default_factory=list)
 
 
 def _is_named_as_a_run(folder: Path) -> bool:
@@ -37,12 +44,14 @@ def _holds_a_run(folder: Path, files: list[str]) -> bool:
 def find_runs(root: Path) -> Search:
     search = Search()
     visited: set[Path] = set()
-    empty: list[tuple[Path, Gap]] = []
+    empty: list[tuple[Path, UnreadFolder]] = []
 
     def on_error(error: OSError) -> None:
         folder = Path(error.filename)
         description = f"{folder} cannot be read: {error.strerror}"
-        search.gaps.append(Gap(description, may_hide_a_failure=_is_named_as_a_run(folder)))
+        search.unread.append(
+            UnreadFolder(description, may_hide_a_failure=_is_named_as_a_run(folder))
+        )
 
     for name, subfolders, files in os.walk(root, onerror=on_error, followlinks=True):
         folder = Path(name)
@@ -57,10 +66,12 @@ def find_runs(root: Path) -> Search:
             # A worker that is just starting has no more than a draft of its manifest.
             has_run = any(not file.endswith(".part") for file in files)
             description = f"{folder} has neither a manifest nor records"
-            empty.append((folder, Gap(description, may_hide_a_failure=has_run)))
+            empty.append((folder, UnreadFolder(description, may_hide_a_failure=has_run)))
     newest = max((_start_of(run) for run in search.runs if _is_named_as_a_run(run)), default="")
-    for folder, gap in empty:
+    for folder, unread in empty:
         # A start on a full disk leaves no more than this, and must not pass on older runs.
         is_newest = _start_of(folder) >= newest
-        search.gaps.append(Gap(gap.description, gap.may_hide_a_failure or is_newest))
+        search.unread.append(
+            UnreadFolder(unread.description, unread.may_hide_a_failure or is_newest)
+        )
     return search

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from vllm_toy.trace.run import Run
+from vllm_toy.trace.run import WorkerRun
 from vllm_toy.trace.schema import Manifest
 
 
 @dataclass
 class Launch:
-    runs: list[Run]  # One for each rank.
+    runs: list[WorkerRun]  # One for each rank.
 
     @property
     def name(self) -> str:
@@ -33,7 +33,7 @@ def _engine(manifest: Manifest) -> str:
     return repr((manifest.model, manifest.dtype, manifest.settings, manifest.start_id))
 
 
-def launches(runs: Iterable[Run]) -> list[Launch]:
+def launches(runs: Iterable[WorkerRun]) -> list[Launch]:
     """`runs` are in the order of their starts. Each joins the last launch that lacks its rank."""
     by_engine: dict[str, list[Launch]] = defaultdict(list)
     for run in runs:
@@ -47,12 +47,12 @@ def launches(runs: Iterable[Run]) -> list[Launch]:
     return [launch for alike in by_engine.values() for launch in alike]
 
 
-def newest_start(runs: Sequence[Run]) -> list[Run]:
+def newest_start(runs: Sequence[WorkerRun]) -> list[WorkerRun]:
     """The runs of the last launch, with those of its data-parallel replicas."""
     return start_of(runs[-1], runs) if runs else []
 
 
-def start_of(one: Run, runs: Sequence[Run]) -> list[Run]:
+def start_of(one: WorkerRun, runs: Sequence[WorkerRun]) -> list[WorkerRun]:
     """Those of `runs` that started together with `one`."""
     if one.manifest.start_id:
         return [run for run in runs if run.manifest.start_id == one.manifest.start_id]

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.trace.copies import without_copies
-from vllm_toy.trace.folders import find_runs
-from vllm_toy.trace.run import Run
+from vllm_toy.trace.folders import UnreadFolder, find_runs
+from vllm_toy.trace.run import WorkerRun
 from vllm_toy.trace.schema import MANIFEST, Record
-from vllm_toy.results.report import Gap
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,8 +22,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Trace:
     path: Path
-    runs: tuple[Run, ...]
-    gaps: tuple[Gap, ...] = ()  # Folders that could not be read as runs.
+    runs: tuple[WorkerRun, ...]
+    unread: tuple[UnreadFolder, ...] = ()
     copies: tuple[str, ...] = ()  # What was done about each run that is there twice.
 
     def records(self, layer: str | None = None) -> Iterator[Record]:
@@ -83,10 +82,10 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
         raise InputError(f"{root} {problem}")
     try:
         search = find_runs(root)
-        distinct = without_copies(Run.open(folder) for folder in search.runs)
+        distinct = without_copies(WorkerRun.open(folder) for folder in search.runs)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     if not distinct.runs and any(root.iterdir()):
         raise InputError(f"{root} holds no trace that this user can read: no {MANIFEST} was found")
     runs = sorted(distinct.runs, key=lambda run: run.manifest.started)
-    return Trace(root, tuple(runs), tuple(search.gaps), tuple(distinct.notes))
+    return Trace(root, tuple(runs), tuple(search.unread), tuple(distinct.notes))

@@ -95,7 +95,7 @@ def _read_lines(
 
 
 @dataclass(frozen=True)
-class Run:
+class WorkerRun:
     """What one worker wrote between its start and its stop."""
 
     path: Path
@@ -103,7 +103,7 @@ class Run:
     status: Status
 
     @classmethod
-    def open(cls, path: Path) -> "Run":
+    def open(cls, path: Path) -> "WorkerRun":
         manifest_path = path / schema.MANIFEST
         schema.require_known_format(path, _read_json(manifest_path, schema.Versioned))
         return cls(path, _read_json(manifest_path, Manifest), _read_status(path))

@@ -13,7 +13,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.trace.control import CONTROL, Control, read_control
 from vllm_toy.trace.launches import start_of
 from vllm_toy.trace.liveness import is_running
-from vllm_toy.trace.run import Run
+from vllm_toy.trace.run import WorkerRun
 from vllm_toy.trace.schema import MANIFEST, to_line
 
 _POLL_SECONDS = 0.1
@@ -23,16 +23,16 @@ _TICK = 0.001
 @dataclass(frozen=True)
 class State:
     control: Control | None  # None if the workers follow their flags.
-    workers: list[Run]  # Those of the newest start that is running, or else of the newest.
+    workers: list[WorkerRun]  # Those of the newest start that is running, or else of the newest.
 
     @property
-    def waiting(self) -> list[Run]:
+    def waiting(self) -> list[WorkerRun]:
         """The workers that have not taken up the control."""
         written = self.control.time if self.control else 0.0
         return [run for run in self.workers if run.status.control < written]
 
     @property
-    def stopped(self) -> list[Run]:
+    def stopped(self) -> list[WorkerRun]:
         """The workers that are known to run no longer."""
         return [run for run in self.workers if is_running(run.path, run.manifest) is False]
 
@@ -45,8 +45,8 @@ class Steering:
         self._root = Path(path).expanduser()
         self._paths = [run.path for run in _newest_launch(self._root)]
 
-    def _workers(self) -> list[Run]:
-        return [Run.open(path) for path in self._paths]
+    def _workers(self) -> list[WorkerRun]:
+        return [WorkerRun.open(path) for path in self._paths]
 
     def state(self) -> State:
         workers = self._workers()
@@ -81,11 +81,11 @@ class Steering:
             time.sleep(_POLL_SECONDS)
 
 
-def _last_start(workers: list[Run]) -> float:
+def _last_start(workers: list[WorkerRun]) -> float:
     return max(run.manifest.started for run in workers)
 
 
-def _newest_launch(root: Path) -> list[Run]:
+def _newest_launch(root: Path) -> list[WorkerRun]:
     """Workers look for the file beside their own directory, so runs further down do not count."""
     if not root.is_dir():
         raise InputError(
@@ -93,7 +93,7 @@ def _newest_launch(root: Path) -> list[Run]:
         )
     if (root / MANIFEST).exists():
         raise InputError(f"{root} is one run; name the directory given to --toy-shadow")
-    runs = [Run.open(manifest.parent) for manifest in root.glob(f"run-*/{MANIFEST}")]
+    runs = [WorkerRun.open(manifest.parent) for manifest in root.glob(f"run-*/{MANIFEST}")]
     if not runs:
         raise InputError(
             f"{root} holds no run that this user can read; name the directory given to "
@@ -105,7 +105,7 @@ def _newest_launch(root: Path) -> list[Run]:
     return start_of((serving or running or runs)[-1], runs)
 
 
-def _require_control(run: Run) -> None:
+def _require_control(run: WorkerRun) -> None:
     settings = run.manifest.settings
     if settings.get("shadow_parity"):
         raise InputError(

@@ -3,8 +3,7 @@
 We cannot tell what a pass of such an op proves, so it counts for nothing. A failure still counts.
 """
 
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.trace.schema import FAILURES, Record, Stage
@@ -36,21 +35,3 @@ class UnknownRecord(Record):
             finding=Finding(verdict),
             has_verdict=stated in list(Verdict),
         )
-
-
-@dataclass
-class UnknownOp:
-    """What can be said of one such op's records."""
-
-    records: int = 0
-    without_verdict: int = 0
-    failures: Counter[Verdict] = field(default_factory=Counter)
-    first_failing_layer: str | None = None
-
-    def add(self, record: UnknownRecord) -> None:
-        self.records += 1
-        self.without_verdict += not record.has_verdict
-        if record.failed:
-            self.failures[record.finding.verdict] += 1
-            if self.first_failing_layer is None and record.layer:
-                self.first_failing_layer = record.layer

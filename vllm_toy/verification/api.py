@@ -16,26 +16,20 @@ from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference, own_error
+from vllm_toy.reference.refusal import NoReference, own_error
+from vllm_toy.results.report import ExitCode, Report, conclude, nothing_answered, nothing_checked
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording
-from vllm_toy.results.report import ExitCode, conclude
 from vllm_toy.verification import traits
 from vllm_toy.verification.asking import Replies, Watchdog, ask_all
-from vllm_toy.verification.conclusion import (
-    nothing_answered,
-    nothing_checked,
-    results_of,
-    with_gaps,
-)
 from vllm_toy.verification.engine_client import EngineClient, limits_of
 from vllm_toy.verification.engine_facts import why_no_parts, why_nothing
 from vllm_toy.verification.exchange import Progress
 from vllm_toy.verification.judging import Judging
 from vllm_toy.verification.limits import DEFAULT_TIMEOUT
-from vllm_toy.verification.reach import PREEMPTION
-from vllm_toy.verification.result import Gap, Verification
 from vllm_toy.verification.scratch import scratch_folder
 from vllm_toy.verification.user_prompts import Prompt
-from vllm_toy.verification.workload import Workload, build_workload
+from vllm_toy.verification.workload import PREEMPTION, Workload, build_workload
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,7 +45,7 @@ def verify(
     also_built_in: bool = False,
     save: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
-) -> Verification:
+) -> Report:
     """Say whether this `vllm.LLM` computes its checkpoint's model, and if not, which part is wrong.
 
     `prompts` replace the built-in workload, unless `also_built_in`. `save` is a folder for the
@@ -67,7 +61,7 @@ def assert_model_close(llm: Any, prompts: Prompt | Iterable[Prompt] | None = Non
     """Raise `AssertionError` if `verify` finds a bug, or can check too little to say."""
     __tracebackhide__ = True  # Makes pytest point at the caller.
     found = verify(llm, prompts)
-    if conclude(results_of(found)).exit_code != ExitCode.PASSED:
+    if conclude(found).exit_code != ExitCode.PASSED:
         raise AssertionError(str(found))
 
 
@@ -85,7 +79,7 @@ class EngineVerifier:
         prompts: Prompt | Iterable[Prompt] | None,
         images: Sequence["Image"],
         also_built_in: bool,
-    ) -> Verification:
+    ) -> Report:
         if excluded_by_allowlist():
             raise UnsupportedError("VLLM_PLUGINS keeps vllm_toy out of the engine's workers")
         if self.frontend.has_unfinished_requests():
@@ -111,14 +105,14 @@ class EngineVerifier:
                 raise NoReference(why)
         except NoReference as error:
             why = self._checkpoint_change() or str(error)
-            return with_gaps(nothing_checked(*title, why), self.replies.gaps)
+            return nothing_checked(*title, why).with_skipped(self.replies.gaps)
         if found is None:
-            return with_gaps(nothing_answered(*title), self.replies.gaps)
-        return with_gaps(found, [*self.replies.gaps, *workload.left_out, *self._left_out(client)])
+            return nothing_answered(*title).with_skipped(self.replies.gaps)
+        return found.with_skipped([*self.replies.gaps, *workload.left_out, *self._left_out(client)])
 
     def _ask_and_judge(
         self, client: EngineClient, workload: Workload, reference: ReferenceModel, device: str
-    ) -> Verification | None:
+    ) -> Report | None:
         """None if no request was answered."""
         config = self.frontend.config
         why_not = why_no_parts(config) if self.check_parts else "they were not asked for"
@@ -172,15 +166,21 @@ class EngineVerifier:
         finally:
             self.watchdog.rest()
 
-    def _left_out(self, client: EngineClient) -> Iterator[Gap]:
+    def _left_out(self, client: EngineClient) -> Iterator[Skipped]:
         config = self.frontend.config
         if config.lora_config is not None:
             why = "the reference has only the checkpoint's weights, so no request used one"
-            yield Gap("LoRA adapters", why, bars_a_pass=True, can_be_waived=True)
+            yield Skipped(Reason.ADAPTERS, "LoRA adapters", why)
         answers = self.replies.answers
         if any(traits.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
-            yield Gap(traits.CACHED_PREFIX, "the engine did not use its cache")
+            yield Skipped(
+                Reason.PATH_NOT_TAKEN, traits.CACHED_PREFIX, "the engine did not use its cache"
+            )
         if client.idle_replicas:
-            yield Gap(f"{client.idle_replicas} of the data-parallel ranks", "they got no request")
+            yield Skipped(
+                Reason.PATH_NOT_TAKEN,
+                f"{client.idle_replicas} of the data-parallel ranks",
+                "they got no request",
+            )
         yield PREEMPTION
-        yield from (Gap(*feature) for feature in features_on(config))
+        yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features_on(config))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from vllm_toy.errors import EngineLost, RequestRefused
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import Answer, Progress, Request, Wave
 from vllm_toy.verification.limits import DEFAULT_TIMEOUT, MIN_LOGPROBS
-from vllm_toy.verification.result import Gap
 
 if TYPE_CHECKING:
     from vllm_toy.verification.workload import Workload
@@ -24,12 +24,12 @@ class Wait:
     requests: tuple[str, ...]
     seconds: float
 
-    def ended_by(self, why: str) -> Gap:
+    def ended_by(self, why: str) -> Skipped:
         names = ", ".join(repr(name) for name in self.requests[:_MAX_NAMED])
         if len(self.requests) > _MAX_NAMED:
             names += f" and {len(self.requests) - _MAX_NAMED:,} more"
         where = f", while it ran {names}" if names else ""
-        return Gap("the rest of the workload", why + where, bars_a_pass=True)
+        return Skipped(Reason.ENGINE_LOST, "the rest of the workload", why + where)
 
 
 class Watchdog:
@@ -71,18 +71,18 @@ class Watchdog:
 
 
 class Client(Protocol):
-    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Gap]:
+    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Skipped]:
         """Yield each answer as it comes, or why there is none. It may raise `EngineLost`."""
 
 
-def unanswered(request: Request, refusal: RequestRefused) -> Gap:
-    return Gap(f"the request {request.name!r}", str(refusal), bars_a_pass=True)
+def unanswered(request: Request, refusal: RequestRefused) -> Skipped:
+    return Skipped(Reason.REQUEST_REFUSED, f"the request {request.name!r}", str(refusal))
 
 
 @dataclass
 class Replies:
     answers: list[Answer] = field(default_factory=list)  # Those with something to judge.
-    gaps: list[Gap] = field(default_factory=list)
+    gaps: list[Skipped] = field(default_factory=list)
     is_engine_lost: bool = False
 
     def lose_engine(self, wait: Wait, error: EngineLost) -> None:
@@ -102,7 +102,7 @@ def ask_all(
         answers = []
         try:
             for reply in client.ask(wave, watchdog):
-                if isinstance(reply, Gap):
+                if isinstance(reply, Skipped):
                     replies.gaps.append(reply)
                 else:
                     answers.append(reply)
@@ -137,6 +137,8 @@ def _account_for(answer: Answer, vocab_size: int, replies: Replies) -> None:
     elif not usable.keys() >= set(range(first, len(answer.fed))):
         why = "the reply lacks logprobs that were asked for"
     if why is not None:
-        replies.gaps.append(Gap(f"the whole reply to {request.name!r}", why, bars_a_pass=True))
+        replies.gaps.append(
+            Skipped(Reason.INCOMPLETE_REPLY, f"the whole reply to {request.name!r}", why)
+        )
     if usable and answer.generated:
         replies.answers.append(replace(answer, logprobs=usable))

@@ -6,13 +6,13 @@ Most requests run alone, so that a failure can be tied to the one thing that set
 from collections.abc import Iterator
 from dataclasses import replace
 
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification import material, traits
 from vllm_toy.verification.drafting import Drafter, with_trait
 from vllm_toy.verification.exchange import Request
-from vllm_toy.verification.result import Gap
 
 # A wave, or the reason why there is none.
-Step = list[Request] | Gap
+Step = list[Request] | Skipped
 
 _USUAL_BLOCK = 16
 _USUAL_EDGE = 128  # The tile of most attention kernels, and Gaudi's smallest prompt bucket.
@@ -33,9 +33,13 @@ def steps(drafter: Drafter) -> Iterator[Step]:
         yield from _images(drafter)
 
 
-def _too_long(drafter: Drafter, what: str, length: int) -> Gap:
+def _too_long(drafter: Drafter, what: str, length: int) -> Skipped:
     limit = drafter.limits.max_model_len
-    return Gap(what, f"it needs over {length:,} tokens, and --max-model-len is {limit:,}")
+    return Skipped(
+        Reason.PATH_NOT_TAKEN,
+        what,
+        f"it needs over {length:,} tokens, and --max-model-len is {limit:,}",
+    )
 
 
 def _text(drafter: Drafter, name: str, length: int, max_tokens: int) -> Request | None:
@@ -52,7 +56,11 @@ def _shared_prefix(drafter: Drafter) -> Iterator[Step]:
     limits = drafter.limits
     length = limits.block_size * (2 if limits.block_size <= 2 * _USUAL_BLOCK else 1)
     if length > _MAX_LENGTH:
-        gap = Gap(traits.CACHED_PREFIX, f"a block of {length:,} tokens takes too long to judge")
+        gap = Skipped(
+            Reason.PATH_NOT_TAKEN,
+            traits.CACHED_PREFIX,
+            f"a block of {length:,} tokens takes too long to judge",
+        )
     else:
         start = drafter.tokens(length + 5, seed="prefix")
         other_end = drafter.tokens(10, seed="suffix")[1:]
@@ -64,7 +72,9 @@ def _shared_prefix(drafter: Drafter) -> Iterator[Step]:
                 second = replace(second, salt=first.salt, scores_prompt=False)
                 second = with_trait(second, traits.CACHED_PREFIX)
             else:
-                yield Gap(traits.CACHED_PREFIX, "it needs --enable-prefix-caching")
+                yield Skipped(
+                    Reason.PATH_NOT_TAKEN, traits.CACHED_PREFIX, "it needs --enable-prefix-caching"
+                )
             yield [second]
             return
         gap = _too_long(drafter, traits.CACHED_PREFIX, length + len(other_end))
@@ -75,7 +85,11 @@ def _shared_prefix(drafter: Drafter) -> Iterator[Step]:
 def _mixed_batch(drafter: Drafter) -> Iterator[Step]:
     block = max(drafter.limits.block_size, _USUAL_BLOCK)
     if block > _LARGE_BLOCK:
-        yield Gap("lengths at a block's edge", f"blocks of {block:,} tokens take too long to judge")
+        yield Skipped(
+            Reason.PATH_NOT_TAKEN,
+            "lengths at a block's edge",
+            f"blocks of {block:,} tokens take too long to judge",
+        )
         block = _USUAL_BLOCK
     # The middle one ends first. That leaves a hole in the batch, and lets the last one in.
     early = [
@@ -87,7 +101,7 @@ def _mixed_batch(drafter: Drafter) -> Iterator[Step]:
     if len(wave) < len(early):
         yield _too_long(drafter, "lengths at a block's edge", block + 1)
     if drafter.limits.max_num_seqs == 1:
-        yield Gap(traits.BATCHING, "--max-num-seqs is 1")
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.BATCHING, "--max-num-seqs is 1")
     elif wave and late is not None:
         wave.append(with_trait(replace(late, joins_late=True), traits.JOINING))
     else:
@@ -116,20 +130,20 @@ def _long_request(drafter: Drafter) -> Iterator[Step]:
             yield _too_long(drafter, trait, threshold)
         elif threshold > _MAX_LENGTH:
             why = f"it needs over {threshold:,} tokens, which is slow to judge; add such a prompt"
-            yield Gap(trait, why)
+            yield Skipped(Reason.PATH_NOT_TAKEN, trait, why)
         else:
             within_reach[trait] = threshold
 
     chunk_size = drafter.thresholds.get(traits.CHUNKING)
     affordable = max([_MAX_LENGTH_FOR_CHUNKING, *within_reach.values()])
     if not limits.has_chunked_prefill:
-        yield Gap(traits.CHUNKING, "it needs --enable-chunked-prefill")
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, "it needs --enable-chunked-prefill")
     elif chunk_size is None:
         why = "a server does not tell its --max-num-batched-tokens; add a prompt longer than that"
-        yield Gap(traits.CHUNKING, why)
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, why)
     elif chunk_size > min(affordable, limits.max_model_len - 2):
         why = f"chunks hold {chunk_size:,} tokens; --max-num-batched-tokens 256 would reach it"
-        yield Gap(traits.CHUNKING, why)
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, why)
     else:
         within_reach[traits.CHUNKING] = chunk_size
 
@@ -142,10 +156,14 @@ def _long_request(drafter: Drafter) -> Iterator[Step]:
 def _images(drafter: Drafter) -> Iterator[Step]:
     max_images = drafter.limits.max_images
     if max_images == 0:
-        yield Gap(traits.IMAGES, "none can be sent to this engine")
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.IMAGES, "none can be sent to this engine")
         return
     if max_images == 1:
-        yield Gap("unequal images in one request", "the model or --limit-mm-per-prompt allows one")
+        yield Skipped(
+            Reason.PATH_NOT_TAKEN,
+            "unequal images in one request",
+            "the model or --limit-mm-per-prompt allows one",
+        )
     images = [material.picture(*size) for size in material.PICTURE_SIZES[:max_images]]
     prompt = drafter.question_about(images)
     request = drafter.request("images", prompt, 8, images)

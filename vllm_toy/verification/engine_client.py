@@ -9,10 +9,13 @@ from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.verify_calls import WorkerDescription, why_image_is_fatal
 from vllm_toy.reference.images import as_displayed
+from vllm_toy.integration.unsafe_requests import why_image_is_fatal
+from vllm_toy.integration.verify_calls import Description
+from vllm_toy.reference.pictures import as_displayed
+from vllm_toy.results.skipped import Skipped
 from vllm_toy.verification.asking import Watchdog, unanswered
 from vllm_toy.verification.exchange import Answer, Request, Wave
 from vllm_toy.verification.limits import NUM_LOGPROBS, Limits
-from vllm_toy.verification.result import Gap
 
 
 def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
@@ -45,7 +48,7 @@ class EngineClient:
         """The data-parallel ranks that got no request."""
         return self._frontend.num_replicas - len(set(self._replicas.values()))
 
-    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Gap]:
+    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Skipped]:
         # Waves take turns, but one that shares a prefix goes where that prefix is cached.
         turn = len(self._replicas) % self._frontend.num_replicas
         replica = self._replicas.setdefault(wave[0].salt, turn)

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.results.report import Report
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification import switches
-from vllm_toy.verification.conclusion import with_gaps
 from vllm_toy.verification.exchange import Progress
 from vllm_toy.verification.job import EngineResult, Job
 from vllm_toy.verification.launching import run_job
 from vllm_toy.verification.restarts import Launch, Narrowed, narrow
-from vllm_toy.verification.result import THE_PARTS, Gap, Verification
 
 _ALIKE = 0.5  # Two engines with the same noise have errors within this ratio.
 
 
 class Verified(NamedTuple):
-    found: Verification
+    found: Report
     narrowed: Narrowed | None = None
 
 
@@ -57,13 +57,14 @@ def verify_in_engines(job: Job, launch: Launch, narrows: bool, extras: tuple[str
     return Verified(found, narrow(replace(part_job, save=None), part_result, launch, extras))
 
 
-def _other_gaps(found: Verification) -> list[Gap]:
-    return [gap for gap in found.unchecked if gap.what != THE_PARTS]
+def _other_gaps(found: Report) -> list[Skipped]:
+    of_parts = found.skipped_for(Reason.PARTS_HIDDEN, Reason.PARTS_LOST)
+    return [gap for gap in found.unchecked if gap not in of_parts]
 
 
-def _without_parts(found: Verification, why: str) -> Verification:
-    gap = Gap(THE_PARTS, why, bars_a_pass=True)
-    return with_gaps(replace(found, unchecked=()), [*_other_gaps(found), gap])
+def _without_parts(found: Report, why: str) -> Report:
+    gap = Skipped(Reason.PARTS_LOST, "the parts", why)
+    return replace(found, unchecked=()).with_skipped([*_other_gaps(found), gap])
 
 
 def _says_nothing(configured: Finding, eager: Finding) -> bool:
@@ -75,7 +76,7 @@ def _says_nothing(configured: Finding, eager: Finding) -> bool:
     return configured.verdict == Verdict.UNCHECKED
 
 
-def _merged(configured: Verification, eager: Verification, change: str) -> Verification:
+def _merged(configured: Report, eager: Report, change: str) -> Report:
     if not eager.parts:
         why = "; ".join(gap.why for gap in eager.unchecked)
         return _without_parts(configured, f"a second engine ({change}) gave none: {why}")
@@ -83,7 +84,7 @@ def _merged(configured: Verification, eager: Verification, change: str) -> Verif
     gaps = [*_other_gaps(configured), *eager.unchecked]
     if _says_nothing(configured.outputs, eager.outputs):
         why = "the logprobs are all that it shows, and this model's are too noisy to judge"
-        gaps.append(Gap("the engine as configured", why, bars_a_pass=True))
+        gaps.append(Skipped(Reason.ENGINE_TOO_NOISY, "the engine as configured", why))
         outputs = replace(configured.outputs, verdict=Verdict.UNCHECKED, causes=())
         requests = tuple(replace(x, verdict=Verdict.UNCHECKED) for x in configured.requests)
         configured = replace(configured, outputs=outputs, requests=requests)
@@ -97,5 +98,7 @@ def _merged(configured: Verification, eager: Verification, change: str) -> Verif
         notes.append("Its outputs are wrong, unlike those of the engine as configured.")
         if eager.first is None:
             why = "its outputs are wrong, and no part explains that"
-            gaps.append(Gap("the second engine", why, bars_a_pass=True))
-    return with_gaps(replace(configured, parts=eager.parts, unchecked=(), notes=tuple(notes)), gaps)
+            gaps.append(Skipped(Reason.UNEXPLAINED_OUTPUTS, "the second engine", why))
+    return replace(configured, parts=eager.parts, unchecked=(), notes=tuple(notes)).with_skipped(
+        gaps
+    )

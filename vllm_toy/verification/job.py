@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import msgspec
 
+from vllm_toy.results.report import Report
 from vllm_toy.verification.asking import Wait
 from vllm_toy.verification.limits import DEFAULT_TIMEOUT
-from vllm_toy.verification.result import Verification
 from vllm_toy.verification.switches import Flags, Switch
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Step:
 
 @dataclass(frozen=True)
 class EngineResult:
-    found: Verification
+    found: Report
     switches: tuple[Switch, ...] = ()  # Those that were on.
     why_no_parts: str | None = None
     is_engine_lost: bool = False
@@ -49,7 +49,7 @@ class Message:
 
     step: Step | None = None
     wait: Wait | None = None
-    unanswered: Verification | None = None  # The engine is up. This stands if its process is lost.
+    unanswered: Report | None = None  # The engine is up. This stands if its process is lost.
     result: EngineResult | None = None
     refusal: str | None = None  # One of our own errors, which needs no log to explain it.
     error: str | None = None

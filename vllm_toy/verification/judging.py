@@ -1,4 +1,4 @@
-"""From an engine's answers, and its tapes if there are any, to a `Verification`."""
+"""From an engine's answers, and its tapes if there are any, to a `Report`."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -22,16 +22,19 @@ from vllm_toy.reference.source import (
     first_line,
     own_error,
 )
+from vllm_toy.reference.noise import allowed_noise
+from vllm_toy.reference.refusal import NoReference, OwnError, attributed, first_line, own_error
+from vllm_toy.reference.run import Run
+from vllm_toy.reference.source import Formats, Source
+from vllm_toy.results.report import PartResult, Reach, Report, nothing_checked
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording
 from vllm_toy.verification import boundaries
-from vllm_toy.verification.conclusion import concluded, nothing_checked
 from vllm_toy.verification.exchange import Answer, Progress
 from vllm_toy.verification.guide import origins_of
 from vllm_toy.verification.narrowing import shared_by_failures
 from vllm_toy.verification.outputs import FreePass, JudgedOutputs, beside_parts
 from vllm_toy.verification.parts import GuidedPass, PartJudge, Recorded
-from vllm_toy.verification.reach import reach_of
-from vllm_toy.verification.result import THE_PARTS, Gap, Part, Verification
 from vllm_toy.verification.subjects import subject_of
 
 
@@ -41,7 +44,7 @@ def judge_answers(
     device: str,
     answers: Sequence[Answer],
     progress: Progress | None = None,
-) -> Verification:
+) -> Report:
     """The outputs alone, which needs no vLLM."""
     try:
         reference = ReferenceModel(Checkpoint(source), formats)
@@ -59,22 +62,22 @@ class Judging:
     device: str
     answers: Sequence[Answer]
     progress: Progress | None = None
-    gaps: list[Gap] = field(default_factory=list)
+    gaps: list[Skipped] = field(default_factory=list)
     _num_subjects: int = field(default=0, init=False)
 
-    def outputs_only(self, why_no_parts: str) -> Verification:
+    def outputs_only(self, why_no_parts: str) -> Report:
         """For a run that never set out to check the parts."""
         outputs = self._outputs_alone(self._subjects())
-        return self._verification(outputs, self._unchecked_parts(why_no_parts, bars_a_pass=False))
+        return self._verification(outputs, self._unchecked_parts(why_no_parts, Reason.PARTS_HIDDEN))
 
-    def parts_lost(self, why: str) -> Verification:
+    def parts_lost(self, why: str) -> Report:
         """For a run that set out to check the parts and cannot. It does not pass."""
         outputs = self._outputs_alone(self._subjects())
         return self._verification(outputs, self._unchecked_parts(why))
 
     def with_parts(
         self, tapes: Sequence[Recording], save: Path | None, problem: str | None = None
-    ) -> Verification:
+    ) -> Report:
         """`problem` says why the recording failed, if it did. What it holds is still judged."""
         if not tapes or len(tapes) < tapes[0].index.world_size:
             return self.parts_lost(problem or "a rank left no recording")
@@ -112,7 +115,13 @@ class Judging:
         skipping = tapes[0].index.skipping
         if skipping:
             why = "--kv-sharing-fast-prefill skips them, so only decoded tokens are judged there"
-            self.gaps.append(Gap(f"the prompts' tokens in the last {len(skipping)} layers", why))
+            self.gaps.append(
+                Skipped(
+                    Reason.UNSUPPORTED,
+                    f"the prompts' tokens in the last {len(skipping)} layers",
+                    why,
+                )
+            )
         elif not any(gap.bars_a_pass for gap in self.gaps):
             outputs = self._beside_parts(outputs, parts)
         return self._verification(outputs, parts)
@@ -147,7 +156,7 @@ class Judging:
         self._lose("the logprobs", why)
         return JudgedOutputs(_unchecked(why), ())
 
-    def _beside_parts(self, outputs: JudgedOutputs, parts: Sequence[Part]) -> JudgedOutputs:
+    def _beside_parts(self, outputs: JudgedOutputs, parts: Sequence[PartResult]) -> JudgedOutputs:
         try:
             return beside_parts(outputs, parts)
         except Exception as error:
@@ -155,7 +164,7 @@ class Judging:
             return outputs
 
     def _lose(self, what: str, why: str) -> None:
-        self.gaps.append(Gap(what, why, bars_a_pass=True))
+        self.gaps.append(Skipped(Reason.JUDGING_FAILED, what, why))
 
     def _lose_requests(self, prefix: str, reasons: dict[int, str]) -> None:
         for why in dict.fromkeys(reasons.values()):
@@ -206,7 +215,9 @@ class Judging:
         fits_better = boundaries.any_is_right(again.ledger.entries, doubtful.values(), rounding)
         return again if fits_better else guided
 
-    def _judge_parts(self, guided: GuidedPass, save: Path | None, is_cut_short: bool) -> list[Part]:
+    def _judge_parts(
+        self, guided: GuidedPass, save: Path | None, is_cut_short: bool
+    ) -> list[PartResult]:
         judge = PartJudge(guided, [answer.request.name for answer in self.answers], save)
         entries = guided.ledger.entries
         parts = []
@@ -230,29 +241,27 @@ class Judging:
             parts += [_unchecked_part(x, "an error ended the pass before it") for x in rest]
         return parts
 
-    def _unchecked_parts(self, why: str, bars_a_pass: bool = True) -> list[Part]:
-        self.gaps.append(Gap(THE_PARTS, why, bars_a_pass))
+    def _unchecked_parts(self, why: str, reason: Reason = Reason.PARTS_LOST) -> list[PartResult]:
+        self.gaps.append(Skipped(reason, "the parts", why))
         return [_unchecked_part(part, why) for part in _listed_parts(self.reference)]
 
-    def _verification(self, outputs: JudgedOutputs, parts: Sequence[Part]) -> Verification:
+    def _verification(self, outputs: JudgedOutputs, parts: Sequence[PartResult]) -> Report:
         reference = self.reference
-        if reference.checkpoint.has_vision_tower and not any(
-            x.request.images for x in self.answers
-        ):
-            self.gaps.append(Gap("the vision tower", "no request had an image"))
-        found = Verification(
+        if reference.checkpoint.has_vision_tower and not any(x.request.images for x in self.answers):
+            self.gaps.append(
+                Skipped(Reason.PATH_NOT_TAKEN, "the vision tower", "no request had an image")
+            )
+        return Report(
             model=reference.checkpoint.source.model,
             device=self.device,
             dtype=reference.formats.dtype,
-            verdict=Verdict.UNCHECKED,
             outputs=outputs.finding,
             requests=outputs.requests,
             parts=tuple(parts),
             unchecked=(*self.gaps, *outputs.gaps),
             notes=shared_by_failures(outputs.requests),
-            reach=reach_of(self.answers, outputs, reference.formats),
+            reach=_reach(self.answers, outputs, reference.formats),
         )
-        return concluded(found)
 
 
 def _by_request(source: FreePass | GuidedPass, subjects: Sequence[Subject]) -> dict[int, list[Run]]:
@@ -275,8 +284,8 @@ def _unchecked(why: str) -> Finding:
     return Finding(Verdict.UNCHECKED, evidence=(f"Not checked: {why}.",))
 
 
-def _unchecked_part(part: PartId, why: str) -> Part:
-    return Part(part.name, part.kind, _unchecked(why), part.layer)
+def _unchecked_part(part: PartId, why: str) -> PartResult:
+    return PartResult(part.name, part.kind, _unchecked(why), part.layer)
 
 
 def _listed_parts(reference: ReferenceModel) -> Iterator[PartId]:
@@ -286,19 +295,43 @@ def _listed_parts(reference: ReferenceModel) -> Iterator[PartId]:
     yield LOGITS
 
 
-def _left_out(guided: GuidedPass, parts: Sequence[Part], num_excused: int) -> Iterator[Gap]:
+def _left_out(
+    guided: GuidedPass, parts: Sequence[PartResult], num_excused: int
+) -> Iterator[Skipped]:
     reference = guided.reference
     whole = [x.name for x in parts if x.kind == PartKind.LAYER or x.name in reference.stacks]
     if whole:
         why = "the engine's modules do not line up with transformers', so they are judged together"
         # All layers together say no more than the outputs do.
         is_lost = any(name in reference.decoders for name in whole)
-        yield Gap(f"the single parts of {_listed(whole)}", why, bars_a_pass=is_lost)
+        reason = Reason.LAYERS_MERGED if is_lost else Reason.PARTS_MERGED
+        yield Skipped(reason, f"the single parts of {_listed(whole)}", why)
     if num_excused:
-        yield Gap(f"{num_excused:,} rows", "within rounding, the router may choose other experts")
+        yield Skipped(
+            Reason.ROUTER_TIE,
+            f"{num_excused:,} rows",
+            "within rounding, the router may choose other experts",
+        )
     if guided.ledger.num_unjudged:
-        yield Gap(f"{guided.ledger.num_unjudged:,} rows", "their inputs are not finite")
+        yield Skipped(
+            Reason.NOT_FINITE, f"{guided.ledger.num_unjudged:,} rows", "their inputs are not finite"
+        )
     parted = [guide.parted_at for guide in guided.guides.values() if guide.parted_at]
     if parted:
         why = "the ranks hold different values from there on"
-        yield Gap(f"rows after {parted[0].module}", why, bars_a_pass=True)
+        yield Skipped(Reason.RANKS_DIVERGED, f"rows after {parted[0].module}", why)
+
+
+def _reach(answers: Sequence[Answer], outputs: JudgedOutputs, formats: Formats) -> Reach | None:
+    """How far the requests went whose logprobs were judged."""
+    names = {request.name for request in outputs.requests if request.positions}
+    judged = [answer for answer in answers if answer.request.name in names]
+    if not judged:
+        return None
+    return Reach(
+        longest_request=max(len(answer.fed) for answer in judged),
+        widest_batch=max(answer.request.batch_size for answer in judged),
+        experts_used=outputs.experts_used,
+        noise=allowed_noise(formats),
+        max_logprob_error=outputs.finding.max_abs_error,
+    )

@@ -16,13 +16,12 @@ from pathlib import Path
 import psutil
 
 from vllm_toy.errors import EngineLost, InputError, UnsupportedError
+from vllm_toy.results.report import Report
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification import scratch
 from vllm_toy.verification.asking import Wait
-from vllm_toy.verification.conclusion import with_gaps
 from vllm_toy.verification.exchange import Progress
 from vllm_toy.verification.job import EngineResult, Job, Message, from_line
-from vllm_toy.verification.result import Verification
 
 _POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 30
@@ -77,7 +76,7 @@ def run_job(job: Job, log: Path, progress: Progress) -> EngineResult:
         )
         if follower.unanswered is None or follower.wait is None:
             raise EngineFailed(f"vLLM stopped: {cause} (the log is {log})")
-        found = with_gaps(follower.unanswered, [follower.wait.ended_by(cause)])
+        found = follower.unanswered.with_skipped([follower.wait.ended_by(cause)])
         result = EngineResult(found, is_engine_lost=True)
     notes = (*result.found.notes, f"The lost engine's log is {log}")
     return replace(result, found=replace(result.found, notes=notes))
@@ -93,7 +92,7 @@ class _Follower:
         self._channel = channel
         self._log = log
         self._silent_start = _TIMEOUTS_FOR_A_SILENT_START * timeout
-        self.unanswered: Verification | None = None  # None until the engine is up.
+        self.unanswered: Report | None = None  # None until the engine is up.
         self.wait: Wait | None = None
         self.stall: str | None = None
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.verification.result import RequestResult
+from vllm_toy.results.report import RequestResult
 
 
 def shared_by_failures(requests: Sequence[RequestResult]) -> tuple[str, ...]:

@@ -17,8 +17,9 @@ from vllm_toy.reference import routing
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import FLOAT16, Roundings, allowed_noise
 from vllm_toy.reference.run import Run
+from vllm_toy.results.report import PartResult, RequestResult
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import Answer
-from vllm_toy.verification.result import Gap, Part, RequestResult
 from vllm_toy.verification.traits import traits_of
 
 # Multiples of the noise. They are wider than a part's, since a deep model's errors have long tails.
@@ -40,7 +41,7 @@ _OUTPUTS = "the logprobs"
 class JudgedOutputs(NamedTuple):
     finding: Finding
     requests: tuple[RequestResult, ...]
-    gaps: tuple[Gap, ...] = ()  # Such as the rows that were excused.
+    gaps: tuple[Skipped, ...] = ()  # Such as the rows that were excused.
     experts_used: float | None = None  # The share that some token was routed to.
     # Whether they lie within what sound parts add up to, or with True, parts in bfloat16.
     could_add_up: Callable[[bool], bool] = lambda is_coarse: False
@@ -157,7 +158,7 @@ class FreePass:
         return not off_rows(self._with_noise(self._roundings.in_tf32()), FLOAT16).wrong.any()
 
 
-def beside_parts(outputs: JudgedOutputs, parts: Sequence[Part]) -> JudgedOutputs:
+def beside_parts(outputs: JudgedOutputs, parts: Sequence[PartResult]) -> JudgedOutputs:
     """The outputs' verdict, given the verdicts on the parts of the very same run.
 
     If no part is wrong, outputs that are off by what such parts can add up to are no bug.
@@ -181,7 +182,7 @@ def beside_parts(outputs: JudgedOutputs, parts: Sequence[Part]) -> JudgedOutputs
         why = "every part is right, and this model magnifies their rounding"
         evidence = (f"Not checked: {why}.", *sizes)
         finding = replace(finding, verdict=Verdict.UNCHECKED, causes=(), evidence=evidence)
-        gaps = (*gaps, Gap(_OUTPUTS, why))
+        gaps = (*gaps, Skipped(Reason.TOO_NOISY, _OUTPUTS, why))
     requests = [
         replace(x, verdict=finding.verdict) if x.wrong_positions else x for x in outputs.requests
     ]
@@ -242,16 +243,20 @@ def _far_rows_with_routers(rows: Rows) -> tuple[Tensor, Tensor]:
 
 def _gaps(
     rows: Rows, finding: Finding, requests: Sequence[RequestResult], num_excused: int
-) -> Iterator[Gap]:
+) -> Iterator[Skipped]:
     if num_excused:
         why = "other experts, within the router's rounding, explain them"
-        yield Gap(f"{num_excused:,} of {len(rows):,} rows of logprobs", why)
+        yield Skipped(Reason.ROUTER_TIE, f"{num_excused:,} of {len(rows):,} rows of logprobs", why)
     if finding.verdict == Verdict.UNCHECKED:
-        yield Gap(_OUTPUTS, findings.too_wide(rows))
+        yield Skipped(Reason.TOO_NOISY, _OUTPUTS, findings.too_wide(rows))
         return
     for request in requests:
         if request.verdict == Verdict.UNCHECKED and request.positions:
-            yield Gap(f"{_OUTPUTS} of {request.name}", "their noise is so wide that no error shows")
+            yield Skipped(
+                Reason.TOO_NOISY,
+                f"{_OUTPUTS} of {request.name}",
+                "their noise is so wide that no error shows",
+            )
 
 
 def _not_greedy(rows: Rows, answers: Sequence[Answer]) -> Tensor:

@@ -21,11 +21,11 @@ from vllm_toy.reference.layout import EngineModules, Point, parent_of
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import allowed_noise
 from vllm_toy.reference.run import Run
+from vllm_toy.results.report import PartResult
 from vllm_toy.trace.recording import Recording
 from vllm_toy.verification.cases import case_of, save_case
 from vllm_toy.verification.guide import Origin, TapeGuide
 from vllm_toy.verification.ledger import Entry, Ledger
-from vllm_toy.verification.result import Part
 
 _EXPLAINED_PARTS = 3  # Later ones get only the causes that cost no run, and no saved case.
 _ENOUGH_ROWS = 64
@@ -90,7 +90,7 @@ class PartJudge:
         self._num_bugs = 0
         self.num_excused = 0  # Rows that another routing within rounding explains.
 
-    def judge(self, entry: Entry) -> Part:
+    def judge(self, entry: Entry) -> PartResult:
         """Call it in the order of the forward pass."""
         part = entry.part
         dtype = allowed_noise(self._reference.formats)
@@ -106,7 +106,7 @@ class PartJudge:
         settled = self._settle(entry, leads)
         if settled is None:
             finding = findings.finding_of(all_rows, JUST_ROUNDING, dtype)
-            return Part(part.name, part.kind, finding, part.layer)
+            return PartResult(part.name, part.kind, finding, part.layer)
 
         rows = settled.lead.rows
         wrong = settled.lead.suspects.wrong
@@ -114,7 +114,7 @@ class PartJudge:
         where = findings.where(rows, wrong, self._names)
         failed = rows[wrong]
         case, unsaved = self._saved(settled)
-        return Part(
+        return PartResult(
             name=part.name,
             kind=part.kind,
             finding=findings.finding_of(all_rows, diagnosis, dtype, [*where, *unsaved]),

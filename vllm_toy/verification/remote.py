@@ -11,18 +11,19 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format
 from vllm_toy.reference.source import Formats, NoReference, Source
+from vllm_toy.reference.refusal import NoReference
+from vllm_toy.reference.source import Formats, Source
+from vllm_toy.results.report import Report, nothing_answered, nothing_checked
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification import traits
 from vllm_toy.verification.asking import Watchdog, ask_all
-from vllm_toy.verification.conclusion import nothing_answered, nothing_checked, with_gaps
 from vllm_toy.verification.drafting import Drafter
 from vllm_toy.verification.exchange import Answer, Progress
 from vllm_toy.verification.judging import judge_answers
 from vllm_toy.verification.limits import NUM_LOGPROBS, Limits
-from vllm_toy.verification.reach import PREEMPTION
-from vllm_toy.verification.result import Gap, Verification
 from vllm_toy.verification.server_client import MAX_CONNECTIONS, ModelCard, Server, ServerClient
 from vllm_toy.verification.user_prompts import Prompt
-from vllm_toy.verification.workload import build_workload
+from vllm_toy.verification.workload import PREEMPTION, build_workload
 
 DTYPES = {
     **{name: name for name in ("bfloat16", "float16", "float32")},
@@ -68,7 +69,7 @@ class ServerJob:
     timeout: float
 
 
-def verify_server(job: ServerJob, progress: Progress) -> Verification:
+def verify_server(job: ServerJob, progress: Progress) -> Report:
     with contextlib.closing(Server(job.url, job.timeout)) as server:
         card = _card(server.models(), job.model, job.flags.served_model_name)
         try:
@@ -77,7 +78,7 @@ def verify_server(job: ServerJob, progress: Progress) -> Verification:
             return nothing_checked(job.model, server.address, job.flags.dtype, str(error))
 
 
-def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress) -> Verification:
+def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress) -> Report:
     model = job.model
     flags = job.flags
     if card.parent is not None:
@@ -97,17 +98,17 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
 
     replies = ask_all(client, workload, Watchdog(job.timeout), progress, "Asking the server")
     if not replies.answers:
-        return with_gaps(nothing_answered(model, server.address, formats.dtype), replies.gaps)
+        return nothing_answered(model, server.address, formats.dtype).with_skipped(replies.gaps)
     found = _judge(source, formats, server.address, replies.answers, progress)
 
     notes = [*found.notes, *_assumptions(card, model, flags, formats, cache), _SMALL_FAULTS]
     gaps = [*replies.gaps, *workload.left_out, *_gaps(client, replies.answers, checkpoint)]
-    return with_gaps(replace(found, notes=tuple(notes)), gaps)
+    return replace(found, notes=tuple(notes)).with_skipped(gaps)
 
 
 def _judge(
     source: Source, formats: Formats, address: str, answers: Sequence[Answer], progress: Progress
-) -> Verification:
+) -> Report:
     """A server may not compute in the dtype that it was given: vllm-gaudi always uses bfloat16."""
     found = judge_answers(source, formats, address, answers, progress)
     if formats.dtype != "float32" or found.outputs.verdict != Verdict.BUG or found.outputs.causes:
@@ -197,17 +198,25 @@ def _assumptions(
         yield f"The server is taken to accept {_ASSUMED_MAX_MODEL_LEN:,} tokens (--max-model-len)."
 
 
-def _gaps(client: ServerClient, answers: Sequence[Answer], checkpoint: Checkpoint) -> Iterator[Gap]:
+def _gaps(
+    client: ServerClient, answers: Sequence[Answer], checkpoint: Checkpoint
+) -> Iterator[Skipped]:
     if client.num_logprobs < NUM_LOGPROBS:
         what = f"logprobs beyond the top {client.num_logprobs}"
-        yield Gap(what, "the server gives no more; see its --max-logprobs")
+        yield Skipped(Reason.NO_LOGPROBS, what, "the server gives no more; see its --max-logprobs")
     if any(traits.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
         if client.tells_cache_hits:
-            yield Gap(traits.CACHED_PREFIX, "the server did not use its cache")
+            yield Skipped(
+                Reason.PATH_NOT_TAKEN, traits.CACHED_PREFIX, "the server did not use its cache"
+            )
         else:
             why = "the server says so only under --enable-prompt-tokens-details"
-            yield Gap("whether the shared prefix came from the cache", why)
+            yield Skipped(Reason.UNSUPPORTED, "whether the shared prefix came from the cache", why)
     yield PREEMPTION
     features = [SAMPLER, TOKENIZER, *map(unchecked_modality, modalities_of(checkpoint.config))]
-    yield from (Gap(*feature) for feature in features)
-    yield Gap("adapters, connectors and speculation", "a server does not tell which it has on")
+    yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features)
+    yield Skipped(
+        Reason.UNSUPPORTED,
+        "adapters, connectors and speculation",
+        "a server does not tell which it has on",
+    )

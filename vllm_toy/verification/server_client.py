@@ -14,10 +14,10 @@ import httpx
 import msgspec
 
 from vllm_toy.errors import EngineLost, InputError, RequestRefused, UnsupportedError
+from vllm_toy.results.skipped import Skipped
 from vllm_toy.verification.asking import Watchdog, unanswered
 from vllm_toy.verification.exchange import Answer, Request, Wave
 from vllm_toy.verification.limits import MIN_LOGPROBS, MINUS_INFINITY, NUM_LOGPROBS
-from vllm_toy.verification.result import Gap
 
 T = TypeVar("T")
 
@@ -188,7 +188,7 @@ class ServerClient:
             asked = " with prompt_logprobs" if scores_prompt else ""
             raise EngineLost(f"a first small request{asked} failed: {error}") from None
 
-    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Gap]:
+    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Skipped]:
         done: queue.SimpleQueue[tuple[Request, Answer | Exception]] = queue.SimpleQueue()
         is_lost = threading.Event()
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from PIL.Image import Image
 
 from vllm_toy.errors import InputError
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.drafting import Drafter
 from vllm_toy.verification.exchange import Request, max_tokens_of
-from vllm_toy.verification.result import Gap
 
 # Text, token ids, or one of vLLM's prompt dictionaries.
 Prompt = str | Sequence[int] | Mapping[str, object]
@@ -27,20 +27,24 @@ def as_list(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
     return [listed] if is_one else listed
 
 
-def from_prompt(drafter: Drafter, name: str, prompt: Prompt) -> Request | Gap:
+def from_prompt(drafter: Drafter, name: str, prompt: Prompt) -> Request | Skipped:
     if not isinstance(prompt, Mapping):
         return _request(drafter, name, prompt, [])
     if prompt.get("prompt_embeds") is not None:
-        return Gap(name, "the reference cannot be given prompt embeddings")
+        return Skipped(Reason.UNSUPPORTED, name, "the reference cannot be given prompt embeddings")
     if prompt.get("mm_processor_kwargs"):
-        return Gap(name, "the reference knows only the engine's own mm_processor_kwargs")
+        return Skipped(
+            Reason.UNSUPPORTED,
+            name,
+            "the reference knows only the engine's own mm_processor_kwargs",
+        )
     data = prompt.get("multi_modal_data") or {}
     if not isinstance(data, Mapping):
         raise InputError(f"the multi_modal_data of {name} is not a dictionary")
     given = data.get("image", [])
     images = list(given) if isinstance(given, list | tuple) else [given]
     if set(data) - {"image"} or not all(isinstance(image, Image) for image in images):
-        return Gap(name, "the reference reads only text and PIL images")
+        return Skipped(Reason.UNSUPPORTED, name, "the reference reads only text and PIL images")
     token_ids = prompt.get("prompt_token_ids")
     content = prompt.get("prompt") if token_ids is None else token_ids
     return _request(drafter, name, content, images, max_tokens_of(prompt, name))

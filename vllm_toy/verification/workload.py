@@ -8,21 +8,25 @@ from typing import TYPE_CHECKING
 from PIL.Image import Image
 
 from vllm_toy.errors import InputError
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification import built_in, traits, user_prompts
 from vllm_toy.verification.drafting import Drafter, with_trait
 from vllm_toy.verification.exchange import Request, Wave
 from vllm_toy.verification.limits import Limits
-from vllm_toy.verification.result import Gap
 from vllm_toy.verification.user_prompts import Prompt
 
 if TYPE_CHECKING:
     from vllm_toy.reference.checkpoint import Checkpoint
 
+PREEMPTION = Skipped(
+    Reason.PATH_NOT_TAKEN, "preemption and cancelled requests", "the workload causes neither"
+)
+
 
 @dataclass(frozen=True)
 class Workload:
     waves: tuple[Wave, ...]
-    left_out: tuple[Gap, ...]  # The paths that no request takes.
+    left_out: tuple[Skipped, ...]  # The paths that no request takes.
     vocab_size: int
 
 
@@ -46,7 +50,7 @@ def build_workload(
 
     waves: list[Wave] = []
     for wave in steps:
-        if isinstance(wave, Gap):
+        if isinstance(wave, Skipped):
             continue
         if len(wave) > 1 and limits.max_num_seqs > 1:
             wave = [with_trait(request, traits.BATCHING) for request in wave]
@@ -56,26 +60,31 @@ def build_workload(
             wave = [with_trait(request, traits.REUSED_SLOT) for request in wave]
         waves.append(tuple(wave))
     taken = {trait for wave in waves for request in wave for trait in request.traits}
-    gaps = [step for step in steps if isinstance(step, Gap) and step.what not in taken]
+    gaps = [step for step in steps if isinstance(step, Skipped) and step.what not in taken]
     return Workload(tuple(waves), (*gaps, *_unscored_prompts(waves, limits)), drafter.vocab_size)
 
 
-def _left_to_the_user(drafter: Drafter) -> Iterator[Gap]:
+def _left_to_the_user(drafter: Drafter) -> Iterator[Skipped]:
     """The paths that the built-in requests would have taken."""
     paths = [traits.BATCHING, *drafter.thresholds]
     if drafter.limits.has_prefix_cache:
         paths.append(traits.CACHED_PREFIX)
-    return (Gap(path, "none of the given prompts took that path") for path in paths)
+    return (
+        Skipped(Reason.PATH_NOT_TAKEN, path, "none of the given prompts took that path")
+        for path in paths
+    )
 
 
-def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Gap]:
+def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped]:
     if limits.why_no_prompt_logprobs is not None:
-        yield Gap("the logprobs of prompts", limits.why_no_prompt_logprobs)
+        yield Skipped(Reason.NO_LOGPROBS, "the logprobs of prompts", limits.why_no_prompt_logprobs)
         return
     why = "for so many tokens they could exhaust the engine's memory; those of its answer count"
     for request in itertools.chain(*waves):
         if not request.scores_prompt and traits.CACHED_PREFIX not in request.traits:
-            yield Gap(f"the logprobs within the prompt of {request.name!r}", why)
+            yield Skipped(
+                Reason.NO_LOGPROBS, f"the logprobs within the prompt of {request.name!r}", why
+            )
 
 
 def _users_steps(
@@ -85,7 +94,7 @@ def _users_steps(
     texts: list[Request] = []
     for number, prompt in enumerate(prompts, 1):
         request = user_prompts.from_prompt(drafter, f"prompt {number}", prompt)
-        if isinstance(request, Gap):
+        if isinstance(request, Skipped):
             yield request
         elif request.images:
             yield [request]

@@ -20,6 +20,7 @@ from vllm_toy.oracle.attention.problem import Problem, Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
 from vllm_toy.oracle.op import Case
+from vllm_toy.results.report import PartResult, Report, conclude
 from vllm_toy.text import printable
 from vllm_toy.trace.verdict import Results, conclude
 from vllm_toy.workbench.expectations import (
@@ -152,12 +153,13 @@ class Evaluation:
     modules: list[str] = field(default_factory=list, repr=False)  # All that ran, in order.
 
     @property
-    def _results(self) -> Results:
+    def _results(self) -> Report:
         by_module = defaultdict(list)
         for node in self.nodes:
             by_module[node.module].append(node.finding.verdict)
-        parts = [worst_of(verdicts) for verdicts in by_module.values()]
-        return Results(parts + [Verdict.UNCHECKED] * len(self.unchecked))
+        verdicts = [(module, worst_of(each)) for module, each in by_module.items()]
+        verdicts += [(layer.module, Verdict.UNCHECKED) for layer in self.unchecked]
+        return Report(layers=tuple(PartResult(x, "attention", Finding(v)) for x, v in verdicts))
 
     @property
     def verdict(self) -> Verdict:

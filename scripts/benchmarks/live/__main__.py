@@ -11,11 +11,11 @@ from scripts.benchmarks.live import cpu_time, detection
 from scripts.benchmarks.live.load import Load, saturated
 from scripts.benchmarks.measuring import print_hardware, print_table
 from vllm_toy.oracle.modules.live.evidence import ROW_LIMIT
+from vllm_toy.results.summary import summarise
 from vllm_toy.settings import DEFAULT_BUDGET
 from vllm_toy.trace.control import CONTROL, Control
 from vllm_toy.trace.reader import load_trace
 from vllm_toy.trace.schema import to_line
-from vllm_toy.results.summary import summarise
 
 _WARM_UP_SECONDS = 20
 _MARKS = (100, 200, 500, 1000, 3000, 10000)

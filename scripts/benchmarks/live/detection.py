@@ -8,8 +8,8 @@ from unittest import mock
 
 from scripts.benchmarks.live.load import Load
 from scripts.benchmarks.whole_model.faults import Site
-from vllm_toy.trace.reader import load_trace
 from vllm_toy.results.summary import summarise
+from vllm_toy.trace.reader import load_trace
 
 Fault = Callable[[Load, int], AbstractContextManager[object]]
 

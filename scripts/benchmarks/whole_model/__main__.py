@@ -18,7 +18,7 @@ from scripts.benchmarks.whole_model.planting import PLANTER, planted
 from scripts.benchmarks.whole_model.top_five import TopFive
 from tests.support import checkpoints
 from tests.support.in_process import in_process
-from vllm_toy.verification.result import Verification
+from vllm_toy.results.report import Report
 
 # Faults are planted in the first.
 _SETUPS = (
@@ -31,7 +31,7 @@ _SETUPS = (
 class Outcome(NamedTuple):
     family: str
     fault: Fault | None
-    found: Verification
+    found: Report
     passes_top_five: bool
 
     @property

@@ -18,14 +18,14 @@ from scripts.benchmarks.measuring import (
 from tests.support import checkpoints
 from tests.support.engines import offline
 from tests.support.in_process import in_process
-from vllm_toy.verification.result import Verification
+from vllm_toy.results.report import Report
 
 _ROUNDS = 3
 _WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "head_dim": 64}
 _DEPTHS = (2, 20)
 
 
-def _passing(llm: object) -> Verification:
+def _passing(llm: object) -> Report:
     found = vllm_toy.verify(llm)
     if any(part.finding.verdict != "rounding" for part in found.parts) or not found.parts:
         raise SystemExit(f"The cost of this run would mean nothing:\n{found}")
@@ -33,7 +33,7 @@ def _passing(llm: object) -> Verification:
 
 
 @torch.inference_mode()
-def _plain_pass(model: tf.PreTrainedModel, found: Verification) -> None:
+def _plain_pass(model: tf.PreTrainedModel, found: Report) -> None:
     """Requests of the same lengths, with logits only where they were judged."""
     for request in found.requests:
         scored = torch.tensor(request.positions)
@@ -44,7 +44,7 @@ def _plain_pass(model: tf.PreTrainedModel, found: Verification) -> None:
 def _print_time() -> None:
     model = tf.AutoModelForCausalLM.from_pretrained(checkpoints.SMOLLM, dtype=torch.float32)
     with offline(checkpoints.SMOLLM, dtype="bfloat16", enforce_eager=True) as llm:
-        found: list[Verification] = []
+        found: list[Report] = []
         work = {
             "verify": lambda: found.append(_passing(llm)),
             "pass": lambda: _plain_pass(model, found[0]),

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.trace.reader import Trace, file_of
 from vllm_toy.report.reproduction.folder import EXTRACTS
-from vllm_toy.trace.run import Run
-from vllm_toy.trace.schema import MANIFEST
 from vllm_toy.results.summary import summarise
+from vllm_toy.trace.reader import Trace, file_of
+from vllm_toy.trace.run import WorkerRun
+from vllm_toy.trace.schema import MANIFEST
 
 
 def first_case(trace: Trace, request: str | None = None) -> Path:
@@ -38,7 +38,7 @@ def origin_of(case: Path) -> list[str]:
     """What a run knows of one of its files. It leaves out the model's path and the request."""
     if not (case.parent / MANIFEST).exists() or not case.name.endswith("-case.safetensors"):
         return []
-    run = Run.open(case.parent)
+    run = WorkerRun.open(case.parent)
     manifest = run.manifest
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     places = [f"In {each.layer}, {each.phase}." for each in run.records() if each.case == case.name]

@@ -14,8 +14,8 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Finding, Location, Numbering, Verdict
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.text import printable
 from vllm_toy.report.reproduction.extracts import Extract, attention_extract, rope_extract
+from vllm_toy.text import printable
 from vllm_toy.trace.schema import FAILURES
 
 SCRIPT = "reproduce.py"
