@@ -16,7 +16,6 @@ from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference, own_error
-from vllm_toy.reference.refusal import NoReference, own_error
 from vllm_toy.results.report import ExitCode, Report, conclude, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording

@@ -9,9 +9,6 @@ from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.verify_calls import WorkerDescription, why_image_is_fatal
 from vllm_toy.reference.images import as_displayed
-from vllm_toy.integration.unsafe_requests import why_image_is_fatal
-from vllm_toy.integration.verify_calls import Description
-from vllm_toy.reference.pictures import as_displayed
 from vllm_toy.results.skipped import Skipped
 from vllm_toy.verification.asking import Watchdog, unanswered
 from vllm_toy.verification.exchange import Answer, Request, Wave

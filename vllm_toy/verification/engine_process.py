@@ -72,7 +72,6 @@ def _run(job: Job, send: Send) -> EngineResult:
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
     from vllm_toy.reference.checkpoint import Checkpoint
     from vllm_toy.reference.source import NoReference
-    from vllm_toy.reference.refusal import NoReference
     from vllm_toy.results.report import nothing_answered, nothing_checked
     from vllm_toy.verification.api import EngineVerifier
     from vllm_toy.verification.asking import Watchdog

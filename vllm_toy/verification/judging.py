@@ -12,6 +12,7 @@ from vllm_toy.reference import layout
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import LOGITS, PartId, PartKind
 from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.noise import allowed_noise
 from vllm_toy.reference.run import Run
 from vllm_toy.reference.source import (
     Formats,
@@ -22,10 +23,6 @@ from vllm_toy.reference.source import (
     first_line,
     own_error,
 )
-from vllm_toy.reference.noise import allowed_noise
-from vllm_toy.reference.refusal import NoReference, OwnError, attributed, first_line, own_error
-from vllm_toy.reference.run import Run
-from vllm_toy.reference.source import Formats, Source
 from vllm_toy.results.report import PartResult, Reach, Report, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording
@@ -247,7 +244,9 @@ class Judging:
 
     def _verification(self, outputs: JudgedOutputs, parts: Sequence[PartResult]) -> Report:
         reference = self.reference
-        if reference.checkpoint.has_vision_tower and not any(x.request.images for x in self.answers):
+        if reference.checkpoint.has_vision_tower and not any(
+            x.request.images for x in self.answers
+        ):
             self.gaps.append(
                 Skipped(Reason.PATH_NOT_TAKEN, "the vision tower", "no request had an image")
             )

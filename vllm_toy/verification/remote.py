@@ -11,8 +11,6 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format
 from vllm_toy.reference.source import Formats, NoReference, Source
-from vllm_toy.reference.refusal import NoReference
-from vllm_toy.reference.source import Formats, Source
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification import traits

@@ -22,7 +22,6 @@ from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
 from vllm_toy.oracle.op import Case
 from vllm_toy.results.report import PartResult, Report, conclude
 from vllm_toy.text import printable
-from vllm_toy.trace.verdict import Results, conclude
 from vllm_toy.workbench.expectations import (
     DeclaredAttention,
     UnseenLayer,
@@ -31,9 +30,6 @@ from vllm_toy.workbench.expectations import (
     unseen_layers,
     visible_keys,
 )
-from vllm_toy.results.report import Results, conclude
-from vllm_toy.workbench.custom import CustomAttention
-from vllm_toy.workbench.declared import Declared
 from vllm_toy.workbench.finder import FoundCall
 from vllm_toy.workbench.graph import Node
 from vllm_toy.workbench.origin import Origin, find_origin
