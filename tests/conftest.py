@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from vllm_toy.compare.suite.runner import why_absent
+from vllm_toy.compare.parity_suite import why_absent
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 # Or each engine starts to compile a CUDA launcher, which vLLM imports and no test uses.

@@ -95,7 +95,7 @@ def test_a_tensor_goes_one_way_through_the_oracle():
             "vllm_toy.verification.remote",
             ["vllm", "habana_frameworks"],
         ),
-        ("vllm_toy.compare.suite.runner, scripts.benchmarks.cuda", ["vllm", "msgspec", "cpuinfo"]),
+        ("vllm_toy.compare.parity_suite, scripts.benchmarks.cuda", ["vllm", "msgspec", "cpuinfo"]),
     ],
 )
 def test_these_work_without(modules, absent):

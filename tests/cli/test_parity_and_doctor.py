@@ -4,8 +4,8 @@ import torch
 from tests.support import gaudi
 from tests.support.traces import toy, toy_json
 from vllm_toy.cli import doctor, parity
-from vllm_toy.compare.suite.cases import CASES
-from vllm_toy.compare.suite.runner import why_absent
+from vllm_toy.compare.parity_cases import CASES
+from vllm_toy.compare.parity_suite import why_absent
 from vllm_toy.ops import cpu
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.gaudi import bed
-from vllm_toy.compare.suite.cases import CASES
+from vllm_toy.compare.parity_cases import CASES
 
 
 def test_without_a_command_it_prints_its_usage():

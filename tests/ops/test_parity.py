@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support import gaudi
-from vllm_toy.compare.suite.cases import CASES
-from vllm_toy.compare.suite.runner import run_case
+from vllm_toy.compare.parity_cases import CASES
+from vllm_toy.compare.parity_suite import run_case
 from vllm_toy.ops import hpu
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -7,7 +7,7 @@ import torch
 
 from vllm_toy.cli.outcome import outcome_of, print_json, progress, write_junit
 from vllm_toy.compare.suite import runner
-from vllm_toy.compare.suite.cases import CASES
+from vllm_toy.compare.parity_cases import CASES
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.report.parity import parity_case, parity_json, parity_statement, print_parity
 from vllm_toy.report.statement import Statement

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vllm_toy.compare.suite.runner import CHECKED_ROWS, Result, describe
+from vllm_toy.compare.parity_suite import CHECKED_ROWS, Result, describe
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import junit
 from vllm_toy.report.json_output import JsonObject

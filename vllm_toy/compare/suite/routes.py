@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vllm_toy import ops
-from vllm_toy.compare.suite.cases import THETA, ParityCase
+from vllm_toy.compare.parity_cases import THETA, ParityCase
 from vllm_toy.models.layers import Attention, Images, Kernel
 from vllm_toy.ops.buckets import bucket_for
 from vllm_toy.ops.interface import backend_for

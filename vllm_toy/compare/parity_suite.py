@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.compare.suite.cases import THETA, ParityCase
+from vllm_toy.compare.parity_cases import THETA, ParityCase
 from vllm_toy.compare.suite.routes import prepare
 from vllm_toy.errors import is_out_of_memory
 from vllm_toy.ops import hpu
