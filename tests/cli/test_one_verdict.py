@@ -90,7 +90,7 @@ def test_every_output_of_a_command_follows_the_rule(command, tmp_path, monkeypat
 @pytest.mark.usefixtures("_another_rule")
 def test_check_and_an_absent_device_follow_the_rule(monkeypatch):
     assert toy("check", next(STORED.glob("*/*-case.safetensors")))[0] == 42
-    monkeypatch.setattr(parity.runner, "why_absent", lambda device: "it was unplugged")
+    monkeypatch.setattr(parity.parity_suite, "why_absent", lambda device: "it was unplugged")
     assert toy("parity", "--device", "cuda")[0] == 42
 
 

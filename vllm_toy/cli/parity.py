@@ -6,7 +6,7 @@ import sys
 import torch
 
 from vllm_toy.cli.outcome import outcome_of, print_json, progress, write_junit
-from vllm_toy.compare.suite import runner
+from vllm_toy.compare import parity_suite
 from vllm_toy.compare.parity_cases import CASES
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.report.parity import parity_case, parity_json, parity_statement, print_parity
@@ -16,22 +16,22 @@ from vllm_toy.text import printable
 
 
 def _best_device() -> str:
-    return next(name for name in ("hpu", "cuda", "cpu") if runner.why_absent(name) is None)
+    return next(name for name in ("hpu", "cuda", "cpu") if parity_suite.why_absent(name) is None)
 
 
-def _run_cases(device: torch.device, save: str | None) -> list[runner.Result]:
-    recorder = None if save is None else runner.recorder_for(save, device, CASES)
+def _run_cases(device: torch.device, save: str | None) -> list[parity_suite.CaseResult]:
+    recorder = None if save is None else parity_suite.recorder_for(save, device, CASES)
     results = []
     with progress("Running cases") as update:
         for case in CASES:
-            results.append(runner.run_case(case, device, recorder))
+            results.append(parity_suite.run_case(case, device, recorder))
             update(len(results), len(CASES))
     return results
 
 
 def run(args: argparse.Namespace) -> int:
     name = args.device or _best_device()
-    reason = runner.why_absent(name)
+    reason = parity_suite.why_absent(name)
     if reason is not None:
         outcome = outcome_of(Report(), args)
         print(f"vllm-toy: nothing was checked: {printable(reason)}", file=sys.stderr)

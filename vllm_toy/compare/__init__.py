@@ -1,1 +1,1 @@
-"""Two devices: the parity suite, and the difference between two traces."""
+"""Compares devices: `diff` of two traces, and the parity suite of seeded cases for the ops."""

@@ -1,4 +1,4 @@
-"""Times a case on a device, and has the oracle judge what it computed."""
+"""Runs the cases of `vllm-toy parity` on a device, and has the oracle judge what they computed."""
 
 import importlib
 import time
@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.compare.parity_cases import THETA, ParityCase
-from vllm_toy.compare.suite.routes import prepare
+from vllm_toy.compare.parity_cases import THETA, ParityCase, prepare
 from vllm_toy.errors import is_out_of_memory
 from vllm_toy.ops import hpu
 from vllm_toy.oracle.attention.op import ATTENTION
@@ -31,7 +30,9 @@ CHECKED_ROWS = 1024
 
 
 @dataclass
-class Result:
+class CaseResult:
+    """The oracle's findings on one case, or the error that its kernel raised."""
+
     name: str
     seconds: float = 0.0  # Of the second run. The first may compile.
     findings: dict[str, Finding] = field(default_factory=dict)  # By the op's name.
@@ -46,12 +47,13 @@ class Result:
         return worst_of(verdicts)
 
 
-class _Run(NamedTuple):
+class _TimedRun(NamedTuple):
     tensors: dict[str, Tensor]  # The intermediates by name, on the host.
     seconds: float
 
 
 def why_absent(device: str) -> str | None:
+    """Say why this machine cannot use a device, or None if it can."""
     if device == "cuda" and not torch.cuda.is_available():
         return "torch finds no CUDA device"
     if device == "hpu":
@@ -71,6 +73,7 @@ def describe(device: torch.device) -> str:
 
 
 def recorder_for(directory: str, device: torch.device, cases: Sequence[ParityCase]) -> Recorder:
+    """Start a trace with a layer for each case, so that `diff` can compare two devices."""
     layers = [Layer(case.name, "vision", index, case.num_heads) for index, case in enumerate(cases)]
     manifest = Manifest(
         model="parity suite",
@@ -83,7 +86,31 @@ def recorder_for(directory: str, device: torch.device, cases: Sequence[ParityCas
     return Recorder(TraceWriter(directory, manifest, Settings.shadow_max_size))
 
 
-def _run_timed(case: ParityCase, device: torch.device) -> _Run:
+@torch.inference_mode()
+def run_case(
+    case: ParityCase, device: torch.device, recorder: Recorder | None = None
+) -> CaseResult:
+    """Run one case, judge its RoPE and its attention, and add both to `recorder`."""
+    try:
+        run = _run_timed(case, device)
+    except Exception as error:  # One case that a kernel rejects should not hide the others.
+        if is_out_of_memory(error):  # That says nothing about the kernel.
+            raise
+        return _raised(case, error, recorder)
+    result = CaseResult(case.name, run.seconds)
+
+    def judge(check: Case, parity: Mapping[int, RowKey] | None = None) -> None:
+        finding = check.judge()
+        result.findings[check.op.name] = finding
+        if recorder is not None:
+            recorder.add(_record(case, check, finding), check, parity=parity)
+
+    judge(_rope_check(case, run.tensors))
+    judge(_attention_check(case, run.tensors), parity=_row_keys(case))
+    return result
+
+
+def _run_timed(case: ParityCase, device: torch.device) -> _TimedRun:
     compute = prepare(case, device)
     for _ in range(2):
         start = time.perf_counter()
@@ -93,7 +120,7 @@ def _run_timed(case: ParityCase, device: torch.device) -> _Run:
         torch.get_device_module(device).synchronize()
         seconds = time.perf_counter() - start
     tensors = {name: x.cpu() for name, x in intermediates._asdict().items()}
-    return _Run(tensors, seconds)
+    return _TimedRun(tensors, seconds)
 
 
 def _rope_check(case: ParityCase, tensors: Mapping[str, Tensor]) -> Case[RopeSpec]:
@@ -114,7 +141,7 @@ def _attention_check(case: ParityCase, tensors: Mapping[str, Tensor]) -> Case[At
 
 
 def _row_keys(case: ParityCase) -> dict[int, RowKey]:
-    """A case has no pixels, so its name and an image's number stand for them."""
+    """Key a case's rows for `diff`. Its name and an image's number stand in for pixels."""
     keys = [digest(f"{case.name} {image}".encode()) for image in range(len(case.grids))]
     return image_rows(zip(keys, case.seq_lens, strict=True))
 
@@ -123,31 +150,11 @@ def _record(case: ParityCase, check: Case, finding: Finding) -> Record:
     return Record(case.name, kind="vision", stage=check.op.name, phase="vision", finding=finding)
 
 
-def _raised(case: ParityCase, error: Exception, recorder: Recorder | None) -> Result:
-    result = Result(case.name, error=f"{type(error).__name__}: {error}")
+def _raised(case: ParityCase, error: Exception, recorder: Recorder | None) -> CaseResult:
+    """Record a kernel's exception as a bug."""
+    result = CaseResult(case.name, error=f"{type(error).__name__}: {error}")
     if recorder is not None:
         finding = Finding(Verdict.BUG, ("unexplained",), evidence=(f"It raised {result.error}",))
         empty = Case(ATTENTION, {}, AttentionSpec())
         recorder.add(_record(case, empty, finding), empty)
-    return result
-
-
-@torch.inference_mode()
-def run_case(case: ParityCase, device: torch.device, recorder: Recorder | None = None) -> Result:
-    try:
-        run = _run_timed(case, device)
-    except Exception as error:  # One case that a kernel rejects should not hide the others.
-        if is_out_of_memory(error):  # That says nothing about the kernel.
-            raise
-        return _raised(case, error, recorder)
-    result = Result(case.name, run.seconds)
-
-    def judge(check: Case, parity: Mapping[int, RowKey] | None = None) -> None:
-        finding = check.judge()
-        result.findings[check.op.name] = finding
-        if recorder is not None:
-            recorder.add(_record(case, check, finding), check, parity=parity)
-
-    judge(_rope_check(case, run.tensors))
-    judge(_attention_check(case, run.tensors), parity=_row_keys(case))
     return result

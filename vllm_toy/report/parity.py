@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vllm_toy.compare.parity_suite import CHECKED_ROWS, Result, describe
+from vllm_toy.compare.parity_suite import CHECKED_ROWS, CaseResult, describe
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import junit
 from vllm_toy.report.json_output import JsonObject
@@ -16,7 +16,7 @@ _COLUMNS = ("case", ">ms", ">RoPE error/budget", ">attention error/budget", "ver
 
 
 def parity_statement(
-    device: torch.device, results: Sequence[Result], outcome: Outcome
+    device: torch.device, results: Sequence[CaseResult], outcome: Outcome
 ) -> Statement:
     passed = sum(result.verdict == Verdict.ROUNDING for result in results)
     return Statement(
@@ -31,13 +31,13 @@ def parity_statement(
 
 
 def parity_json(
-    device: torch.device, results: Sequence[Result], statement: Statement
+    device: torch.device, results: Sequence[CaseResult], statement: Statement
 ) -> JsonObject:
     cases = [{**vars(result), "verdict": result.verdict} for result in results]
     return {**statement.as_json(), "device": describe(device), "cases": cases}
 
 
-def parity_case(result: Result) -> junit.Case:
+def parity_case(result: CaseResult) -> junit.Case:
     causes = [cause for finding in result.findings.values() for cause in finding.causes]
     details = []
     for stage, finding in result.findings.items():
@@ -45,7 +45,7 @@ def parity_case(result: Result) -> junit.Case:
     return junit.Case(result.name, result.verdict, result.error or ", ".join(causes), details)
 
 
-def print_parity(device: torch.device, results: Sequence[Result], statement: Statement) -> None:
+def print_parity(device: torch.device, results: Sequence[CaseResult], statement: Statement) -> None:
     say(f"{describe(device)}, torch {torch.__version__}", "")
     table(_COLUMNS, [_row(result) for result in results])
     for result in results:
@@ -53,14 +53,14 @@ def print_parity(device: torch.device, results: Sequence[Result], statement: Sta
     print_statement(statement)
 
 
-def _row(result: Result) -> list[object]:
+def _row(result: CaseResult) -> list[object]:
     if result.error:
         return [result.name, "", "", "", result.verdict]
     ratios = [f"{finding.budget_ratio:.3g}" for finding in result.findings.values()]
     return [result.name, f"{result.seconds * 1000:.2f}", *ratios, result.verdict]
 
 
-def _print_failures(result: Result) -> None:
+def _print_failures(result: CaseResult) -> None:
     if result.error:
         say("", f"{result.name} raised {result.error}", verdict=result.verdict)
     for stage, finding in result.findings.items():

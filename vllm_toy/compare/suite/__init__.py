@@ -1,1 +1,0 @@
-"""The parity suite: seeded cases for the ops, judged by the oracle on any device."""
