@@ -3,7 +3,7 @@
 import random
 
 from scripts.benchmarks.measuring import print_table
-from vllm_toy.ops.buckets import bucket_for, buckets_up_to
+from vllm_toy.ops.hpu import bucket_for, buckets_up_to
 
 WIDTH, MLP_WIDTH, MAX_SIDE, ITEM_BYTES = 1024, 4096, 110, 2
 

@@ -67,7 +67,7 @@ def captured(
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("Nothing was measured: torch finds no CUDA device.")
-    from vllm_toy.ops.triton_gather import copy_with_triton
+    from vllm_toy.ops.triton_kernels import copy_with_triton
 
     print(f"{torch.cuda.get_device_name()}; torch {torch.__version__}; bfloat16\n")
     torch.set_default_dtype(torch.bfloat16)

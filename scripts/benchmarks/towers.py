@@ -9,7 +9,7 @@ from scripts.benchmarks import peers
 from scripts.benchmarks.measuring import interleave, print_hardware, print_table, ratio
 from scripts.benchmarks.tower_sizes import NAMES, RELEASED
 from tests.support.modules import holder, replaced, tower_inputs, vllm_context
-from vllm_toy.host import convolution, linear
+from vllm_toy.host import layers
 
 TARGETS = {torch.float32: 1.05, torch.bfloat16: 1.2}
 
@@ -18,9 +18,9 @@ def speed_up(kind: str, dtype: torch.dtype, arguments: argparse.Namespace) -> st
     stock = holder(kind, dtype, **RELEASED[kind])
     ours = replaced(holder(kind, dtype, **RELEASED[kind]))
     for model in (stock, ours):  # As the host platform does.
-        convolution.widen_convolutions(model)
-        if linear.is_supported():
-            linear.pack_weights(model)
+        layers.widen_convolutions(model)
+        if layers.is_supported():
+            layers.pack_weights(model)
     sizes = [(1, *grid) for grid in peers.EIGHT_IMAGES[: arguments.images]]
     inputs = tower_inputs(stock, sizes, dtype)
     work = {"ours": lambda: ours.tower(*inputs), "stock": lambda: stock.tower(*inputs)}

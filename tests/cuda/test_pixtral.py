@@ -41,4 +41,4 @@ def test_tensors_cross_only_through_the_two_functions_that_do_not_wait(bed):
         engine.server.chat(messages(noise_images(2, SIZES)), max_tokens=2)
     finally:
         engine.call("unplant")
-    assert engine.call("take_transfers") == ["integration/copies.py", "ops/transfer.py"]
+    assert engine.call("take_transfers") == ["integration/copies.py", "ops/portable.py"]

@@ -9,7 +9,7 @@ from tests.gaudi import bed
 from tests.support.engines import ROOT
 from tests.support.inputs import messages, noise_images
 from tests.support.traces import toy_json
-from vllm_toy.ops.buckets import buckets_up_to
+from vllm_toy.ops.hpu import buckets_up_to
 
 TOWERS = {"pixtral": "vision_encoder", "mistral3": "vision_tower"}
 FLAGS = {"pixtral": [], "mistral3": ["--chat-template", bed.CHAT_TEMPLATE]}

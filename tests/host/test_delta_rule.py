@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-from vllm_toy.host.delta_rule import convolve, recur
+from vllm_toy.host.linear_attention import convolve, recur
 
 chunks = st.lists(st.integers(1, 6), min_size=1, max_size=4)
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import DECODERS, randomise
-from vllm_toy.host.mixture import Choice, Routing, mix
+from vllm_toy.host.experts import Choice, Routing, mix
 
 
 def moe_block(family, **overrides):

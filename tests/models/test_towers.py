@@ -11,7 +11,7 @@ from tests.support.checkpoints import VISION, randomise
 from tests.support.modules import pixels, stock_tower
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.models.pixtral import replace_tower
-from vllm_toy.ops.buckets import LARGEST_BATCHED, buckets_up_to
+from vllm_toy.ops.hpu import LARGEST_BATCHED, buckets_up_to
 
 GRIDS = [(6, 11), (14, 3), (1, 1), (9, 17)]
 CLOSE = {"atol": 3e-4, "rtol": 0}  # Outputs reach about 8.

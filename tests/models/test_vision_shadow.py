@@ -13,7 +13,7 @@ from tests.support.shadows import shadow_context
 from tests.support.traces import blamed, toy
 from vllm_toy import load_trace
 from vllm_toy.integration.requests import Crop, EncoderInput
-from vllm_toy.models.encoder import replace_encoder_attention
+from vllm_toy.models.generic import replace_encoder_attention
 from vllm_toy.models.layers import Kernel
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu

@@ -35,7 +35,7 @@ def assert_gathers(gather, dtype):
 
 
 def interpret():
-    from vllm_toy.ops.triton_gather import copy_with_triton
+    from vllm_toy.ops.triton_kernels import copy_with_triton
 
     for name in ("float32", "float16"):  # The interpreter has no bfloat16 arithmetic of its own.
         dtype = getattr(torch, name)
@@ -47,7 +47,7 @@ def compile_for_gpus():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from vllm_toy.ops.triton_gather import gather_kernel
+    from vllm_toy.ops.triton_kernels import gather_kernel
 
     for capability, query, kv_width in ((80, "bf16", 1024), (90, "bf16", 0), (90, "fp8e4nv", 1024)):
         constants = {"WIDTH_A": 4096, "WIDTH_B": kv_width, "WIDTH_C": kv_width}

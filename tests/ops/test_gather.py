@@ -47,7 +47,7 @@ def test_a_slice_is_kept_whole_or_not_at_all_and_overlaps_take_no_room():
 @pytest.mark.parametrize("kernel", ["triton", "torch"])
 def test_a_real_cuda_graph_follows_the_index_and_nothing_waits(kernel):
     from vllm_toy.integration.copies import fence, to_host
-    from vllm_toy.ops.triton_gather import copy_with_triton
+    from vllm_toy.ops.triton_kernels import copy_with_triton
 
     device = torch.device("cuda")
     copy = copy_with_triton if kernel == "triton" else copy_with_torch

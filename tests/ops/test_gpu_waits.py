@@ -11,7 +11,7 @@ from vllm_toy.integration.caches import PagedCache
 from vllm_toy.integration.copies import fence
 from vllm_toy.integration.towers.pixtral import Geometry
 from vllm_toy.models.layers import Attention, Block, Kernel
-from vllm_toy.models.tower import Tower
+from vllm_toy.models.pixtral_tower import Tower
 
 pytestmark = pytest.mark.cuda
 

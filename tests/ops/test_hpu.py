@@ -11,7 +11,7 @@ from tests.support import gaudi
 from vllm_toy import check_attention, ops
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.ops import hpu
-from vllm_toy.ops.buckets import bucket_for, buckets_up_to
+from vllm_toy.ops.hpu import bucket_for, buckets_up_to
 
 
 @pytest.fixture

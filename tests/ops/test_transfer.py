@@ -1,7 +1,7 @@
 import torch
 from torch.overrides import TorchFunctionMode
 
-from vllm_toy.ops.transfer import to_device
+from vllm_toy.ops.portable import to_device
 
 
 class Noted(TorchFunctionMode):

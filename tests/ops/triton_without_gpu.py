@@ -6,7 +6,7 @@ import sys
 import torch
 
 from vllm_toy import check_rope, ops
-from vllm_toy.ops import triton_rope
+from vllm_toy.ops import triton_kernels
 
 
 def interpret():
@@ -19,7 +19,7 @@ def interpret():
             [ops.precompute_freqs_real_2d(head_size, *grid, 1e4).flatten(0, 1) for grid in grids]
         )
         query, key, _ = torch.randn(*batch, 10, 8, head_size).to(dtype).split([6, 1, 1], dim=-2)
-        rotated = triton_rope.rotate(query, key, table, interleaved)
+        rotated = triton_kernels.rotate(query, key, table, interleaved)
         print(check_rope(query, key, *rotated, grids=grids, interleaved=interleaved).verdict)
 
 
@@ -31,8 +31,8 @@ def compile_for_gpus():
         (80, 90), ("bf16", "fp32"), (64, 104), (True, False)
     ):
         constants, kernel = (
-            triton_rope.constants(16, 16, head_size, interleaved),
-            triton_rope.rotate_kernel,
+            triton_kernels.constants(16, 16, head_size, interleaved),
+            triton_kernels.rotate_kernel,
         )
         signature = dict.fromkeys(kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
         signature |= dict.fromkeys(("query", "key", "query_out", "key_out"), f"*{dtype}") | {

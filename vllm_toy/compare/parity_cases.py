@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vllm_toy import ops
 from vllm_toy.models.layers import Attention, Images, Kernel
-from vllm_toy.ops.buckets import bucket_for
+from vllm_toy.ops.hpu import bucket_for
 from vllm_toy.ops.interface import backend_for
 from vllm_toy.oracle.rope.spec import Grid
 

@@ -15,7 +15,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.host import convolution, experts, linear, norm, recurrent, runner_ops
+from vllm_toy.host import experts, layers, linear_attention, runner_ops
 from vllm_toy.log import logger
 from vllm_toy.ops import native
 
@@ -43,7 +43,7 @@ class HostWorker(CPUWorker):
         Worker.__init__(self, *args, **kwargs)
         runner_ops.register()
         experts.register()
-        recurrent.register()
+        linear_attention.register()
         native.library()  # Built now, so that no request waits for it.
 
     def init_device(self) -> None:
@@ -63,10 +63,10 @@ class HostWorker(CPUWorker):
                 # leave an image that is longer than the window causal, in every layer.
                 self.get_model().mm_prefix_clamp_sliding_window = True
             if self.compilation_config.mode == CompilationMode.NONE:  # Else the compiler tunes it.
-                norm.fuse_norms(self.get_model())
-                convolution.widen_convolutions(self.get_model())
-                if linear.is_supported():
-                    linear.pack_weights(self.get_model())
+                layers.fuse_norms(self.get_model())
+                layers.widen_convolutions(self.get_model())
+                if layers.is_supported():
+                    layers.pack_weights(self.get_model())
         _keep_freed_memory()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:

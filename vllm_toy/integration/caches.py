@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.protocols import DecoderAttention, LatentLayer
-from vllm_toy.ops.transfer import to_device
+from vllm_toy.ops.portable import to_device
 
 
 class KV(NamedTuple):

@@ -15,7 +15,7 @@ from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.pixtral import blocks_of, geometry_of
 from vllm_toy.models.layers import Attention, Block, Kernel
-from vllm_toy.models.tower import Tower
+from vllm_toy.models.pixtral_tower import Tower
 
 
 class MistralTower(Tower, stock.VisionTransformer):

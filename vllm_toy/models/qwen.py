@@ -16,9 +16,8 @@ from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.towers import Grid
 from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.qwen import GridThw, blocks_of, frames_of
-from vllm_toy.models.base import Replacement
+from vllm_toy.models.base import Packing, Replacement, joined
 from vllm_toy.models.layers import Images, Kernel, in_runs_of_rows
-from vllm_toy.models.packing import Packing, joined
 
 
 class Attention(nn.Module):

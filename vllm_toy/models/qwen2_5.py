@@ -12,10 +12,10 @@ from vllm_toy.integration.towers import Grid
 from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.qwen import GridThw
 from vllm_toy.models import qwen
+from vllm_toy.models.base import Packing
 from vllm_toy.models.layers import Images, Windows
-from vllm_toy.models.packing import Packing
 from vllm_toy.ops import hpu
-from vllm_toy.ops.transfer import to_device
+from vllm_toy.ops.portable import to_device
 
 
 class _Tiling(NamedTuple):

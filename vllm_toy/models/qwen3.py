@@ -10,9 +10,9 @@ from vllm.model_executor.models import qwen3_vl as stock
 from vllm_toy.integration.towers import Grid
 from vllm_toy.integration.towers.patches import recast
 from vllm_toy.models import qwen
-from vllm_toy.models.gelu import replace_gelus
-from vllm_toy.models.packing import Packing
-from vllm_toy.ops.transfer import to_device
+from vllm_toy.models.base import Packing
+from vllm_toy.models.generic import replace_gelus
+from vllm_toy.ops.portable import to_device
 
 
 class Qwen3Tower(qwen.Tower, stock.Qwen3_VisionTransformer):

@@ -5,7 +5,7 @@ import pkgutil
 from vllm_toy.integration import towers
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.models.base import Replacement
-from vllm_toy.ops.buckets import bucket_for
+from vllm_toy.ops.hpu import bucket_for
 
 # By family: the function that turns a tower into ours. Its module imports vLLM's model, which
 # other models need not pay for.

@@ -14,10 +14,9 @@ from vllm.model_executor.models.siglip import SiglipVisionTransformer
 from vllm_toy import ops
 from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.siglip import blocks_of, grids_of
-from vllm_toy.models.base import Replacement
-from vllm_toy.models.gelu import replace_gelus
+from vllm_toy.models.base import Replacement, joined
+from vllm_toy.models.generic import replace_gelus
 from vllm_toy.models.layers import in_runs_of_rows
-from vllm_toy.models.packing import joined
 
 
 class TileKernel(nn.Module):

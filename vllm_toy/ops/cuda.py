@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.ops import portable
-from vllm_toy.ops.transfer import to_device
+from vllm_toy.ops.portable import to_device
 
 DESCRIPTION = "one variable-length flash call for all images, RoPE in one Triton launch"
 STATIC_SHAPES = False
@@ -21,13 +21,13 @@ _HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
-    from vllm_toy.ops import triton_rope
+    from vllm_toy.ops import triton_kernels
 
     fits = query.numel() and query.shape[:-2] == key.shape[:-2] and query.dtype != torch.float64
     if not fits or query.requires_grad or key.requires_grad:
         return portable.rotate_both(query, key, cos_sin, interleaved)
     with torch.cuda.device(query.device):  # Triton launches on the current device.
-        return triton_rope.rotate(query, key, cos_sin, interleaved)
+        return triton_kernels.rotate(query, key, cos_sin, interleaved)
 
 
 @functools.lru_cache(maxsize=16)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.ops.transfer import to_device
+from vllm_toy.ops.portable import to_device
 
 _NO_TOKEN = -1
 

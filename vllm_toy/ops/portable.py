@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
 
@@ -63,3 +64,10 @@ def per_image(
         outputs.append(as_rows(kernel(q, k, v, scale)))
         start = end
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on `device`. To CUDA, a copy from pageable memory may wait for all queued kernels."""
+    if device.type == "cuda" and x.is_cpu:
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device, non_blocking=device.type == "hpu")

@@ -24,7 +24,7 @@ def _replace_encoders(model: nn.Module) -> int:
 
     if type(current_platform).__module__ != "vllm_toy.host.platform":
         return 0
-    from vllm_toy.models.encoder import replace_encoder_attention
+    from vllm_toy.models.generic import replace_encoder_attention
 
     return replace_encoder_attention(model)
 

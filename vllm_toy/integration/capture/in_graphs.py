@@ -252,7 +252,7 @@ class CudaGraphCapture(PythonCapture):
 
     @classmethod
     def prepare(cls, worker: Worker, layers: Sequence[DecoderAttention], room: int) -> Replays:
-        from vllm_toy.ops.triton_gather import copy_with_triton
+        from vllm_toy.ops.triton_kernels import copy_with_triton
 
         graphs = _Graphs()
         dtype = worker.vllm_config.model_config.dtype

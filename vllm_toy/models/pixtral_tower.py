@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from vllm_toy import ops
 from vllm_toy.integration.towers import Grid
 from vllm_toy.integration.towers.pixtral import Geometry
-from vllm_toy.models.base import Replacement
-from vllm_toy.models.packing import Packing
+from vllm_toy.models.base import Packing, Replacement
 from vllm_toy.ops.cpu import compute_dtype
-from vllm_toy.ops.transfer import to_device
+from vllm_toy.ops.portable import to_device
 
 # Turns the hidden states that were kept, each [1, N, hidden], into the tower's output.
 Select = Callable[[list[Tensor]], Tensor]

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from vllm_toy import ops
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.protocols import EncoderAttention
-from vllm_toy.integration.towers.patches import reroute_encoder_attention
+from vllm_toy.integration.towers.patches import recast, reroute_encoder_attention
+from vllm_toy.ops import native
 
 
 def _attend(
@@ -30,3 +31,16 @@ def _attend(
 def replace_encoder_attention(model: nn.Module) -> int:
     """Return how many layers were replaced."""
     return reroute_encoder_attention(model, _attend)
+
+
+class TanhGelu(nn.GELU):
+    """Torch's takes several times as long on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return native.tanh_gelu(x) if native.accepts(x) else super().forward(x)
+
+
+def replace_gelus(tower: nn.Module) -> None:
+    for module in tower.modules():
+        if type(module) is nn.GELU and module.approximate == "tanh":
+            recast(module, TanhGelu)
