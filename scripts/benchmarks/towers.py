@@ -19,7 +19,7 @@ def speed_up(kind: str, dtype: torch.dtype, arguments: argparse.Namespace) -> st
     ours = replaced(holder(kind, dtype, **RELEASED[kind]))
     for model in (stock, ours):  # As the host platform does.
         layers.widen_convolutions(model)
-        if layers.is_supported():
+        if layers.can_pack_weights():
             layers.pack_weights(model)
     sizes = [(1, *grid) for grid in peers.EIGHT_IMAGES[: arguments.images]]
     inputs = tower_inputs(stock, sizes, dtype)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import DECODERS, randomise
-from vllm_toy.host.experts import Choice, Routing, mix
+from vllm_toy.host.experts import ExpertChoice, RoutingRule, mix
 
 
 def moe_block(family, **overrides):
@@ -28,7 +28,7 @@ def routed(block, routing, x, activation="silu"):
 def test_softmax_routing_equals_qwen3_moe(renormalize, their_activation, activation):
     block = moe_block("qwen3_moe", norm_topk_prob=renormalize, hidden_act=their_activation)
     x = torch.randn(50, 128)
-    got = routed(block, Routing(2, "softmax", renormalize), x, activation)
+    got = routed(block, RoutingRule(2, "softmax", renormalize), x, activation)
     torch.testing.assert_close(got, block(x[None])[0])
 
 
@@ -36,7 +36,7 @@ def test_softmax_routing_equals_qwen3_moe(renormalize, their_activation, activat
 def test_biased_grouped_routing_equals_deepseek_v3(num_groups, top_groups):
     block = moe_block("deepseek_v3", n_group=num_groups, topk_group=top_groups)
     bias = block.gate.e_score_correction_bias
-    routing = Routing(3, "sigmoid", True, 2.5, bias, num_groups, top_groups)
+    routing = RoutingRule(3, "sigmoid", True, 2.5, bias, num_groups, top_groups)
     x = torch.randn(50, 128)
     got = routed(block, routing, x) + block.shared_experts(x)
     torch.testing.assert_close(got, block(x[None])[0])
@@ -44,13 +44,13 @@ def test_biased_grouped_routing_equals_deepseek_v3(num_groups, top_groups):
 
 def test_without_a_bias_a_group_is_as_good_as_its_best_expert():
     logits = torch.tensor([[3.0, -9.0, 2.9, 2.9]])
-    choice = Routing(2, "softmax", False, num_groups=2, top_groups=1).choose(logits)
+    choice = RoutingRule(2, "softmax", False, num_groups=2, top_groups=1).choose(logits)
     assert choice.experts.tolist() == [[0, 1]]
 
 
 def test_routing_is_in_float32_and_the_output_in_the_inputs_dtype():
     logits = torch.randn(20, 4).bfloat16()
-    routing = Routing(2, "softmax", True)
+    routing = RoutingRule(2, "softmax", True)
     choice = routing.choose(logits)
     assert torch.equal(choice.weights, routing.choose(logits.float()).weights)
     x = torch.randn(20, 8).bfloat16()
@@ -68,10 +68,10 @@ def test_ranks_that_share_out_the_experts_add_up_to_the_whole(tokens, top_k, cut
     x = torch.randn(tokens, 8)
     gate_up = torch.randn(4, 12, 8) / 3
     down = torch.randn(4, 8, 6) / 3
-    whole = Routing(top_k, "softmax", True).choose(torch.randn(tokens, 4))
+    whole = RoutingRule(top_k, "softmax", True).choose(torch.randn(tokens, 4))
     is_low = whole.experts < cut
-    low = Choice(whole.weights, whole.experts.where(is_low, -1))
-    high = Choice(whole.weights, (whole.experts - cut).where(~is_low, -1))
+    low = ExpertChoice(whole.weights, whole.experts.where(is_low, -1))
+    high = ExpertChoice(whole.weights, (whole.experts - cut).where(~is_low, -1))
     total = mix(x, low, gate_up[:cut], down[:cut], "silu")
     total += mix(x, high, gate_up[cut:], down[cut:], "silu")
     torch.testing.assert_close(total, mix(x, whole, gate_up, down, "silu"))

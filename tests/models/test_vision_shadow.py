@@ -14,7 +14,7 @@ from tests.support.traces import blamed, toy
 from vllm_toy import load_trace
 from vllm_toy.integration.requests import Crop, EncoderInput
 from vllm_toy.models.generic import replace_encoder_attention
-from vllm_toy.models.layers import Kernel
+from vllm_toy.models.layers import PackedAttention
 from vllm_toy.models.pixtral import replace_tower
 from vllm_toy.ops import cpu, hpu
 from vllm_toy.shadow.checker import Checker
@@ -78,7 +78,9 @@ def test_images_in_later_passes_are_checked_too(shadowed, monkeypatch, budget):
     monkeypatch.setattr(cpu, "MAX_PATCHES", 110)
     replace_tower(tower := stock_tower("mistral"))
     assert tower.passes(GRIDS) == [slice(0, 2), slice(2, 3)]
-    monkeypatch.setattr(Kernel, "forward", lambda self, q, k, v, images: torch.zeros_like(q))
+    monkeypatch.setattr(
+        PackedAttention, "forward", lambda self, q, k, v, images: torch.zeros_like(q)
+    )
     requests = {record.request for record in shadowed(tower, budget, steps=8) if record.failed}
     assert "request 2" in requests
     assert requests & {"request 0", "request 1"}
@@ -221,7 +223,9 @@ def test_a_request_that_asks_is_owed_every_row_of_every_call(
 
 def test_a_failure_in_a_shared_call_clears_no_request(shadowed, tmp_path, monkeypatch):
     replace_tower(tower := stock_tower("mistral"))
-    monkeypatch.setattr(Kernel, "forward", lambda self, q, k, v, images: torch.zeros_like(q))
+    monkeypatch.setattr(
+        PackedAttention, "forward", lambda self, q, k, v, images: torch.zeros_like(q)
+    )
     records = shadowed(tower, 1.0, askers=["a", "b", "c"])
     worst = {record.request for record in records if record.failed}
     for name in "abc":

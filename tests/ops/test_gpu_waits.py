@@ -10,8 +10,8 @@ from torch import nn
 from vllm_toy.integration.caches import PagedCache
 from vllm_toy.integration.copies import fence
 from vllm_toy.integration.towers.pixtral import Geometry
-from vllm_toy.models.layers import Attention, Block, Kernel
-from vllm_toy.models.pixtral_tower import Tower
+from vllm_toy.models.layers import PackedAttention, PixtralAttention, PixtralBlock
+from vllm_toy.models.pixtral_tower import PixtralReplacement
 
 pytestmark = pytest.mark.cuda
 
@@ -36,18 +36,18 @@ class Linear(nn.Linear):
 
 
 def small_tower():
-    attention = Attention()
+    attention = PixtralAttention()
     attention.qkv_proj = Linear(WIDTH, 3 * WIDTH)
     attention.o_proj = Linear(WIDTH, WIDTH)
     attention.n_heads = HEADS
     attention.head_dim = WIDTH // HEADS
-    attention.attn = Kernel()
+    attention.attn = PackedAttention()
     attention.interleaved = True
-    block = Block()
+    block = PixtralBlock()
     block.attention = attention
     block.attention_norm = block.ffn_norm = nn.RMSNorm(WIDTH)
     block.feed_forward = nn.Linear(WIDTH, WIDTH)
-    tower = Tower()
+    tower = PixtralReplacement()
     tower.patch_conv = nn.Conv2d(3, WIDTH, PATCH, PATCH, bias=False)
     tower.ln_pre = nn.RMSNorm(WIDTH)
     tower.transformer = nn.ModuleDict({"layers": nn.ModuleList([block])})

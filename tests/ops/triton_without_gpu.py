@@ -31,7 +31,7 @@ def compile_for_gpus():
         (80, 90), ("bf16", "fp32"), (64, 104), (True, False)
     ):
         constants, kernel = (
-            triton_kernels.constants(16, 16, head_size, interleaved),
+            triton_kernels.rotate_constants(16, 16, head_size, interleaved),
             triton_kernels.rotate_kernel,
         )
         signature = dict.fromkeys(kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")

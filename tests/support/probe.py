@@ -79,11 +79,11 @@ class Probe:
         self.vllm_toy_session.checker._drain(None)
 
     def use_the_hpu_back_end(self):
-        from vllm_toy.models.layers import Block
+        from vllm_toy.models.layers import PixtralBlock
 
         self.hpu_calls = self.planted.enter_context(gaudi.standin()).calls
         self.planted.enter_context(
-            mock.patch.object(Block, "forward", gaudi.guard()(Block.forward))
+            mock.patch.object(PixtralBlock, "forward", gaudi.guard()(PixtralBlock.forward))
         )
 
     def hpu_call_count(self):

@@ -1,4 +1,4 @@
-"""The attention back end: vLLM's interface around `paged`."""
+"""The host's attention back ends, plain and multi-head latent (MLA), on `paged`."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -21,17 +21,19 @@ from vllm_toy.host import paged
 
 @dataclass
 class HostMetadata:
+    """A step's sequences and block table, and how its attention is cut into chunks."""
+
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     # In vLLM 0.35, Gemma 4 finds it by this name, and clears it for the layers that stay causal.
-    mm_prefix_range: paged.Images | None = None
-    # By the arguments of `pieces`. The step's first layer makes the plan and the others reuse it.
-    plans: dict[tuple[int | None, bool], list[paged.Piece]] = field(default_factory=dict)
+    mm_prefix_range: paged.ImageRanges | None = None
+    # By the arguments of `chunks`. The step's first layer makes the plan and the others reuse it.
+    plans: dict[tuple[int | None, bool], list[paged.QueryChunk]] = field(default_factory=dict)
 
-    def pieces(
+    def chunks(
         self, window: int | None, cache: torch.Tensor, has_image_mask: bool = False
-    ) -> list[paged.Piece]:
+    ) -> list[paged.QueryChunk]:
         key = (window, has_image_mask)
         if key not in self.plans:
             starts = self.query_start_loc.tolist()
@@ -61,6 +63,8 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
 
 
 class HostAttention(AttentionImpl):
+    """One layer's attention, with its window, softcap, sinks and ALiBi."""
+
     def __init__(
         self,
         num_heads: int,
@@ -112,15 +116,15 @@ class HostAttention(AttentionImpl):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`query` and `output` are `[tokens, H, D]`. Keys and values come from the cache."""
+        """Attend into `output`. It and `query` are `[tokens, H, D]`; keys are cached."""
         if attn_metadata is None:  # A warm-up run, before the cache exists.
             return output.zero_()
         has_image_mask = bool(layer.use_mm_prefix)
-        for piece in attn_metadata.pieces(self.sliding_window, kv_cache, has_image_mask):
-            output[piece.tokens] = paged.attend(
+        for chunk in attn_metadata.chunks(self.sliding_window, kv_cache, has_image_mask):
+            output[chunk.tokens] = paged.attend(
                 query,
                 kv_cache,
-                piece,
+                chunk,
                 self.scale,
                 self.logits_soft_cap,
                 self.sinks,
@@ -201,6 +205,12 @@ class LatentMetadataBuilder(HostMetadataBuilder):
 
 
 class LatentAttention(MLAAttentionImpl):
+    """One layer's MLA, in the absorbed form for both prefill and decode.
+
+    vLLM projects the queries into the latent space, where all heads share one cached key, whose
+    leading part is also the value.
+    """
+
     def __init__(
         self,
         num_heads: int,
@@ -219,24 +229,27 @@ class LatentAttention(MLAAttentionImpl):
     def do_kv_cache_update(
         self, latent: Tensor, rotary_key: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *_: Any
     ) -> None:
-        """`latent` is `[tokens, rank]` and `rotary_key` is `[tokens, 1, R]`."""
+        """Cache `latent`, `[tokens, rank]`, and `rotary_key`, `[tokens, 1, R]`."""
         paged.write(kv_cache[:, None], latent[:, None], rotary_key, slot_mapping)
 
     def forward_mqa(
         self, q: tuple[Tensor, Tensor], kv_cache: Tensor, attn_metadata: HostMetadata, layer: Any
     ) -> tuple[Tensor, None]:
-        """`q` is `[tokens, H, rank]` and `[tokens, H, R]`; the cache `[blocks, size, rank + R]`."""
+        """Attend in the latent space, and return `[tokens, H, rank]`.
+
+        `q` is `[tokens, H, rank]` and `[tokens, H, R]`. The cache is `[blocks, size, rank + R]`.
+        """
         query = torch.cat(q, dim=-1)
         output = query.new_empty(len(query), self.num_heads, self.kv_lora_rank)
         cache = kv_cache[:, None]
-        for piece in attn_metadata.pieces(self.sliding_window, cache):
-            key = paged.read(cache, piece)  # [B, 1, S, rank + R]
-            rows = piece.queries(query)
+        for chunk in attn_metadata.chunks(self.sliding_window, cache):
+            key = paged.read(cache, chunk)  # [B, 1, S, rank + R]
+            rows = chunk.queries(query)
             value = key[..., : self.kv_lora_rank]
             result = F.scaled_dot_product_attention(
-                rows, key, value, piece.visible, scale=self.scale
+                rows, key, value, chunk.visible, scale=self.scale
             )
-            output[piece.tokens] = result.transpose(1, 2).flatten(0, 1).to(output.dtype)
+            output[chunk.tokens] = result.transpose(1, 2).flatten(0, 1).to(output.dtype)
         return output, None  # No log-sum-exp: there are no partial results to merge.
 
 

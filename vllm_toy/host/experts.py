@@ -1,4 +1,4 @@
-"""vLLM's routers and expert layers on `mixture`. It has no kernels for them out of tree."""
+"""Mixture-of-experts layers in torch, since vLLM has no kernels for them out of tree."""
 
 import functools
 from collections.abc import Callable
@@ -15,19 +15,23 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 
 from vllm_toy.host.platform import refuse
 
-SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
 }
 
 
-class Choice(NamedTuple):
+class ExpertChoice(NamedTuple):
+    """The experts that each token goes to, and their weights."""
+
     weights: Tensor  # [tokens, top_k], float32
     experts: Tensor  # [tokens, top_k]
 
 
 @dataclass(frozen=True)
-class Routing:
+class RoutingRule:
+    """How a router turns its logits into a choice of experts."""
+
     top_k: int
     scoring: str
     renormalize: bool
@@ -36,9 +40,9 @@ class Routing:
     num_groups: int = 1
     top_groups: int = 1
 
-    def choose(self, logits: Tensor) -> Choice:
-        """`logits` is `[tokens, experts]`."""
-        scores = SCORES[self.scoring](logits.float())
+    def choose(self, logits: Tensor) -> ExpertChoice:
+        """Choose each token's experts from `logits`, `[tokens, experts]`."""
+        scores = _SCORES[self.scoring](logits.float())
         merits = scores if self.bias is None else scores + self.bias.float()
         if self.top_groups < self.num_groups:
             merits = self._in_best_groups(merits)
@@ -46,7 +50,7 @@ class Routing:
         weights = scores.gather(-1, experts)
         if self.renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        return Choice(weights * self.scale, experts)
+        return ExpertChoice(weights * self.scale, experts)
 
     def _in_best_groups(self, merits: Tensor) -> Tensor:
         groups = merits.unflatten(-1, (self.num_groups, -1))
@@ -68,10 +72,10 @@ def _gelu_tanh(gate_up: Tensor) -> Tensor:
 
 
 # By vLLM's name. Each takes `[tokens, 2 * width]` to `[tokens, width]`.
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": _silu, "gelu_tanh": _gelu_tanh}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": _silu, "gelu_tanh": _gelu_tanh}
 
 
-def mix(x: Tensor, choice: Choice, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
+def mix(x: Tensor, choice: ExpertChoice, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
     """Give each row of `x`, `[tokens, hidden]`, the weighted sum of its chosen experts.
 
     `gate_up` is `[experts, 2 * width, hidden]` and `down` is `[experts, hidden, width]`. An expert
@@ -81,20 +85,24 @@ def mix(x: Tensor, choice: Choice, gate_up: Tensor, down: Tensor, activation: st
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in choice.experts[choice.experts >= 0].unique().tolist():
         rows, places = (choice.experts == expert).nonzero(as_tuple=True)
-        inner = ACTIVATIONS[activation](F.linear(x[rows], gate_up[expert]).float())
+        inner = _ACTIVATIONS[activation](F.linear(x[rows], gate_up[expert]).float())
         output = F.linear(inner.to(x.dtype), down[expert])
         total.index_add_(0, rows, output.float() * choice.weights[rows, places, None])
     return total.to(x.dtype)
 
 
 class HostTopKRouter(FusedTopKRouter):
-    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Choice:
-        return Routing(self.top_k, self.scoring_func, self.renormalize).choose(logits)
+    def _compute_routing(
+        self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any
+    ) -> ExpertChoice:
+        return RoutingRule(self.top_k, self.scoring_func, self.renormalize).choose(logits)
 
 
 class HostBiasRouter(FusedTopKBiasRouter):
-    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Choice:
-        routing = Routing(
+    def _compute_routing(
+        self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any
+    ) -> ExpertChoice:
+        routing = RoutingRule(
             self.top_k,
             self.scoring_func,
             self.renormalize,
@@ -105,8 +113,10 @@ class HostBiasRouter(FusedTopKBiasRouter):
 
 
 class HostGroupedRouter(GroupedTopKRouter):
-    def _compute_routing(self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any) -> Choice:
-        routing = Routing(
+    def _compute_routing(
+        self, hidden_states: Tensor, logits: Tensor, *_: Any, **__: Any
+    ) -> ExpertChoice:
+        routing = RoutingRule(
             self.top_k,
             self.scoring_func,
             self.renormalize,
@@ -119,20 +129,22 @@ class HostGroupedRouter(GroupedTopKRouter):
 
 
 class HostExperts(UnquantizedFusedMoEMethod):
+    """vLLM's unquantised experts, run by `mix`."""
+
     @property
     def is_monolithic(self) -> bool:
-        """The router chooses, and the experts are handed its choice."""
+        """False, so that the router chooses and the experts are handed its choice."""
         return False
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         activation = layer.activation.value
         refuse(
             {
-                f"experts with the activation {activation}": activation not in ACTIVATIONS,
+                f"experts with the activation {activation}": activation not in _ACTIVATIONS,
                 "experts with a clamped activation": layer.swiglu_limit is not None,
                 "experts with biases": self.moe.has_bias,
                 "experts weighted at their input": layer.apply_router_weight_on_input,
-                f"routing by {layer.scoring_func}": layer.scoring_func not in SCORES,
+                f"routing by {layer.scoring_func}": layer.scoring_func not in _SCORES,
             }
         )
         super().create_weights(layer, *args, **kwargs)
@@ -140,14 +152,15 @@ class HostExperts(UnquantizedFusedMoEMethod):
     def forward_native(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
     ) -> Tensor:
-        """`x` is `[tokens, hidden]`. vLLM adds the shared experts, and sums over ranks."""
+        """Run this rank's experts on `x`, `[tokens, hidden]`. vLLM adds all the others."""
         experts = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-        choice = Choice(topk_weights, experts)
+        choice = ExpertChoice(topk_weights, experts)
         return mix(x, choice, layer.w13_weight, layer.w2_weight, layer.activation.value)
 
 
 @functools.cache  # vLLM accepts each replacement once.
 def register() -> None:
+    """Put our routers and experts in the place of vLLM's."""
     FusedTopKRouter.register_oot(HostTopKRouter)
     FusedTopKBiasRouter.register_oot(HostBiasRouter)
     GroupedTopKRouter.register_oot(HostGroupedRouter)

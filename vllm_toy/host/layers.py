@@ -1,7 +1,4 @@
-"""Linear layers on oneDNN, with weights laid out once for its kernels.
-
-Torch's default repacks the weights in every call, which is most of a decode step.
-"""
+"""Speeds up a loaded model's linear layers, norms and patch embeddings on the CPU, in place."""
 
 import functools
 import platform
@@ -42,11 +39,15 @@ class PackedHeadMethod(_Packed, UnquantizedEmbeddingMethod):
     pass
 
 
-def is_supported() -> bool:
+def can_pack_weights() -> bool:
     return torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
 def pack_weights(model: nn.Module) -> None:
+    """Put linear layers on oneDNN, with their weights laid out once for its kernels.
+
+    Torch's default repacks the weights in every call, which is most of a decode step.
+    """
     layers: list[Any] = [
         m for m in model.modules() if not getattr(m, "_cpu_skip_gemm_dispatch", False)
     ]
@@ -64,7 +65,7 @@ def pack_weights(model: nn.Module) -> None:
             layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
 
 
-def _normalise(
+def _fused_rms_norm(
     norm: Any, x: Tensor, residual: Tensor | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:
     weight = norm.weight.data
@@ -80,6 +81,7 @@ def _normalise(
 
 
 def fuse_norms(model: nn.Module) -> None:
+    """Make each plain RMSNorm one call. In decode, eight small ops cost more than the sums."""
     norms: list[Any] = [m for m in model.modules() if isinstance(m, RMSNorm)]
     for norm in norms:
         require(norm, "_forward_method", "variance_size_override", "has_weight")
@@ -87,7 +89,7 @@ def fuse_norms(model: nn.Module) -> None:
         is_plain = forward in (RMSNorm.forward_native, RMSNorm.forward_oot)
         is_plain &= type(norm).forward_native is RMSNorm.forward_native
         if is_plain and norm.has_weight and norm.variance_size_override is None:
-            norm._forward_method = functools.partial(_normalise, norm)
+            norm._forward_method = functools.partial(_fused_rms_norm, norm)
 
 
 def _in_float32(layer: Any, x: Tensor) -> Tensor:
@@ -98,6 +100,7 @@ def _in_float32(layer: Any, x: Tensor) -> Tensor:
 
 
 def widen_convolutions(model: nn.Module) -> None:
+    """Run patch embeddings in float32, if the CPU would have to emulate the model's dtype."""
     layers: list[Any] = [m for m in model.modules() if type(m) in (Conv2dLayer, Conv3dLayer)]
     for layer in layers:
         if compute_dtype(layer.weight.dtype) != layer.weight.dtype:

@@ -1,4 +1,4 @@
-"""Gated DeltaNet's two stateful steps in torch, for the new tokens of one request."""
+"""Qwen's linear attention (Gated DeltaNet) in torch, behind vLLM's layer and its paged states."""
 
 import functools
 import itertools
@@ -59,17 +59,17 @@ def recur(
 
 
 @dataclass(frozen=True)
-class Segment:
+class RecurrentSegment:
     """One request's part of a step."""
 
     tokens: slice
-    block: int  # Holds its states.
-    is_first: bool  # If so, the block still holds another request's.
+    block: int  # The cache block that holds its states.
+    is_first: bool  # At a request's first step, the block still holds another's states.
 
 
 @dataclass
 class RecurrentMetadata:
-    segments: list[Segment]
+    segments: list[RecurrentSegment]
 
 
 class RecurrentMetadataBuilder(AttentionMetadataBuilder):
@@ -89,7 +89,9 @@ class RecurrentMetadataBuilder(AttentionMetadataBuilder):
             # The runner has moved the states to the block of the step's last token.
             column = (length - 1) // self.kv_cache_spec.block_size
             block = int(common.block_table_tensor[request, column])
-            segments.append(Segment(slice(start, end), block, is_first=length == end - start))
+            segments.append(
+                RecurrentSegment(slice(start, end), block, is_first=length == end - start)
+            )
         return RecurrentMetadata(segments)
 
 
@@ -104,7 +106,10 @@ class HostGatedDeltaNet(QwenGatedDeltaNetAttention):
         return RecurrentBackend
 
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
-        """`mixed_qkv` is `[tokens, C]`, `b` and `a` `[tokens, H]`, the output `[tokens, H, Dv]`."""
+        """Advance each request's states, and write `core_attn_out`, `[tokens, H, Dv]`.
+
+        `mixed_qkv` is `[tokens, C]`, and `b` and `a` are `[tokens, H]`.
+        """
         metadata = get_forward_context().attn_metadata
         if metadata is None:  # A warm-up run, before the cache exists.
             core_attn_out.zero_()
@@ -129,4 +134,5 @@ class HostGatedDeltaNet(QwenGatedDeltaNetAttention):
 
 @functools.cache  # vLLM accepts each replacement once.
 def register() -> None:
+    """Put our layer in the place of vLLM's."""
     QwenGatedDeltaNetAttention.register_oot(HostGatedDeltaNet)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_toy.ops import native
 
-# Long prefills go in pieces: the scores stay small, and keys ahead of a piece are skipped.
+# Long prefills go in chunks: the scores stay small, and keys ahead of a chunk are skipped.
 _MAX_QUERIES = 512
 # Bounds the copy of the cache that one batched decode call makes.
 _MAX_BATCHED_KEYS = 16384
@@ -19,11 +19,11 @@ _MAX_SCATTERED_SCORES = 2048
 _FLOAT8 = torch.finfo(torch.float8_e4m3fn)
 
 # By batch row: the first and last position of each image whose tokens all see each other.
-Images = dict[int, list[tuple[int, int]]]
+ImageRanges = dict[int, list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
-class Piece:
+class QueryChunk:
     """`L` queries of each of `B` requests, with the `S` cached tokens that they may see."""
 
     tokens: Tensor | slice  # B * L rows of the step's packed queries
@@ -32,7 +32,7 @@ class Piece:
     visible: Tensor  # [B, 1, L, S]
 
     def queries(self, packed: Tensor) -> Tensor:
-        """From the step's `[tokens, H, D]` to its own `[B, H, L, D]`, in float32."""
+        """Pick this chunk's queries, `[B, H, L, D]` in float32, from `[tokens, H, D]`."""
         by_request = packed[self.tokens].unflatten(0, (len(self.visible), -1))
         return by_request.transpose(1, 2).float()
 
@@ -56,12 +56,12 @@ def write(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     cache[slots // block_size, :, slots % block_size] = entries
 
 
-def read(cache: Tensor, piece: Piece) -> Tensor:
-    """The entries that `piece` may see, `[B, kv_heads, S, 2 * D]`, in float32."""
-    entries = cache.view(-1, cache.shape[-1]).index_select(0, piece.cache_rows.flatten())
+def read(cache: Tensor, chunk: QueryChunk) -> Tensor:
+    """The entries that `chunk` may see, `[B, kv_heads, S, 2 * D]`, in float32."""
+    entries = cache.view(-1, cache.shape[-1]).index_select(0, chunk.cache_rows.flatten())
     if cache.dtype == torch.uint8:
         entries = entries.view(torch.float8_e4m3fn)
-    return entries.unflatten(0, piece.cache_rows.shape).float()
+    return entries.unflatten(0, chunk.cache_rows.shape).float()
 
 
 def _last_visible(positions: Tensor, images: list[tuple[int, int]], seq_len: int) -> Tensor:
@@ -79,12 +79,12 @@ def plan(
     block_table: Tensor,
     window: int | None,
     cache: Tensor,
-    images: Images | None = None,
-) -> list[Piece]:
-    """Cut a step into pieces: each prefill apart, and decodes of similar length together."""
+    images: ImageRanges | None = None,
+) -> list[QueryChunk]:
+    """Cut a step into chunks: each prefill apart, and decodes of similar length together."""
     block_size = cache.shape[2]
 
-    def piece(requests: list[int], first_tokens: list[int], length: int) -> Piece:
+    def chunk(requests: list[int], first_tokens: list[int], length: int) -> QueryChunk:
         tokens = torch.tensor(first_tokens)[:, None] + torch.arange(length)
         # A request's last token in the step stands at the end of its sequence.
         offsets = torch.tensor([seq_lens[request] - starts[request + 1] for request in requests])
@@ -106,7 +106,7 @@ def plan(
         slots = blocks * block_size + keys % block_size
         rows = range(first_tokens[0], first_tokens[-1] + length, length)
         are_adjacent = first_tokens == list(rows)
-        return Piece(
+        return QueryChunk(
             tokens=slice(rows.start, rows.stop) if are_adjacent else tokens.flatten(),
             cache_rows=_cache_rows(slots, cache),
             distance=distance,
@@ -116,53 +116,53 @@ def plan(
     def size_class(request: int) -> int:
         return min(seq_lens[request], window or seq_lens[request]).bit_length()
 
-    pieces = []
+    chunks = []
     decodes = []
     for request, (start, end) in enumerate(itertools.pairwise(starts)):
         if end - start == 1:
             decodes.append(request)
         else:
             for first in range(start, end, _MAX_QUERIES):
-                pieces.append(piece([request], [first], min(_MAX_QUERIES, end - first)))
+                chunks.append(chunk([request], [first], min(_MAX_QUERIES, end - first)))
     for bits, group in itertools.groupby(sorted(decodes, key=size_class), key=size_class):
         requests = list(group)
         batch_size = max(1, _MAX_BATCHED_KEYS >> bits)
         for first in range(0, len(requests), batch_size):
             batch = requests[first : first + batch_size]
-            pieces.append(piece(batch, [starts[request] for request in batch], 1))
-    return pieces
+            chunks.append(chunk(batch, [starts[request] for request in batch], 1))
+    return chunks
 
 
 def attend(
     query: Tensor,
     cache: Tensor,
-    piece: Piece,
+    chunk: QueryChunk,
     scale: float,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
 ) -> Tensor:
-    """Return `[B * L, H, Dv]` for one piece of `query`, `[tokens, H, D]`."""
+    """Return `[B * L, H, Dv]` for one chunk of `query`, `[tokens, H, D]`."""
     head_size = query.shape[-1]
-    length, num_keys = piece.visible.shape[2:]
+    length, num_keys = chunk.visible.shape[2:]
     is_plain = not softcap and sinks is None and alibi_slopes is None
     is_small = length == 1 or length * num_keys <= _MAX_SCATTERED_SCORES
     if is_plain and is_small and cache.shape[-1] == 2 * head_size and native.accepts(query, cache):
-        return native.attend(query[piece.tokens], cache, piece.cache_rows, piece.visible, scale)
+        return native.attend(query[chunk.tokens], cache, chunk.cache_rows, chunk.visible, scale)
 
-    entries = read(cache, piece)
+    entries = read(cache, chunk)
     key = entries[..., :head_size]
     value = entries[..., head_size:]
-    query = piece.queries(query)
+    query = chunk.queries(query)
     batch, num_heads = query.shape[:2]
     by_kv_head = (batch, key.shape[1], -1)
     if is_plain:
         if length == 1:  # A KV head's query heads go in as rows, so that it is read once.
             rows = query.reshape(*by_kv_head, head_size)
-            output = F.scaled_dot_product_attention(rows, key, value, piece.visible, scale=scale)
+            output = F.scaled_dot_product_attention(rows, key, value, chunk.visible, scale=scale)
             return output.reshape(batch, num_heads, -1)
         output = F.scaled_dot_product_attention(
-            query, key, value, piece.visible, scale=scale, enable_gqa=True
+            query, key, value, chunk.visible, scale=scale, enable_gqa=True
         )
         return output.transpose(1, 2).flatten(0, 1)
 
@@ -172,8 +172,8 @@ def attend(
     if softcap:
         logits.div_(softcap).tanh_().mul_(softcap)
     if alibi_slopes is not None:
-        logits -= alibi_slopes[:, None, None] * piece.distance
-    logits.masked_fill_(~piece.visible, -torch.inf)
+        logits -= alibi_slopes[:, None, None] * chunk.distance
+    logits.masked_fill_(~chunk.visible, -torch.inf)
     weights = logits.softmax(-1).view(*by_kv_head, num_keys)
     output = (weights @ value).view(batch, num_heads, length, -1)
     if sinks is not None:

@@ -1,4 +1,7 @@
-"""vLLM's compiler passes, without the one that looks up its CUDA kernels."""
+"""vLLM's compiler passes, without the one that looks up its CUDA kernels.
+
+vLLM imports this module by its path, and only if it compiles.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
 
 class _NoPass(VllmInductorPass):
     def __call__(self, graph: Any) -> None:
-        """There are no such kernels in the graph to rewrite."""
+        """Do nothing: the graph has no CUDA kernels to rewrite."""
 
 
 class HostPassManager(PostGradPassManager):

@@ -1,4 +1,7 @@
-"""The platform class: what vLLM asks of a device, answered for the CPU."""
+"""The platform class, which answers vLLM's questions about a device for the CPU.
+
+What the platform does not support, it refuses by name before that can fail obscurely.
+"""
 
 import ctypes
 import functools
@@ -28,7 +31,7 @@ def _make_openmp_fork_safe() -> None:
 
 
 def _drop_backend_for_mixed_heads(vllm_config: "VllmConfig") -> None:
-    """vLLM picks Triton by itself for a model with two head sizes. Our back end takes any."""
+    """Undo vLLM's own choice of Triton for a model with two head sizes. Ours takes any size."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     attention = vllm_config.attention_config
@@ -42,6 +45,8 @@ def _drop_backend_for_mixed_heads(vllm_config: "VllmConfig") -> None:
 
 
 class HostPlatform(Platform):
+    """The CPU as an out-of-tree platform, for a vLLM wheel that was built for CUDA."""
+
     # Out of tree, so that vLLM's layers take their torch paths: the wheel has no CPU kernels.
     _enum = PlatformEnum.OOT
     device_name = "cpu"
@@ -79,7 +84,7 @@ class HostPlatform(Platform):
         # There is no device to overlap with.
         vllm_config.scheduler_config.async_scheduling = False
         _drop_backend_for_mixed_heads(vllm_config)
-        check_config(vllm_config)
+        _check_config(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -103,7 +108,7 @@ class HostPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        check_request(params)
+        _check_request(params)
 
     @classmethod
     def get_attn_backend_cls(
@@ -148,15 +153,15 @@ class HostPlatform(Platform):
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        """There is only one."""
+        """Do nothing: there is only one device."""
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """vLLM has already seeded the CPU generator."""
+        """Do nothing: vLLM has already seeded the CPU generator."""
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's kernels are for CUDA. The worker registers the ones that it needs."""
+        """Import none: the wheel's kernels are for CUDA, and the worker registers its own."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
@@ -179,10 +184,6 @@ class HostPlatform(Platform):
         return True
 
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
-
 def refuse(asked_for: dict[str, object]) -> None:
     """Fail, naming each feature whose value is true."""
     refused = [name for name, wanted in asked_for.items() if wanted]
@@ -190,7 +191,7 @@ def refuse(asked_for: dict[str, object]) -> None:
         raise UnsupportedError(f"the host platform does not support {', '.join(refused)}")
 
 
-def check_config(config: "VllmConfig") -> None:
+def _check_config(config: "VllmConfig") -> None:
     model = config.model_config
     if model is None:
         return
@@ -221,7 +222,7 @@ def check_config(config: "VllmConfig") -> None:
     refuse(asked_for)
 
 
-def check_request(params: Any) -> None:
+def _check_request(params: Any) -> None:
     """Refuse what would overflow the sampler's tables, where it would stop the engine."""
     from vllm.exceptions import VLLMValidationError
     from vllm.v1.worker.cpu import logits_processors as sampler

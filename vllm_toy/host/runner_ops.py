@@ -1,4 +1,9 @@
-"""Supplies the `torch.ops._C` ops that vLLM's standalone CPU runner calls."""
+"""The `torch.ops._C` ops that vLLM's standalone CPU runner calls, for its batches and sampling.
+
+Request state lives in tables with one row per request slot. `slots`, `[requests]`, gives the slot
+of each request in the batch, and `starts`, `[requests + 1]`, where its tokens begin. In the
+sampling ops, `logits` is `[rows, vocab]` and `slots` has an entry for each row.
+"""
 
 import functools
 from collections.abc import Callable
@@ -221,6 +226,7 @@ _OPS: dict[Callable[..., object], list[str]] = {
 
 @functools.cache  # The registrations last as long as the library object.
 def register() -> torch.library.Library:
+    """Define each op under the name that vLLM calls, and fail if vLLM no longer has it."""
     library = torch.library.Library("_C", "FRAGMENT")
     for function, written in _OPS.items():
         name = f"{function.__name__}_cpu"

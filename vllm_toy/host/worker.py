@@ -30,7 +30,7 @@ _M_MMAP_THRESHOLD = -3
 
 
 def _keep_freed_memory() -> None:
-    """Otherwise glibc returns activations to the system, and each layer faults them in again."""
+    """Stop glibc returning freed activations to the system: each layer would fault them in."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that it documents.
@@ -65,7 +65,7 @@ class HostWorker(CPUWorker):
             if self.compilation_config.mode == CompilationMode.NONE:  # Else the compiler tunes it.
                 layers.fuse_norms(self.get_model())
                 layers.widen_convolutions(self.get_model())
-                if layers.is_supported():
+                if layers.can_pack_weights():
                     layers.pack_weights(self.get_model())
         _keep_freed_memory()
 
@@ -89,7 +89,7 @@ class HostWorker(CPUWorker):
         return size
 
     def _useful_cache_bytes(self) -> int:
-        """The usual size, but room for the longest request, and no more than could be filled."""
+        """The usual size, raised to fit the longest request, and cut to what could be filled."""
         per_request = 0
         for layer in self.model_runner.get_kv_cache_layer_configs().values():
             if isinstance(layer.spec, MambaSpec):

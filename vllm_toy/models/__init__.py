@@ -1,1 +1,1 @@
-"""Replacements for parts of vLLM's models."""
+"""Replacements for the vision towers of vLLM's models, on our ops."""

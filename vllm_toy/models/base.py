@@ -1,4 +1,4 @@
-"""What all our towers share. vLLM builds a tower and loads it, and it then changes its class."""
+"""What all tower replacements share: the base class, and how images are packed into passes."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from vllm_toy.integration.towers import Grid
-from vllm_toy.models.layers import Images
+from vllm_toy.models.layers import ImageLayout
 from vllm_toy.ops import hpu
 from vllm_toy.ops.hpu import BATCH, LARGEST_BATCHED, bucket_for, buckets_up_to
 from vllm_toy.ops.interface import Backend, backend_for
@@ -19,13 +19,15 @@ from vllm_toy.ops.portable import to_device
 
 
 class Replacement(nn.Module):
+    """The base of our towers. vLLM builds and loads a tower, and we then change its class."""
+
     family: ClassVar[str]
     # The model's inputs that only the tower reads, and that it pads before they reach the device.
     pixel_inputs: ClassVar[tuple[str, ...]] = ()
 
     @property
     def first_weight(self) -> Tensor:
-        """That of the patch embedding."""
+        """The patch embedding's weight, which gives the tower's device and dtype."""
         raise NotImplementedError
 
     @property
@@ -39,7 +41,7 @@ class Replacement(nn.Module):
     def passes(self, grids: Sequence[Grid]) -> list[slice]:
         """Which images go through the blocks together."""
         lengths = [rows * columns for rows, columns in grids]
-        return passes_for(lengths, backend_for(self.first_weight.device))
+        return _passes_for(lengths, backend_for(self.first_weight.device))
 
     @torch.inference_mode()
     def warm_up(self, max_tokens: Callable[[], int]) -> None:
@@ -66,14 +68,15 @@ class Replacement(nn.Module):
         return buckets_up_to(self._max_patches(max_tokens))
 
     def _max_patches(self, max_tokens: Callable[[], int]) -> int:
+        """The most patches that one image can have."""
         raise NotImplementedError
 
     def _run_blank(self, lengths: list[int]) -> None:
-        """One pass of blank images with these numbers of patches."""
+        """Run one pass of blank images with these numbers of patches."""
         raise NotImplementedError
 
     def _normalised(self, patches: Tensor) -> Tensor:
-        """`[N, C * pixels]` on the device, in the tower's dtype."""
+        """Move `patches`, `[N, C * pixels]`, to the device, normalised, in the tower's dtype."""
         weight = self.first_weight
         # From vLLM 0.35 on, some models leave it to the tower to normalise raw pixels.
         normalise = getattr(self, "input_norm", None)
@@ -82,16 +85,18 @@ class Replacement(nn.Module):
         return normalise(to_device(patches, weight.device), weight.dtype)
 
     def _end_graph(self) -> None:
+        """On Gaudi, end the lazy graph here, so that all blocks share a compiled one."""
         if self.has_static_shapes:
             hpu.end_graph()
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """Even a single part would be copied, which on an HPU is one more graph to compile."""
+    """`torch.cat`, without copying a single part: on an HPU that is one more graph to compile."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-def _by_bucket(lengths: Sequence[int]) -> list[int]:
+def _counts_by_bucket(lengths: Sequence[int]) -> list[int]:
+    """The number of images in each pass: a whole batch of one small bucket, or else one."""
     counts = []
     for bucket, run in itertools.groupby(lengths, key=bucket_for):
         count = len(list(run))
@@ -100,7 +105,8 @@ def _by_bucket(lengths: Sequence[int]) -> list[int]:
     return counts
 
 
-def _up_to(limit: int | None, lengths: Sequence[int]) -> list[int]:
+def _counts_up_to(limit: int | None, lengths: Sequence[int]) -> list[int]:
+    """The number of images in each pass, if they share one up to `limit` patches."""
     counts: list[int] = []
     patches = 0
     for length in lengths:
@@ -112,16 +118,23 @@ def _up_to(limit: int | None, lengths: Sequence[int]) -> list[int]:
     return counts
 
 
-def passes_for(lengths: Sequence[int], backend: Backend) -> list[slice]:
-    """The images of each pass. They keep their order."""
-    counts = _by_bucket(lengths) if backend.STATIC_SHAPES else _up_to(backend.MAX_PATCHES, lengths)
+def _passes_for(lengths: Sequence[int], backend: Backend) -> list[slice]:
+    """Split images of these lengths into passes, in their order."""
+    counts = (
+        _counts_by_bucket(lengths)
+        if backend.STATIC_SHAPES
+        else _counts_up_to(backend.MAX_PATCHES, lengths)
+    )
     edges = [0, *itertools.accumulate(counts)]
     return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
 
 @dataclass(frozen=True)
 class Packing:
-    """One pass. With lengths 6 and 10, the images start at rows 0 and 6, or padded at 0 and 128."""
+    """Where the images of one pass stand in its rows.
+
+    With lengths 6 and 10, they start at rows 0 and 6, or if padded at rows 0 and 128.
+    """
 
     lengths: Sequence[int]
     is_padded: bool
@@ -136,7 +149,7 @@ class Packing:
         return [0, *itertools.accumulate(self.slots[:-1])]
 
     def join(self, parts: Sequence[Tensor], filler: int = 0) -> Tensor:
-        """One `[length, ...]` tensor for each image becomes `[N, ...]`, on their device."""
+        """Join one `[length, ...]` tensor for each image into `[N, ...]`, on their device."""
         if not self.is_padded:
             return joined(parts)
         padded = []
@@ -145,12 +158,12 @@ class Packing:
             padded.append(F.pad(part, (*other_axes, 0, slot - len(part)), value=filler))
         return joined(padded)
 
-    def images(self, device: torch.device) -> Images:
-        """What lets each patch see its own image."""
+    def images(self, device: torch.device) -> ImageLayout:
+        """The layout that lets each patch see only its own image."""
         return self.is_real(device) if self.is_padded else list(self.lengths)
 
     def is_real(self, device: torch.device) -> Tensor:
-        """`[slot]`, or `[B, slot]` for a batch."""
+        """A mask of the rows that are not padding: `[slot]`, or `[B, slot]` for a batch."""
         lengths = torch.tensor(self.lengths, device="cpu")
         is_real = torch.arange(self.slots[0], device="cpu") < lengths[:, None]
         return is_real.squeeze(0).to(device)

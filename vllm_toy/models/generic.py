@@ -1,4 +1,4 @@
-"""vLLM's general encoder attention on our ops, for the towers that have no replacement."""
+"""Replacements for single layers that any tower may hold: encoder attention, and GELU."""
 
 from torch import Tensor, nn
 
@@ -18,7 +18,7 @@ def _attend(
     max_seqlen: Tensor | None = None,
     sequence_lengths: Tensor | None = None,
 ) -> Tensor:
-    """Tensors are `[B, L, H, D]` or `[B, L, H * D]`. `cu_seqlens` splits every batch entry."""
+    """Attend on `[B, L, H, D]` or `[B, L, H * D]`. `cu_seqlens` splits every batch entry."""
     batch, length = query.shape[:2]
     if key.shape[1] != length:
         raise UnsupportedError("vllm_toy's encoder attention needs as many keys as queries")
@@ -29,12 +29,12 @@ def _attend(
 
 
 def replace_encoder_attention(model: nn.Module) -> int:
-    """Return how many layers were replaced."""
+    """Put vLLM's general encoder attention on our ops, and return the number of such layers."""
     return reroute_encoder_attention(model, _attend)
 
 
 class TanhGelu(nn.GELU):
-    """Torch's takes several times as long on a CPU."""
+    """GELU's tanh form in one pass. Torch's takes several times as long on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
         return native.tanh_gelu(x) if native.accepts(x) else super().forward(x)

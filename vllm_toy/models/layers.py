@@ -1,7 +1,8 @@
-"""The kernel and the steps that all towers share, and Pixtral's block and attention.
+"""The attention kernel and the steps that all towers share, and Pixtral's block and attention.
 
 vLLM builds the modules and loads their weights. These classes then take their place, so they
-have no constructors, and the annotations list the children that they inherit.
+have no constructors, and the annotations list the children that they inherit. `vllm-toy parity`
+runs them too, so this module needs no vLLM.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from vllm_toy.ops import hpu
 from vllm_toy.ops.interface import backend_for
 
 
-class Windows(NamedTuple):
+class PaddedWindows(NamedTuple):
     """Padded images whose patches see only their own window."""
 
     is_real: Tensor
@@ -24,22 +25,22 @@ class Windows(NamedTuple):
 
 # The lengths of packed images or windows. For padded images, a boolean [L] or [B, L] that marks
 # real patches, or their windows.
-Images = list[int] | Tensor | Windows
+ImageLayout = list[int] | Tensor | PaddedWindows
 
 
-class Kernel(nn.Module):
-    """A module of its own, like vLLM's `MMEncoderAttention`, so that it can be tapped."""
+class PackedAttention(nn.Module):
+    """Attention within each image or window. It is a module so that shadow mode can tap it."""
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, images: Images) -> Tensor:
-        """Tensors and the result are `[N, H, D]`."""
-        if isinstance(images, Windows):
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, images: ImageLayout) -> Tensor:
+        """Attend as `images` allows. Tensors and the result are `[N, H, D]`."""
+        if isinstance(images, PaddedWindows):
             return hpu.attend_in_windows(query, key, value, images.mask)
         if isinstance(images, Tensor):
             return hpu.attend_padded(query, key, value, images)
         return ops.packed_attention(query, key, value, images)
 
 
-def in_runs_of_rows(step: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def apply_in_chunks(step: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply an MLP to `x`, `[B, N, hidden]`, as many rows at a time as suit the device."""
     rows = backend_for(x.device).MLP_ROWS
     if rows is None or x.shape[:2].numel() <= rows:
@@ -48,17 +49,17 @@ def in_runs_of_rows(step: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.cat([step(part) for part in parts], dim=1).view(x.shape)
 
 
-class Attention(nn.Module):
+class PixtralAttention(nn.Module):
     # vLLM's linear layers return their bias too.
     qkv_proj: nn.Module
     o_proj: nn.Module
     n_heads: int  # On this rank.
     head_dim: int
-    attn: Kernel
+    attn: PackedAttention
     interleaved: bool
 
-    def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
-        """`x` is `[1, N, hidden]` and `cos_sin` `[N, D]`."""
+    def forward(self, x: Tensor, cos_sin: Tensor, images: ImageLayout) -> Tensor:
+        """Project, rotate and attend. `x` is `[1, N, hidden]` and `cos_sin` `[N, D]`."""
         qkv, _ = self.qkv_proj(x)
         query, key, value = qkv.view(-1, 3, self.n_heads, self.head_dim).unbind(1)
         query, key = ops.apply_rotary_emb_vit(query, key, cos_sin, self.interleaved)
@@ -67,12 +68,12 @@ class Attention(nn.Module):
         return output
 
 
-class Block(nn.Module):
-    attention: Attention
+class PixtralBlock(nn.Module):
+    attention: PixtralAttention
     attention_norm: nn.Module
     feed_forward: nn.Module
     ffn_norm: nn.Module
 
-    def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor, images: ImageLayout) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cos_sin, images)
-        return in_runs_of_rows(lambda part: part + self.feed_forward(self.ffn_norm(part)), x)
+        return apply_in_chunks(lambda part: part + self.feed_forward(self.ffn_norm(part)), x)

@@ -14,16 +14,20 @@ from vllm.model_executor.models.vision import resolve_visual_encoder_outputs
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.pixtral import blocks_of, geometry_of
-from vllm_toy.models.layers import Attention, Block, Kernel
-from vllm_toy.models.pixtral_tower import Tower
+from vllm_toy.models.layers import PackedAttention, PixtralAttention, PixtralBlock
+from vllm_toy.models.pixtral_tower import PixtralReplacement
 
 
-class MistralTower(Tower, stock.VisionTransformer):
+class MistralTower(PixtralReplacement, stock.VisionTransformer):
+    """The tower of a checkpoint in Mistral's format."""
+
     def forward(self, images: list[Tensor]) -> tuple[Tensor, ...]:
         return self.encode(images)
 
 
-class HFTower(Tower, stock.PixtralHFVisionModel):
+class HFTower(PixtralReplacement, stock.PixtralHFVisionModel):
+    """The tower of a checkpoint in transformers' format."""
+
     config: Any
 
     def forward(
@@ -48,9 +52,9 @@ class HFTower(Tower, stock.PixtralHFVisionModel):
         return self.encode(pixel_values, None if select_layers is None else select)
 
 
-def replace_tower(tower: nn.Module) -> Tower:
-    """Return the same object."""
-    if isinstance(tower, Tower):
+def replace_tower(tower: nn.Module) -> PixtralReplacement:
+    """Turn vLLM's tower into ours, in place, and return it."""
+    if isinstance(tower, PixtralReplacement):
         return tower
     kind = type(tower)
     is_stock = kind in (stock.VisionTransformer, stock.PixtralHFVisionModel)
@@ -65,9 +69,9 @@ def replace_tower(tower: nn.Module) -> Tower:
             f"2D RoPE needs a head size divisible by 4, not {geometry.head_size}"
         )
     for stock_block in blocks_of(tower):
-        block = recast(stock_block, Block)
-        attention = recast(block.attention, Attention)
-        attention.attn = Kernel()
+        block = recast(stock_block, PixtralBlock)
+        attention = recast(block.attention, PixtralAttention)
+        attention.attn = PackedAttention()
         attention.interleaved = geometry.interleaved
     is_mistral_format = isinstance(tower, stock.VisionTransformer)
     ours = recast(tower, MistralTower if is_mistral_format else HFTower)

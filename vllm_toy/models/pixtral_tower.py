@@ -1,4 +1,7 @@
-"""Pixtral's tower: from images to packed or padded patches, through the blocks, and back."""
+"""Pixtral's tower: from images to packed or padded patches, through the blocks, and back.
+
+`pixtral.py` joins it to vLLM's classes, so that this module runs without vLLM.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,7 +24,7 @@ Select = Callable[[list[Tensor]], Tensor]
 _rope_table = functools.lru_cache(maxsize=4)(ops.precompute_freqs_real_2d)
 
 
-class Tower(Replacement):
+class PixtralReplacement(Replacement):
     family = "Pixtral"
     pixel_inputs = ("images", "pixel_values")
 
@@ -55,7 +58,7 @@ class Tower(Replacement):
         self._run(patches, tables, None)
 
     def _patches(self, image: Tensor, grid: Grid) -> Tensor:
-        """`[patches, C * patch_size ** 2]`, row by row."""
+        """Cut an image into `[patches, C * patch_size ** 2]`, row by row."""
         rows, columns = grid
         size = self.geometry.patch_size
         if not self.pads_images:  # Otherwise the device meets no image before it is padded.
@@ -72,7 +75,7 @@ class Tower(Replacement):
         return table[:rows, :columns].flatten(0, 1)
 
     def _embed(self, patches: Tensor) -> Tensor:
-        """With its stride equal to its kernel, the convolution is a matrix product."""
+        """Embed patches by a matrix product: the convolution's stride equals its kernel."""
         dtype = compute_dtype(patches.dtype) if patches.is_cpu else patches.dtype
         weight = self.first_weight.flatten(1)
         return F.linear(patches.to(dtype), weight.to(dtype)).to(patches.dtype)
@@ -80,7 +83,7 @@ class Tower(Replacement):
     def _run(
         self, patches: list[Tensor], tables: list[Tensor], select: Select | None
     ) -> list[Tensor]:
-        """One pass, with one entry of `patches` and of `tables` for each image."""
+        """Run one pass, with one entry of `patches` and of `tables` for each image."""
         device = self.first_weight.device
         packing = Packing([len(each) for each in patches], self.pads_images)
         cos_sin = to_device(packing.join(tables), device)

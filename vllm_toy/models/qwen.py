@@ -17,19 +17,19 @@ from vllm_toy.integration.towers import Grid
 from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.qwen import GridThw, blocks_of, frames_of
 from vllm_toy.models.base import Packing, Replacement, joined
-from vllm_toy.models.layers import Images, Kernel, in_runs_of_rows
+from vllm_toy.models.layers import ImageLayout, PackedAttention, apply_in_chunks
 
 
-class Attention(nn.Module):
+class QwenAttention(nn.Module):
     qkv: nn.Module
     proj: nn.Module
     num_attention_heads_per_partition: int
     hidden_size_per_attention_head: int
-    attn: Kernel
+    attn: PackedAttention
     interleaved = False
 
-    def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
-        """`x` is `[1, N, hidden]` and `cos_sin` `[N, D]`."""
+    def forward(self, x: Tensor, cos_sin: Tensor, images: ImageLayout) -> Tensor:
+        """Project, rotate and attend. `x` is `[1, N, hidden]` and `cos_sin` `[N, D]`."""
         qkv, _ = self.qkv(x)
         heads = (self.num_attention_heads_per_partition, self.hidden_size_per_attention_head)
         query, key, value = qkv.view(-1, 3, *heads).unbind(1)
@@ -39,27 +39,27 @@ class Attention(nn.Module):
         return output
 
 
-class Block(nn.Module):
-    attn: Attention
+class QwenBlock(nn.Module):
+    attn: QwenAttention
     norm1: nn.Module
     mlp: nn.Module
     norm2: nn.Module
 
-    def forward(self, x: Tensor, cos_sin: Tensor, images: Images) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor, images: ImageLayout) -> Tensor:
         x = x + self.attn(self.norm1(x), cos_sin, images)
-        return in_runs_of_rows(lambda part: part + self.mlp(self.norm2(part)), x)
+        return apply_in_chunks(lambda part: part + self.mlp(self.norm2(part)), x)
 
 
 def replace_blocks(tower: nn.Module) -> None:
     for stock_block in blocks_of(tower):
-        block = recast(stock_block, Block)
-        attention = recast(block.attn, Attention)
-        attention.attn = Kernel()
+        block = recast(stock_block, QwenBlock)
+        attention = recast(block.attn, QwenAttention)
+        attention.attn = PackedAttention()
 
 
 @functools.lru_cache(maxsize=8)
-def _turns(head_size: int, theta: float, length: int) -> Tensor:
-    """`[length, 2, D / 4]`: the cosines and the sines of a position, on either axis."""
+def _axis_table(head_size: int, theta: float, length: int) -> Tensor:
+    """The cosines and the sines of each position on either axis, `[length, 2, D / 4]`."""
     # Built on the CPU whatever the default device is: an HPU has no float64.
     pairs = head_size // 4
     frequencies = theta ** -(torch.arange(pairs, dtype=torch.float64, device="cpu") / pairs)
@@ -67,7 +67,7 @@ def _turns(head_size: int, theta: float, length: int) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=1).float()
 
 
-class Tower(Replacement):
+class QwenReplacement(Replacement):
     pixel_inputs = ("pixel_values", "pixel_values_videos")
 
     patch_embed: Any
@@ -101,7 +101,7 @@ class Tower(Replacement):
         return packing.split(tokens, self.spatial_merge_size**2)
 
     def _run(self, embedded: Tensor, grids: Sequence[Grid], packing: Packing) -> Tensor:
-        """One pass, from `[N, hidden]` to `[N / merged patches, width]`."""
+        """Run one pass, from `[N, hidden]` to `[N / merged patches, width]`."""
         raise NotImplementedError
 
     def _max_patches(self, max_tokens: Callable[[], int]) -> int:
@@ -121,8 +121,8 @@ class Tower(Replacement):
         return squares.transpose(1, 2).reshape(-1, 2)
 
     def _cos_sin(self, grid: Grid) -> Tensor:
-        """`[N, D]` on the host, in the processor's order."""
+        """An image's RoPE table, `[N, D]`, on the host and in the processor's order."""
         length = 2 ** max(grid).bit_length()  # So that few tables serve all images.
-        turns = _turns(self.hidden_size // self.num_heads, self.rotary_pos_emb.base, length)
+        turns = _axis_table(self.hidden_size // self.num_heads, self.rotary_pos_emb.base, length)
         by_axis = turns.index_select(0, self._places(grid).flatten()).unflatten(0, (-1, 2))
         return by_axis.transpose(1, 2).flatten(1)

@@ -13,7 +13,7 @@ from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.qwen import GridThw
 from vllm_toy.models import qwen
 from vllm_toy.models.base import Packing
-from vllm_toy.models.layers import Images, Windows
+from vllm_toy.models.layers import ImageLayout, PaddedWindows
 from vllm_toy.ops import hpu
 from vllm_toy.ops.portable import to_device
 
@@ -23,7 +23,7 @@ class _Tiling(NamedTuple):
     lengths: list[int]  # Of the windows, in patches.
 
 
-class Qwen25Tower(qwen.Tower, stock.Qwen2_5_VisionTransformer):
+class Qwen25Replacement(qwen.QwenReplacement, stock.Qwen2_5_VisionTransformer):
     family = "Qwen2.5-VL"
 
     window_size: int  # In pixels.
@@ -33,12 +33,12 @@ class Qwen25Tower(qwen.Tower, stock.Qwen2_5_VisionTransformer):
     def get_image_embeds(
         self, pixel_values: Tensor, grid_thw: GridThw, vision_buckets: object
     ) -> Tensor:
-        """Where vllm-gaudi's model enters its tower."""
+        """Run the tower. vllm-gaudi's model calls this in place of `forward`."""
         return self(pixel_values, grid_thw)
 
     @property
     def _window_side(self) -> int:
-        """In tokens."""
+        """The side of a window, in tokens."""
         return self.window_size // self.patch_size // self.spatial_merge_size
 
     def _run(self, embedded: Tensor, grids: Sequence[Grid], packing: Packing) -> Tensor:
@@ -85,10 +85,12 @@ class Qwen25Tower(qwen.Tower, stock.Qwen2_5_VisionTransformer):
 
     @staticmethod
     def _reordered(x: Tensor, order: Tensor) -> Tensor:
-        """`x` has a row for each patch, and `order` an entry for each token."""
+        """Reorder `x`, which has a row for each patch, by `order`, which lists tokens."""
         return x.reshape(len(order), -1).index_select(0, order).view(x.shape)
 
-    def _windows(self, tilings: Sequence[_Tiling], packing: Packing, whole: Images) -> Images:
+    def _windows(
+        self, tilings: Sequence[_Tiling], packing: Packing, whole: ImageLayout
+    ) -> ImageLayout:
         lengths = [length for tiling in tilings for length in tiling.lengths]
         if not isinstance(whole, Tensor):
             return lengths
@@ -96,10 +98,10 @@ class Qwen25Tower(qwen.Tower, stock.Qwen2_5_VisionTransformer):
         numbers = torch.bucketize(torch.arange(sum(lengths), device="cpu"), ends, right=True)
         by_row = packing.join(numbers.split(list(packing.lengths)), filler=-1)
         longest = (self._window_side * self.spatial_merge_size) ** 2
-        return Windows(whole, hpu.window_mask(by_row, longest).to(whole.device))
+        return PaddedWindows(whole, hpu.window_mask(by_row, longest).to(whole.device))
 
 
-def replace_tower(tower: nn.Module) -> Qwen25Tower:
-    """Return the same object."""
+def replace_tower(tower: nn.Module) -> Qwen25Replacement:
+    """Turn vLLM's tower into ours, in place, and return it."""
     qwen.replace_blocks(tower)
-    return recast(tower, Qwen25Tower)
+    return recast(tower, Qwen25Replacement)

@@ -15,7 +15,7 @@ from vllm_toy.models.generic import replace_gelus
 from vllm_toy.ops.portable import to_device
 
 
-class Qwen3Tower(qwen.Tower, stock.Qwen3_VisionTransformer):
+class Qwen3Replacement(qwen.QwenReplacement, stock.Qwen3_VisionTransformer):
     family = "Qwen3-VL"
 
     pos_embed: nn.Embedding
@@ -39,7 +39,7 @@ class Qwen3Tower(qwen.Tower, stock.Qwen3_VisionTransformer):
         return torch.cat([self.merger(x), *inner], dim=1)
 
     def _positions(self, grids: Sequence[Grid], packing: Packing) -> Tensor:
-        """`[N, hidden]`: for each patch, a blend of the four nearest entries of a square table."""
+        """Position embeddings, `[N, hidden]`: each blends four entries of a square table."""
         table = self.pos_embed.weight
         corners = [self._corners(grid) for grid in grids]
         entries = to_device(packing.join([entries for entries, _ in corners]), table.device)
@@ -69,8 +69,8 @@ class Qwen3Tower(qwen.Tower, stock.Qwen3_VisionTransformer):
         return entries.flatten(1), shares.flatten(1)
 
 
-def replace_tower(tower: nn.Module) -> Qwen3Tower:
-    """Return the same object."""
+def replace_tower(tower: nn.Module) -> Qwen3Replacement:
+    """Turn vLLM's tower into ours, in place, and return it."""
     qwen.replace_blocks(tower)
     replace_gelus(tower)
-    return recast(tower, Qwen3Tower)
+    return recast(tower, Qwen3Replacement)

@@ -1,4 +1,4 @@
-"""Which of the towers that `integration/towers/` knows have a replacement, and when it is used."""
+"""Lists the towers that have a replacement, and decides when one is used."""
 
 import pkgutil
 
@@ -33,5 +33,6 @@ def why_left(tower: towers.Tower, model: object, config: VllmConfig) -> str | No
 
 
 def replace(tower: towers.Tower) -> Replacement:
+    """Turn a tower into ours, in place."""
     replace_tower = pkgutil.resolve_name(REPLACEMENTS[tower.family])
     return replace_tower(tower.module)

@@ -16,28 +16,28 @@ from vllm_toy.integration.towers.patches import recast
 from vllm_toy.integration.towers.siglip import blocks_of, grids_of
 from vllm_toy.models.base import Replacement, joined
 from vllm_toy.models.generic import replace_gelus
-from vllm_toy.models.layers import in_runs_of_rows
+from vllm_toy.models.layers import apply_in_chunks
 
 
-class TileKernel(nn.Module):
+class TileAttention(nn.Module):
     def __init__(self, head_size: int) -> None:
         super().__init__()
         self.head_size = head_size
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Tensors and the result are `[B, L, H * D]`."""
+        """Attend within each tile. Tensors and the result are `[B, L, H * D]`."""
         tiles, length, _ = query.shape
         q, k, v = (x.reshape(tiles * length, -1, self.head_size) for x in (query, key, value))
         return ops.packed_attention(q, k, v, [length] * tiles).reshape(query.shape)
 
 
-class MLP(nn.Module):
+class ChunkedMLP(nn.Module):
     fc1: nn.Module
     activation_fn: nn.Module
     fc2: nn.Module
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return in_runs_of_rows(self._step, hidden_states)
+        return apply_in_chunks(self._step, hidden_states)
 
     def _step(self, x: Tensor) -> Tensor:
         wide, _ = self.fc1(x)
@@ -45,7 +45,9 @@ class MLP(nn.Module):
         return output
 
 
-class Tower(Replacement):
+class TiledReplacement(Replacement):
+    """A tower that runs vLLM's own `forward` on a few tiles at a time."""
+
     family = "SigLIP"
 
     config: Any
@@ -76,13 +78,13 @@ class Tower(Replacement):
         self(weight.new_zeros(len(lengths), weight.shape[1], side, side))
 
 
-class SiglipTower(Tower, SiglipVisionTransformer):
+class SiglipReplacement(TiledReplacement, SiglipVisionTransformer):
     def forward(self, pixel_values: Tensor, **options: object) -> Tensor:
         stock = super().forward
         return self._in_passes(pixel_values, lambda part: stock(pixel_values[part], **options))
 
 
-class IdeficsTower(Tower, Idefics2VisionTransformer):
+class IdeficsReplacement(TiledReplacement, Idefics2VisionTransformer):
     def forward(
         self,
         pixel_values: Tensor,
@@ -90,7 +92,7 @@ class IdeficsTower(Tower, Idefics2VisionTransformer):
         tgt_sizes: Tensor | None = None,
         **options: object,
     ) -> Tensor:
-        """Every tensor has one entry for each tile."""
+        """Run vLLM's tower a few tiles at a time. Every tensor has one entry for each tile."""
         stock = super().forward
         if self.has_static_shapes:
             patch_attention_mask = self._mask_on_host(pixel_values, patch_attention_mask)
@@ -103,19 +105,19 @@ class IdeficsTower(Tower, Idefics2VisionTransformer):
         return self._in_passes(pixel_values, run)
 
     def _mask_on_host(self, pixel_values: Tensor, mask: Tensor | None) -> Tensor:
-        """vLLM 0.26 reads from the mask several times for each tile, to number its patches."""
+        """The patch mask on the CPU, since vLLM 0.26 reads it several times for each tile."""
         if mask is not None:
             return mask.cpu()
         rows, columns = (side // self.config.patch_size for side in pixel_values.shape[-2:])
         return torch.ones(len(pixel_values), rows, columns, dtype=torch.bool, device="cpu")
 
 
-def replace_tower(tower: nn.Module) -> Tower:
-    """Return the same object."""
+def replace_tower(tower: nn.Module) -> TiledReplacement:
+    """Turn vLLM's tower into ours, in place, and return it."""
     for block in blocks_of(tower):
         attention = block.self_attn
-        attention.attn = TileKernel(attention.head_dim)
-        recast(block.mlp, MLP)
+        attention.attn = TileAttention(attention.head_dim)
+        recast(block.mlp, ChunkedMLP)
     replace_gelus(tower)
     is_siglip = isinstance(tower, SiglipVisionTransformer)
-    return recast(tower, SiglipTower if is_siglip else IdeficsTower)
+    return recast(tower, SiglipReplacement if is_siglip else IdeficsReplacement)

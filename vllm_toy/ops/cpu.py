@@ -1,4 +1,4 @@
-"""The CPU back end."""
+"""The CPU back end: our C++ kernels where they apply, and otherwise torch's."""
 
 import functools
 import math
@@ -75,7 +75,7 @@ def _sdpa(
 
 
 def _flash_pays(seq_lens: list[int]) -> bool:
-    """With only AVX2 our kernel's lead is small, and short images lose it to whole tiles."""
+    """Whether our kernel beats torch's. With only AVX2, padding short images costs it its lead."""
     if native.has_flash(torch.bfloat16):
         return True
     padded = (_TILE * math.ceil(length / _TILE) + _TILE_OVERHEAD for length in seq_lens)

@@ -26,14 +26,14 @@ CopyRows = Callable[[Tensor, Sequence[Transfer]], None]
 
 
 def copy_with_torch(index: Tensor, transfers: Sequence[Transfer]) -> None:
-    """In plain ops, which a compiler can trace."""
+    """A `CopyRows` in plain ops, which a compiler can trace."""
     for source, buffer in transfers:
         tokens = index.clamp(0, source.shape[0] - 1)
         buffer.copy_(source.index_select(0, tokens))
 
 
 class Widths(NamedTuple):
-    """Elements to a token, over all heads."""
+    """The number of elements per token in each tensor, over all heads."""
 
     query: int
     key: int
@@ -85,7 +85,7 @@ class Gather:
         return slice(first, last + 1)
 
     def take_inputs(self, query: Tensor, key: Tensor | None, value: Tensor | None) -> None:
-        """Tensors may have any shape in which the tokens come first."""
+        """Copy the chosen tokens of a call's inputs, whose first axis is the tokens."""
         transfers = [_transfer(query, self.query)]
         if key is not None and value is not None:
             transfers += [_transfer(key, self.key), _transfer(value, self.value)]

@@ -1,4 +1,7 @@
-"""The Gaudi back end. An HPU has no complex dtypes and no float64."""
+"""The Gaudi back end. An HPU has no complex dtypes and no float64.
+
+It compiles once per shape, so images are padded to a few lengths, the buckets.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +18,26 @@ MAX_PATCHES: int | None = 0
 
 # FusedSDPA silently returns NaN once queries x keys x item size of a masked call reaches 2 GiB.
 _MAX_PLANE_BYTES = 2**30
+
+# This many neighbouring images go as one batch if they share a bucket up to `LARGEST_BATCHED`.
+# A batch is as long as a larger bucket, so only its attention has shapes of its own.
+BATCH = 4
+LARGEST_BATCHED = 1024
+
+
+def bucket_for(num_patches: int) -> int:
+    """Round up to 128 patches at first, and from 2,048 on to eight steps per doubling."""
+    next_power_of_two = 2 ** (num_patches - 1).bit_length()
+    step = max(128, next_power_of_two // 16)
+    num_steps = (num_patches + step - 1) // step
+    return num_steps * step
+
+
+def buckets_up_to(max_patches: int) -> list[int]:
+    buckets = [bucket_for(1)]
+    while buckets[-1] < max_patches:
+        buckets.append(bucket_for(buckets[-1] + 1))
+    return buckets
 
 
 def _missing(error: ImportError) -> UnsupportedError:
@@ -46,7 +69,7 @@ def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tu
 def _fused_sdpa(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None = None
 ) -> Tensor:
-    """Tensors and the result are `[B, H, L, D]`."""
+    """Call FusedSDPA in a dtype and at sizes that it gets right. Tensors are `[B, H, L, D]`."""
     try:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
     except ImportError as error:
@@ -98,7 +121,9 @@ def _with_neighbours(x: Tensor, block: int, filler: int = 0) -> Tensor:
 
 
 def window_mask(windows: Tensor, longest: int) -> Tensor:
-    """For `attend_in_windows`. `windows`, `[N]`, numbers each row's window, or is -1 in padding.
+    """Build the mask for `attend_in_windows`.
+
+    `windows`, `[N]`, numbers each row's window, or is -1 in padding.
 
     A window is a run of at most `longest` rows. Cut into blocks of that length, every row finds
     its window in its own block or the two beside it. So the mask is `[B, 1, longest, 3 * longest]`,
@@ -127,24 +152,3 @@ def end_graph() -> None:
     except ImportError as error:
         raise _missing(error) from None
     mark_step()
-
-
-# This many neighbouring images go as one batch if they share a bucket up to `LARGEST_BATCHED`.
-# A batch is as long as a larger bucket, so only its attention has shapes of its own.
-BATCH = 4
-LARGEST_BATCHED = 1024
-
-
-def bucket_for(num_patches: int) -> int:
-    """Round up to 128 patches at first, and from 2,048 on to eight steps per doubling."""
-    next_power_of_two = 2 ** (num_patches - 1).bit_length()
-    step = max(128, next_power_of_two // 16)
-    num_steps = (num_patches + step - 1) // step
-    return num_steps * step
-
-
-def buckets_up_to(max_patches: int) -> list[int]:
-    buckets = [bucket_for(1)]
-    while buckets[-1] < max_patches:
-        buckets.append(bucket_for(buckets[-1] + 1))
-    return buckets

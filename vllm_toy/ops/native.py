@@ -26,7 +26,7 @@ _SCALARS: dict[type, type[ctypes.c_int64 | ctypes.c_double]] = {
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """Building takes a few seconds, so nothing is stored that could go stale."""
+    """Build the kernels, or return None. It takes seconds, so no copy is kept to go stale."""
     compiler = os.environ.get("CXX") or "c++"
     sources = [str(Path(__file__).with_name(name)) for name in ("native.cpp", "flash.cpp")]
     try:
@@ -65,7 +65,7 @@ def _kernel(name: str, dtype: torch.dtype, *kinds: type) -> Callable[..., None]:
 
 
 def _run(name: str, x: Tensor, *arguments: Tensor | int | float) -> Tensor:
-    """Every kernel takes an input, an output of its shape, and then `arguments`."""
+    """Call a kernel. Each takes an input, an output of its shape, and then `arguments`."""
     output = x.new_empty(x.shape)
     arguments = (x, output, *arguments)
     kernel = _kernel(name, x.dtype, *map(type, arguments))
@@ -75,7 +75,7 @@ def _run(name: str, x: Tensor, *arguments: Tensor | int | float) -> Tensor:
 
 
 def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
-    """`x` is `[..., N, H, D]` and `cos_sin` `[N, D]`, in float32."""
+    """Rotate `x`, `[..., N, H, D]`, by `cos_sin`, `[N, D]` in float32."""
     if x.stride(-1) != 1:
         x = x.contiguous()
     rows = x.flatten(0, -3)
@@ -85,7 +85,7 @@ def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
 
 
 def has_flash(dtype: torch.dtype) -> bool:
-    """The kernel is built only for CPUs on which it beats torch's."""
+    """Whether there is an attention kernel. It is built only where it beats torch's."""
     return dtype in _DTYPES and hasattr(library(), f"flash_{_DTYPES[dtype]}")
 
 
@@ -96,7 +96,7 @@ def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def _with_dense_rows(x: Tensor) -> Tensor:
-    """Rows of `[N, H, D]` may lie apart, as in a fused QKV, but each must be in one piece."""
+    """Make each row of `[N, H, D]` contiguous. Rows may lie apart, as in a fused QKV."""
     return x if x.stride()[1:] == (x.shape[-1], 1) else x.contiguous()
 
 
@@ -110,7 +110,7 @@ def flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Ten
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """`x` is `[..., D]` and `weight` `[D]`."""
+    """RMSNorm of `x`, `[..., D]`, with `weight`, `[D]`."""
     sizes = (x.shape[:-1].numel(), x.shape[-1])
     return _run("rms_norm", x.contiguous(), weight.contiguous(), *sizes, float(epsilon))
 

@@ -67,7 +67,7 @@ def per_image(
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
-    """`x` on `device`. To CUDA, a copy from pageable memory may wait for all queued kernels."""
+    """Copy `x` to `device` without waiting, which CUDA ensures only from pinned memory."""
     if device.type == "cuda" and x.is_cpu:
         return x.pin_memory().to(device, non_blocking=True)
     return x.to(device, non_blocking=device.type == "hpu")

@@ -1,4 +1,7 @@
-"""RoPE for Q and K in one Triton launch. Both may be strided views of the fused QKV output."""
+"""The Triton kernels: RoPE for Q and K, and the copies of a `Gather`, each in one launch.
+
+Only CUDA's code paths import this module, so that nothing else needs Triton.
+"""
 
 from collections.abc import Sequence
 
@@ -8,6 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_toy.ops.gather import Transfer
+
+_BLOCK = tl.constexpr(1024)
+_MAX_TRANSFERS = 3
 
 
 @triton.jit
@@ -100,7 +106,7 @@ def rotate_kernel(
     )
 
 
-def constants(
+def rotate_constants(
     query_heads: int, key_heads: int, head_size: int, interleaved: bool
 ) -> dict[str, int]:
     return {
@@ -114,7 +120,7 @@ def constants(
 
 
 def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """`query` and `key` are `[..., N, H, D]`, with the same leading axes."""
+    """Rotate `query` and `key`, `[..., N, H, D]` with the same leading axes and any strides."""
     q, k = ((x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -3) for x in (query, key))
     q_out, k_out = (torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in (query, key))
     rotate_kernel[(len(q),)](
@@ -126,13 +132,9 @@ def rotate(query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> tu
         len(cos_sin),
         *q.stride()[:2],
         *k.stride()[:2],
-        **constants(q.shape[1], k.shape[1], q.shape[2], interleaved),
+        **rotate_constants(q.shape[1], k.shape[1], q.shape[2], interleaved),
     )
     return q_out, k_out
-
-
-_BLOCK = tl.constexpr(1024)
-_MAX_TRANSFERS = 3
 
 
 @triton.jit
@@ -169,8 +171,9 @@ def gather_kernel(
 
 
 def copy_with_triton(index: Tensor, transfers: Sequence[Transfer]) -> None:
-    """Up to three transfers. Those that are missing get a width of 0."""
+    """Make up to three transfers in one launch, which reads only the index if no row is due."""
     missing = _MAX_TRANSFERS - len(transfers)
+    # A missing transfer gets a width of 0.
     widths = [buffer.shape[1] for _, buffer in transfers] + [0] * missing
     padded = list(transfers) + [transfers[0]] * missing
     sources = [x if x.stride(1) == 1 else x.contiguous() for x, _ in padded]
