@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vllm_toy import ops
-from vllm_toy.models.layers import Attention, Images, Kernel
+from vllm_toy.models.layers import ImageLayout, PackedAttention, PixtralAttention
 from vllm_toy.ops.hpu import bucket_for
 from vllm_toy.ops.interface import backend_for
 from vllm_toy.oracle.rope.spec import Grid
@@ -124,7 +124,7 @@ class _Placement:
 
     device: torch.device
     num_padding: int
-    images: Images
+    images: ImageLayout
 
     @classmethod
     def of(cls, case: ParityCase, device: torch.device) -> "_Placement":
@@ -146,7 +146,7 @@ def _through_the_ops(case: ParityCase, placement: _Placement, cos_sin: Tensor) -
     query, key, value = placement.place(qkv, case.dtype).unbind(1)
     if case.route == "ops":
         query, key, value = (x.contiguous() for x in (query, key, value))
-    kernel = Kernel()
+    kernel = PackedAttention()
 
     def compute() -> Intermediates:
         rotated_query, rotated_key = ops.apply_rotary_emb_vit(query, key, cos_sin, case.interleaved)
@@ -164,7 +164,7 @@ def _through_a_layer(case: ParityCase, placement: _Placement, cos_sin: Tensor) -
     qkv_proj = _RecordingLinear(qkv_weight.flatten(0, 1).to(x))
     kernel = _RecordingKernel()
 
-    layer = Attention()
+    layer = PixtralAttention()
     layer.qkv_proj = qkv_proj
     layer.o_proj = _RecordingLinear(output_weight.to(x))
     layer.attn = kernel
@@ -195,14 +195,14 @@ class _RecordingLinear(nn.Module):
         return self.result, None
 
 
-class _RecordingKernel(Kernel):
+class _RecordingKernel(PackedAttention):
     """The tower's attention kernel, which keeps the tensors of its last call."""
 
     query: Tensor
     key: Tensor
     output: Tensor
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, images: Images) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, images: ImageLayout) -> Tensor:
         self.query = query
         self.key = key
         self.output = super().forward(query, key, value, images)
