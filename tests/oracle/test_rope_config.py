@@ -19,10 +19,10 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.arguments import parse_keywords
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.oracle.op import Case
-from vllm_toy.oracle.rope import families
 from vllm_toy.oracle.rope.config import keywords_in, text_fields
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec
+from vllm_toy.reference.quirks import QUIRKS
 from vllm_toy.trace.case_files import load_case, to_bytes
 
 YARN_PARAMETERS = {
@@ -244,11 +244,16 @@ _ROUTINE_FAMILIES = ("llama", "cohere", "glm4", "gpt_oss", "gemma3", "phi3")
 _OTHER_CALLS = {"codegen", "gptj", "llama4", "deepseek_v2"}
 
 
+_KNOWN_PAIRINGS = {
+    name for name, quirks in QUIRKS.items() if quirks.rope_pairing in ("halves", "adjacent")
+} - {"transformer", "gemma3_text"}  # Other names of a family that is in the set.
+
+
 @pytest.mark.parametrize(
     "family",
     [
         pytest.param(name, marks=() if name in _ROUTINE_FAMILIES else pytest.mark.thorough)
-        for name in sorted((families.PAIRS_ADJACENT | families.PAIRS_HALVES) - _OTHER_CALLS)
+        for name in sorted(_KNOWN_PAIRINGS - _OTHER_CALLS)
     ],
 )
 def test_a_familys_own_rotation_is_sound(family):

@@ -14,7 +14,7 @@ from tests.support.checkpoints import TEXT
 from vllm_toy.errors import InputError
 from vllm_toy.integration.requests import Placeholder, RequestState, Segment
 from vllm_toy.integration.rotary import rotary_site
-from vllm_toy.oracle.rope.check import closest, examine
+from vllm_toy.oracle.rope.check import closest_spec, examine
 from vllm_toy.shadow.decoder.expected import RopeReference
 
 MAX_MODEL_LEN = 256
@@ -47,7 +47,7 @@ def step(reference, rotary, tokens):
     tensors = [site.by_head(x.detach(), x.shape[1]) for x in seen]
     segment = Segment(RequestState("request", 8, [], []), tokens.start, len(tokens))
     reference.begin_step([segment])
-    return examine(*tensors, closest(tensors, reference.specs(segment, tokens)))
+    return examine(*tensors, closest_spec(tensors, reference.specs(segment, tokens)))
 
 
 def test_watching_leaves_transformers_as_it_was():

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_toy.oracle.precision import fresh_limit
+from vllm_toy.oracle.precision import drift_limit
 
 _GROWTH_BETWEEN_LAYERS = 3.0
 _GROWTH_IN_ATTENTION = 6.0
@@ -15,7 +15,7 @@ FLOAT8_ROUNDOFF = 2.0**-3
 
 def input_limit(unit: float, depth: int, earlier: float) -> float:
     """`earlier` is the largest difference in the `depth` layers before this one."""
-    return max(fresh_limit(unit, depth), _GROWTH_BETWEEN_LAYERS * earlier)
+    return max(drift_limit(unit, depth), _GROWTH_BETWEEN_LAYERS * earlier)
 
 
 def part_limit(limit_on_inputs: float, rows: int) -> float:

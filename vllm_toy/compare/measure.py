@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_toy.compare import limits
 from vllm_toy.compare.sides import HeadRow, Rows
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.precision import roundoff
+from vllm_toy.oracle.precision import drift_roundoff
 
 INPUTS = ("query", "key", "value")
 
@@ -77,7 +77,7 @@ def measure(name: str, a: Rows, b: Rows, uses_tf32: bool) -> Measurement | None:
         rows=len(shared),
         differences=differences,
         heads=worst_heads,
-        roundoff=roundoff(*dtypes, uses_tf32=uses_tf32),
+        roundoff=drift_roundoff(*dtypes, uses_tf32=uses_tf32),
         growth=limits.growth_in_attention(queries, keys),
     )
 

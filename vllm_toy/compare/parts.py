@@ -13,7 +13,7 @@ from vllm_toy.compare.layer import LayerDiff
 from vllm_toy.compare.part_rows import Difference, differences
 from vllm_toy.compare.sides import Side
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.oracle.precision import roundoff
+from vllm_toy.oracle.precision import drift_roundoff
 from vllm_toy.results.whole_model import PartSummary
 from vllm_toy.trace.parts import PARITY_LOGITS
 
@@ -101,7 +101,7 @@ def _roundoff(a: Side, b: Side, layers: Sequence[LayerDiff]) -> float:
     named = [getattr(torch, manifest.dtype, None) for manifest in a.manifests + b.manifests]
     dtypes = [each for each in named if isinstance(each, torch.dtype) and each.is_floating_point]
     of_layers = [layer.measured.roundoff for layer in layers]
-    return max([roundoff(torch.float32, *dtypes), *of_layers])
+    return max([drift_roundoff(torch.float32, *dtypes), *of_layers])
 
 
 def _in_attention_before(part: Part, layers: Sequence[LayerDiff]) -> float:

@@ -79,23 +79,31 @@ class Fault(NamedTuple, Generic[Computation]):
 
 
 def explanations(
-    faults: Sequence[Fault], where: str, tightly: bool, has_all_errors: bool
+    found: Sequence[Fault | Explanation],
+    where: str = "",
+    tightly: bool = True,
+    has_all_errors: bool = True,
 ) -> list[Explanation]:
-    """`faults` all explain the output `where`, the best first: within rounding if `tightly`.
+    """Word the faults that match an output, best first, each as firmly as the evidence allows.
 
-    Unless `has_all_errors`, rows elsewhere are outside their budget too.
+    `where` names the rows that they match, as in " in head 3", and `has_all_errors` says that no
+    other row failed. They match within the tight budget if `tightly`, and otherwise within the
+    coarse one. An `Explanation` among them keeps its own words.
     """
-    is_alone = len({fault.cause for fault in faults}) == 1
-    found = []
-    for fault in faults:
+    is_alone = len({fault.cause for fault in found}) == 1
+    worded = []
+    for fault in found:
+        if isinstance(fault, Explanation):
+            worded.append(fault)
+            continue
         if is_alone:
             opening = "Cause" if tightly and has_all_errors else "Likely cause"
-        elif fault.cause == faults[0].cause:
+        elif fault.cause == found[0].cause:
             opening = "Possible cause"
         else:
             opening = "Or, with the same output"
         evidence = f"{opening}{where}: {fault.condition}."
-        if not tightly and fault is faults[0]:
+        if not tightly and fault is found[0]:
             evidence += " What error remains is of the size of coarse rounding."
-        found.append(Explanation(fault.cause, evidence))
-    return found
+        worded.append(Explanation(fault.cause, evidence))
+    return worded

@@ -52,6 +52,10 @@ class Numbering(NamedTuple):
         """Where a cell of the slices lies in the larger tensors."""
         return Location(local.batch, self.head + local.head, self.row + local.row)
 
+    def of_slice(self, head: int, kv_head: int, row: int) -> "Numbering":
+        """The numbering of a further slice that starts at these local indices."""
+        return Numbering(self.head + head, self.kv_head + kv_head, self.row + row)
+
 
 class Explanation(NamedTuple):
     cause: str  # One of `causes.CAUSES`.

@@ -25,7 +25,7 @@ _ALIASES = {
 
 # In float32, the order of summation matters more than the format.
 _SMALLEST_ROUNDOFF = 2.0**-20
-_FRESH_ERROR = 4.0
+_DRIFT_MARGIN = 4.0
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,11 @@ def working_precision(declared: object, tensors: Iterable[torch.Tensor]) -> Prec
     return max(formats, key=lambda precision: precision.roundoff)
 
 
-def roundoff(*dtypes: torch.dtype, uses_tf32: bool = False) -> float:
+def drift_roundoff(*dtypes: torch.dtype, uses_tf32: bool = False) -> float:
     smallest = TF32.roundoff if uses_tf32 else _SMALLEST_ROUNDOFF
     return max(smallest, *(torch.finfo(dtype).eps / 2 for dtype in dtypes))
 
 
-def fresh_limit(unit: float, depth: int) -> float:
+def drift_limit(unit: float, depth: int) -> float:
     """The relative difference that `depth` layers' roundings explain, as a random walk."""
-    return _FRESH_ERROR * unit * math.sqrt(depth + 1)
+    return _DRIFT_MARGIN * unit * math.sqrt(depth + 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError, UnsupportedError
-from vllm_toy.oracle.precision import fresh_limit, roundoff
+from vllm_toy.oracle.precision import drift_limit, drift_roundoff
 from vllm_toy.workbench.evaluation import Evaluation, evaluate_run
 from vllm_toy.workbench.finder import AttentionFinder
 from vllm_toy.workbench.graph import OpGraph
@@ -88,7 +88,7 @@ def generate_steps(
         full = _recompute(model, tokens)
 
         differences = _differences(cached, full)
-        limit = fresh_limit(roundoff(model.dtype), len(full.keys))
+        limit = drift_limit(drift_roundoff(model.dtype), len(full.keys))
         mismatches = (place for place, difference in differences.items() if difference > limit)
         new_tokens = cached.logits.argmax(dim=-1)
         yield GenerationStep(

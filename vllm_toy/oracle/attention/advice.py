@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
@@ -13,9 +12,9 @@ from vllm_toy.oracle.attention.call import AttentionCall, build_call
 from vllm_toy.oracle.attention.comparison.cells import CellComparison, distance
 from vllm_toy.oracle.attention.comparison.scan import Scan, first_beyond_coarse
 from vllm_toy.oracle.attention.exact import apply_inverse_rope
-from vllm_toy.oracle.attention.problem import Problem, Tensors
+from vllm_toy.oracle.attention.problem import Problem, Tensors, evenly_spaced
 from vllm_toy.oracle.attention.rounding.budgets import Arithmetic
-from vllm_toy.oracle.attention.spec import END, AttentionSpec
+from vllm_toy.oracle.attention.spec import END, NO_LIMIT, AttentionSpec
 from vllm_toy.oracle.finding import Explanation
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16, TF32
 
@@ -136,6 +135,20 @@ def _narrow_products(scan: Scan) -> str | None:
     return None
 
 
+def alignment_warnings(call: AttentionCall) -> tuple[str, ...]:
+    spec = call.spec
+    problem = call.problem
+    has_sides = isinstance(spec.window, tuple) and spec.window != (NO_LIMIT, NO_LIMIT)
+    is_unstated = spec.query_offset is None and spec.compressed_key is None
+    if not ((spec.is_causal or has_sides) and is_unstated and problem.num_rows != problem.num_keys):
+        return ()
+    return (
+        f"The queries ({problem.num_rows:,}) and keys ({problem.num_keys:,}) differ in number, and "
+        "no query_offset is given, so the first query stands on the first key, as in SDPA. "
+        "FlashAttention aligns at the end: pass query_offset='end' for that, or 0 for this.",
+    )
+
+
 class FeatureCoverage:
     """Collects the features that were asked for, over the scans of one call."""
 
@@ -159,7 +172,7 @@ class FeatureCoverage:
         }
         counts = {min(size, len(scan.rows)) for size in _COVERAGE_ROWS}
         for count in sorted(counts):
-            places = torch.linspace(0, len(scan.rows) - 1, count).round().long()
+            places = evenly_spaced(len(scan.rows), count)
             for batch in range(problem.batch_size):
                 if not remaining:
                     return

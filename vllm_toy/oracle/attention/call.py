@@ -47,6 +47,75 @@ class AttentionCall:
         return chosen_rows(self.spec, self.problem.seq_lens or (self.problem.num_rows,))
 
 
+def build_call(
+    query: object,
+    key: object,
+    value: object,
+    spec: AttentionSpec,
+    numbering: Numbering | None = None,
+    storage: KvStorage | None = None,
+) -> AttentionCall:
+    """The tensors are torch or NumPy, in the spec's layout."""
+    if spec.is_ragged and storage is None:
+        raise InputError("a packed or paged call can only be checked as a whole")
+    given = {
+        "query": as_float_tensor("query", query),
+        "key": as_float_tensor("key", key),
+        "value": as_float_tensor("value", value),
+    }
+    default_layout = "BLD" if given["query"].ndim == 3 else "BHLD"
+    layout = spec.layout or default_layout
+    q, k, v = (to_bhld(name, x, layout) for name, x in given.items())
+    require_matching_shapes(q, k, v, given, layout, spec)
+    k = k.to(q.device)
+    v = v.to(q.device)
+
+    if spec.compressed_key is not None:
+        values = spec.compressed_key if spec.compressed_value is None else spec.compressed_value
+        k = _followed_by("compressed_key", k, spec.compressed_key, layout)
+        v = _followed_by("compressed_value", v, values, layout)
+    lacks_key = spec.compressed_value is not None and spec.compressed_key is None
+    if lacks_key or k.shape[2] != v.shape[2]:
+        raise InputError("compressed_value needs a compressed_key of the same length")
+
+    batch, num_heads, num_rows, head_size = q.shape
+    _, num_kv_heads, num_keys, _ = k.shape
+    operands: tuple[Tensor, ...] = (q, k, v)
+    scales = kv_scales(spec, batch, num_kv_heads, q.device)
+    if scales is not None:
+        operands = (q, *(x for x in (k, v) if x.element_size() > 1))
+        k = dequantise(k, scales.key)
+        v = dequantise(v, scales.value)
+
+    first_batch = 0 if storage is None else storage.sequence
+    domain = flex.FlexDomain((batch, num_heads, num_rows, num_keys), first_batch, q.device)
+    score_mod = None if spec.score_mod is None else flex.score_function(spec.score_mod, domain)
+    band = spec.band
+    problem = Problem(
+        query=q,
+        key=k.expand(batch, -1, -1, -1),
+        value=v.expand(batch, -1, -1, -1),
+        attn_mask=_whole_mask(spec, q, layout, domain),
+        mask_name="attn_mask" if spec.mask_mod is None else "mask_mod",
+        is_causal=band.is_causal,
+        query_offset=num_keys - num_rows if spec.query_offset == END else spec.query_offset or 0,
+        window=band.window,
+        lookahead=band.lookahead,
+        score_mod=score_mod,
+        softcap=spec.softcap,
+        sinks=per_head("sinks", spec.sinks, (num_heads,), q.device),
+        alibi_slopes=per_head("alibi_slopes", spec.alibi_slopes, (batch, num_heads), q.device),
+        seq_lens=_seq_lens(spec.seq_lens, num_rows, num_keys),
+        key_indices=_key_indices(spec.key_indices, batch, num_rows, num_keys),
+        kv_heads=_kv_heads(spec.kv_heads, num_heads, num_kv_heads),
+        scale=head_size**-0.5 if spec.scale is None else spec.scale,
+        numbering=numbering or Numbering(),
+        kv_scales=scales,
+        storage=storage,
+    )
+    return AttentionCall(problem, spec, layout, _inverse_rope(spec.inverse_rope, problem), operands)
+
+
 def chosen_rows(spec: AttentionSpec, seq_lens: Sequence[int]) -> Tensor:
     """The ascending query rows that `rows` or `max_rows` choose among these sequences."""
     if spec.rows is None:
@@ -57,6 +126,36 @@ def chosen_rows(spec: AttentionSpec, seq_lens: Sequence[int]) -> Tensor:
     if spec.max_rows is not None or not is_in_range:
         raise InputError(f"rows must list query rows below {num_rows}, without max_rows")
     return rows
+
+
+def read_output(output: object, bhld: tuple[int, ...], layout: str) -> Tensor:
+    """The output as `[B, H, L, Dv]`, which has to be the shape `bhld`."""
+    output = as_float_tensor("output", output)
+    shape = from_bhld(torch.empty(bhld, device="meta"), layout).shape
+    if output.shape != shape:
+        hint = " (another layout of the same size)" if output.numel() == shape.numel() else ""
+        raise InputError(
+            f"output must be [{', '.join(layout)}] = {list(shape)}, not {list(output.shape)}{hint}"
+        )
+    return to_bhld("output", output, layout)
+
+
+def read_lse(lse: Tensor, bhl: tuple[int, ...], layout: str) -> Tensor:
+    """The log-sum-exp as `[B, H, L]`. Of two shapes that fit, FlashAttention's is taken."""
+    batch, num_heads, num_rows = bhl
+    if lse.shape == bhl:
+        return lse
+    if layout == "NHD" and lse.shape == (num_heads, num_rows):
+        return lse[None]
+    like_output = from_bhld(torch.empty(*bhl, 1, device="meta"), layout).shape[:-1]
+    if lse.shape == like_output:
+        return to_bhld("lse", lse[..., None], layout)[..., 0]
+    if num_rows == 1 and lse.shape == (batch, num_heads):
+        return lse[..., None]
+    usual = f"[H, N] = {[num_heads, num_rows]}" if layout == "NHD" else f"[B, H, L] = {list(bhl)}"
+    raise InputError(
+        f"lse must be {usual}, or the output's shape without its last axis, not {list(lse.shape)}"
+    )
 
 
 def _on_host(indices: Tensor) -> Tensor:
@@ -212,105 +311,6 @@ def require_matching_shapes(
         raise InputError(f"{rule}, but read as [{', '.join(layout)}]{cache} they are {shapes}")
 
 
-def build_call(
-    query: object,
-    key: object,
-    value: object,
-    spec: AttentionSpec,
-    numbering: Numbering | None = None,
-    storage: KvStorage | None = None,
-) -> AttentionCall:
-    """The tensors are torch or NumPy, in the spec's layout."""
-    if spec.is_ragged and storage is None:
-        raise InputError("a packed or paged call can only be checked as a whole")
-    given = {
-        "query": as_float_tensor("query", query),
-        "key": as_float_tensor("key", key),
-        "value": as_float_tensor("value", value),
-    }
-    default_layout = "BLD" if given["query"].ndim == 3 else "BHLD"
-    layout = spec.layout or default_layout
-    q, k, v = (to_bhld(name, x, layout) for name, x in given.items())
-    require_matching_shapes(q, k, v, given, layout, spec)
-    k = k.to(q.device)
-    v = v.to(q.device)
-
-    if spec.compressed_key is not None:
-        values = spec.compressed_key if spec.compressed_value is None else spec.compressed_value
-        k = _followed_by("compressed_key", k, spec.compressed_key, layout)
-        v = _followed_by("compressed_value", v, values, layout)
-    lacks_key = spec.compressed_value is not None and spec.compressed_key is None
-    if lacks_key or k.shape[2] != v.shape[2]:
-        raise InputError("compressed_value needs a compressed_key of the same length")
-
-    batch, num_heads, num_rows, head_size = q.shape
-    _, num_kv_heads, num_keys, _ = k.shape
-    operands: tuple[Tensor, ...] = (q, k, v)
-    scales = kv_scales(spec, batch, num_kv_heads, q.device)
-    if scales is not None:
-        operands = (q, *(x for x in (k, v) if x.element_size() > 1))
-        k = dequantise(k, scales.key)
-        v = dequantise(v, scales.value)
-
-    first_batch = 0 if storage is None else storage.sequence
-    domain = flex.FlexDomain((batch, num_heads, num_rows, num_keys), first_batch, q.device)
-    score_mod = None if spec.score_mod is None else flex.score_function(spec.score_mod, domain)
-    band = spec.band
-    problem = Problem(
-        query=q,
-        key=k.expand(batch, -1, -1, -1),
-        value=v.expand(batch, -1, -1, -1),
-        attn_mask=_whole_mask(spec, q, layout, domain),
-        mask_name="attn_mask" if spec.mask_mod is None else "mask_mod",
-        is_causal=band.is_causal,
-        query_offset=num_keys - num_rows if spec.query_offset == END else spec.query_offset or 0,
-        window=band.window,
-        lookahead=band.lookahead,
-        score_mod=score_mod,
-        softcap=spec.softcap,
-        sinks=per_head("sinks", spec.sinks, (num_heads,), q.device),
-        alibi_slopes=per_head("alibi_slopes", spec.alibi_slopes, (batch, num_heads), q.device),
-        seq_lens=_seq_lens(spec.seq_lens, num_rows, num_keys),
-        key_indices=_key_indices(spec.key_indices, batch, num_rows, num_keys),
-        kv_heads=_kv_heads(spec.kv_heads, num_heads, num_kv_heads),
-        scale=head_size**-0.5 if spec.scale is None else spec.scale,
-        numbering=numbering or Numbering(),
-        kv_scales=scales,
-        storage=storage,
-    )
-    return AttentionCall(problem, spec, layout, _inverse_rope(spec.inverse_rope, problem), operands)
-
-
-def read_output(output: object, bhld: tuple[int, ...], layout: str) -> Tensor:
-    """The output as `[B, H, L, Dv]`, which has to be the shape `bhld`."""
-    output = as_float_tensor("output", output)
-    shape = from_bhld(torch.empty(bhld, device="meta"), layout).shape
-    if output.shape != shape:
-        hint = " (another layout of the same size)" if output.numel() == shape.numel() else ""
-        raise InputError(
-            f"output must be [{', '.join(layout)}] = {list(shape)}, not {list(output.shape)}{hint}"
-        )
-    return to_bhld("output", output, layout)
-
-
-def read_lse(lse: Tensor, bhl: tuple[int, ...], layout: str) -> Tensor:
-    """The log-sum-exp as `[B, H, L]`. Of two shapes that fit, FlashAttention's is taken."""
-    batch, num_heads, num_rows = bhl
-    if lse.shape == bhl:
-        return lse
-    if layout == "NHD" and lse.shape == (num_heads, num_rows):
-        return lse[None]
-    like_output = from_bhld(torch.empty(*bhl, 1, device="meta"), layout).shape[:-1]
-    if lse.shape == like_output:
-        return to_bhld("lse", lse[..., None], layout)[..., 0]
-    if num_rows == 1 and lse.shape == (batch, num_heads):
-        return lse[..., None]
-    usual = f"[H, N] = {[num_heads, num_rows]}" if layout == "NHD" else f"[B, H, L] = {list(bhl)}"
-    raise InputError(
-        f"lse must be {usual}, or the output's shape without its last axis, not {list(lse.shape)}"
-    )
-
-
 class ListedKeys(NamedTuple):
     """All that a kernel with one query row was told to attend to, in any order."""
 
@@ -320,9 +320,9 @@ class ListedKeys(NamedTuple):
 
 
 class CacheContents(NamedTuple):
-    key: Tensor | None  # [B, Hkv, S, D]
-    value: Tensor | None  # [B, Hkv, S, Dv]
-    listing: ListedKeys | None
+    key: Tensor | None = None  # [B, Hkv, S, D]
+    value: Tensor | None = None  # [B, Hkv, S, Dv]
+    listing: ListedKeys | None = None
 
 
 def cache_contents(call: AttentionCall) -> CacheContents:

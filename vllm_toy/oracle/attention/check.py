@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.arguments import flag, from_bhld, parse_keywords, refuse_unknown
-from vllm_toy.oracle.attention.advice import FeatureCoverage, argument_mixup
+from vllm_toy.oracle.attention.advice import FeatureCoverage, alignment_warnings, argument_mixup
 from vllm_toy.oracle.attention.call import AttentionCall, build_call, cache_contents, read_lse
 from vllm_toy.oracle.attention.exact import apply_inverse_rope, exact_output
 from vllm_toy.oracle.attention.measurement import MeasuredCall
@@ -20,7 +20,6 @@ from vllm_toy.oracle.attention.ragged_check import examine_sequences
 from vllm_toy.oracle.attention.spec import (
     CHECK_KEYWORDS,
     FORMULA_KEYWORDS,
-    NO_LIMIT,
     OTHER_NAMES,
     AttentionSpec,
 )
@@ -127,21 +126,7 @@ def _with_advice(finding: Finding, tensors: Tensors, measurement: MeasuredCall) 
         finding = replace(finding, not_exercised=coverage.missing)
     if "layout" in finding.causes:  # Then the rows and keys that we counted are heads.
         return finding
-    return replace(finding, warnings=_alignment_warnings(call))
-
-
-def _alignment_warnings(call: AttentionCall) -> tuple[str, ...]:
-    spec = call.spec
-    problem = call.problem
-    has_sides = isinstance(spec.window, tuple) and spec.window != (NO_LIMIT, NO_LIMIT)
-    is_unstated = spec.query_offset is None and spec.compressed_key is None
-    if not ((spec.is_causal or has_sides) and is_unstated and problem.num_rows != problem.num_keys):
-        return ()
-    return (
-        f"The queries ({problem.num_rows:,}) and keys ({problem.num_keys:,}) differ in number, and "
-        "no query_offset is given, so the first query stands on the first key, as in SDPA. "
-        "FlashAttention aligns at the end: pass query_offset='end' for that, or 0 for this.",
-    )
+    return replace(finding, warnings=alignment_warnings(call))
 
 
 def _as_quantised(finding: Finding, spec: AttentionSpec, output_dtype: torch.dtype) -> Finding:

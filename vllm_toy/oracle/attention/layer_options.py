@@ -19,19 +19,13 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.reference import layout
 from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.source import NoReference, OwnError, Source, attributed
 
 # The numbers in a module's path. They name a layer in transformers and in an engine alike.
 LayerKey = tuple[int, ...]
 
 _IMPLEMENTATION = "vllm_toy_options"
-# These families call no attention function, and have no window or softcap. By module, the scale.
-_INLINE_SCALES: dict[str, Callable[[Any], float]] = {
-    "BloomAttention": lambda module: module.inv_norm_factor,
-    "FalconAttention": lambda module: module.inv_norm_factor,
-    "GPTJAttention": lambda module: module.head_dim**-0.5,
-    "MptAttention": lambda module: module.softmax_scale,
-}
 
 
 class AttentionOptions(NamedTuple):
@@ -48,7 +42,7 @@ class AttentionOptions(NamedTuple):
         return dataclasses.replace(spec, scale=self.scale, window=self.window, softcap=self.softcap)
 
 
-class Applied(NamedTuple):
+class LayerOptions(NamedTuple):
     """What transformers does in one layer."""
 
     options: AttentionOptions  # As it gives them to its attention function.
@@ -57,7 +51,7 @@ class Applied(NamedTuple):
 
 class CheckpointOptions(NamedTuple):
     model_type: str  # Of the text model.
-    layers: dict[LayerKey, Applied]  # Without those that have no plain causal attention.
+    layers: dict[LayerKey, LayerOptions]  # Without those that have no plain causal attention.
 
 
 def layer_key(path: str) -> LayerKey:
@@ -120,11 +114,15 @@ def _decoder(checkpoint: Checkpoint) -> Any:
     return model.get_decoder().eval()
 
 
-def _inline(decoder: nn.Module) -> dict[LayerKey, Applied]:
+def _inline(decoder: Any) -> dict[LayerKey, LayerOptions]:
+    """The scales of a family whose modules call no attention function. Empty for any other."""
+    inline = quirks_of(decoder.config.model_type).inline_attention
+    if inline is None:
+        return {}
     return {
-        layer_key(path): Applied(AttentionOptions(float(scale_of(module))))
+        layer_key(path): LayerOptions(AttentionOptions(float(inline.scale_of(module))))
         for path, module in decoder.named_modules()
-        if (scale_of := _INLINE_SCALES.get(type(module).__name__))
+        if type(module).__name__ == inline.class_name
     }
 
 
@@ -172,10 +170,10 @@ class _AttentionTracer:
         self._is_plain = functools.cache(
             lambda number: self._masks[number].is_causal_window(self._max_length)
         )
-        self._seen: dict[LayerKey, set[Applied | None]] = {}
+        self._seen: dict[LayerKey, set[LayerOptions | None]] = {}
         self._layers_return_tuples = False
 
-    def trace(self) -> dict[LayerKey, Applied]:
+    def trace(self) -> dict[LayerKey, LayerOptions]:
         transformers.AttentionInterface.register(_IMPLEMENTATION, self._attend)
         transformers.AttentionMaskInterface.register(_IMPLEMENTATION, self._mask)
         self._decoder.set_attn_implementation(_IMPLEMENTATION)
@@ -239,7 +237,7 @@ class _AttentionTracer:
 
     def _applied(
         self, module: nn.Module, head_size: int, mask: Tensor | None, options: dict[str, Any]
-    ) -> Applied | None:
+    ) -> LayerOptions | None:
         """The window is the mask's: only FlashAttention reads the `sliding_window` argument."""
         number = next((n for n, made in enumerate(self._masks) if made.tensor is mask), None)
         if number is None or not self._is_plain(number):
@@ -248,7 +246,9 @@ class _AttentionTracer:
         window = self._masks[number].size or None
         # OPT and its like scale the query themselves, and pass 1.
         query_scale = float(getattr(module, "scaling", 1.0)) if scale == 1.0 else 1.0
-        return Applied(AttentionOptions(scale, window, options.get("softcap") or None), query_scale)
+        return LayerOptions(
+            AttentionOptions(scale, window, options.get("softcap") or None), query_scale
+        )
 
 
 def _hidden_states(*args: object, **kwargs: object) -> Tensor:

@@ -121,8 +121,7 @@ def _cut(case: Case[AttentionSpec], head: int, kv_heads: slice, rows: slice) -> 
         listed_key=of_kv_heads(whole.listed_key),
         listed_value=of_kv_heads(whole.listed_value),
     )
-    first = case.numbering or Numbering()
-    numbering = Numbering(first.head + head, first.kv_head + kv_heads.start, first.row + rows.start)
+    numbering = (case.numbering or Numbering()).of_slice(head, kv_heads.start, rows.start)
     return Case(case.op, tensors, spec, numbering)
 
 

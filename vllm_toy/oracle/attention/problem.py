@@ -235,3 +235,8 @@ def sample_rows(seq_lens: Sequence[int], count: int | None, seed: int = 0) -> Te
     num_missing = max(0, count - int(chosen.sum()))
     chosen[others[:num_missing]] = True
     return chosen.nonzero().flatten()
+
+
+def evenly_spaced(total: int, count: int) -> Tensor:
+    """`count` indices below `total`, evenly spaced from the first to the last."""
+    return torch.linspace(0, total - 1, count).round().long()

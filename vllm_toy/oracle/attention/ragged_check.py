@@ -24,7 +24,6 @@ from vllm_toy.oracle.finding import JUST_ROUNDING, OF_EMPTY_TENSORS, Finding, Lo
 from vllm_toy.oracle.op import Progress
 from vllm_toy.oracle.wording import numbered
 
-_NO_CACHE = CacheContents(None, None, None)
 _OTHER_LAYOUT = {"BLHD": "BHLD", "BHLD": "BLHD"}
 
 
@@ -76,7 +75,7 @@ def examine_sequences(tensors: Tensors, spec: AttentionSpec, progress: Progress 
     if failing is not None:
         sequence, measurement = failing.measured
         others = _peer_scans(sequence, ragged, tensors.output)
-        found = measurement.finding(measurement.diagnose_output(_NO_CACHE, others))
+        found = measurement.finding(measurement.diagnose_output(CacheContents(), others))
         results[sequence.number] = _result(failing.measured, measurement.with_dtype_advice(found))
     finding = _merged(list(results.values()), ragged)
     if finding.verdict == Verdict.BUG:
@@ -131,10 +130,10 @@ def _worse(failing: _FailingSequence | None, measured: _MeasuredSequence) -> _Fa
     best_case = _FailingSequence(measured, is_proven_bug=True)
     if failing is not None and failing.rank >= best_case.rank:
         return failing
-    alternative = _FailingSequence(
+    candidate = _FailingSequence(
         measured, first_beyond_coarse(measured.measurement.scan) is not None
     )
-    return alternative if failing is None or alternative.rank > failing.rank else failing
+    return candidate if failing is None or candidate.rank > failing.rank else failing
 
 
 def _result(measured: _MeasuredSequence, finding: Finding) -> _SequenceResult:
@@ -157,10 +156,10 @@ def _merged(results: list[_SequenceResult], ragged: RaggedCall) -> Finding:
     rows = sum(finding.rows for finding in findings)
     without_keys = sum(finding.rows_without_keys for finding in findings)
     non_finite = sum(finding.rows_non_finite for finding in findings)
-    telling = [result.finding.health for result in results if result.num_keys > 1]
+    with_several_keys = [result.finding.health for result in results if result.num_keys > 1]
     merged = replace(
         worst.finding,
-        health=merged_flags([finding.health for finding in findings], telling),
+        health=merged_flags([finding.health for finding in findings], with_several_keys),
         rows=rows,
         rows_not_sampled=ragged.query.shape[:3].numel() - rows - without_keys - non_finite,
         rows_without_keys=without_keys,

@@ -16,7 +16,6 @@ from vllm_toy.oracle.finding import (
     Numbering,
     Verdict,
 )
-from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.rope.comparison import RopeComparison, allow_constant_shift, side_by_side
 from vllm_toy.oracle.rope.config import head_size_in, keywords_in, text_fields
 from vllm_toy.oracle.rope.diagnosis import diagnose
@@ -91,7 +90,7 @@ def _with_config(
     return stated | given
 
 
-def closest(tensors: Sequence[Tensor], specs: Sequence[RopeSpec]) -> RopeSpec:
+def closest_spec(tensors: Sequence[Tensor], specs: Sequence[RopeSpec]) -> RopeSpec:
     """Of several rotations that would all be right, the one that the kernel came nearest to.
 
     `tensors` are the first four arguments of `check_rope`.
@@ -124,20 +123,15 @@ def examine(
     rotated_query = as_float_tensor("rotated_query", rotated_query)
     rotated_key = as_float_tensor("rotated_key", rotated_key)
     _check_shapes(query, key, rotated_query, rotated_key)
-    num_rows, num_heads, head_size = query.shape[-3:]
+    num_rows, _, head_size = query.shape[-3:]
 
     # Step 1, exact.py: what should have been computed.
     rotation = rotation_of(spec, num_rows, head_size)
     if not query.numel():
         return OF_EMPTY_TENSORS
 
-    # Step 2, budget.py: the format in which the kernel worked sets each row's budget.
-    precision = working_precision(spec.dtype, (query, key, rotated_query, rotated_key))
-
-    # Step 3, comparison.py: each row's error against its budget.
-    before = side_by_side(query, key)
-    after = side_by_side(rotated_query, rotated_key)
-    comparison = RopeComparison(rotation, before, after, num_heads, precision)
+    # Steps 2 and 3, comparison.py: each row's budget, and its error against that.
+    comparison = RopeComparison.of((query, key, rotated_query, rotated_key), rotation, spec.dtype)
     if not comparison.checkable.any():
         evidence = "No row has finite inputs."
         return Finding(Verdict.UNCHECKED, health=("non_finite_input",), evidence=(evidence,))

@@ -1,12 +1,13 @@
 """Step 3: the kernel's rows against the exact rotation and the budget."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.precision import Precision
+from vllm_toy.oracle.precision import Precision, working_precision
 from vllm_toy.oracle.rope.exact import Rotation
 
 # Rotating in the working format rounds the table, the products and their sum.
@@ -32,6 +33,16 @@ class RopeComparison:
     after: Tensor
     num_query_heads: int
     precision: Precision
+
+    @classmethod
+    def of(
+        cls, tensors: Sequence[Tensor], rotation: Rotation, dtype: str | None
+    ) -> "RopeComparison":
+        """Compare the query and key before and after RoPE, each `[..., N, heads, D]`."""
+        query, key, rotated_query, rotated_key = tensors
+        before = side_by_side(query, key)
+        after = side_by_side(rotated_query, rotated_key)
+        return cls(rotation, before, after, query.shape[-2], working_precision(dtype, tensors))
 
     def against(self, rotation: Rotation) -> "RopeComparison":
         """The same rows, compared with another rotation."""

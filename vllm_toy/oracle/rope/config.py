@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.arguments import count, integer, positive_real, real
-from vllm_toy.oracle.rope import families
 from vllm_toy.oracle.rope.spec import as_scaling
+from vllm_toy.reference.quirks import family_of, quirks_of
 
 Fields = Mapping[str, object]
 
@@ -69,20 +69,21 @@ def keywords_in(fields: Fields, layer: int | str | None, head_size: int) -> dict
     """`layer` is an index or a layer type."""
     if not states_rope(fields):
         raise InputError("the config says nothing of RoPE")
-    family = families.family_of(fields.get("model_type"))
-    if family in families.OWN_FORMULA:
-        raise InputError(f"the RoPE of {family} has a formula of its own")
+    model_type = fields.get("model_type")
+    quirks = quirks_of(model_type)
+    if quirks.has_own_rope:
+        raise InputError(f"the RoPE of {family_of(model_type)} has a formula of its own")
+
     parameters = _parameters(fields, layer)
 
     share = positive_real("partial_rotary_factor", _first(parameters, _SHARES, 1.0))
     width = integer("rotary_dim", fields.get("rotary_dim", int(head_size * share)), minimum=2)
-    is_mixed = family in families.INTERLEAVES_SECTIONS
     keywords = {
         "theta": positive_real("rope_theta", _first(parameters, _THETAS, 10000.0)),
         "rotary_dim": width,
-        "interleaved": _first(fields, _INTERLEAVED) or family in families.PAIRS_ADJACENT,
+        "interleaved": _first(fields, _INTERLEAVED) or quirks.rope_pairing == "adjacent",
         "mrope_section": parameters.get("mrope_section"),
-        "mrope_interleaved": parameters.get("mrope_interleaved", is_mixed),
+        "mrope_interleaved": parameters.get("mrope_interleaved", quirks.interleaves_mrope),
     }
     keywords |= _scaling(parameters, width)
     _refuse_unknown(fields, parameters)  # Last, since an unknown scaling is the better message.

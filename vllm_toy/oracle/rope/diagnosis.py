@@ -1,13 +1,12 @@
 """Step 4, only on failure: lost precision or a bug, and which."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.causes import Fault
+from vllm_toy.oracle.causes import Fault, explanations
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.precision import BFLOAT16, FLOAT16
 from vllm_toy.oracle.rope.comparison import RopeComparison
@@ -30,33 +29,22 @@ _MAX_WIDTHS = 8
 
 
 def diagnose(comparison: RopeComparison, spec: RopeSpec) -> Diagnosis:
-    diagnosis = _diagnose(comparison, spec)
-    if len(diagnosis.causes) == 1:
-        return diagnosis
-    # Several causes give this output, so none is stated firmly.
-    openings = itertools.chain(["Possible cause: "], itertools.repeat("Or, with the same output: "))
-    explanations = [
-        Explanation(cause, evidence.replace("Cause: ", opening, 1))
-        for (cause, evidence), opening in zip(diagnosis.explanations, openings, strict=False)
-    ]
-    return Diagnosis(diagnosis.verdict, explanations)
-
-
-def _diagnose(comparison: RopeComparison, spec: RopeSpec) -> Diagnosis:
+    """Decide between precision loss and a bug. Faults that need no fitting are tried first."""
     measured = measure_angles(comparison)
-    bugs = list(_bugs(comparison))
+    bugs = list(_known_bugs(comparison))
     bugs += _decisive(comparison, listed_table_faults(measured, spec))
     rounded = _rounded_angles(comparison)
-    if bugs and rounded is not None:
-        return Diagnosis(Verdict.BUG, [*bugs, *rounded.explanations])
     if bugs:
-        return Diagnosis(Verdict.BUG, bugs)
+        return Diagnosis(Verdict.BUG, explanations(bugs if rounded is None else [*bugs, rounded]))
     if rounded is not None:
-        return rounded
+        verdict = Verdict.BUG if _merges_positions(rounded.problem) else Verdict.PRECISION_LOSS
+        return Diagnosis(verdict, explanations([rounded]))
+
     for faults in fitted_table_faults(measured, spec):
-        explanations = _decisive(comparison, faults)
-        if explanations:
-            return Diagnosis(Verdict.BUG, explanations)
+        found = _decisive(comparison, faults)
+        if found:
+            return Diagnosis(Verdict.BUG, explanations(found))
+
     if comparison.is_within_coarse_budget:
         return Diagnosis(Verdict.PRECISION_LOSS, [_TRUNCATION])
     return Diagnosis(Verdict.BUG, [NO_KNOWN_FAULT])
@@ -68,27 +56,27 @@ def _matches(comparison: RopeComparison, other: Rotation) -> bool:
     return bool(comparison.against(other).ratio[wrong].max() <= 1)
 
 
-def _decisive(comparison: RopeComparison, faults: Iterable[Fault[Rotation]]) -> list[Explanation]:
-    """Those of `faults` that explain all rows of the wrong heads, and far better than no fault."""
+def _decisive(
+    comparison: RopeComparison, faults: Iterable[Fault[Rotation]]
+) -> list[Fault[Rotation]]:
+    """The faults that explain every row of the wrong heads, and far better than no fault does."""
     rows = comparison.in_wrong_heads
     error = comparison.error[rows].square().sum()
-    explanations = []
+    found = []
     for fault in faults:
         other = comparison.against(fault.problem)
         is_far_better = _LEAST_IMPROVEMENT * other.error[rows].square().sum() < error
         if is_far_better and other.ratio[rows].max() <= 1:
-            explanations.append(_explanation(fault))
-    return explanations
+            found.append(fault)
+    return found
 
 
-def _explanation(fault: Fault[Rotation]) -> Explanation:
-    return Explanation(fault.cause, f"Cause: {fault.condition}.")
-
-
-def _bugs(comparison: RopeComparison) -> Iterator[Explanation]:
+def _known_bugs(comparison: RopeComparison) -> Iterator[Fault[Rotation] | Explanation]:
+    """The candidates that match, and what the wrong rows show by themselves: zeros or NaN."""
     for fault in candidates(comparison.rotation):
         if _matches(comparison, fault.problem):
-            yield _explanation(fault)
+            yield fault
+
     wrong_rows = comparison.after[comparison.ratio > 1]
     if not wrong_rows.any():
         yield Explanation("rope_missing", "The wrong rows are zero, as from a table never filled.")
@@ -97,9 +85,8 @@ def _bugs(comparison: RopeComparison) -> Iterator[Explanation]:
         yield Explanation("non_finite", evidence)
 
 
-def _rounded_angles(comparison: RopeComparison) -> Diagnosis | None:
-    """The first way of computing the angles in half precision that matches."""
-    rotation = comparison.rotation
+def _rounded_angles(comparison: RopeComparison) -> Fault[Rotation] | None:
+    """The first way of computing the angles in half precision that matches the output."""
     for precision in (BFLOAT16, FLOAT16):
         everything = RoundedParts(precision, positions=True, frequencies=True, angles=True)
         ways = {
@@ -109,20 +96,22 @@ def _rounded_angles(comparison: RopeComparison) -> Diagnosis | None:
             "positions": RoundedParts(precision, positions=True),
         }
         for words, parts in ways.items():
-            if _matches(comparison, replace(rotation, rounded=parts)):
-                return _judge_rounding(rotation, parts, words)
+            rotation = replace(comparison.rotation, rounded=parts)
+            if _matches(comparison, rotation):
+                condition = f"{words} are rounded to {precision.name}"
+                if _merges_positions(rotation):
+                    condition += ", which cannot tell neighbouring positions apart"
+                condition += ". Compute the angles in float32"
+                return Fault("rope_low_precision", condition, rotation)
     return None
 
 
-def _judge_rounding(rotation: Rotation, parts: RoundedParts, words: str) -> Diagnosis:
-    holds_positions = torch.equal(parts.precision.round(rotation.positions), rotation.positions)
-    merges_positions = (parts.positions or parts.angles) and not holds_positions
-    evidence = f"Cause: {words} are rounded to {parts.precision.name}"
-    if merges_positions:
-        evidence += ", which cannot tell neighbouring positions apart"
-    evidence += ". Compute the angles in float32."
-    verdict = Verdict.BUG if merges_positions else Verdict.PRECISION_LOSS
-    return Diagnosis(verdict, [Explanation("rope_low_precision", evidence)])
+def _merges_positions(rotation: Rotation) -> bool:
+    """Whether the rotation's rounding gives neighbouring positions one angle, which is a bug."""
+    parts = rotation.rounded
+    if parts is None or not (parts.positions or parts.angles):
+        return False
+    return not torch.equal(parts.precision.round(rotation.positions), rotation.positions)
 
 
 def candidates(rotation: Rotation) -> Iterator[Fault[Rotation]]:

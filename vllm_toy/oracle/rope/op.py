@@ -8,23 +8,36 @@ from torch import Tensor
 
 from vllm_toy.oracle.finding import Finding, Location, Numbering
 from vllm_toy.oracle.op import Case, Op, Progress, runs_around
-from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.rope.check import examine
-from vllm_toy.oracle.rope.comparison import RopeComparison, allow_constant_shift, side_by_side
+from vllm_toy.oracle.rope.comparison import RopeComparison, allow_constant_shift
 from vllm_toy.oracle.rope.exact import rotation_of
 from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
 
 ROPE_TENSORS = ("query_before_rope", "key_before_rope", "query_after_rope", "key_after_rope")
 
 
-def rope_tensors(tensors: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
-    """The first rows, for a RoPE check, of a call whose kernel receives the rotation's result."""
-    return {
-        "query_before_rope": tensors["query_before_rope"][:rows],
-        "key_before_rope": tensors["key_before_rope"][:rows],
-        "query_after_rope": tensors["query"][:rows],
-        "key_after_rope": tensors["key"][:rows],
-    }
+class RopeOp(Op[RopeSpec]):
+    name = "rope"
+    spec_type = RopeSpec
+
+    def judge(self, case: Case[RopeSpec], progress: Progress | None) -> Finding:
+        query, key, rotated_query, rotated_key = case.pick(*ROPE_TENSORS)
+        return examine(query, key, rotated_query, rotated_key, case.spec, case.numbering)
+
+    def cuts(self, case: Case[RopeSpec], worst: Location) -> Iterator[Case[RopeSpec]]:
+        query, key = case.pick("query_before_rope", "key_before_rope")
+        kv_head = worst.head * key.shape[1] // query.shape[1]
+        first = case.numbering or Numbering()
+        for cut in _cuts_around(case.spec, worst.row):
+            tensors = {}
+            for name in ROPE_TENSORS:
+                head = worst.head if name.startswith("query") else kv_head
+                tensors[name] = case.tensors[name][cut.rows, head : head + 1]
+            numbering = first.of_slice(worst.head, kv_head, cut.rows.start)
+            yield Case(self, tensors, cut.spec, numbering)
+
+
+ROPE = RopeOp()
 
 
 class _RopeCut(NamedTuple):
@@ -50,41 +63,20 @@ def _cuts_around(spec: RopeSpec, row: int) -> Iterator[_RopeCut]:
     yield _RopeCut(slice(0, None), spec)
 
 
-class RopeOp(Op[RopeSpec]):
-    name = "rope"
-    spec_type = RopeSpec
-
-    def judge(self, case: Case[RopeSpec], progress: Progress | None) -> Finding:
-        query, key, rotated_query, rotated_key = case.pick(*ROPE_TENSORS)
-        return examine(query, key, rotated_query, rotated_key, case.spec, case.numbering)
-
-    def cuts(self, case: Case[RopeSpec], worst: Location) -> Iterator[Case[RopeSpec]]:
-        query, key = case.pick("query_before_rope", "key_before_rope")
-        kv_head = worst.head * key.shape[1] // query.shape[1]
-        first = case.numbering or Numbering()
-        for part in _cuts_around(case.spec, worst.row):
-            tensors = {}
-            for name in ROPE_TENSORS:
-                head = worst.head if name.startswith("query") else kv_head
-                tensors[name] = case.tensors[name][part.rows, head : head + 1]
-            numbering = Numbering(
-                first.head + worst.head, first.kv_head + kv_head, first.row + part.rows.start
-            )
-            yield Case(self, tensors, part.spec, numbering)
-
-
-ROPE = RopeOp()
+def rope_tensors(tensors: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
+    """The first rows, for a RoPE check, of a call whose kernel receives the rotation's result."""
+    return {
+        "query_before_rope": tensors["query_before_rope"][:rows],
+        "key_before_rope": tensors["key_before_rope"][:rows],
+        "query_after_rope": tensors["query"][:rows],
+        "key_after_rope": tensors["key"][:rows],
+    }
 
 
 def ratios_by_head(case: Case[RopeSpec]) -> Tensor:
     """`[query heads, rows]`: each row's error over its budget."""
-    query, key, rotated_query, rotated_key = case.pick(*ROPE_TENSORS)
-    num_rows, num_heads, head_size = query.shape[-3:]
-    comparison = RopeComparison(
-        rotation_of(case.spec, num_rows, head_size),
-        side_by_side(query, key),
-        side_by_side(rotated_query, rotated_key),
-        num_heads,
-        working_precision(case.spec.dtype, (query, key, rotated_query, rotated_key)),
-    )
+    tensors = case.pick(*ROPE_TENSORS)
+    num_rows, _, head_size = tensors[0].shape[-3:]
+    rotation = rotation_of(case.spec, num_rows, head_size)
+    comparison = RopeComparison.of(tensors, rotation, case.spec.dtype)
     return allow_constant_shift(comparison).ratio_by_head.amax(dim=0)

@@ -20,10 +20,10 @@ from vllm_toy.oracle.attention.layer_options import (
     layer_key,
     read_options,
 )
-from vllm_toy.oracle.rope import families
 from vllm_toy.oracle.rope.config import Fields, keywords_in, text_fields
 from vllm_toy.oracle.rope.exact import rotation_of
 from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
+from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.source import OwnError
 
 # vLLM takes these families to have been trained with one key more than transformers shows them.
@@ -134,20 +134,16 @@ class OptionsReader:
         return None
 
 
-# "transformer" is Mistral's own format, whose weights vLLM reorders into halves as it loads them.
-# It does the same to Llama 4's, but not on its Transformers back end.
-_KNOWN_PAIRING = (families.PAIRS_HALVES | families.PAIRS_ADJACENT | {"transformer"}) - {"llama4"}
-
-
 class RopeReference:
     def __init__(self, config: object, depth: int, head_size: int, max_model_len: int) -> None:
         """`config` is the text model's. Raises `InputError` if it does not settle this layer."""
         fields: Fields = text_fields(config)
         self._spec = parse_keywords(RopeSpec, keywords_in(fields, depth, head_size))
         rotation_of(replace(self._spec, positions=(0,), seq_len=max_model_len), 1, head_size)
-        self._family = families.family_of(getattr(config, "model_type", None))
-        states_pairing = self._family == "deepseek_v3" and "rope_interleave" in fields
-        self.knows_pairing = states_pairing or self._family in _KNOWN_PAIRING
+        self._quirks = quirks_of(getattr(config, "model_type", None))
+        pairing = self._quirks.rope_pairing
+        is_known = "rope_interleave" in fields if pairing == "stated" else pairing is not None
+        self.knows_pairing = is_known and not self._quirks.engine_may_change_pairing
         self._max_model_len = max_model_len
         self._dynamic_length = 1
 
@@ -183,7 +179,7 @@ class RopeReference:
         indices = torch.arange(tokens.start, tokens.stop)
         if self._spec.mrope_section is None or not request.placeholders:
             return indices
-        if self._family not in families.PLACES_IMAGES_AS_QWEN:
+        if not self._quirks.places_images_on_grid:
             return None
         return _mrope_positions(request, indices)
 

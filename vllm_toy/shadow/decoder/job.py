@@ -17,7 +17,7 @@ from vllm_toy.oracle.attention.spec import NO_LIMIT, AttentionSpec, Sides
 from vllm_toy.oracle.finding import Finding, Location, Verdict
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.precision import working_precision
-from vllm_toy.oracle.rope.check import closest
+from vllm_toy.oracle.rope.check import closest_spec
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
 from vllm_toy.oracle.wording import spans
@@ -122,7 +122,7 @@ class DecoderJob(LayerJob):
 
     def _check_rope(self) -> JobResult:
         tensors = {name: self.tensors[name] for name in ROPE_TENSORS}
-        case = Case(ROPE, tensors, closest(list(tensors.values()), self.rope), self.numbering)
+        case = Case(ROPE, tensors, closest_spec(list(tensors.values()), self.rope), self.numbering)
         return JobResult(self._record(ROPE, case.judge(), self.request), case)
 
     def _check_slots(self, is_cache_blamed: bool) -> Finding | None:

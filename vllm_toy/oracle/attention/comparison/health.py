@@ -59,11 +59,11 @@ class HealthMonitor:
 
 
 def merged_flags(
-    every: Sequence[tuple[str, ...]], telling: Sequence[tuple[str, ...]]
+    every: Sequence[tuple[str, ...]], with_several_keys: Sequence[tuple[str, ...]]
 ) -> tuple[str, ...]:
     """A call's flags, from those of `every` sequence and of the ones with several keys."""
     in_any = {flag for flags in every for flag in flags if flag in _OF_ANY_ROW}
-    in_all = set(HEALTH).intersection(*(telling or every))
+    in_all = set(HEALTH).intersection(*(with_several_keys or every))
     return tuple(flag for flag in HEALTH if flag in in_any | in_all)
 
 

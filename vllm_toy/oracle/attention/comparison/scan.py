@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_toy.oracle.attention.comparison.cells import CellComparison, distance
 from vllm_toy.oracle.attention.comparison.health import HealthMonitor
 from vllm_toy.oracle.attention.exact import Chunk, chunks
-from vllm_toy.oracle.attention.problem import Cells, Problem
+from vllm_toy.oracle.attention.problem import Cells, Problem, evenly_spaced
 from vllm_toy.oracle.attention.rounding.budgets import Arithmetic, tight_budget
 from vllm_toy.oracle.finding import Location
 from vllm_toy.oracle.op import Progress
@@ -171,20 +171,6 @@ class Scan:
         self.ratio[cells.batch, cells.heads[0], failing_rows.places] = ratio[0].cpu()
 
 
-def relative_error(error_squares: float, expected_squares: float) -> float:
-    if not error_squares:
-        return 0.0
-    if not expected_squares:
-        return torch.inf
-    return (error_squares / expected_squares) ** 0.5
-
-
-def _above_one(ratio: Tensor) -> Tensor:
-    """The indices at which `ratio`, `[n]`, is above 1, largest first."""
-    count = int((ratio > 1).sum())
-    return ratio.argsort(descending=True)[:count]
-
-
 def first_beyond_coarse(scan: Scan) -> Location | None:
     """Return a cell that no coarse kernel explains, if there is one."""
     for failing_rows in scan.failing_rows():
@@ -213,10 +199,24 @@ def rows_around(scan: Scan, focus: Location, num_rows: int) -> Tensor:
     if len(scan.rows) <= num_rows:
         spread = torch.arange(len(scan.rows))
     else:
-        spread = torch.linspace(0, len(scan.rows) - 1, num_rows * 3 // 4).round().long()
+        spread = evenly_spaced(len(scan.rows), num_rows * 3 // 4)
     return torch.cat([torch.tensor([focus.row]), scan.rows[worst], scan.rows[spread]]).unique()
 
 
 def places_of_largest(x: Tensor, count: int) -> Tensor:
     """Where up to `count` of the largest of `x`, `[n]`, stand, ascending."""
     return x.topk(min(count, len(x))).indices.sort().values
+
+
+def relative_error(error_squares: float, expected_squares: float) -> float:
+    if not error_squares:
+        return 0.0
+    if not expected_squares:
+        return torch.inf
+    return (error_squares / expected_squares) ** 0.5
+
+
+def _above_one(ratio: Tensor) -> Tensor:
+    """The indices at which `ratio`, `[n]`, is above 1, largest first."""
+    count = int((ratio > 1).sum())
+    return ratio.argsort(descending=True)[:count]

@@ -14,7 +14,7 @@ from vllm_toy.oracle.causes import Fault
 from vllm_toy.oracle.wording import listed_values, spans
 
 # A lookahead of this many keys or more stands for none.
-_NO_LIMIT = 2**31
+_UNLIMITED_LOOKAHEAD = 2**31
 
 
 def candidates(problem: Problem, cells: Cells) -> Iterator[Fault[Problem]]:
@@ -170,7 +170,7 @@ def _as_pair(problem: Problem) -> tuple[int, int]:
     left = -1 if problem.window is None else problem.window - 1
     if problem.lookahead is None:
         return left, left
-    return left, problem.lookahead if problem.lookahead < _NO_LIMIT else -1
+    return left, problem.lookahead if problem.lookahead < _UNLIMITED_LOOKAHEAD else -1
 
 
 def _window_pair_faults(problem: Problem) -> Iterator[Fault[Problem]]:
@@ -182,7 +182,7 @@ def _window_pair_faults(problem: Problem) -> Iterator[Fault[Problem]]:
             if pair != (left, right):
                 condition = f"the window is {pair}, not {(left, right)}"
                 window = None if pair[0] < 0 else pair[0] + 1
-                lookahead = _NO_LIMIT if pair[1] < 0 else pair[1]
+                lookahead = _UNLIMITED_LOOKAHEAD if pair[1] < 0 else pair[1]
                 faulty = replace(problem, window=window, lookahead=lookahead)
                 yield Fault("window_off_by_one", condition, faulty)
 

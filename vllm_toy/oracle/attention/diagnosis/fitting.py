@@ -12,7 +12,7 @@ from torch.linalg import vector_norm
 
 from vllm_toy.oracle.attention.comparison.cells import CellComparison, distance
 from vllm_toy.oracle.attention.exact import chunks
-from vllm_toy.oracle.attention.problem import Cells, Problem, indexable
+from vllm_toy.oracle.attention.problem import Cells, Problem, evenly_spaced, indexable
 
 _FEW_ROWS = 16
 
@@ -78,7 +78,7 @@ class FitSample:
         rows = scope[heads].any(dim=0).nonzero().flatten()
         if len(rows) > num_rows:
             worst = excess[heads].amax(dim=0).topk((num_rows + 1) // 2).indices
-            spread = torch.linspace(0, len(rows) - 1, num_rows // 2).round().long()
+            spread = evenly_spaced(len(rows), num_rows // 2)
             rows = torch.cat([worst, rows[spread]]).unique()
         return self.at(heads, rows)
 

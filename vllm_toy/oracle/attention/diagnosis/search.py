@@ -77,6 +77,40 @@ ALTERNATIVES_TO_A_RUN = (Fitter(fit_scale), Fitter(fit_known_merge, is_search=Tr
 LAST_RESORTS = (Fitter(fit_any_merge, is_search=True),)
 
 
+def search_faults(
+    probe: CellComparison, proven: Tensor, extra_faults: Sequence[Fault[Problem]] = ()
+) -> list[Explanation]:
+    """Name the faults that explain the probe, best first.
+
+    `proven`, `[h, r]`, marks cells that are known to be a bug. Without any, a fault has to be
+    evidence of a bug by itself. `extra_faults` are further faults that the caller knows to try.
+    """
+    is_known_bug = bool(proven.any())
+    faults = [*extra_faults, *candidates(probe.problem, probe.cells)]
+    mixed_up_heads = fit_kv_heads(probe) if is_known_bug else None
+    if mixed_up_heads is not None:
+        faults.append(mixed_up_heads)
+    noise = CoarseNoise(probe)
+    listed = [FaultTrial(fault, probe, noise, is_known_bug) for fault in faults]
+    scopes = [
+        _Scope(FitSample(probe, cells), where, noise, is_known_bug)
+        for where, cells in _parts(probe, proven).items()
+    ]
+
+    unwritten = _unwritten(probe, is_known_bug)
+    if unwritten is not None:
+        # A faulty mask that empties rows also leaves zeros, and says more.
+        whole = scopes[0]
+        return [*whole.explanations(whole.matching(listed, tightly=True), tightly=True), unwritten]
+    # A head that holds only part of the bug is matched by chance too easily, so it comes last.
+    covering = [scope for scope in scopes if not (proven & ~scope.sample.scope).any()]
+    partial = [scope for scope in scopes if scope not in covering]
+    found = _first_match(covering, listed, FITS) or _first_match(partial, listed, FITS)
+    if not found and is_known_bug:
+        found = _first_match(scopes, [], LAST_RESORTS)
+    return found
+
+
 class _Scope:
     """The part of a probe that a fault has to explain."""
 
@@ -163,40 +197,6 @@ class _Scope:
             )
         self._fitted[fit], trials = itertools.tee(self._fitted[fit])
         return trials
-
-
-def search_faults(
-    probe: CellComparison, proven: Tensor, extra_faults: Sequence[Fault[Problem]] = ()
-) -> list[Explanation]:
-    """Name the faults that explain the probe, best first.
-
-    `proven`, `[h, r]`, marks cells that are known to be a bug. Without any, a fault has to be
-    evidence of a bug by itself. `extra_faults` are further faults that the caller knows to try.
-    """
-    is_known_bug = bool(proven.any())
-    faults = [*extra_faults, *candidates(probe.problem, probe.cells)]
-    mixed_up_heads = fit_kv_heads(probe) if is_known_bug else None
-    if mixed_up_heads is not None:
-        faults.append(mixed_up_heads)
-    noise = CoarseNoise(probe)
-    listed = [FaultTrial(fault, probe, noise, is_known_bug) for fault in faults]
-    scopes = [
-        _Scope(FitSample(probe, cells), where, noise, is_known_bug)
-        for where, cells in _parts(probe, proven).items()
-    ]
-
-    unwritten = _unwritten(probe, is_known_bug)
-    if unwritten is not None:
-        # A faulty mask that empties rows also leaves zeros, and says more.
-        whole = scopes[0]
-        return [*whole.explanations(whole.matching(listed, tightly=True), tightly=True), unwritten]
-    # A head that holds only part of the bug is matched by chance too easily, so it comes last.
-    covering = [scope for scope in scopes if not (proven & ~scope.sample.scope).any()]
-    partial = [scope for scope in scopes if scope not in covering]
-    found = _first_match(covering, listed, FITS) or _first_match(partial, listed, FITS)
-    if not found and is_known_bug:
-        found = _first_match(scopes, [], LAST_RESORTS)
-    return found
 
 
 def _first_match(
