@@ -1,1 +1,1 @@
-"""The float64 reference and the verdict. It shares no arithmetic with `vllm_toy.ops`."""
+"""Judges what a device computed against a float64 reference. No arithmetic comes from `ops/`."""

@@ -1,4 +1,8 @@
-"""The door: a user's keywords, or a file's, become a frozen spec, and a spec becomes keywords."""
+"""Parses a user's arguments: keywords into a frozen spec, and arrays into torch tensors.
+
+A spec is a frozen dataclass whose fields are made with `keyword`. Each parser takes the keyword's
+name and its value, and raises an `InputError` that names the keyword.
+"""
 
 import contextlib
 import dataclasses
@@ -30,7 +34,7 @@ LAYOUTS = ("BHLD", "BLHD", "BLD", "NHD")
 def keyword(
     parser: Callable[[str, object], Value], default: Value, always_stated: bool = False
 ) -> Value:
-    """A field of a spec. `parser` gets the keyword's name and what the user gave."""
+    """Declare a field of a spec. `parser` gets the keyword's name and the user's value."""
     metadata = {_PARSER: parser, _ALWAYS_STATED: always_stated}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -44,7 +48,10 @@ def refuse_unknown(
     known: Iterable[str],
     other_names: Mapping[str, Collection[str]] | None = None,
 ) -> None:
-    """`other_names` are those that other libraries have for a keyword, and improve the hint."""
+    """Raise on a keyword that is not `known`, and suggest the one that was probably meant.
+
+    `other_names` maps each of our keywords to its names in other libraries.
+    """
     known = sorted(known)
     other_names = other_names or {}
     for name in given:
@@ -56,7 +63,7 @@ def refuse_unknown(
 
 
 def parse_keywords(spec_type: type[Spec], given: Mapping[str, object]) -> Spec:
-    """A keyword that is None counts as left out."""
+    """Build a spec from keywords. A keyword whose value is None counts as left out."""
     refuse_unknown(given, keywords_of(spec_type))
     values = {}
     for field in dataclasses.fields(spec_type):
@@ -68,7 +75,7 @@ def parse_keywords(spec_type: type[Spec], given: Mapping[str, object]) -> Spec:
 
 
 def as_keywords(spec: "DataclassInstance") -> dict[str, object]:
-    """Fields at their default are left out, unless they are always stated."""
+    """Turn a spec back into keywords, without defaults unless they are `always_stated`."""
     keywords = {}
     for field in dataclasses.fields(spec):
         value = getattr(spec, field.name)
@@ -124,7 +131,7 @@ def indices(name: str, value: object) -> Tensor:
 
 
 def number_format(name: str, value: object) -> str:
-    """The name of a dtype, or "tf32"."""
+    """Parse a dtype, or "tf32", into the format's name."""
     return working_precision(value, ()).name
 
 
@@ -151,6 +158,7 @@ def as_float_tensor(name: str, x: object) -> torch.Tensor:
 
 
 def to_bhld(name: str, x: torch.Tensor, layout: str) -> torch.Tensor:
+    """View `x`, whose axes are `layout`, as `[B, H, L, D]`."""
     if x.ndim != len(layout):
         raise InputError(f"{name} must be [{', '.join(layout)}], not {list(x.shape)}")
     match layout:
@@ -164,6 +172,7 @@ def to_bhld(name: str, x: torch.Tensor, layout: str) -> torch.Tensor:
 
 
 def from_bhld(x: torch.Tensor, layout: str) -> torch.Tensor:
+    """View `x`, `[B, H, L, D]`, with the axes of `layout`."""
     match layout:
         case "BLHD":
             return x.transpose(1, 2)

@@ -1,4 +1,7 @@
-"""The names of the causes that a finding can give. docs/findings.md describes each."""
+"""The causes that a finding can name, and how a fault that matches an output is worded.
+
+docs/findings.md describes each cause. This module imports no torch.
+"""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -7,7 +10,7 @@ from vllm_toy.oracle.finding import Explanation
 
 Computation = TypeVar("Computation")
 
-# Those that only a whole part of a model can have. docs/findings.md describes each.
+# The causes that only the check of a model's part can give.
 PART_CAUSES = (
     "zeros",
     "gain",
@@ -64,11 +67,13 @@ CAUSES = (
 
 
 class Fault(NamedTuple, Generic[Computation]):
+    """A candidate bug: what a kernel may have computed in place of the right thing."""
+
     cause: str
     condition: str  # Completes "Cause: ...".
-    problem: Computation
-    # A fault that coarse rounding can mimic in one row has to be seen in several. None if no
-    # number of rows will do, because the fault was picked from very many.
+    problem: Computation  # An attention `Problem`, or a `Rotation`.
+    # In how many (head, row) cells it must show, since coarse rounding can mimic it in fewer.
+    # None if no number is enough, because a search picked it from very many faults.
     min_cells: int | None = 1
     # The more values were fitted to the output, the less it means that the fault matches.
     num_fitted: int = 0

@@ -1,4 +1,4 @@
-"""The result of a check. It needs no torch, so reports load quickly."""
+"""The result of a check. This module imports no torch, so that reports load quickly."""
 
 import enum
 import html
@@ -19,7 +19,7 @@ HEALTH = {
 
 
 class Verdict(enum.StrEnum):
-    """Listed from least to most severe."""
+    """What a check concluded, from least to most severe."""
 
     UNCHECKED = "unchecked"
     ROUNDING = "rounding"
@@ -36,20 +36,22 @@ def worst_of(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 class Location(NamedTuple):
+    """One query row of one head."""
+
     batch: int
     head: int
     row: int
 
 
 class Numbering(NamedTuple):
-    """What to call the first head, KV head and row of tensors that are slices of larger ones."""
+    """The global numbers of the first head, KV head and row of a slice of larger tensors."""
 
     head: int = 0
     kv_head: int = 0
     row: int = 0
 
     def locate(self, local: Location) -> Location:
-        """Where a cell of the slices lies in the larger tensors."""
+        """Translate a location in the slice to one in the larger tensors."""
         return Location(local.batch, self.head + local.head, self.row + local.row)
 
     def of_slice(self, head: int, kv_head: int, row: int) -> "Numbering":
@@ -58,11 +60,15 @@ class Numbering(NamedTuple):
 
 
 class Explanation(NamedTuple):
+    """A cause, with a sentence that gives the evidence for it."""
+
     cause: str  # One of `causes.CAUSES`.
     evidence: str
 
 
 class Diagnosis(NamedTuple):
+    """A verdict and the explanations that support it."""
+
     verdict: Verdict
     explanations: Sequence[Explanation] = ()  # Best first.
 
@@ -96,6 +102,8 @@ _HEADLINES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """The verdict on one call, with its causes, its error figures and what was left out."""
+
     verdict: Verdict
     causes: tuple[str, ...] = ()
     health: tuple[str, ...] = ()
@@ -108,14 +116,14 @@ class Finding:
     rows: int = 0  # (batch, head, row) triples that took part in the verdict.
     head_ratios: tuple[float, ...] = ()  # `budget_ratio` by head.
     dtype: str = ""
-    # The triples that did not, by reason.
+    # The triples that were left out, by reason.
     rows_not_sampled: int = 0
     rows_without_keys: int = 0
-    rows_non_finite: int = 0  # They see NaN or infinity in their inputs.
+    rows_non_finite: int = 0  # With NaN or infinity in their inputs.
     warnings: tuple[str, ...] = ()  # The check may not be the one that was meant.
 
     def left_out(self) -> str | None:
-        """Which rows took no part in the verdict, in words."""
+        """A sentence that counts the rows which took no part in the verdict, if there are any."""
         counts = {
             "outside the sample": self.rows_not_sampled,
             "without a key to see": self.rows_without_keys,
@@ -127,7 +135,7 @@ class Finding:
         return f"Left out of {self.rows + sum(counts.values()):,} rows: {'; '.join(parts)}."
 
     def caveats(self) -> list[str]:
-        """What a pass does not prove, though its caller may think so."""
+        """Sentences on what a pass does not prove, though its caller may assume so."""
         caveats = list(self.warnings)
         if self.not_exercised:
             caveats.append(self._not_exercised())

@@ -1,4 +1,4 @@
-"""The seam for ops: how one kind of call is specified, judged and shrunk."""
+"""The interface of an op: how one kind of call is specified, judged and shrunk."""
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,12 +11,14 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.arguments import Spec, as_keywords
 from vllm_toy.oracle.finding import Finding, Location, Numbering
 
-# Is told how many cells are done, and how many there are.
+# Called with the number of (head, row) cells that are done, and their total.
 Progress = Callable[[int, int], None]
 
 
 class Op(abc.ABC, Generic[Spec]):
-    name: str  # That of its entry in the registry.
+    """One kind of call that can be checked, such as attention. `registry.OPS` lists them."""
+
+    name: str  # The op's key in the registry.
     # A frozen dataclass. A case file keeps its tensors as tensors, and its other fields as JSON.
     spec_type: type[Spec]
 
@@ -24,24 +26,24 @@ class Op(abc.ABC, Generic[Spec]):
     def judge(self, case: "Case[Spec]", progress: Progress | None) -> Finding: ...
 
     def cuts(self, case: "Case[Spec]", worst: Location) -> Iterator["Case[Spec]"]:
-        """Parts of a case around its worst cell, smallest first. `worst` counts within the case."""
+        """Yield smaller cases around `worst`, smallest first. `worst` is local to the case."""
         return iter(())
 
     def case_format(self, spec: Spec) -> int:
-        """The oldest format whose readers either understand this spec or refuse it."""
+        """The oldest case format whose readers either understand this spec or refuse it."""
         return 1
 
     def parity_tensors(self, case: "Case[Spec]", rows: Sequence[int]) -> dict[str, Tensor]:
-        """What `vllm-toy diff` keeps of these rows."""
+        """The tensors that `vllm-toy diff` compares for these rows."""
         return {name: x[list(rows)] for name, x in case.tensors.items()}
 
 
 @dataclass(frozen=True)
 class Case(Generic[Spec]):
-    """One call: what went in and came out, and what it was meant to compute."""
+    """One call: its inputs and outputs, and a spec of what it was meant to compute."""
 
     op: Op[Spec]
-    tensors: Mapping[str, Tensor]  # It may hold more than the op needs, for people to look at.
+    tensors: Mapping[str, Tensor]  # May hold more than the op needs, for people to look at.
     spec: Spec
     # Set where the tensors are slices of a model's. Otherwise findings come with advice.
     numbering: Numbering | None = None
@@ -57,7 +59,7 @@ class Case(Generic[Spec]):
 
     @property
     def stored_tensors(self) -> dict[str, Tensor]:
-        """Its own, and those of its spec."""
+        """The tensors that a case file holds: the call's, and those in its spec."""
         in_spec = {name: x for name, x in as_keywords(self.spec).items() if isinstance(x, Tensor)}
         return {**self.tensors, **in_spec}
 
@@ -79,7 +81,7 @@ class Case(Generic[Spec]):
 
 
 def runs_around(row: int, num_rows: int) -> list[slice]:
-    """Ever longer runs of rows that hold `row`, for an op's cuts."""
+    """Slices of 1, 16 and 64 rows that contain `row`, for an op's cuts."""
     runs = []
     for length in (1, 16, 64):
         start = max(0, min(row - length // 2, num_rows - length))

@@ -1,4 +1,4 @@
-"""Number formats: their unit roundoff, and rounding to them inside float64."""
+"""Number formats: their unit roundoff, rounding to them in float64, and a model's drift in them."""
 
 import math
 from collections.abc import Iterable
@@ -30,6 +30,8 @@ _DRIFT_MARGIN = 4.0
 
 @dataclass(frozen=True)
 class Precision:
+    """A number format that a kernel may compute in."""
+
     name: str
     epsilon: float  # The gap between 1 and the next number.
     tiny: float  # The smallest normal number.
@@ -51,6 +53,7 @@ class Precision:
 
     @property
     def accumulator_roundoff(self) -> float:
+        """The roundoff of a kernel's sums, which are in float32 unless this format is finer."""
         # Against a float64 kernel, the reference's own rounding counts as much as the kernel's.
         return min(FLOAT32.roundoff, 2 * self.roundoff)
 
@@ -96,7 +99,7 @@ _BY_NAME = {precision.name: precision for precision in _FORMATS}
 
 
 def _named(declared: object) -> Precision:
-    """`declared` is a torch or NumPy dtype, or a name."""
+    """The format of a torch or NumPy dtype, or of a name."""
     name = np.dtype(declared).name if isinstance(declared, type) else str(declared)
     name = name.lower().removeprefix("torch.")
     name = _ALIASES.get(name, name)
@@ -114,10 +117,14 @@ def working_precision(declared: object, tensors: Iterable[torch.Tensor]) -> Prec
 
 
 def drift_roundoff(*dtypes: torch.dtype, uses_tf32: bool = False) -> float:
+    """The unit roundoff that sets how far two runs of a model in these dtypes drift apart."""
     smallest = TF32.roundoff if uses_tf32 else _SMALLEST_ROUNDOFF
     return max(smallest, *(torch.finfo(dtype).eps / 2 for dtype in dtypes))
 
 
 def drift_limit(unit: float, depth: int) -> float:
-    """The relative difference that `depth` layers' roundings explain, as a random walk."""
+    """The relative difference between two sound runs that rounding explains after `depth` layers.
+
+    Errors of size `unit` add up as a random walk. docs/method.md has the measurements.
+    """
     return _DRIFT_MARGIN * unit * math.sqrt(depth + 1)

@@ -1,4 +1,4 @@
-"""The ops that can be judged. It needs no torch, so reports load quickly."""
+"""The ops that can be judged, by name. This module imports no torch, so reports load quickly."""
 
 import pkgutil
 from dataclasses import dataclass
@@ -12,11 +12,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OpEntry:
+    """What is known of an op without importing it."""
+
     name: str  # As records and cases store it.
     label: str  # As a sentence spells it.
     home: str  # Where its `Op` is, as "module:name".
-    # It judges what a layer computes, and not one step on the way. Only such checks count
-    # towards a layer's phases.
+    # The op is a layer's whole computation, not a step on the way. Only such checks count towards
+    # a layer's phases.
     is_layer_output: bool = False
 
 
@@ -28,6 +30,7 @@ def register(entry: OpEntry) -> None:
 
 
 def op_named(name: str) -> "Op":
+    """Import and return the op that records and cases call `name`."""
     if name not in OPS:
         raise InputError(f"the op {name!r} is not understood; this vllm_toy knows {', '.join(OPS)}")
     return pkgutil.resolve_name(OPS[name].home)

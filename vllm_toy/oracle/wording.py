@@ -1,4 +1,4 @@
-"""Puts into words where the errors are."""
+"""Phrases for evidence: lists of numbers, runs of keys, and which rows are wrong."""
 
 from collections.abc import Sequence
 
@@ -45,13 +45,14 @@ def listed_values(x: Tensor) -> str:
 
 
 def run_of_keys(first: int, end: int) -> str:
+    """Write the keys from `first` up to `end` as "key 3" or "keys 3-7"."""
     if end <= first:
         return "no key"
     return f"key {first}" if end == first + 1 else f"keys {first}-{end - 1}"
 
 
 def describe_wrong_rows(wrong: Tensor, rows: Tensor, numbering: Numbering) -> str:
-    """Describe `wrong`, `[B, H, r]`, whose last axis stands for `rows`."""
+    """Say where `wrong`, `[B, H, r]`, is set. `rows`, `[r]`, numbers its last axis."""
     places = []
     if len(wrong) > 1:
         entries = wrong.flatten(1).any(dim=1).nonzero().flatten()

@@ -1,4 +1,8 @@
-"""Mix-ups in how the check was called, which look like bugs until they are undone."""
+"""Advice for a person who calls a check, on mixed-up arguments and on inputs that prove little.
+
+A wrong layout or dtype looks like a bug in the kernel until it is undone. A feature that changes
+nothing on the given inputs makes a pass look stronger than it is.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,7 +37,7 @@ class _Interpretation(NamedTuple):
 
 
 def argument_mixup(tensors: Tensors, call: AttentionCall, scan: Scan) -> Explanation | None:
-    """A reading of the same memory under which the output is right."""
+    """Explain a failure by another layout or output rotation, if one makes the output right."""
     for interpretation in _interpretations(tensors, call, scan.output):
         if _fits(interpretation, scan.arithmetic):
             return interpretation.explanation
@@ -100,7 +104,7 @@ def _fits(interpretation: _Interpretation, arithmetic: Arithmetic) -> bool:
 
 
 def narrower_dtype(scan: Scan) -> str | None:
-    """Advice for a result that a format other than the assumed one would explain."""
+    """Advice to pass `dtype`, if a format narrower than the assumed one explains the result."""
     return _widened_output(scan) or _narrow_products(scan)
 
 
@@ -136,6 +140,7 @@ def _narrow_products(scan: Scan) -> str | None:
 
 
 def alignment_warnings(call: AttentionCall) -> tuple[str, ...]:
+    """Warn if a causal mask or window is aligned top-left only because no offset was given."""
     spec = call.spec
     problem = call.problem
     has_sides = isinstance(spec.window, tuple) and spec.window != (NO_LIMIT, NO_LIMIT)
@@ -150,7 +155,7 @@ def alignment_warnings(call: AttentionCall) -> tuple[str, ...]:
 
 
 class FeatureCoverage:
-    """Collects the features that were asked for, over the scans of one call."""
+    """Tracks which requested features change the result, over the scans of one call."""
 
     def __init__(self, spec: AttentionSpec) -> None:
         self._spec = spec
@@ -161,7 +166,7 @@ class FeatureCoverage:
         return tuple(name for name, is_exercised in self._is_exercised.items() if not is_exercised)
 
     def observe(self, scan: Scan) -> None:
-        """Mark the features whose absence moves a row past its budget, in up to 256 per entry."""
+        """Mark each feature whose absence moves a row past its budget, in a sample of rows."""
         problem = scan.problem
         if not scan.num_checked or scan.nan_without_keys is not None:
             return
@@ -189,7 +194,7 @@ def _differs(comparison: CellComparison, other: Problem) -> bool:
 
 
 def _without_each_feature(problem: Problem, spec: AttentionSpec) -> dict[str, Problem]:
-    """Each requested feature, with the problem that results from ignoring it."""
+    """Map each requested feature to the problem that results from ignoring it."""
     without = {}
     if problem.attn_mask is not None:
         without[problem.mask_name] = replace(problem, attn_mask=None)

@@ -1,4 +1,4 @@
-"""Holds a spec against the tensors' shapes, and builds the `Problem`."""
+"""Validates a plain attention call's tensors against its spec, and builds the `Problem`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from vllm_toy.oracle.finding import Numbering
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """A problem, and the frame in which its caller sees the output."""
+    """A problem, with the spec and the layout in which its caller passed the tensors."""
 
     problem: Problem
     spec: AttentionSpec
@@ -34,7 +34,7 @@ class AttentionCall:
     operands: tuple[Tensor, ...]
 
     def like_inputs(self, name: str, x: Tensor) -> Tensor:
-        """`x`, in the caller's layout, as `[B, H, L, D]` on the problem's device."""
+        """View `x`, in the caller's layout, as `[B, H, L, D]` on the problem's device."""
         return to_bhld(name, x, self.layout).to(self.problem.query.device)
 
     def read_output(self, output: object) -> Tensor:
@@ -43,7 +43,7 @@ class AttentionCall:
         return output.to(self.problem.device)
 
     def rows_to_check(self) -> Tensor:
-        """Ascending query rows."""
+        """The query rows that the spec selects, ascending."""
         return chosen_rows(self.spec, self.problem.seq_lens or (self.problem.num_rows,))
 
 
@@ -55,7 +55,11 @@ def build_call(
     numbering: Numbering | None = None,
     storage: KvStorage | None = None,
 ) -> AttentionCall:
-    """The tensors are torch or NumPy, in the spec's layout."""
+    """Validate torch or NumPy tensors in the spec's layout, and build their call.
+
+    `numbering` says where they lie in a model's tensors. `storage` is given for one sequence of a
+    packed or paged call.
+    """
     if spec.is_ragged and storage is None:
         raise InputError("a packed or paged call can only be checked as a whole")
     given = {
@@ -129,7 +133,7 @@ def chosen_rows(spec: AttentionSpec, seq_lens: Sequence[int]) -> Tensor:
 
 
 def read_output(output: object, bhld: tuple[int, ...], layout: str) -> Tensor:
-    """The output as `[B, H, L, Dv]`, which has to be the shape `bhld`."""
+    """View the kernel's output as `[B, H, L, Dv]`, and raise unless that shape is `bhld`."""
     output = as_float_tensor("output", output)
     shape = from_bhld(torch.empty(bhld, device="meta"), layout).shape
     if output.shape != shape:
@@ -141,7 +145,7 @@ def read_output(output: object, bhld: tuple[int, ...], layout: str) -> Tensor:
 
 
 def read_lse(lse: Tensor, bhl: tuple[int, ...], layout: str) -> Tensor:
-    """The log-sum-exp as `[B, H, L]`. Of two shapes that fit, FlashAttention's is taken."""
+    """View the log-sum-exp as `[B, H, L]`. Of two shapes that fit, FlashAttention's is taken."""
     batch, num_heads, num_rows = bhl
     if lse.shape == bhl:
         return lse
@@ -185,7 +189,7 @@ def _mask(mask: Tensor | None, query: Tensor, num_keys: int, layout: str) -> Ten
 def _whole_mask(
     spec: AttentionSpec, query: Tensor, layout: str, domain: flex.FlexDomain
 ) -> Tensor | MaskFunction | None:
-    """`attn_mask` and `mask_mod` together."""
+    """Combine `attn_mask` and `mask_mod`."""
     mask = _mask(spec.attn_mask, query, domain.shape[3], layout)
     if spec.mask_mod is None:
         return mask
@@ -229,6 +233,7 @@ def _kv_heads(heads: Tensor | None, num_heads: int, num_kv_heads: int) -> Tensor
 def per_head(
     name: str, x: Tensor | None, shape: tuple[int, ...], device: torch.device
 ) -> Tensor | None:
+    """Validate sinks or ALiBi slopes, and broadcast them to `shape` in float64."""
     if x is None:
         return None
     x = x.to(device).double()
@@ -242,7 +247,7 @@ def per_head(
 def kv_scales(
     spec: AttentionSpec, batch: int, num_kv_heads: int, device: torch.device
 ) -> KvScales | None:
-    """None unless the spec has a scale. The other one is then 1."""
+    """The spec's `k_scale` and `v_scale`, or None if it has neither. A missing one is 1."""
     if spec.k_scale is None and spec.v_scale is None:
         return None
     return KvScales(
@@ -288,7 +293,7 @@ def _followed_by(name: str, x: Tensor, rows: Tensor, layout: str) -> Tensor:
 
 
 def _broken_rule(query: Tensor, key: Tensor, value: Tensor, has_head_map: bool) -> str | None:
-    """Tensors are `[B, H, L, D]`."""
+    """The first rule on shapes that these `[B, H, L, D]` tensors break, if any."""
     if not query.shape[3] == key.shape[3] > 0:
         return "query and key need the same head size"
     if key.shape[:3] != value.shape[:3]:
@@ -303,7 +308,7 @@ def _broken_rule(query: Tensor, key: Tensor, value: Tensor, has_head_map: bool) 
 def require_matching_shapes(
     q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Tensor], layout: str, spec: AttentionSpec
 ) -> None:
-    """`q`, `k` and `v` are the `given` tensors as `[B, H, L, D]`."""
+    """Raise unless `q`, `k` and `v`, the `given` tensors as `[B, H, L, D]`, fit together."""
     rule = _broken_rule(q, k, v, has_head_map=spec.kv_heads is not None)
     if rule is not None:
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in given.items())
@@ -312,7 +317,7 @@ def require_matching_shapes(
 
 
 class ListedKeys(NamedTuple):
-    """All that a kernel with one query row was told to attend to, in any order."""
+    """Every key and value that a kernel with one query row was told to attend to, in any order."""
 
     key: Tensor  # [1, Hkv, n, D]
     value: Tensor  # [1, Hkv, n, Dv]
@@ -320,12 +325,15 @@ class ListedKeys(NamedTuple):
 
 
 class CacheContents(NamedTuple):
+    """What the caller knows of the kernel's KV cache. This only serves to explain a failure."""
+
     key: Tensor | None = None  # [B, Hkv, S, D]
     value: Tensor | None = None  # [B, Hkv, S, Dv]
     listing: ListedKeys | None = None
 
 
 def cache_contents(call: AttentionCall) -> CacheContents:
+    """Read the spec's `cached_*` and `listed_*` tensors, dequantised."""
     return CacheContents(
         key=_cached(call, "key", call.spec.cached_key, call.problem.key),
         value=_cached(call, "value", call.spec.cached_value, call.problem.value),

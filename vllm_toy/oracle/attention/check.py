@@ -1,4 +1,4 @@
-"""The verdict on one attention call. `examine` leads its tensors through the four steps."""
+"""The public attention checks and reference. `examine` shows the four steps of a check."""
 
 import warnings
 from dataclasses import replace
@@ -87,11 +87,15 @@ def examine(
     numbering: Numbering | None = None,
     progress: Progress | None = None,
 ) -> Finding:
-    """`check_attention`. Given a `numbering`, the caller is a program, and gets no advice."""
+    """Judge one attention call, given its parsed spec.
+
+    A `numbering` marks the tensors as slices of a model's, which a program passed. Without one, the
+    finding also has advice for a person.
+    """
     if spec.is_ragged:  # The same steps, a sequence at a time.
         return examine_sequences(tensors, spec, progress)
 
-    # Step 1, exact/: what should have been computed.
+    # Step 1, exact.py: what should have been computed.
     call = build_call(tensors.query, tensors.key, tensors.value, spec, numbering)
     output = call.read_output(tensors.output)
     lse = None if spec.lse is None else read_lse(spec.lse, output.shape[:3], call.layout)
@@ -113,7 +117,7 @@ def examine(
 
 
 def _with_advice(finding: Finding, tensors: Tensors, measurement: MeasuredCall) -> Finding:
-    """For a person, who may have called the check wrongly or with inputs that prove little."""
+    """Add advice for a person, who may have passed wrong arguments or inputs that prove little."""
     call = measurement.call
     if finding.causes == ("unexplained",) and not call.spec.has_functions:
         mixup = argument_mixup(tensors, call, measurement.scan)
@@ -130,7 +134,7 @@ def _with_advice(finding: Finding, tensors: Tensors, measurement: MeasuredCall) 
 
 
 def _as_quantised(finding: Finding, spec: AttentionSpec, output_dtype: torch.dtype) -> Finding:
-    """A result that is right for a float8 cache has still lost precision."""
+    """Report a result that is right for a float8 cache as precision loss, which it still is."""
     if spec.history_is_quantised:
         if finding.verdict != Verdict.ROUNDING:
             return finding

@@ -1,4 +1,9 @@
-"""The formula of attention, in float64, on one block of heads and rows."""
+"""Step 1: what the call should have computed, in float64.
+
+`Chunk` holds the formula. `chunks` cuts a problem into chunks of heads and rows whose logits fit in
+memory, and the `exact_*` functions put their results together. In those, a row that sees NaN or
+infinity gives NaN.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,11 +16,11 @@ from vllm_toy.oracle.attention import visibility
 from vllm_toy.oracle.attention.problem import Cells, Problem, ScoreFunction
 from vllm_toy.oracle.attention.visibility import HIDING_BIAS
 
-# Elements in one block's logits (32 MiB), and in the keys and values that are widened at once.
+# Elements in one chunk's logits (32 MiB), and in the keys and values that are widened at once.
 _CHUNK_ELEMENTS = 2**22
 _WIDENED_ELEMENTS = 2**23
 
-# Large enough to survive a function that works in float32.
+# The step by which a `score_mod`'s slope is measured: large enough to survive float32.
 _NUDGE = 2**-10
 
 INTERMEDIATES = (
@@ -29,13 +34,15 @@ INTERMEDIATES = (
 
 
 class ChunkPlace(NamedTuple):
-    """Where a block lies within the cells that were asked for. It indexes an `[h, r, ...]`."""
+    """Where a chunk lies among the cells that were asked for, as an index into `[h, r, ...]`."""
 
     heads: slice
     rows: slice
 
 
 class Softmax(NamedTuple):
+    """A chunk's exact result, with the statistics that the budgets need."""
+
     weights: Tensor  # [h, r, c]
     output: Tensor  # [h, r, Dv]
     log_sum: Tensor  # [h, r]
@@ -62,12 +69,13 @@ class Chunk:
     bias: Tensor | None  # [h or 1, r, c]
     position_bias: Tensor | None  # [h, r]: ALiBi's size in kernels that add slope * position
     num_visible: Tensor  # [h, r]
-    sees_non_finite: Tensor  # [h, r]: sees NaN or infinity
+    sees_non_finite: Tensor  # [h, r]: a visible input is NaN or infinite
     score_mod: Callable[[Tensor], Tensor] | None = None  # Of [h, r, c], with a finite result.
     score_gain: Tensor | None = None  # [h, r]: by how much `score_mod` can magnify an error
 
     @property
     def checkable(self) -> Tensor:
+        """The cells, `[h, r]`, that see a key and only finite inputs."""
         return (self.num_visible > 0) & ~self.sees_non_finite
 
     def products(self) -> Tensor:
@@ -139,7 +147,7 @@ class _Vectors(NamedTuple):
     non_finite: Tensor  # [h, n]
 
     def at(self, indices: Tensor) -> "_Vectors":
-        """Those at ascending `indices`, without a copy if they are consecutive."""
+        """The vectors at ascending `indices`, without a copy if those are consecutive."""
         first = int(indices[0])
         end = int(indices[-1]) + 1
         pick = slice(first, end) if end - first == len(indices) else indices
@@ -147,7 +155,7 @@ class _Vectors(NamedTuple):
 
 
 def chunks(problem: Problem, cells: Cells) -> Iterator[Chunk]:
-    """Blocks that cover each of `cells` once."""
+    """Yield chunks that together cover each of `cells` once."""
     size = _chunk_size(problem, cells)
     for head_place in _slices(len(cells.heads), size.heads):
         heads = cells.heads[head_place]
@@ -165,13 +173,13 @@ def _slices(total: int, step: int) -> list[slice]:
 
 
 def _chunk_size(problem: Problem, cells: Cells) -> _ChunkSize:
-    # `width` is about how many keys the rows of a block see together.
+    # `width` is about how many keys the rows of a chunk see together.
     reach = visibility.keys_per_row(problem)
     if problem.key_indices is not None:
         rows = 32
         width = min(problem.num_keys, rows * reach)
     else:
-        # Few enough rows that a causal or windowed block skips most of what it cannot see.
+        # Few enough rows that a causal or windowed chunk skips most of what it cannot see.
         rows = max(16, min(256, _CHUNK_ELEMENTS // reach))
         width = min(problem.num_keys, reach + rows)
     if len(cells.rows) < problem.num_rows:  # A scattered sample reaches further.
@@ -193,7 +201,7 @@ def _widen(x: Tensor, heads: Tensor) -> Tensor:
 
 
 def _zero_non_finite(x: Tensor) -> _Vectors:
-    """Overwrites `x`, `[h, n, D]`."""
+    """Zero the vectors of `x`, `[h, n, D]`, that are not finite, in place."""
     squares = torch.linalg.vector_norm(x, dim=-1).square_()
     non_finite = ~(squares < 1e200)
     if non_finite.any():
@@ -211,7 +219,7 @@ def _position_bias(problem: Problem, cells: Cells) -> Tensor | None:
 
 
 def _seen_by_any(hidden: Tensor) -> Tensor:
-    """Ascending places, at least one, that include every key not always `hidden`, `[h, r, c]`."""
+    """The ascending indices of the keys that `hidden`, `[h, r, c]`, shows, at least one."""
     seen = (~hidden.all(dim=1).all(dim=0)).nonzero().flatten()
     return seen if len(seen) else seen.new_zeros(1)
 
@@ -263,7 +271,7 @@ def _chunk(
 
 
 def with_score_mod(chunk: Chunk, score_mod: ScoreFunction) -> Chunk:
-    """A score that it sends to minus infinity hides its key, as in an additive mask."""
+    """Add a caller's `score_mod` to a chunk. A score of minus infinity hides its key."""
 
     def raw(products: Tensor) -> Tensor:
         return score_mod(products, chunk.cells, chunk.keys)
@@ -294,7 +302,7 @@ def with_score_mod(chunk: Chunk, score_mod: ScoreFunction) -> Chunk:
 
 
 def exact_logits(problem: Problem, cells: Cells) -> Tensor:
-    """`[h, r, S]`."""
+    """The logits, `[h, r, S]`, with minus infinity for hidden keys."""
     result = problem.empty(cells, problem.num_keys).fill_(-torch.inf)
     for chunk in chunks(problem, cells):
         _put_by_key(result, chunk, chunk.logits())
@@ -302,7 +310,7 @@ def exact_logits(problem: Problem, cells: Cells) -> Tensor:
 
 
 def exact_weights(problem: Problem, cells: Cells) -> Tensor:
-    """`[h, r, S]`."""
+    """The softmax weights, `[h, r, S]`."""
     result = problem.empty(cells, problem.num_keys).zero_()
     for chunk in chunks(problem, cells):
         _put_by_key(result, chunk, chunk.softmax().weights)
@@ -310,7 +318,7 @@ def exact_weights(problem: Problem, cells: Cells) -> Tensor:
 
 
 def exact_output(problem: Problem, cells: Cells) -> Tensor:
-    """`[h, r, Dv]`."""
+    """The output, `[h, r, Dv]`."""
     result = problem.empty(cells, problem.value_size)
     for chunk in chunks(problem, cells):
         result[chunk.place] = _nan_if_non_finite(chunk, chunk.softmax().output)
@@ -318,7 +326,7 @@ def exact_output(problem: Problem, cells: Cells) -> Tensor:
 
 
 def intermediate(problem: Problem, name: str) -> Tensor:
-    """One of `INTERMEDIATES`: `[B, H, L, S]`, or `[B, H, L, Dv]` for the output."""
+    """Compute one of `INTERMEDIATES` in full: `[B, H, L, S]`, or `[B, H, L, Dv]` for the output."""
     unmasked = replace(problem.unmasked(), key_indices=None, alibi_slopes=None, score_mod=None)
     unscaled = replace(unmasked, scale=1.0, softcap=None)
     step, variant = {
@@ -338,17 +346,21 @@ def _nan_if_non_finite(chunk: Chunk, part: Tensor) -> Tensor:
 
 
 def _put_by_key(result: Tensor, chunk: Chunk, part: Tensor) -> None:
-    """Write `part`, `[h, r, c]`, to the columns of the block's keys."""
+    """Write `part`, `[h, r, c]`, to the columns of the chunk's keys."""
     columns = chunk.keys.to(result.device)
     result[chunk.place].index_copy_(2, columns, _nan_if_non_finite(chunk, part))
 
 
 def apply_inverse_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Rotate the last `R` channels of `x`, `[..., Dv]`, backwards, as some kernels do to outputs.
+
+    `cos_sin`, `[..., R]`, holds the cosines and then the sines.
+    """
     return _with_tail(x, _tail(x, cos_sin) * _turn(cos_sin))
 
 
 def undo_inverse_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
-    # Dividing undoes it exactly, even if the table was rounded.
+    """Undo `apply_inverse_rope`. Dividing is exact even if the table was rounded."""
     return _with_tail(x, _tail(x, cos_sin) / _turn(cos_sin))
 
 

@@ -1,4 +1,4 @@
-"""FlexAttention's `mask_mod`, `score_mod` and `BlockMask`, evaluated a block at a time."""
+"""FlexAttention's `mask_mod`, `score_mod` and `BlockMask`, evaluated a chunk at a time."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class FlexDomain(NamedTuple):
-    """The call that a function is asked about."""
+    """The indices over which a `mask_mod` or `score_mod` is evaluated."""
 
     shape: tuple[int, int, int, int]  # [B, H, L, S]
     first_batch: int  # The number of its first batch entry: that of the sequence, if it is one.
@@ -49,7 +49,10 @@ def _evaluate(
     keys: Tensor,
     *scores: Tensor,
 ) -> Tensor:
-    """`[h, r, c]`. As in FlexAttention, the function sees one scalar tensor for each argument."""
+    """Evaluate a user's function for `cells` and `keys`, to `[h, r, c]`.
+
+    As in FlexAttention, the function sees one scalar tensor for each argument.
+    """
     batch = torch.tensor(domain.first_batch + cells.batch)
     # A diagnosis may try keys past the last, which the function's own tables do not reach.
     keys = keys.clamp(max=domain.shape[3] - 1)
@@ -98,7 +101,7 @@ def score_function(score_mod: ScoreMod, domain: FlexDomain) -> ScoreFunction:
 
 
 def _block_mask_function(block_mask: "BlockMask", domain: FlexDomain) -> MaskFunction:
-    """As in the kernel: all of a full block, and of a partial one what its `mask_mod` allows."""
+    """Read a `BlockMask` as the kernel does: its `mask_mod` applies only in partial blocks."""
     batch, num_heads, num_rows, num_keys = domain.shape
     device = domain.device
     *leading, mask_rows, mask_keys = block_mask.shape

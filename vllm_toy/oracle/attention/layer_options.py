@@ -29,6 +29,8 @@ _IMPLEMENTATION = "vllm_toy_options"
 
 
 class AttentionOptions(NamedTuple):
+    """The settings of one layer's attention that a checkpoint determines."""
+
     scale: float
     window: int | None = None  # The keys that a query sees, with its own.
     softcap: float | None = None
@@ -43,13 +45,15 @@ class AttentionOptions(NamedTuple):
 
 
 class LayerOptions(NamedTuple):
-    """What transformers does in one layer."""
+    """What transformers applies in one layer."""
 
     options: AttentionOptions  # As it gives them to its attention function.
     query_scale: float = 1.0  # What it multiplies the query by first, in place of a scale.
 
 
 class CheckpointOptions(NamedTuple):
+    """The options of all decoder layers of a checkpoint."""
+
     model_type: str  # Of the text model.
     layers: dict[LayerKey, LayerOptions]  # Without those that have no plain causal attention.
 
@@ -59,9 +63,10 @@ def layer_key(path: str) -> LayerKey:
 
 
 def read_options(source: Source) -> CheckpointOptions:
-    """Ask transformers' own modules.
+    """Read each layer's options from transformers' own modules.
 
-    Raises `NoReference` if it has none for this checkpoint, and `OwnError` if our code fails.
+    Raises `NoReference` if transformers has none for this checkpoint, and `OwnError` if our code
+    fails.
     """
     try:
         # The caller's random numbers stay as they were.
@@ -81,7 +86,7 @@ def read_options(source: Source) -> CheckpointOptions:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers' warnings about slow paths would read as if they were the server's."""
+    """Silence transformers, whose warnings about slow paths would read as the server's."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -91,7 +96,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _checkpoint(source: Source) -> Checkpoint:
-    """Remote code is never run here, and how the weights are stored does not matter."""
+    """Open the checkpoint without its remote code and without its quantisation."""
     overrides = source.overrides | {"quantization_config": None}
     checkpoint = Checkpoint(
         dataclasses.replace(source, overrides=overrides, trust_remote_code=False)
@@ -127,11 +132,11 @@ def _inline(decoder: Any) -> dict[LayerKey, LayerOptions]:
 
 
 class _LayerDone(Exception):
-    """The rest of the layer need not run."""
+    """Raised to skip the rest of a layer."""
 
 
 class _ZeroScalars(TorchFunctionMode):
-    """A meta tensor has no value to branch on, as RoPE does on the length. It reads as zero."""
+    """Makes a meta tensor read as zero where code branches on it, as RoPE does on the length."""
 
     def __torch_function__(
         self, function: Any, types: object, args: tuple = (), kwargs: dict | None = None
@@ -142,6 +147,8 @@ class _ZeroScalars(TorchFunctionMode):
 
 
 class _Mask(NamedTuple):
+    """A mask that the model asked transformers to build."""
+
     tensor: Tensor  # What the model was given in its place.
     sees: Callable[..., Tensor]  # Of (batch, head, query, key).
     size: int | None  # Of a window or a chunk.
@@ -160,7 +167,7 @@ class _Mask(NamedTuple):
 
 
 class _AttentionTracer:
-    """Runs a decoder on the meta device, each layer only as far as its attention."""
+    """Runs a decoder on the meta device, each layer as far as its attention, and notes options."""
 
     def __init__(self, decoder: Any, max_length: int | None) -> None:
         self._decoder = decoder
@@ -189,7 +196,7 @@ class _AttentionTracer:
         return {key: applied for key, applied in settled.items() if applied is not None}
 
     def _run(self) -> Exception | None:
-        """Return transformers' error, if any. One of ours is raised."""
+        """Run one token and return transformers' error, if any. An error of ours is raised."""
         token = torch.ones(1, 1, dtype=torch.long)
         try:
             with _ZeroScalars():
@@ -201,7 +208,7 @@ class _AttentionTracer:
         return None
 
     def _shorten(self, layer: nn.Module) -> None:
-        """Experts need values to route by, and a layer with a state may launch a GPU kernel."""
+        """Skip experts, which route by values, and stateful parts, which may launch kernels."""
         for part in layout.parts_of(layer).values():
             kind = layout.kind_of(part)
             if kind == layout.PartKind.LINEAR_ATTENTION:
@@ -238,7 +245,10 @@ class _AttentionTracer:
     def _applied(
         self, module: nn.Module, head_size: int, mask: Tensor | None, options: dict[str, Any]
     ) -> LayerOptions | None:
-        """The window is the mask's: only FlashAttention reads the `sliding_window` argument."""
+        """The options of one attention call, or None unless its mask is a plain causal window.
+
+        The window comes from the mask, since only FlashAttention reads `sliding_window`.
+        """
         number = next((n for n, made in enumerate(self._masks) if made.tensor is mask), None)
         if number is None or not self._is_plain(number):
             return None

@@ -1,4 +1,4 @@
-"""One plain call with its errors measured, and the finding that follows from them."""
+"""Measures one plain call's errors against their budgets, and turns them into a finding."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -36,6 +36,7 @@ _NON_FINITE_WITHOUT_KEYS = Explanation(
 
 
 def arithmetic_of(call: AttentionCall, output: Tensor) -> Arithmetic:
+    """What the kernel may round, from the spec and the dtypes of its inputs and `output`."""
     spec = call.spec
     declared = spec.dtype if spec.history_is_quantised else spec.cache_dtype or spec.dtype
     precision = working_precision(declared, (*call.operands, output))
@@ -45,13 +46,15 @@ def arithmetic_of(call: AttentionCall, output: Tensor) -> Arithmetic:
 
 
 def _is_float8_decode(call: AttentionCall, arithmetic: Arithmetic) -> bool:
-    """One row with operands that are exact in float8, so that only its weights are rounded."""
+    """Whether this is one row with exact float8 operands, so that only its weights are rounded."""
     is_exact = call.spec.history_is_quantised and arithmetic.precision.is_float8
     return is_exact and call.problem.num_rows == 1
 
 
 @dataclass(frozen=True)
 class MeasuredCall:
+    """A call with the errors of its output, its log-sum-exp and its float8 weights measured."""
+
     call: AttentionCall
     scan: Scan
     lse: LseScan | None
@@ -66,7 +69,7 @@ class MeasuredCall:
         rows: Tensor,
         progress: Progress | None = None,
     ) -> "MeasuredCall":
-        """`output` is `[B, H, L, Dv]` and `lse` is `[B, H, L]`. `rows` ascend."""
+        """Measure the ascending `rows` of `output`, `[B, H, L, Dv]`, and `lse`, `[B, H, L]`."""
         arithmetic = arithmetic_of(call, output)
         if call.inverse_rope is not None:
             output = undo_inverse_rope(output, call.inverse_rope)
@@ -79,7 +82,10 @@ class MeasuredCall:
     def diagnose_output(
         self, cache: CacheContents, other_sequences: Iterable[Scan] = ()
     ) -> Diagnosis:
-        """That of the rows which see keys."""
+        """Diagnose the output of the rows that see keys, if any is outside its budget.
+
+        `other_sequences` are scans of the same kernel in the same packed or paged call.
+        """
         scan = self.scan
         if scan.is_within_budget:
             return JUST_ROUNDING
@@ -91,7 +97,7 @@ class MeasuredCall:
         return diagnosis
 
     def ratio(self) -> Tensor:
-        """`[B, H, r]`: each row's worst error over its budget, in all that the kernel returned."""
+        """Each row's worst error over its budget, `[B, H, r]`, in all that the kernel returned."""
         ratio = self.scan.ratio
         if self.lse is not None:
             ratio = ratio.maximum(self.lse.ratio)
@@ -102,6 +108,7 @@ class MeasuredCall:
         return ratio
 
     def finding(self, of_output: Diagnosis) -> Finding:
+        """Build the finding from the measured figures and the output's diagnosis."""
         scan = self.scan
         problem = scan.problem
         num_skipped_rows = problem.num_rows - len(scan.rows)
@@ -136,7 +143,7 @@ class MeasuredCall:
         )
 
     def with_dtype_advice(self, finding: Finding) -> Finding:
-        """For a person, who may have widened the tensors without saying so."""
+        """Suggest `dtype` to a person who may have widened the tensors without saying so."""
         if self.scan.is_within_budget or self.call.spec.dtype is not None:
             return finding
         advice = narrower_dtype(self.scan)
@@ -145,7 +152,7 @@ class MeasuredCall:
         return replace(finding, evidence=(advice, *finding.evidence))
 
     def _with_other_results(self, of_output: Diagnosis) -> Diagnosis:
-        """Add the rows that see no key, and the other scans. The worst verdict's causes count."""
+        """Merge in the rows without keys and the other scans. The worst verdict's causes count."""
         parts = [of_output]
         if self.scan.nan_without_keys is not None:
             parts.append(Diagnosis(Verdict.BUG, [_NON_FINITE_WITHOUT_KEYS]))

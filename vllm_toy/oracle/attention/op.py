@@ -1,4 +1,7 @@
-"""Attention as an op. The cases of a model hold `[N, H, D]` tensors."""
+"""Attention as an op: judges and shrinks a stored case, and recomputes a head of it for reports.
+
+The cases of a model hold `[N, H, D]` tensors.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -76,7 +79,7 @@ def _kv_head(case: Case[AttentionSpec], head: int) -> int:
 
 
 def _mask_of(case: Case[AttentionSpec], head: int, rows: slice) -> Tensor | None:
-    """`[rows, keys]`. Packed sequences become a mask, since the cut lacks most of their rows."""
+    """A cut's mask, `[rows, keys]`. `seq_lens` becomes a mask, since the cut lacks most rows."""
     spec = case.spec
     if spec.seq_lens is not None:
         sequence = torch.repeat_interleave(spec.seq_lens.long())
@@ -88,6 +91,8 @@ def _mask_of(case: Case[AttentionSpec], head: int, rows: slice) -> Tensor | None
 
 
 def _cut(case: Case[AttentionSpec], head: int, kv_heads: slice, rows: slice) -> Case[AttentionSpec]:
+    """The case reduced to one query head, some KV heads and some rows."""
+
     def of_head(x: Tensor | None) -> Tensor | None:
         return None if x is None else x[head : head + 1]
 
@@ -126,6 +131,8 @@ def _cut(case: Case[AttentionSpec], head: int, kv_heads: slice, rows: slice) -> 
 
 
 class RowRatios(NamedTuple):
+    """The errors of one head's checked rows."""
+
     positions: Tensor  # [r]: of the rows that were checked
     ratios: Tensor  # [r]: each one's error over its budget
     unexcused: Tensor  # [r]: the same, with no allowance for errors that add up
@@ -142,7 +149,7 @@ def _call(case: Case) -> AttentionCall:
 
 
 def _local_head(call: AttentionCall, head: int) -> int:
-    """Where in the call the head with this global number is."""
+    """The index in the call of the head with this global number."""
     first = call.problem.numbering.head
     last = first + call.problem.num_heads - 1
     if not first <= head <= last:
@@ -151,14 +158,14 @@ def _local_head(call: AttentionCall, head: int) -> int:
 
 
 def head_kv(case: Case, head: int) -> tuple[Tensor, Tensor]:
-    """K and V, each `[keys, D]`."""
+    """The keys and values that a query head reads, each `[keys, D]`."""
     call = _call(case)
     kv_head = int(call.problem.kv_heads[_local_head(call, head)])
     return call.problem.key[0, kv_head], call.problem.value[0, kv_head]
 
 
 def attention_weights(case: Case, head: int, rows: object = None) -> Tensor:
-    """`[rows, keys]` in float64, for all stored rows or for these positions."""
+    """One head's exact weights, `[rows, keys]`, for all stored rows or for these positions."""
     call = _call(case)
     problem = call.problem
     heads = torch.tensor([_local_head(call, head)])
@@ -174,6 +181,7 @@ def attention_weights(case: Case, head: int, rows: object = None) -> Tensor:
 
 
 def row_ratios(case: Case, head: int) -> RowRatios:
+    """Recompute the error over the budget for each checked row of one head."""
     call = _call(case)
     output = call.read_output(case.tensors["output"])
     cells = Cells(0, torch.tensor([_local_head(call, head)]), call.rows_to_check())

@@ -1,4 +1,4 @@
-"""One attention call, as it should have been computed."""
+"""`Problem`: the validated inputs of one attention call, and where its keys are stored."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from vllm_toy.oracle.finding import Numbering
 
 
 def indexable(x: Tensor) -> Tensor:
-    """Torch cannot index float8, and float16 holds it exactly."""
+    """Widen float8, which torch cannot index, to float16, which holds it exactly."""
     return x.half() if x.element_size() == 1 else x
 
 
@@ -45,7 +45,7 @@ ScoreFunction = Callable[[Tensor, Cells, Tensor], Tensor]
 
 
 class KvScales(NamedTuple):
-    """Each is `[B, Hkv]` in float64."""
+    """The factors that quantised keys and values are multiplied by, each float64 `[B, Hkv]`."""
 
     key: Tensor
     value: Tensor
@@ -55,7 +55,7 @@ class KvScales(NamedTuple):
 
 
 def dequantise(x: Tensor, scale: Tensor) -> Tensor:
-    """`x`, `[B or 1, Hkv, S, D]`, times `scale`, `[B, Hkv]`, in float32 or finer."""
+    """Multiply `x`, `[B or 1, Hkv, S, D]`, by `scale`, `[B, Hkv]`, in float32 or finer."""
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     return x.to(dtype) * scale.to(dtype)[..., None, None]
 
@@ -67,14 +67,20 @@ class KeysAndValues(NamedTuple):
 
 @dataclass(frozen=True)
 class KvStorage:
+    """The keys and values of a whole packed or paged call, as one of its sequences sees them.
+
+    A slot is `block * block_size + offset`. Packed keys are one long block, and a padded cache has
+    one block for each sequence.
+    """
+
     key: Tensor  # [blocks, block_size, Hkv, D]
     value: Tensor  # [blocks, block_size, Hkv, Dv]
-    lengths: tuple[int, ...]  # The keys of every sequence.
+    lengths: tuple[int, ...]  # The number of keys in each sequence.
     # If paged: [sequences, max_blocks] on the CPU. Entries past a length may hold anything.
     block_table: Tensor | None = None
     first_slots: tuple[int, ...] = ()  # If not: where every sequence starts.
     scales: KvScales | None = None  # [sequences, Hkv]
-    sequence: int = 0  # The one that is meant.
+    sequence: int = 0  # The sequence that `slots`, `blocks` and `read` refer to.
 
     @property
     def block_size(self) -> int:
@@ -86,19 +92,19 @@ class KvStorage:
 
     @property
     def slots(self) -> Tensor:
-        """`[S]`: those of this sequence's keys."""
+        """The slots of this sequence's keys, `[S]`."""
         return self.slots_of(self.sequence, self.lengths[self.sequence])
 
     @property
     def blocks(self) -> Tensor:
-        """Those that hold this sequence's keys, if it is paged."""
+        """The blocks that hold this sequence's keys, if the call is paged."""
         return self.slots[:: self.block_size] // self.block_size
 
     def slots_in(self, blocks: Tensor) -> Tensor:
         return (blocks[:, None] * self.block_size + torch.arange(self.block_size)).flatten()
 
     def slots_of(self, sequence: int, length: int) -> Tensor:
-        """Those that a sequence of this length would read, as far as they exist."""
+        """The slots that `sequence` would read if it had `length` keys, as far as they exist."""
         if self.block_table is None:
             first = self.first_slots[sequence]
             return torch.arange(first, min(first + length, self.num_slots))
@@ -109,11 +115,11 @@ class KvStorage:
         return self.slots_in(blocks)[:length]
 
     def stored(self, slots: Tensor) -> KeysAndValues:
-        """What `slots`, `[n]`, hold."""
+        """The keys and values in `slots`, `[n]`, as they are stored."""
         return KeysAndValues(self._gather(self.key, slots), self._gather(self.value, slots))
 
     def read(self, slots: Tensor) -> KeysAndValues:
-        """What `slots`, `[n]`, stand for under this sequence's scales."""
+        """The keys and values in `slots`, `[n]`, dequantised with this sequence's scales."""
         stored = self.stored(slots)
         if self.scales is None:
             return stored
@@ -131,7 +137,7 @@ class KvStorage:
 
 @dataclass(frozen=True)
 class Problem:
-    """Validated inputs. Fields mean what the keywords of `check_attention` mean."""
+    """What one attention call should compute. Fields mean what `check_attention`'s keywords do."""
 
     query: Tensor  # [B, H, L, D]
     key: Tensor  # [B, Hkv, S, D]
@@ -195,7 +201,7 @@ class Problem:
         return replace(self, window=None, lookahead=None)
 
     def unmasked(self) -> "Problem":
-        """With no mask, causal triangle, window or sequence boundary."""
+        """A copy with no mask, causal triangle, window or sequence boundary."""
         return replace(self.without_window(), attn_mask=None, is_causal=False, seq_lens=None)
 
     def tiled_kv_heads(self) -> Tensor | None:
@@ -211,7 +217,7 @@ class Problem:
         return Cells(batch, torch.arange(self.num_heads), rows)
 
     def empty(self, cells: Cells, *tail: int, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Room for a result `[h, r, *tail]`, to be filled block by block."""
+        """Allocate a result `[h, r, *tail]`, to be filled chunk by chunk."""
         shape = (len(cells.heads), len(cells.rows), *tail)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -220,7 +226,7 @@ class Problem:
 
 
 def sample_rows(seq_lens: Sequence[int], count: int | None, seed: int = 0) -> Tensor:
-    """A seeded sample that always has the first and last row of every sequence."""
+    """A seeded sample of ascending rows, always with the first and last of every sequence."""
     total = sum(seq_lens)
     if count is None or count >= total:
         return torch.arange(total)

@@ -24,7 +24,7 @@ from vllm_toy.oracle.attention.call import (
 from vllm_toy.oracle.attention.problem import KvStorage
 from vllm_toy.oracle.attention.spec import END, RAGGED_KEYWORDS, AttentionSpec
 
-# They number the keys or rows of one plain call.
+# These keywords index the keys or rows of one plain call, so a ragged call refuses them.
 _PLAIN_ONLY = (
     "attn_mask",
     "seq_lens",
@@ -45,16 +45,19 @@ class QuerySpan(NamedTuple):
     num_rows: int
 
     def of(self, x: Tensor) -> Tensor:
+        """Slice this sequence's rows from `x`, `[B, H, L, ...]`."""
         return x[self.batch : self.batch + 1].narrow(2, self.first_row, self.num_rows)
 
     def own_rows(self, rows: Tensor) -> Tensor:
-        """Those of ascending `rows` that lie here, counted from its first."""
+        """The ascending `rows` that lie in this span, counted from its first row."""
         bounds = torch.tensor([self.first_row, self.first_row + self.num_rows])
         start, end = torch.searchsorted(rows, bounds).tolist()
         return rows[start:end] - self.first_row
 
 
 class RaggedSequence(NamedTuple):
+    """One sequence of a packed or paged call, as a plain call."""
+
     number: int
     place: QuerySpan
     num_keys: int
@@ -63,6 +66,8 @@ class RaggedSequence(NamedTuple):
 
 @dataclass(frozen=True)
 class RaggedCall:
+    """A validated packed or paged call."""
+
     query: Tensor  # [B, H, L, D], with B = 1 if packed
     places: tuple[QuerySpan, ...]
     storage: KvStorage
@@ -80,7 +85,7 @@ class RaggedCall:
         return [place.num_rows for place in self.places if place.batch == 0]
 
     def sequences(self, rows: Tensor) -> Iterator[RaggedSequence]:
-        """Those with any of these ascending rows. Their keys are gathered one at a time."""
+        """Yield the sequences that have any of the ascending `rows`, gathering each one's keys."""
         for number, place in enumerate(self.places):
             if len(place.own_rows(rows)):
                 num_keys = self.storage.lengths[number]
@@ -106,7 +111,10 @@ class RaggedCall:
 
 
 def build_ragged_call(query: object, key: object, value: object, spec: AttentionSpec) -> RaggedCall:
-    """Four axes are `BLHD`, as FlashAttention has them, unless only `BHLD` fits the shapes."""
+    """Validate torch or NumPy tensors against a packed or paged spec, and build their call.
+
+    Without a stated layout, four axes are `BLHD` as in FlashAttention, unless only `BHLD` fits.
+    """
     _refuse_plain_keywords(spec)
     q = as_float_tensor("query", query)
     k = as_float_tensor("key", key).to(q.device)
@@ -152,7 +160,7 @@ def _build(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, layout: str) ->
 
 
 def _as_blocks(name: str, x: Tensor, spec: AttentionSpec, layout: str) -> Tensor:
-    """`[blocks, block_size, Hkv, D]`."""
+    """View keys or values as `[blocks, block_size, Hkv, D]`."""
     if spec.block_table is None:
         is_padded = spec.cu_seqlens_k is None and layout == "NHD" and x.ndim == 4
         return x if is_padded else to_bhld(name, x, layout).transpose(1, 2)
@@ -255,6 +263,7 @@ def _first_seen(
 def _block_table(
     table: Tensor, key: Tensor, lengths: tuple[int, ...], first_seen: Tensor
 ) -> Tensor:
+    """Validate the block table. Missing entries for blocks behind the window become 0."""
     num_blocks, block_size = key.shape[:2]
     if table.ndim != 2 or len(table) != len(lengths):
         raise InputError(

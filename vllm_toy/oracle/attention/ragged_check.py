@@ -1,4 +1,4 @@
-"""The verdict on a packed or paged call, from those on its sequences."""
+"""Judges a packed or paged call a sequence at a time, and merges the findings."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class _MeasuredSequence(NamedTuple):
 
 @dataclass(frozen=True)
 class _SequenceResult:
-    """What is kept of a sequence once its keys are let go."""
+    """The figures that are kept of a sequence once its gathered keys are freed."""
 
     number: int
     place: QuerySpan
@@ -56,7 +56,7 @@ class _FailingSequence(NamedTuple):
 
 
 def examine_sequences(tensors: Tensors, spec: AttentionSpec, progress: Progress | None) -> Finding:
-    """Every sequence is measured, and only the worst one is diagnosed."""
+    """Measure every sequence, diagnose only the worst one, and return the call's finding."""
     ragged = build_ragged_call(tensors.query, tensors.key, tensors.value, spec)
     results: dict[int, _SequenceResult] = {}
     failing: _FailingSequence | None = None
@@ -84,9 +84,10 @@ def examine_sequences(tensors: Tensors, spec: AttentionSpec, progress: Progress 
 
 
 def _peer_scans(failing: RaggedSequence, ragged: RaggedCall, output: object) -> Iterator[Scan]:
-    """The other sequences with as many queries, measured again when they are asked for.
+    """Lazily measure the other sequences that have as many queries as `failing`.
 
-    One call may send prefill and decode to different kernels, so the rest say nothing of this one.
+    One call may send prefill and decode to different kernels, so sequences of another length say
+    nothing about this one's kernel.
     """
 
     def is_alike(place: QuerySpan) -> bool:
@@ -127,6 +128,7 @@ def _measure(
 
 
 def _worse(failing: _FailingSequence | None, measured: _MeasuredSequence) -> _FailingSequence:
+    """The sequence to diagnose: a proven bug comes first, then the larger error."""
     best_case = _FailingSequence(measured, is_proven_bug=True)
     if failing is not None and failing.rank >= best_case.rank:
         return failing
@@ -150,7 +152,7 @@ def _result(measured: _MeasuredSequence, finding: Finding) -> _SequenceResult:
 
 
 def _merged(results: list[_SequenceResult], ragged: RaggedCall) -> Finding:
-    """The worst sequence's verdict and causes, with the figures of all."""
+    """One finding with the worst sequence's verdict and causes, and the figures of all."""
     findings = [result.finding for result in results]
     worst = max(results, key=lambda t: (t.finding.verdict.severity, t.finding.budget_ratio))
     rows = sum(finding.rows for finding in findings)
@@ -188,6 +190,7 @@ def _merged(results: list[_SequenceResult], ragged: RaggedCall) -> Finding:
 def _where(
     worst: _SequenceResult, results: list[_SequenceResult], ragged: RaggedCall
 ) -> tuple[str, ...]:
+    """Sentences that name the diagnosed sequence, and the others that failed."""
     place = worst.place
     queries = "1 query" if place.num_rows == 1 else f"{place.num_rows:,} queries"
     if len(ragged.query) == 1 and len(ragged.places) > 1:
@@ -204,7 +207,7 @@ def _where(
 
 
 def _or_other_layout(finding: Finding, tensors: Tensors, ragged: RaggedCall) -> Finding:
-    """Name the layout as the cause, if the other one of four axes makes the output right."""
+    """Name the layout as the cause if swapping `BLHD` and `BHLD` makes the output right."""
     layout = _OTHER_LAYOUT.get(ragged.layout)
     if layout is None or ragged.spec.has_functions:
         return finding

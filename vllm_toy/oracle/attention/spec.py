@@ -37,7 +37,7 @@ RAGGED_KEYWORDS = ("block_table", "cache_seqlens", "cu_seqlens_q", "cu_seqlens_k
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
-# What other libraries call them. `trace/user_specs.py` says where a meaning differs from ours.
+# Our keywords' names in other libraries, for the hint on an unknown keyword.
 OTHER_NAMES = {
     "attn_mask": ("mask", "attention_mask", "attn_bias"),
     "is_causal": ("causal",),
@@ -64,7 +64,7 @@ class Sides(NamedTuple):
 
 
 class Band(NamedTuple):
-    """Any window, in the terms of `Problem`."""
+    """A window and causal flag in the form that `Problem` stores them."""
 
     is_causal: bool
     window: int | None = None
@@ -108,7 +108,7 @@ def _window(name: str, value: object) -> int | Sides:
 
 
 def _softcap(name: str, value: object) -> float | None:
-    """FlashAttention and vLLM's kernels take 0 for none."""
+    """Parse a softcap. As in FlashAttention and vLLM's kernels, 0 means none."""
     return None if real(name, value) == 0 else positive_real(name, value)
 
 
@@ -143,13 +143,13 @@ def _scales(name: str, value: object) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
-    """Each field is valid by itself. `build_call` holds them against the tensors' shapes."""
+    """The keywords of an attention check, parsed. `build_call` validates them against shapes."""
 
     # The formula.
     layout: str | None = keyword(_layout, None)
     attn_mask: Tensor | None = keyword(_mask, None)  # Broadcasts to [B, H, L, S].
     is_causal: bool = keyword(flag, False)
-    # None: 0, and rows have no positions; but `END` for sequences with keys of their own.
+    # None means `END` in a packed or paged call. In a plain one it means 0, without positions.
     query_offset: int | Literal["end"] | None = keyword(_query_offset, None)
     window: int | Sides | None = keyword(_window, None)
     scale: float | None = keyword(real, None)
@@ -171,7 +171,7 @@ class AttentionSpec:
     k_scale: Tensor | None = keyword(_scales, None)  # [], [Hkv] or [B, Hkv]
     v_scale: Tensor | None = keyword(_scales, None)
 
-    # What a check needs beside it.
+    # How to check, and what else the kernel held or returned.
     dtype: str | None = keyword(number_format, None)
     max_rows: int | None = keyword(count, None)
     rows: Tensor | None = keyword(indices, None)
@@ -193,15 +193,20 @@ class AttentionSpec:
 
     @property
     def is_ragged(self) -> bool:
+        """Whether the call is packed or paged, so that each sequence has its own keys."""
         return any(getattr(self, name) is not None for name in RAGGED_KEYWORDS)
 
     @property
     def has_functions(self) -> bool:
-        """They may index tables of their own, and so cannot be tried on other shapes."""
+        """Whether there is a `mask_mod` or `score_mod`.
+
+        Such a function may index its own tables, so it cannot be tried on other shapes.
+        """
         return self.mask_mod is not None or self.score_mod is not None
 
     @property
     def band(self) -> Band:
+        """`is_causal` and `window`, with a (left, right) window reduced to its simplest form."""
         if not isinstance(self.window, tuple):
             return Band(self.is_causal, self.window)
         left, right = self.window

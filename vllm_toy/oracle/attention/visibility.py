@@ -1,4 +1,4 @@
-"""Which keys each query sees, and what is added to its logits."""
+"""Which keys each query sees and what is added to its logits, and ways to alter both."""
 
 import functools
 from dataclasses import replace
@@ -14,13 +14,15 @@ HIDING_BIAS = -6e4
 
 
 class Masking(NamedTuple):
-    """Each is `[h or 1, r, c]`, or None for nothing."""
+    """Which keys are hidden and what is added to logits. Each is `[h or 1, r, c]`, or None."""
 
     hidden: Tensor | None
     bias: Tensor | None
 
 
 class KeyRange(NamedTuple):
+    """One run of consecutive keys for each row."""
+
     first: Tensor  # [r]: the first key that each row sees
     end: Tensor  # [r]: one past the last
 
@@ -28,7 +30,7 @@ class KeyRange(NamedTuple):
         return KeyRange(self.first[places], self.end[places])
 
     def hold(self, keys: Tensor) -> Tensor:
-        """Which of `keys`, `[c]`, each run holds: `[r, c]`."""
+        """Which of `keys`, `[c]`, each row's run holds: `[r, c]`."""
         return (keys >= self.first[:, None]) & (keys < self.end[:, None])
 
 
@@ -66,7 +68,7 @@ def keys_per_row(problem: Problem) -> int:
 
 
 def candidate_keys(problem: Problem, cells: Cells) -> Tensor:
-    """Ascending indices, at least one, that include every key which these rows see."""
+    """Ascending key indices, at least one, that include every key which these rows see."""
     if problem.key_indices is not None:
         keys = problem.key_indices[cells.batch, cells.rows].unique()
         keys = keys[keys >= 0]
@@ -89,7 +91,7 @@ def mask_of(problem: Problem, cells: Cells, keys: Tensor) -> Tensor | None:
 
 
 def narrowed(mask: Tensor, attends: MaskFunction) -> MaskFunction:
-    """`mask`, `[B, H or 1, L, S]`, which also hides what the boolean `attends` hides."""
+    """Combine `mask`, `[B, H or 1, L, S]`, with the boolean `attends`. Either can hide a key."""
 
     def both(cells: Cells, keys: Tensor) -> Tensor:
         hiding = False if mask.dtype == torch.bool else -torch.inf
@@ -110,7 +112,7 @@ def _times_gathered(picks: Tensor, keys: Tensor) -> Tensor:
 
 
 def hidden_and_bias(problem: Problem, cells: Cells, keys: Tensor) -> Masking:
-    """What is hidden from these cells among ascending `keys`, `[c]`, and what is added."""
+    """Apply all masks and biases of the problem to these cells and ascending `keys`, `[c]`."""
     device = problem.device
     hidden = []
     biases = []
@@ -146,7 +148,7 @@ def hidden_and_bias(problem: Problem, cells: Cells, keys: Tensor) -> Masking:
 
 
 def with_bias(problem: Problem, bias: MaskFunction) -> Problem:
-    """`problem` with `bias` added to its logits. Minus infinity hides a key."""
+    """A copy of `problem` with `bias` added to its logits. Minus infinity hides a key."""
 
     def mask(cells: Cells, keys: Tensor) -> Tensor:
         return given_bias(problem, cells, keys) + bias(cells, keys).to(problem.device)
@@ -164,7 +166,7 @@ def given_bias(problem: Problem, cells: Cells, keys: Tensor) -> Tensor:
 
 
 def with_run_weighted(problem: Problem, first: int, end: int, weight: float) -> Problem:
-    """`problem` in which the keys from `first` up to `end` count `weight` times."""
+    """A copy of `problem` in which the keys from `first` up to `end` count `weight` times."""
 
     def bias(cells: Cells, keys: Tensor) -> Tensor:
         weights = torch.ones(len(keys), dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""The verdict on a rotary position embedding. `examine` leads its tensors through four steps."""
+"""The public RoPE check. `examine` shows its four steps."""
 
 from collections.abc import Sequence
 
@@ -91,7 +91,7 @@ def _with_config(
 
 
 def closest_spec(tensors: Sequence[Tensor], specs: Sequence[RopeSpec]) -> RopeSpec:
-    """Of several rotations that would all be right, the one that the kernel came nearest to.
+    """Of several rotations that would all be right, return the one nearest to the kernel's.
 
     `tensors` are the first four arguments of `check_rope`.
     """
@@ -117,7 +117,7 @@ def examine(
     spec: RopeSpec,
     numbering: Numbering | None = None,
 ) -> Finding:
-    """`check_rope`, behind the door."""
+    """Judge one rotation of `[..., N, H, D]` tensors, given its parsed spec."""
     query = as_float_tensor("query", query)
     key = as_float_tensor("key", key)
     rotated_query = as_float_tensor("rotated_query", rotated_query)

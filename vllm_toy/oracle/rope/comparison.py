@@ -1,4 +1,4 @@
-"""Step 3: the kernel's rows against the exact rotation and the budget."""
+"""Steps 2 and 3: how far rounding may move each rotated row, and the kernel's error in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,14 +19,14 @@ _ANGLE_ERROR = 8.0
 
 
 def side_by_side(query: Tensor, key: Tensor) -> Tensor:
-    """Query heads, then key heads: two `[..., N, heads, D]` as one float64 `[B, N, H, D]`."""
+    """Join the heads of two `[..., N, heads, D]`, query first, as one float64 `[B, N, H, D]`."""
     parts = [x.cpu().double().reshape(-1, *x.shape[-3:]) for x in (query, key)]
     return torch.cat(parts, dim=2)
 
 
 @dataclass(frozen=True)
 class RopeComparison:
-    """Each property is `[B, N, H]` unless it says otherwise."""
+    """A kernel's rotated rows beside the exact ones. Properties are `[B, N, H]` unless stated."""
 
     rotation: Rotation
     before: Tensor  # [B, N, H, D], from `side_by_side`
@@ -45,7 +45,7 @@ class RopeComparison:
         return cls(rotation, before, after, query.shape[-2], working_precision(dtype, tensors))
 
     def against(self, rotation: Rotation) -> "RopeComparison":
-        """The same rows, compared with another rotation."""
+        """Compare the same rows with another rotation."""
         return replace(self, rotation=rotation)
 
     @cached_property
@@ -54,7 +54,7 @@ class RopeComparison:
 
     @cached_property
     def expected(self) -> Tensor:
-        """`[B, N, H, D]`."""
+        """The exact result, `[B, N, H, D]`."""
         return self.rotation.apply(self.before)
 
     @cached_property
@@ -81,7 +81,7 @@ class RopeComparison:
 
     @property
     def ratio_by_head(self) -> Tensor:
-        """`[B, query heads, N]`: the worse of each query head and its key head."""
+        """The worse ratio of each query head and its key head, `[B, query heads, N]`."""
         group = self.num_query_heads // self.key_ratio.shape[-1]
         key_ratio = self.key_ratio.repeat_interleave(group, dim=-1)
         return self.query_ratio.maximum(key_ratio).transpose(1, 2)
@@ -123,7 +123,7 @@ def allow_constant_shift(comparison: RopeComparison) -> RopeComparison:
 
 
 def row_budget(before: Tensor, rotation: Rotation, precision: Precision, margin: float) -> Tensor:
-    """`[B, N, H]`, for rows that were `before`, `[B, N, H, D]`."""
+    """The error, `[B, N, H]`, that rounding may cause in rotating `before`, `[B, N, H, D]`."""
     result = precision.result
     size = before.norm(dim=-1) + result.tiny * before.shape[-1]
     from_products = margin * result.roundoff * size

@@ -30,7 +30,7 @@ _KNOWN_PARAMETERS = {
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
     *("short_mscale", "long_mscale", "beta_fast", "beta_slow", "truncate", "mscale"),
     *("mscale_all_dim", "apply_yarn_scaling", "mrope_section", "mrope_interleaved"),
-    *("finetuned", "llama_4_scaling_beta"),  # These two leave the rotation as it is.
+    *("finetuned", "llama_4_scaling_beta"),  # Neither changes the rotation.
 }
 _OLD_TYPES = {"su": "longrope", "mrope": "default"}
 _NO_ROPE = "the config gives this layer no RoPE"
@@ -51,11 +51,12 @@ def text_fields(config: object) -> Fields:
 
 
 def states_rope(fields: Fields) -> bool:
+    """Whether any field of the configuration is about RoPE."""
     return any(_is_about_rope(name) for name in fields)
 
 
 def head_size_in(fields: Fields) -> int | None:
-    """For MLA, the size of the part of a head that is rotated."""
+    """The head size that a configuration states. For MLA, that of the rotated part."""
     stated = _first(fields, ("qk_rope_head_dim", "head_dim"))
     if stated is not None:
         return count("head_dim", stated)
@@ -66,7 +67,7 @@ def head_size_in(fields: Fields) -> int | None:
 
 
 def keywords_in(fields: Fields, layer: int | str | None, head_size: int) -> dict[str, object]:
-    """`layer` is an index or a layer type."""
+    """The keywords of a `RopeSpec` for `layer`, which is an index or a layer type."""
     if not states_rope(fields):
         raise InputError("the config says nothing of RoPE")
     model_type = fields.get("model_type")
@@ -138,7 +139,7 @@ def _parameters(fields: Fields, layer: int | str | None) -> Fields:
 
 
 def _of_layer(fields: Fields, name: str, layer: int | str | None) -> object:
-    """An entry of a list with one for each layer."""
+    """One layer's entry in the list called `name`."""
     entries = fields.get(name)
     if not isinstance(entries, list | tuple) or not entries:
         raise InputError(f"the config has no list of {name}")

@@ -1,4 +1,4 @@
-"""Step 4, only on failure: lost precision or a bug, and which."""
+"""Step 4, only on failure: decides between precision loss and a bug, and names the cause."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -115,6 +115,7 @@ def _merges_positions(rotation: Rotation) -> bool:
 
 
 def candidates(rotation: Rotation) -> Iterator[Fault[Rotation]]:
+    """Yield the known faults in pairing, direction and positions, which need no fitting."""
     still = replace(rotation, frequencies=torch.zeros_like(rotation.frequencies))
     yield Fault("rope_missing", "nothing is rotated, as with a zeroed frequency table", still)
 
@@ -143,7 +144,7 @@ def _misplaced(condition: str, rotation: Rotation, positions: Tensor) -> Fault[R
 
 
 def _axis_faults(rotation: Rotation) -> Iterator[Fault[Rotation]]:
-    """Mix-ups of rows and columns."""
+    """Faults that mix up an image's rows and columns."""
     heights = [rows for rows, _ in rotation.grids]
     transposed = patch_coordinates(rotation.seq_lens, widths=heights)
     yield _misplaced("each grid is read as columns x rows", rotation, transposed)
@@ -164,7 +165,7 @@ def _axis_faults(rotation: Rotation) -> Iterator[Fault[Rotation]]:
 
 
 def _width_faults(rotation: Rotation) -> Iterator[Fault[Rotation]]:
-    """Images laid out at a width that is not their own."""
+    """Faults that lay images out at a width which is not their own."""
     counts = rotation.seq_lens
     widths = list(dict.fromkeys(columns for _, columns in rotation.grids))
     for width in widths[:_MAX_WIDTHS]:

@@ -1,4 +1,4 @@
-"""Step 1: the rotation that should have been applied, in float64."""
+"""Step 1: the rotation that should have been applied, in float64, under any context scaling."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class _PairChannels(NamedTuple):
 
 @dataclass(frozen=True)
 class Rotation:
-    """Pair `i` of row `n` turns by `positions[n, axes[i]] * frequencies[i]`."""
+    """A RoPE, in which pair `i` of row `n` turns by `positions[n, axes[i]] * frequencies[i]`."""
 
     positions: Tensor  # [N, 1 to 3]
     frequencies: Tensor  # [pairs]
@@ -44,7 +44,7 @@ class Rotation:
     gain: float = 1.0  # Of the rotated channels: a scaling's attention factor.
 
     def angles(self) -> Tensor:
-        """`[N, pairs]`."""
+        """The angle of each pair in each row, `[N, pairs]`."""
         rounded = self.rounded
         positions = self.positions
         frequencies = self.frequencies
@@ -80,7 +80,7 @@ class Rotation:
 
 
 class ScalingParameters(NamedTuple):
-    """The numbers that a diagnosis fits. Each is a scalar, or `[G, 1]` for G guesses at once."""
+    """The numbers that a diagnosis can fit. Each is a scalar, or `[G, 1]` for G guesses at once."""
 
     theta: Tensor
     factor: Tensor
@@ -93,7 +93,7 @@ class ScalingParameters(NamedTuple):
 
 
 def rotation_of(spec: RopeSpec, num_rows: int, head_size: int) -> Rotation:
-    """Hold `spec` against the tensors' shapes, and return what it asks for."""
+    """Validate `spec` against the tensors' shapes, and build the rotation that it asks for."""
     if (spec.positions is None) == (spec.grids is None):
         raise InputError("give either positions (1D RoPE) or grids (2D RoPE)")
     width = _width(spec, head_size)
@@ -112,7 +112,10 @@ def rotation_of(spec: RopeSpec, num_rows: int, head_size: int) -> Rotation:
 
 
 def frequencies_of(spec: RopeSpec, width: int, parameters: ScalingParameters) -> Tensor:
-    """`[..., pairs]`. An image's rows take every other frequency, and its columns the rest."""
+    """Each pair's frequency, `[..., pairs]`, in the order of the channels.
+
+    In 2D RoPE an image's rows take every other frequency, and its columns the rest.
+    """
     frequencies = _scaled_frequencies(spec, width, parameters)
     if spec.grids is None:
         return frequencies
@@ -229,7 +232,7 @@ def _blend(plain: Tensor, factor: Tensor, slowed: Tensor) -> Tensor:
 
 
 def _yarn_ramp(spec: RopeSpec, width: int, parameters: ScalingParameters) -> Tensor:
-    """Unlike Llama 3's, it is linear in the number of the pair."""
+    """The share by which YaRN slows each pair, before clamping: linear in the pair's index."""
 
     def pair_that_makes(turns: float) -> Tensor:
         return (

@@ -1,4 +1,7 @@
-"""RoPE as an op. The cases of a model hold `[N, H, D]` tensors."""
+"""RoPE as an op: judges and shrinks a stored case, and recomputes its errors for reports.
+
+The cases of a model hold `[N, H, D]` tensors.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -46,7 +49,7 @@ class _RopeCut(NamedTuple):
 
 
 def _cuts_around(spec: RopeSpec, row: int) -> Iterator[_RopeCut]:
-    """The image or the runs of positions that hold `row`, and last all rows."""
+    """Yield the image or the runs of positions that hold `row`, and last all rows."""
     start = 0
     for rows, columns in spec.grids or ():
         end = start + rows * columns
@@ -64,7 +67,7 @@ def _cuts_around(spec: RopeSpec, row: int) -> Iterator[_RopeCut]:
 
 
 def rope_tensors(tensors: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
-    """The first rows, for a RoPE check, of a call whose kernel receives the rotation's result."""
+    """The tensors of a RoPE case, from the first `rows` of a captured attention call."""
     return {
         "query_before_rope": tensors["query_before_rope"][:rows],
         "key_before_rope": tensors["key_before_rope"][:rows],
@@ -74,7 +77,7 @@ def rope_tensors(tensors: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
 
 
 def ratios_by_head(case: Case[RopeSpec]) -> Tensor:
-    """`[query heads, rows]`: each row's error over its budget."""
+    """Recompute each row's error over its budget, `[query heads, rows]`."""
     tensors = case.pick(*ROPE_TENSORS)
     num_rows, _, head_size = tensors[0].shape[-3:]
     rotation = rotation_of(case.spec, num_rows, head_size)

@@ -27,6 +27,7 @@ MROPE_AXES = ("time", "height", "width")
 
 
 def as_positions(name: str, value: object) -> Positions:
+    """Parse positions, `[N]` or for M-RoPE `[3, N]`, with or without a batch axis of 1."""
     given = as_tensor(name, value)
     # transformers gives a batch dimension, before the last.
     positions = given.squeeze(-2) if given.ndim > 1 else given
@@ -74,6 +75,8 @@ def _sections(name: str, value: object) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class RopeSpec:
+    """The keywords of a RoPE check, parsed. `rotation_of` validates them against shapes."""
+
     positions: Positions | None = keyword(as_positions, None)  # For a sequence.
     grids: tuple[Grid, ...] | None = keyword(_grids, None)  # For 2D RoPE: one per packed image.
     theta: float = keyword(positive_real, 10000.0, always_stated=True)
@@ -84,7 +87,7 @@ class RopeSpec:
     # The length that dynamic NTK and LongRoPE adapt to. None: up to the last position.
     seq_len: int | None = keyword(count, None)
 
-    # What only a configuration states. `config.py` fills these in, and `scaling.py` uses them.
+    # What only a configuration states. `config.py` fills these in, and `exact.py` uses them.
     scaling: str | None = keyword(as_scaling, None)
     factor: float = keyword(positive_real, 1.0)
     original_length: int = keyword(count, 1)  # The context that the model was first trained on.
@@ -107,6 +110,7 @@ class RopeSpec:
 
     @property
     def length(self) -> int:
+        """The sequence length that dynamic NTK and LongRoPE adapt to."""
         if self.seq_len is not None:
             return self.seq_len
         coordinates = self.coordinates

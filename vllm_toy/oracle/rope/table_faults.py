@@ -1,4 +1,8 @@
-"""Tables of angles that a kernel may have built wrongly: from another theta, scaling or axis."""
+"""Faults in a kernel's table of angles: another theta, scaling, shift or M-RoPE axis.
+
+`measure_angles` reads off the angle that the kernel gave each pair, and the faults' values are
+fitted to those angles.
+"""
 
 import itertools
 import math
@@ -42,7 +46,9 @@ _ZOOMS = 8
 
 @dataclass(frozen=True)
 class MeasuredAngles:
-    rotation: Rotation  # The right one.
+    """The angles and the gain that a kernel applied, as its inputs and outputs show them."""
+
+    rotation: Rotation  # What the kernel should have applied.
     # [N, pairs], complex. The angle is the turn, and the size is how much the pair weighs.
     turns: Tensor
     gain: float  # The kernel's, or the right one if rounding can explain the difference.
@@ -53,7 +59,7 @@ class MeasuredAngles:
 
 
 def measure_angles(comparison: RopeComparison) -> MeasuredAngles:
-    """From the heads that have a wrong row."""
+    """Measure the kernel's angles and gain in the heads that have a wrong row."""
     rotation = comparison.rotation
     rows = comparison.in_wrong_heads[..., None]
     before = rotation.pairs(comparison.before.where(rows, 0))
@@ -67,7 +73,7 @@ def measure_angles(comparison: RopeComparison) -> MeasuredAngles:
 
 
 def listed_table_faults(measured: MeasuredAngles, spec: RopeSpec) -> Iterator[Fault[Rotation]]:
-    """Those that need no search."""
+    """Yield the faults that need no search."""
     right = measured.rotation
     if measured.gain != right.gain:
         yield Fault("rope_scaling", _gain_in_words(measured), measured.with_gain(right))
@@ -89,7 +95,7 @@ def listed_table_faults(measured: MeasuredAngles, spec: RopeSpec) -> Iterator[Fa
 def fitted_table_faults(
     measured: MeasuredAngles, spec: RopeSpec
 ) -> Iterator[list[Fault[Rotation]]]:
-    """Groups of faults, from the fewest fitted numbers to the most."""
+    """Yield groups of fitted faults, from the fewest fitted numbers to the most."""
     right = measured.rotation
     parameters = [] if spec.inv_freq is not None else ["theta"]
     parameters += _PARAMETERS_OF_SCALING.get(spec.scaling or "", ())
@@ -133,7 +139,7 @@ def _gain_in_words(measured: MeasuredAngles) -> str:
 
 
 def _with_gain(measured: MeasuredAngles, condition: str, rotation: Rotation) -> Fault[Rotation]:
-    """A wrong scaling often brings its own attention factor."""
+    """A scaling fault with the measured gain, since a wrong scaling often changes that too."""
     if measured.gain != measured.rotation.gain:
         condition += f", and {_gain_in_words(measured)}"
     return Fault("rope_scaling", condition, measured.with_gain(rotation))

@@ -1,4 +1,4 @@
-"""A close look at some cells: a kernel's output beside the exact result and both budgets."""
+"""Compares some cells of a kernel's output with the exact result and with both budgets."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -53,7 +53,10 @@ class _Expectation(NamedTuple):
 
 @dataclass(frozen=True)
 class CellComparison:
-    """Each property is `[h, r]` unless it says otherwise, and is computed on first use."""
+    """A kernel's output in some cells, beside the exact result and the budgets.
+
+    Each property is `[h, r]` unless it says otherwise, and is computed on first use.
+    """
 
     problem: Problem
     cells: Cells
@@ -61,7 +64,7 @@ class CellComparison:
     arithmetic: Arithmetic
 
     def against(self, problem: Problem) -> "CellComparison":
-        """The same output, compared with the exact result of another problem."""
+        """Compare the same output with the exact result of another problem."""
         return replace(self, problem=problem)
 
     def at_rows(self, places: Tensor) -> "CellComparison":
@@ -100,7 +103,7 @@ class CellComparison:
 
     @property
     def expected(self) -> Tensor:
-        """`[h, r, Dv]`."""
+        """The exact output, `[h, r, Dv]`."""
         return self._expectation.output
 
     @property
@@ -143,7 +146,7 @@ class CellComparison:
 
     @cached_property
     def coarse_error(self) -> Tensor:
-        """The error that counts against the coarse budget."""
+        """The error that counts against the coarse budget, which lets a row be rescaled."""
         error = error_after_gain(self.output, self.expected, self.coarse_terms.log_gain)
         return error.where(self.checkable, 0)
 

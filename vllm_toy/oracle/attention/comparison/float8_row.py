@@ -56,6 +56,8 @@ class _RoundingBounds(NamedTuple):
 
 @dataclass(frozen=True)
 class Float8Row:
+    """The heads of one decode row that only a wrong scale explains."""
+
     ratio: Tensor  # [B, H, 1] on the CPU: the error over its bound in heads that fail, else 0
     factor: float | None  # Of the scale, in the worst of them.
 
@@ -110,12 +112,15 @@ def _rounding_bounds(chunk: Chunk, exact: Softmax, precision: Precision) -> _Rou
 
 
 def _solve(covariance: Tensor, error: Tensor) -> Tensor:
-    """It does not raise on a row that is not finite, whose result no comparison accepts."""
+    """Solve for `error`, `[h, Dv]`. A row that is not finite gives NaN, and does not raise."""
     return torch.linalg.solve_ex(covariance, error[..., None]).result[..., 0]
 
 
 def _worst_direction(error: Tensor, moves: Tensor) -> Tensor:
-    """Where `error`, `[h, Dv]`, is largest against the bound: by reweighted least squares."""
+    """The direction in which `error`, `[h, Dv]`, most exceeds its bound.
+
+    Found by reweighted least squares.
+    """
     direction = _solve(moves.mT @ moves, error)
     for _ in range(_REFINEMENTS):
         shares = (moves @ direction[..., None]).abs()

@@ -16,12 +16,12 @@ MANY_ZEROS = 0.4
 _UNIFORM = 1.02
 _OVERFLOW = torch.finfo(torch.float16).max / 2
 _HEALTH_ROWS = 256
-# One row raises these. The other flags describe all rows.
+# A single row raises these flags. The others describe all rows.
 _OF_ANY_ROW = ("non_finite_input", "empty_rows", "overflow_risk")
 
 
 class HealthMonitor:
-    """Watches the blocks of one check go by."""
+    """Collects the flags of `finding.HEALTH` over the chunks of one scan."""
 
     def __init__(self, problem: Problem, works_in_float16: bool) -> None:
         self._problem = problem
@@ -34,7 +34,7 @@ class HealthMonitor:
         self._unevenness = 0.0
 
     def observe(self, chunk: Chunk, softmax: Softmax, weight_squares: Tensor) -> None:
-        """`weight_squares`, `[h, r]`, is the sum of each row's squared weights."""
+        """Note a chunk's flags. `weight_squares`, `[h, r]`, sums each row's squared weights."""
         seen = True if chunk.hidden is None else ~chunk.hidden.all(1).all(0).cpu()
         self._seen_keys[chunk.cells.batch, chunk.keys] |= seen
         if chunk.sees_non_finite.any():
@@ -61,14 +61,14 @@ class HealthMonitor:
 def merged_flags(
     every: Sequence[tuple[str, ...]], with_several_keys: Sequence[tuple[str, ...]]
 ) -> tuple[str, ...]:
-    """A call's flags, from those of `every` sequence and of the ones with several keys."""
+    """A packed or paged call's flags, from those of its sequences."""
     in_any = {flag for flags in every for flag in flags if flag in _OF_ANY_ROW}
     in_all = set(HEALTH).intersection(*(with_several_keys or every))
     return tuple(flag for flag in HEALTH if flag in in_any | in_all)
 
 
 def _unevenness(chunk: Chunk, softmax: Softmax, weight_squares: Tensor) -> float:
-    """That of the block's least even row, or 0 if no row has keys to choose from."""
+    """How uneven the chunk's least even row is, or 0 if no row sees several keys."""
     if chunk.sinks is not None:
         share_of_keys = -(chunk.sinks - softmax.log_sum).expm1()
         weight_squares = weight_squares / share_of_keys.square()

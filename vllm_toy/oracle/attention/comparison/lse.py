@@ -1,4 +1,4 @@
-"""The kernel's log-sum-exp against the exact one, with a tight and a coarse budget of its own."""
+"""Compares the kernel's log-sum-exp with the exact one, and names the usual mistakes."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class _LseFault(NamedTuple):
 
 @dataclass(frozen=True)
 class LseScan:
-    """Each tensor is `[B, H, r]` on the CPU."""
+    """A kernel's log-sum-exp beside the exact one and its budgets, each `[B, H, r]` on the CPU."""
 
     got: Tensor
     expected: Tensor
@@ -33,7 +33,7 @@ class LseScan:
 
     @classmethod
     def run(cls, problem: Problem, lse: Tensor, arithmetic: Arithmetic, rows: Tensor) -> "LseScan":
-        """`lse` is `[B, H, L]`."""
+        """Compare the ascending `rows` of `lse`, `[B, H, L]`."""
         got = lse.cpu().double()[..., rows]
         scan = cls(
             got=got,

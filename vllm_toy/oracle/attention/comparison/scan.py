@@ -1,4 +1,4 @@
-"""The pass over all rows: each row's error against its budget."""
+"""Scans all checked rows for errors outside the tight budget, and picks cells to examine."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ class FailingRows(NamedTuple):
 
 @dataclass
 class Scan:
+    """Each checked row's error over its tight budget, and the totals of one call."""
+
     problem: Problem
     output: Tensor  # [B, H, L, Dv]
     arithmetic: Arithmetic
@@ -54,7 +56,7 @@ class Scan:
         rows: Tensor,
         progress: Progress | None = None,
     ) -> "Scan":
-        """Take steps 1 to 3 a block at a time, since all the logits would not fit in memory."""
+        """Compute, budget and compare `rows` a chunk at a time, since all logits would not fit."""
         ratio = torch.zeros(problem.batch_size, problem.num_heads, len(rows), dtype=torch.float64)
         scan = cls(problem, output, arithmetic, rows, ratio)
         monitor = HealthMonitor(problem, works_in_float16=arithmetic.precision == FLOAT16)
@@ -107,7 +109,10 @@ class Scan:
             self.non_finite_heads[batch, heads] |= chunk.sees_non_finite.any(dim=-1).cpu()
 
     def _judge_rows_without_keys(self) -> None:
-        """They fail, unless their head was given NaN, which an additive mask does not hide."""
+        """Fail the rows that see no key and whose output is not finite.
+
+        A head with NaN in its inputs is exempt, because an additive mask does not hide NaN.
+        """
         if self.nan_without_keys is None:
             return
         if self.non_finite_heads is not None:
@@ -133,7 +138,7 @@ class Scan:
         return self.place_of_largest(self.ratio)
 
     def place_of_largest(self, x: Tensor) -> Location:
-        """`x` is `[B, H, r]`."""
+        """The cell in which `x`, `[B, H, r]`, is largest."""
         rest, place = divmod(int(x.argmax()), len(self.rows))
         batch, head = divmod(rest, self.problem.num_heads)
         return Location(batch, head, int(self.rows[place]))
@@ -142,7 +147,7 @@ class Scan:
         return CellComparison(self.problem, cells, cells.of(self.output), self.arithmetic)
 
     def failing_rows(self) -> Iterator[FailingRows]:
-        """Every cell outside the tight budget, worst first."""
+        """Yield every cell outside the tight budget, in groups, worst first."""
         for index in _above_one(self.ratio.amax(dim=-1).flatten()):
             batch, head = divmod(int(index), self.problem.num_heads)
             order = _above_one(self.ratio[batch, head])
@@ -154,6 +159,7 @@ class Scan:
                     yield FailingRows(self.compare(cells), places)
 
     def _allow_correlated_rounding(self) -> None:
+        """Raise the budget of failing rows where emulated sound kernels err as much."""
         for failing_rows in self.failing_rows():
             comparison = failing_rows.comparison
             ratio = comparison.error / comparison.tight_with_emulation
@@ -184,7 +190,7 @@ def first_beyond_coarse(scan: Scan) -> Location | None:
 
 
 def probe_around(scan: Scan, focus: Location) -> CellComparison:
-    """A small comparison around `focus`: its head first, the worst rows, and a fair sample."""
+    """Pick the cells on which to try faults: the head of `focus` first, then the worst heads."""
     ratio = scan.ratio[focus.batch]
     num_heads = max(2, _PROBE_LOGITS // (_PROBE_ROWS * scan.problem.num_keys))
     worst_heads = ratio.amax(dim=-1).argsort(descending=True, stable=True)
@@ -204,7 +210,7 @@ def rows_around(scan: Scan, focus: Location, num_rows: int) -> Tensor:
 
 
 def places_of_largest(x: Tensor, count: int) -> Tensor:
-    """Where up to `count` of the largest of `x`, `[n]`, stand, ascending."""
+    """The ascending indices of the `count` largest entries of `x`, `[n]`, or of all."""
     return x.topk(min(count, len(x))).indices.sort().values
 
 

@@ -1,4 +1,4 @@
-"""The known faults that need no fitting."""
+"""The known faults that need no fitting, each as the problem that a faulty kernel would solve."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _UNLIMITED_LOOKAHEAD = 2**31
 
 
 def candidates(problem: Problem, cells: Cells) -> Iterator[Fault[Problem]]:
-    """Of two with the same output, the first reads better."""
+    """Yield every known fault that applies. Of two with the same output, the first is clearer."""
     yield from storage_faults(problem)
     yield from mask_faults(problem, cells.batch)
     yield from scale_faults(problem, cells)
@@ -48,6 +48,7 @@ def _first_heads(problem: Problem, kv_heads: Tensor) -> str:
 
 
 def storage_faults(problem: Problem) -> Iterator[Fault[Problem]]:
+    """Faults in where one sequence of a packed or paged call finds its keys."""
     storage = problem.storage
     if storage is None:
         return
@@ -68,7 +69,7 @@ def storage_faults(problem: Problem) -> Iterator[Fault[Problem]]:
 
 
 def length_faults(problem: Problem, storage: KvStorage, length: int) -> Iterator[Fault[Problem]]:
-    """That of a kernel which takes the sequence to have `length` keys, if it can have them."""
+    """The fault of taking the sequence to have `length` keys, if its storage has that many."""
     slots = storage.slots_of(storage.sequence, length)
     if not 0 < len(slots) == length != problem.num_keys or not can_resize(problem):
         return
@@ -85,12 +86,12 @@ def _misplaced(
 
 
 def can_resize(problem: Problem) -> bool:
-    """Whether the problem also says what to do with another number of keys."""
+    """Whether the problem stays well defined with another number of keys."""
     return problem.attn_mask is None and problem.score_mod is None and problem.key_indices is None
 
 
 def with_slots(problem: Problem, storage: KvStorage, slots: Tensor) -> Problem:
-    """`problem` with the keys in `slots`. Its queries keep their distance from the last key."""
+    """A copy of `problem` that reads `slots`. Its queries keep their distance from the last key."""
     read = storage.read(slots)
     return replace(
         problem,
@@ -101,6 +102,7 @@ def with_slots(problem: Problem, storage: KvStorage, slots: Tensor) -> Problem:
 
 
 def mask_faults(problem: Problem, batch: int) -> Iterator[Fault[Problem]]:
+    """Faults in which keys a query sees: the window, the mask and the causal triangle."""
     as_band = _as_causal_band(problem, batch)
     if as_band is not None:
         yield from _window_faults(as_band)
@@ -116,7 +118,7 @@ def mask_faults(problem: Problem, batch: int) -> Iterator[Fault[Problem]]:
 
 
 def _as_causal_band(problem: Problem, batch: int) -> Problem | None:
-    """Restate a mask that amounts to a causal band and key padding in those terms."""
+    """Restate a mask as a causal flag, a window and key padding, if it amounts to those."""
     mask = problem.attn_mask
     has_band = problem.is_causal or problem.window or problem.lookahead is not None
     if not isinstance(mask, Tensor) or has_band or mask.stride(2) == 0:
@@ -256,7 +258,7 @@ def _whole_mask_faults(problem: Problem) -> Iterator[Fault[Problem]]:
 
 
 def _misread(unmasked: Problem, attends: MaskFunction, name: str) -> Iterator[Fault[Problem]]:
-    """The ways in which `unmasked` may have been given the boolean mask `attends`."""
+    """The faults of applying the boolean mask `attends` inverted, or as numbers."""
 
     def inverted(cells: Cells, keys: Tensor) -> Tensor:
         return ~attends(cells, keys)
@@ -271,6 +273,7 @@ def _misread(unmasked: Problem, attends: MaskFunction, name: str) -> Iterator[Fa
 
 
 def scale_faults(problem: Problem, cells: Cells) -> Iterator[Fault[Problem]]:
+    """Faults in how the scales of float8 keys and values are used."""
     if problem.kv_scales is None:
         return
     key = problem.kv_scales.key
@@ -308,6 +311,7 @@ def with_kv_scales(problem: Problem, cells: Cells, used: KvScales) -> Fault[Prob
 
 
 def cache_faults(problem: Problem, cache: CacheContents) -> Iterator[Fault[Problem]]:
+    """Faults that the cache's contents suggest: it differs from the history, or was misread."""
     differs = _differs(cache.key, problem.key) | _differs(cache.value, problem.value)
     if differs.any():
         positions = spans(differs.nonzero().flatten().tolist())
@@ -327,6 +331,7 @@ def _differs(cached: Tensor | None, history: Tensor) -> Tensor:
 
 
 def _listing_fault(problem: Problem, listing: ListedKeys) -> Fault[Problem]:
+    """The fault of attending to the listed keys in place of the right ones."""
     keys = torch.arange(problem.num_keys)
     only_row = Cells(0, torch.tensor([0]), torch.tensor([0]))
     hidden = visibility.hidden_and_bias(problem, only_row, keys).hidden

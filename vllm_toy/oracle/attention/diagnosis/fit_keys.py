@@ -1,4 +1,4 @@
-"""Fits which keys were seen: other runs than those intended, or one run skipped or doubled."""
+"""Fits which keys each row saw: another run than the intended one, or a run skipped or doubled."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ _BLOCK_SIZES = torch.tensor([256, 128, 64, 32, 16, 8, 4])
 
 
 def fit_seen_runs(sample: FitSample) -> Iterator[Fault[Problem]]:
-    """First by a rule that all rows follow, then row by row."""
+    """Fit each row's run of keys: first by a rule that all rows follow, then row by row."""
     if sample.problem.key_indices is None:
         search = _RunSearch(sample)
         yield from search.by_rule()
@@ -66,7 +66,7 @@ def fit_weighted_run(sample: FitSample) -> Iterator[Fault[Problem]]:
 
 
 class RowBounds(NamedTuple):
-    """Each is `[r, 1]`."""
+    """Each row's position and intended run of keys. All are `[r, 1]`."""
 
     position: Tensor
     first: Tensor  # Of the intended run.
@@ -79,6 +79,8 @@ class RowBounds(NamedTuple):
 
 
 class RunRule(NamedTuple):
+    """A rule by which a faulty kernel may pick each row's run of keys, with one value to fit."""
+
     words: str  # With {} for the value.
     values: Tensor  # [n]: those to try, the likeliest first
     bound: Callable[
@@ -145,6 +147,8 @@ def last_key_rules(problem: Problem, first_wrong_position: int) -> Iterator[RunR
 
 @dataclass(frozen=True)
 class _RunSearch:
+    """Searches for the runs of keys that a sample's rows saw."""
+
     sample: FitSample
 
     @cached_property
@@ -153,7 +157,7 @@ class _RunSearch:
 
     @cached_property
     def wrong_places(self) -> Tensor:
-        """Where the rows that are outside their budget stand among the sample's."""
+        """The indices, among the sample's rows, of those outside their budget."""
         return (self.sample.excess > 1).any(dim=0).nonzero().flatten().cpu()
 
     @cached_property
@@ -236,7 +240,7 @@ class _RunSearch:
         return with_runs(self.sample.problem, self.sample.cells.rows, self.intended, seen)
 
     def _example(self, seen: KeyRange) -> str:
-        """What the worst row sees."""
+        """Describe the keys that the worst row sees."""
         place = int(self.sample.excess.amax(dim=0).argmax())
         row = self.sample.problem.numbering.row + int(self.sample.cells.rows[place])
         got = run_of_keys(int(seen.first[place]), int(seen.end[place]))
@@ -245,7 +249,7 @@ class _RunSearch:
 
 
 def intended_runs(problem: Problem, cells: Cells) -> KeyRange:
-    """From the first to the last key that each row should see, in any head."""
+    """Each row's run from the first to the last key that it should see, in any head."""
     num_keys = problem.num_keys
     hidden = visibility.hidden_and_bias(problem, cells, torch.arange(num_keys)).hidden
     visible = torch.ones(len(cells.rows), num_keys, dtype=torch.uint8)
@@ -255,7 +259,7 @@ def intended_runs(problem: Problem, cells: Cells) -> KeyRange:
 
 
 def with_runs(problem: Problem, rows: Tensor, intended: KeyRange, runs: KeyRange) -> Problem:
-    """`problem`, for `rows` alone, with other runs. The mask still acts within the intended."""
+    """A copy of `problem` in which `rows` see `runs`. Its mask still acts inside `intended`."""
 
     def mask(cells: Cells, keys: Tensor) -> Tensor:
         places = torch.searchsorted(rows, cells.rows)
@@ -267,19 +271,19 @@ def with_runs(problem: Problem, rows: Tensor, intended: KeyRange, runs: KeyRange
 
 
 def misfit_by_first(terms: KeyTerms, end: Tensor) -> Tensor:
-    """`[r, S]`: that of each first key, for runs that stop at `end`, `[r]`."""
+    """The misfit, `[r, S]`, of starting at each key, for runs that stop at `end`, `[r]`."""
     keys = torch.arange(terms.logits.shape[-1])
     return terms.misfit(terms.keys.times(keys < end[:, None]).onward())
 
 
 def misfit_by_last(terms: KeyTerms, first: Tensor) -> Tensor:
-    """`[r, S]`: that of each last key, for runs that start at `first`, `[r]`."""
+    """The misfit, `[r, S]`, of ending on each key, for runs that start at `first`, `[r]`."""
     keys = torch.arange(terms.logits.shape[-1])
     return terms.misfit(terms.keys.times(keys >= first[:, None]).up_to())
 
 
 def nearest_best(misfit: Tensor, preferred: Tensor) -> Tensor:
-    """For each row of `[r, S]`, the best place. Of equals, the nearest to `preferred`, `[r]`."""
+    """The best key for each row of `misfit`, `[r, S]`. Ties go to the nearest to `preferred`."""
     is_good = misfit <= misfit.amin(dim=1, keepdim=True) + TIE
     distance = (torch.arange(misfit.shape[1]) - preferred[:, None]).abs()
     return distance.where(is_good, misfit.shape[1] + 1).argmin(dim=1)
@@ -290,7 +294,7 @@ class FittedRuns(NamedTuple):
     misfit: Tensor  # [r]
 
     def improved_by(self, other: "FittedRuns") -> "FittedRuns":
-        """Each row keeps its run, unless the other is clearly better."""
+        """Take the other's run in each row where it fits clearly better."""
         is_better = other.misfit < self.misfit - TIE
         first = other.runs.first.where(is_better, self.runs.first)
         end = other.runs.end.where(is_better, self.runs.end)
@@ -298,7 +302,7 @@ class FittedRuns(NamedTuple):
 
 
 def fit_runs(terms: KeyTerms, intended: KeyRange) -> FittedRuns:
-    """Move one end of each run at a time, from the intended run and from the best tile."""
+    """Fit each row's run, one end at a time, starting from the intended run and the best tile."""
 
     def best_first(end: Tensor) -> Tensor:
         return nearest_best(misfit_by_first(terms, end), intended.first)
@@ -315,7 +319,7 @@ def fit_runs(terms: KeyTerms, intended: KeyRange) -> FittedRuns:
 
 
 def _best_tile(terms: KeyTerms) -> KeyRange:
-    """Of the aligned runs of 1, 2, 4 or more keys. It finds a short run far from either end."""
+    """The best aligned run of 1, 2, 4 or more keys, which finds a short run far from either end."""
     num_keys = terms.logits.shape[-1]
     tiles = terms.keys
     misfits = []

@@ -1,4 +1,7 @@
-"""Fits factors on the logits and on the output: the scale, a gain, and the scales of K and V."""
+"""Fits the parameters of the formula: the scale, a gain, KV scales, sinks, ALiBi and KV heads.
+
+Each fit yields its simplest fault first.
+"""
 
 import math
 from collections.abc import Iterator
@@ -50,6 +53,7 @@ def _by_log_factor(sample: FitSample) -> Predictor:
 
 
 def fit_scale(sample: FitSample) -> Iterator[Fault[Problem]]:
+    """Fit the factor on the logits."""
     problem = sample.problem
     if not problem.scale:
         return
@@ -64,7 +68,7 @@ def fit_scale(sample: FitSample) -> Iterator[Fault[Problem]]:
 
 
 def _rounding_explains(log_factor: float, fitted: Tensor, sample: FitSample) -> bool:
-    """`fitted`, `[cells in scope, Dv]`, is the output at that factor on the scale."""
+    """Whether rounding explains a fitted scale. `fitted`, `[cells, Dv]`, is its output."""
     # Rounding the constant, or truncating the logits, shifts the scale too. A kernel that
     # truncates everything shifts it further, and gives itself away by shrinking its output.
     probe = sample.probe
@@ -131,7 +135,7 @@ def fit_kv_scales(sample: FitSample) -> Iterator[Fault[Problem]]:
 
 
 def _kv_scale_fault(sample: FitSample, intended: KvScales, groups: Tensor) -> Fault[Problem]:
-    """The heads of a group, `[h]`, share the factors by which their scales are off."""
+    """Fit the scales of K and V. Heads with one number in `groups`, `[h]`, share their factors."""
     output = sample.probe.output
     by_log_factor = _by_log_factor(sample)
 

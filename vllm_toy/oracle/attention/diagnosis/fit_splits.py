@@ -1,4 +1,4 @@
-"""Fits partial results over runs of keys that were merged with the wrong weights."""
+"""Fits a split-KV kernel that merges its partial results with the wrong weights."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -39,6 +39,8 @@ _MIN_VALUE_SIZE = 16
 
 
 class _KeySplit(NamedTuple):
+    """A division of the keys into consecutive parts."""
+
     words: str
     part_of: Tensor  # [S]: the part that each key belongs to
 
@@ -52,7 +54,7 @@ class _KeySplit(NamedTuple):
         return cls(f"runs of {size} keys", torch.arange(num_keys) // size)
 
     def sums(self, x: Tensor) -> Tensor:
-        """From `[h, r, S, ...]` to `[h, r, parts, ...]`."""
+        """Sum `[h, r, S, ...]` over each part's keys, to `[h, r, parts, ...]`."""
         shape = (*x.shape[:2], int(self.part_of[-1]) + 1, *x.shape[3:])
         return x.new_zeros(shape).index_add_(2, self.part_of.to(x.device), x)
 
@@ -70,7 +72,7 @@ class _KeySplit(NamedTuple):
 
 
 class _MergeRule(NamedTuple):
-    """A part's log weight is off by one fitted value times a statistic of the part."""
+    """A wrong merge, in which a part's log weight is off by a value times one of its statistics."""
 
     statistic: Callable[[_KeySplit, Tensor], Tensor]  # Of logits [h, r, S]: [h, r, parts].
     starts: tuple[float, ...]
@@ -97,7 +99,7 @@ _MERGE_RULES = (_BY_LOG_SUM, _MergeRule(_KeySplit.tops, (-1.0,), _describe_top))
 
 
 def fit_split_merge(sample: FitSample) -> Iterator[Fault[Problem]]:
-    """With weights that follow a law."""
+    """Fit the split, and a merge whose weights follow one of `_MERGE_RULES`."""
     problem = sample.problem
     if problem.num_keys < 4:
         return
@@ -123,7 +125,7 @@ def fit_split_merge(sample: FitSample) -> Iterator[Fault[Problem]]:
 
 
 def fit_known_merge(sample: FitSample) -> Iterator[Fault[Problem]]:
-    """With two parts, and a known factor on their log-sum-exps. A free one mimics any cut."""
+    """Fit two parts with a known factor on their log-sum-exps. A free factor mimics any cut."""
     problem = sample.problem
     if problem.num_keys < 4:
         return
@@ -137,7 +139,7 @@ def fit_known_merge(sample: FitSample) -> Iterator[Fault[Problem]]:
 
 
 def fit_any_merge(sample: FitSample) -> Iterator[Fault[Problem]]:
-    """With two parts, and weights that follow no law."""
+    """Fit two parts that are merged with any weights."""
     problem = sample.problem
     if problem.num_keys < 4 or problem.value_size < _MIN_VALUE_SIZE:
         return
@@ -195,7 +197,7 @@ class _Cuts:
 
 
 def _statistic_by_key(problem: Problem, cells: Cells, split: _KeySplit, rule: _MergeRule) -> Tensor:
-    """`[h, r, S]`."""
+    """The rule's statistic of each key's part, `[h, r, S]`."""
     return rule.statistic(split, finite_logits(problem, cells))[..., split.part_of]
 
 
@@ -227,7 +229,7 @@ def _following(
 
 
 def _with_any_weights(sample: FitSample, split: _KeySplit) -> Fault[Problem]:
-    """Two parts, merged in each cell by the weights that suit its output."""
+    """The fault of merging two parts, in each cell, by the weights that suit its output."""
     problem = sample.problem
     cells = sample.cells
 

@@ -25,7 +25,7 @@ _MAX_WRONG_BLOCKS = 4
 
 
 def _last_wrong_row(sample: FitSample) -> FitSample:
-    """It sees the most keys."""
+    """The last row outside its budget, which sees the most keys."""
     place = (sample.excess > 1).any(dim=0).nonzero()[-1].cpu()
     return sample.at(torch.arange(len(sample.cells.heads)), place).thinned(_HEADS, 1)
 
@@ -76,7 +76,7 @@ class _BlockSwap(NamedTuple):
 
 
 def fit_blocks(sample: FitSample) -> Iterator[Fault[Problem]]:
-    """Put another block in the entry of the table where that helps most; then in a further one."""
+    """Fit wrong entries of the block table, greedily replacing one at a time."""
     problem = sample.problem
     storage = problem.storage
     if storage is None or storage.block_table is None:
@@ -106,13 +106,13 @@ def fit_blocks(sample: FitSample) -> Iterator[Fault[Problem]]:
 
 
 def _by_block(x: Tensor, size: int) -> Tensor:
-    """From `[h, 1, S, ...]` to `[h, blocks, size, ...]`, padded with zeros."""
+    """Reshape `[h, 1, S, ...]` to `[h, blocks, size, ...]`, padded with zeros."""
     padding = [0, 0] * (x.ndim - 3) + [0, -x.shape[2] % size]
     return F.pad(x, padding)[:, 0].unflatten(1, (-1, size))
 
 
 def _blocks_to_try(storage: KvStorage) -> Tensor:
-    """All of a small cache. Of a large one, first those near this sequence's, then the table's."""
+    """The cache's blocks, up to a limit: first those near this sequence's, then the table's."""
     assert storage.block_table is not None
     num_blocks = len(storage.key)
     own = storage.blocks

@@ -1,4 +1,9 @@
-"""The cells to which a fault is fitted."""
+"""The tools that fit a fault's values to an output.
+
+`FitSample` holds the cells to fit. `fit_groups` fits continuous values by Gauss-Newton. `KeyTerms`
+serves searches over keys: a row that weighs key `j` by `w_j` is off from the output `o` by `sum w_j
+(v_j - o) / sum w_j`, so cumulative sums of those terms try every run of keys at once.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +33,7 @@ _PROGRESS = 1e-3
 # Values are projected to fewer channels, but no fewer than these, to stay near this many terms.
 _MIN_CHANNELS = 16
 _CHEAP_TERMS = 2**18
-# Past this many, rows and heads are left out as well.
+# Past this many terms, rows and heads are left out as well.
 _MAX_TERMS = 2**21
 _MAX_TERM_HEADS = 8
 _MAX_TERM_ROWS = 12
@@ -38,6 +43,8 @@ _NO_FIT = 200.0
 
 @dataclass(frozen=True)
 class FitSample:
+    """The cells of a probe to which a fault is fitted."""
+
     probe: CellComparison
     scope: Tensor  # [h, r]: the cells that count
 
@@ -61,7 +68,7 @@ class FitSample:
 
     @cached_property
     def trimmed(self) -> "FitSample":
-        """Without the heads and rows in which no cell counts."""
+        """The sample without the heads and rows in which no cell counts."""
         return self.thinned(*self.scope.shape)
 
     @cached_property
@@ -69,7 +76,7 @@ class FitSample:
         return self.thinned(len(self.cells.heads), _FEW_ROWS)
 
     def thinned(self, num_heads: int, num_rows: int) -> "FitSample":
-        """The worst heads. Half of the rows are the worst, and the others are spread out."""
+        """Keep the worst heads and some rows: half of them the worst, the others evenly spaced."""
         scope = self.scope.cpu()
         excess = self.excess.cpu().where(scope, -1)
         worst_heads = excess.amax(dim=1).argsort(descending=True)
@@ -83,7 +90,7 @@ class FitSample:
         return self.at(heads, rows)
 
     def at(self, heads: Tensor, rows: Tensor) -> "FitSample":
-        """Some heads and rows, given by their ascending places in `cells`."""
+        """Keep some heads and rows, given by their ascending indices in `cells`."""
         if (len(heads), len(rows)) == self.scope.shape:
             return self
         cells = Cells(self.cells.batch, self.cells.heads[heads], self.cells.rows[rows])
@@ -92,6 +99,7 @@ class FitSample:
 
 
 def fit_one(model: Predictor, sample: FitSample, starts: Sequence[float]) -> float:
+    """Fit one value that all heads share."""
     one_group = torch.zeros_like(sample.cells.heads)
     return float(fit_groups(model, sample, starts, one_group)[0])
 
@@ -99,7 +107,7 @@ def fit_one(model: Predictor, sample: FitSample, starts: Sequence[float]) -> flo
 def fit_groups(
     model: Predictor, sample: FitSample, starts: Sequence[float], groups: Tensor
 ) -> Tensor:
-    """Return a value for each head, `[h]`. Heads with one number in `groups`, `[h]`, share it.
+    """Fit a value for each head, `[h]`. Heads with the same number in `groups`, `[h]`, share it.
 
     Gauss-Newton from the best of `starts`, discounting rows that fit badly.
     """
@@ -139,7 +147,7 @@ def fit_groups(
 
 
 class KeySums(NamedTuple):
-    """Sums over `n` sets of keys."""
+    """The weights and weighted errors of keys, summed over each of `n` sets of keys."""
 
     weight: Tensor  # [h, r, n]
     pull: Tensor  # [h, r, n, channels]: of weight times (value - output)
@@ -148,30 +156,31 @@ class KeySums(NamedTuple):
         return KeySums(self.weight + times * other.weight, self.pull + times * other.pull)
 
     def times(self, factors: Tensor) -> "KeySums":
-        """`factors` broadcasts to `[h, r, n]`."""
+        """Weigh each set by `factors`, which broadcasts to `[h, r, n]`."""
         return KeySums(self.weight * factors, self.pull * factors[..., None])
 
     def total(self) -> "KeySums":
+        """Sum all sets into one."""
         return KeySums(self.weight.sum(2, keepdim=True), self.pull.sum(2, keepdim=True))
 
     def in_pairs(self) -> "KeySums":
-        """Over sets 0 and 1, sets 2 and 3, and so on."""
+        """Sum sets 0 and 1, sets 2 and 3, and so on."""
         odd = self.weight.shape[2] % 2
         weight = F.pad(self.weight, (0, odd))
         pull = F.pad(self.pull, (0, 0, 0, odd))
         return KeySums(weight[:, :, ::2] + weight[:, :, 1::2], pull[:, :, ::2] + pull[:, :, 1::2])
 
     def up_to(self) -> "KeySums":
-        """Over each set and those before it."""
+        """Sum each set with those before it."""
         return KeySums(self.weight.cumsum(2), self.pull.cumsum(2))
 
     def onward(self) -> "KeySums":
-        """Over each set and those after it."""
+        """Sum each set with those after it."""
         return KeySums(self.weight.flip(2).cumsum(2).flip(2), self.pull.flip(2).cumsum(2).flip(2))
 
 
 def finite_logits(problem: Problem, cells: Cells) -> Tensor:
-    """`[h, r, S]`. A key or value that is not finite counts as zeros: unused slots hold such."""
+    """The logits, `[h, r, S]`. A key that is not finite, as in an unused slot, counts as zeros."""
     logits = problem.empty(cells, problem.num_keys).fill_(-torch.inf)
     for chunk in chunks(problem, cells):
         logits[chunk.place].index_copy_(2, chunk.keys.to(logits.device), chunk.logits())
@@ -179,7 +188,7 @@ def finite_logits(problem: Problem, cells: Cells) -> Tensor:
 
 
 def rows_that_fit(problem: Problem, num_heads: int) -> int:
-    """For how many rows the terms can be held at once."""
+    """The number of rows whose terms can be held at once."""
     return max(1, _MAX_TERMS // (num_heads * problem.num_keys * _MIN_CHANNELS))
 
 
@@ -191,7 +200,7 @@ def affordable(sample: FitSample, problem: Problem) -> FitSample:
 
 @dataclass(frozen=True)
 class KeyTerms:
-    """On the CPU."""
+    """What each key adds to each row's error, on the CPU."""
 
     logits: Tensor  # [h, r, S]
     top: Tensor  # [h, r, 1]: the logit that has a weight of 1
@@ -203,7 +212,11 @@ class KeyTerms:
     def of(
         cls, sample: FitSample, problem: Problem, in_full: bool = False, top: Tensor | None = None
     ) -> "KeyTerms":
-        """The terms of `problem`'s keys against the sample's output; `in_full`, unprojected."""
+        """The terms of `problem`'s keys against the sample's output.
+
+        Values are projected to fewer channels unless `in_full`. `top` replaces each row's largest
+        logit, so that the terms of two problems can be added.
+        """
         cells = sample.cells
         logits = finite_logits(problem, cells).cpu()
         if top is None:
@@ -236,13 +249,13 @@ class KeyTerms:
         return self.misfit_of(vector_norm(sums.pull, dim=-1) / sums.weight.abs())
 
     def misfit_of(self, error: Tensor) -> Tensor:
-        """`[r, n]` from errors `[h, r, n]`. Cells that fit badly are discounted."""
+        """Sum errors `[h, r, n]` over heads into misfits `[r, n]`, discounting the large ones."""
         by_cell = (error / self.noise[..., None]).square_().log1p_().nan_to_num_(_NO_FIT, _NO_FIT)
         return by_cell.where(self.noise[..., None].isfinite(), 0).sum(dim=0)
 
 
 def _projection(size: int, num_logits: int) -> Tensor:
-    """`[size, channels]`. It keeps the lengths of vectors, roughly."""
+    """A random projection, `[size, channels]`, that roughly keeps the lengths of vectors."""
     channels = max(_MIN_CHANNELS, _CHEAP_TERMS // num_logits)
     if channels >= size:
         return torch.eye(size, dtype=torch.float64)

@@ -1,7 +1,8 @@
-"""Finds a row whose error the rest of the call shows not to be coarse rounding.
+"""Finds a cell whose error is too large for coarse rounding, judged by the rest of the call.
 
-A kernel does the same arithmetic on every row and head, so it is coarse in all the cells that
-its shortcuts would hurt. The other cells are witnesses, and bound what each shortcut may excuse.
+A kernel does the same arithmetic on every row and head, so a shortcut shows in all the cells that
+it would hurt. The other cells, a cell's peers, therefore bound each shortcut's level: how many
+roundings it is worth in this kernel.
 """
 
 import math
@@ -33,22 +34,22 @@ _ROWS = 64
 _MIN_ROWS = 8
 _MIN_HEADS = 4
 _MAX_LOGITS = 2**20
-# A sequence with at most this many rows takes witnesses from some other sequences too.
+# A sequence with at most this many rows takes peers from some other sequences too.
 _FEW_ROWS = 16
 _MAX_SEQUENCES = 7
 _MAX_CUT_PEERS = 32
-# A bound on how often witnesses mislead in one call. Each step errs on the safe side, so coarse
+# A bound on how often peers mislead in one call. Each step errs on the safe side, so coarse
 # kernels stay far below it.
 _CHANCE = 1e-2
 # A back end that is coarse by design comes here in most checks, for as long as a server runs.
 _CHANCE_BY_DESIGN = 1e-7
 _MEDIANS_BY_DESIGN = 10
 _BUDGET_MARGIN = 1.1
-# No shortcut is worth more roundings than this, whatever the witnesses leave open.
+# No shortcut is worth more roundings than this, whatever the peers leave open.
 _MAX_LEVEL = 2
 
 _MAX_PEERS = 48
-# Among this many witnesses, the worst third may share the fault.
+# Among this many peers, the worst third may share the fault.
 _TRIMMED_COUNTS = (6, 12, 24, 48)
 # A quantile says less than a mean of as many.
 _TRIMMED_WORTH = 0.8
@@ -62,7 +63,7 @@ class KernelContext(NamedTuple):
 
 
 def first_outlier(scan: Scan, kernel: KernelContext) -> Location | None:
-    """Return a cell whose error no shortcut explains at the level that its witnesses allow."""
+    """Return a cell whose error no shortcut explains at the level that its peers allow."""
     worst = scan.worst
     largest = scan.ratio.max()
     if largest <= _BUDGET_MARGIN:
@@ -98,7 +99,7 @@ def _other_entries(scan: Scan, other_sequences: Iterable[Scan]) -> Iterator[tupl
 
 
 def _probe(scan: Scan, focus: Location, max_logits: int) -> CellComparison:
-    """The heads are an even sample from the focus on, since the worst may all share a fault."""
+    """Pick cells around `focus`. Heads are evenly spaced, since the worst may all share a fault."""
     problem = scan.problem
     num_cells = max_logits // problem.num_keys
     num_rows = min(_ROWS, len(scan.rows), max(_MIN_ROWS, num_cells // _MIN_HEADS))
@@ -108,7 +109,7 @@ def _probe(scan: Scan, focus: Location, max_logits: int) -> CellComparison:
 
 
 class _CellErrors(NamedTuple):
-    """The `n` cells of all probes, those of the first probe first."""
+    """The errors of the `n` cells of all probes, starting with the first probe's."""
 
     sequence: Tensor  # [n]: the probe's place
     head: Tensor
@@ -137,7 +138,7 @@ class _CellErrors(NamedTuple):
 
 
 class _OutlierTest:
-    """The suspects, which are cells of the first probe, and their witnesses."""
+    """Tests cells of the first probe against their peers in all probes."""
 
     def __init__(self, probes: list[CellComparison], chance: float) -> None:
         self._probes = probes
@@ -146,7 +147,10 @@ class _OutlierTest:
         self._cells = _CellErrors(*(torch.cat(field) for field in zip(*each, strict=True)))
 
     def is_outlier(self, cell: int) -> bool:
-        """A fault may strike a head, a KV head or a row as a whole, so each is left out in turn."""
+        """Whether some group of peers shows that rounding cannot explain this cell.
+
+        A fault may strike a whole head, KV head or row, so the cell's own is left out in turn.
+        """
         cells = self._cells
         in_other_heads = cells.head != cells.head[cell]
         in_other_rows = (cells.row != cells.row[cell]) | (cells.sequence > 0)
@@ -158,7 +162,7 @@ class _OutlierTest:
         return any(self._exceeds_peers(cell, group & cells.is_usable) for group in groups)
 
     def _exceeds_peers(self, cell: int, group: Tensor) -> bool:
-        """The cheapest excuses come first."""
+        """Whether the cell errs more than the peers in `group` allow. Cheap bounds come first."""
         cells = self._cells
         probe = self._probes[0]
         error = cells.error[cell]
@@ -174,7 +178,7 @@ class _OutlierTest:
         return bool(is_over.any() and (self._after_merge(cell, group) > allowed)[is_over].any())
 
     def _allowance(self, of_cells: Sensitivity, cell: int, group: Tensor) -> Tensor:
-        """The largest error, `[2]`, that any shortcut can give the suspect."""
+        """The largest error, `[2]`, that any shortcut can give the cell."""
         cells = self._cells
         levels = []
         for part in range(2):
@@ -211,10 +215,10 @@ class _OutlierTest:
         return _joined([_by_emulation(probe) for probe in self._probes])
 
     def _after_merge(self, cell: int, group: Tensor) -> Tensor:
-        """The suspect's error, `[2]`, without what a kernel that splits the keys may add.
+        """The cell's error, `[2]`, without what a kernel that splits the keys may add.
 
-        Such a kernel hurts only the cells whose weight lies across a cut, so each possible cut
-        is bounded by witnesses of its own, which come from the nearest rows of the sequence.
+        Such a kernel hurts only the cells whose weight lies across a cut, so each possible cut is
+        bounded by peers of its own, which come from the nearest rows of the sequence.
         """
         cells = self._cells
         chosen = self._distinct(group & (cells.sequence == 0), part=0)
@@ -261,7 +265,7 @@ def _by_emulation(probe: CellComparison) -> Sensitivity:
 
 
 def _joined(each: list[Sensitivity]) -> Sensitivity:
-    """From `[h, r, 2, K]` for each probe to `[n, 2, K]`."""
+    """Concatenate the probes' sensitivities, each `[h, r, 2, K]`, to `[n, 2, K]`."""
     fields = zip(*each, strict=True)
     return Sensitivity(*(torch.cat([x.flatten(0, 1).cpu() for x in field]) for field in fields))
 
@@ -274,10 +278,13 @@ def deviations(chance: float) -> float:
 def highest_level(
     error: Tensor, size: Tensor, freedom: Tensor, tight: Tensor, chance: float
 ) -> Tensor:
-    """The most, `[K]`, of each of K shortcuts that `n` witnesses leave possible.
+    """The highest level, `[K]`, of each of K shortcuts that `n` peers leave possible.
+
+    A peer's error over its sensitivity estimates the level. Other roundings only add to that, so
+    the estimate is too high except by chance, and the fewer the peers, the wider the bound.
 
     `size` and `freedom` are their `[n, K]` sensitivities, `error` is `[n, K or 1]`, and `tight`,
-    `[n]`, their budgets. The result is infinite where no witness is sensitive.
+    `[n]`, their budgets. The result is infinite where no peer is sensitive.
     """
     if not len(size):
         return size.new_full(size.shape[1:], torch.inf)
@@ -301,6 +308,6 @@ def highest_level(
 
 
 def _small_sample_factor(freedom: Tensor, chance: float) -> Tensor:
-    """Student's t over the normal deviation, at the same tail."""
+    """The quantile of Student's t over that of the normal distribution, at the same tail."""
     square = deviations(chance) ** 2
     return (freedom * (square / freedom).expm1() / square).sqrt()

@@ -1,4 +1,4 @@
-"""Every fit, and when it is worth making."""
+"""Tries the candidate and fitted faults on a probe, and ranks those that explain its output."""
 
 import itertools
 import math
@@ -52,6 +52,8 @@ _WRONG_ROWS = " in the wrong rows"
 
 
 class Fitter(NamedTuple):
+    """A function that fits faults to an output, simplest first, and when it is worth running."""
+
     faults: Callable[[FitSample], Iterator[Fault[Problem]]]
     # Causes that are special cases of this fit. Once one matches, the fit only restates it.
     restates: tuple[str, ...] = ()
@@ -71,9 +73,9 @@ FITS = (
     Fitter(fit_split_merge, restates=_OTHER_KEYS, is_search=True),
     Fitter(fit_gain, restates=("kv_scale", "sinks_dropped", "sinks_wrong", "wrong_keys")),
 )
-# In a few cells, these can give the same output as some run of keys.
+# In a few cells, these fits can give the same output as some run of keys.
 ALTERNATIVES_TO_A_RUN = (Fitter(fit_scale), Fitter(fit_known_merge, is_search=True))
-# These mimic many simpler faults, so they are tried only if nothing else matches anywhere.
+# These fits mimic many simpler faults, so they run only if nothing else matches anywhere.
 LAST_RESORTS = (Fitter(fit_any_merge, is_search=True),)
 
 
@@ -83,7 +85,7 @@ def search_faults(
     """Name the faults that explain the probe, best first.
 
     `proven`, `[h, r]`, marks cells that are known to be a bug. Without any, a fault has to be
-    evidence of a bug by itself. `extra_faults` are further faults that the caller knows to try.
+    evidence of a bug by itself. `extra_faults` are tried before the known candidates.
     """
     is_known_bug = bool(proven.any())
     faults = [*extra_faults, *candidates(probe.problem, probe.cells)]
@@ -112,7 +114,7 @@ def search_faults(
 
 
 class _Scope:
-    """The part of a probe that a fault has to explain."""
+    """The cells of a probe that a fault has to explain."""
 
     def __init__(
         self, sample: FitSample, where: str, noise: CoarseNoise, is_known_bug: bool
@@ -147,7 +149,7 @@ class _Scope:
     def with_fitted(
         self, listed: Iterable[FaultTrial], fits: Iterable[Fitter], tightly: bool
     ) -> list[FaultTrial]:
-        """The listed faults that match, and the simplest of each fit that does."""
+        """The `listed` faults that match, and the simplest matching fault of each fitter."""
         found = list(self.matching(listed, tightly))
         sample = self.sample
         num_wrong = int((sample.excess > 1).sum())
@@ -169,22 +171,23 @@ class _Scope:
         tightly: bool,
         alternatives: Iterable[Fault[Problem]] = (),
     ) -> list[Explanation]:
-        """`alternatives` match too, and come last."""
+        """Word the faults that were `found`, best first, and then the matching `alternatives`."""
         faults = self.in_order(found)
         named = {fault.cause for fault in faults}
         faults += [alternative for alternative in alternatives if alternative.cause not in named]
         return explanations(faults, self.where, tightly, self.has_all_errors)
 
     def in_order(self, found: Iterable[FaultTrial]) -> list[Fault[Problem]]:
-        """The best first. Faults that fit about equally well keep their order."""
+        """Sort faults, best first. Those that fit about equally well keep their order."""
         return [trial.fault for trial in sorted(found, key=self.rank)]
 
     def rank(self, trial: FaultTrial) -> int:
+        """The log2 of the share of error that a fault leaves, plus 1 for each fitted value."""
         halvings = round(math.log2(trial.remaining(self.sample.scope) + 1e-30))
         return halvings + min(trial.fault.num_fitted, _MAX_PENALTY)
 
     def _trials_of(self, fit: Fitter) -> Iterator[FaultTrial]:
-        """Each is fitted when it is first asked for, and only once."""
+        """A fitter's faults as trials. Each is fitted once, when it is first asked for."""
         if fit not in self._fitted:
             sample = self.sample
             if not fit.is_search:  # A search thins the rows itself.
@@ -202,6 +205,7 @@ class _Scope:
 def _first_match(
     scopes: list[_Scope], listed: list[FaultTrial], fits: Sequence[Fitter]
 ) -> list[Explanation]:
+    """Explain the first scope in which a fault matches, trying tight matches before coarse ones."""
     for tightly, scope in itertools.product((True, False), scopes):
         found = scope.with_fitted(listed, fits, tightly)
         if not found:
@@ -235,7 +239,7 @@ def _has_simple(trials: list[FaultTrial]) -> bool:
 
 
 def _parts(probe: CellComparison, proven: Tensor) -> dict[str, Tensor]:
-    """The whole probe, then its parts, `[h, r]`, each under the words for it."""
+    """The scopes to try, `[h, r]`, by the words for each: all cells, one head, the proven cells."""
     parts = {"": probe.checkable}
     first_head = probe.checkable.clone()
     first_head[1:] = False

@@ -1,4 +1,4 @@
-"""For errors inside the coarse budget: names the shortcut that lost precision."""
+"""Emulates the usual precision shortcuts, to name the one a kernel takes or a fault beneath it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +43,7 @@ class ShortcutMatch(NamedTuple):
 
 
 def match_shortcut(probe: CellComparison) -> ShortcutMatch:
+    """Name the shortcut that lost precision, for errors inside the coarse budget."""
     failing = probe.beyond_tight
     budget = probe.tight[failing]
     errors = {}
@@ -73,7 +74,7 @@ def match_shortcut(probe: CellComparison) -> ShortcutMatch:
 
 @dataclass(frozen=True)
 class _Residual:
-    """What is left of a probe's error once a shortcut, or none, is emulated. Each is `[h, r]`."""
+    """The error that remains in a probe once a shortcut, or none, is emulated. Each is `[h, r]`."""
 
     probe: CellComparison
     shortcut: Shortcut | None
@@ -95,7 +96,7 @@ class _Residual:
 def explain_under_shortcut(
     probe: CellComparison, extra_faults: Sequence[Fault[Problem]] = ()
 ) -> list[Explanation]:
-    """Name the faults that, with one of the usual shortcuts or none, match within rounding."""
+    """Name small faults that match within rounding once a shortcut, or none, is emulated too."""
     if probe.arithmetic.rounds_inputs or not probe.output.isfinite().all():
         return []
     residuals = [_residual(probe, shortcut) for shortcut in (None, *Shortcut)]

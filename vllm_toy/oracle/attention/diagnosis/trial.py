@@ -1,4 +1,10 @@
-"""Decides whether one fault explains a probe's output."""
+"""Decides whether one fault explains a probe's output better than coarse rounding does.
+
+Rounding a logit moves a row along `v_j - o`, and rounding a statistic moves it along `o`. So a
+coarse kernel's noise is large in a few directions and small in the rest. `CoarseNoise` measures
+errors in units of that noise, where a fault can stand out in one row although its error is inside
+the coarse budget.
+"""
 
 import math
 from functools import cached_property
@@ -18,7 +24,7 @@ from vllm_toy.oracle.precision import BFLOAT16, FLOAT16
 
 # A fault has to remove three quarters of the squared error that it claims to explain.
 MAX_REMAINING_ERROR = 0.25
-# Or, under coarse rounding noise, stand this many standard errors clear over this many cells.
+# Under coarse rounding it may instead stand this many standard errors clear, in this many cells.
 _STANDARD_ERRORS = 8
 _EFFECTIVE_CELLS = 8
 # By how many roundoffs a kernel shrinks its rows if it truncates the weights and the output.
@@ -45,13 +51,13 @@ _SHARED_GAIN = 1.0
 _SHARED_SCALE = 0.5
 # The squared error that a fault must remove: four deviations of the coarsest kernel's noise.
 _EVIDENCE = 16
-# And more for each value that was fitted, or that a search picked.
+# What that rises by for each value that was fitted, or that a search picked.
 _PER_FITTED_VALUE = 2
 _PER_PICKED_VALUE = 8
 
 
 class FaultTrial:
-    """One fault, compared with the output. Each `scope`, `[h, r]`, marks the cells that count."""
+    """One fault compared with the output. Each `scope`, `[h, r]`, marks the cells that count."""
 
     def __init__(
         self, fault: Fault[Problem], probe: CellComparison, noise: "CoarseNoise", is_known_bug: bool
@@ -69,7 +75,7 @@ class FaultTrial:
         return distance(self._faulty.expected, self._probe.expected) > self._probe.tight
 
     def remaining(self, scope: Tensor) -> float:
-        """The share of the offending cells' squared error that the fault leaves."""
+        """The share of the failing cells' squared error that the fault leaves."""
         failing = scope & self._probe.beyond_tight
         if not (failing & self._faulty.checkable).any():
             return math.inf
@@ -79,6 +85,7 @@ class FaultTrial:
         return after / before
 
     def matches_tightly(self, scope: Tensor) -> bool:
+        """Whether the fault brings the cells inside the tight budget, and not by chance."""
         faulty = self._faulty
         if self.remaining(scope) > MAX_REMAINING_ERROR:
             return False
@@ -87,6 +94,7 @@ class FaultTrial:
         return self._is_known_bug or self._has_enough_cells(scope) or self._exceeds_noise(scope)
 
     def matches_coarsely(self, scope: Tensor) -> bool:
+        """Whether the fault and coarse rounding together explain the cells, and not by chance."""
         faulty = self._faulty
         remaining = self.remaining(scope)
         if remaining >= 1:
@@ -146,7 +154,7 @@ class FaultTrial:
 
 
 class _NoiseModel(NamedTuple):
-    """The noise of `n` cells."""
+    """The covariance of coarse rounding noise in `n` cells."""
 
     heads: Tensor  # [n]: places in the probe
     rows: Tensor  # [n]
@@ -161,7 +169,7 @@ class _NoiseModel(NamedTuple):
         return _NoiseModel(*(x[is_kept] for x in self))
 
     def in_units(self, error: Tensor) -> Tensor:
-        """`error`, `[n, Dv]`, in standard deviations along independent directions."""
+        """Whiten `error`, `[n, Dv]`, into standard deviations along independent directions."""
         return torch.linalg.solve_triangular(self.roots, error[..., None], upper=False)[..., 0]
 
 
@@ -211,7 +219,7 @@ class CoarseNoise:
 
     @cached_property
     def _model(self) -> _NoiseModel | None:
-        """None where there is no such noise, or where it is not linear in any cell."""
+        """The noise of the worst cells, or None if there is none or it is linear in no cell."""
         probe = self._probe
         if probe.precision not in (BFLOAT16, FLOAT16) or probe.arithmetic.rounds_inputs:
             return None
@@ -233,7 +241,7 @@ class CoarseNoise:
 
 
 def _chunk_model(probe: CellComparison, chunk: Chunk, heads: Tensor, rows: Tensor) -> _NoiseModel:
-    """`heads`, `[h]`, and `rows`, `[r]`, are the block's places in the probe."""
+    """Model one chunk's noise. `heads`, `[h]`, and `rows`, `[r]`, are its indices in the probe."""
     u = probe.precision.roundoff
     heads, rows = torch.meshgrid(heads, rows, indexing="ij")
     softmax = chunk.softmax()
@@ -283,7 +291,7 @@ class _Whitener:
         return self._in_units(self._model.of(output) - self._exact)
 
     def _in_units(self, error: Tensor) -> Tensor:
-        """From `[n, Dv]` to `[n * Dv]`."""
+        """Whiten `[n, Dv]` errors to `[n * Dv]`, discounting the noise that cells share."""
         x = self._model.in_units(error).flatten()
         for shared in self._shared:
             square = shared.square().sum().clamp(min=1e-30)

@@ -24,7 +24,7 @@ _OUTLIER = Explanation(
 def diagnose(
     scan: Scan, extra_faults: Sequence[Fault[Problem]], kernel: KernelContext
 ) -> Diagnosis:
-    """`extra_faults` are faults to try besides the known ones."""
+    """Diagnose a scan that failed the tight budget. `extra_faults` join the known candidates."""
     focus = first_beyond_coarse(scan)
     if focus is None:
         return _diagnose_inside_coarse_budget(scan, extra_faults, kernel)
@@ -37,7 +37,7 @@ def diagnose(
 def _diagnose_inside_coarse_budget(
     scan: Scan, extra_faults: Sequence[Fault[Problem]], kernel: KernelContext
 ) -> Diagnosis:
-    """Here it takes further evidence to call the error a bug."""
+    """Report precision loss, unless a fault matches or a row is an outlier among its peers."""
     probe = probe_around(scan, scan.worst)
     shortcut = match_shortcut(probe)
     found = []

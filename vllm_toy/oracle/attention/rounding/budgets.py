@@ -1,4 +1,8 @@
-"""What a sound kernel is entitled to round."""
+"""The error that rounding may cause in each row. docs/method.md derives every term and constant.
+
+The tight budget is for a sound kernel, which keeps its logits and sums in float32. The coarse
+budget adds the shortcuts of a kernel that does not. The log-sum-exp has a pair of its own.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,6 +32,8 @@ _FUNCTION_ERROR = 32.0
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """What a sound kernel may round, and to which format."""
+
     precision: Precision
     rounds_inputs: bool = False  # The inputs are finer than the format that it worked in.
     output_roundings: float = 1
@@ -36,7 +42,7 @@ class Arithmetic:
     def of(
         cls, problem: Problem, precision: Precision, output_roundings: float = 1
     ) -> "Arithmetic":
-        """That of a kernel which solves `problem` in `precision`."""
+        """The arithmetic of a kernel that solves `problem` in `precision`."""
         inputs: tuple[Tensor, ...] = (problem.query, problem.key, problem.value)
         if problem.kv_scales is not None and precision.is_float8:
             # A float8 product takes the stored keys and values as they are, and scales after.
@@ -58,7 +64,7 @@ def operand_noise(chunk: Chunk) -> Tensor:
 
 
 def distances_to_values(chunk: Chunk, output: Tensor) -> Tensor:
-    """`norm(v_j - o)`, `[h, r, c]`."""
+    """The distance from each row's output to each value, `norm(v_j - o)`: `[h, r, c]`."""
     squares = (-2 * output) @ chunk.value.mT
     squares.add_(chunk.value_squares[:, None])
     squares.add_(output.square().sum(-1, keepdim=True))
@@ -103,7 +109,10 @@ class _Moments(NamedTuple):
 
 
 class _TopKey(NamedTuple):
-    """It is treated exactly: when it has all the weight, errors in its logit cancel."""
+    """The key with the largest weight.
+
+    The budget treats it exactly, because errors in its logit cancel when it has all the weight.
+    """
 
     weight: Tensor  # [h, r]
     key_norm: Tensor  # [h, r]
@@ -112,7 +121,7 @@ class _TopKey(NamedTuple):
 
 
 def tight_budget(chunk: Chunk, softmax: Softmax, arithmetic: Arithmetic) -> TightBudget:
-    """The budget of a kernel with float32 logits. To save a copy, it overwrites the weights."""
+    """The budget of a kernel with float32 logits. Overwrites `softmax.weights`, to save a copy."""
     precision = arithmetic.precision
     result = precision.result
     from_inputs: Tensor | float = 0.0
@@ -196,6 +205,7 @@ class CoarseTerms(NamedTuple):
 
 
 def coarse_terms(problem: Problem, cells: Cells, precision: Precision) -> CoarseTerms:
+    """The terms that the coarse budget adds to the tight one."""
     u = precision.result.roundoff
     logits = problem.empty(cells)
     operands = problem.empty(cells)
@@ -232,6 +242,7 @@ def _num_tiles(chunk: Chunk) -> Tensor:
 
 
 def from_totals(chunk: Chunk, softmax: Softmax, precision: Precision) -> Tensor:
+    """The error, `[h, r]`, from truncated weights and from running sums that are rounded."""
     size = vector_norm(softmax.output, dim=-1)
     spread = (softmax.weights.square() @ chunk.value_squares[..., None])[..., 0].sqrt()
     by_tile = precision.result.roundoff * (1 + _num_tiles(chunk).sqrt()) * size.hypot(spread)
@@ -259,6 +270,11 @@ class LseBudget(NamedTuple):
 def lse_budget(
     chunk: Chunk, softmax: Softmax, arithmetic: Arithmetic, stored_as: Precision
 ) -> LseBudget:
+    """How far rounding may move each row's log-sum-exp, which the kernel returned in `stored_as`.
+
+    To first order it moves by the weighted mean of the logits' errors, and by the relative error of
+    the sum. Both are taken at their worst, since one number has no channels to average over.
+    """
     precision = arithmetic.precision
     count = chunk.num_visible.double()
     size = softmax.log_sum.abs()

@@ -22,7 +22,7 @@ _KEY_FACTOR = 0.87
 
 
 class Shortcut(enum.Enum):
-    """The usual ways in which logits lose precision, with what to say about each."""
+    """The usual ways in which logits lose precision. Each value describes one for a finding."""
 
     PRODUCTS = "Q times K is rounded to {dtype}, then scaled"
     SCALED = "the logits are rounded to {dtype}"
@@ -44,7 +44,7 @@ class _RoundingGrid(NamedTuple):
 
 
 def sound_outputs(problem: Problem, cells: Cells, arithmetic: Arithmetic) -> list[Tensor]:
-    """Outputs, each `[h, r, Dv]`, of kernels that keep logits in float32 and round the weights."""
+    """Emulate kernels that keep logits in float32 and round the weights. Each is `[h, r, Dv]`."""
     precision = arithmetic.precision
     outputs = [problem.empty(cells, problem.value_size) for _ in _STRETCHES]
     for chunk in chunks(problem, cells):
@@ -61,7 +61,7 @@ def sound_outputs(problem: Problem, cells: Cells, arithmetic: Arithmetic) -> lis
 def coarse_outputs(
     problem: Problem, cells: Cells, precision: Precision, truncating: bool = True
 ) -> list[Tensor]:
-    """Outputs, each `[h, r, Dv]`, of kernels that round every intermediate."""
+    """Emulate kernels that round every intermediate. Each output is `[h, r, Dv]`."""
     grids = [_RoundingGrid(precision.result, stretch) for stretch in _STRETCHES]
     if truncating:
         grids += [

@@ -33,10 +33,13 @@ MAX_CUT_SHIFT = 2.0
 
 
 class Sensitivity(NamedTuple):
-    """Each is `[..., 2]` for one shortcut, and `[..., 2, K]` for K: along, then across."""
+    """The error that a shortcut would cause, along the exact output and across it.
+
+    Each field is `[..., 2]` for one shortcut, and `[..., 2, K]` for K of them.
+    """
 
     size: Tensor  # The root mean square of that part of the error.
-    aligned: Tensor  # That of its component in the direction that the kernel's error took.
+    aligned: Tensor  # The same for its component in the direction of the kernel's error.
     freedom: Tensor  # The number of directions that it spreads over.
     logit_error: Tensor  # Where this nears 1, the row moves further than `size` says.
 
@@ -49,7 +52,7 @@ def along_and_across(error: Tensor, exact: Tensor) -> Tensor:
 
 
 def by_shortcut(chunk: Chunk, output: Tensor, precision: Precision) -> Sensitivity:
-    """`[h, r, 2, K]`, given the kernel's `output`, `[h, r, Dv]`."""
+    """Each shortcut's sensitivity, `[h, r, 2, K]`, given the kernel's `output`, `[h, r, Dv]`."""
     softmax = chunk.softmax()
     pulls = _LogitGradients(chunk, softmax, output, precision.result)
     each = [*pulls.of_logits(), *_of_sums(chunk, softmax, precision)]
@@ -57,7 +60,7 @@ def by_shortcut(chunk: Chunk, output: Tensor, precision: Precision) -> Sensitivi
 
 
 def of_emulated(errors: Tensor, error: Tensor, exact: Tensor) -> Sensitivity:
-    """`[h, r, 2, 1]`, from emulated kernels' `errors`, `[n, h, r, Dv]`."""
+    """The sensitivity, `[h, r, 2, 1]`, that emulated kernels' `errors`, `[n, h, r, Dv]`, show."""
     emulated = along_and_across(errors, exact)
     directions = normalize(along_and_across(error, exact), dim=-1, eps=1e-300)
     size = emulated.square().sum(-1).mean(0).sqrt()[..., None]
@@ -67,7 +70,7 @@ def of_emulated(errors: Tensor, error: Tensor, exact: Tensor) -> Sensitivity:
 
 
 class _LogitGradients:
-    """An error of 1 in logit `j` moves a row by `p_j (v_j - o)`."""
+    """Turns errors in logits into errors in rows, by the gradient `p_j (v_j - o)` of logit `j`."""
 
     def __init__(self, chunk: Chunk, softmax: Softmax, output: Tensor, result: Precision) -> None:
         self._chunk = chunk
@@ -106,7 +109,7 @@ class _LogitGradients:
         return offsets.mul_(self._softmax.weights)
 
     def _independent(self, errors: Tensor) -> Sensitivity:
-        """Each logit is off by about its entry of `errors`, `[h or 1, r, c]`."""
+        """The sensitivity to independent errors in the logits, of sizes `[h or 1, r, c]`."""
         weights = self._softmax.weights
         errors = errors.abs().where(weights > 0, 0)
         along = vector_norm(self._along * errors, dim=-1)
@@ -121,7 +124,7 @@ class _LogitGradients:
         )
 
     def _of_query(self) -> Sensitivity:
-        """Q alone is rounded. All keys share that error, so what they have in common cancels."""
+        """The sensitivity to rounding Q alone. All keys share that error, so their mean cancels."""
         chunk = self._chunk
         errors = chunk.query * (self._result.roundoff * chunk.scale)  # [h, r, D]
         if chunk.score_gain is not None:
@@ -140,7 +143,7 @@ class _LogitGradients:
         return found._replace(size=size, aligned=_pair(along, aligned))
 
     def _of_scale(self, errors: Tensor) -> Sensitivity:
-        """The scale is rounded, so all logits are off by `errors`, `[h, r, c]`, together."""
+        """The sensitivity to a rounded scale, which moves all logits by `errors`, `[h, r, c]`."""
         softmax = self._softmax
         shifts = softmax.weights * errors.where(softmax.weights > 0, 0)
         moved = shifts @ self._chunk.value - shifts.sum(-1, keepdim=True) * softmax.output
@@ -150,6 +153,7 @@ class _LogitGradients:
 
 
 def _of_sums(chunk: Chunk, softmax: Softmax, precision: Precision) -> Iterator[Sensitivity]:
+    """The sensitivities to rounded softmax statistics and running sums."""
     result = precision.result
     length = vector_norm(softmax.output, dim=-1)
     step = result.roundoff * length
@@ -187,7 +191,10 @@ def _pair(along: Tensor, across: Tensor) -> Tensor:
 
 
 def shifts_by_cut(chunk: Chunk, roundoff: float) -> Tensor:
-    """How one cell moves, `[c, Dv]`, if the keys up to each gain by one rounding of a log-sum."""
+    """The error, `[c, Dv]`, that a split-KV kernel can give one cell by cutting after each key.
+
+    Such a kernel rounds each part's log-sum-exp, so the keys before a cut gain one rounding of it.
+    """
     softmax = chunk.softmax()
     pulls = softmax.weights[0, 0, :, None] * (chunk.value[0] - softmax.output[0, 0])
     return pulls.cumsum(dim=0).mul_(roundoff * float(softmax.log_sum.abs()))

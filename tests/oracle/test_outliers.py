@@ -83,7 +83,7 @@ def test_a_decode_row_is_held_against_the_other_sequences_of_a_paged_call(dtype)
     assert (finding.verdict, finding.worst.row) == ("bug", 1)
 
 
-def test_an_exact_prefill_does_not_testify_against_a_coarse_decode_kernel():
+def test_an_exact_prefill_is_not_compared_with_a_coarse_decode_kernel():
     call = paged_call([12, 1], [40, 200])
     output = call.output()
     own = (call.query[12:], call.unpaged(call.key)[1], call.unpaged(call.value)[1])
