@@ -16,7 +16,8 @@ TRANSFORMERS_TABLE = "CONFIG_MAPPING_NAMES"
 
 
 def is_family(node):
-    return bool(re.search(r"model_type|family", ast.unparse(node)))
+    """Whether it names a model's family. A tower's `family` is our own name for the tower."""
+    return bool(re.search(r"model_type|(?<!tower\.)family", ast.unparse(node)))
 
 
 def is_fixed(node):
