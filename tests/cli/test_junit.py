@@ -18,7 +18,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.ops import cpu
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report import junit
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.results.report import PartResult, Report, conclude
 
 STORED = Path(__file__).parents[1] / "trace" / "version_1"

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.traces import toy, toy_json
 from vllm_toy.cli.arguments import parse
-from vllm_toy.cli.prompt_files import read_prompts
+from vllm_toy.cli.request_files import read_prompts
 from vllm_toy.verification.launching import cause_of
 
 SMALL = ["--max-model-len", 256, "--max-num-seqs", 4, "--gpu-memory-utilization", 0.1]

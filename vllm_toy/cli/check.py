@@ -3,12 +3,12 @@
 import argparse
 import dataclasses
 
-from vllm_toy.cli.outcome import outcome_of, print_json, progress, write_junit
+from vllm_toy.cli.output import outcome_of, print_json, progress, write_junit
 from vllm_toy.cli.tensor_files import open_case
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.report.finding import finding_case, finding_json, finding_statement, print_finding
+from vllm_toy.report.check_view import finding_case, finding_json, finding_statement, print_finding
 from vllm_toy.results.report import PartResult, Report
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_toy.cli.outcome import print_json
+from vllm_toy.cli.output import print_json
 from vllm_toy.errors import InputError
 from vllm_toy.report.control import control_json, print_control
 from vllm_toy.results.report import ExitCode

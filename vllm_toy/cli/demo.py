@@ -10,14 +10,14 @@ from pathlib import Path
 from rich.console import Console
 
 from vllm_toy.cli.images import open_picture
-from vllm_toy.cli.outcome import print_json
+from vllm_toy.cli.output import print_json
 from vllm_toy.demo import scenes
 from vllm_toy.demo.inputs import house
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import summary_wording, verify_wording
 from vllm_toy.report.json_output import summary_json
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.terminal import print_summary, say
 from vllm_toy.report.verify_output import verification_json
 from vllm_toy.report.verify_terminal import print_verification

@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_toy.cli.outcome import outcome_of, print_json, write_junit
+from vllm_toy.cli.output import outcome_of, print_json, write_junit
 from vllm_toy.compare.diff import compare
 from vllm_toy.report import diff_wording
 from vllm_toy.report.diff import diff_cases, diff_json, print_diff

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from vllm_toy.cli.outcome import print_json
+from vllm_toy.cli.output import print_json
 from vllm_toy.errors import InputError
 from vllm_toy.integration.version import TESTED
 from vllm_toy.ops.interface import BACKENDS

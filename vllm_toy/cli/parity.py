@@ -5,12 +5,12 @@ import sys
 
 import torch
 
-from vllm_toy.cli.outcome import outcome_of, print_json, progress, write_junit
+from vllm_toy.cli.output import outcome_of, print_json, progress, write_junit
 from vllm_toy.compare import parity_suite
 from vllm_toy.compare.parity_cases import CASES
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.report.parity import parity_case, parity_json, parity_statement, print_parity
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.results.report import PartResult, Report
 from vllm_toy.text import printable
 

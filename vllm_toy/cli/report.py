@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from vllm_toy.cli.outcome import outcome_of, print_json, write_junit
+from vllm_toy.cli.output import outcome_of, print_json, write_junit
 from vllm_toy.report import summary_wording
 from vllm_toy.report.json_output import summary_json
 from vllm_toy.report.page import summary_page

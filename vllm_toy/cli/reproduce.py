@@ -4,7 +4,7 @@ import argparse
 import shlex
 
 from vllm_toy.cli.check import spec_flags
-from vllm_toy.cli.outcome import print_json, progress
+from vllm_toy.cli.output import print_json, progress
 from vllm_toy.cli.tensor_files import open_case
 from vllm_toy.errors import InputError
 from vllm_toy.report.reproduction.choice import first_case, origin_of

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from vllm_toy.cli.outcome import progress
+from vllm_toy.cli.output import progress
 from vllm_toy.text import printable
 
 

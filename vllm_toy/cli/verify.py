@@ -12,8 +12,8 @@ from pathlib import Path
 
 from vllm_toy.cli.arguments import run_json
 from vllm_toy.cli.images import read_picture
-from vllm_toy.cli.outcome import outcome_of, print_json, write_junit
-from vllm_toy.cli.prompt_files import Prompt, read_prompts
+from vllm_toy.cli.output import outcome_of, print_json, write_junit
+from vllm_toy.cli.request_files import Prompt, read_prompts
 from vllm_toy.cli.steps import steps
 from vllm_toy.errors import InputError
 from vllm_toy.report import verify_wording

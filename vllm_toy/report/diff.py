@@ -6,7 +6,7 @@ from vllm_toy.compare.parts import PartDiff, PartLeftOut
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import diff_wording, junit
 from vllm_toy.report.json_output import JsonObject, unknown_ops_json
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.terminal import print_statement, say, table
 
 _COLUMNS = (

@@ -10,7 +10,7 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import diff_wording, wording
 from vllm_toy.report.diff_plot import Column, Plot, plot
 from vllm_toy.report.model_picture import ModelPicture, Tile
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.templates import Meter, Page, render
 from vllm_toy.trace.schema import running_order
 

@@ -9,8 +9,8 @@ from vllm_toy.compare.parts import Part, PartDiff, PartLeftOut
 from vllm_toy.compare.sides import OwnFailure
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import part_wording, wording
-from vllm_toy.report.statement import Statement
-from vllm_toy.report.summary_wording import status_caveats
+from vllm_toy.report.view import Statement
+from vllm_toy.report.trace_view import status_caveats
 from vllm_toy.results.report import ExitCode, Outcome
 from vllm_toy.trace.parts import PARITY_LOGITS
 

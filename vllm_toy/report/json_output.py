@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report import part_wording, reach_wording
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.results.summary import LayerSummary, Summary
 from vllm_toy.results.totals import FailureGroup, UnknownOp
 from vllm_toy.results.whole_model import PartSummary

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.results.report import ExitCode, Outcome
 from vllm_toy.text import printable
 

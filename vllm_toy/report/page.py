@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vllm_toy.report import part_wording, summary_wording, wording
 from vllm_toy.report.heatmap import heatmap
 from vllm_toy.report.model_picture import ModelPicture, Tile
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.templates import Meter, Page, render
 from vllm_toy.results.summary import Summary, summarise
 from vllm_toy.results.whole_model import PartSummary

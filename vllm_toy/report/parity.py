@@ -8,7 +8,7 @@ from vllm_toy.compare.parity_suite import CHECKED_ROWS, CaseResult, describe
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import junit
 from vllm_toy.report.json_output import JsonObject
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.terminal import print_statement, say, table
 from vllm_toy.results.report import Outcome
 

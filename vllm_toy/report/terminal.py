@@ -10,7 +10,7 @@ from rich.text import Text
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import part_wording, summary_wording, wording
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.results.summary import LayerSummary, Summary
 from vllm_toy.results.totals import FailureGroup
 from vllm_toy.results.whole_model import PartSummary

@@ -6,7 +6,7 @@ from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report import junit
 from vllm_toy.report import verify_wording as words
 from vllm_toy.report.json_output import JsonObject, finding_fields
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.results.report import PartResult, Report
 from vllm_toy.verification.restarts import Narrowed
 

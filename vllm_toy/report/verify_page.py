@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import verify_wording as words
 from vllm_toy.report.model_picture import ModelPicture, Tile
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.templates import Meter, Page, render
 from vllm_toy.report.wording import Command, counted, replay
 from vllm_toy.results.report import PartResult, Report, RequestResult

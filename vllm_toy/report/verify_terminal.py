@@ -7,7 +7,7 @@ from rich.text import Text
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import verify_wording as words
 from vllm_toy.report.part_grid import Block, blocks_of
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.terminal import STYLES, new_console, say
 from vllm_toy.report.wording import listed
 from vllm_toy.results.report import PartResult, Report

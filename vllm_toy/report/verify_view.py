@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.wording import NOTHING_TO_FIX, counted, listed, replay
 from vllm_toy.results.report import ExitCode, Outcome, PartResult, Report
 from vllm_toy.results.skipped import Skipped

@@ -11,7 +11,7 @@ from rich.progress import Progress
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import junit
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.results.report import Demands, Outcome, Report, conclude
 from vllm_toy.trace.schema import plain
 

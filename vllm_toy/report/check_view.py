@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from vllm_toy.oracle.finding import Finding
 from vllm_toy.report import junit, wording
 from vllm_toy.report.json_output import JsonObject, finding_fields
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.report.terminal import say
 from vllm_toy.results.report import Outcome
 

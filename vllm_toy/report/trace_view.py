@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vllm_toy.oracle.finding import HEALTH, Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.report import part_wording, reach_wording, wording
-from vllm_toy.report.statement import Statement
+from vllm_toy.report.view import Statement
 from vllm_toy.results.report import ExitCode, Outcome
 from vllm_toy.results.summary import LayerSummary, OneRequest, Summary
 from vllm_toy.results.totals import FailureGroup
