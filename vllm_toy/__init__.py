@@ -7,7 +7,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass
     from vllm_toy.oracle.attention.check import (
         assert_attention_close,
         check_attention,
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from vllm_toy.oracle.finding import Finding, Verdict
     from vllm_toy.oracle.rope.check import check_rope
     from vllm_toy.plugin import enable
-    from vllm_toy.report.page import html_report
+    from vllm_toy.report.trace_view import html_report
     from vllm_toy.trace.reader import load_trace
     from vllm_toy.verification.api import assert_model_close, verify
     from vllm_toy.workbench.toy_model import ToyModel
@@ -48,7 +47,7 @@ _HOMES = {
     "check_attention": "oracle.attention.check",
     "check_rope": "oracle.rope.check",
     "enable": "plugin",
-    "html_report": "report.page",
+    "html_report": "report.trace_view",
     "load_trace": "trace.reader",
     "reference_attention": "oracle.attention.check",
     "verify": "verification.api",

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -18,7 +19,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.ops import cpu
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report import junit
-from vllm_toy.report.view import Statement
+from vllm_toy.report.view import ResultView
 from vllm_toy.results.report import PartResult, Report, conclude
 
 STORED = Path(__file__).parents[1] / "trace" / "version_1"
@@ -35,7 +36,7 @@ def marks(path):
 
 @settings(max_examples=30)
 @given(
-    cases=st.lists(st.builds(junit.Case, st.text(), st.sampled_from(Verdict), st.text())),
+    cases=st.lists(st.builds(ResultView, st.text(), st.sampled_from(Verdict), st.text())),
     text=st.text(st.characters(codec=None)),
     fail_on=st.sampled_from([Verdict.BUG, Verdict.PRECISION_LOSS]),
 )
@@ -44,7 +45,9 @@ def test_any_text_parses_and_only_a_pass_is_green(tmp_path_factory, cases, text,
     outcome = conclude(
         Report(parts=tuple(PartResult(x.name, "", Finding(x.verdict)) for x in cases)), fail_on
     )
-    junit.write(path, text, cases, Statement(outcome, text, text, ["\x00\x1b]]>\ufffe\ud800"]))
+    scope = [text, "\x00\x1b]]>\ufffe\ud800"]
+    view = SimpleNamespace(outcome=outcome, headline=text, scope=scope, results=lambda: cases)
+    junit.write(path, text, view)
     marks(path)
     root = ElementTree.parse(path).getroot()
     assert (root.get("failures") != "0") == (outcome.exit_code == 1)

@@ -17,7 +17,7 @@ from vllm_toy.trace.schema import Status
 
 SOURCE = Path(vllm_toy.__file__).parent
 STORED = Path(__file__).parents[1] / "trace" / "version_1"
-JUDGING_COMMANDS = ("report", "inspect", "diff", "parity", "check")
+JUDGING_COMMANDS = ("report", "inspect", "diff", "parity", "check", "verify")
 UNCHECKED, ROUNDING, PRECISION_LOSS, BUG = Verdict
 ONE_ERROR_IN_101 = Status({"rounding": 100}, errors=1, skipped={"error": 1})
 
@@ -104,7 +104,7 @@ def test_nothing_that_shows_results_has_the_means_to_decide():
         called = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
         assert not called & {"worst_of", "Outcome", "ExitCode"}, path
         attributes = {node.attr for node in nodes(path) if isinstance(node, ast.Attribute)}
-        assert "fail_on" not in attributes or path.name == "outcome.py", path
+        assert "fail_on" not in attributes or path.name == "output.py", path
 
 
 @pytest.mark.parametrize("command", JUDGING_COMMANDS)

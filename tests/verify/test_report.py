@@ -11,7 +11,7 @@ import pytest
 from tests.support.traces import toy
 from tests.verify.results import verification
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.report.verify_terminal import grid_lines
+from vllm_toy.report.terminal import grid_lines
 from vllm_toy.results.report import PartResult, Report, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.schema import to_line

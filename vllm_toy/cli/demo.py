@@ -15,12 +15,10 @@ from vllm_toy.demo import scenes
 from vllm_toy.demo.inputs import house
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import summary_wording, verify_wording
-from vllm_toy.report.json_output import summary_json
-from vllm_toy.report.view import Statement
-from vllm_toy.report.terminal import print_summary, say
-from vllm_toy.report.verify_output import verification_json
-from vllm_toy.report.verify_terminal import print_verification
+from vllm_toy.report.json_output import as_json
+from vllm_toy.report.terminal import print_view, say
+from vllm_toy.report.trace_view import TraceView
+from vllm_toy.report.verify_view import VerifyView
 from vllm_toy.results.report import ExitCode, Report, conclude
 from vllm_toy.results.summary import Summary, summarise
 from vllm_toy.trace.reader import load_trace
@@ -57,11 +55,11 @@ def _blames_the_planted_mlp(found: Report) -> bool:
 
 
 def _passes(summary: Summary) -> bool:
-    return summary.outcome.exit_code == ExitCode.PASSED
+    return conclude(summary.report).exit_code == ExitCode.PASSED
 
 
-def _statement(summary: Summary) -> Statement:
-    return summary_wording.statement(summary, summary.outcome)
+def _view(summary: Summary) -> TraceView:
+    return TraceView(summary, conclude(summary.report))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -75,18 +73,18 @@ def run(args: argparse.Namespace) -> int:
         summaries[trace] = summary
         if not args.json:
             say(*introduction, "")
-            print_summary(summary, _statement(summary))
+            print_view(_view(summary))
             say("")
 
     _play("smolvlm", folder, f"1/4 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
     answer = (folder / scenes.ANSWER).read_text("utf-8").strip()
     show("smolvlm", f"Question: {scenes.QUESTION}", f"Answer: {answer}")
     found = from_line((folder / scenes.VERIFICATION).read_bytes(), Report)
-    verdict = verify_wording.statement(found, conclude(found))
+    verdict = VerifyView(found, conclude(found))
     if not args.json:
         say(f"2/4 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_MLP}:")
         say(f"its output is {scenes.MLP_GAIN - 1:.0%} too large. `verify` looks at every part.", "")
-        print_verification(found, verdict)
+        print_view(verdict)
         say("")
     _play("pixtral", folder, "3/4 Serving a small generated Pixtral")
     show("pixtral", "Its weights are random, so it has nothing to say, but its attention is sharp.")
@@ -99,8 +97,8 @@ def run(args: argparse.Namespace) -> int:
     caught = _blames_the_planted_mlp(found) and _blames_the_planted_fault(summaries["planted"])
     sound = _passes(summaries["smolvlm"]) and _passes(summaries["pixtral"])
     if args.json:
-        reports = {name: summary_json(each, _statement(each)) for name, each in summaries.items()}
-        reports["verified"] = verification_json(found, verdict)
+        reports = {name: as_json(_view(each)) for name, each in summaries.items()}
+        reports["verified"] = as_json(verdict)
         print_json({"answer": answer, "caught": caught, "traces": str(folder), **reports})
     else:
         if caught:

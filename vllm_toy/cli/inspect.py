@@ -4,7 +4,8 @@ import argparse
 import tempfile
 
 from vllm_toy.cli.images import open_picture
-from vllm_toy.cli.report import present
+from vllm_toy.cli.output import present
+from vllm_toy.cli.report import view_of
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.report.terminal import say
 from vllm_toy.trace.reader import load_trace
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     run_folder = write_trace(folder, args.model, model, inputs, evaluation)
     ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else []
     tokens = [processor.decode([token]) for token in ids]
-    outcome = present(load_trace(run_folder), args, tokens, trace_path=folder)
+    outcome = present(view_of(load_trace(run_folder), args, tokens), args, trace_path=folder)
     if not args.json:
         say(f"The trace is in {folder}")
     return outcome.exit_code

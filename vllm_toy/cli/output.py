@@ -1,39 +1,51 @@
-"""What commands share: JSON and XML output, progress, and the way to their outcome."""
+"""What the commands share: concluding by their flags, showing a view, and progress."""
 
 import argparse
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import Progress
 
+from vllm_toy.cli.arguments import run_json
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.report import junit
-from vllm_toy.report.view import Statement
+from vllm_toy.report.json_output import as_json
+from vllm_toy.report.page import render
+from vllm_toy.report.terminal import print_view
+from vllm_toy.report.view import View
 from vllm_toy.results.report import Demands, Outcome, Report, conclude
 from vllm_toy.trace.schema import plain
 
 _QUIET_SECONDS = 2.0
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(plain(value), indent=2))
-
-
-def write_junit(
-    args: argparse.Namespace, cases: Iterable[junit.Case], statement: Statement
-) -> None:
-    if args.junit is not None:
-        junit.write(args.junit, f"vllm-toy {args.command}", cases, statement)
-
-
-def outcome_of(results: Report, args: argparse.Namespace) -> Outcome:
+def outcome_of(report: Report, args: argparse.Namespace) -> Outcome:
     """Hand the command's flags to the rule. A command of one check has no flags for coverage."""
     names = {field.name for field in dataclasses.fields(Demands)}
     demands = Demands(**{name: value for name, value in vars(args).items() if name in names})
-    return conclude(results, Verdict(args.fail_on), demands)
+    return conclude(report, Verdict(args.fail_on), demands)
+
+
+def present(view: View, args: argparse.Namespace, **more: object) -> Outcome:
+    """Show a view in every form that the flags ask for. `more` adds keys to the JSON."""
+    try:
+        if args.junit is not None:
+            junit.write(args.junit, f"vllm-toy {args.command}", view)
+        if getattr(args, "html", None) is not None:
+            render(view).save(args.html)
+    finally:  # A file that cannot be written must not cost the verdict of a long run.
+        if args.json:
+            print_json(as_json(view) | more | run_json(args))
+        else:
+            print_view(view)
+    return view.outcome
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(plain(value), indent=2))
 
 
 @contextlib.contextmanager

@@ -5,13 +5,13 @@ import sys
 
 import torch
 
-from vllm_toy.cli.output import outcome_of, print_json, progress, write_junit
+from vllm_toy.cli.output import outcome_of, present, progress
 from vllm_toy.compare import parity_suite
 from vllm_toy.compare.parity_cases import CASES
 from vllm_toy.oracle.finding import Finding
-from vllm_toy.report.parity import parity_case, parity_json, parity_statement, print_parity
-from vllm_toy.report.view import Statement
+from vllm_toy.report.parity import ParityView
 from vllm_toy.results.report import PartResult, Report
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import printable
 
 
@@ -33,23 +33,15 @@ def run(args: argparse.Namespace) -> int:
     name = args.device or _best_device()
     reason = parity_suite.why_absent(name)
     if reason is not None:
-        outcome = outcome_of(Report(), args)
         print(f"vllm-toy: nothing was checked: {printable(reason)}", file=sys.stderr)
-        statement = Statement(outcome, "", "Checked: nothing.", [f"Not checked: {reason}."])
-        write_junit(args, [], statement)
-        if args.json:
-            print_json({**statement.as_json(), "device": name, "reason": reason, "cases": []})
-        return outcome.exit_code
-
-    device = torch.device(name)
-    results = _run_cases(device, args.save)
-    outcome = outcome_of(
-        Report(parts=tuple(PartResult(x.name, "case", Finding(x.verdict)) for x in results)), args
-    )
-    statement = parity_statement(device, results, outcome)
-    write_junit(args, map(parity_case, results), statement)
-    if args.json:
-        print_json(parity_json(device, results, statement))
+        results = []
+        left_out = [reason]
     else:
-        print_parity(device, results, statement)
-    return outcome.exit_code
+        results = _run_cases(torch.device(name), args.save)
+        sample = f"attention beyond a sample of {parity_suite.CHECKED_ROWS:,} rows in each case"
+        left_out = [sample, "vLLM's kernels, or any model"]
+    report = Report(
+        parts=tuple(PartResult(x.name, "case", Finding(x.verdict)) for x in results),
+        unchecked=tuple(Skipped(Reason.OUT_OF_SCOPE, what) for what in left_out),
+    )
+    return present(ParityView(report, outcome_of(report, args), name, results), args).exit_code

@@ -10,16 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_toy.cli.arguments import run_json
 from vllm_toy.cli.images import read_picture
-from vllm_toy.cli.output import outcome_of, print_json, write_junit
+from vllm_toy.cli.output import outcome_of, present
 from vllm_toy.cli.request_files import Prompt, read_prompts
 from vllm_toy.cli.steps import steps
 from vllm_toy.errors import InputError
-from vllm_toy.report import verify_wording
-from vllm_toy.report.verify_output import verification_cases, verification_json
-from vllm_toy.report.verify_page import verification_page
-from vllm_toy.report.verify_terminal import print_verification
+from vllm_toy.report.verify_view import VerifyView
 from vllm_toy.results.report import Report
 from vllm_toy.text import printable
 from vllm_toy.verification.engines import Verified, launcher, verify_in_engines
@@ -34,22 +30,9 @@ def run(args: argparse.Namespace) -> int:
         _require_folder(args.html.parent, args.html)
         if args.html.is_dir():
             raise InputError(f"cannot write {args.html}: it is a folder")
-    verified = _in_engines(args, prompts) if args.url is None else _at_a_server(args, prompts)
-    return present(verified, args)
-
-
-def present(verified: Verified, args: argparse.Namespace) -> int:
-    found, narrowed = verified
-    outcome = outcome_of(found, args)
-    statement = verify_wording.statement(found, outcome)
-    if args.json:
-        print_json(verification_json(found, statement, narrowed) | run_json(args))
-    else:
-        print_verification(found, statement, narrowed)
-    write_junit(args, verification_cases(found, narrowed), statement)
-    if args.html is not None:
-        verification_page(found, statement, narrowed).save(args.html)
-    return outcome.exit_code
+    check = _in_engines if args.url is None else _at_a_server
+    report, narrowed = check(args, prompts)
+    return present(VerifyView(report, outcome_of(report, args), narrowed), args).exit_code
 
 
 def _require_folder(folder: Path, target: Path) -> None:

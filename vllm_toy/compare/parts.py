@@ -14,7 +14,7 @@ from vllm_toy.compare.part_rows import Difference, differences
 from vllm_toy.compare.sides import Side
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.precision import drift_roundoff
-from vllm_toy.results.whole_model import PartSummary
+from vllm_toy.results.totals import PartSummary
 from vllm_toy.trace.parts import PARITY_LOGITS
 
 _INDEX = re.compile(r"\d+\Z")

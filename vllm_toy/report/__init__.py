@@ -1,1 +1,5 @@
-"""Puts results into words, JSON, JUnit XML and pages. It decides nothing."""
+"""Shows a `Report`, and decides nothing.
+
+Each command has a `View` that puts its report into words. `terminal`, `json_output`, `junit` and
+`page` render any view.
+"""

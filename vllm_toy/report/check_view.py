@@ -1,43 +1,37 @@
-"""Shows the finding of a single call, as `vllm-toy check` gives it."""
+"""What `vllm-toy check` says of the finding on a single call or case."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from vllm_toy.oracle.finding import Finding
-from vllm_toy.report import junit, wording
-from vllm_toy.report.json_output import JsonObject, finding_fields
-from vllm_toy.report.view import Statement
-from vllm_toy.report.terminal import say
-from vllm_toy.results.report import Outcome
+from vllm_toy.report.json_output import finding_fields
+from vllm_toy.report.view import JsonObject, Lines, ResultView, View
+from vllm_toy.report.wording import finding_lines
+from vllm_toy.results.report import Outcome, Report
 
 
-def finding_statement(
-    finding: Finding, op: str, unread: Sequence[str], outcome: Outcome
-) -> Statement:
-    """`op` is the label of the call's op, and `unread` names entries of its file."""
-    left_out = ["Not checked: whether this call was given the right inputs."]
-    if unread:
-        left_out.append(f"Not read from the file: {wording.listed(unread)}.")
-    rows = finding.left_out()
-    if rows is not None:
-        left_out.append(rows)
-    if finding.not_exercised:
-        left_out.append(f"Not checked, as not exercised: {', '.join(finding.not_exercised)}.")
-    headline = str(finding).partition("\n")[0]
-    covered = f"Checked: one call of {op}, in {finding.rows:,} rows over all heads."
-    return Statement(outcome, headline, covered, left_out)
+class CheckView(View):
+    def __init__(self, report: Report, outcome: Outcome, covered: str) -> None:
+        """`report` has one part, which is the call. `covered` says what that was."""
+        super().__init__(report, outcome)
+        (self._call,) = report.parts
+        self._covered = covered
 
+    @property
+    def finding(self) -> str:
+        return finding_lines(self._call.finding)[0]
 
-def finding_json(finding: Finding, statement: Statement) -> JsonObject:
-    return finding_fields(finding) | statement.as_json()
+    @property
+    def covered(self) -> str:
+        return self._covered
 
+    def blocks(self) -> Iterator[Lines]:
+        headline, *details = str(self._call.finding).split("\n")
+        said = {line.strip() for line in details}
+        yield Lines(headline, verdict=self._call.verdict)
+        yield Lines(*details, *(line for line in self.scope if line not in said))
 
-def finding_case(name: str, finding: Finding) -> junit.Case:
-    headline, *details = str(finding).split("\n")
-    return junit.Case(name, finding.verdict, headline, [line.strip() for line in details])
+    def fields(self) -> JsonObject:
+        return finding_fields(self._call.finding) | {"verdict": self.outcome.verdict}
 
-
-def print_finding(finding: Finding, statement: Statement) -> None:
-    headline, *details = str(finding).split("\n")
-    say(headline, verdict=finding.verdict)
-    said = {line.strip() for line in details}
-    say(*details, *(line for line in statement.scope if line not in said))
+    def results(self) -> Iterator[ResultView]:
+        headline, *details = finding_lines(self._call.finding)
+        yield ResultView(self._call.name, self._call.verdict, headline, details)

@@ -1,8 +1,8 @@
 """Shows what `vllm-toy control` found or changed."""
 
 from vllm_toy.report import wording
-from vllm_toy.report.json_output import JsonObject
 from vllm_toy.report.terminal import say
+from vllm_toy.report.view import JsonObject
 from vllm_toy.trace.control import Control
 from vllm_toy.trace.steering import State
 

@@ -1,13 +1,24 @@
 """Shows a diff: in the terminal, as JSON and as JUnit cases."""
 
+from collections.abc import Iterator
+
 from vllm_toy.compare.diff import Diff, LeftOut
 from vllm_toy.compare.layer import LayerDiff
 from vllm_toy.compare.parts import PartDiff, PartLeftOut
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import diff_wording, junit
-from vllm_toy.report.json_output import JsonObject, unknown_ops_json
-from vllm_toy.report.view import Statement
-from vllm_toy.report.terminal import print_statement, say, table
+from vllm_toy.report import diff_wording
+from vllm_toy.report.diff_page import diff_page
+from vllm_toy.report.json_output import unknown_ops_json
+from vllm_toy.report.view import (
+    JsonObject,
+    Lines,
+    PageContent,
+    ResultView,
+    Table,
+    TerminalBlock,
+    View,
+)
+from vllm_toy.results.report import Outcome
 
 _COLUMNS = (
     "layer",
@@ -21,14 +32,43 @@ _COLUMNS = (
 _PART_COLUMNS = ("part", ">rows", ">outputs differ", ">limit", "verdict")
 
 
-def print_diff(diff: Diff, statement: Statement) -> None:
-    say(*diff_wording.labelled_sides(diff), "")
-    if diff.layers:
-        table(_COLUMNS, [diff_wording.table_row(layer) for layer in diff.layers])
-    if diff.parts:
-        say("", "Each part over its limit, and of each kind the one that comes nearest to it:")
-        table(_PART_COLUMNS, [diff_wording.part_row(part) for part in _notable(diff.parts)])
-    print_statement(statement)
+class DiffView(View):
+    def __init__(self, diff: Diff, outcome: Outcome) -> None:
+        super().__init__(diff.results, outcome)
+        self._diff = diff
+
+    @property
+    def finding(self) -> str:
+        return diff_wording.finding(self._diff, self.outcome.verdict)
+
+    @property
+    def covered(self) -> str:
+        return diff_wording.covered(self._diff)
+
+    @property
+    def left_out(self) -> list[str]:
+        return diff_wording.left_out(self._diff)
+
+    def blocks(self) -> Iterator[TerminalBlock]:
+        diff = self._diff
+        yield Lines(*diff_wording.labelled_sides(diff), "")
+        if diff.layers:
+            yield Table(_COLUMNS, [diff_wording.table_row(layer) for layer in diff.layers])
+        if diff.parts:
+            yield Lines(
+                "", "Each part over its limit, and of each kind the one that comes nearest to it:"
+            )
+            yield Table(_PART_COLUMNS, [diff_wording.part_row(x) for x in _notable(diff.parts)])
+        yield from self.ending()
+
+    def fields(self) -> JsonObject:
+        return diff_json(self._diff)
+
+    def results(self) -> list[ResultView]:
+        return diff_cases(self._diff)
+
+    def page(self) -> PageContent:
+        return diff_page(self._diff, self.outcome)
 
 
 def _notable(parts: list[PartDiff]) -> list[PartDiff]:
@@ -38,10 +78,9 @@ def _notable(parts: list[PartDiff]) -> list[PartDiff]:
     return [part for part in parts if part.verdict != Verdict.ROUNDING or part.name in nearest]
 
 
-def diff_json(diff: Diff, statement: Statement) -> JsonObject:
+def diff_json(diff: Diff) -> JsonObject:
     first = diff.first
     return {
-        **statement.as_json(),
         "first_layer": first and first.name,
         "origin": first and first.origin,
         "first_part": diff.first_part and diff.first_part.name,
@@ -106,21 +145,21 @@ def _layer_json(layer: LayerDiff) -> JsonObject:
     }
 
 
-def diff_cases(diff: Diff) -> list[junit.Case]:
+def diff_cases(diff: Diff) -> list[ResultView]:
     compared = [
-        junit.Case(layer.name, layer.verdict, diff_wording.explanation(layer))
+        ResultView(layer.name, layer.verdict, diff_wording.explanation(layer))
         for layer in diff.layers
     ]
     left_out = [
-        junit.Case(layer.name, layer.verdict, diff_wording.why_left_out(layer))
+        ResultView(layer.name, layer.verdict, diff_wording.why_left_out(layer))
         for layer in diff.left_out
     ]
     return compared + left_out + [_part_case(part) for part in diff.all_parts]
 
 
-def _part_case(part: PartDiff | PartLeftOut) -> junit.Case:
+def _part_case(part: PartDiff | PartLeftOut) -> ResultView:
     if isinstance(part, PartDiff):
         message = diff_wording.part_explanation(part)
     else:
         message = diff_wording.why_part_left_out(part)
-    return junit.Case(f"part {part.name}", part.verdict, message)
+    return ResultView(f"part {part.name}", part.verdict, message)

@@ -7,11 +7,16 @@ from vllm_toy.compare.diff import Diff, LeftOut
 from vllm_toy.compare.layer import LayerDiff
 from vllm_toy.compare.parts import PartDiff, PartLeftOut
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import diff_wording, wording
+from vllm_toy.report import diff_wording
 from vllm_toy.report.diff_plot import Column, Plot, plot
-from vllm_toy.report.model_picture import ModelPicture, Tile
-from vllm_toy.report.view import Statement
-from vllm_toy.report.templates import Meter, Page, render
+from vllm_toy.report.page import ModelPicture
+from vllm_toy.report.view import (
+    Meter,
+    PageContent,
+    ResultView,
+)
+from vllm_toy.results.report import Outcome
+from vllm_toy.text import counted
 from vllm_toy.trace.schema import running_order
 
 _Layer = LayerDiff | LeftOut
@@ -29,25 +34,23 @@ class _Landmark(NamedTuple):
     size: str
 
 
-def diff_page(diff: Diff, statement: Statement) -> Page:
+def diff_page(diff: Diff, outcome: Outcome) -> PageContent:
     layers: list[_Layer] = [*diff.layers, *diff.left_out]
     layers.sort(key=lambda layer: running_order(layer.place.kind, layer.place.index))
-    return render(
-        "diff.html",
-        statement=statement,
-        runs=diff_wording.labelled_sides(diff),
-        meters=[
-            Meter("Attention", len(diff.layers), len(layers), "layers"),
-            Meter("The whole model", len(diff.parts), len(diff.all_parts), "parts"),
-        ],
-        landmarks=list(_landmarks(diff)),
-        advice=diff_wording.advice(diff, statement.outcome),
-        picture=ModelPicture([_tile(part) for part in diff.all_parts]),
-        part_plot=_part_plot(diff) if diff.parts else None,
-        layer_plot=_layer_plot(diff, layers) if diff.layers else None,
-        rows=[_row(layer) for layer in layers],
-        not_compared=[(layer.name, diff_wording.why_left_out(layer)) for layer in diff.left_out],
-    )
+    meters = [
+        Meter("Attention", len(diff.layers), len(layers), "layers"),
+        Meter("The whole model", len(diff.parts), len(diff.all_parts), "parts"),
+    ]
+    values = {
+        "landmarks": list(_landmarks(diff)),
+        "advice": diff_wording.advice(diff, outcome),
+        "picture": ModelPicture([_tile(part) for part in diff.all_parts]),
+        "part_plot": _part_plot(diff) if diff.parts else None,
+        "layer_plot": _layer_plot(diff, layers) if diff.layers else None,
+        "rows": [_row(layer) for layer in layers],
+        "not_compared": [(layer.name, diff_wording.why_left_out(layer)) for layer in diff.left_out],
+    }
+    return PageContent("diff.html", diff_wording.labelled_sides(diff), meters, values)
 
 
 def _landmarks(diff: Diff) -> Iterator[_Landmark]:
@@ -68,13 +71,13 @@ def _size(compared: LayerDiff | PartDiff) -> str:
     )
 
 
-def _tile(part: PartDiff | PartLeftOut) -> Tile:
+def _tile(part: PartDiff | PartLeftOut) -> ResultView:
     if isinstance(part, PartLeftOut):
         lines = [f"Not compared: {diff_wording.why_part_left_out(part)}"]
     else:
-        size = f"{_size(part)}, over {wording.counted(part.rows, 'row')}."
+        size = f"{_size(part)}, over {counted(part.rows, 'row')}."
         lines = [diff_wording.part_explanation(part) or size]
-    return Tile(part.name, part.kind, part.layer, part.verdict, lines)
+    return ResultView(part.name, part.verdict, "", lines, part.kind, part.layer)
 
 
 def _part_plot(diff: Diff) -> Plot:

@@ -8,10 +8,11 @@ from vllm_toy.compare.layer import LayerDiff
 from vllm_toy.compare.parts import Part, PartDiff, PartLeftOut
 from vllm_toy.compare.sides import OwnFailure
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report import part_wording, wording
-from vllm_toy.report.view import Statement
-from vllm_toy.report.trace_view import status_caveats
+from vllm_toy.report import wording
 from vllm_toy.results.report import ExitCode, Outcome
+from vllm_toy.results.totals import skipped_ops
+from vllm_toy.results.trace_report import skipped_by_workers
+from vllm_toy.text import counted, listed
 from vllm_toy.trace.parts import PARITY_LOGITS
 
 _OUT_OF_SCOPE = (
@@ -26,13 +27,6 @@ def sides(diff: Diff) -> list[str]:
 
 def labelled_sides(diff: Diff) -> list[str]:
     return [f"{side.label}: {title}" for side, title in zip(diff.sides, sides(diff), strict=True)]
-
-
-def statement(diff: Diff, outcome: Outcome) -> Statement:
-    finding = _finding(diff, outcome.verdict)
-    return Statement(
-        outcome, finding, f"{_covered(diff)} {_largest(diff)}".strip(), _left_out(diff)
-    )
 
 
 def _covered(diff: Diff) -> str:
@@ -61,7 +55,7 @@ def _largest(diff: Diff) -> str:
     )
 
 
-def _finding(diff: Diff, verdict: Verdict) -> str:
+def finding(diff: Diff, verdict: Verdict) -> str:
     first = diff.start
     if isinstance(first, PartDiff) and first.verdict == verdict:
         return f"The traces part at {first.name}. {part_explanation(first)}"
@@ -113,7 +107,7 @@ def _has_several_launches(diff: Diff) -> bool:
     return any(len(side.recordings) > 1 for side in diff.sides)
 
 
-def _left_out(diff: Diff) -> list[str]:
+def left_out(diff: Diff) -> list[str]:
     lines = [] if diff.parts else [_OUT_OF_SCOPE]
     if diff.layers:
         widest = max(diff.layers, key=lambda layer: layer.input_limit)
@@ -133,16 +127,14 @@ def _left_out(diff: Diff) -> list[str]:
         )
     lines += _choice_of_runs(diff)
     for side in diff.sides:
-        caveats = status_caveats(side.status)
-        caveats += part_wording.skipped_tokens(part_wording.skipped(side.whole_model, side.status))
-        if side.status.part_unrecorded:
-            caveats.append(part_wording.lost_passes(side.status))
+        tokens = side.whole_model.tokens_skipped(side.status)
+        caveats = [each.sentence for each in skipped_by_workers(side.status, tokens)]
         counters = (side.status.verdicts, side.status.part_verdicts)
         coarse = sum(counts.get(Verdict.PRECISION_LOSS, 0) for counts in counters)
         if coarse:
             caveats.append(f"Own checks that say precision_loss: {coarse:,}")
         lines += [f"{side.label}: {text}" for text in (*caveats, *side.copies)]
-    return lines + wording.unknown_op_caveats(diff.unknown_ops) + wording.missing(diff.gaps)
+    return lines + [x.sentence for x in (*skipped_ops(diff.unknown_ops), *diff.gaps)]
 
 
 def _not_compared(left_out: Sequence[LeftOut | PartLeftOut], noun: str) -> list[str]:
@@ -150,7 +142,7 @@ def _not_compared(left_out: Sequence[LeftOut | PartLeftOut], noun: str) -> list[
     for each in left_out:
         names_by_reason[each.reason].append(each.name)
     return [
-        f"{wording.counted(len(names), noun)} not compared ({reason}): {wording.listed(names)}"
+        f"{counted(len(names), noun)} not compared ({reason}): {listed(names)}"
         for reason, names in names_by_reason.items()
     ]
 
@@ -252,3 +244,7 @@ def table_row(layer: LayerDiff) -> list[str]:
     numbers = (measured.inputs, layer.input_limit, measured.output, layer.output_limit)
     cells = [f"{number:.1e}" for number in numbers]
     return [layer.name, str(measured.rows), *cells, layer.origin or ""]
+
+
+def covered(diff: Diff) -> str:
+    return f"{_covered(diff)} {_largest(diff)}".strip()

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.report import summary_wording, wording
-from vllm_toy.report.json_output import JsonObject, short
-from vllm_toy.results.summary import LayerSummary, Summary
-from vllm_toy.results.totals import HeadCheck
+from vllm_toy.report import wording
+from vllm_toy.report.view import Command, JsonObject
+from vllm_toy.report.wording import short
+from vllm_toy.results.heads import HeadCheck
+from vllm_toy.results.summary import Summary
+from vllm_toy.results.totals import LayerSummary
 from vllm_toy.text import printable
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Record
@@ -51,7 +53,7 @@ def heatmap(summary: Summary, tokens: Sequence[str]) -> JsonObject:
     }
 
 
-def _commands(layer: LayerSummary) -> list[wording.Command]:
+def _commands(layer: LayerSummary) -> list[Command]:
     for failure in layer.failures:
         if failure.example.case:
             return wording.reproductions(failure.example)
@@ -75,15 +77,14 @@ def _layer(summary: LayerSummary, notes: _Notes, picture_bytes: int) -> JsonObje
     layer = summary.layer
     heads = [_head(summary, head, notes) for head in range(max(1, summary.num_heads))]
     _add_pictures(heads, _with_tensors(summary), picture_bytes)
-    not_sampled = "none of the layer's checks sampled it"
-    reason = not_sampled if summary.checks else summary_wording.why_unchecked(summary)
+    reason = summary.unchecked or "none of the layer's checks sampled it"
     # A kernel that raised, say, has failed in no head in particular.
     headless = [each for each in summary.failures if not each.example.finding.head_ratios]
     return {
         "name": printable(layer.name),
         "failure": _headless(headless[0].example) if headless else None,
         "kind": layer.kind,
-        "notes": [printable(note) for note in summary_wording.notes(summary)],
+        "notes": [printable(note) for note in summary.notes],
         "unchecked": printable(reason),
         "commands": [(each.purpose, printable(each.line)) for each in _commands(summary)],
         "heads": heads,

@@ -1,100 +1,33 @@
-"""A trace's summary as JSON, and what the other JSON output shares with it."""
+"""Renders a view as a JSON object."""
 
 from collections.abc import Mapping
 
-from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.report import part_wording, reach_wording
-from vllm_toy.report.view import Statement
-from vllm_toy.results.summary import LayerSummary, Summary
-from vllm_toy.results.totals import FailureGroup, UnknownOp
-from vllm_toy.results.whole_model import PartSummary
-from vllm_toy.trace.parts import PartFailure
-from vllm_toy.trace.reader import file_of
-from vllm_toy.trace.schema import Manifest, Record, Stage
-
-JsonObject = dict[str, object]
+from vllm_toy.oracle.finding import Finding
+from vllm_toy.report.view import JsonObject, View
+from vllm_toy.results.skipped import Skipped
+from vllm_toy.results.totals import UnknownOp
+from vllm_toy.trace.schema import Stage
 
 
-def summary_json(summary: Summary, statement: Statement) -> JsonObject:
-    designs = summary.designs.items()
-    results = summary.results
-    request = summary.request
-    current = summary.current
-    server = request.server if request else summary.status
+def as_json(view: View) -> JsonObject:
+    """The keys that every command has, and then the command's own."""
     return {
-        **statement.as_json(),
-        "planned_checks": results.counters.planned_checks,
-        "missing": [gap.what for gap in summary.gaps],
-        "checks": summary.checks,
-        "rows": summary.rows,
-        "dropped": summary.status.dropped,
-        "pending": server.pending,
-        "skipped": summary.status.skipped,
-        "by_design": [{"description": design, "layers": count} for design, count in designs],
-        "unrecorded": summary.status.unrecorded,
-        "errors": summary.status.errors,
-        "not_understood": unknown_ops_json(summary.unknown_ops),
-        "runs": [_run(manifest) for manifest in summary.manifests],
-        "layers": [_layer(layer, summary) for layer in summary.layers],
-        "whole_model": _whole_model(summary),
-        "parts": [_part(part, summary) for part in summary.parts],
-        "reach": reach_wording.as_json(current.reach),
-        "not_exercised": [x._asdict() for x in reach_wording.not_exercised(current)],
-        "newest_start": {"verdict": current.verdict, "checks": current.checks},
-        "paused": server.paused > 0,
-        "paused_steps": server.paused_steps,
-        "asked": server.asked,
-        "request": request and {"id": request.ids.wanted, "engine_ids": sorted(request.ids.found)},
+        "verdict": view.outcome.verdict,
+        "exit_code": view.outcome.exit_code,
+        "summary": view.headline,
+        "covered": view.covered,
+        "left_out": view.left_out,
+        "shortfalls": view.outcome.shortfalls,
+        "unchecked": [_skipped_fields(each) for each in view.report.unchecked],
+        "notes": view.report.notes,
+        "reach": view.report.reach,
+        **view.fields(),
     }
 
 
-def _whole_model(summary: Summary) -> JsonObject:
-    whole = summary.whole_model
-    wrong = whole.parts_with(Verdict.BUG)
-    return {
-        "of": part_wording.subject(whole),
-        "methods": whole.methods,
-        "unchecked": whole.unchecked,
-        "first": wrong[0].name if wrong else None,
-        "parts_checked": whole.parts_checked,
-        "tokens": whole.tokens,
-        "phases": whole.phases,
-        "skipped": part_wording.skipped(whole, summary.status),
-        "unrecorded": summary.status.part_unrecorded,
-        "pending": summary.status.part_pending,
-        "notes": whole.notes,
-    }
-
-
-def _part(part: PartSummary, trace: Summary) -> JsonObject:
-    return {
-        "name": part.name,
-        "kind": part.kind,
-        "layer": part.layer,
-        "model": part.model,
-        "verdict": part.verdict,
-        "causes": part.causes,
-        "checks": part.checks,
-        "rows": part.rows,
-        "budget_ratio": part.budget_ratio,
-        "unchecked": part.unchecked,
-        "failures": [
-            _part_failure(x) | {"earlier_start": trace.is_from_an_earlier_start(part, x)}
-            for x in part.failures
-        ],
-    }
-
-
-def _part_failure(failure: FailureGroup[PartFailure]) -> JsonObject:
-    example = failure.example
-    return {
-        "count": failure.count,
-        "verdict": failure.verdict,
-        "causes": example.finding.causes,
-        "phases": example.phases,
-        "requests": example.requests,
-        "evidence": example.finding.evidence,
-    }
+def _skipped_fields(skipped: Skipped) -> JsonObject:
+    effect = {"bars_a_pass": skipped.bars_a_pass, "can_be_waived": skipped.can_be_waived}
+    return vars(skipped) | effect
 
 
 def finding_fields(finding: Finding) -> JsonObject:
@@ -113,66 +46,3 @@ def unknown_ops_json(ops: Mapping[Stage, UnknownOp]) -> list[JsonObject]:
         }
         for name, op in ops.items()
     ]
-
-
-def _run(manifest: Manifest) -> JsonObject:
-    return {
-        "model": manifest.model,
-        "device": manifest.device,
-        "dtype": manifest.dtype,
-        "rank": manifest.rank,
-        "started": manifest.started,
-        "versions": manifest.versions,
-        "settings": manifest.settings,
-    }
-
-
-def _layer(summary: LayerSummary, trace: Summary) -> JsonObject:
-    layer = summary.layer
-    return {
-        "name": layer.name,
-        "kind": layer.kind,
-        "index": layer.index,
-        "model": summary.model,
-        "verdict": summary.verdict,
-        "causes": summary.causes,
-        "checks": summary.checks,
-        "rows": summary.rows,
-        "budget_ratio": summary.budget_ratio,
-        "health": summary.health,
-        "heads": summary.num_heads,
-        "heads_checked": len(summary.head_ratios),
-        "phases": summary.phases,
-        "checks_by_op": summary.checks_by_op,
-        "checks_with_cached_history": summary.from_cache,
-        "unchecked": layer.unchecked,
-        "notes": layer.notes,
-        "not_exercised": summary.not_exercised,
-        "failures": [
-            _failure(x) | {"earlier_start": trace.is_from_an_earlier_start(summary, x)}
-            for x in summary.failures
-        ],
-    }
-
-
-def _failure(failure: FailureGroup[Record]) -> JsonObject:
-    record = failure.example
-    finding = record.finding
-    return {
-        "count": failure.count,
-        "verdict": finding.verdict,
-        "causes": finding.causes,
-        "stage": record.stage,
-        "phase": record.phase,
-        "head": finding.worst and finding.worst.head,
-        "row": finding.worst and finding.worst.row,
-        "rank": record.rank,
-        "request": record.request,
-        "evidence": finding.evidence,
-        "case": record.case and str(file_of(record, record.case)),
-    }
-
-
-def short(number: float) -> float:
-    """Three digits, and finite."""
-    return float(f"{min(number, 1e30):.3g}")

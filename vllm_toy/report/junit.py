@@ -1,12 +1,11 @@
-"""JUnit XML, for CI. A file holds a failure or an error exactly if the exit code is not 0."""
+"""Renders a view as JUnit XML, with a failure or an error exactly if the exit code is not 0."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.report.view import Statement
+from vllm_toy.report.view import ResultView, View
 from vllm_toy.results.report import ExitCode, Outcome
 from vllm_toy.text import printable
 
@@ -15,28 +14,18 @@ _MARK_OF_RUN = {ExitCode.FAILED: "failure", ExitCode.UNCHECKED: "error"}
 _COUNTERS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-@dataclass(frozen=True)
-class Case:
-    """A layer, or another part that has a verdict of its own."""
-
-    name: str
-    verdict: Verdict
-    message: str = ""  # One line. For `unchecked`, the reason.
-    details: Sequence[str] = ()  # Lines.
-
-
-def write(path: Path, suite: str, cases: Iterable[Case], statement: Statement) -> None:
-    """After `cases` comes one for the whole run, with what it covered and left out."""
-    outcome = statement.outcome
-    elements = [_test_case(suite, case, _mark(case.verdict, outcome)) for case in cases]
-    whole = Case(_WHOLE_RUN, outcome.verdict, statement.headline, statement.scope)
+def write(path: Path, suite: str, view: View) -> None:
+    """Write a test case for each result, and a last one for the whole run with its scope."""
+    outcome = view.outcome
+    elements = [_test_case(suite, each, _mark(each.verdict, outcome)) for each in view.results()]
+    whole = ResultView(_WHOLE_RUN, outcome.verdict, view.headline, view.scope)
     elements.append(_test_case(suite, whole, _MARK_OF_RUN.get(outcome.exit_code)))
     _save(path, suite, elements)
 
 
 def write_error(path: Path, suite: str, message: str) -> None:
-    """For a command that came to no verdict."""
-    whole = Case(_WHOLE_RUN, Verdict.UNCHECKED, message)
+    """Write the file of a command that came to no verdict."""
+    whole = ResultView(_WHOLE_RUN, Verdict.UNCHECKED, message)
     _save(path, suite, [_test_case(suite, whole, "error")])
 
 
@@ -46,13 +35,13 @@ def _mark(verdict: Verdict, outcome: Outcome) -> str | None:
     return "failure" if verdict in outcome.failing else None
 
 
-def _test_case(suite: str, case: Case, mark: str | None) -> Element:
+def _test_case(suite: str, case: ResultView, mark: str | None) -> Element:
     element = Element("testcase", classname=printable(suite), name=printable(case.name))
     headline = case.message
     if not headline.startswith((f"{case.verdict}:", f"{case.verdict} (")):
         headline = f"{case.verdict}: {headline}" if headline else case.verdict
     # XML cannot hold most control characters, even escaped.
-    text = "\n".join(printable(line) for line in (headline, *case.details))
+    text = "\n".join(printable(line) for line in (headline, *case.lines, *case.commands))
     if mark is None:
         SubElement(element, "system-out").text = text
     else:

@@ -1,75 +1,89 @@
-"""The page of a trace's report."""
+"""Renders a view as a self-contained page. Users' text is escaped, or set as text by a script."""
 
+import html
+import json
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
 
-from vllm_toy.report import part_wording, summary_wording, wording
-from vllm_toy.report.heatmap import heatmap
-from vllm_toy.report.model_picture import ModelPicture, Tile
-from vllm_toy.report.view import Statement
-from vllm_toy.report.templates import Meter, Page, render
-from vllm_toy.results.summary import Summary, summarise
-from vllm_toy.results.whole_model import PartSummary
-from vllm_toy.trace.reader import Trace, load_trace
+import jinja2
+
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.report.part_grid import GridBlock, blocks_of
+from vllm_toy.report.view import ResultView, View
+from vllm_toy.text import printable
+from vllm_toy.trace.schema import FAILURES
+
+_ASSETS = files(__package__) / "assets"
 
 
-def summary_page(summary: Summary, statement: Statement, tokens: Sequence[str] = ()) -> Page:
-    """Of a summary by head. `tokens` label the keys of decoder layers."""
-    advice = summary_wording.advice(summary, statement.outcome)
-    return render(
-        "report.html",
-        statement=statement,
-        runs=wording.titles(summary.manifests),
-        meters=_meters(summary),
-        advice=advice.text,
-        commands=advice.commands,
-        picture=ModelPicture([_tile(summary, part) for part in summary.parts]),
-        subject=part_wording.subject(summary.whole_model),
-        method=part_wording.how(summary.whole_model),
-        data=heatmap(summary, tokens),
+@dataclass(frozen=True, repr=False)
+class Page:
+    """An HTML page, which displays by itself in a notebook."""
+
+    html: str
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        file = Path(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(self.html, "utf-8")
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" allow="clipboard-write" title="vllm_toy report" '
+        frame += 'style="width:100%;height:48rem;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
+
+
+def render(view: View) -> Page:
+    content = view.page()
+    assert content is not None, "only a command with a page takes --html"
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["text"] = printable
+    environment.globals["asset"] = _asset
+    environment.policies["json.dumps_function"] = json.dumps
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    template = environment.get_template(content.template)
+    return Page(
+        template.render(content.values, view=view, runs=content.titles, meters=content.meters)
     )
 
 
-def _meters(summary: Summary) -> list[Meter]:
-    """Of the newest start, on which a pass rests."""
-    summary = summary.current
-    covered = summary.coverage
-    with_rope = sum(layer.checks_by_op["rope"] > 0 for layer in summary.layers)
-    whole = summary.whole_model
-    return [
-        Meter("Attention", covered.layers_checked, covered.layers, "layers"),
-        Meter("Its heads", covered.heads_checked, covered.heads, "heads"),
-        Meter("RoPE" if with_rope else "RoPE, if any", with_rope, covered.layers, "layers"),
-        Meter(
-            f"The whole {part_wording.subject(whole)}",
-            whole.parts_checked,
-            len(whole.parts),
-            "parts",
-        ),
-    ]
+def _asset(name: str) -> str:
+    return (_ASSETS / name).read_text("utf-8")
 
 
-def _tile(summary: Summary, part: PartSummary) -> Tile:
-    lines: list[str] = []
-    for failure in part.failures:
-        place = part_wording.place(part, failure).removeprefix(f"{part.name}, ")
-        lines += failure.example.finding.evidence
-        lines.append(f"Found as {failure.verdict} ({failure.cause}) in {place}.")
-        lines += summary_wording.earlier_start(summary, part, failure)
-    if part.unchecked:
-        lines.append(f"Not checked, because {part.unchecked}.")
-    else:
-        rows = wording.counted(part.rows, "row")
-        checks = wording.counted(part.checks, "check")
-        lines.append(f"Worst of {rows} in {checks}: {part.budget_ratio:.3g} times its budget.")
-    if part.failures and part.budget_ratio <= 1:
-        lines.append("No row is wrong by itself; the evidence adds up over rows.")
-    return Tile(part.name, part.kind, part.layer, part.verdict, lines)
+@dataclass(frozen=True)
+class ModelPicture:
+    """A whole model on a page, with a cell for each part."""
 
+    tiles: Sequence[ResultView]  # In the order of the forward pass.
 
-def html_report(trace: Trace | str | os.PathLike[str]) -> Page:
-    """The page of `vllm-toy report --html`. It displays in a notebook, and has `save(path)`."""
-    if not isinstance(trace, Trace):
-        trace = load_trace(trace)
-    summary = summarise(trace, by_head=True)
-    return summary_page(summary, summary_wording.statement(summary, summary.outcome))
+    @property
+    def blocks(self) -> list[GridBlock[ResultView]]:
+        return list(blocks_of(self.tiles))
+
+    @property
+    def failing(self) -> list[ResultView]:
+        """The parts beyond rounding: bugs first, then in the order of the forward pass."""
+        failing = [tile for tile in self.tiles if tile.verdict in FAILURES]
+        return sorted(failing, key=lambda tile: -tile.verdict.severity)
+
+    @property
+    def first(self) -> ResultView | None:
+        return next(iter(self.failing), None)
+
+    @property
+    def num_checked(self) -> int:
+        return sum(tile.verdict != Verdict.UNCHECKED for tile in self.tiles)
+
+    def number(self, tile: ResultView) -> int:
+        """Identify a part by its place. Names need not be unique, as in a trace of two models."""
+        return self.tiles.index(tile)

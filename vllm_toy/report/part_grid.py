@@ -19,24 +19,24 @@ P = TypeVar("P", bound=Placed)
 
 
 @dataclass(frozen=True)
-class Row(Generic[P]):
+class GridRow(Generic[P]):
     label: str
     cells: Sequence[P | None]  # None where a layer has no such part.
 
 
 @dataclass(frozen=True)
-class Block(Generic[P]):
+class GridBlock(Generic[P]):
     """A stack of layers, or a run of parts that lie in none."""
 
     stack: str | None
     layers: Sequence[str]  # Their names within the stack.
-    rows: Sequence[Row[P]]
+    rows: Sequence[GridRow[P]]
 
 
-def blocks_of(parts: Sequence[P]) -> Iterator[Block[P]]:
+def blocks_of(parts: Sequence[P]) -> Iterator[GridBlock[P]]:
     for stack, group in itertools.groupby(parts, _stack_of):
         if stack is None:
-            yield Block(None, (), [Row(part.name, [part]) for part in group])
+            yield GridBlock(None, (), [GridRow(part.name, [part]) for part in group])
         else:
             yield _stack(stack, list(group))
 
@@ -45,7 +45,7 @@ def _stack_of(part: Placed) -> str | None:
     return None if part.layer is None else part.layer.rpartition(".")[0]
 
 
-def _stack(name: str, parts: Sequence[P]) -> Block[P]:
+def _stack(name: str, parts: Sequence[P]) -> GridBlock[P]:
     layers: dict[str, dict[str, P]] = {}
     labels: list[str] = []
     for layer, group in itertools.groupby(parts, lambda part: part.layer or ""):
@@ -58,8 +58,8 @@ def _stack(name: str, parts: Sequence[P]) -> Block[P]:
             if label not in labels:
                 labels.insert(place, label)
             place = labels.index(label) + 1
-    rows = [Row(label, [each.get(label) for each in layers.values()]) for label in labels]
-    return Block(name, [layer.rpartition(".")[2] for layer in layers], rows)
+    rows = [GridRow(label, [each.get(label) for each in layers.values()]) for label in labels]
+    return GridBlock(name, [layer.rpartition(".")[2] for layer in layers], rows)
 
 
 def _label(part: Placed, layer: str, taken: Container[str]) -> str:

@@ -14,9 +14,10 @@ from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.op import ROPE, ratios_by_head
-from vllm_toy.report.json_output import JsonObject, short
 from vllm_toy.report.patch_grids import Grid, grid_at, grids_of
-from vllm_toy.results.totals import HeadCheck, RowSpan
+from vllm_toy.report.view import JsonObject
+from vllm_toy.report.wording import short
+from vllm_toy.results.heads import HeadCheck, RowSpan
 
 _MAX_ROWS = 128
 _MIN_SPANS = 4

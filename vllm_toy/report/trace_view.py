@@ -1,69 +1,190 @@
-"""The sentences of a trace's report, for the terminal and the page."""
+"""What `vllm-toy report` and `inspect` say of a trace: its attention layers and its parts."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from vllm_toy.oracle.finding import HEALTH, Verdict
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.report import part_wording, reach_wording, wording
-from vllm_toy.report.view import Statement
-from vllm_toy.results.report import ExitCode, Outcome
-from vllm_toy.results.summary import LayerSummary, OneRequest, Summary
-from vllm_toy.results.totals import FailureGroup
-from vllm_toy.results.whole_model import PartSummary
-from vllm_toy.trace.parts import PartFailure
-from vllm_toy.trace.schema import REFUSALS, SKIP_REASONS, Ask, Record, Status
-
-_OUT_OF_SCOPE = (
-    "Not checked: anything but {ops}, such as weights, projections, norms, MLPs and logits."
+from vllm_toy.report import wording
+from vllm_toy.report.heatmap import heatmap
+from vllm_toy.report.page import ModelPicture, Page, render
+from vllm_toy.report.trace_fields import summary_fields
+from vllm_toy.report.view import (
+    Command,
+    JsonObject,
+    Lines,
+    Meter,
+    PageContent,
+    ResultView,
+    Table,
+    TerminalBlock,
+    View,
 )
-_HOW_TO_ASK = (
-    'A request asks for a full check with "vllm_xargs": {"vllm_toy_check": 1}, '
-    "if --toy-shadow-requests allows that."
-)
+from vllm_toy.results.report import ExitCode, Outcome, conclude
+from vllm_toy.results.summary import Summary, summarise
+from vllm_toy.results.totals import FailureGroup, LayerSummary, PartSummary
+from vllm_toy.results.trace_report import HOW_TO_ASK
+from vllm_toy.results.whole_model import WholeModel
+from vllm_toy.text import counted, listed
+from vllm_toy.trace.parts import Method, PartFailure
+from vllm_toy.trace.reader import Trace, load_trace
+from vllm_toy.trace.schema import Record
+
+_COLUMNS = ("layer", ">checks", ">heads", "covered", ">error/budget", "verdict", "causes, health")
+_PART_COLUMNS = ("parts", ">checked", ">checks", ">rows", ">error/limit", "verdict", "causes")
+_EXAMPLES = 5
+_METHODS: dict[str, str] = {Method.BY_PART: "part by part", Method.BY_PATH: "by a token's path"}
 
 
-class Advice(NamedTuple):
-    text: str
-    commands: Sequence[wording.Command] = ()
+def html_report(trace: Trace | str | os.PathLike[str]) -> Page:
+    """The page of `vllm-toy report --html`. It displays in a notebook, and has `save(path)`."""
+    if not isinstance(trace, Trace):
+        trace = load_trace(trace)
+    summary = summarise(trace, by_head=True)
+    return render(TraceView(summary, conclude(summary.report)))
 
 
-def statement(summary: Summary, outcome: Outcome) -> Statement:
-    finding = _finding(summary, outcome.verdict)
-    covered = _all_covered(summary)
-    if summary.newest is not None:
-        finding += _in_which_start(summary, outcome.verdict)
-        covered = (
-            f"Over all starts. {covered} The newest start alone. {_all_covered(summary.newest)}"
-        )
-    covered = " ".join([covered, *reach_wording.sentences(summary.current.reach)])
-    if summary.request is not None:
+class TraceView(View):
+    def __init__(self, summary: Summary, outcome: Outcome, tokens: Sequence[str] = ()) -> None:
+        """The page needs a summary by head, and labels the keys of decoder layers with `tokens`."""
+        super().__init__(summary.report, outcome)
+        self._summary = summary
+        self._tokens = tokens
+        self._models = list(dict.fromkeys(manifest.model for manifest in summary.manifests))
+
+    @property
+    def finding(self) -> str:
+        summary = self._summary
+        text = _finding(summary, self.outcome.verdict)
+        if summary.newest is not None:
+            text += _in_which_start(summary, self.outcome.verdict)
+        if summary.request is None:
+            return text
         ids = summary.request.ids
         opening = f"Request {ids.wanted}." if ids.found else f"No check of request {ids.wanted}."
-        finding = f"{opening} {finding}".strip()
-    return Statement(outcome, finding, covered, _left_out(summary))
+        return f"{opening} {text}".strip()
 
+    @property
+    def covered(self) -> str:
+        text = _covered(self._summary)
+        newest = self._summary.newest
+        if newest is not None:
+            text = f"Over all starts. {text} The newest start alone. {_covered(newest)}"
+        return f"{text} {self.report.reach}".rstrip()
 
-def _all_covered(summary: Summary) -> str:
-    return f"{_covered(summary)} {part_wording.covered(summary.whole_model)}"
+    def blocks(self) -> Iterator[TerminalBlock]:
+        summary = self._summary
+        for model in self._models:
+            yield Lines(*wording.titles(x for x in summary.manifests if x.model == model), "")
+            yield Table(_COLUMNS, [_layer_row(x) for x in summary.layers if x.model == model])
+            parts = [part for part in summary.parts if part.model == model]
+            if any(part.checks for part in parts):
+                yield Lines("")
+                yield Table(_PART_COLUMNS, _part_rows(parts))
+        in_layers = [self._layer_failure(x, group) for x in summary.layers for group in x.failures]
+        yield from _examples(in_layers, len(in_layers), "failures")
+        in_parts = [self._part_failure(x, x.failures[0]) for x in summary.parts if x.failures]
+        num_in_parts = sum(len(part.failures) for part in summary.parts)
+        yield from _examples(in_parts, num_in_parts, "failures of parts")
+        yield from self.ending()
 
+    def fields(self) -> JsonObject:
+        return summary_fields(self._summary)
 
-def _in_which_start(summary: Summary, verdict: Verdict) -> str:
-    newest = summary.current
-    if verdict in (Verdict.ROUNDING, Verdict.UNCHECKED) or newest.verdict == verdict:
-        return ""
-    return f" That is from an earlier start; the newest start's own verdict is {newest.verdict}."
+    def results(self) -> Iterator[ResultView]:
+        def named(model: str, name: str) -> str:
+            return name if len(self._models) == 1 else f"{model}: {name}"
 
+        for layer in self._summary.layers:
+            yield replace(self._layer_view(layer), name=named(layer.model, layer.name))
+        for part in self._summary.parts:  # It may have the name of the attention layer in it.
+            yield replace(self._part_view(part), name=named(part.model, f"part {part.name}"))
 
-def earlier_start(
-    summary: Summary,
-    owner: LayerSummary | PartSummary,
-    failure: FailureGroup[Record] | FailureGroup[PartFailure],
-) -> list[str]:
-    """A line to show with a failure that the newest start does not have."""
-    is_earlier = summary.is_from_an_earlier_start(owner, failure)
-    return ["Found by an earlier start, and not by the newest."] if is_earlier else []
+    def page(self) -> PageContent:
+        summary = self._summary
+        advice, commands = self._advice()
+        values = {
+            "advice": advice,
+            "commands": commands,
+            "picture": ModelPicture([self._part_view(part) for part in summary.parts]),
+            "subject": summary.whole_model.subject,
+            "method": _methods(summary.whole_model),
+            "data": heatmap(summary, self._tokens),
+        }
+        titles = wording.titles(summary.manifests)
+        return PageContent("report.html", titles, _meters(summary.current), values)
+
+    def _layer_failure(self, layer: LayerSummary, group: FailureGroup[Record]) -> ResultView:
+        record = group.example
+        return ResultView(
+            name=f"{record.place} ({group.count:,} of {layer.checks:,} checks)",
+            verdict=group.verdict,
+            lines=self._failure_lines(layer, group),
+            commands=wording.reproductions(record),
+        )
+
+    def _part_failure(self, part: PartSummary, group: FailureGroup[PartFailure]) -> ResultView:
+        example = group.example
+        words = [part.name, " ".join([" and ".join(example.phases), part.kind]).strip()]
+        if example.requests:
+            noun = "request" if len(example.requests) == 1 else "requests"
+            words.append(f"{noun} {listed(example.requests)}")
+        place = f"{', '.join(words)} ({group.count:,} of {counted(part.checks, 'check')})"
+        return ResultView(place, group.verdict, lines=self._failure_lines(part, group))
+
+    def _failure_lines(
+        self,
+        owner: LayerSummary | PartSummary,
+        group: FailureGroup[Record] | FailureGroup[PartFailure],
+    ) -> list[str]:
+        lines = wording.finding_lines(group.example.finding)
+        if self._summary.is_from_an_earlier_start(owner, group):
+            return ["Found by an earlier start, and not by the newest.", *lines]
+        return lines
+
+    def _layer_view(self, layer: LayerSummary) -> ResultView:
+        if layer.unchecked:
+            return ResultView(layer.name, layer.verdict, layer.unchecked)
+        failures = [self._layer_failure(layer, group) for group in layer.failures]
+        lines = [str(line) for x in failures for line in (x.name, *x.lines, *x.commands)]
+        message = ", ".join(layer.causes) or counted(layer.checks, "check")
+        return ResultView(layer.name, layer.verdict, message, lines + layer.notes)
+
+    def _part_view(self, part: PartSummary) -> ResultView:
+        failures = [self._part_failure(part, group) for group in part.failures]
+        lines = [line for each in failures for line in (each.name, *each.lines)]
+        checks = counted(part.checks, "check")
+        if part.unchecked:
+            lines.append(f"Not checked, because {part.unchecked}.")
+        else:
+            rows = counted(part.rows, "row")
+            lines.append(f"Worst of {rows} in {checks}: {part.budget_ratio:.3g} times its budget.")
+        if failures and part.budget_ratio <= 1:
+            lines.append("No row is wrong by itself; the evidence adds up over rows.")
+        message = part.unchecked or ", ".join(part.causes) or checks
+        return ResultView(part.name, part.verdict, message, lines, part.kind, part.layer)
+
+    def _advice(self) -> tuple[str, Sequence[Command]]:
+        summary = self._summary
+        verdict = self.outcome.verdict
+        if verdict == Verdict.ROUNDING:
+            return _passing_advice(summary), ()
+        for layer in summary.layers_with(verdict):
+            if layer.failures:
+                record = layer.failures[0].example
+                text = " ".join([f"Start with {layer.name}.", *record.finding.evidence[:1]])
+                return text, wording.reproductions(record)
+        for part in summary.whole_model.parts_with(verdict):
+            if part.failures:
+                evidence = part.failures[0].example.finding.evidence[:1]
+                verify = "vllm-toy verify, with the server's flags, examines it and saves a case."
+                return " ".join([f"Start with {part.name}.", *evidence, verify]), ()
+        if wording.unknown_op_headline(summary.unknown_ops, verdict):
+            return wording.UNKNOWN_OP_ADVICE, ()
+        if self.outcome.exit_code == ExitCode.UNCHECKED:
+            return _unchecked_advice(summary), ()
+        return "Read the server's log.", ()
 
 
 def _finding(summary: Summary, verdict: Verdict) -> str:
@@ -74,7 +195,7 @@ def _finding(summary: Summary, verdict: Verdict) -> str:
         return unknown or ""
     what = wording.failure_in_words(verdict)
     failing = summary.layers_with(verdict)
-    parts = part_wording.finding(summary.whole_model, verdict)
+    parts = _first_wrong_part(summary.whole_model, verdict)
     first_part = f" The first wrong part is {parts}." if parts else ""
     if not failing:
         if parts:
@@ -82,10 +203,21 @@ def _finding(summary: Summary, verdict: Verdict) -> str:
         lost = f"{what}: counted, but its record did not reach the disk. See the server's log."
         return unknown or lost
     first, *others = failing
-    text = f"{what} in {first.layer.name} ({first.causes[0]})"
+    text = f"{what} in {first.name} ({first.causes[0]})"
     if others:
         text += f", and in {len(others)} more of {len(summary.layers)} layers"
     return f"{text}.{first_part}"
+
+
+def _first_wrong_part(whole: WholeModel, verdict: Verdict) -> str | None:
+    failing = whole.parts_with(verdict)
+    if not failing:
+        return None
+    first = failing[0]
+    text = f"{first.name} ({first.causes[0]})"
+    if len(failing) > 1:
+        text += f"; in all, {len(failing):,} of {len(whole.parts):,} parts are wrong"
+    return text
 
 
 def _passing_headline(summary: Summary, has_gaps: bool) -> str:
@@ -97,13 +229,13 @@ def _passing_headline(summary: Summary, has_gaps: bool) -> str:
         text += f", in {covered.layers_checked} of {covered.layers} layers"
     unhealthy = summary.first_unhealthy
     if unhealthy is not None:
-        text += f", but the model looks unhealthy from {unhealthy.layer.name} on"
+        text += f", but the model looks unhealthy from {unhealthy.name} on"
     if whole.unchecked:
         text += ". Only attention was checked"
     else:
-        subject = part_wording.subject(whole)
+        subject = whole.subject
         parts = f"{whole.parts_checked:,} of the {subject}'s {len(whole.parts):,} parts"
-        tokens = wording.counted(whole.tokens, "token")
+        tokens = counted(whole.tokens, "token")
         text += f". So are {parts}, on {tokens}"
         if not summary.checks:
             text = f"{parts} are within what rounding explains, on {tokens}"
@@ -117,47 +249,11 @@ def _passing_headline(summary: Summary, has_gaps: bool) -> str:
     return f"{text}."
 
 
-def advice(summary: Summary, outcome: Outcome) -> Advice:
-    verdict = outcome.verdict
-    if verdict == Verdict.ROUNDING:
-        return Advice(_passing_advice(summary))
-    failing = [layer for layer in summary.layers_with(verdict) if layer.failures]
-    if failing:
-        return _first_steps(failing[0])
-    parts = [part for part in summary.whole_model.parts_with(verdict) if part.failures]
-    if parts:
-        evidence = parts[0].failures[0].example.finding.evidence[:1]
-        verify = "vllm-toy verify, with the server's flags, examines it and saves a case."
-        return Advice(" ".join([f"Start with {parts[0].name}.", *evidence, verify]))
-    if wording.unknown_op_headline(summary.unknown_ops, verdict):
-        return Advice(wording.UNKNOWN_OP_ADVICE)
-    if outcome.exit_code == ExitCode.UNCHECKED:
-        return Advice(_unchecked_advice(summary))
-    return Advice("Read the server's log.")
-
-
-def _unchecked_advice(summary: Summary) -> str:
-    if summary.losses or summary.current.losses:
-        return "Something that was to be checked is missing. The verdict says what, and why."
-    if summary.request is not None:
-        return _HOW_TO_ASK
-    if any(each.layer.unchecked for each in summary.layers):
-        return "See why layers cannot be checked. --min-coverage sets how many have to be."
-    return "Send more requests, or raise --toy-shadow-budget. The list says what was left out."
-
-
-def _passing_advice(summary: Summary) -> str:
-    unhealthy = summary.first_unhealthy
-    if unhealthy is None:
-        return wording.NOTHING_TO_FIX
-    symptom = HEALTH[unhealthy.health[0]]
-    return f"The kernels are right. Look at what feeds {unhealthy.layer.name}: {symptom}"
-
-
-def _first_steps(failing: LayerSummary) -> Advice:
-    record = failing.failures[0].example
-    text = " ".join([f"Start with {failing.layer.name}.", *record.finding.evidence[:1]])
-    return Advice(text, wording.reproductions(record))
+def _in_which_start(summary: Summary, verdict: Verdict) -> str:
+    newest = summary.current
+    if verdict in (Verdict.ROUNDING, Verdict.UNCHECKED) or newest.verdict == verdict:
+        return ""
+    return f" That is from an earlier start; the newest start's own verdict is {newest.verdict}."
 
 
 def _covered(summary: Summary) -> str:
@@ -169,111 +265,104 @@ def _covered(summary: Summary) -> str:
     return (
         f"Checked: {covered.layers_checked} of {covered.layers} layers "
         f"and {covered.heads_checked:,} of {covered.heads:,} heads, "
-        f"in {wording.counted(summary.checks, 'check')} ({phases}; {', '.join(inner_ops)})."
+        f"in {counted(summary.checks, 'check')} ({phases}; {', '.join(inner_ops)}). "
+        f"{_parts_covered(summary.whole_model)}"
     )
 
 
-def health(layer: LayerSummary) -> list[str]:
-    return [f"{flag}: {HEALTH[flag]}" for flag in layer.health]
+def _parts_covered(whole: WholeModel) -> str:
+    if whole.unchecked:
+        return f"Attention only: the whole model was not checked, because {whole.unchecked}."
+    phases = ", ".join(sorted(whole.phases, reverse=True)) or "no phase"
+    return (
+        f"The whole {whole.subject}, {_methods(whole)}: "
+        f"{whole.parts_checked:,} of {len(whole.parts):,} parts, "
+        f"on {counted(whole.tokens, 'token')} ({phases})."
+    )
 
 
-def why_unchecked(layer: LayerSummary) -> str:
-    if not layer.has_run:
-        return "the trace has no sign that an image reached the tower"
-    return layer.layer.unchecked or "no row has been checked yet"
+def _methods(whole: WholeModel) -> str:
+    """Word how the parts were judged, such as "part by part"."""
+    methods = [_METHODS.get(method, f"by the method {method!r}") for method in whole.methods]
+    return " and ".join(methods) or "by an unknown method"
 
 
-def _left_out(summary: Summary) -> list[str]:
-    """What was not checked, or not fully, and what is amiss besides the verdict."""
-    ran = {op for layer in summary.layers for op in layer.checks_by_op}
-    ops = [op.label for op in OPS.values() if op.name in ran or op.is_layer_output]
-    out_of_scope = [_OUT_OF_SCOPE.format(ops=" and ".join(ops))]
+def _passing_advice(summary: Summary) -> str:
+    unhealthy = summary.first_unhealthy
+    if unhealthy is None:
+        return wording.NOTHING_TO_FIX
+    symptom = HEALTH[unhealthy.health[0]]
+    return f"The kernels are right. Look at what feeds {unhealthy.name}: {symptom}"
+
+
+def _unchecked_advice(summary: Summary) -> str:
+    if summary.losses or summary.current.losses:
+        return "Something that was to be checked is missing. The verdict says what, and why."
+    if summary.request is not None:
+        return HOW_TO_ASK
+    if any(each.layer.unchecked for each in summary.layers):
+        return "See why layers cannot be checked. --min-coverage sets how many have to be."
+    return "Send more requests, or raise --toy-shadow-budget. The list says what was left out."
+
+
+def _meters(summary: Summary) -> list[Meter]:
+    covered = summary.coverage
+    with_rope = sum(layer.checks_by_op["rope"] > 0 for layer in summary.layers)
+    whole = summary.whole_model
     return [
-        *(out_of_scope if summary.whole_model.unchecked else []),
-        *(_request_caveats(summary.request) if summary.request else []),
-        *_layer_caveats(summary),
-        *_check_caveats(summary),
-        *part_wording.caveats(summary.whole_model, summary.status),
-        *reach_wording.caveats(summary.current),
-        *status_caveats(summary.status),
-        *wording.unknown_op_caveats(summary.unknown_ops),
-        *wording.missing(summary.gaps),
-        *summary.copies,
+        Meter("Attention", covered.layers_checked, covered.layers, "layers"),
+        Meter("Its heads", covered.heads_checked, covered.heads, "heads"),
+        Meter("RoPE" if with_rope else "RoPE, if any", with_rope, covered.layers, "layers"),
+        Meter(
+            f"The whole {whole.subject}",
+            whole.parts_checked,
+            len(whole.parts),
+            "parts",
+        ),
     ]
 
 
-def _request_caveats(request: OneRequest) -> list[str]:
-    ids = request.ids
-    if ids.found:
-        lines = [
-            f"In the engine, that id stands for: {wording.listed(sorted(ids.found))}. "
-            "Only what was sampled from these counts here."
-        ]
-    else:
-        lines = [f"The request was not sampled, or its checks are still queued. {_HOW_TO_ASK}"]
-        if ids.similar:
-            lines.append(f"Similar ids of other requests: {wording.listed(sorted(ids.similar))}.")
-    if request.server.failures:
-        lines.append("The trace as a whole has failures; leave out --request to see them all.")
-    server = request.server
-    others = [*part_wording.skipped_tokens(server.part_skipped), *status_caveats(server)]
-    return lines + [f"Over all requests: {line}" for line in others]
-
-
-def notes(layer: LayerSummary) -> list[str]:
-    """What a layer's checks leave out, and its health."""
-    unexercised = [
-        f"{feature} not exercised; a kernel that ignored it would pass on these inputs too"
-        for feature in layer.not_exercised
+def _layer_row(summary: LayerSummary) -> list[object]:
+    covered = sorted(summary.phases, reverse=True) + summary.inner_ops
+    return [
+        summary.name,
+        f"{summary.checks:,}",
+        f"{len(summary.head_ratios)}/{summary.num_heads}" if summary.num_heads else "",
+        " ".join(covered),
+        f"{summary.budget_ratio:.3g}" if summary.checks else "",
+        summary.verdict,
+        ", ".join(summary.causes + summary.health),
     ]
-    return [*layer.layer.notes, *unexercised, *health(layer)]
 
 
-def _layer_caveats(summary: Summary) -> list[str]:
-    unchecked: dict[str, list[str]] = defaultdict(list)
-    layers: Counter[str] = Counter()
-    for each in summary.layers:
-        if not each.checks:
-            unchecked[why_unchecked(each)].append(each.layer.name)
-        if not each.layer.unchecked:
-            layers.update(notes(each))
-    for design, count in summary.designs.items():
-        layers[f"by design, {design}; the checks allow for it"] = count
-    lines = []
-    for reason, names in unchecked.items():
-        count_in_words = wording.counted(len(names), "layer")
-        lines.append(f"{count_in_words}: unchecked, because {reason} ({wording.listed(names)})")
-    return lines + [f"{wording.counted(count, 'layer')}: {text}" for text, count in layers.items()]
+def _part_rows(parts: Sequence[PartSummary]) -> list[list[object]]:
+    """A row for the sound parts of each kind, and then one for each failing part."""
+    rows = []
+    for kind in dict.fromkeys(part.kind for part in parts):
+        if sound := [part for part in parts if part.kind == kind and not part.failures]:
+            rows.append(_parts_row(kind, sound))
+    return rows + [_parts_row(part.name, [part]) for part in parts if part.failures]
 
 
-def _check_caveats(summary: Summary) -> list[str]:
-    totals = {
-        "Checks that took earlier keys from the cache, and so trust it": summary.checks_from_cache,
-        "Checks in which no row could be judged": summary.checks_without_rows,
-    }
-    return [f"{text}: {count:,}" for text, count in totals.items() if count]
+def _parts_row(name: str, parts: Sequence[PartSummary]) -> list[object]:
+    """One row for several parts. Those that have a check share their verdict."""
+    checked = [part for part in parts if part.checks]
+    return [
+        name,
+        f"{len(checked)}/{len(parts)}",
+        f"{sum(part.checks for part in parts):,}",
+        f"{sum(part.rows for part in parts):,}",
+        f"{max(part.budget_ratio for part in checked):.3g}" if checked else "",
+        (checked or parts)[0].verdict,
+        ", ".join(cause for part in parts for cause in part.causes),
+    ]
 
 
-def status_caveats(status: Status) -> list[str]:
-    skipped = {
-        f"Checks not made, because {SKIP_REASONS.get(reason, reason)}": count
-        for reason, count in status.skipped.items()
-    }
-    refused = {
-        f"Requests that asked for a full check and were refused, because "
-        f"{REFUSALS.get(reason, reason)}": count
-        for reason, count in status.asked.items()
-        if reason != Ask.ACCEPTED
-    }
-    totals = {
-        "Workers that are paused, and check nothing until vllm-toy control --resume": status.paused,
-        "Steps that workers served unchecked while paused": status.paused_steps,
-        **refused,
-        **skipped,
-        "Checks dropped because the queue was full or the engine stopped": status.dropped,
-        "Checks that are still waiting, or were when their worker was killed": status.pending,
-        "Tokens that wait for the whole model's reference, or did then": status.part_pending,
-        "Findings lost to the size cap or a disk error": status.unrecorded,
-        "Errors in shadow mode itself, which the server's log describes": status.errors,
-    }
-    return [f"{text}: {count:,}" for text, count in totals.items() if count]
+def _examples(failures: Sequence[ResultView], total: int, noun: str) -> Iterator[Lines]:
+    """Show the worst few of `total` failures in full."""
+    shown = sorted(failures, key=lambda failure: -failure.verdict.severity)[:_EXAMPLES]
+    for failure in shown:
+        yield Lines("", failure.name, verdict=failure.verdict)
+        yield Lines.indented([*failure.lines, *failure.commands])
+    if total > len(shown):
+        yield Lines("", f"--json lists the other {total - len(shown):,} {noun}.")

@@ -1,12 +1,11 @@
-"""Words that the reports of a trace, of a diff and of `verify` share."""
+"""Words that the views of several commands share."""
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from vllm_toy.oracle.finding import Verdict
-from vllm_toy.results.skipped import Skipped
+from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.report.view import Command
 from vllm_toy.results.totals import UnknownOp
 from vllm_toy.trace.reader import file_of
 from vllm_toy.trace.schema import Manifest, Record, Stage
@@ -14,28 +13,6 @@ from vllm_toy.trace.schema import Manifest, Record, Stage
 NOTHING_TO_FIX = "Nothing that was checked needs fixing."
 UNKNOWN_OP_ADVICE = "Open the trace with the release of vllm_toy, and the ops, that wrote it."
 REPRODUCIBLE = ("attention", "rope")
-_MAX_NAMES = 6
-
-
-class Command(NamedTuple):
-    """A page gives it a block with a copy button."""
-
-    purpose: str
-    line: str
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def listed(names: Sequence[str]) -> str:
-    """The JSON has all of them."""
-    shown = ", ".join(names[:_MAX_NAMES])
-    return shown if len(names) <= _MAX_NAMES else f"{shown} and {len(names) - _MAX_NAMES:,} more"
-
-
-def missing(gaps: Iterable[Skipped]) -> list[str]:
-    return [f"Missing: {gap.what}." for gap in gaps]
 
 
 def titles(manifests: Iterable[Manifest]) -> list[str]:
@@ -58,11 +35,13 @@ def reproductions(record: Record) -> list[Command]:
     return commands
 
 
-def reproduction_hints(record: Record) -> list[str]:
-    """The same for the terminal, in fewer words."""
-    openings = ("Reproduce it", "For a script to send away")
-    pairs = zip(openings, reproductions(record), strict=False)
-    return [f"{opening}: {command.line}" for opening, command in pairs]
+def finding_lines(finding: Finding) -> list[str]:
+    """The finding's headline, its size, and the evidence for each cause."""
+    return [line.strip() for line in str(finding).split("\n")]
+
+
+def with_causes(text: str, causes: Sequence[str]) -> str:
+    return f"{text} ({', '.join(causes)})" if causes else text
 
 
 def failure_in_words(verdict: Verdict) -> str:
@@ -79,15 +58,6 @@ def unknown_op_headline(ops: Mapping[Stage, UnknownOp], verdict: Verdict) -> str
     return None
 
 
-def unknown_op_caveats(ops: Mapping[Stage, UnknownOp]) -> list[str]:
-    return [_unknown_op_caveat(name, op) for name, op in ops.items()]
-
-
-def _unknown_op_caveat(name: Stage, op: UnknownOp) -> str:
-    parts = [f"Records of the op {name!r}, which is not understood: {op.records:,}"]
-    parts += [f"{count:,} with the verdict {verdict}" for verdict, count in op.failures.items()]
-    if op.first_failing_layer:
-        parts.append(f"the first failure is in {op.first_failing_layer}")
-    if op.without_verdict:
-        parts.append(f"{op.without_verdict:,} with no readable verdict, which rules out a pass")
-    return "; ".join(parts)
+def short(number: float) -> float:
+    """Round to three digits, and make finite, for a page's data."""
+    return float(f"{min(number, 1e30):.3g}")

@@ -1,4 +1,8 @@
-"""Finds what a trace has lost, by holding its records against its counters, files and ranks."""
+"""Finds what a trace has lost.
+
+`Audit` holds the records against the counters, files and ranks. The functions after it find what
+a start set out to check and did not, and `RequestAudit` does so for one request.
+"""
 
 import itertools
 from collections import Counter
@@ -20,6 +24,7 @@ from vllm_toy.trace.schema import FAILURES, REFUSALS, STATUS, Record, Status
 
 _CASE_SUFFIX = "-case.safetensors"
 _NAMED_RANKS = 8
+_MODEL = "the whole model"
 
 
 class ListedPass(NamedTuple):
@@ -28,37 +33,37 @@ class ListedPass(NamedTuple):
 
 
 class Audit:
-    """Read every run through `records` and `passes`, and then ask for `gaps`."""
+    """Counts what is read from a trace. Read every run through it, and then ask for `gaps`."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._ledgers: dict[Path, _Ledger] = {}
+        self._runs: dict[Path, _RunAudit] = {}
 
-    def _ledger(self, run: WorkerRun) -> "_Ledger":
-        if run.path not in self._ledgers:
-            self._ledgers[run.path] = _Ledger(run)
-        return self._ledgers[run.path]
+    def _of(self, run: WorkerRun) -> "_RunAudit":
+        if run.path not in self._runs:
+            self._runs[run.path] = _RunAudit(run)
+        return self._runs[run.path]
 
     def records(self, run: WorkerRun) -> Iterator[Record]:
-        ledger = self._ledger(run)
-        for record in run.records(ledger.note_unfinished_line):
-            ledger.add(record)
+        of_run = self._of(run)
+        for record in run.records(of_run.note_unfinished_line):
+            of_run.add(record)
             yield record
 
     def passes(self, run: WorkerRun) -> Iterator[ListedPass]:
-        ledger = self._ledger(run)
+        of_run = self._of(run)
         parts: tuple[ListedPart, ...] = ()
-        for made in run.passes(ledger.note_unfinished_line):
+        for made in run.passes(of_run.note_unfinished_line):
             if len(parts) != len(made.ratios):  # The list is written before its first pass.
                 part_list = run.part_list()
                 parts = part_list.parts if part_list else ()
             listed = ListedPass(made, parts if len(parts) == len(made.ratios) else ())
-            ledger.add_pass(listed)
+            of_run.add_pass(listed)
             yield listed
 
     @property
     def gaps(self) -> list[Skipped]:
-        in_runs = [gap for ledger in self._ledgers.values() for gap in ledger.gaps()]
+        in_runs = [gap for of_run in self._runs.values() for gap in of_run.gaps()]
         folders = [Skipped.missing(*folder) for folder in self._trace.unread]
         return [*folders, *_missing_ranks(self._trace), *in_runs]
 
@@ -84,8 +89,11 @@ def _missing_ranks(trace: Trace) -> Iterator[Skipped]:
             yield Skipped.missing(description, may_hide_a_failure=has_served and not was_chosen)
 
 
-class _Ledger:
-    """A worker writes files, then their record, then its counters. We read them the other way."""
+class _RunAudit:
+    """Holds one run's records against its files and counters.
+
+    A worker writes files, then their record, then its counters. We read them the other way.
+    """
 
     def __init__(self, run: WorkerRun) -> None:
         self._run = run
@@ -120,7 +128,7 @@ class _Ledger:
             self._absent_files += not self._run.file(name).exists()
 
     def _gaps_in_passes(self) -> Iterator[Skipped]:
-        """Counters that lag are behind the passes, and so show no gap."""
+        """Find missing passes. Counters that lag are behind the passes, and so show no gap."""
         path = self._run.path
         status = self._run.status
         if self._passes_without_list:
@@ -172,11 +180,8 @@ class _Ledger:
             yield Skipped.missing(f"the records of {len(self._unclaimed):,} files in {path}")
 
 
-_MODEL = "the whole model"
-
-
 def of_ranks(runs: Sequence[WorkerRun], ranks_with_checks: Collection[int]) -> Iterator[Skipped]:
-    """The other ranks' checks say nothing of a rank that has none."""
+    """Find workers and ranks without a check. The other ranks' checks say nothing of them."""
     for run in runs:  # Data-parallel replicas have the same rank numbers.
         if run.manifest.is_starting:
             yield Skipped(Reason.WORKER_NOT_STARTED, run.path.name)
@@ -193,7 +198,7 @@ def _should_have_checks(run: WorkerRun) -> bool:
 
 
 def of_references(runs: Sequence[WorkerRun]) -> Iterator[Skipped]:
-    """The checks of the whole model that started, and then ended for good."""
+    """Find the checks of the whole model that started, and then ended for good."""
     for run in runs:
         part_list = run.part_list()
         if part_list and part_list.method and part_list.unchecked:
@@ -208,7 +213,7 @@ def _has_reference(run: WorkerRun) -> bool:
 
 
 def of_idle_replicas(runs: Sequence[WorkerRun]) -> Iterator[Skipped]:
-    """One replica's reference says nothing of another's. `runs` are those that have records."""
+    """Find replicas whose reference judged nothing, among `runs` that have records."""
     for run in runs:
         ratios = (ratio for made in run.passes() for ratio in made.ratios)
         if not run.status.part_verdicts and all(ratio is None for ratio in ratios):
@@ -219,7 +224,7 @@ def of_idle_replicas(runs: Sequence[WorkerRun]) -> Iterator[Skipped]:
 
 
 def of_an_idle_reference(runs: Sequence[WorkerRun]) -> Iterator[Skipped]:
-    """For runs in which no part has a check."""
+    """Report a reference that started, in runs in which no part has a check."""
     status = Status.total(run.status for run in runs)
     if any(map(_has_reference, runs)):
         commonest = Counter(status.part_skipped).most_common(1)
@@ -244,7 +249,7 @@ class RequestAudit:
                 self._checks[record.run, request, record.layer] += 1
 
     def read_plans(self, run: WorkerRun) -> None:
-        """Call after its records and passes were read, since a plan is written before those."""
+        """Read a run's plans. Call it after the records and passes, which are written later."""
         for plan in run.plans():
             if plan.request in self.ids:
                 add_plan(self.plans.setdefault(run.path, {}), plan.request, plan)
@@ -267,7 +272,7 @@ class RequestAudit:
         return ROW_SKIP_REASONS.get(reasons[0], reasons[0])
 
     def without_parts(self, runs: Sequence[WorkerRun]) -> Iterator[Skipped]:
-        """For a request that no part has judged. What was never supported is only listed."""
+        """Find the loss if no part judged the request. What was never supported is no loss."""
         ended = list(of_references(runs))
         yield from ended
         is_planned = any(plan.part_tokens or plan.left_out for plan in self._all_plans)
@@ -275,7 +280,7 @@ class RequestAudit:
             yield Skipped(Reason.TOKENS_MISSING, "none of its tokens")
 
     def losses(self, runs: Sequence[WorkerRun], part_tokens: int) -> Iterator[Skipped]:
-        """`part_tokens` of the request were judged through the whole model."""
+        """Find what the request lost. `part_tokens` of it were judged through the whole model."""
         for refusal in {plan.refusal for plan in self._all_plans if plan.refusal}:
             why = REFUSALS.get(refusal, refusal)
             yield Skipped(Reason.FULL_CHECK_REFUSED, "the request", why)
@@ -295,7 +300,7 @@ class RequestAudit:
             yield Skipped(Reason.TOKENS_LEFT_OUT, "its tokens", ROW_SKIP_REASONS[RowSkip.LORA])
 
     def _by_prompt(self, run: WorkerRun) -> dict[str, Plan]:
-        """The samples of a prompt share its computation."""
+        """Add up the plans of each prompt's samples, which share its computation."""
         prompts: dict[str, Plan] = {}
         for name, plan in self.plans.get(run.path, {}).items():
             add_plan(prompts, prompt_id(name), plan)

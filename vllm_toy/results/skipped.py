@@ -61,7 +61,11 @@ class Reason(enum.StrEnum):
     # What a trace's checks did not cover.
     NOT_EXERCISED = "not_exercised", Effect.LISTED, "Not exercised: {what}, because {why}."
     NO_CHECK = "no_check", Effect.LISTED, "{what}: unchecked, because {why}"
-    NOT_SAMPLED = "not_sampled", Effect.LISTED, "{what} was not sampled, or {why}"
+    NOT_SAMPLED = (
+        "not_sampled",
+        Effect.LISTED,
+        "The request was not sampled, or its checks are still queued. {why}",
+    )
     MODEL_PARTLY_CHECKED = (
         "model_partly_checked",
         Effect.LISTED,

@@ -1,18 +1,25 @@
-"""Sums up a layer's records by head, in memory that does not grow with their number."""
+"""Running totals of a trace's checks by layer, part and op, in memory that does not grow."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
-from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Finding, Verdict
+from vllm_toy.oracle.finding import HEALTH, NO_KNOWN_FAULT, Finding, Verdict, worst_of
 from vllm_toy.oracle.registry import OPS
+from vllm_toy.results.heads import Heads
+from vllm_toy.results.report import PartResult, Reach
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.trace.parts import PartList, Pass, Token
-from vllm_toy.trace.schema import Record, Stage
+from vllm_toy.trace.parts import PartFailure, PartList, Pass, Token
+from vllm_toy.trace.schema import Layer, Phase, Record, Stage
 from vllm_toy.trace.unknown_ops import UnknownRecord
 
 Example = TypeVar("Example")
+# A sampled check sees a few heads, and one such head is normal. All of a layer's are not.
+_ONLY_IF_EVERYWHERE = ("dead_query", "dead_key", "dead_value", "many_zeros", "uniform_attention")
+# Every call of a layer has these or none has, so its checks can be counted against each other.
+_FEATURES_OF_A_LAYER = ("window", "softcap", "sinks", "alibi_slopes", "rotation", "image_mask")
 
 
 @dataclass
@@ -25,12 +32,9 @@ class FailureGroup(Generic[Example]):
     count: int = 0
 
 
-def _urgency(failure: FailureGroup[Example]) -> tuple[int, bool, int]:
-    """A sort key: bugs first, and named causes before `unexplained`."""
-    return -failure.verdict.severity, failure.cause == NO_KNOWN_FAULT.cause, -failure.count
-
-
 class FailureGroups(Generic[Example]):
+    """Groups the failed checks of a layer or a part, and keeps one example of each group."""
+
     def __init__(self) -> None:
         self._groups: dict[tuple[Verdict, str], FailureGroup[Example]] = {}
 
@@ -45,154 +49,187 @@ class FailureGroups(Generic[Example]):
         return sorted(self._groups.values(), key=_urgency)
 
     @property
-    def kinds(self) -> set[tuple[Verdict, str]]:
-        """The verdict and cause of each group."""
-        return set(self._groups)
-
-    @property
     def causes(self) -> list[str]:
         return list(dict.fromkeys(failure.cause for failure in self.by_urgency()))
 
 
-class RowSpan(NamedTuple):
-    first: int
-    last: int
-    ratio: float  # The worst error over budget in these rows.
-
-
-class HeadCheck(NamedTuple):
-    """What one check found in one of its heads."""
-
-    record: Record
-    head: int
-    ratio: float
-
-    @property
-    def row(self) -> int | None:
-        """The head's worst. A record names one row, which is every head's only if it is alone."""
-        finding = self.record.finding
-        if finding.worst is None:
-            return None
-        is_alone = finding.rows == len(finding.head_ratios)
-        return finding.worst.row if is_alone or finding.worst.head == self.head else None
-
-    @property
-    def verdict(self) -> Verdict:
-        finding = self.record.finding
-        # A quantised cache fails without passing its own budget.
-        if self.record.failed and (self.ratio > 1 or max(finding.head_ratios) <= 1):
-            return finding.verdict
-        return Verdict.ROUNDING
-
-
-def _bucket(row: int) -> int:
-    return max(0, row).bit_length()
-
-
-def _badness(check: HeadCheck) -> tuple[int, float]:
-    return check.verdict.severity, check.ratio
-
-
-def _interest(check: HeadCheck) -> tuple[int, float]:
-    """A sort key: the worst failure, or else the check of the most rows."""
-    if check.verdict == Verdict.ROUNDING:
-        return check.verdict.severity, check.record.finding.rows
-    return _badness(check)
+def _urgency(failure: FailureGroup[Example]) -> tuple[int, bool, int]:
+    """A sort key: bugs first, and named causes before `unexplained`."""
+    return -failure.verdict.severity, failure.cause == NO_KNOWN_FAULT.cause, -failure.count
 
 
 @dataclass
-class HeadSummary:
-    largest: HeadCheck  # The one with the largest ratio.
-    failure: HeadCheck | None = None  # The worst one.
-    with_tensors: HeadCheck | None = None  # The most telling check that kept them.
-    # The worst ratio in rows 0, 1, 2-3, 4-7 and so on, where a record says so.
-    by_bucket: dict[int, float] = field(default_factory=dict)
+class LayerSummary:
+    """The checks of one attention layer, over all ranks and starts."""
 
-    @property
-    def verdict(self) -> Verdict:
-        return Verdict.ROUNDING if self.failure is None else self.failure.verdict
-
-    @property
-    def spans(self) -> list[RowSpan]:
-        buckets = sorted(self.by_bucket.items())
-        return [RowSpan(2**bucket // 2, 2**bucket - 1, ratio) for bucket, ratio in buckets]
-
-    def add(self, check: HeadCheck) -> None:
-        record = check.record
-        if check.ratio > self.largest.ratio:
-            self.largest = check
-        row = check.row
-        if row is not None:
-            bucket = _bucket(row)
-            self.by_bucket[bucket] = max(check.ratio, self.by_bucket.get(bucket, 0))
-        has_failed = check.verdict != Verdict.ROUNDING
-        if has_failed:
-            self.failure = max(self.failure or check, check, key=_badness)
-        if record.tensors and (has_failed or OPS[record.stage].is_layer_output):
-            self.with_tensors = max(self.with_tensors or check, check, key=_interest)
-
-
-class Heads(dict[int, HeadSummary]):
-    """The heads of one layer that were checked, by global number."""
+    model: str
+    layer: Layer
+    num_heads: int = 0  # Over all ranks.
+    has_run: bool = True  # As far as the trace can tell.
+    rows: int = 0
+    from_cache: int = 0
+    verdicts: Counter[Verdict] = field(default_factory=Counter)
+    checks_by_op: Counter[Stage] = field(default_factory=Counter)
+    phases: Counter[Phase] = field(default_factory=Counter)  # Checks of the layer's output only.
+    head_ratios: dict[int, float] = field(default_factory=dict)  # By global head.
+    heads: Heads = field(default_factory=Heads)  # Empty, unless the summary is by head.
+    _failures: FailureGroups[Record] = field(default_factory=FailureGroups)
+    _flags: Counter[str] = field(default_factory=Counter)
+    _idle_features: Counter[tuple[Stage, str]] = field(default_factory=Counter)
 
     def add(self, record: Record) -> None:
         finding = record.finding
+        self.verdicts[finding.verdict] += 1
+        for flag in finding.health:
+            self._flags[flag] += 1
         if finding.verdict == Verdict.UNCHECKED:
             return
-        is_routine = not record.failed and not record.tensors
-        bucket = 0 if finding.worst is None else _bucket(finding.worst.row)
+        self.rows += finding.rows
+        self.from_cache += record.history == "cache"
+        self.checks_by_op[record.stage] += 1
+        for feature in finding.not_exercised:
+            self._idle_features[record.stage, feature] += 1
+        if OPS[record.stage].is_layer_output:
+            self.phases[record.phase] += 1
+        ratios = self.head_ratios
         for head, ratio in enumerate(finding.head_ratios, record.first_head):
-            summary = self.get(head)
-            if summary is None:
-                summary = self[head] = HeadSummary(HeadCheck(record, head, ratio))
-            elif is_routine and ratio <= summary.by_bucket.get(bucket, -1):
-                continue  # Most of a long trace tells nothing new.
-            summary.add(HeadCheck(record, head, ratio))
+            if ratio > ratios.get(head, -1):
+                ratios[head] = ratio
+        if record.failed:
+            self._add_failure(record)
+
+    def _add_failure(self, record: Record) -> None:
+        failure = self._failures.add(record.finding, record)
+        if record.case and not failure.example.case:
+            failure.example = record
+
+    @property
+    def name(self) -> str:
+        return self.layer.name
+
+    @property
+    def checks(self) -> int:
+        return self.checks_by_op.total()
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst_of(self.verdicts)
+
+    @property
+    def budget_ratio(self) -> float:
+        return max(self.head_ratios.values(), default=0.0)
+
+    @property
+    def inner_ops(self) -> list[Stage]:
+        """The ops that were checked on the way to the layer's output."""
+        checked = [op for op in OPS.values() if self.checks_by_op[op.name]]
+        return [op.name for op in checked if not op.is_layer_output]
+
+    @property
+    def not_exercised(self) -> list[str]:
+        """Features that no check could tell from their absence."""
+        return [
+            feature
+            for (op, feature), count in self._idle_features.items()
+            if feature in _FEATURES_OF_A_LAYER and count >= self.checks_by_op[op]
+        ]
+
+    @property
+    def failures(self) -> list[FailureGroup[Record]]:
+        """The groups of failed checks, the most urgent first."""
+        return self._failures.by_urgency()
+
+    @property
+    def causes(self) -> list[str]:
+        return self._failures.causes
+
+    @property
+    def health(self) -> list[str]:
+        needed = dict.fromkeys(_ONLY_IF_EVERYWHERE, max(1, self.phases.total()))
+        return [flag for flag in HEALTH if self._flags[flag] >= needed.get(flag, 1)]
+
+    @property
+    def notes(self) -> list[str]:
+        """What the layer's checks leave out, and its health."""
+        unexercised = [
+            f"{feature} not exercised; a kernel that ignored it would pass on these inputs too"
+            for feature in self.not_exercised
+        ]
+        return [*self.layer.notes, *unexercised, *(f"{x}: {HEALTH[x]}" for x in self.health)]
+
+    @property
+    def unchecked(self) -> str | None:
+        """Why the layer has no check, if it has none."""
+        if self.checks:
+            return None
+        if not self.has_run:
+            return "the trace has no sign that an image reached the tower"
+        return self.layer.unchecked or "no row has been checked yet"
+
+    @property
+    def result(self) -> PartResult:
+        finding = Finding(
+            self.verdict, tuple(self.causes), rows=self.rows, budget_ratio=self.budget_ratio
+        )
+        return PartResult(self.name, self.layer.kind, finding)
 
 
 @dataclass
-class UnknownOp:
-    """What can be said of one such op's records."""
+class PartSummary:
+    """The checks of one part of the whole model, over all ranks and starts."""
 
-    records: int = 0
-    without_verdict: int = 0
-    failures: Counter[Verdict] = field(default_factory=Counter)
-    first_failing_layer: str | None = None
+    model: str
+    name: str
+    kind: str
+    layer: str | None = None
+    reason: str | None = None  # Why it cannot be checked.
+    rows: int = 0
+    budget_ratio: float = 0.0  # The worst row's error over a row's limit.
+    verdicts: Counter[Verdict] = field(default_factory=Counter)
+    _failures: FailureGroups[PartFailure] = field(default_factory=FailureGroups)
 
-    def add(self, record: UnknownRecord) -> None:
-        self.records += 1
-        self.without_verdict += not record.has_verdict
-        if record.failed:
-            self.failures[record.finding.verdict] += 1
-            if self.first_failing_layer is None and record.layer:
-                self.first_failing_layer = record.layer
+    def add(self, ratio: float, rows: int, failure: PartFailure | None) -> None:
+        self.rows += rows
+        self.budget_ratio = max(self.budget_ratio, math.inf if math.isnan(ratio) else ratio)
+        if failure is None:
+            self.verdicts[Verdict.ROUNDING] += 1
+        else:
+            self.verdicts[failure.finding.verdict] += 1
+            self._failures.add(failure.finding, failure)
 
+    @property
+    def checks(self) -> int:
+        return self.verdicts.total()
 
-def unknown_failures(ops: Mapping[Stage, UnknownOp]) -> list[Verdict]:
-    return [verdict for op in ops.values() for verdict in op.failures]
+    @property
+    def verdict(self) -> Verdict:
+        return worst_of(self.verdicts)
 
+    @property
+    def failures(self) -> list[FailureGroup[PartFailure]]:
+        """The groups of failed checks, the most urgent first."""
+        return self._failures.by_urgency()
 
-def skipped_ops(ops: Mapping[Stage, UnknownOp]) -> Iterator[Skipped]:
-    """List each op that is not understood. A verdict that cannot be read bars a pass."""
-    for name, op in ops.items():
-        details = [f"{count:,} with the verdict {x}" for x, count in op.failures.items()]
-        if op.first_failing_layer:
-            details.append(f"the first failure is in {op.first_failing_layer}")
-        if op.without_verdict:
-            details.append(
-                f"{op.without_verdict:,} with no readable verdict, which rules out a pass"
-            )
-            yield Skipped(Reason.UNREADABLE_VERDICT, name, count=op.without_verdict)
-        yield Skipped(Reason.UNKNOWN_OP, name, "".join(f"; {x}" for x in details), op.records)
+    @property
+    def causes(self) -> list[str]:
+        return self._failures.causes
 
+    @property
+    def unchecked(self) -> str | None:
+        """Why the part has no check, if it has none."""
+        return None if self.checks else self.reason or "no token has been checked there"
 
-def _larger(so_far: float | None, value: float | None) -> float | None:
-    return max((x for x in (so_far, value) if x is not None), default=None)
+    @property
+    def result(self) -> PartResult:
+        finding = Finding(
+            self.verdict, tuple(self.causes), rows=self.rows, budget_ratio=self.budget_ratio
+        )
+        return PartResult(self.name, self.kind, finding, self.layer)
 
 
 @dataclass
 class ReachTotals:
-    """Zero and None stand for what the trace does not say."""
+    """How far a trace's checks went. Zero and None stand for what the trace does not say."""
 
     longest_request: int = 0  # In tokens, up to the last one that was checked.
     widest_batch: int = 0  # Requests in a step that was checked.
@@ -225,3 +262,54 @@ class ReachTotals:
             self.noise.add(part_list.noise)
         if is_of_all_requests:
             self.experts_used = _larger(self.experts_used, part_list.experts_used)
+
+    def as_reach(self) -> Reach:
+        return Reach(
+            longest_request=self.longest_request or None,
+            widest_batch=self.widest_batch or None,
+            experts_used=self.experts_used,
+            noise=" and ".join(sorted(self.noise or self.attention_noise)) or None,
+            attention_noise=" and ".join(sorted(self.attention_noise)) or None,
+            max_logit_error=self.max_logit_error,
+            max_attention_error=self.max_attention_error,
+        )
+
+
+def _larger(so_far: float | None, value: float | None) -> float | None:
+    return max((x for x in (so_far, value) if x is not None), default=None)
+
+
+@dataclass
+class UnknownOp:
+    """The records of one op that this release does not know."""
+
+    records: int = 0
+    without_verdict: int = 0
+    failures: Counter[Verdict] = field(default_factory=Counter)
+    first_failing_layer: str | None = None
+
+    def add(self, record: UnknownRecord) -> None:
+        self.records += 1
+        self.without_verdict += not record.has_verdict
+        if record.failed:
+            self.failures[record.finding.verdict] += 1
+            if self.first_failing_layer is None and record.layer:
+                self.first_failing_layer = record.layer
+
+
+def unknown_failures(ops: Mapping[Stage, UnknownOp]) -> list[Verdict]:
+    return [verdict for op in ops.values() for verdict in op.failures]
+
+
+def skipped_ops(ops: Mapping[Stage, UnknownOp]) -> Iterator[Skipped]:
+    """List each op that is not understood. A verdict that cannot be read bars a pass."""
+    for name, op in ops.items():
+        details = [f"{count:,} with the verdict {x}" for x, count in op.failures.items()]
+        if op.first_failing_layer:
+            details.append(f"the first failure is in {op.first_failing_layer}")
+        if op.without_verdict:
+            details.append(
+                f"{op.without_verdict:,} with no readable verdict, which rules out a pass"
+            )
+            yield Skipped(Reason.UNREADABLE_VERDICT, name, count=op.without_verdict)
+        yield Skipped(Reason.UNKNOWN_OP, name, "".join(f"; {x}" for x in details), op.records)

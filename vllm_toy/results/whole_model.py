@@ -1,71 +1,24 @@
 """Sums up a trace's checks of the whole model by part, in memory that does not grow with them."""
 
-import math
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from vllm_toy.oracle.finding import Verdict, worst_of
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.results.audit import Audit, ListedPass
-from vllm_toy.results.totals import FailureGroup, FailureGroups, ReachTotals
+from vllm_toy.results.totals import PartSummary, ReachTotals
 from vllm_toy.trace.launches import Launch, launches
 from vllm_toy.trace.parts import ListedPart, PartFailure, PartList, Pass
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.schema import Phase
+from vllm_toy.trace.schema import Phase, Status
 
 _UNKNOWN_KIND = "unknown"
 
 
 @dataclass
-class PartSummary:
-    model: str
-    name: str
-    kind: str
-    layer: str | None = None
-    reason: str | None = None  # Why it cannot be checked.
-    rows: int = 0
-    budget_ratio: float = 0.0  # The worst row's error over a row's limit.
-    verdicts: Counter[Verdict] = field(default_factory=Counter)
-    _failures: FailureGroups[PartFailure] = field(default_factory=FailureGroups)
-
-    def add(self, ratio: float, rows: int, failure: PartFailure | None) -> None:
-        self.rows += rows
-        self.budget_ratio = max(self.budget_ratio, math.inf if math.isnan(ratio) else ratio)
-        if failure is None:
-            self.verdicts[Verdict.ROUNDING] += 1
-        else:
-            self.verdicts[failure.finding.verdict] += 1
-            self._failures.add(failure.finding, failure)
-
-    @property
-    def checks(self) -> int:
-        return self.verdicts.total()
-
-    @property
-    def verdict(self) -> Verdict:
-        return worst_of(self.verdicts)
-
-    @property
-    def failures(self) -> list[FailureGroup[PartFailure]]:
-        """The most urgent first."""
-        return self._failures.by_urgency()
-
-    @property
-    def kinds(self) -> set[tuple[Verdict, str]]:
-        return self._failures.kinds
-
-    @property
-    def causes(self) -> list[str]:
-        return self._failures.causes
-
-    @property
-    def unchecked(self) -> str | None:
-        """Why it has no check."""
-        return None if self.checks else self.reason or "no token has been checked there"
-
-
-@dataclass
 class WholeModel:
+    """A trace's checks of the whole model: totals for each part, and why any were not made."""
+
     tokens: int = 0  # That some part judged.
     phases: Counter[Phase] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)  # Tokens of the passes, by `RowSkip`.
@@ -80,7 +33,7 @@ class WholeModel:
 
     @classmethod
     def of(cls, trace: Trace, audit: Audit, requests: Container[str] | None = None) -> "WholeModel":
-        """Of all tokens, or of those of the requests with these ids of the engine's."""
+        """Sum up all tokens, or those of the requests with these ids of the engine's."""
         layers = (layer for run in trace.runs for layer in run.manifest.layers)
         whole = cls(has_encoder=any(layer.kind != "decoder" for layer in layers))
         for launch in launches(trace.runs):
@@ -101,6 +54,15 @@ class WholeModel:
         if self.parts_checked:
             return None
         return "; ".join(self.reasons) or "no token has been sampled for it"
+
+    @property
+    def subject(self) -> str:
+        """What the parts are of. An encoder's and a projector's are not among them."""
+        return "language model" if self.has_encoder else "model"
+
+    def tokens_skipped(self, status: Status) -> Counter[str]:
+        """Count them by `RowSkip`. The workers know of more, unless they lag behind the passes."""
+        return Counter(status.part_skipped) | self.skipped
 
     def parts_with(self, verdict: Verdict) -> list[PartSummary]:
         return [part for part in self.parts if part.verdict == verdict]
