@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_toy.oracle.modules import sample as keys
-from vllm_toy.oracle.modules.live.evidence import Evidence
+from vllm_toy.oracle.modules.live.history import Evidence
 from vllm_toy.oracle.modules.live.measuring import Measured
-from vllm_toy.oracle.modules.live.route import Followed
+from vllm_toy.oracle.modules.live.sampled import Followed
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference.noise import BFLOAT16
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_toy.oracle.modules.readings import Held
+from vllm_toy.oracle.modules.activations import Held
 from vllm_toy.reference.layout import Point
 
 

@@ -26,9 +26,9 @@ from tests.verify.imitated import (
     write,
 )
 from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.oracle.modules.batch import Scores, Subject
+from vllm_toy.oracle.modules.case import PartSpec, pack
 from vllm_toy.oracle.modules.examination import Examination
-from vllm_toy.oracle.modules.spec import PartSpec, pack
-from vllm_toy.oracle.modules.subject import Scores, Subject
 from vllm_toy.reference import routing
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import Point

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_toy.oracle.modules.rows import Rows, find_suspects
-from vllm_toy.oracle.modules.subject import Scores, centred
+from vllm_toy.oracle.modules.batch import Scores, centred
+from vllm_toy.oracle.modules.row_errors import Rows, find_suspects
 from vllm_toy.reference.noise import BFLOAT16
 
 WIDTH = 128

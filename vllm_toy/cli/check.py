@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     case, unread = open_case(args.file, spec_flags(args), args.ignore)
     is_part = case.op.name == "part"
     if is_part:
-        from vllm_toy.oracle.modules.saved import located  # It imports transformers.
+        from vllm_toy.oracle.modules.op import located  # It imports transformers.
 
         case = located(case, args.model, args.trust_remote_code)
     elif args.model is not None or args.trust_remote_code:

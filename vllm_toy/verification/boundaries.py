@@ -8,7 +8,7 @@ The same goes for a part outside the layers, such as the last norm, and the part
 import itertools
 from collections.abc import Collection, Sequence
 
-from vllm_toy.oracle.modules.rows import find_suspects
+from vllm_toy.oracle.modules.row_errors import find_suspects
 from vllm_toy.reference.layout import PartKind, parent_of
 from vllm_toy.verification.ledger import Entry
 

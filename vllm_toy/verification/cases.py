@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vllm_toy.oracle.modules.batch import Subject
+from vllm_toy.oracle.modules.case import PartSpec, pack, pack_inner, pack_sizes
 from vllm_toy.oracle.modules.op import PART
-from vllm_toy.oracle.modules.rows import Rows
-from vllm_toy.oracle.modules.spec import PartSpec, pack, pack_inner, pack_sizes
-from vllm_toy.oracle.modules.subject import Subject
+from vllm_toy.oracle.modules.row_errors import Rows
 from vllm_toy.oracle.op import Case
 from vllm_toy.reference.layout import AT_LOGITS, PartId, PartKind, Point, parent_of, router_of
 from vllm_toy.reference.model import ReferenceModel

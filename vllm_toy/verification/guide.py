@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules import readings
-from vllm_toy.oracle.modules.naming import is_in_decoder
-from vllm_toy.oracle.modules.readings import Held, Reading
-from vllm_toy.oracle.modules.subject import Observed
+from vllm_toy.oracle.modules import activations as readings
+from vllm_toy.oracle.modules.activations import Held, Reading
+from vllm_toy.oracle.modules.attribution import is_in_decoder
+from vllm_toy.oracle.modules.batch import Observed
 from vllm_toy.reference.layout import AttentionTensor, Point, in_turn, parent_of, scale_inside
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.trace.recording import Recording, RecordingIndex

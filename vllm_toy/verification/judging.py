@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm_toy.errors import is_out_of_memory
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.oracle.modules.subject import Subject
+from vllm_toy.oracle.modules.batch import Subject
 from vllm_toy.reference import layout
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import LOGITS, PartId, PartKind

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vllm_toy.oracle.modules.rows import Rows
-from vllm_toy.oracle.modules.trial import Meeting
+from vllm_toy.oracle.modules.replay import Meeting
+from vllm_toy.oracle.modules.row_errors import Rows
 from vllm_toy.reference.layout import PartId, PartKind, Point
 
 

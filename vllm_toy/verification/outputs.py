@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Finding, Verdict
-from vllm_toy.oracle.modules import coarseness, findings
-from vllm_toy.oracle.modules.rows import MIN_GROUP, Rows, has_gain, shows_gain
-from vllm_toy.oracle.modules.subject import Subject, Unguided
-from vllm_toy.oracle.modules.trial import NOISY_RUNS, Meeting, Trial
+from vllm_toy.oracle.modules import findings
+from vllm_toy.oracle.modules import precision as coarseness
+from vllm_toy.oracle.modules.batch import Subject, Unguided
+from vllm_toy.oracle.modules.replay import NOISY_RUNS, Meeting, Trial
+from vllm_toy.oracle.modules.row_errors import MIN_GROUP, Rows, has_gain, shows_gain
 from vllm_toy.reference import routing
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import FLOAT16, Roundings, allowed_noise

@@ -10,15 +10,21 @@ from torch import Tensor
 
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.modules import findings
+from vllm_toy.oracle.modules.batch import Subject
+from vllm_toy.oracle.modules.case import PartSpec
 from vllm_toy.oracle.modules.examination import Examination, Examined
-from vllm_toy.oracle.modules.matching import match_modules
-from vllm_toy.oracle.modules.rows import Rows, Suspects, find_suspects, gain_is_shared, has_gain
-from vllm_toy.oracle.modules.spec import PartSpec
-from vllm_toy.oracle.modules.subject import Subject
-from vllm_toy.oracle.modules.trial import Trial
+from vllm_toy.oracle.modules.replay import Trial
+from vllm_toy.oracle.modules.row_errors import (
+    Rows,
+    Suspects,
+    find_suspects,
+    gain_is_shared,
+    has_gain,
+)
 from vllm_toy.oracle.op import Case
 from vllm_toy.reference.layout import EngineModules, Point, parent_of
 from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.module_map import match_modules
 from vllm_toy.reference.noise import allowed_noise
 from vllm_toy.reference.run import Run
 from vllm_toy.results.report import PartResult

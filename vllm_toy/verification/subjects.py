@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.subject import Scores, Subject
+from vllm_toy.oracle.modules.batch import Scores, Subject
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import NoReference, first_line
 from vllm_toy.verification.exchange import Answer

@@ -12,6 +12,7 @@ from scripts.benchmarks.live.load import Load, saturated
 from scripts.benchmarks.measuring import print_hardware, print_table
 from vllm_toy.oracle.modules.live.evidence import ROW_LIMIT
 from vllm_toy.results.summary import summarise
+from vllm_toy.oracle.modules.live.history import ROW_LIMIT
 from vllm_toy.settings import DEFAULT_BUDGET
 from vllm_toy.trace.control import CONTROL, Control
 from vllm_toy.trace.reader import load_trace

@@ -9,12 +9,19 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Finding, Verdict
-from vllm_toy.oracle.modules import coarseness, findings
+from vllm_toy.oracle.modules import findings
+from vllm_toy.oracle.modules import precision as coarseness
+from vllm_toy.oracle.modules.case import CaseGuide, PartSpec, subject_in
 from vllm_toy.oracle.modules.diagnosis.explain import explain
-from vllm_toy.oracle.modules.diagnosis.failure import Failure
-from vllm_toy.oracle.modules.rows import PHASE_LIMIT, STILL_OFF, Rows, find_suspects, is_pure_gain
-from vllm_toy.oracle.modules.spec import CaseGuide, PartSpec, subject_in
-from vllm_toy.oracle.modules.trial import Meeting, Trial
+from vllm_toy.oracle.modules.diagnosis.target import Failure
+from vllm_toy.oracle.modules.replay import Meeting, Trial
+from vllm_toy.oracle.modules.row_errors import (
+    PHASE_LIMIT,
+    STILL_OFF,
+    Rows,
+    find_suspects,
+    is_pure_gain,
+)
 from vllm_toy.reference.layout import PartKind, Point
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import BFLOAT16, EXACT, Roundings, allowed_noise

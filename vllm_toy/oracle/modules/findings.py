@@ -7,6 +7,8 @@ from torch import Tensor
 from vllm_toy.oracle.finding import Diagnosis, Finding, Verdict
 from vllm_toy.oracle.modules.rows import ROW_LIMIT, Rows
 from vllm_toy.oracle.wording import spans
+from vllm_toy.oracle.modules.row_errors import ROW_LIMIT, Rows
+from vllm_toy.oracle.pattern import spans
 
 _NAMED_REQUESTS = 3
 

@@ -20,11 +20,13 @@ from vllm_toy.oracle.modules.diagnosis import (
 )
 from vllm_toy.oracle.modules.diagnosis.attention_stages import Stage
 from vllm_toy.oracle.modules.diagnosis.experts import Routed
-from vllm_toy.oracle.modules.diagnosis.failure import Failure
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated, isolated
 from vllm_toy.oracle.modules.diagnosis.shares import Shares
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target
 from vllm_toy.oracle.wording import numbered
+from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, Target
+from vllm_toy.oracle.modules.diagnosis.weight_faults import Shares
+from vllm_toy.oracle.pattern import numbered
 from vllm_toy.reference.layout import PartKind
 from vllm_toy.reference.source import attributed
 

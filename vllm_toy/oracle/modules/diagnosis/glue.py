@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_toy.oracle.modules.diagnosis.failure import Failure
-from vllm_toy.oracle.modules.diagnosis.target import Fit, Target
-from vllm_toy.oracle.modules.spec import held_in
+from vllm_toy.oracle.modules.case import held_in
+from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, Target
 from vllm_toy.reference.layout import last_name
 
 _EXACT = 1e-4

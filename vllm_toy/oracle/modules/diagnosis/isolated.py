@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from vllm_toy.oracle.modules.diagnosis.failure import Failure
-from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, likeness
-from vllm_toy.oracle.modules.naming import is_in_decoder
-from vllm_toy.oracle.modules.spec import CaseGuide, subject_in
-from vllm_toy.oracle.modules.trial import NOISY_RUNS, follow
+from vllm_toy.oracle.modules.attribution import is_in_decoder
+from vllm_toy.oracle.modules.case import CaseGuide, subject_in
+from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, Target, likeness
+from vllm_toy.oracle.modules.replay import NOISY_RUNS, follow
 from vllm_toy.reference.layout import PartKind, Point
 from vllm_toy.reference.model import as_sequence, first_tensor
 from vllm_toy.reference.noise import EXACT, Noise

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.diagnosis.failure import Failure
 from vllm_toy.oracle.modules.diagnosis.isolated import replay
-from vllm_toy.oracle.modules.diagnosis.target import Fit, Target
+from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, Target
 from vllm_toy.reference.layout import Point
 from vllm_toy.reference.noise import least_noise
 

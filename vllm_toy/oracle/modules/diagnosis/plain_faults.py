@@ -10,6 +10,16 @@ from vllm_toy.oracle.modules.diagnosis.failure import Failure
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, is_about, likeness, projection
 from vllm_toy.oracle.modules.rows import ROW_LIMIT, has_gain
 from vllm_toy.oracle.wording import spans
+from vllm_toy.oracle.modules.diagnosis.target import (
+    Failure,
+    Fit,
+    Target,
+    is_about,
+    likeness,
+    projection,
+)
+from vllm_toy.oracle.modules.row_errors import ROW_LIMIT, has_gain
+from vllm_toy.oracle.pattern import spans
 from vllm_toy.reference.layout import PartKind
 
 # Settings that multiply or divide a whole part's result.

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from vllm_toy.oracle.finding import Explanation
-from vllm_toy.oracle.modules.diagnosis.failure import Failure
 from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
-from vllm_toy.oracle.modules.diagnosis.target import Fit, least_squares
-from vllm_toy.oracle.modules.rows import MIN_GROUP
+from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, least_squares
+from vllm_toy.oracle.modules.row_errors import MIN_GROUP
 
 _FADED = 0.4  # The error in the last quarter of the rows, over that in the first few.
 _FIRST = 3

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation
-from vllm_toy.oracle.modules.live.evidence import STILL_OFF, Weighed
+from vllm_toy.oracle.modules.live.history import STILL_OFF, Weighed
 from vllm_toy.oracle.modules.live.measuring import Measured, run_along
-from vllm_toy.oracle.modules.live.route import Follower, Route, Station
+from vllm_toy.oracle.modules.live.sampled import Follower, Route, Station
 from vllm_toy.reference.layout import LOGITS, AttentionTensor, PartId, PartKind, Point
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import Silence

@@ -12,15 +12,14 @@ from torch import Tensor
 
 from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Explanation, Finding, Verdict
-from vllm_toy.oracle.modules import coarseness
+from vllm_toy.oracle.modules import boundaries
+from vllm_toy.oracle.modules import precision as coarseness
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.diagnosis import activation
-from vllm_toy.oracle.modules.live import boundaries
 from vllm_toy.oracle.modules.live.blame import Blame, Lead, blame
-from vllm_toy.oracle.modules.live.evidence import ROW_LIMIT, STILL_OFF, Evidence, Weighed
+from vllm_toy.oracle.modules.live.history import ROW_LIMIT, STILL_OFF, Evidence, Weighed
 from vllm_toy.oracle.modules.live.measuring import Measured, measure
-from vllm_toy.oracle.modules.live.route import Followed, Parts, Route
-from vllm_toy.oracle.modules.matching import match_modules
+from vllm_toy.oracle.modules.live.sampled import Followed, Parts, Route
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference import routing
 from vllm_toy.reference.checkpoint import rope_parameters_of
@@ -33,6 +32,7 @@ from vllm_toy.reference.layout import (
     Point,
 )
 from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.module_map import match_modules
 from vllm_toy.reference.noise import allowed_noise
 
 _TOP_LOGITS = 16

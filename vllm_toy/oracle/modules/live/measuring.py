@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from vllm_toy.oracle.modules import sample as keys
-from vllm_toy.oracle.modules.live.route import Followed, Follower, Route, Station
+from vllm_toy.oracle.modules.live.sampled import Followed, Follower, Route, Station
 from vllm_toy.reference import routing
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import EXACT, Noise, Roundings, Silence

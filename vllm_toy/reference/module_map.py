@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from vllm_toy.oracle.modules.naming import is_in_decoder
+from vllm_toy.oracle.modules.attribution import is_in_decoder
 from vllm_toy.reference import layout
 from vllm_toy.reference.layout import EngineModules, PartKind, last_name, parent_of
 from vllm_toy.reference.model import ReferenceModel

@@ -11,6 +11,8 @@ from torch import Tensor
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.arguments import count, integer, keyword
 from vllm_toy.oracle.modules.subject import Observed, Scores, Subject
+from vllm_toy.oracle.keywords import count, integer, keyword
+from vllm_toy.oracle.modules.batch import Observed, Scores, Subject
 from vllm_toy.reference.layout import AttentionTensor, Point
 from vllm_toy.reference.source import Formats, Source
 

@@ -7,7 +7,7 @@ outside the layers, such as the last norm, and what follows it.
 
 from collections.abc import Collection
 
-from vllm_toy.oracle.modules.live.evidence import STILL_OFF, Weighed
+from vllm_toy.oracle.modules.live.history import STILL_OFF, Weighed
 from vllm_toy.oracle.modules.live.measuring import Measured
 from vllm_toy.reference.layout import PartKind, Point, parent_of
 

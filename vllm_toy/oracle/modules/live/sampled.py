@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules import readings
+from vllm_toy.oracle.modules import activations as readings
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference import layout

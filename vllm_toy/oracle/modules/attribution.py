@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.subject import Subject
+from vllm_toy.oracle.modules.batch import Subject
 from vllm_toy.reference import layout
 from vllm_toy.reference.layout import AT_LOGITS, LOGITS, PartId, PartKind, Point, parent_of
 from vllm_toy.reference.model import ReferenceModel

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.naming import Naming, Share, is_in_decoder
-from vllm_toy.oracle.modules.rows import Rows
-from vllm_toy.oracle.modules.subject import Guide, Observed, Subject, at_ids, centred
+from vllm_toy.oracle.modules.attribution import Naming, Share, is_in_decoder
+from vllm_toy.oracle.modules.batch import Guide, Observed, Subject, at_ids, centred
+from vllm_toy.oracle.modules.row_errors import Rows
 from vllm_toy.reference import routing
 from vllm_toy.reference.layout import AT_LOGITS, Point
 from vllm_toy.reference.model import ReferenceModel

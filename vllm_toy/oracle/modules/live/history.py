@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.live.measuring import Measured
-from vllm_toy.oracle.modules.rows import WIDEST_NOISE
+from vllm_toy.oracle.modules.row_errors import WIDEST_NOISE
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference.routing import TIED_NOISE
 
