@@ -238,7 +238,7 @@ def test_a_model_that_is_refused_at_once_is_listed_unless_the_error_is_ours(
     checkpoint, tmp_path, monkeypatch, error, code
 ):
     monkeypatch.setattr(
-        "vllm_toy.shadow.model.process.Reference", mock.Mock(side_effect=error("planted"))
+        "vllm_toy.shadow.model.process.ReferenceModel", mock.Mock(side_effect=error("planted"))
     )
     with shadowed(checkpoint("qwen3"), tmp_path) as llm:
         send(llm)
@@ -299,7 +299,7 @@ def test_a_model_that_does_not_stay_in_memory_is_tried_before_serving(
     monkeypatch.setattr("vllm_toy.shadow.model.process._KEPT_SHARE", 0)
     if not runs:
         refuse = mock.Mock(side_effect=NoReference("planted"))
-        monkeypatch.setattr("vllm_toy.oracle.modules.live.judge.measure", refuse)
+        monkeypatch.setattr("vllm_toy.oracle.modules.live.sampled.SampledTokens.replay", refuse)
     with shadowed(checkpoint("qwen3"), tmp_path, ALL) as llm:
         send(llm)
         assert not status(llm)["references_lost"]

@@ -11,7 +11,7 @@ import transformers as tf
 from tests.support import checkpoints
 from tests.support.inputs import random_tokens
 from vllm_toy.oracle.modules import sample as keys
-from vllm_toy.oracle.modules.live.judge import Judge
+from vllm_toy.oracle.modules.live.judging import LiveJudge
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import AttentionTensor, EngineModules
 from vllm_toy.reference.model import ReferenceModel
@@ -150,7 +150,7 @@ def judged_live(folder, model, dtype="bfloat16", passes=3, by_path=False, **form
     called = samples[0].called
     norms = {path for path in called if path.endswith("norm")}
     reference = ReferenceModel(Checkpoint(Source(str(folder))), Formats(dtype, **formats))
-    judge = Judge(reference, EngineModules("model.layers", ["model.layers"], norms, called))
+    judge = LiveJudge(reference, EngineModules("model.layers", ["model.layers"], norms, called))
     return [judge.judge(sample) for sample in samples]
 
 

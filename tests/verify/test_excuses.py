@@ -26,7 +26,7 @@ from tests.verify.imitated import (
     write,
 )
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.oracle.modules.batch import Scores, Subject
+from vllm_toy.oracle.modules.batch import Batch, Logprobs
 from vllm_toy.oracle.modules.case import PartSpec, pack
 from vllm_toy.oracle.modules.examination import Examination
 from vllm_toy.reference import routing
@@ -37,8 +37,8 @@ from vllm_toy.reference.noise import EXACT, Noise, Roundings
 from vllm_toy.reference.routing import Role, Routing
 from vllm_toy.reference.source import Formats, Source
 from vllm_toy.results.report import PartResult
-from vllm_toy.verification.outputs import FreePass, beside_parts
-from vllm_toy.verification.subjects import subject_of
+from vllm_toy.verification.batches import batch_of
+from vllm_toy.verification.outputs import EndToEndPass, beside_parts
 
 MLP = "model.layers.1.mlp"
 FLOAT8 = "float8_e4m3fn"
@@ -261,9 +261,9 @@ def test_parts_without_a_bug_excuse_only_what_they_can_add_up_to(checkpoint, par
     folder = checkpoint("qwen3")
     answers = answers_of(load(folder), change=change)
     reference = ReferenceModel(Checkpoint(Source(str(folder))), Formats("bfloat16"))
-    subjects = [subject_of(*numbered, reference.checkpoint) for numbered in enumerate(answers)]
-    free = FreePass(reference, subjects)
-    reference.run(list(free.runs()))
+    batches = [batch_of(*numbered, reference.checkpoint) for numbered in enumerate(answers)]
+    free = EndToEndPass(reference, batches)
+    reference.run([run for runs in free.runs().values() for run in runs])
     alone = free.judge(answers)
     beside = beside_parts(alone, [PartResult(MLP, "mlp", Finding(Verdict(part)))])
     assert (alone.finding.verdict, beside.finding.verdict) == ("bug", verdict)
@@ -335,15 +335,15 @@ def test_a_repeated_token_under_a_rounded_rope_table_is_no_gain():
     formats = Formats("bfloat16")
     reference = ReferenceModel(Checkpoint(source), formats)
     spec = PartSpec(source, formats, path, "attention", str(Point(path, True)), (layer,), 256)
-    scores = Scores(torch.tensor([0]), torch.tensor([[0, 1]]), torch.zeros(1, 2))
-    subject = Subject(0, {"input_ids": tokens}, 256, scores)
+    scores = Logprobs(torch.tensor([0]), torch.tensor([[0, 1]]), torch.zeros(1, 2))
+    batch = Batch.of_request(0, {"input_ids": tokens}, 256, scores)
     is_decode = torch.arange(tokens.shape[1]) >= 256
 
     def examined(gain):
         result = {Point(path, True): gain * held[Point(path, True)]}
-        return Examination(reference, pack(subject, held | result, is_decode), spec).run(False)
+        return Examination(reference, pack(batch, held | result, is_decode), spec).run(False)
 
     sound = examined(1.0)
     assert sound.diagnosis.verdict == "rounding"
-    assert 0.01 < sound.rows.gain.median() < sound.rows.gain_floor.median()
+    assert 0.01 < sound.errors.gain.median() < sound.errors.gain_floor.median()
     assert examined(1.03).diagnosis.causes == ("gain",)

@@ -10,9 +10,9 @@ from scripts.benchmarks.whole_model.planting import planted
 from tests.verify.engines import SHORT, engine, with_fault, wrong_parts
 from vllm_toy.integration import recording
 from vllm_toy.oracle.modules.examination import Examination
+from vllm_toy.reference import module_map
 from vllm_toy.reference.noise import Noise
 from vllm_toy.trace.recording import Recording
-from vllm_toy.verification import parts
 
 pytestmark = pytest.mark.engine
 
@@ -67,14 +67,14 @@ def test_an_unknown_runner_does_not_pass(llm):
 
 
 def test_layers_that_do_not_line_up_do_not_pass(llm):
-    with mock.patch.object(parts, "match_modules", return_value={}):
+    with mock.patch.object(module_map, "_match", return_value={}):
         found = vllm_toy.verify(llm, SHORT[2:])
     assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
     assert "do not line up" in str(found)
 
 
 def test_an_error_in_the_pass_keeps_the_outputs_and_the_earlier_parts(llm):
-    with failing(Recording, "stretches", lambda tape, module, *_: module == SECOND):
+    with failing(Recording, "stretches", lambda _self, module, *_: module == SECOND):
         sound = vllm_toy.verify(llm, SHORT[1:])
         faulty = with_fault(llm, "undivided", FIRST, SHORT[1:])
     assert (sound.verdict, sound.outputs.verdict) == ("unchecked", "rounding")

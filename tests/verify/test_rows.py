@@ -7,9 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_toy.oracle.modules.batch import Scores, centred
-from vllm_toy.oracle.modules.row_errors import Rows, find_suspects
+from vllm_toy.oracle.modules.batch import Logprobs
+from vllm_toy.oracle.modules.judge import PARTS, find_suspects
+from vllm_toy.oracle.modules.row_errors import RowErrors
 from vllm_toy.reference.noise import BFLOAT16
+from vllm_toy.reference.source import Formats
 
 WIDTH = 128
 NOISE = 2 * BFLOAT16
@@ -24,7 +26,7 @@ def rows_of(lengths, seed, change=lambda got, request: got):
     expected = expected * torch.logspace(-3, 3, len(request))[:, None]
     difference = change(expected * (1 + NOISE * rounding), request) - expected
     size = expected.norm(dim=1)
-    return Rows(
+    return RowErrors(
         error=difference.norm(dim=1),
         unexplained=difference.norm(dim=1),
         reach=torch.zeros_like(size),
@@ -44,7 +46,7 @@ def rows_of(lengths, seed, change=lambda got, request: got):
 
 @given(lengths, seeds)
 def test_rounding_is_never_suspect(lengths, seed):
-    assert not find_suspects(rows_of(lengths, seed), BFLOAT16).wrong.any()
+    assert not find_suspects(rows_of(lengths, seed), PARTS, BFLOAT16).wrong.any()
 
 
 @given(lengths, seeds, st.sampled_from([0.99, 1.01]))
@@ -55,7 +57,7 @@ def test_a_gain_of_one_percent_shows_in_any_one_request(lengths, seed, gain):
         return torch.where((request == last)[:, None], gain * got, got)
 
     rows = rows_of(lengths, seed, change)
-    assert find_suspects(rows, BFLOAT16).wrong[rows.request == last].all()
+    assert find_suspects(rows, PARTS, BFLOAT16).wrong[rows.request == last].all()
 
 
 @given(lengths, seeds, st.integers(0, 7))
@@ -64,21 +66,22 @@ def test_one_far_row_is_excused_only_if_another_routing_explains_it(lengths, see
     is_it = torch.arange(len(rows)) == place
     error = rows.error.where(~is_it, 0.1 * rows.size)
     far = replace(rows, error=error, unexplained=error, is_tied=is_it)
-    assert torch.equal(find_suspects(far, BFLOAT16).wrong, is_it)
+    assert torch.equal(find_suspects(far, PARTS, BFLOAT16).wrong, is_it)
 
-    rerouted = find_suspects(replace(far, unexplained=rows.error), BFLOAT16)
+    rerouted = find_suspects(replace(far, unexplained=rows.error), PARTS, BFLOAT16)
     assert (rerouted.wrong.any(), torch.equal(rerouted.excused, is_it)) == (False, True)
 
 
 def test_ties_do_not_excuse_a_fault_in_every_row():
     rows = rows_of([40], 0, lambda got, request: 2.5 * got)
-    assert find_suspects(replace(rows, is_tied=~rows.is_tied), BFLOAT16).wrong.all()
+    assert find_suspects(replace(rows, is_tied=~rows.is_tied), PARTS, BFLOAT16).wrong.all()
 
 
 def compared(logits, devices):
     top = devices.log_softmax(dim=1).topk(20)
-    _, expected, got = centred(Scores(torch.arange(len(logits)), top.indices, top.values), logits)
-    return (got - expected).abs().max()
+    listed = Logprobs(torch.arange(len(logits)), top.indices, top.values)
+    view, got = listed.beside(logits, Formats("float32"))
+    return (got - view.values(logits)).abs().max()
 
 
 @given(st.integers(21, 2000))

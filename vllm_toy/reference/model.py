@@ -1,9 +1,14 @@
-"""transformers' model, run on many inputs in step, so that each layer is read only once."""
+"""The reference: transformers' model in float32, with one layer in memory at a time.
+
+Many forward passes advance together. Each is a greenlet that waits before a layer until that
+layer's weights are loaded, so every layer is read only once.
+"""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Protocol
 
 import greenlet
 import torch
@@ -12,7 +17,8 @@ from torch import Tensor, nn
 
 from vllm_toy.reference import attention, layout
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.layout import AT_LOGITS, Point
+from vllm_toy.reference.layout import LOGITS, PartId, Point
+from vllm_toy.reference.module_map import ModuleMap
 from vllm_toy.reference.noise import ANGLE_ROUNDING, Roundings
 from vllm_toy.reference.run import CURRENT, Finished, Run, current_run
 from vllm_toy.reference.source import Formats, NoReference, attributed, first_line
@@ -22,12 +28,45 @@ Forward = Callable[..., object]
 Progress = Callable[[int, int], None]  # Gets the layers that are done, and all layers.
 
 
+class Task(Protocol):
+    """What a model is run for. It says what the model's output is."""
+
+    part: PartId  # The name under which everything after the final norm is judged.
+
+    def head(self, model: transformers.PreTrainedModel) -> nn.Module | None:
+        """Return the module that makes the output from the last hidden state."""
+
+    def output(
+        self, model: transformers.PreTrainedModel, inputs: Mapping[str, Tensor], positions: Tensor
+    ) -> Tensor:
+        """Run the model, and return `[1, len(positions), width]`."""
+
+
+class Generate:
+    """The task of a causal language model, whose output is the logits."""
+
+    part = LOGITS
+
+    def head(self, model: transformers.PreTrainedModel) -> nn.Module | None:
+        return model.get_output_embeddings()
+
+    def output(
+        self, model: transformers.PreTrainedModel, inputs: Mapping[str, Tensor], positions: Tensor
+    ) -> Tensor:
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            return model(**inputs, use_cache=False, logits_to_keep=positions).logits
+        return model(**inputs, use_cache=False).logits[:, positions]
+
+
+GENERATE = Generate()
+
+
 def _without_memory(module: nn.Module, name: str, weight: Tensor) -> nn.Parameter | None:
     return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
 
 def _build(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
-    """Without weights, but with its buffers, such as RoPE's frequencies."""
+    """Build the model without weights, but with its buffers, such as RoPE's frequencies."""
     register = nn.modules.module.register_module_parameter_registration_hook
     with register(_without_memory):  # type: ignore[arg-type]
         model = checkpoint.new_model(
@@ -58,7 +97,9 @@ def _visit(point: Point, values: Iterable[object]) -> None:
 
 
 class ReferenceModel:
-    def __init__(self, checkpoint: Checkpoint, formats: Formats) -> None:
+    def __init__(self, checkpoint: Checkpoint, formats: Formats, task: Task = GENERATE) -> None:
+        self.task = task
+        self.output_point = Point(task.part.name, True)
         self.checkpoint = checkpoint
         self.formats = formats
         self.roundings = Roundings.of(formats)
@@ -75,32 +116,20 @@ class ReferenceModel:
                 "we cannot put a float8 cache into transformers' model of this family"
             )
 
-        self.stacks = layout.stacks_of(self.model)
-        self.decoder = self._find_decoder()
-        self.decoders = layout.stacks_like(self.stacks, self.decoder)
-        self.text_model = layout.common_parent(self.decoders)
-        self.layers: dict[str, nn.Module] = {}  # In the order in which they first run.
-        for path in sorted(self.stacks, key=lambda path: path in self.decoders):
-            self.layers |= layout.layers_of(self.stacks[path], path)
-        self.outside = layout.outside_stacks(self.model)
-        self.weights = Weights(self.model, checkpoint, self.layers, getattr(torch, formats.dtype))
+        self.modules = ModuleMap.of(self.model, task.head(self.model), task.part)
+        self.weights = Weights(
+            self.model, checkpoint, self.modules.layers, getattr(torch, formats.dtype)
+        )
         self._tuple_lengths: dict[str, int] = {}  # Of a stack's results; 0 for a bare tensor.
         # Layers that were seen to leave something for later ones, such as shared keys and values.
         self.feeding: set[str] = set()
         self._take_over_modules()
 
-    def _find_decoder(self) -> str:
-        inside = set(self.model.get_decoder().modules())
-        candidates = [path for path, stack in self.stacks.items() if stack in inside]
-        if not candidates or self.model.config.is_encoder_decoder:
-            raise NoReference("it is not a stack of causal decoder layers")
-        return candidates[-1]
-
     def _take_over_modules(self) -> None:
         def take_over(module: nn.Module, forward: Forward, *args: str) -> None:
             module.forward = functools.partial(forward, module.forward, *args)
 
-        for path, layer in self.layers.items():
+        for path, layer in self.modules.layers.items():
             take_over(layer, self._run_layer, path)
             router = layout.router_of(layer)
             if router is not None:
@@ -108,7 +137,7 @@ class ReferenceModel:
                 take_over(layer.get_submodule("experts"), _run_experts)
             for part_path, part in layout.parts_of(layer, path).items():
                 take_over(part, _run_part, part_path)
-        for path, module in self.outside.items():
+        for path, module in self.modules.outside.items():
             # One with a table of positions may work them out in floating point.
             has_table = any(map(layout.is_embedding, module.modules()))
             take_over(module, _run_part if has_table else _run_like_a_layer, path)
@@ -123,7 +152,7 @@ class ReferenceModel:
             greenlet.getcurrent().parent.switch(path)
         if path in run.skipped and stack in self._tuple_lengths:
             return self._skip(path, first_tensor([*args, *kwargs.values()]))
-        run.in_decoder = stack in self.decoders
+        run.in_decoder = stack in self.modules.decoders
         shared = [x for x in (*args, *kwargs.values()) if isinstance(x, MutableMapping)]
         before = [dict(x) for x in shared]
         result = _run_like_a_layer(forward, path, *args, **kwargs)
@@ -145,17 +174,10 @@ class ReferenceModel:
         # Observers write into the tensors that they are shown.
         inputs = {name: x.clone() for name, x in run.inputs.items()}
         with contextlib.suppress(Finished):
-            if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-                logits = self.model(**inputs, use_cache=False, logits_to_keep=run.scored).logits
-            else:
-                logits = self.model(**inputs, use_cache=False).logits[:, run.scored]
-            _visit(AT_LOGITS, [logits])
-
-    def layers_besides(self, wanted: Iterable[str]) -> frozenset[str]:
-        return frozenset(self.layers) - set(wanted)
+            _visit(self.output_point, [self.task.output(self.model, inputs, run.scored)])
 
     def run(self, runs: Sequence[Run], progress: Progress | None = None) -> None:
-        """Each layer sees the runs in the order given."""
+        """Make these forward passes together. Each layer sees them in the order given."""
         (error,) = self.run_apart([runs], progress)
         if error is not None:
             raise error
@@ -188,7 +210,7 @@ class ReferenceModel:
                         fail(run, error)
 
         resume(None)
-        order = list(self.layers)
+        order = list(self.modules.layers)
         while any(waiting.values()):
             layer = min(filter(None, waiting.values()), key=order.index)
             try:
@@ -211,9 +233,9 @@ def _run_part(forward: Forward, path: str, *args: object, **kwargs: object) -> o
 
 
 def _run_router(forward: Forward, *args: object, **kwargs: object) -> object:
-    """Other parts may run before its experts do, and its noise and ties belong to the experts.
+    """Run a router unseen, and once more as the first step of its experts.
 
-    So it runs unseen here, and once more as their first step.
+    Other parts may run between the two, and the router's noise and ties belong to the experts.
     """
     with torch._C.DisableTorchFunction():
         result = forward(*args, **kwargs)

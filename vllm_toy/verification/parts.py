@@ -1,7 +1,8 @@
-"""Part by part: a guided pass over all requests, and a second look at whatever stands out."""
+"""Judges a recording part by part: one replay of all requests, and a second look at suspects."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,120 +11,167 @@ from torch import Tensor
 
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Verdict
 from vllm_toy.oracle.modules import findings
-from vllm_toy.oracle.modules.batch import Subject
+from vllm_toy.oracle.modules.batch import Batch
+from vllm_toy.oracle.modules.boundaries import PointSummary
 from vllm_toy.oracle.modules.case import PartSpec
 from vllm_toy.oracle.modules.examination import Examination, Examined
-from vllm_toy.oracle.modules.replay import Trial
-from vllm_toy.oracle.modules.row_errors import (
-    Rows,
-    Suspects,
-    find_suspects,
-    gain_is_shared,
-    has_gain,
-)
+from vllm_toy.oracle.modules.judge import PARTS, Suspects, find_suspects, gain_is_shared, has_gain
+from vllm_toy.oracle.modules.replay import NOISY_RUNS, Comparison, Replay
+from vllm_toy.oracle.modules.row_errors import RowErrors, measure, median
 from vllm_toy.oracle.op import Case
-from vllm_toy.reference.layout import EngineModules, Point, parent_of
+from vllm_toy.reference.layout import EngineModules, PartId, PartKind, Point
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.module_map import match_modules
-from vllm_toy.reference.noise import allowed_noise
 from vllm_toy.reference.run import Run
 from vllm_toy.results.report import PartResult
 from vllm_toy.trace.recording import Recording
 from vllm_toy.verification.cases import case_of, save_case
-from vllm_toy.verification.guide import Origin, TapeGuide
-from vllm_toy.verification.ledger import Entry, Ledger
+from vllm_toy.verification.recorded import RecordedActivations, TokenSource
 
 _EXPLAINED_PARTS = 3  # Later ones get only the causes that cost no run, and no saved case.
 _ENOUGH_ROWS = 64
 _LONG_REQUEST = 512
 
 
-class Recorded(NamedTuple):
-    subject: Subject
-    origins: Sequence[Origin]
+class PointErrors(NamedTuple):
+    """The judged rows of all requests and ranks, at one point of one part."""
+
+    point: Point
+    errors: RowErrors
+    suspects: Suspects
 
 
-class GuidedPass:
-    """`whole` names layers whose insides are not compared."""
+@dataclass
+class _Collected:
+    part: PartId
+    pieces: dict[Point, list[RowErrors]] = field(default_factory=dict)
+
+
+class TeacherForcedPass:
+    """Replays the recorded requests from the engine's tensors. It keeps a few numbers per row."""
 
     def __init__(
         self,
         reference: ReferenceModel,
-        tapes: Sequence[Recording],
-        requests: Sequence[Recorded],
-        whole: Collection[str] = (),
+        recordings: Sequence[Recording],
+        requests: Mapping[Batch, Sequence[TokenSource]],
+        unshared: Collection[Point] = (),
     ) -> None:
-        self.reference = reference
-        self.ledger = Ledger(reference.roundings.of_ops)
-        index = tapes[0].index
+        index = recordings[0].index
         engine = EngineModules(index.decoder, list(index.stacks), index.norms, list(index.pieces))
-        matches = match_modules(reference, engine)
-        matches = {ours: x for ours, x in matches.items() if parent_of(ours) not in whole}
-        self.subjects = {request.subject.number: request.subject for request in requests}
-        self.guides = {
-            request.subject.number: TapeGuide(reference, tapes, matches, request.origins)
-            for request in requests
+        modules = reference.modules.paired_with(engine)
+        rounding = reference.roundings.of_ops
+        self.reference = reference
+        self.batches = {batch.number: batch for batch in requests}
+        self.activations = {
+            batch.number: RecordedActivations(modules, rounding, recordings, sources)
+            for batch, sources in requests.items()
+        }
+        self.compared: dict[int, list[Point]] = {}  # By request: the points that both sides had.
+        self.num_unjudged = 0  # Rows in which the reference itself is not finite.
+        self._unshared = unshared
+        self._collected: dict[str, _Collected] = {}  # By name, in the order in which parts ended.
+        self._covered: dict[Point, tuple[PartId, ...]] = {}
+
+    def runs(self) -> dict[int, list[Run]]:
+        """Return the forward passes to make, by request."""
+        noisy = [self.reference.roundings] * NOISY_RUNS
+        return {
+            number: Replay(
+                self.reference,
+                batch,
+                self.activations[number],
+                noisy,
+                unshared=self._unshared,
+                on_comparison=functools.partial(self._note, number),
+            ).runs()
+            for number, batch in self.batches.items()
         }
 
-    def runs(self) -> Iterator[Run]:
-        for number, subject in self.subjects.items():
-            note = functools.partial(self.ledger.note, number)
-            yield from Trial(self.reference, subject, self.guides[number], note).runs()
+    def _note(self, request: int, comparison: Comparison) -> None:
+        point = comparison.point
+        self.compared.setdefault(request, []).append(point)
+        self._covered[point] = comparison.parts
+        self.num_unjudged += int((~comparison.size.isfinite()).sum())
+        by_rank = measure(comparison, self.reference.roundings, request)
+        for part, rows in comparison.charges:
+            collected = self._collected.pop(part.name, None) or _Collected(part)
+            self._collected[part.name] = collected
+            if part.kind == PartKind.LAYER:  # It is more than the glue at the layer's input.
+                collected.part = part
+            pieces = collected.pieces.setdefault(point, [])
+            pieces += [(errors if rows is None else errors[rows]).judged() for errors in by_rank]
 
+    @property
+    def has_compared(self) -> bool:
+        return bool(self._collected)
 
-class _Lead(NamedTuple):
-    """Rows of one part that stand out, at one point."""
+    @functools.cached_property
+    def by_part(self) -> dict[PartId, list[PointErrors]]:
+        """Each part's errors and suspects, in the order of the forward pass, after the runs."""
+        rounding = self.reference.roundings.of_ops
+        by_part = {}
+        for collected in self._collected.values():
+            joined = {point: RowErrors.joined(x) for point, x in collected.pieces.items()}
+            by_part[collected.part] = [
+                PointErrors(point, errors, find_suspects(errors, PARTS, rounding))
+                for point, errors in joined.items()
+                if len(errors)
+            ]
+        return by_part
 
-    point: Point
-    rows: Rows
-    suspects: Suspects
+    def summaries(self) -> list[PointSummary]:
+        return [
+            PointSummary(
+                point=at.point,
+                parts=self._covered[at.point],
+                is_forced=at.point != self.reference.output_point,
+                is_wrong=bool(at.suspects.together.any()),
+                relative_error=float(median(at.errors.relative_error())),
+                ratio=float(median(at.errors.ratio())),
+            )
+            for points in self.by_part.values()
+            for at in points
+        ]
 
 
 class _Settled(NamedTuple):
-    lead: _Lead
+    at: PointErrors
     examined: Examined
     case: Case[PartSpec]
 
 
 class PartJudge:
-    def __init__(self, guided: GuidedPass, names: Sequence[str], save: Path | None) -> None:
+    """Gives the parts their verdicts, and must be asked in the order of the forward pass."""
+
+    def __init__(self, forced: TeacherForcedPass, names: Sequence[str], save: Path | None) -> None:
         """`names` are the requests', by their numbers."""
-        self._guided = guided
-        self._reference = guided.reference
-        self._rounding = guided.reference.roundings.of_ops
+        self._forced = forced
+        self._reference = forced.reference
         self._names = names
         self._save = save
         self._num_bugs = 0
-        self.num_excused = 0  # Rows that another routing within rounding explains.
 
-    def judge(self, entry: Entry) -> PartResult:
-        """Call it in the order of the forward pass."""
-        part = entry.part
-        dtype = allowed_noise(self._reference.formats)
-        leads = []
-        kept = []
-        for point, rows in entry.by_point().items():
-            suspects = find_suspects(rows, self._rounding)
-            self.num_excused += int(suspects.excused.sum())
-            kept.append(rows[~suspects.excused])
-            if suspects.wrong.any():
-                leads.append(_Lead(point, rows, suspects))
-        all_rows = Rows.joined(kept or [entry.rows()])
-        settled = self._settle(entry, leads)
+    def judge(self, part: PartId, points: Sequence[PointErrors]) -> PartResult:
+        if not points:
+            return PartResult(
+                part.name, part.kind, findings.no_rows(self._reference.formats), part.layer
+            )
+        all_errors = RowErrors.joined([at.errors[~at.suspects.excused] for at in points])
+        finding_of = functools.partial(
+            findings.finding_of, all_errors, thresholds=PARTS, formats=self._reference.formats
+        )
+        settled = self._settle(part, [at for at in points if at.suspects.wrong.any()])
         if settled is None:
-            finding = findings.finding_of(all_rows, JUST_ROUNDING, dtype)
-            return PartResult(part.name, part.kind, finding, part.layer)
+            return PartResult(part.name, part.kind, finding_of(JUST_ROUNDING), part.layer)
 
-        rows = settled.lead.rows
-        wrong = settled.lead.suspects.wrong
-        diagnosis = settled.examined.diagnosis
-        where = findings.where(rows, wrong, self._names)
-        failed = rows[wrong]
+        wrong = settled.at.suspects.wrong
+        where = findings.where(settled.at.errors, wrong, self._names)
+        failed = settled.at.errors[wrong]
         case, unsaved = self._saved(settled)
         return PartResult(
             name=part.name,
             kind=part.kind,
-            finding=findings.finding_of(all_rows, diagnosis, dtype, [*where, *unsaved]),
+            finding=finding_of(settled.examined.diagnosis, more=[*where, *unsaved]),
             layer=part.layer,
             ranks=settled.examined.ranks or tuple(failed.rank.unique().tolist()),
             phases=findings.phases_of(failed),
@@ -131,59 +179,58 @@ class PartJudge:
             case=case,
         )
 
-    def _settle(self, entry: Entry, leads: Sequence[_Lead]) -> _Settled | None:
-        """The first bug among the leads, or failing that the first loss of precision."""
+    def _settle(self, part: PartId, suspect: Sequence[PointErrors]) -> _Settled | None:
+        """Return the first bug at the suspect points, or else the first loss of precision."""
         found: _Settled | None = None
-        for lead in leads:
-            settled = self._follow(entry, lead)
+        for at in suspect:
+            settled = self._examine(part, at)
             if settled is not None and settled.examined.diagnosis.verdict == Verdict.BUG:
                 self._num_bugs += 1
                 return settled
             found = found or settled
         return found
 
-    def _follow(self, entry: Entry, lead: _Lead) -> _Settled | None:
-        guided = self._guided
-        together = _together_across_requests(lead)
+    def _examine(self, part: PartId, at: PointErrors) -> _Settled | None:
+        """Give each suspect request a second look, until one shows a bug."""
+        forced = self._forced
+        together = _together_across_requests(at)
         settled: _Settled | None = None
         looks = []
-        for group in _by_strength(lead):
-            rows = lead.rows[group]
-            number = int(rows.request[0])
-            subject = guided.subjects[number]
-            met = guided.ledger.met[number]
-            guide = guided.guides[number]
-            case = case_of(self._reference, subject, guide, met, entry.part, lead.point, rows)
+        for group in _by_strength(at):
+            errors = at.errors[group]
+            number = int(errors.request[0])
+            recorded = forced.batches[number], forced.activations[number], forced.compared[number]
+            case = case_of(self._reference, *recorded, part, at.point, errors)
             examination = Examination(self._reference, case.tensors, case.spec)
             explains = self._num_bugs < _EXPLAINED_PARTS
-            examined = examination.run(explains, suspected=lead.rows.position[group & together])
+            examined = examination.run(explains, suspected=at.errors.position[group & together])
             if examined.diagnosis.verdict == Verdict.BUG:
-                return _Settled(lead, examined, case)
-            looks.append(examined.rows)
+                return _Settled(at, examined, case)
+            looks.append(examined.errors)
             # One case is kept at a time, since each holds a request's activations.
             if settled is None or settled.examined.diagnosis.verdict != Verdict.PRECISION_LOSS:
-                settled = _Settled(lead, examined, case)
+                settled = _Settled(at, examined, case)
         assert settled is not None
-        gain = self._shared_gain(Rows.joined(looks), lead.rows[together])
+        gain = self._shared_gain(RowErrors.joined(looks), at.errors[together])
         if gain is not None:
             no_rows = torch.zeros_like(settled.examined.wrong)
-            return settled._replace(examined=Examined(gain, settled.examined.rows, no_rows))
+            return settled._replace(examined=Examined(gain, settled.examined.errors, no_rows))
         return settled if settled.examined.diagnosis.verdict == Verdict.PRECISION_LOSS else None
 
-    def _shared_gain(self, second_looks: Rows, suspects: Rows) -> Diagnosis | None:
-        """A gain that is too small to show in any one request, and that several have."""
+    def _shared_gain(self, second_looks: RowErrors, suspects: RowErrors) -> Diagnosis | None:
+        """Find a gain that is too small to show in any one request, and that several have."""
         for phase in suspects.phases():
-            rows = suspects[phase]
-            floors = second_looks.gain_floor[torch.isin(second_looks.is_decode, rows.is_decode)]
-            gain = rows.gain.median()
-            is_clear = has_gain(rows, self._rounding) and gain.abs() > floors.median()
-            if is_clear and gain_is_shared(rows):
+            errors = suspects[phase]
+            floors = second_looks.gain_floor[torch.isin(second_looks.is_decode, errors.is_decode)]
+            gain = errors.gain.median()
+            is_clear = has_gain(errors, self._reference.roundings.of_ops)
+            if is_clear and gain.abs() > floors.median() and gain_is_shared(errors):
                 evidence = f"Its output is {1 + gain:.4g} times the right one."
                 return Diagnosis(Verdict.BUG, [Explanation("gain", evidence)])
         return None
 
     def _saved(self, settled: _Settled) -> tuple[str | None, list[str]]:
-        """The case's file if one was written, and sentences for the evidence."""
+        """Save the case if it is worth it. Return its file, and sentences for the evidence."""
         is_bug = settled.examined.diagnosis.verdict == Verdict.BUG
         if self._save is None or not is_bug or self._num_bugs > _EXPLAINED_PARTS:
             return None, []
@@ -195,20 +242,20 @@ class PartJudge:
             return None, [f"Its case could not be saved: {error.strerror or error}."]
 
 
-def _together_across_requests(lead: _Lead) -> Tensor:
-    """The suspects in phases where several requests have some. One request has its own look."""
-    mask = torch.zeros_like(lead.suspects.together)
-    for phase in lead.rows.phases():
-        suspects = phase & lead.suspects.together
-        if len(lead.rows.request[suspects].unique()) > 1:
+def _together_across_requests(at: PointErrors) -> Tensor:
+    """Mask the suspects in phases where several requests have some. One has its own look."""
+    mask = torch.zeros_like(at.suspects.together)
+    for phase in at.errors.phases():
+        suspects = phase & at.suspects.together
+        if len(at.errors.request[suspects].unique()) > 1:
             mask |= suspects
     return mask
 
 
-def _by_strength(lead: _Lead) -> list[Tensor]:
-    """Masks over the rows: one for each request and rank with a suspect, clearest first."""
-    rows = lead.rows
-    wrong = lead.suspects.wrong
+def _by_strength(at: PointErrors) -> list[Tensor]:
+    """Return a mask for the rows of each request and rank that has a suspect, clearest first."""
+    rows = at.errors
+    wrong = at.suspects.wrong
     weight = wrong * (1 + rows.ratio().clamp(min=1, max=1e6).log())
 
     def strength(group: Tensor) -> float:

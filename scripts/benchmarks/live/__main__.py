@@ -10,9 +10,8 @@ from pathlib import Path
 from scripts.benchmarks.live import cpu_time, detection
 from scripts.benchmarks.live.load import Load, saturated
 from scripts.benchmarks.measuring import print_hardware, print_table
-from vllm_toy.oracle.modules.live.evidence import ROW_LIMIT
+from vllm_toy.oracle.modules.judge import LIVE
 from vllm_toy.results.summary import summarise
-from vllm_toy.oracle.modules.live.history import ROW_LIMIT
 from vllm_toy.settings import DEFAULT_BUDGET
 from vllm_toy.trace.control import CONTROL, Control
 from vllm_toy.trace.reader import load_trace
@@ -97,7 +96,7 @@ def _sound(load: Load, tokens: int) -> None:
     worst = max(summary.parts, key=lambda part: part.budget_ratio)
     print(
         f"{load.status.part_tokens:,} tokens in {len(summary.parts)} parts: "
-        f"{load.status.part_verdicts}. The worst was {ROW_LIMIT * worst.budget_ratio:.2f} times "
+        f"{load.status.part_verdicts}. The worst was {LIVE.row * worst.budget_ratio:.2f} times "
         f"its noise, in {worst.name}. Attention: {summary.rows:,} rows, {load.status.verdicts}."
     )
 

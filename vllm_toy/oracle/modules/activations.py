@@ -1,16 +1,21 @@
-"""Turns what an engine held at a module's edge into the tensor that transformers has there.
+"""What the device held inside the model, as the tensors that transformers has there.
 
 An engine may leave three things to the code that follows a module: the sum over ranks, the
 addition of the residual, and a table's scale. The next part is judged on the reading that is
 chosen, so a wrong choice cannot hide a fault.
 """
 
+import abc
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from vllm_toy.reference.layout import AttentionTensor, Point, parent_of
+from vllm_toy.reference.module_map import ModuleMap
 
 # Ranks that differ by more than this many roundings hold different values.
 _SAME = 3.0
@@ -18,20 +23,62 @@ _SAME = 3.0
 _UNRELATED = 0.5
 
 
+class Observed(NamedTuple):
+    """What the device held at one point."""
+
+    by_rank: Mapping[int, Tensor]  # Each [rows, width]. The reference goes on from the first.
+    is_judged: Tensor  # [rows]. The others are only history, such as a cached prefix.
+
+    @property
+    def first(self) -> Tensor:
+        return next(iter(self.by_rank.values()))
+
+
+class Activations:
+    """The device's side of a replay: a recording, a live sample or a saved case.
+
+    This base class holds nothing, so the reference meets the device only at the outputs.
+    A replay asks for the points in the order of the forward pass.
+    """
+
+    def observed(self, point: Point, expected: Tensor) -> Observed | None:
+        """Return the device's tensor at `point`, where the reference has `[rows, width]`."""
+        return None
+
+    def judged_outputs(self, positions: Tensor) -> Tensor:
+        """Return a mask of the `positions` whose outputs are judged."""
+        return torch.ones_like(positions, dtype=torch.bool)
+
+    def of_kernel(
+        self, operands: Mapping[AttentionTensor, Tensor]
+    ) -> Mapping[AttentionTensor, Tensor] | None:
+        """Return the result of this layer's attention kernel, and its operands where known.
+
+        It is asked for only without history. `operands` are the reference's `[n, heads, D]`.
+        """
+        return None
+
+    def in_place_of(self, point: Point, unknown: Tensor) -> Tensor:
+        """Return what to go on from after a part that the reference could not compute."""
+        return unknown
+
+
 class Reading(NamedTuple):
+    """The steps that an engine has left to the code after a module."""
+
     over_ranks: bool
     with_residual: bool
     scale: float
 
 
 class Held(NamedTuple):
-    """By rank, each `[rows, width]`."""
+    """An engine's tensors at a module's edge, by rank. Each is `[rows, width]`."""
 
     hidden: Sequence[Tensor]
     residual: Sequence[Tensor] | None
 
     def read(self, reading: Reading) -> list[Tensor]:
-        """By rank, or one tensor if they are summed."""
+        """Return a tensor for each rank, or one if they are summed."""
         by_rank = list(self.hidden)
         if reading.over_ranks:
             by_rank = [torch.stack(by_rank).sum(dim=0)]
@@ -42,8 +89,9 @@ class Held(NamedTuple):
     def likeliest(
         self, expected: Tensor, scale: float, is_reduced: Callable[[], bool | None]
     ) -> Reading:
-        """`scale` is the one that transformers applies inside the module.
+        """Return the reading that comes closest to the reference's `expected`.
 
+        `scale` is the one that transformers applies inside the module.
         `is_reduced` says whether the engine goes on to sum the ranks, if that shows. If it does
         not, an all-reduce is missing, and to sum them here would move the blame to the next part.
         """
@@ -72,7 +120,7 @@ class Held(NamedTuple):
 
 
 def differing_rows(by_rank: Sequence[Tensor], rounding: float) -> Tensor:
-    """`[rows]`: those in which some rank differs from the first by more than rounding."""
+    """Return a mask of the rows in which some rank differs from the first by more than rounding."""
     first, *others = by_rank
     differs = torch.zeros(len(first), dtype=torch.bool)
     for other in others:
@@ -80,19 +128,45 @@ def differing_rows(by_rank: Sequence[Tensor], rounding: float) -> Tensor:
     return differs
 
 
-def ranks_agree_next(
-    later: Iterable[str],
-    norms: Collection[str],
-    read: Callable[[str, str], Sequence[Tensor] | None],
-    rounding: float,
-) -> bool | None:
-    """Whether the ranks hold the same rows at the next place where they all need the whole sum.
+class EngineActivations(Activations, abc.ABC):
+    """Activations as the taps in an engine saw them, by the engine's paths and by rank."""
 
-    That is a norm's output, or another part's input. `later` are the engine's parts that run next,
-    and `read` gives the tensors of a part's slot by rank, if it has them. None if none has.
-    """
-    for path in later:
-        by_rank = read(path, "output" if path in norms else "input")
-        if by_rank is not None:
-            return bool(differing_rows(by_rank, rounding).float().mean() < 0.5)
-    return None
+    def __init__(self, modules: ModuleMap, rounding: float) -> None:
+        """`modules` is paired with the engine."""
+        assert modules.engine is not None
+        self.modules = modules
+        self._engine = modules.engine
+        self._rounding = rounding
+
+    @abc.abstractmethod
+    def _read_for_agreement(self, point: Point, path: str, slot: str) -> Sequence[Tensor] | None:
+        """Return by rank the engine's rows in this slot, for the tokens that `point` has."""
+
+    def _reading(self, point: Point, held: Held, expected: Tensor) -> Reading:
+        is_norm_input = self._is_norm_input(point)
+        if is_norm_input and len(held.hidden) == 1:  # A norm that is given a residual adds it.
+            return Reading(over_ranks=False, with_residual=True, scale=1.0)
+        part = self.modules.parts.get(point.module)
+        is_reduced = functools.partial(self._ranks_agree_after, point)
+        return held.likeliest(expected, 1.0 if part is None else part.scale, is_reduced)
+
+    def _is_norm_input(self, point: Point) -> bool:
+        return not point.is_output and self.modules.engine_paths[point.module] in self._engine.norms
+
+    def _ranks_agree_after(self, point: Point) -> bool | None:
+        """Whether the ranks hold the same rows at the next place where all need the whole sum.
+
+        That is a norm's output, or another part's input. None if no such place was tapped.
+        """
+        engine = self._engine
+        path = self.modules.engine_paths[point.module]
+        called = list(engine.called)
+        for later in called[called.index(path) + (not self._is_norm_input(point)) :]:
+            is_layer = parent_of(later) in engine.stacks
+            if is_layer or (point.is_output and parent_of(later) == path):
+                continue
+            slot = "output" if later in engine.norms else "input"
+            by_rank = self._read_for_agreement(point, later, slot)
+            if by_rank is not None:
+                return bool(differing_rows(by_rank, self._rounding).float().mean() < 0.5)
+        return None

@@ -1,116 +1,133 @@
-"""Says which part a mismatch at a point belongs to: whatever ran since the last point that both
-sides share."""
+"""Says which parts an error at a point belongs to: those that ran since the last comparison."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.batch import Subject
-from vllm_toy.reference import layout
-from vllm_toy.reference.layout import AT_LOGITS, LOGITS, PartId, PartKind, Point, parent_of
+from vllm_toy.reference.layout import PartId, PartKind, Point, parent_of
 from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.module_map import Stream
 
 
-class Share(NamedTuple):
+class Charge(NamedTuple):
+    """The one part under whose name some rows of a comparison are reported."""
+
     part: PartId
     rows: Tensor | None = None  # A mask, or None for all.
 
 
-class Naming:
-    """Follows one subject's forward pass."""
+class Attribution:
+    """Follows one forward pass, and keeps the parts that no comparison has covered yet."""
 
-    def __init__(self, reference: ReferenceModel, subject: Subject) -> None:
-        self._reference = reference
-        self._subject = subject
-        self._last: Point | None = None
-        self._ran: list[str] = []  # Modules that ended since then.
-        self._shared_stacks: set[str] = set()
+    def __init__(self, reference: ReferenceModel, token_ids: Tensor) -> None:
+        self.parts: dict[PartId, None] = {}  # All that have run, in order.
+        self._modules = reference.modules
+        self._image_token = getattr(reference.model.config, "image_token_id", None)
+        self._token_ids = token_ids
+        self._pending: dict[PartId, None] = {}  # In order. A layer that has ended is one too.
+        self._entered: PartId | None = None  # The part that runs, or ran last.
+        self._last_layer: str | None = None  # That of the last comparison.
+        self._compared_stacks: set[str] = set()
         self._reached_decoder = False
 
-    def passed(self, point: Point) -> None:
-        """The device has nothing at this point."""
-        if point.is_output:
-            self._ran.append(point.module)
-
-    def met(self, point: Point) -> list[Share]:
-        shares = self._shares(point)
-        layer = self._layer_of(point.module)
-        if layer is not None:
-            self._shared_stacks.add(parent_of(layer))
-        self._last = point
-        self._ran = []
-        return shares
-
-    def _shares(self, point: Point) -> list[Share]:
-        reference = self._reference
-        path = point.module
-        unshared = self._unshared_stacks()
-        whole = [stack for stack in unshared if stack in reference.decoders]
-        if whole:
-            return [Share(PartId(whole[0], PartKind.LAYER))]
-        if point == AT_LOGITS:
-            return [Share(LOGITS)]
-        layer = self._layer_of(path)
-        if point.is_output and path != layer:
-            kind = layout.kind_of(reference.model.get_submodule(path))
-            return [Share(PartId(path, kind, layer))]
-        if self._is_in_decoder(path) and not self._reached_decoder:
-            self._reached_decoder = True
-            return self._into_decoder(unshared)
-        if unshared:
-            return [Share(PartId(unshared[0], PartKind.VISION))]
-        outside = [name for name in self._ran if name in reference.outside]
-        if outside:
-            return [Share(self._outer_part(outside[-1]))]
-        layer = layer or self._last_layer()
-        if layer is None:
-            return [Share(PartId(parent_of(path), PartKind.GLUE))]
-        return [Share(PartId(layer, PartKind.LAYER if self._ran else PartKind.GLUE, layer))]
-
-    def _layer_of(self, path: str) -> str | None:
-        layers = self._reference.layers
-        return next((x for x in (path, parent_of(path)) if x in layers), None)
-
-    def _last_layer(self) -> str | None:
-        return None if self._last is None else self._layer_of(self._last.module)
-
-    def _is_in_decoder(self, path: str) -> bool:
-        return is_in_decoder(self._reference, path)
-
-    def _unshared_stacks(self) -> list[str]:
-        stacks = [parent_of(path) for path in self._ran if path in self._reference.layers]
-        return [stack for stack in stacks if stack not in self._shared_stacks]
-
-    def _outer_part(self, path: str) -> PartId:
-        if layout.is_norm(self._reference.outside[path]):
-            return PartId(path, PartKind.NORM)
-        return PartId(path, PartKind.MLP if self._is_in_decoder(path) else PartKind.VISION)
-
-    def _into_decoder(self, unshared: list[str]) -> list[Share]:
-        """Text rows come from the embedding, and image rows from the tower."""
-        reference = self._reference
-        table = reference.model.get_input_embeddings()
-        name = next(path for path, module in reference.model.named_modules() if module is table)
-        embedding = PartId(name, PartKind.EMBEDDING)
-        from_tower = [x for x in self._ran if x in reference.outside and not self._is_in_decoder(x)]
-        is_image = self._image_rows()
-        if not is_image.any() or not (from_tower or unshared):
-            return [Share(embedding)]
-        if unshared:
-            features = PartId(unshared[0], PartKind.VISION)
+    def reach(self, point: Point) -> None:
+        """Note that the pass has come to `point`."""
+        modules = self._modules
+        if point.module in modules.layers:
+            if point.is_output:
+                self._pending[PartId(point.module, PartKind.LAYER, point.module)] = None
+        elif point.is_output:
+            self.ran(self._part_at(point))
         else:
-            features = PartId(from_tower[-1], PartKind.PROJECTOR)
-        return [Share(features, is_image), Share(embedding, ~is_image)]
+            self._enter(self._part_at(point))
 
-    def _image_rows(self) -> Tensor:
-        token_ids = self._subject.token_ids
-        image_token = getattr(self._reference.model.config, "image_token_id", None)
-        if image_token is None:
-            return torch.zeros_like(token_ids, dtype=torch.bool)
-        return token_ids == image_token
+    def ran(self, part: PartId) -> None:
+        self._pending[part] = None
+        self.parts[part] = None
+
+    def forget(self) -> None:
+        """Note that the reference goes on from the device's tensor, so no error is carried on."""
+        self._pending = {}
+
+    def settle(self, point: Point) -> tuple[tuple[PartId, ...], list[Charge]]:
+        """Close a comparison at `point`. Return the parts that it covers, and whom it charges."""
+        charges = self._charges(point)
+        self._last_layer = self._modules.layer_of(point.module)
+        if self._last_layer is not None:
+            self._compared_stacks.add(parent_of(self._last_layer))
+        own = self._part_at(point)
+        if point.is_output and own.kind == PartKind.EMBEDDING:
+            del self._pending[own]  # It reads only ids, so the others still wait for a comparison.
+            return (own,), charges
+        covered = tuple(part for part in self._pending if part.kind != PartKind.LAYER)
+        self.forget()
+        if not covered:  # One module's input is not the output of the one before.
+            covered = (_glue(own.layer) if own.layer else own,)
+        return covered, charges
+
+    def _part_at(self, point: Point) -> PartId:
+        if point.module in self._modules.layers:
+            return _glue(point.module)
+        part = self._modules.parts.get(point.module)
+        return self._modules.output if part is None else part.id
+
+    def _enter(self, part: PartId) -> None:
+        before = self._entered
+        embedding = self._modules.embedding
+        if before is not None and before.layer is not None:
+            self.ran(_glue(before.layer))
+        elif part.layer is not None and embedding in self._pending:
+            # The first layer's input is the embedding's result, whatever else ran in between.
+            self._pending[embedding] = self._pending.pop(embedding)
+        self._entered = part
+
+    def _charges(self, point: Point) -> list[Charge]:
+        """Where the two sides share no point inside a layer or a stack, that is one part."""
+        modules = self._modules
+        path = point.module
+        ended = [x for x in self._pending if x.kind != PartKind.GLUE and x.name != path]
+        stacks = [parent_of(x.name) for x in ended if x.kind == PartKind.LAYER]
+        whole = [stack for stack in stacks if stack not in self._compared_stacks]
+        for stack in whole:
+            if stack in modules.decoders:
+                return [Charge(PartId(stack, PartKind.LAYER))]
+        if point.is_output and path not in modules.layers:
+            return [Charge(self._part_at(point))]
+        outside = [part for part in ended if part.name in modules.outside]
+        if modules.has_tokens(path) and not self._reached_decoder:
+            self._reached_decoder = True
+            return self._into_decoder(whole, outside)
+        if whole:
+            return [Charge(self._labelled(whole[0], PartKind.LAYER))]
+        if outside:
+            last = outside[-1]
+            is_norm = last.kind == PartKind.NORM
+            return [Charge(last if is_norm else self._labelled(last.name, PartKind.MLP))]
+        layer = modules.layer_of(path) or self._last_layer
+        if layer is None:
+            return [Charge(PartId(parent_of(path), PartKind.GLUE))]
+        return [Charge(PartId(layer, PartKind.LAYER, layer) if ended else _glue(layer))]
+
+    def _labelled(self, path: str, otherwise: PartKind) -> PartId:
+        has_patches = self._modules.stream_of(path) == Stream.IMAGE
+        return PartId(path, PartKind.VISION if has_patches else otherwise)
+
+    def _into_decoder(self, whole: list[str], outside: list[PartId]) -> list[Charge]:
+        """Text rows come from the embedding, and an image's rows from its tower."""
+        modules = self._modules
+        projectors = [part.name for part in outside if not modules.has_tokens(part.name)]
+        is_image = torch.zeros_like(self._token_ids, dtype=torch.bool)
+        if self._image_token is not None:
+            is_image = self._token_ids == self._image_token
+        if not is_image.any() or not (projectors or whole):
+            return [Charge(modules.embedding)]
+        if whole:
+            features = self._labelled(whole[0], PartKind.LAYER)
+        else:
+            features = PartId(projectors[-1], PartKind.PROJECTOR)
+        return [Charge(features, is_image), Charge(modules.embedding, ~is_image)]
 
 
-def is_in_decoder(reference: ReferenceModel, path: str) -> bool:
-    """Whether this module's rows are tokens, and not patches."""
-    return path == LOGITS.name or path.startswith(f"{reference.text_model}.")
+def _glue(layer: str) -> PartId:
+    return PartId(layer, PartKind.GLUE, layer)

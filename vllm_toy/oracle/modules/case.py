@@ -1,6 +1,6 @@
-"""One part of a model on one request, as a case that replays with the checkpoint alone."""
+"""The stored form of one part on one request: a case that replays with the checkpoint alone."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.arguments import count, integer, keyword
-from vllm_toy.oracle.modules.subject import Observed, Scores, Subject
-from vllm_toy.oracle.keywords import count, integer, keyword
-from vllm_toy.oracle.modules.batch import Observed, Scores, Subject
+from vllm_toy.oracle.modules.activations import Activations, Observed
+from vllm_toy.oracle.modules.batch import Batch, Logprobs
+from vllm_toy.oracle.modules.replay import Replay
 from vllm_toy.reference.layout import AttentionTensor, Point
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.noise import Roundings
 from vllm_toy.reference.source import Formats, Source
 
 _INPUT = "input/"
@@ -46,7 +48,7 @@ def _private_names(overrides: Mapping[str, object]) -> Iterator[str]:
 
 
 def _source(name: str, value: object) -> Source:
-    """A file must not be able to run code, or to choose where downloads go."""
+    """Parse the checkpoint's source. A file may not run code, or choose where downloads go."""
     source = _as(Source)(name, value)
     # Such as `_attn_implementation`, which can name a kernel on the hub.
     private = next(_private_names(source.overrides), None)
@@ -68,21 +70,22 @@ class PartSpec:
     world_size: int = keyword(count, 1)
 
 
-def pack(subject: Subject, held: Mapping[Point, Tensor], is_judged: Tensor) -> dict[str, Tensor]:
-    """A case's tensors. `held` is the device's `[rows, width]` at the point and before it."""
-    tensors = {_INPUT + name: x for name, x in subject.inputs.items()}
-    tensors |= {_SCORES + name: x for name, x in subject.scores._asdict().items()}
+def pack(batch: Batch, held: Mapping[Point, Tensor], is_judged: Tensor) -> dict[str, Tensor]:
+    """Return a case's tensors. `held` is the device's `[rows, width]` up to the point."""
+    assert isinstance(batch.outputs, Logprobs), "cases store no other outputs"
+    tensors = {_INPUT + name: x for name, x in batch.inputs.items()}
+    tensors |= {_SCORES + name: x for name, x in batch.outputs._asdict().items()}
     tensors |= {_HELD + str(point): x for point, x in held.items()}
     return tensors | {_JUDGED: is_judged}
 
 
 def pack_inner(inner: Mapping[AttentionTensor, Tensor]) -> dict[str, Tensor]:
-    """Each is `[ranks, rows, width]`."""
+    """Add the tensors inside an attention part, each `[ranks, rows, width]`."""
     return {_INNER + slot: x for slot, x in inner.items()}
 
 
 def pack_sizes(sizes: Tensor) -> dict[str, Tensor]:
-    """The norms of the reference's judged rows, by which a replay knows its checkpoint."""
+    """Add the norms of the reference's judged rows, by which a replay knows its checkpoint."""
     return {_SIZES: sizes}
 
 
@@ -106,21 +109,42 @@ def _starting(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
-def subject_in(tensors: Mapping[str, Tensor], spec: PartSpec) -> Subject:
-    inputs = _starting(tensors, _INPUT)
+def logprobs_in(tensors: Mapping[str, Tensor]) -> Logprobs:
     scores = _starting(tensors, _SCORES)
-    if "input_ids" not in inputs or set(scores) != set(Scores._fields) or _JUDGED not in tensors:
+    if set(scores) != set(Logprobs._fields) or not {f"{_INPUT}input_ids", _JUDGED} <= set(tensors):
         raise InputError("the case lacks its request's tokens, logprobs or rows")
-    return Subject(0, inputs, spec.prompt_length, Scores(**scores))
+    return Logprobs(**scores)
 
 
-class CaseGuide:
+def inputs_in(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return _starting(tensors, _INPUT)
+
+
+def replay_of(
+    reference: ReferenceModel,
+    tensors: Mapping[str, Tensor],
+    spec: PartSpec,
+    noisy: Sequence[Roundings] = (),
+    num_rerouted: int = 0,
+    before: Callable[[Point, Tensor], None] | None = None,
+) -> Replay:
+    """Return a replay that runs only the case's layers, and ends at its point."""
+    batch = Batch.of_request(0, inputs_in(tensors), spec.prompt_length, logprobs_in(tensors))
+    skipped = reference.modules.layers_besides(spec.layers)
+    last = Point.parse(spec.point)
+    activations = SavedActivations(tensors, spec)
+    return Replay(reference, batch, activations, noisy, num_rerouted, (), skipped, last, before)
+
+
+class SavedActivations(Activations):
+    """The activations in a case. Only those at its point are judged."""
+
     def __init__(self, tensors: Mapping[str, Tensor], spec: PartSpec) -> None:
         self._held = held_in(tensors)
         self._is_judged = judged_in(tensors)
         self._spec = spec
 
-    def scored(self, positions: Tensor) -> Tensor:
+    def judged_outputs(self, positions: Tensor) -> Tensor:
         return self._is_judged
 
     def observed(self, point: Point, expected: Tensor) -> Observed | None:

@@ -1,39 +1,51 @@
-"""From judged rows to a `Finding`, and to words on where they are wrong."""
+"""Makes a `Finding` of judged rows, with sentences on how wrong they are and where."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from vllm_toy.oracle.finding import Diagnosis, Finding, Verdict
-from vllm_toy.oracle.modules.rows import ROW_LIMIT, Rows
+from vllm_toy.oracle.modules.judge import Thresholds
+from vllm_toy.oracle.modules.row_errors import RowErrors, median
 from vllm_toy.oracle.wording import spans
-from vllm_toy.oracle.modules.row_errors import ROW_LIMIT, Rows
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.reference.noise import allowed_noise
+from vllm_toy.reference.source import Formats
 
 _NAMED_REQUESTS = 3
 
 
-def finding_of(rows: Rows, diagnosis: Diagnosis, dtype: str, more: Sequence[str] = ()) -> Finding:
-    """`dtype` is the noise that was allowed. Rows that could not have failed do not pass."""
-    if not len(rows):
-        return Finding(Verdict.UNCHECKED, evidence=tuple(more), dtype=dtype)
-    if diagnosis.verdict == Verdict.ROUNDING and not rows.could_fail():
+def finding_of(
+    errors: RowErrors,
+    diagnosis: Diagnosis,
+    thresholds: Thresholds,
+    formats: Formats,
+    more: Sequence[str] = (),
+) -> Finding:
+    """Sum up judged rows. Rows that could not have failed do not pass."""
+    if not len(errors):
+        return no_rows(formats, more)
+    if diagnosis.verdict == Verdict.ROUNDING and not errors.could_fail():
         diagnosis = Diagnosis(Verdict.UNCHECKED)
-        more = (f"Not checked: {too_wide(rows)}.", *more)
+        more = (f"Not checked: {too_wide(errors)}.", *more)
+    relative_error = errors.error.norm() / errors.size.norm()
     return Finding(
         verdict=diagnosis.verdict,
         causes=diagnosis.causes,
-        max_abs_error=float(rows.max_abs_error.max()),
-        relative_error=float((rows.error.norm() / rows.size.norm()).nan_to_num(0.0, float("inf"))),
-        budget_ratio=float(rows.ratio().max()) / ROW_LIMIT,
+        max_abs_error=float(errors.max_abs_error.max()),
+        relative_error=float(relative_error.nan_to_num(0.0, float("inf"))),
+        budget_ratio=float(errors.ratio().max()) / thresholds.row,
         evidence=(*diagnosis.evidence, *more),
-        rows=len(rows),
-        dtype=dtype,
+        rows=len(errors),
+        dtype=allowed_noise(formats),
     )
 
 
-def too_wide(rows: Rows) -> str:
-    return f"rounding alone moves a row by {rows.typical_noise():.0%}, so no error could show"
+def no_rows(formats: Formats, evidence: Sequence[str] = ()) -> Finding:
+    return Finding(Verdict.UNCHECKED, evidence=tuple(evidence), dtype=allowed_noise(formats))
+
+
+def too_wide(errors: RowErrors) -> str:
+    return f"rounding alone moves a row by {errors.typical_noise():.0%}, so no error could show"
 
 
 def excuses(num_excused: int) -> list[str]:
@@ -42,19 +54,24 @@ def excuses(num_excused: int) -> list[str]:
     return [f"Other experts, within the router's rounding, explain {num_excused:,} of the rows."]
 
 
-def phases_of(rows: Rows) -> tuple[str, ...]:
-    return tuple("decode" if flag else "prefill" for flag in rows.is_decode.unique())
+def phases_of(errors: RowErrors) -> tuple[str, ...]:
+    return tuple("decode" if flag else "prefill" for flag in errors.is_decode.unique())
 
 
-def where(rows: Rows, wrong: Tensor, requests: Sequence[str] = ()) -> list[str]:
-    """`requests` names them by their numbers."""
-    ratio = rows.ratio()[wrong]
-    failed = rows[wrong]
-    relative = (failed.error / failed.size).median()
-    size = (
-        f"{len(failed):,} of {len(rows):,} rows are wrong, in {' and '.join(phases_of(failed))}: "
-        f"typically by {relative:.1%}, which is {ratio.median():.3g} times their noise."
+def how_wrong(errors: RowErrors, wrong: Tensor, unit: str = "rows") -> str:
+    failed = errors[wrong]
+    relative = float(median(failed.relative_error()))
+    size = f"{relative:.1%}" if relative >= 0.001 else f"{100 * relative:.1g}%"
+    return (
+        f"{len(failed):,} of {len(errors):,} {unit} are wrong, "
+        f"in {' and '.join(phases_of(failed))}: typically by {size}, "
+        f"which is {median(errors.ratio(), wrong):.3g} times their noise."
     )
+
+
+def where(errors: RowErrors, wrong: Tensor, requests: Sequence[str] = ()) -> list[str]:
+    """Say how wrong the rows are, and which. `requests` are the names, by number."""
+    failed = errors[wrong]
     numbers = failed.request.unique().tolist()
     places = []
     for number in numbers[:_NAMED_REQUESTS]:
@@ -62,4 +79,4 @@ def where(rows: Rows, wrong: Tensor, requests: Sequence[str] = ()) -> list[str]:
         places.append(f"{positions} of {requests[number]}" if requests else positions)
     if len(numbers) > _NAMED_REQUESTS:
         places.append(f"and others in {len(numbers) - _NAMED_REQUESTS} more requests")
-    return [size, f"Rows: {'; '.join(places)}."]
+    return [how_wrong(errors, wrong), f"Rows: {'; '.join(places)}."]

@@ -1,253 +1,290 @@
-"""Runs the reference on one subject, exactly and with noise, and holds it against the device.
+"""Runs the reference on a batch, exactly and with noise, and compares it with the device.
 
 At each point that both share, the reference's tensor is noted and then overwritten with the
 device's. So every part starts from what the device's part got, and no error builds up.
+
+A batch without history has no keys to attend to. The reference then computes only Q, K and V,
+and takes attention's result from the device. Those points alone are enough to follow a token
+through a compiled model.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from vllm_toy.oracle.modules.attribution import Naming, Share, is_in_decoder
-from vllm_toy.oracle.modules.batch import Guide, Observed, Subject, at_ids, centred
-from vllm_toy.oracle.modules.row_errors import Rows
+from vllm_toy.oracle.modules.activations import Activations, Observed
+from vllm_toy.oracle.modules.attribution import Attribution, Charge
+from vllm_toy.oracle.modules.batch import WHOLE_ROWS, Batch, RowView
 from vllm_toy.reference import routing
-from vllm_toy.reference.layout import AT_LOGITS, Point
+from vllm_toy.reference.layout import AttentionTensor, PartId, Point
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.noise import EXACT, Noise, Roundings, least_noise
+from vllm_toy.reference.noise import EXACT, Noise, Roundings, Silence
 from vllm_toy.reference.routing import Choice, Role, Routing
-from vllm_toy.reference.run import Finished, Observer, Run
+from vllm_toy.reference.run import Attending, Finished, Observer, Run
 
 NOISY_RUNS = 3
-# The device lists the tokens that its own errors favour, so noise alone shrinks the logits' gain,
-# by up to this multiple of its square.
-_SHRINKAGE = 2.0
 
 
 @dataclass(eq=False)
-class Meeting:
+class Comparison:
     """The reference and the device at one point. Tensors are `[rows, width]`, in float32."""
 
     point: Point
-    shares: list[Share]
+    operand: AttentionTensor | None  # Q, K or V, inside the attention whose input `point` is.
+    parts: tuple[PartId, ...]  # Those that ran since the last comparison.
+    charges: Sequence[Charge]
     expected: Tensor
     observed: Observed
-    positions: Tensor  # [rows]
+    positions: Tensor  # [rows]: their places in the batch
     is_decode: Tensor  # [rows]
-    choices: list[Choice]  # Of the routers that ran since the last meeting.
-    has_float8: bool
-    token_ids: Tensor | None = None  # Of the columns, at the logits.
-    deviations: list[Tensor] = field(default_factory=list)  # [rows] for each noisy run.
+    choices: Sequence[Choice]  # Of the routers, since the reference last took the device's tensor.
+    mixes_rows: bool  # Attention has carried one row's routing to other rows.
+    is_forced: bool  # The reference goes on from the device's tensor.
+    view: RowView = WHOLE_ROWS
+    size: Tensor = field(init=False)  # [rows]: the norms of `expected`
+    deviations: list[Tensor] = field(default_factory=list)  # [rows] for each noisy run
     noisy_gains: list[Tensor] = field(default_factory=list)
     detours: list[Tensor] = field(default_factory=list)  # As `deviations`, for rerouted runs.
     nearest: dict[int, Tensor] = field(default_factory=dict)  # By rank: [rows], to any other run.
 
-    def values(self, x: Tensor) -> Tensor:
-        """What another run has in the place of `expected`."""
-        rows = x.flatten(0, -2)
-        return rows if self.token_ids is None else at_ids(rows, self.token_ids)
+    def __post_init__(self) -> None:
+        self.size = vector_norm(self.expected, dim=1)
 
-    def note_noisy(self, x: Tensor) -> None:
-        values = self.values(x)
-        self.deviations.append((values - self.expected).norm(dim=1))
-        self.noisy_gains.append(self._gains(values))
-        self._note_distance(values)
+    @property
+    def got(self) -> Tensor:
+        """The first rank's tensor."""
+        return self.observed.first
 
-    def note_rerouted(self, x: Tensor) -> None:
-        values = self.values(x)
-        self.detours.append((values - self.expected).norm(dim=1))
-        self._note_distance(values)
-
-    def _note_distance(self, values: Tensor) -> None:
+    def note(self, role: Role, rows: Tensor) -> None:
+        """Note how far a noisy or rerouted run's `rows` are from the exact run's."""
+        values = self.view.values(rows)
+        difference = values - self.expected
+        if role == Role.NOISY:
+            self.deviations.append(vector_norm(difference, dim=1))
+            self.noisy_gains.append(self.view.gains(difference, self.expected, self.size))
+        else:
+            self.detours.append(vector_norm(difference, dim=1))
         for rank, got in self.observed.by_rank.items() if self.choices else ():
-            distance = (got - values).norm(dim=1)
+            distance = vector_norm(got - values, dim=1)
             self.nearest[rank] = distance.fmin(self.nearest.get(rank, distance))
 
-    def rows(self, request: int, rounding: float, only: Tensor | None = None) -> Rows:
-        """Those that are judged, for every rank. `only` is a mask."""
-        is_judged = self.observed.is_judged & self.expected.isfinite().all(dim=1)
-        if only is not None:
-            is_judged = is_judged & only
-        by_rank = self.observed.by_rank.items()
-        pieces = [self._rows_of(got, request, rank, rounding) for rank, got in by_rank]
-        return Rows.joined(pieces if is_judged.all() else [x[is_judged] for x in pieces])
 
-    def _rows_of(self, got: Tensor, request: int, rank: int, rounding: float) -> Rows:
-        difference = got - self.expected
-        size = self.expected.norm(dim=1)
-        spread = torch.stack(self.deviations).square().mean(dim=0).sqrt().nan_to_num(0.0, 0.0)
-        # Some roundings are no op's, so the noisy runs lack them.
-        noise = torch.maximum(spread, least_noise(rounding, size))
-        noisy_gains = torch.stack(self.noisy_gains)
-        error = difference.norm(dim=1).nan_to_num(math.inf, math.inf)
-        rivals = routing.rivals_of(self.choices, self.positions)
-        reach = self._reach(rivals > 0)
-        return Rows(
-            error=error,
-            unexplained=self._unexplained(error, reach, rivals, rank),
-            reach=reach,
-            noise=noise,
-            size=size,
-            gain=self._gains(got).nan_to_num(0.0),
-            gain_noise=noisy_gains.square().mean(dim=0).sqrt().nan_to_num(0.0),
-            gain_floor=self._gain_floor((noise / size).nan_to_num(0.0, 0.0)),
-            max_abs_error=difference.abs().amax(dim=1).nan_to_num(math.inf, math.inf),
-            is_tied=rivals > 0,
-            request=torch.full_like(self.positions, request),
-            position=self.positions,
-            is_decode=self.is_decode,
-            rank=torch.full_like(self.positions, rank),
-        )
-
-    def _reach(self, is_tied: Tensor) -> Tensor:
-        if not self.choices or not self.detours:
-            return torch.zeros(len(is_tied))
-        moves = [*self.detours, *(x * is_tied for x in self.deviations)]
-        return torch.stack(moves).nan_to_num(0.0, 0.0).amax(dim=0)
-
-    def _unexplained(self, error: Tensor, reach: Tensor, rivals: Tensor, rank: int) -> Tensor:
-        if not self.choices:
-            return error
-        # Over several layers, attention carries one token's routing to the next.
-        mixes_rows = self.point == AT_LOGITS or len({x.place for x in self.choices}) > 1
-        nearest = self.nearest[rank].where(rivals > 0, error)
-        return routing.unexplained(error, nearest, reach, (rivals == 1) & (not mixes_rows))
-
-    def _gain_floor(self, relative_noise: Tensor) -> Tensor:
-        if self.has_float8:  # Weights are rounded once for all rows, which can look like a gain.
-            return relative_noise
-        return _SHRINKAGE * relative_noise.square() * (self.token_ids is not None)
-
-    def _gains(self, got: Tensor) -> Tensor:
-        expected = self.expected
-        if self.token_ids is not None:
-            # The device's last tokens are listed because their errors are positive.
-            order = expected[:, :-1].argsort(dim=1, descending=True)
-            upper_half = order[:, : max(2, order.shape[1] // 2)]
-            expected = expected.gather(1, upper_half)
-            expected = expected - expected.mean(dim=1, keepdim=True)
-            got = got.gather(1, upper_half)
-        return ((got - expected) * expected).sum(dim=1) / expected.square().sum(dim=1)
+# The reference's rows at one place: at a module's edge under None, or a kernel's operands.
+_Values = Mapping[AttentionTensor | None, Tensor]
+_Place = tuple[Point, bool]  # And whether it is the kernel inside the part that starts there.
 
 
-class _Follower(Observer):
-    def __init__(self, visit: Callable[[Point, Tensor], None], routed: Routing | None) -> None:
-        self._visit = visit
-        self._routing = routed
+@dataclass
+class _Stop:
+    """What the exact run found at one place. It is kept until the other runs have passed."""
 
-    def visit(self, point: Point, x: Tensor) -> None:
-        if self._routing is not None:
-            self._routing.passed(point, x.shape[:-1].numel())
-        self._visit(point, x)
+    comparisons: Sequence[Comparison]
+    forced: Tensor | None  # What every run goes on from.
+    num_passed: int = 0
 
 
-class Trial:
-    """`on_meeting` is called once all runs have passed a point, and nothing is kept after it."""
+@dataclass(eq=False)
+class Replay:
+    """One exact run of the reference, and the noisy and rerouted runs that follow it."""
 
-    def __init__(
-        self,
-        reference: ReferenceModel,
-        subject: Subject,
-        guide: Guide,
-        on_meeting: Callable[[Meeting], None],
-        noisy: Sequence[Roundings] | None = None,
-        skipped: frozenset[str] = frozenset(),
-        last: Point = AT_LOGITS,
-        num_rerouted: int = 1,
-    ) -> None:
-        self._reference = reference
-        self._subject = subject
-        self._guide = guide
-        self._on_meeting = on_meeting
-        self._noisy = noisy or [reference.roundings] * NOISY_RUNS
-        self._skipped = skipped
-        self._last = last
-        self._naming = Naming(reference, subject)
-        self._meetings: dict[Point, Meeting] = {}
-        self._has_router = routing.has_router(reference.model)
-        self._num_rerouted = num_rerouted if self._has_router else 0
+    reference: ReferenceModel
+    batch: Batch
+    activations: Activations
+    noisy: Sequence[Roundings] = ()  # One for each noisy run.
+    num_rerouted: int = 1  # Runs that decide a router's ties otherwise. They need noisy ones.
+    unshared: Collection[Point] = ()  # The engine's tensor at these points means something else.
+    skipped: frozenset[str] = frozenset()  # Layers that pass their input on.
+    last: Point | None = None  # The runs end there.
+    # It sees each of the exact run's tensors first, and may change it in place.
+    before: Callable[[Point, Tensor], None] | None = None
+    # It gets each comparison once all runs have passed. Without it, they are all kept.
+    on_comparison: Callable[[Comparison], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.comparisons: list[Comparison] = []
+        self.attribution = Attribution(self.reference, self.batch.token_ids)
+        self.uncomputed: set[PartId] = set()  # Parts with state that ran without their history.
+        self._is_routed = bool(self.noisy) and self.reference.modules.has_router
+        self._num_rerouted = self.num_rerouted if self._is_routed else 0
+        self._stops: dict[_Place, _Stop] = {}
         self._choices: list[Choice] = []
+        self._is_supplied = False  # The device gave the attention of the part that runs.
+
+    def run(self) -> "Replay":
+        self.reference.run(self.runs())
+        return self
 
     def runs(self) -> list[Run]:
-        """The exact one comes first, and must."""
+        """Return the forward passes to make, in the order in which each layer must see them."""
         shared: dict[object, Choice] = {}
 
         def routed(role: Role) -> Routing | None:
-            return Routing(shared, role) if self._has_router else None
+            return Routing(shared, role) if self._is_routed else None
 
-        exact = Noise(EXACT, routing=routed(Role.EXACT))
-        runs = [self._run(exact, functools.partial(self._visit_exact, exact))]
-        for seed, roundings in enumerate(self._noisy):
-            noise = Noise(roundings, 1000 * self._subject.number + seed, routed(Role.NOISY))
-            runs.append(self._run(noise, functools.partial(self._visit, Meeting.note_noisy)))
+        exact = Noise(EXACT, routing=routed(Role.EXACT)) if self._is_routed else Silence()
+        noises = [(Role.EXACT, exact)]
+        for seed, roundings in enumerate(self.noisy, start=1000 * self.batch.number):
+            noises.append((Role.NOISY, Noise(roundings, seed, routed(Role.NOISY))))
         for rerouting in routing.reroutings(shared, self._num_rerouted):
-            noise = Noise(EXACT, routing=rerouting)
-            runs.append(self._run(noise, functools.partial(self._visit, Meeting.note_rerouted)))
-        return runs
+            noises.append((Role.RANDOM, Noise(EXACT, routing=rerouting)))
+        inputs = self.batch.inputs
+        positions = self.batch.outputs.positions
+        return [
+            Run(inputs, positions, noise, _Follower(self, role, noise), self.skipped)
+            for role, noise in noises
+        ]
 
-    def _run(self, noise: Noise, visit: Callable[[Point, Tensor], None]) -> Run:
-        subject = self._subject
-        observer = _Follower(visit, noise.routing)
-        return Run(subject.inputs, subject.scores.positions, noise, observer, self._skipped)
-
-    def _visit_exact(self, noise: Noise, point: Point, x: Tensor) -> None:
-        self._choices += noise.choices
-        noise.choices = []
-        meeting = self._meet(point, x.flatten(0, -2))
-        if meeting is not None:
-            self._meetings[point] = meeting
-            self._choices = []
-        self._go_on(point, x, meeting)
-
-    def _visit(self, note: Callable[[Meeting, Tensor], None], point: Point, x: Tensor) -> None:
-        meeting = self._meetings.get(point)
-        if meeting is not None:
-            note(meeting, x)
-            num_runs = len(meeting.deviations) + len(meeting.detours)
-            if num_runs == len(self._noisy) + self._num_rerouted:
-                self._on_meeting(self._meetings.pop(point))
-        self._go_on(point, x, meeting)
-
-    def _go_on(self, point: Point, x: Tensor, meeting: Meeting | None) -> None:
-        if point == self._last:
-            raise Finished
-        if meeting is not None:
-            follow(meeting.observed, x)
-
-    def _meet(self, point: Point, expected: Tensor) -> Meeting | None:
-        subject = self._subject
-        token_ids = None
-        if point == AT_LOGITS:
-            positions = subject.scores.positions
-            masked = self._reference.formats.masked_token_ids
-            token_ids, expected, got = centred(subject.scores, expected, masked)
-            observed = Observed({0: got}, self._guide.scored(positions))
+    def pass_by(self, role: Role, noise: Noise, place: _Place, values: _Values) -> Tensor | None:
+        """Take one run past `place`, and return the tensor that it must go on from, if any."""
+        if role == Role.EXACT:
+            self._choices += noise.choices
+            noise.choices = []
+            point, is_kernel = place
+            stop = self._at_kernel(point, values) if is_kernel else self._at(point, values[None])
         else:
-            positions = torch.arange(len(expected))
-            found = self._guide.observed(point, expected)
-            if found is None:
-                self._naming.passed(point)
-                return None
-            observed = found
-        has_tokens = is_in_decoder(self._reference, point.module)
-        return Meeting(
-            point=point,
-            shares=self._naming.met(point),
-            expected=expected.clone(),
-            observed=observed,
-            positions=positions,
-            is_decode=(positions >= subject.prompt_length) & has_tokens,
-            choices=self._choices,
-            has_float8=self._reference.roundings.has_float8,
-            token_ids=token_ids,
-        )
+            stop = self._stops.pop(place, None)
+        if stop is None:
+            return None
+        for comparison in stop.comparisons if role != Role.EXACT else ():
+            comparison.note(role, values[comparison.operand].flatten(1))
+        stop.num_passed += 1
+        if stop.num_passed <= len(self.noisy) + self._num_rerouted:
+            self._stops[place] = stop
+        else:
+            for comparison in stop.comparisons:
+                (self.on_comparison or self.comparisons.append)(comparison)
+        return stop.forced
+
+    def _at(self, point: Point, rows: Tensor) -> _Stop | None:
+        self.attribution.reach(point)
+        if point == self.reference.output_point:
+            return self._at_output(point, rows)
+        part = self.reference.modules.parts.get(point.module)
+        if part is not None and not point.is_output:
+            self._is_supplied = False
+        elif part and part.has_state and not (self.batch.has_history or self._is_supplied):
+            return self._after_uncomputed(point, part.id, rows)
+        observed = None if point in self.unshared else self.activations.observed(point, rows)
+        if observed is None:
+            return None
+        comparisons = self._compared(point, {None: (rows.clone(), observed)}, is_forced=True)
+        self._choices = []
+        return _Stop(comparisons, observed.first)
+
+    def _at_output(self, point: Point, result: Tensor) -> _Stop | None:
+        outputs = self.batch.outputs
+        is_judged = self.activations.judged_outputs(outputs.positions)
+        paired = outputs.beside(result, self.reference.formats)
+        if paired is None:
+            return None
+        view, got = paired
+        pair = view.values(result), Observed({0: got}, is_judged)
+        return _Stop(self._compared(point, {None: pair}, is_forced=False, view=view), None)
+
+    def _at_kernel(self, point: Point, values: _Values) -> _Stop | None:
+        operands = {operand: x for operand, x in values.items() if operand is not None}
+        held = self.activations.of_kernel(operands)
+        if held is None:
+            return None
+        self._is_supplied = True
+        self.attribution.ran(self.reference.modules.parts[point.module].id)
+        is_judged = torch.ones_like(self.batch.is_decode)
+        pairs: dict[AttentionTensor | None, tuple[Tensor, Observed]] = {
+            operand: (x.flatten(1), Observed({0: held[operand].flatten(1)}, is_judged))
+            for operand, x in operands.items()
+            if operand in held
+        }
+        return _Stop(self._compared(point, pairs, is_forced=False), held[AttentionTensor.ATTENDED])
+
+    def _after_uncomputed(self, point: Point, part: PartId, rows: Tensor) -> _Stop:
+        """As NaN, the part's result keeps what follows from a verdict.
+
+        That lasts until the device's tensor replaces the stream, usually at the next norm.
+        """
+        self.uncomputed.add(part)
+        unknown = torch.full_like(rows, math.nan)
+        forced = unknown if point in self.unshared else self.activations.in_place_of(point, unknown)
+        if forced is not unknown:
+            self.attribution.forget()
+        return _Stop((), forced)
+
+    def _compared(
+        self,
+        point: Point,
+        pairs: Mapping[AttentionTensor | None, tuple[Tensor, Observed]],
+        is_forced: bool,
+        view: RowView = WHOLE_ROWS,
+    ) -> list[Comparison]:
+        batch = self.batch
+        parts, charges = self.attribution.settle(point)
+        is_output = point == self.reference.output_point
+        spans_layers = is_output or len({choice.place for choice in self._choices}) > 1
+        has_tokens = self.reference.modules.has_tokens(point.module)
+        comparisons = []
+        for operand, (expected, observed) in pairs.items():
+            positions = batch.outputs.positions if is_output else torch.arange(len(expected))
+            is_decode = batch.is_decode[positions.clamp(max=len(batch.is_decode) - 1)]
+            comparison = Comparison(
+                point=point,
+                operand=operand,
+                parts=parts,
+                charges=charges,
+                expected=expected,
+                observed=observed,
+                positions=positions,
+                is_decode=is_decode & has_tokens,
+                choices=tuple(self._choices),
+                mixes_rows=spans_layers and batch.has_history,
+                is_forced=is_forced,
+                view=view,
+            )
+            comparisons.append(comparison)
+        return comparisons
 
 
-def follow(observed: Observed, x: Tensor) -> None:
-    """Write the device's values into `x`. In place, they also reach a residual that is `x`."""
-    values = next(iter(observed.by_rank.values()))
-    x.copy_(values.view(x.shape))
+class _Follower(Observer):
+    """Leads one run through the stops of its replay."""
+
+    def __init__(self, replay: Replay, role: Role, noise: Noise) -> None:
+        self._replay = replay
+        self._role = role
+        self._noise = noise
+        self._entered: Point | None = None  # The input of the part that runs, until it attends.
+
+    def visit(self, point: Point, x: Tensor) -> None:
+        replay = self._replay
+        if self._role == Role.EXACT and replay.before is not None:
+            replay.before(point, x)
+        if self._noise.routing is not None:
+            self._noise.routing.passed(point, x.shape[:-1].numel())
+        is_part = point.module in replay.reference.modules.parts
+        self._entered = point if is_part and not point.is_output else None
+        forced = replay.pass_by(self._role, self._noise, (point, False), {None: x.flatten(0, -2)})
+        if point == replay.last:
+            raise Finished
+        if forced is not None:
+            x.copy_(forced.view(x.shape))  # In place, it also reaches a residual that is `x`.
+
+    def supplied(self, call: Attending) -> Tensor | None:
+        point, self._entered = self._entered, None
+        if point is None or self._replay.batch.has_history:
+            return None
+        attended = self._replay.pass_by(self._role, self._noise, (point, True), _operands(call))
+        return None if attended is None else attended[None].clone()
+
+
+def _operands(call: Attending) -> _Values:
+    """Return Q, K and V as `[n, heads, D]`. Q carries the scale, as it does in some models."""
+    scale = call.options.get("scaling")
+    if not isinstance(scale, int | float):
+        scale = call.query.shape[-1] ** -0.5
+    operands = {
+        AttentionTensor.QUERY: call.query * scale,
+        AttentionTensor.KEY: call.key,
+        AttentionTensor.VALUE: call.value,
+    }
+    return {operand: x[0].transpose(0, 1) for operand, x in operands.items()}

@@ -1,38 +1,26 @@
-"""Each row's error against its noise, and the rule that tells rounding from a fault."""
+"""Measures each row of a comparison: its error, its gain, and the noise that rounding gives it."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from vllm_toy.reference.routing import TIED_NOISE
+from vllm_toy.oracle.modules.replay import Comparison
+from vllm_toy.reference import routing
+from vllm_toy.reference.noise import Roundings, least_noise
 
-# docs/method.md says how these were set. The first four are multiples of the noise.
-ROW_LIMIT = 5.0  # For one row.
-_REQUEST_LIMIT = 2.2  # For the median of a request's rows in one phase.
-PHASE_LIMIT = 1.7  # For the median of all rows in one phase.
-STILL_OFF = 1.4  # For rows that are suspect only together with others.
-_GAIN_LIMIT = 4.0  # In roundings. One rounded constant is a gain of up to 2.4.
-_GAIN_SIGNIFICANCE = 6.0  # In standard errors.
-_GAIN_IN_ONE_ROW = 4.0
-_SEVERAL = 4
-_MOSTLY = 0.6
-MIN_GROUP = 8
 _TINY = torch.finfo(torch.float32).tiny
-_LARGE_GROUP = 32
-# Of a row's size. With more noise than this, even a row of zeros would pass.
-WIDEST_NOISE = 0.5
+_WIDEST_NOISE = 0.5  # Of a row's size. With more noise than this, even a row of zeros would pass.
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Every field is `[n]`. Errors and sizes are norms."""
+class RowErrors:
+    """Measures are `[rows]` at one point, or `[rows, points]`. Errors and sizes are norms."""
 
-    error: Tensor  # Infinite where the device's row is not finite.
+    error: Tensor  # Infinite where the device's row is not finite, and NaN where not judged.
     unexplained: Tensor  # What is left of the error, given other routings within rounding.
     reach: Tensor  # The most that one of those routings moved the row.
     noise: Tensor
@@ -42,42 +30,76 @@ class Rows:
     gain_floor: Tensor  # A gain up to this can be the noise's own, in every row alike.
     max_abs_error: Tensor
     is_tied: Tensor  # Within rounding, a router could have chosen otherwise.
+    # These four say where a row is from, and are always `[rows]`.
     request: Tensor
     position: Tensor
     is_decode: Tensor
     rank: Tensor
+    # For each point, the typical noise relative to a row's size, if earlier rows have shown it.
+    known_noise: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.error)
 
-    def __getitem__(self, which: Tensor) -> "Rows":
-        return Rows(**{name: x[which] for name, x in vars(self).items()})
+    def __getitem__(self, rows: Tensor) -> "RowErrors":
+        return self._mapped(lambda name, x: x[rows])
+
+    def at(self, place: int) -> "RowErrors":
+        """Return the errors at one of the points."""
+        known = None if self.known_noise is None else self.known_noise[place]
+        return replace(
+            self._mapped(lambda _, x: x[:, place] if x.ndim > 1 else x), known_noise=known
+        )
 
     @classmethod
-    def joined(cls, pieces: Sequence["Rows"]) -> "Rows":
+    def joined(cls, pieces: Sequence["RowErrors"]) -> "RowErrors":
         if len(pieces) == 1:
             return pieces[0]
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: torch.cat([getattr(x, name) for x in pieces]) for name in names})
+        return pieces[-1]._mapped(lambda name, _: torch.cat([getattr(x, name) for x in pieces]))
 
-    def typical_noise(self) -> float:
-        """Relative to a row's size."""
-        return float((self.noise / self.size.clamp(min=_TINY)).median())
+    def _mapped(self, change: Callable[[str, Tensor], Tensor]) -> "RowErrors":
+        by_row = {name: change(name, x) for name, x in vars(self).items() if name != "known_noise"}
+        return RowErrors(**by_row, known_noise=self.known_noise)
+
+    def judged(self) -> "RowErrors":
+        """Return the rows that are judged, of one point."""
+        is_judged = ~self.error.isnan()
+        return self if is_judged.all() else self[is_judged]
+
+    def relative_error(self) -> Tensor:
+        return self.error / self.size.clamp(min=_TINY)
+
+    def relative_noise(self) -> Tensor:
+        return self.noise / self.size.clamp(min=_TINY)
+
+    def typical_noise(self) -> Tensor:
+        """Return for each point the noise of a median row, relative to its size."""
+        return median(self.relative_noise()) if self.known_noise is None else self.known_noise
 
     def budget(self) -> Tensor:
-        """A few runs can make a row look quiet by chance, so none counts as quieter than most."""
+        """Return the noise that each row is allowed.
+
+        A few runs can make a row look quiet by chance, so none counts as quieter than most.
+        """
         typical = self.typical_noise() * self.size
-        noise = self.noise.where(~self.is_tied, self.noise.minimum(TIED_NOISE * typical))
+        noise = self.noise.where(~self.is_tied, self.noise.minimum(routing.TIED_NOISE * typical))
         return torch.maximum(noise, typical).clamp(min=_TINY)
 
     def ratio(self) -> Tensor:
         return self.error / self.budget()
 
-    def could_fail(self) -> bool:
-        return self.typical_noise() < WIDEST_NOISE
+    def could_fail(self) -> Tensor:
+        """Return for each point whether its noise leaves room for an error to show."""
+        return self.typical_noise() < _WIDEST_NOISE
+
+    def without_gain(self) -> tuple[float, Tensor]:
+        """Return the median row's gain, and what is left of each row's error beside it."""
+        common = median(self.gain)
+        along = (self.gain * self.size).square() - ((self.gain - common) * self.size).square()
+        return float(common), (self.error.square() - along).clamp(min=0).sqrt()
 
     def phases(self) -> Iterator[Tensor]:
-        """The rows of each rank in each phase, as masks."""
+        """Yield a mask for the rows of each rank in each phase."""
         for rank in self.rank.unique():
             for is_decode in self.is_decode.unique():
                 yield (self.rank == rank) & (self.is_decode == is_decode)
@@ -87,75 +109,96 @@ class Rows:
             yield phase & (self.request == request)
 
 
-class Suspects(NamedTuple):
-    """Masks over rows."""
-
-    alone: Tensor  # Each is far off. A row that is merely sensitive can look like this.
-    together: Tensor  # Too many are off, or off in the same direction.
-    excused: Tensor  # Far off, but another routing within rounding explains it.
-
-    @property
-    def wrong(self) -> Tensor:
-        return self.alone | self.together
+def median(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Return the median over the rows that are not NaN and lie in `mask`. Without any it is NaN."""
+    if not len(x):
+        return x.new_full(x.shape[1:], math.nan)
+    return (x if mask is None else x.where(mask, math.nan)).nanmedian(dim=0).values
 
 
-def has_gain(rows: Rows, rounding: float) -> bool:
-    """Rounding has a bias, so a gain needs a minimum size as well as significance."""
-    gains = rows.gain
-    if len(gains) < MIN_GROUP:
-        return False
-    middle = gains.median()
-    # A few rows can agree by chance, so they scatter no less than the noisy runs do.
-    deviation = (1.48 * (gains - middle).abs().median()).maximum(rows.gain_noise.median())
-    standard_error = 1.25 * float(deviation) / math.sqrt(len(gains))
-    least = max(_GAIN_LIMIT * rounding, float(rows.gain_floor.median()))
-    return bool(middle.abs() > max(least, _GAIN_SIGNIFICANCE * standard_error))
+def measure(comparison: Comparison, roundings: Roundings, request: int = 0) -> list[RowErrors]:
+    """Return for each rank the errors at one point, with NaN in the rows that are not judged."""
+    ranks = comparison.observed.by_rank
+    return [measure_all([comparison], roundings, request, rank).at(0) for rank in ranks]
 
 
-def shows_gain(rows: Rows, rounding: float) -> bool:
-    """A request that repeats itself repeats its rounding errors, which then look significant.
+def measure_all(
+    comparisons: Sequence[Comparison], roundings: Roundings, request: int = 0, rank: int = 0
+) -> RowErrors:
+    """Return one rank's errors as `[rows, points]`. All comparisons have the same rows.
 
-    So the gain must stand out in single rows, or be there in several requests.
+    A live pass has hundreds of points, so whatever can be is computed for all of them at once.
     """
-    if not has_gain(rows, rounding):
-        return False
-    stands_out = rows.gain.median().abs() > _GAIN_IN_ONE_ROW * rows.gain_noise.median()
-    return bool(stands_out) or gain_is_shared(rows)
+    error, gain, max_abs_error = map(
+        _across, zip(*(_off(x, rank) for x in comparisons), strict=True)
+    )
+    size = _across(x.size for x in comparisons)
+    is_judged = _across(x.observed.is_judged for x in comparisons) & size.isfinite()
+    size = size.where(is_judged, math.nan)
+    error = error.nan_to_num(math.inf, math.inf).where(is_judged, math.nan)
+    spread = _root_mean_square([x.deviations for x in comparisons], size)
+    # Some roundings are no op's, so the noisy runs lack them.
+    noise = torch.maximum(spread, least_noise(roundings.of_ops, size))
+
+    # Float8 weights are rounded once for all rows, which can look like a gain.
+    relative_noise = (noise / size).nan_to_num(0.0, 0.0)
+    gain_floor = relative_noise * roundings.has_float8
+    unexplained = error.clone()
+    reach = torch.zeros_like(error)
+    is_tied = torch.zeros_like(is_judged)
+    for place, comparison in enumerate(comparisons):
+        if not roundings.has_float8 and not comparison.is_forced:
+            gain_floor[:, place] = comparison.view.gain_floor(relative_noise[:, place])
+        if comparison.choices:
+            rerouted = _rerouted(comparison, rank, error[:, place])
+            unexplained[:, place], reach[:, place], is_tied[:, place] = rerouted
+
+    positions = comparisons[0].positions
+    return RowErrors(
+        error=error,
+        unexplained=unexplained,
+        reach=reach,
+        noise=noise,
+        size=size,
+        gain=gain.nan_to_num(0.0).where(is_judged, math.nan),
+        gain_noise=_root_mean_square([x.noisy_gains for x in comparisons], size),
+        gain_floor=gain_floor,
+        max_abs_error=max_abs_error.nan_to_num(math.inf, math.inf),
+        is_tied=is_tied,
+        request=torch.full_like(positions, request),
+        position=positions,
+        is_decode=comparisons[0].is_decode,
+        rank=torch.full_like(positions, rank),
+    )
 
 
-def gain_is_shared(rows: Rows) -> bool:
-    """Whether several requests, and most of them, have the gain of the median row."""
-    middle = rows.gain.median()
-    by_request = torch.stack([rows.gain[rows.request == x].median() for x in rows.request.unique()])
-    agrees = by_request / middle > 0.5
-    return len(agrees) >= _SEVERAL and bool(agrees.float().mean() > _MOSTLY)
+def _across(by_point: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(by_point), dim=-1)
 
 
-def find_suspects(rows: Rows, rounding: float) -> Suspects:
-    ratio = rows.ratio()
-    is_far = ratio > ROW_LIMIT
-    together = torch.zeros_like(is_far)
-
-    def test(group: Tensor, limit: float) -> None:
-        untied = group & ~rows.is_tied
-        # Where nearly every row is tied, most of them still take the same route.
-        group = untied if untied.sum() >= MIN_GROUP else group
-        if group.sum() < MIN_GROUP:
-            return
-        if ratio[group].median() > limit or shows_gain(rows[group], rounding):
-            together[group] = True
-
-    for phase in rows.phases():
-        test(phase, PHASE_LIMIT if phase.sum() >= _LARGE_GROUP else _REQUEST_LIMIT)
-        for request in rows.requests_in(phase & ~rows.is_tied):
-            test(request, _REQUEST_LIMIT)
-    excused = is_far & (rows.unexplained / rows.budget() <= ROW_LIMIT)
-    return Suspects(is_far & ~excused, together, excused)
+def _off(comparison: Comparison, rank: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's error, its gain, and its largest single error."""
+    difference = comparison.observed.by_rank[rank] - comparison.expected
+    gain = comparison.view.gains(difference, comparison.expected, comparison.size)
+    return vector_norm(difference, dim=1), gain, difference.abs().amax(dim=1)
 
 
-def is_pure_gain(rows: Rows, rounding: float) -> bool:
-    """Whether a common factor is most of the error, which no coarser rounding would give."""
-    if not has_gain(rows, rounding):
-        return False
-    share = rows.gain.median().abs() * rows.size / rows.error
-    return bool(share.median() > _MOSTLY)
+def _root_mean_square(by_point: Sequence[list[Tensor]], like: Tensor) -> Tensor:
+    """Reduce over the noisy runs. Without any, the result is zero."""
+    if not by_point[0]:
+        return torch.zeros_like(like)
+    by_run = _across(map(torch.stack, by_point))
+    return by_run.square().mean(dim=0).sqrt().nan_to_num(0.0, 0.0)
+
+
+def _rerouted(comparison: Comparison, rank: int, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the error that no other routing explains, how far one moves a row, and the ties."""
+    rivals = routing.rivals_of(comparison.choices, comparison.positions)
+    is_tied = rivals > 0
+    reach = torch.zeros_like(error)
+    if comparison.detours:
+        moves = [*comparison.detours, *(x * is_tied for x in comparison.deviations)]
+        reach = torch.stack(moves).nan_to_num(0.0, 0.0).amax(dim=0)
+    nearest = comparison.nearest[rank].where(is_tied, error)
+    is_only_rival = (rivals == 1) & (not comparison.mixes_rows)
+    return routing.unexplained(error, nearest, reach, is_only_rival), reach, is_tied

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_toy.errors import ToyError
 from vllm_toy.oracle.modules import sample as keys
-from vllm_toy.oracle.modules.live.judge import Judge, Judged
+from vllm_toy.oracle.modules.live.judging import JudgedSample, LiveJudge
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import PartId
@@ -34,16 +34,16 @@ _DYNAMIC_ROPE = (
 )
 
 
-def _build(setup: ReferenceSetup) -> Judge:
+def _build(setup: ReferenceSetup) -> LiveJudge:
     reference = ReferenceModel(Checkpoint(setup.source), setup.formats)
-    decoder = reference.stacks[reference.decoder]
+    decoder = reference.modules.stacks[reference.modules.decoder]
     sizes = [4 * sum(x.numel() for x in layer.parameters()) for layer in decoder.children()]
     if max(sizes) > setup.max_memory:
         raise NoReference(
             f"one layer takes {max(sizes) / 2**30:.2f} GiB in float32, which is more than "
             "--toy-shadow-max-memory allows"
         )
-    judge = Judge(reference, setup.engine)
+    judge = LiveJudge(reference, setup.engine)
     if sum(sizes) <= _KEPT_SHARE * setup.max_memory:
         reference.weights.keep_layers()
     judge.warm_up()  # A refusal after this counts as a check that was lost.
@@ -62,7 +62,7 @@ class _Answering:
         sample = Sample(tensors, question.called, self._scales)
         judged = self._judge.judge(sample)
         self._ever_judged.update(judged.by_part)
-        parts = list(judged.followed.parts)
+        parts = list(judged.replay.attribution.parts)
         checks = [judged.by_part.get(part) for part in parts]
         answer = JudgeReply(
             parts=tuple(self._listed(part, judged) for part in parts),
@@ -72,13 +72,13 @@ class _Answering:
             wrong=tuple(WrongPart(x.part.name, x.finding, x.tokens) for x in judged.failures),
             num_tied=judged.num_tied,
             num_hidden=judged.num_hidden,
-            logit_error=judged.logit_error,
+            logit_error=judged.output_error,
             experts=judged.experts,
         )
         return answer, _outputs(sample, judged, question.kept) if question.kept else {}
 
-    def _listed(self, part: PartId, judged: Judged) -> ListedPart:
-        has_state = part in judged.followed.with_state and part not in self._ever_judged
+    def _listed(self, part: PartId, judged: JudgedSample) -> ListedPart:
+        has_state = part in judged.replay.uncomputed and part not in self._ever_judged
         return ListedPart(
             part.name, part.kind.value, part.layer, _WITH_STATE if has_state else None
         )
@@ -94,10 +94,13 @@ class _Answering:
         return tuple(notes)
 
 
-def _outputs(sample: Sample, judged: Judged, kept: list[int]) -> dict[str, Tensor]:
-    """The columns of the logits are the same on every machine, and say nothing of the tokens."""
-    stations = [x for x in judged.followed.stations if x.is_followed and x.point.is_output]
-    outputs = {station.point.module: station.got[kept] for station in stations}
+def _outputs(sample: Sample, judged: JudgedSample, kept: list[int]) -> dict[str, Tensor]:
+    """Return the parts' outputs for the `kept` tokens, which `diff` compares between machines.
+
+    The columns of the logits are the same on every machine, and say nothing of the tokens.
+    """
+    comparisons = [x for x in judged.replay.comparisons if x.is_forced and x.point.is_output]
+    outputs = {x.point.module: x.got[kept] for x in comparisons}
     logits = sample.tensors.get(keys.LOGITS)
     if logits is not None:
         columns = torch.linspace(0, logits.shape[1] - 1, _PARITY_COLUMNS).long()

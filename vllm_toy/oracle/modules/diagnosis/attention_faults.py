@@ -113,12 +113,12 @@ class _Table(NamedTuple):
 
 
 def rope_fits(part: Isolated, call: Attended) -> Iterator[Fit]:
-    """A fault of decode alone leaves the prompt's keys as they should be."""
+    """Try wrong rotations. A fault of decode alone leaves the prompt's keys as they should be."""
     table = part.keywords.get(_TABLE)
     if not isinstance(table, tuple) or len(table) != 2:
         return
     failure = part.failure
-    in_decode = bool(failure.rows.is_decode[failure.wrong].all())
+    in_decode = bool(failure.errors.is_decode[failure.wrong].all())
     first = failure.spec.prompt_length if in_decode else 0
     when = ", in decode only" if in_decode else ""
 

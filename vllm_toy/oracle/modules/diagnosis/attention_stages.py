@@ -15,12 +15,11 @@ from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation, Finding, Number
 from vllm_toy.oracle.modules.case import inner_in
 from vllm_toy.oracle.modules.diagnosis.attention_faults import only_call, scale_of, visible_in
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated
-from vllm_toy.oracle.modules.row_errors import ROW_LIMIT
+from vllm_toy.oracle.modules.judge import PARTS
 from vllm_toy.oracle.rope.check import check_rope
 from vllm_toy.reference.checkpoint import rope_parameters_of
 from vllm_toy.reference.layout import AttentionTensor, last_name
 from vllm_toy.reference.noise import least_noise
-from vllm_toy.reference.overrides import rope_parameters_of
 from vllm_toy.reference.run import Attended
 
 _MEDIAN_LIMIT = 2.2  # In multiples of the noise.
@@ -29,7 +28,7 @@ _NOISY_CALLS = 2
 
 @dataclass(frozen=True)
 class Rank:
-    """One rank's heads. Tensors are `[rows, heads, D]`."""
+    """One rank's Q, K, V and kernel output, and the reference's. Each is `[rows, heads, D]`."""
 
     number: int
     numbering: Numbering
@@ -43,20 +42,20 @@ class Rank:
         return (error / self.noise[slot].clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)
 
     def is_off(self, slot: AttentionTensor, rows: Tensor) -> bool:
-        """In most of these rows; or far off in any key or value that they may read."""
+        """Whether most of these rows are off, or any key or value that they may read is far off."""
         ratio = self.ratio(slot)
         is_history = slot in (AttentionTensor.KEY, AttentionTensor.VALUE)
-        is_far = is_history and ratio.max() > 2 * ROW_LIMIT
+        is_far = is_history and ratio.max() > 2 * PARTS.row
         return bool(is_far or ratio[rows].median() > _MEDIAN_LIMIT)
 
     def keeps_lengths(self, slot: AttentionTensor) -> bool:
-        """As a rotation by wrong angles does."""
+        """Whether each head keeps its length, as under a rotation by wrong angles."""
         moved = self.got[slot].float().norm(dim=2) - self.expected[slot].norm(dim=2)
         return bool((moved.norm(dim=1) <= self.noise[slot]).all())
 
 
 def ranks_of(part: Isolated, call: Attended) -> Iterator[Rank]:
-    """It stops at the first rank whose tensors do not fit the reference's."""
+    """Yield each rank's heads, up to the first whose tensors do not fit the reference's."""
     inner = inner_in(part.failure.tensors)
     exact = _by_slot(call)
     if not exact.keys() <= inner.keys():
@@ -120,7 +119,7 @@ def _noise(expected: Tensor, disturbed: list[Tensor], rounding: float) -> Tensor
 
 
 def _heads_of(rank: int, world_size: int, held: int, total: int) -> slice:
-    """Ranks share a head where there are too few, and a tower may be whole on each."""
+    """Return a rank's heads. Ranks share them where there are too few, and may all hold a tower."""
     first = 0 if held >= total else rank * total // world_size
     return slice(first, first + held)
 
@@ -148,7 +147,7 @@ class Stage(NamedTuple):
 
 
 def locate(part: Isolated, call: Attended) -> Stage | None:
-    """None unless the case holds the kernel's tensors, in the shapes of the reference's."""
+    """Return the wrong stage, if the case holds the kernel's tensors in the right shapes."""
     ranks = list(ranks_of(part, call))
     if len(ranks) != part.failure.spec.world_size:
         return None
@@ -230,7 +229,7 @@ def _judge_kernel(part: Isolated, call: Attended, rank: Rank, rows: Tensor) -> F
 
 
 def _masking(call: Attended) -> AttentionSpec:
-    """By name where the mask has one, since the oracle's causes are named after these."""
+    """Describe the mask by name where it has one, since the oracle's causes use those names."""
     visible = visible_in(call)
     if visible is None or visible.all():
         return AttentionSpec()
@@ -251,7 +250,7 @@ def _masking(call: Attended) -> AttentionSpec:
 
 
 def _judge_rope(part: Isolated, rank: Rank) -> Finding | None:
-    """None if it was not tapped, or the configuration does not say what it should do."""
+    """Check RoPE, unless it was not tapped or the configuration does not say what it should do."""
     slots = (
         AttentionTensor.UNROTATED_QUERY,
         AttentionTensor.UNROTATED_KEY,

@@ -31,7 +31,7 @@ class Routed:
 
     @classmethod
     def of(cls, part: Isolated) -> "Routed | None":
-        """None unless its experts are one module, as most of transformers' are."""
+        """Return the part's call of its experts if they are one module, as they usually are."""
         children = list(part.module.children())
         stacked = [x for x in children if any(w.ndim == 3 for w in x.parameters(recurse=False))]
         if len(stacked) != 1:

@@ -21,12 +21,9 @@ from vllm_toy.oracle.modules.diagnosis import (
 from vllm_toy.oracle.modules.diagnosis.attention_stages import Stage
 from vllm_toy.oracle.modules.diagnosis.experts import Routed
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated, isolated
-from vllm_toy.oracle.modules.diagnosis.shares import Shares
-from vllm_toy.oracle.modules.diagnosis.target import Fit, Target
+from vllm_toy.oracle.modules.diagnosis.target import FailingPart, Fit, Target
+from vllm_toy.oracle.modules.diagnosis.weight_faults import RankShares
 from vllm_toy.oracle.wording import numbered
-from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, Target
-from vllm_toy.oracle.modules.diagnosis.weight_faults import Shares
-from vllm_toy.oracle.pattern import numbered
 from vllm_toy.reference.layout import PartKind
 from vllm_toy.reference.source import attributed
 
@@ -41,7 +38,7 @@ class Explained(NamedTuple):
 
 
 @torch.no_grad()
-def explain(failure: Failure) -> Explained:
+def explain(failure: FailingPart) -> Explained:
     search = None
     try:
         search = _Search(failure, Target.of(failure), plain_faults.evident(failure))
@@ -59,7 +56,7 @@ def broke_off(error: Exception) -> Explanation:
 
 @dataclass
 class _Search:
-    failure: Failure
+    failure: FailingPart
     target: Target
     settled: Sequence[Explanation]  # Causes that need no fit of ours.
     # The fits that hold. Each round has more freedom than the one before, so it must do better.
@@ -74,7 +71,7 @@ class _Search:
         return bool(self.settled) or any(fit.misfit <= _PERFECT for fit in fits)
 
     def attempt(self, fits: Iterable[Fit]) -> None:
-        """`fits` is lazy, and is not run once the cause is known."""
+        """Try one round of faults. `fits` is lazy, and is not run once the cause is known."""
         if not self.is_done:
             self.rounds.append([fit for fit in fits if fit.holds])
 
@@ -118,7 +115,7 @@ class _Search:
         if part is None:
             return
 
-        shares = None if self.is_done else Shares.of(part)
+        shares = None if self.is_done else RankShares.of(part)
         if shares is not None:
             self.attempt(shares.fits())
         if call is not None and (self.stage is None or self.stage.is_in_kernel):
@@ -169,7 +166,7 @@ class _Search:
 
 
 def _worded(fits: Sequence[Fit]) -> list[Explanation]:
-    """One for each cause."""
+    """Return one explanation for each cause among the fits."""
     sentences: dict[str, list[str]] = {}
     for fit in fits:
         if sentences:

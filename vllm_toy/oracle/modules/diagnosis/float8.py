@@ -40,7 +40,7 @@ _FORMATS = (
 
 
 def of_output(target: Target) -> Iterator[Fit]:
-    """Noise can tip a value to the next number, so each may be rounded either way."""
+    """Try a rounded output. Noise can tip a value to the next number, so either is accepted."""
     reach = 3 * target.noise[:, None] / target.got.shape[1] ** 0.5
     nearest = target.got.clamp(target.expected - reach, target.expected + reach)
     for number_format in _FORMATS:
@@ -59,7 +59,7 @@ def fits(part: Isolated) -> Iterator[Fit]:
 
 
 def likely(part: Isolated) -> Explanation | None:
-    """Roundings in a chain cannot be repeated exactly, but the first ones leave their mark."""
+    """Look for the mark of the first roundings, since a chain of them cannot be repeated."""
     target = part.target
     for number_format in _FORMATS:
         for what, result in _partly_rounded(part, number_format):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vllm_toy.oracle.modules.case import held_in
-from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, Target
+from vllm_toy.oracle.modules.diagnosis.target import FailingPart, Fit, Target
 from vllm_toy.reference.layout import last_name
 
 _EXACT = 1e-4
@@ -18,7 +18,7 @@ class _Term(NamedTuple):
     multiplier: float
 
 
-def fits(failure: Failure, target: Target) -> Iterator[Fit]:
+def fits(failure: FailingPart, target: Target) -> Iterator[Fit]:
     terms = _terms(failure, target)
     for term in terms:
         change = target.factor(term.rows, target.error)
@@ -31,12 +31,12 @@ def fits(failure: Failure, target: Target) -> Iterator[Fit]:
             yield target.fit("gain", condition, predicted)
 
 
-def _terms(failure: Failure, target: Target) -> list[_Term]:
+def _terms(failure: FailingPart, target: Target) -> list[_Term]:
     """The shortest sum of a residual and of parts' outputs that gives the right result."""
     held = {
         point: x[target.index].float()
         for point, x in held_in(failure.tensors).items()
-        if point != failure.meeting.point and x.shape == failure.got.shape
+        if point != failure.comparison.point and x.shape == failure.got.shape
     }
     branches = {f"the output of {last_name(x.module)}": held[x] for x in held if x.is_output}
     sums = []

@@ -8,20 +8,16 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from vllm_toy.oracle.modules.attribution import is_in_decoder
-from vllm_toy.oracle.modules.case import CaseGuide, subject_in
-from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, Target, likeness
-from vllm_toy.oracle.modules.replay import NOISY_RUNS, follow
-from vllm_toy.reference.layout import PartKind, Point
+from vllm_toy.oracle.modules.case import replay_of
+from vllm_toy.oracle.modules.diagnosis.target import FailingPart, Fit, Target, likeness
+from vllm_toy.oracle.modules.replay import NOISY_RUNS
+from vllm_toy.reference.layout import PartKind
 from vllm_toy.reference.model import as_sequence, first_tensor
 from vllm_toy.reference.noise import EXACT, Noise
-from vllm_toy.reference.run import CURRENT, Finished, Observer, Run
+from vllm_toy.reference.run import CURRENT, Observer, Run
 
-_BY_ROW = (
-    PartKind.NORM,
-    PartKind.MLP,
-    PartKind.EXPERTS,
-)  # These can be run on the wrong rows alone.
+# These can be run on the wrong rows alone.
+_BY_ROW = (PartKind.NORM, PartKind.MLP, PartKind.EXPERTS)
 _NEAR = 20.0  # A fault that misses by less than this many times the noise has its own measured.
 _STEPS = 6
 _PROMISING = 0.3  # A cosine between the error and what a factor does.
@@ -38,34 +34,9 @@ class Change:
 NO_CHANGE = Change()
 
 
-class _Replay(Observer):
-    def __init__(self, failure: Failure, seen: Callable[[Point, Tensor], None] | None) -> None:
-        self._guide = CaseGuide(failure.tensors, failure.spec)
-        self._last = failure.meeting.point
-        self._seen = seen
-
-    def visit(self, point: Point, x: Tensor) -> None:
-        if self._seen is not None:
-            self._seen(point, x)
-        if point == self._last:
-            raise Finished
-        observed = self._guide.observed(point, x.flatten(0, -2))
-        if observed is not None:
-            follow(observed, x)
-
-
-def replay(failure: Failure, seen: Callable[[Point, Tensor], None] | None = None) -> None:
-    """Run the case once more, without noise. `seen` is told of every point."""
-    subject = subject_in(failure.tensors, failure.spec)
-    skipped = failure.reference.layers_besides(failure.spec.layers)
-    observer = _Replay(failure, seen)
-    run = Run(subject.inputs, subject.scores.positions, Noise(EXACT), observer, skipped)
-    failure.reference.run([run])
-
-
 @dataclass(frozen=True)
 class Isolated:
-    failure: Failure
+    failure: FailingPart
     target: Target
     module: nn.Module
     args: tuple[object, ...]
@@ -80,10 +51,10 @@ class Isolated:
 
     @property
     def is_in_decoder(self) -> bool:
-        return is_in_decoder(self.failure.reference, self.failure.spec.part)
+        return self.failure.reference.modules.has_tokens(self.failure.spec.part)
 
     def run(self, change: Change = NO_CHANGE, seed: int | None = None) -> Tensor:
-        """The result in the target's rows. With a `seed`, each op is disturbed."""
+        """Return the result in the target's rows. With a `seed`, each op is disturbed."""
         return self.all_rows(change, seed)[self.picked]
 
     def all_rows(self, change: Change = NO_CHANGE, seed: int | None = None) -> Tensor:
@@ -154,8 +125,8 @@ def _weights_replaced(module: nn.Module, weights: Mapping[str, Tensor]) -> Itera
 
 
 @contextlib.contextmanager
-def isolated(failure: Failure, target: Target) -> Iterator[Isolated | None]:
-    """With its weights loaded. None unless one call of one module gives the part's result."""
+def isolated(failure: FailingPart, target: Target) -> Iterator[Isolated | None]:
+    """Yield the part with its weights loaded, if one call of one module gives its result."""
     part = _capture(failure, target)
     if part is None:
         yield None
@@ -166,10 +137,10 @@ def isolated(failure: Failure, target: Target) -> Iterator[Isolated | None]:
         yield _aligned(part)
 
 
-def _capture(failure: Failure, target: Target) -> Isolated | None:
+def _capture(failure: FailingPart, target: Target) -> Isolated | None:
     reference = failure.reference
     path = failure.spec.part
-    if path in reference.stacks or failure.spec.kind in (
+    if path in reference.modules.stacks or failure.spec.kind in (
         PartKind.GLUE,
         PartKind.EMBEDDING,
         PartKind.LOGITS,
@@ -184,8 +155,8 @@ def _capture(failure: Failure, target: Target) -> Isolated | None:
             calls.append(Isolated(failure, target, module, args, keywords, target.index))
 
     with module.register_forward_pre_hook(note, with_kwargs=True):
-        replay(failure)
-    return calls[-1] if len(calls) == failure.meeting.point.turn + 1 else None
+        replay_of(reference, failure.tensors, failure.spec).run()
+    return calls[-1] if len(calls) == failure.comparison.point.turn + 1 else None
 
 
 def _aligned(part: Isolated) -> Isolated | None:
@@ -193,7 +164,7 @@ def _aligned(part: Isolated) -> Isolated | None:
     target = part.target
     num_rows = len(failure.got)
     # A projector's rows stand among those of the text.
-    masks = [x.rows for x in failure.meeting.shares if x.part.name == failure.spec.part]
+    masks = [x.rows for x in failure.comparison.charges if x.part.name == failure.spec.part]
     if masks and masks[0] is not None:
         num_rows = int(masks[0].sum())
         part = replace(part, picked=masks[0].cumsum(dim=0)[target.index] - 1)

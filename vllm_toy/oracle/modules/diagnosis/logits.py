@@ -1,19 +1,20 @@
-"""What is done to the logits after the output head."""
+"""Faults in what is done to the logits after the output head, such as a missing softcap."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.diagnosis.isolated import replay
-from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, Target
+from vllm_toy.oracle.modules.batch import Columns
+from vllm_toy.oracle.modules.case import replay_of
+from vllm_toy.oracle.modules.diagnosis.target import FailingPart, Fit, Target
 from vllm_toy.reference.layout import Point
 from vllm_toy.reference.noise import least_noise
 
 _CAPS = torch.logspace(0, 3, 2000)
 
 
-def fits(failure: Failure, target: Target) -> Iterator[Fit]:
+def fits(failure: FailingPart, target: Target) -> Iterator[Fit]:
     raw = _before_the_cap(failure, target)
     if raw is None:
         return
@@ -36,21 +37,22 @@ def _centred(logits: Tensor) -> Tensor:
     return logits - logits.mean(dim=-1, keepdim=True)
 
 
-def _before_the_cap(failure: Failure, target: Target) -> Tensor | None:
+def _before_the_cap(failure: FailingPart, target: Target) -> Tensor | None:
     """The output head's result at the target's tokens, `[n, k]`."""
     reference = failure.reference
     head = reference.model.get_output_embeddings()
-    meeting = failure.meeting
-    assert meeting.token_ids is not None
-    token_ids = meeting.token_ids[target.index, :-1]
+    comparison = failure.comparison
+    view = comparison.view
+    assert isinstance(view, Columns)
+    token_ids = view.ids[target.index, view.measured]
     found = []
 
     def note(point: Point, x: Tensor) -> None:
-        if point.is_output and reference.outside.get(point.module) is head:
+        if point.is_output and reference.modules.outside.get(point.module) is head:
             rows = x.flatten(0, -2)
-            is_cut = len(rows) == len(meeting.positions)
-            picked = target.index if is_cut else meeting.positions[target.index]
+            is_cut = len(rows) == len(comparison.positions)
+            picked = target.index if is_cut else comparison.positions[target.index]
             found.append(rows[picked[:, None], token_ids])
 
-    replay(failure, note)
+    replay_of(reference, failure.tensors, failure.spec, before=note).run()
     return found[0] if found else None

@@ -4,22 +4,19 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from vllm_toy.oracle.finding import Explanation
-from vllm_toy.oracle.modules.diagnosis.failure import Failure
-from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, is_about, likeness, projection
-from vllm_toy.oracle.modules.rows import ROW_LIMIT, has_gain
-from vllm_toy.oracle.wording import spans
 from vllm_toy.oracle.modules.diagnosis.target import (
-    Failure,
+    FailingPart,
     Fit,
     Target,
     is_about,
     likeness,
     projection,
 )
-from vllm_toy.oracle.modules.row_errors import ROW_LIMIT, has_gain
-from vllm_toy.oracle.pattern import spans
+from vllm_toy.oracle.modules.judge import PARTS, has_gain
+from vllm_toy.oracle.wording import spans
 from vllm_toy.reference.layout import PartKind
 
 # Settings that multiply or divide a whole part's result.
@@ -30,27 +27,28 @@ _SCALES = {
 _UNRELATED = 0.2  # A cosine.
 
 
-def evident(failure: Failure) -> list[Explanation]:
-    """Rows that hold no result at all."""
-    index = torch.searchsorted(failure.meeting.positions, failure.rows.position[failure.wrong])
-    got = failure.got[index]
-    if failure.meeting.token_ids is not None:
-        got = got[:, :-1]
+def without_result(got: Tensor) -> Explanation | None:
+    """Return the cause if the device's wrong rows, `[n, width]`, hold no result at all."""
     num_spoilt = int((~got.isfinite()).any(dim=1).sum())
     if num_spoilt:
         evidence = f"Cause: {num_spoilt:,} rows hold NaN or infinity, though the input is finite."
-        return [Explanation("non_finite", evidence)]
-    if got.any():
-        return []
-    found = [Explanation("zeros", "Cause: the wrong rows are zero.")]
-    if failure.is_everywhere:
+        return Explanation("non_finite", evidence)
+    return None if got.any() else Explanation("zeros", "Cause: the wrong rows are zero.")
+
+
+def evident(failure: FailingPart) -> list[Explanation]:
+    """Return the causes that need no fit."""
+    comparison = failure.comparison
+    index = torch.searchsorted(comparison.positions, failure.errors.position[failure.wrong])
+    found = without_result(failure.got[index, comparison.view.measured])
+    if found is not None and found.cause == "zeros" and failure.is_everywhere:
         evidence = "Or, with the same output: a weight was never loaded, and is zero."
-        found.append(Explanation("weights_not_loaded", evidence))
-    return found
+        return [found, Explanation("weights_not_loaded", evidence)]
+    return [] if found is None else [found]
 
 
-def simple(failure: Failure, target: Target) -> Iterator[Fit]:
-    """One number, or none, says all."""
+def simple(failure: FailingPart, target: Target) -> Iterator[Fit]:
+    """Try the faults that one number describes, or none."""
     yield _gain(failure, target)
 
     offset = float(target.error.mean())
@@ -62,19 +60,19 @@ def simple(failure: Failure, target: Target) -> Iterator[Fit]:
         yield target.fit("zeros", f"channels {channels} are zero", target.expected * ~is_zero)
 
 
-def _gain(failure: Failure, target: Target) -> Fit:
+def _gain(failure: FailingPart, target: Target) -> Fit:
     gain = target.factor(target.expected, target.got)
     condition = f"its output is {gain:.4g} times the right one{_which_scale(failure, gain)}"
     fit = target.fit("gain", condition, gain * target.expected)
-    rows = failure.rows[failure.wrong]
+    rows = failure.errors[failure.wrong]
     # A gain that is smaller than the noise shows only across rows.
-    is_faint = rows.ratio().max() <= ROW_LIMIT and fit.misfit <= 1.5
+    is_faint = rows.ratio().max() <= PARTS.row and fit.misfit <= 1.5
     if is_faint and has_gain(rows, failure.reference.roundings.of_ops):
         return fit._replace(holds=True)
     return fit
 
 
-def _which_scale(failure: Failure, gain: float) -> str:
+def _which_scale(failure: FailingPart, gain: float) -> str:
     for name in _SCALES.get(PartKind(failure.spec.kind), ()):
         value = failure.setting(name)
         if not value or value == 1:
@@ -87,8 +85,8 @@ def _which_scale(failure: Failure, gain: float) -> str:
     return ""
 
 
-def general(failure: Failure, target: Target) -> Iterator[Fit]:
-    """A number for each row, or for each channel. Any simpler fault that fits comes first."""
+def general(failure: FailingPart, target: Target) -> Iterator[Fit]:
+    """Try a number for each row, or for each channel. Any simpler fault that fits comes first."""
     gains = projection(target.got, target.expected, dim=1)
     condition = f"each row has a gain of its own, from {gains.min():.4g} to {gains.max():.4g}"
     yield target.fit("gain", condition, gains * target.expected)
@@ -115,8 +113,8 @@ def general(failure: Failure, target: Target) -> Iterator[Fit]:
         yield target.fit("gain", condition, gains * target.expected)
 
 
-def unrelated(failure: Failure, target: Target) -> Explanation | None:
-    """Weights are the same for every row, so they cannot explain a few."""
+def unrelated(failure: FailingPart, target: Target) -> Explanation | None:
+    """Suspect an unloaded weight if every row is unrelated to the right one. A few rows are not."""
     cosine = likeness(target.got, target.expected)
     if not failure.is_everywhere or not target.has_many_rows or abs(cosine) > _UNRELATED:
         return None

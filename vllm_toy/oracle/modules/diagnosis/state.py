@@ -6,16 +6,16 @@ import torch
 
 from vllm_toy.oracle.finding import Explanation
 from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
-from vllm_toy.oracle.modules.diagnosis.target import Failure, Fit, least_squares
-from vllm_toy.oracle.modules.row_errors import MIN_GROUP
+from vllm_toy.oracle.modules.diagnosis.target import FailingPart, Fit, least_squares
+from vllm_toy.oracle.modules.judge import MIN_GROUP
 
 _FADED = 0.4  # The error in the last quarter of the rows, over that in the first few.
 _FIRST = 3
 
 
-def stale(failure: Failure) -> Explanation | None:
-    """The state that was left is not in the case, so only the error's course can tell."""
-    rows = failure.rows
+def stale(failure: FailingPart) -> Explanation | None:
+    """Suspect a state left by another request if the error fades. That state is not in the case."""
+    rows = failure.errors
     if len(rows) < MIN_GROUP or rows.position[0] != 0 or not failure.wrong[:_FIRST].all():
         return None
     relative = rows.error / rows.size
@@ -38,7 +38,7 @@ def stale(failure: Failure) -> Explanation | None:
 
 def fits(part: Isolated) -> Iterator[Fit]:
     failure = part.failure
-    start = int(failure.rows.position[failure.wrong].min())
+    start = int(failure.errors.position[failure.wrong].min())
     has_positions = any(
         isinstance(x, torch.Tensor | tuple) and x is not part.hidden
         for x in (*part.args, *part.keywords.values())

@@ -1,4 +1,4 @@
-"""The wrong rows that a fault must reproduce, and the test of whether it does."""
+"""A wrong part, the rows that a fault must reproduce, and the test of whether it does."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,29 +9,32 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.modules.case import PartSpec
-from vllm_toy.oracle.modules.replay import Meeting
-from vllm_toy.oracle.modules.row_errors import MIN_GROUP, ROW_LIMIT, Rows
+from vllm_toy.oracle.modules.judge import MIN_GROUP, PARTS
+from vllm_toy.oracle.modules.replay import Comparison
+from vllm_toy.oracle.modules.row_errors import RowErrors
 from vllm_toy.reference.model import ReferenceModel
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailingPart:
+    """A part that is wrong on one request."""
+
     reference: ReferenceModel
     spec: PartSpec
     tensors: Mapping[str, Tensor]  # The case's.
-    meeting: Meeting
-    rows: Rows  # Those of the meeting that were judged.
-    wrong: Tensor  # A mask over `rows`.
+    comparison: Comparison
+    errors: RowErrors  # Those of the comparison that were judged.
+    wrong: Tensor  # A mask over `errors`.
     may_rerun: bool  # Whether causes that cost further runs of the reference are worth trying.
 
     @property
     def got(self) -> Tensor:
-        """The device's result in all the meeting's rows, `[rows, width]`."""
-        return next(iter(self.meeting.observed.by_rank.values()))
+        """The device's result in all the comparison's rows, `[rows, width]`."""
+        return self.comparison.got
 
     @property
     def is_everywhere(self) -> bool:
-        return bool((self.wrong | self.rows.is_tied).all())
+        return bool((self.wrong | self.errors.is_tied).all())
 
     def setting(self, name: str) -> float | None:
         """A number in the text model's configuration."""
@@ -56,29 +59,28 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """`got` and `expected` are `[n, width]`."""
+    """The clearest of the wrong rows. `got` and `expected` are `[n, width]`."""
 
-    index: Tensor  # [n]: their places among the meeting's rows
+    index: Tensor  # [n]: their places among the comparison's rows
     got: Tensor
     expected: Tensor
     noise: Tensor  # [n]
 
     @classmethod
-    def of(cls, failure: Failure) -> "Target":
-        rows = failure.rows
-        meeting = failure.meeting
+    def of(cls, failure: FailingPart) -> "Target":
+        rows = failure.errors
+        comparison = failure.comparison
         untied = failure.wrong & ~rows.is_tied
         suspects = untied if untied.any() else failure.wrong
         # A group that is wrong as a whole can hold a few sound rows, which no fault would fit.
         clear = suspects & (rows.ratio() > _MEDIAN_LIMIT)
         chosen = (clear if 2 * clear.sum() > suspects.sum() else suspects).nonzero().flatten()
         chosen = chosen[:: math.ceil(len(chosen) / _MAX_ROWS)]
-        index = torch.searchsorted(meeting.positions, rows.position[chosen])
+        index = torch.searchsorted(comparison.positions, rows.position[chosen])
         noise = (rows.error / rows.ratio()).nan_to_num(0.0, 0.0).maximum(rows.noise)
-        # At the logits, the last column is only a bound.
-        columns = slice(None if meeting.token_ids is None else -1)
+        columns = comparison.view.measured
         got = failure.got[index, columns]
-        return cls(index, got, meeting.expected[index, columns], noise[chosen])
+        return cls(index, got, comparison.expected[index, columns], noise[chosen])
 
     def __getitem__(self, which: Tensor | slice) -> "Target":
         return Target(self.index[which], self.got[which], self.expected[which], self.noise[which])
@@ -95,7 +97,7 @@ class Target:
     def fit(
         self, cause: str, condition: str, predicted: Tensor, noise: Tensor | None = None
     ) -> Fit:
-        """`noise` is that of `predicted`, if it was measured."""
+        """Test a fault that gives `predicted`. `noise` is that of `predicted`, if measured."""
         growth = predicted.norm(dim=1) / self.expected.norm(dim=1).clamp(min=_TINY)
         budget = (self.noise * growth).clamp(min=_TINY)
         if noise is not None:
@@ -103,7 +105,7 @@ class Target:
         left = (self.got - predicted).norm(dim=1)
         ratio = (left / budget).nan_to_num(math.inf, math.inf)
         misfit = float(ratio.median())
-        is_within_noise = misfit <= _MEDIAN_LIMIT and ratio.max() <= ROW_LIMIT
+        is_within_noise = misfit <= _MEDIAN_LIMIT and ratio.max() <= PARTS.row
         is_better = (left / self.error.norm(dim=1)).median() <= _MOST_LEFT
         return Fit(cause, condition, misfit, bool(is_within_noise and is_better))
 
@@ -118,7 +120,7 @@ class Target:
 
 
 def least_squares(columns: Tensor, total: Tensor) -> Tensor:
-    """`columns` is `[..., m, k]` and `total` is `[..., m]`. The result is `[..., k]`."""
+    """Return the `[..., k]` multiples of `columns`, `[..., m, k]`, that come closest to `total`."""
     columns = columns.double().nan_to_num(0.0, 0.0, 0.0)
     moments = columns.mT @ total.double().nan_to_num(0.0, 0.0, 0.0)[..., None]
     return (torch.linalg.pinv(columns.mT @ columns, hermitian=True) @ moments)[..., 0]

@@ -1,4 +1,4 @@
-"""Weights that were never loaded, loaded into the wrong place, or scaled."""
+"""Weights that were never loaded, loaded into the wrong place or scaled, on any rank or on one."""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.modules.diagnosis.target import Fit, least_squares
-from vllm_toy.oracle.pattern import numbered
+from vllm_toy.oracle.wording import numbered
 from vllm_toy.reference.layout import PartKind, is_norm, parent_of
 
 _MAX_WEIGHTS = 24  # Each costs several runs. A part with more has a module for each expert.
@@ -30,7 +30,7 @@ class Axes(NamedTuple):
 
 
 def axes_of(module: nn.Module, name: str) -> Axes:
-    """Of the matrix with this name. GPT-2 stores its transposed."""
+    """Return the axes of the matrix with this name. A `Conv1D` stores it transposed."""
     is_transposed = isinstance(module.get_submodule(parent_of(name)), Conv1D)
     return Axes(-1, -2) if is_transposed else Axes(-2, -1)
 
@@ -160,12 +160,14 @@ _MINOR = 0.2  # Of the largest rank's deviation. Shares are not quite independen
 
 
 @dataclass(frozen=True)
-class Shares:
+class RankShares:
+    """Each tensor-parallel rank's share of the last projection, before the all-reduce."""
+
     part: Isolated
     by_rank: list[Tensor]  # Each [n, width].
 
     @classmethod
-    def of(cls, part: Isolated) -> "Shares | None":
+    def of(cls, part: Isolated) -> "RankShares | None":
         world_size = part.failure.spec.world_size
         if world_size == 1:
             return None
@@ -183,7 +185,7 @@ class Shares:
         return cls(part, [part.target.expected - without(rank) for rank in range(world_size)])
 
     def ranks(self) -> tuple[int, ...]:
-        """Those whose share the device's result does not hold once, unless all are alike."""
+        """Return the ranks whose share is not in the result exactly once, unless all are."""
         shares = torch.stack(self.by_rank, dim=2)
         by_row = least_squares(shares, self.part.target.error)  # [n, ranks]
         left = self.part.target.error - (shares * by_row[:, None]).sum(dim=2)

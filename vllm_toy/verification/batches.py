@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules.batch import Scores, Subject
+from vllm_toy.oracle.modules.batch import Batch, Logprobs
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import NoReference, first_line
 from vllm_toy.verification.exchange import Answer
@@ -14,16 +14,16 @@ from vllm_toy.verification.limits import MINUS_INFINITY, NUM_LOGPROBS
 _MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
 
 
-def subject_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Subject:
+def batch_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Batch:
     inputs = {"input_ids": torch.tensor([answer.fed])}
     if answer.request.images:
         answer = _before_image_token(answer, checkpoint)
         inputs = _image_inputs(answer, checkpoint) | {"input_ids": torch.tensor([answer.fed])}
-    return Subject(number, inputs, len(answer.prompt), _scores(answer))
+    return Batch.of_request(number, inputs, len(answer.prompt), _logprobs(answer))
 
 
 def _before_image_token(answer: Answer, checkpoint: Checkpoint) -> Answer:
-    """transformers would take a generated placeholder for one more image."""
+    """Cut an answer at a generated placeholder, which transformers would take for an image."""
     placeholder = getattr(checkpoint.config, "image_token_id", None)
     if placeholder not in answer.generated:
         return answer
@@ -34,7 +34,7 @@ def _before_image_token(answer: Answer, checkpoint: Checkpoint) -> Answer:
 
 
 def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """From the pictures themselves, so that the engine's preprocessing is checked too."""
+    """Process the pictures themselves, so that the engine's preprocessing is checked too."""
     reader = checkpoint.image_reader
     if reader is None:
         raise NoReference("it has no vision tower in transformers")
@@ -58,7 +58,7 @@ def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
     return inputs
 
 
-def _scores(answer: Answer) -> Scores:
+def _logprobs(answer: Answer) -> Logprobs:
     positions = sorted(answer.logprobs)
     if len(positions) > _MAX_SCORED:
         half = _MAX_SCORED // 2
@@ -66,7 +66,7 @@ def _scores(answer: Answer) -> Scores:
         positions = earlier[:: math.ceil(len(earlier) / half)] + positions[-half:]
     rows = [_likeliest(answer.logprobs[position]) for position in positions]
     width = min(NUM_LOGPROBS, *map(len, rows))
-    return Scores(
+    return Logprobs(
         positions=torch.tensor(positions),
         ids=torch.tensor([list(row)[:width] for row in rows]),
         logprobs=torch.tensor([list(row.values())[:width] for row in rows]),
@@ -74,6 +74,6 @@ def _scores(answer: Answer) -> Scores:
 
 
 def _likeliest(logprobs: dict[int, float]) -> dict[int, float]:
-    """Best first. A value that is not a number stays, to be found."""
+    """Sort the best first. A value that is not a number stays, to be found."""
     ranked = sorted(logprobs.items(), key=lambda entry: entry[1], reverse=True)
     return {token: value if value > MINUS_INFINITY else math.nan for token, value in ranked}

@@ -1,30 +1,32 @@
-"""Reads from the tapes what the engine held for one request at each point."""
+"""Reads from the ranks' recordings what the engine held for one request at each point."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_toy.oracle.modules import activations as readings
-from vllm_toy.oracle.modules.activations import Held, Reading
-from vllm_toy.oracle.modules.attribution import is_in_decoder
-from vllm_toy.oracle.modules.batch import Observed
-from vllm_toy.reference.layout import AttentionTensor, Point, in_turn, parent_of, scale_inside
-from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.oracle.modules.activations import (
+    EngineActivations,
+    Held,
+    Observed,
+    Reading,
+    differing_rows,
+)
+from vllm_toy.reference.layout import AttentionTensor, Point, in_turn
+from vllm_toy.reference.module_map import ModuleMap
 from vllm_toy.trace.recording import Recording, RecordingIndex
 from vllm_toy.verification.exchange import Answer
 
 
-class Origin(NamedTuple):
+class TokenSource(NamedTuple):
     """Where a request's first tokens were computed: in itself, or in one whose blocks it reused."""
 
     request: str  # The scheduler's id.
     length: int
 
 
-class _Rows(NamedTuple):
+class _RequestRows(NamedTuple):
     rows: Tensor  # [rows, width]
     is_own: Tensor  # [rows]
     is_filled: Tensor  # [rows]. The others are zero.
@@ -35,45 +37,46 @@ class _ReadAs(NamedTuple):
     reading: Reading
 
 
-class TapeGuide:
+class RecordedActivations(EngineActivations):
+    """The activations of one request, on every rank."""
+
     def __init__(
         self,
-        reference: ReferenceModel,
-        tapes: Sequence[Recording],
-        matches: Mapping[str, str],
-        origins: Sequence[Origin],
+        modules: ModuleMap,
+        rounding: float,
+        recordings: Sequence[Recording],
+        sources: Sequence[TokenSource],
     ) -> None:
-        """The request itself is the last of `origins`."""
-        self._reference = reference
-        self._tapes = tapes
-        self._matches = matches
-        self._origins = origins
+        """The request itself is the last of `sources`."""
+        super().__init__(modules, rounding)
+        self._recordings = recordings
+        self._sources = sources
         self._read_as: dict[Point, _ReadAs] = {}
         # Once ranks differ in a row, later parts mix their inputs, and no reference is fair.
         self.parted_at: Point | None = None
         self._first_parted_token: int | None = None
         self._tower_has_parted = False
         self._is_filled: Tensor | None = None  # [tokens], at the latest point.
+        self._num_rows = 0  # At that point.
 
-    def scored(self, positions: Tensor) -> Tensor:
+    def judged_outputs(self, positions: Tensor) -> Tensor:
         is_scored = self._before_parting(positions, has_tokens=True)
         return is_scored if self._is_filled is None else is_scored & self._is_filled[positions]
 
     @property
     def world_size(self) -> int:
-        return len(self._tapes)
+        return len(self._recordings)
 
     def observed(self, point: Point, expected: Tensor) -> Observed | None:
-        has_tokens = is_in_decoder(self._reference, point.module)
+        has_tokens = self.modules.has_tokens(point.module)
         found = self._held(point, expected.shape)
         if found is None:
             return None
         held, first = found
         if has_tokens:
             self._is_filled = first.is_filled
-        scale = scale_inside(self._reference.model.get_submodule(point.module))
-        is_reduced = functools.partial(self._ranks_agree_after, point, len(expected))
-        reading = held.likeliest(expected, scale, is_reduced)
+        self._num_rows = len(expected)
+        reading = self._reading(point, held, expected)
         self._read_as[point] = _ReadAs(expected.shape, reading)
         by_rank = held.read(reading)
         is_judged = first.is_own & self._before_parting(torch.arange(len(expected)), has_tokens)
@@ -81,24 +84,26 @@ class TapeGuide:
         return Observed(dict(enumerate(by_rank)), is_judged)
 
     def held(self, point: Point, rank: int = 0) -> Tensor:
-        """Once more, what `observed` found."""
+        """Read again what `observed` found at `point`."""
         shape, reading = self._read_as[point]
         found = self._held(point, shape)
         assert found is not None
         return found[0].read(reading)[rank]
 
     def inner(self, module: str, num_rows: int, turn: int = 0) -> dict[AttentionTensor, Tensor]:
-        """What was tapped inside an attention part, each as `[ranks, rows, width]`."""
+        """Return what was tapped inside an attention part, each as `[ranks, rows, width]`."""
         found = {}
-        for slot in AttentionTensor if module in self._matches else ():
-            by_rank = self._read_any_width(module, self._matches[module], slot, turn, num_rows)
+        for slot in AttentionTensor if module in self.modules.engine_paths else ():
+            by_rank = self._read_any_width(
+                module, self.modules.engine_paths[module], slot, turn, num_rows
+            )
             if by_rank is not None and by_rank[0].is_filled.all():
                 found[slot] = torch.stack([x.rows for x in by_rank])
         return found
 
-    def _held(self, point: Point, shape: torch.Size) -> tuple[Held, _Rows] | None:
-        """Also return the first rank's rows, for their masks."""
-        path = self._matches.get(point.module)
+    def _held(self, point: Point, shape: torch.Size) -> tuple[Held, _RequestRows] | None:
+        """Return the ranks' tensors, and the first rank's rows for their masks."""
+        path = self.modules.engine_paths.get(point.module)
         if path is None:
             return None
         hidden, residual = (
@@ -110,21 +115,9 @@ class TapeGuide:
         residuals = None if residual is None else [x.rows for x in residual]
         return Held([x.rows for x in hidden], residuals), hidden[0]
 
-    def _ranks_agree_after(self, point: Point, num_rows: int) -> bool | None:
-        index = self._tapes[0].index
-        path = self._matches[point.module]
-        called = list(index.pieces)
-        is_before = path in index.norms and not point.is_output
-        later = called[called.index(path) + (not is_before) :]
-        later = [x for x in later if parent_of(x) not in index.stacks]
-        if point.is_output:
-            later = [x for x in later if parent_of(x) != path]
-
-        def read(other: str, slot: str) -> list[Tensor] | None:
-            by_rank = self._read_any_width(point.module, other, slot, point.turn, num_rows)
-            return None if by_rank is None else [x.rows[x.is_filled] for x in by_rank]
-
-        return readings.ranks_agree_next(later, index.norms, read, self._reference.roundings.of_ops)
+    def _read_for_agreement(self, point: Point, path: str, slot: str) -> Sequence[Tensor] | None:
+        by_rank = self._read_any_width(point.module, path, slot, point.turn, self._num_rows)
+        return None if by_rank is None else [x.rows[x.is_filled] for x in by_rank]
 
     def _before_parting(self, rows: Tensor, has_tokens: bool) -> Tensor:
         if self._tower_has_parted:
@@ -134,7 +127,7 @@ class TapeGuide:
         return rows < self._first_parted_token
 
     def _note_parting(self, point: Point, by_rank: list[Tensor], has_tokens: bool) -> None:
-        differs = readings.differing_rows(by_rank, self._reference.roundings.of_ops)
+        differs = differing_rows(by_rank, self._rounding)
         if differs.any():
             self.parted_at = self.parted_at or point
             self._tower_has_parted |= not has_tokens
@@ -143,58 +136,60 @@ class TapeGuide:
 
     def _read_any_width(
         self, module: str, path: str, slot: str, turn: int, num_rows: int
-    ) -> list[_Rows] | None:
+    ) -> list[_RequestRows] | None:
         slot = in_turn(slot, turn)
-        pieces = self._tapes[0].index.pieces.get(path, {}).get(slot)
+        pieces = self._recordings[0].index.pieces.get(path, {}).get(slot)
         if not pieces:
             return None
         return self._read_all(module, path, slot, torch.Size([num_rows, pieces[0].width]))
 
-    def _read_all(self, module: str, path: str, slot: str, shape: torch.Size) -> list[_Rows] | None:
+    def _read_all(
+        self, module: str, path: str, slot: str, shape: torch.Size
+    ) -> list[_RequestRows] | None:
         """`module` is the reference's, and says whether rows are tokens. `path` is the engine's."""
-        read = self._read_tokens if is_in_decoder(self._reference, module) else self._read_patches
+        read = self._read_tokens if self.modules.has_tokens(module) else self._read_patches
         by_rank = []
-        for tape in self._tapes:
-            rows = read(tape, path, slot, shape)
+        for recording in self._recordings:
+            rows = read(recording, path, slot, shape)
             if rows is None:
                 return None
             by_rank.append(rows)
         return by_rank
 
     def _read_tokens(
-        self, tape: Recording, module: str, slot: str, shape: torch.Size
-    ) -> _Rows | None:
-        """Of a token that was computed twice, as after preemption, the cache holds the last."""
-        if slot not in tape.index.pieces.get(module, ()):
+        self, recording: Recording, module: str, slot: str, shape: torch.Size
+    ) -> _RequestRows | None:
+        """Read a request's rows. If a token ran twice, as after preemption, the last counts."""
+        if slot not in recording.index.pieces.get(module, ()):
             return None
         rows = torch.zeros(shape)
         is_filled = torch.zeros(len(rows), dtype=torch.bool)
         is_own = torch.zeros_like(is_filled)
-        for origin in self._origins:
-            for start, stretch in tape.stretches(module, slot, origin.request):
+        for source in self._sources:
+            for start, stretch in recording.stretches(module, slot, source.request):
                 if stretch.shape[1] != rows.shape[1]:
                     return None
-                kept = stretch[: max(0, min(origin.length, len(rows)) - start)]
+                kept = stretch[: max(0, min(source.length, len(rows)) - start)]
                 place = slice(start, start + len(kept))
                 rows[place] = kept
                 is_filled[place] = True
-                is_own[place] = origin is self._origins[-1]
+                is_own[place] = source is self._sources[-1]
         # Layers that skip tokens keep no cache, so their other rows need no history.
-        may_skip = bool(tape.index.skipping) and len(rows) == self._origins[-1].length
+        may_skip = bool(recording.index.skipping) and len(rows) == self._sources[-1].length
         is_usable = is_filled.any() if may_skip else is_filled.all()
-        return _Rows(rows, is_own, is_filled) if is_usable else None
+        return _RequestRows(rows, is_own, is_filled) if is_usable else None
 
     def _read_patches(
-        self, tape: Recording, module: str, slot: str, shape: torch.Size
-    ) -> _Rows | None:
-        stretches = tape.stretches(module, slot, self._origins[-1].request)
+        self, recording: Recording, module: str, slot: str, shape: torch.Size
+    ) -> _RequestRows | None:
+        stretches = recording.stretches(module, slot, self._sources[-1].request)
         if not stretches:
             return None
         rows = torch.cat([stretch.rows for stretch in stretches])
         if rows.shape != shape:
             return None
         everywhere = torch.ones(len(rows), dtype=torch.bool)
-        return _Rows(rows, everywhere, everywhere)
+        return _RequestRows(rows, everywhere, everywhere)
 
 
 def _common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
@@ -202,21 +197,21 @@ def _common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
     return next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
-def origins_of(
+def sources_of(
     answer: Answer, answers: Sequence[Answer], index: RecordingIndex
-) -> list[Origin] | None:
-    """None unless the tape holds every token of the request."""
+) -> list[TokenSource] | None:
+    """Return where the request's tokens were computed, if the recording holds every one."""
     spans = {span for call in index.calls for span in call}
     scheduled = {span.request for span in spans}
-    origins = []
+    sources = []
     missing = set(range(len(answer.fed)))
     donors = [x for x in answers if x.request.salt == answer.request.salt and x is not answer]
     for other in [*(donors if answer.num_cached else ()), answer]:
         # The engine adds a suffix to the id that its caller sees.
         ids = [x for x in scheduled if other.request_id in (x, x.rpartition("-")[0])]
         length = _common_length(other.fed, answer.fed)
-        origins += [Origin(request, length) for request in ids]
+        sources += [TokenSource(request, length) for request in ids]
         for span in spans:
             if span.request in ids:
                 missing.difference_update(range(span.start, min(length, span.start + span.length)))
-    return None if missing else origins
+    return None if missing else sources
