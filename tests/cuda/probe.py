@@ -94,7 +94,7 @@ class Probe:
         self.planted.enter_context(planter(self.get_model().get_submodule(module)))
 
     def forget_the_cache_layout(self):
-        for tap in self.vllm_toy_session._survey.decoder:
+        for tap in self.vllm_toy_session._discovery.decoder:
             self.planted.enter_context(mock.patch.object(tap, "_reader", None))
 
     def watch_transfers(self):

@@ -45,7 +45,9 @@ def status(llm):
 
 
 def reference_of(llm):
-    return llm.collective_rpc(lambda worker: worker.vllm_toy_session.watch.courier.child.pid)[0]
+    return llm.collective_rpc(
+        lambda worker: worker.vllm_toy_session.model_check.sender.process.pid
+    )[0]
 
 
 def wait_for(condition):
@@ -277,8 +279,8 @@ def test_a_checkpoint_that_changes_is_no_bug_and_no_pass(
     folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
     trace = tmp_path / "trace"
     if when == "starting":
-        survey = session.Discovery.of
-        monkeypatch.setattr(session.Discovery, "of", lambda *x: change(folder) or survey(*x))
+        discovery = session.Discovery.of
+        monkeypatch.setattr(session.Discovery, "of", lambda *x: change(folder) or discovery(*x))
     with shadowed(folder, trace, ALL) as llm:
         (folder / "README.md").write_text("No reference reads this.")
         if when != "starting":

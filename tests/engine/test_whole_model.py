@@ -140,13 +140,13 @@ class TestOneEngine:
         assert wrong(report, "layers") == {"model.layers.0.self_attn.attn": "scale"}
 
     def test_serving_outlives_the_reference_and_another_takes_its_place(self, llm, trace):
-        def courier(worker):
-            return worker.vllm_toy_session.watch.courier
+        def sender(worker):
+            return worker.vllm_toy_session.model_check.sender
 
         before = (next(trace.glob("run-*")) / "passes.jsonl").read_bytes()
-        os.kill(llm.collective_rpc(courier)[0].child.pid, signal.SIGKILL)
+        os.kill(llm.collective_rpc(sender)[0].process.pid, signal.SIGKILL)
         serve_until(llm, lambda counts: not counts["references"])
-        assert llm.collective_rpc(courier)[0].wait_until_ready(300)
+        assert llm.collective_rpc(sender)[0].wait_until_ready(300)
         # Paying for its start would take minutes of serving. Another budget has no debts.
         assert toy("control", trace, "--budget", "0.04")[0] == 0
         judged = status(llm)["part_tokens"]

@@ -16,6 +16,8 @@ from vllm_toy import load_trace
 from vllm_toy.integration.requests import Crop, EncoderInput
 from vllm_toy.models.base import joined
 from vllm_toy.shadow.discovery import survey_vision
+from vllm_toy.models.packing import joined
+from vllm_toy.shadow.discovery import Discovery
 from vllm_toy.shadow.encoder import plan_encoders
 
 GRIDS = [(10, 22), (14, 4), (14, 4), (2, 6), (10, 12)]
@@ -65,13 +67,13 @@ def verdicts(**changes):
     """Of shadow mode on vllm-gaudi's own Qwen2.5-VL, once `changes` are made to its tower."""
     model = gaudis_tower("qwen2_5")
     vars(model.tower).update(changes)
-    survey = survey_vision(model, get_current_vllm_config())
+    discovery = Discovery()
+    discovery.add_encoders(model, get_current_vllm_config())
     with tempfile.TemporaryDirectory() as folder:
-        context = shadow_context(Path(folder), survey.layers)
-        for tap in survey.taps:
-            tap.install(context)
+        context = shadow_context(Path(folder), discovery.layers)
+        discovery.install(context)
         images = [EncoderInput(name, [Crop(name, None)]) for name in "ab"]
-        plan_encoders(survey.taps, images, context.budget)
+        plan_encoders(discovery.encoders, images, context.budget)
         run_tower(model, GRIDS[:2])
         context.checker.flush(60)
         return [[x.layer, x.stage, x.request, x.finding.verdict] for x in load_trace(folder)]

@@ -39,9 +39,9 @@ def shadowed(tmp_path, vllm_config):
         else:
             model = torch.nn.ModuleDict({"tower": tower})
             inputs = (pixels(GRIDS, dtype=dtype),)
-        survey = Discovery.of(model, vllm_config, runner=None, text_config=None)
-        context = shadow_context(tmp_path, survey.layers, budget)
-        survey.install(context)
+        discovery = Discovery.of(model, vllm_config, runner=None, text_config=None)
+        context = shadow_context(tmp_path, discovery.layers, budget)
+        discovery.install(context)
         images = [
             EncoderInput(str(n), [Crop(f"request {n}", None)]) for n in range(len(inputs[-1]))
         ]
@@ -49,7 +49,7 @@ def shadowed(tmp_path, vllm_config):
             images = [EncoderInput(str(n), [Crop(name, None)]) for n, name in enumerate(askers)]
         for _ in range(steps):
             context.budget.earn(60)  # Or a busy machine would run out of it.
-            plan_encoders(survey.vision, images, context.budget, False, set(askers))
+            plan_encoders(discovery.encoders, images, context.budget, False, set(askers))
             model.tower(*inputs)
             context.checker.flush(60)
         assert not context.checker.status.errors

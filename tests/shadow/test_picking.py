@@ -30,15 +30,17 @@ def steps(draw):
     return segments
 
 
-def copied(segments, wishes, limit):
-    """The tokens that the take's runs reach in the call, and those that it says it holds."""
+def copied(segments, selections, limit):
+    """The tokens that the captured's runs reach in the call, and those that it says it holds."""
     call = [(x.request, position) for x in segments for position in range(x.start, x.end)]
     runner = SimpleNamespace(placement=lambda x: Placement(0, call.index((x.request, x.start))))
-    take = locate_in_call(wishes, runner, limit)
-    if take is None:
+    captured = locate_in_call(selections, runner, limit)
+    if captured is None:
         return []
-    reached = [token for run in take.runs for token in call[run]]
-    assert reached == [(x.request, x.start + row) for x, rows in take.wishes for row in rows]
+    reached = [token for run in captured.runs for token in call[run]]
+    assert reached == [
+        (x.request, x.start + row) for x, rows in captured.selections for row in rows
+    ]
     for request, position in reached:
         assert not request.uses_lora
         assert not (request.placeholders and position in IMAGE)
@@ -47,35 +49,37 @@ def copied(segments, wishes, limit):
 
 @given(steps(), st.integers(1, 60))
 def test_every_token_of_a_full_check_is_copied_or_counted(segments, room):
-    wishes, skipped = TokenSelector(has_mrope=False, max_tokens=room).everything(segments)
-    tokens = copied(segments, wishes, None)
+    selections, skipped = TokenSelector(has_mrope=False, max_tokens=room).everything(segments)
+    tokens = copied(segments, selections, None)
     assert len(tokens) <= room
     assert len(tokens) + skipped.total() == sum(segment.length for segment in segments)
     assert skipped[RowSkip.LORA] == sum(x.length for x in segments if x.request.uses_lora)
 
 
 @given(steps(), st.integers(0, 100))
-def test_a_sample_is_small_and_holds_its_first_wish(segments, seed):
-    wishes, _ = TokenSelector(has_mrope=False, max_tokens=256).sample(segments, seed)
-    tokens = copied(segments, wishes, 8)
-    assert len(tokens) == min(8, sum(len(wish.rows) for wish in wishes))
-    assert not wishes or wishes[0].segment.request in {request for request, _ in tokens}
+def test_a_sample_is_small_and_holds_its_first_selection(segments, seed):
+    selections, _ = TokenSelector(has_mrope=False, max_tokens=256).sample(segments, seed)
+    tokens = copied(segments, selections, 8)
+    assert len(tokens) == min(8, sum(len(selection.rows) for selection in selections))
+    assert not selections or selections[0].segment.request in {request for request, _ in tokens}
 
 
 @pytest.mark.parametrize("absent", [None, 2])
 def test_ranks_join_their_heads_and_hold_a_shared_kv_head_once(tmp_path, monkeypatch, absent):
     monkeypatch.setattr(ranks, "_PATIENCE_SECONDS", 0)
     query, key = torch.randn(3, 8, 4), torch.randn(3, 2, 4)
-    meetings = [ranks.RankExchange(tmp_path / "ranks", rank, 4, kv_copies=2) for rank in range(4)]
+    exchanges = [ranks.RankExchange(tmp_path / "ranks", rank, 4, kv_copies=2) for rank in range(4)]
     pieces = [
         {"kernel/0/query": [query.chunk(4, 1)[rank]], "kernel/0/key": [key.chunk(2, 1)[rank // 2]]}
         for rank in range(4)
     ]
-    meetings[0].announce(7)
+    exchanges[0].announce(7)
     for rank in {1, 2, 3} - {absent}:
-        meetings[rank].hand_over(CallId(meetings[rank].announced(), 0), pieces[rank], lambda: None)
+        exchanges[rank].hand_over(
+            CallId(exchanges[rank].announced(), 0), pieces[rank], lambda: None
+        )
     first = SimpleNamespace(call=CallId(7, 0), pieces=pieces[0])
-    assert meetings[0].join(first) == (absent is None)
+    assert exchanges[0].join(first) == (absent is None)
     if absent is None:
         assert torch.equal(first.pieces["kernel/0/query"][0], query)
         assert torch.equal(first.pieces["kernel/0/key"][0], key)
@@ -103,7 +107,7 @@ def test_ranks_leave_only_what_fits_and_can_still_be_judged(tmp_path, monkeypatc
     for number in (1, 2, 3, 4):
         step(number)
     assert steps_held() == [1, 2, 3]
-    leader._turn()
+    leader._send_next()
     assert steps_held() == [3]
     leader.end(RowSkip.NO_REFERENCE, "it died")
     step(5)

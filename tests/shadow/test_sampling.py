@@ -155,13 +155,13 @@ def test_the_checker_takes_one_thread_and_leaves_other_threads_their_count(
     assert counts == [1, 3, 3]
 
 
-def test_the_courier_takes_one_thread_too(tmp_path, request):
+def test_the_sender_takes_one_thread_too(tmp_path, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(3)
     counts = []
     child = Mock(ask=lambda setup, tensors: counts.append(torch.get_num_threads()))
     context = shadow_context(tmp_path, [LAYER], 0.03)
-    courier = Sender(child, Mock(), Mock(), context, None, lambda: False, lambda: None)
-    assert courier.wait_until_ready(60)
-    courier.end(RowSkip.SHUTDOWN)
+    sender = Sender(child, Mock(), Mock(), context, None, lambda: False, lambda: None)
+    assert sender.wait_until_ready(60)
+    sender.end(RowSkip.SHUTDOWN)
     assert (counts, torch.get_num_threads()) == ([1], 3)

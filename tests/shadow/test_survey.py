@@ -26,7 +26,7 @@ def config():
         yield config
 
 
-def surveyed(model, config, runner):
+def discovered(model, config, runner):
     return Discovery.of(model, config, runner, config.model_config.hf_text_config)
 
 
@@ -40,8 +40,8 @@ def plain_attention(prefix="attn"):
 
 def test_an_unknown_runner_is_listed_as_unchecked(config, tmp_path):
     runner = runner_for(SimpleNamespace(kv_cache_config=None), Requests(parity=False))
-    survey = surveyed(torch.nn.ModuleDict({"attn": plain_attention()}), config, runner)
-    recorder(tmp_path, survey.layers)
+    discovery = discovered(torch.nn.ModuleDict({"attn": plain_attention()}), config, runner)
+    recorder(tmp_path, discovery.layers)
     code, out, _ = toy("report", tmp_path)
     assert code == 3
     assert "metadata layout is unknown" in out
@@ -58,7 +58,7 @@ def test_other_kinds_of_mla_and_state_space_layers_are_listed_with_the_reason(co
         layer = object.__new__(kind)  # Their kernels need a GPU.
         torch.nn.Module.__init__(layer)
         config.compilation_config.static_forward_context[name] = layer
-    mla, mixer = surveyed(torch.nn.Module(), config, None).layers
+    mla, mixer = discovered(torch.nn.Module(), config, None).layers
     assert "Sparse is a model's own kind of MLA" in mla.unchecked
     assert "state-space" in mixer.unchecked
 
@@ -69,7 +69,7 @@ def test_a_draft_models_layers_are_listed_beside_the_targets(config):
     model = torch.nn.ModuleDict({"attn": plain_attention()})
     plain_attention(prefix="draft.attn")
     model_runner = SimpleNamespace(kv_cache_config=SimpleNamespace(kv_cache_groups=[]))
-    target, draft = surveyed(model, config, PackedRunner(model_runner, Requests(False))).layers
+    target, draft = discovered(model, config, PackedRunner(model_runner, Requests(False))).layers
     assert target.unchecked is None
     assert "draft model" in draft.unchecked
 
@@ -82,21 +82,21 @@ def test_linear_attention_is_listed_beside_the_layers_that_can_be_checked(config
     config.compilation_config.static_forward_context["linear"] = linear
     model = torch.nn.ModuleDict({"linear": linear, "attn": plain_attention()})
     model_runner = SimpleNamespace(kv_cache_config=SimpleNamespace(kv_cache_groups=[]))
-    first, second = surveyed(model, config, PackedRunner(model_runner, Requests(False))).layers
+    first, second = discovered(model, config, PackedRunner(model_runner, Requests(False))).layers
     assert "linear attention" in first.unchecked
     assert second.unchecked is None
 
 
 def test_a_model_that_calls_itself_not_causal_is_unchecked(config):
     config.model_config.hf_text_config.is_causal = False
-    (layer,) = surveyed(torch.nn.ModuleDict({"attn": plain_attention()}), config, None).layers
+    (layer,) = discovered(torch.nn.ModuleDict({"attn": plain_attention()}), config, None).layers
     assert "not causal" in layer.unchecked
 
 
 def test_a_layer_with_a_flex_mask_of_its_own_is_unchecked(config):
     attention = plain_attention()
     attention.logical_mask_mod = lambda batch, head, query, key: key % 2 == 0
-    (layer,) = surveyed(torch.nn.ModuleDict({"attn": attention}), config, None).layers
+    (layer,) = discovered(torch.nn.ModuleDict({"attn": attention}), config, None).layers
     assert "mask of its own" in layer.unchecked
 
 

@@ -208,10 +208,6 @@ def formula(
     )
 
 
-def _first_that_applies(reasons: dict[str, object]) -> str | None:
-    return next((reason for reason, applies in reasons.items() if applies), None)
-
-
 def why_latent_unchecked(layer: Any, config: Any) -> str | None:
     given = getattr(layer, _ARGUMENTS)
     extras = [name for name, x in given["extra_impl_args"].items() if x is not None]
@@ -233,7 +229,7 @@ def why_latent_unchecked(layer: Any, config: Any) -> str | None:
         f"its KV cache is {layer.kv_cache_dtype}": has_odd_cache,
         f"its back end takes {', '.join(extras)}, which the reference lacks": extras,
     }
-    return _first_that_applies(reasons)
+    return coverage.first_reason(reasons)
 
 
 def why_unchecked(layer: Any) -> str | None:
@@ -262,7 +258,7 @@ def why_unchecked(layer: Any) -> str | None:
         f"its KV cache is {layer.kv_cache_dtype}": has_odd_cache,
         f"its back end takes {', '.join(extras)}, which the reference lacks": extras,
     }
-    return _first_that_applies(reasons)
+    return coverage.first_reason(reasons)
 
 
 class CacheGroup(NamedTuple):
@@ -277,3 +273,9 @@ def cache_groups(runner: Any) -> dict[str, CacheGroup]:
         spec = getattr(group, "kv_cache_spec", group)  # Only vLLM 0.26 has one.
         groups |= dict.fromkeys(group.layer_names, CacheGroup(number, spec.block_size))
     return groups
+
+
+def kv_head_copies(vllm_config: Any) -> int:
+    """How many neighbouring ranks hold the same KV head, where there are fewer heads than ranks."""
+    num_ranks = vllm_config.parallel_config.tensor_parallel_size
+    return max(1, num_ranks // vllm_config.model_config.get_total_num_kv_heads())

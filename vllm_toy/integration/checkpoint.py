@@ -106,7 +106,7 @@ def why_no_reference(vllm_config: Any, has_new_weights: bool) -> str | None:
         "it does not generate text": model.runner_type != "generate",
         "it is an encoder-decoder model": model.is_encoder_decoder,
     }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+    return coverage.first_reason(reasons)
 
 
 # The worker method that answers as `checkpoint_change` does.

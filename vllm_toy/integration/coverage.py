@@ -1,5 +1,6 @@
 """What an engine's configuration alone says about which layers can be checked."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 FLOAT8_CACHES = {
@@ -38,8 +39,7 @@ def why_decoder_unchecked(config: Any) -> str | None:
         STATE_SPACE: model.is_attention_free,
         f"its KV cache is {cache.cache_dtype}": has_odd_cache,
     }
-    found = (reason for reason, applies in reasons.items() if applies)
-    return next(found, None) or why_positions_unknown(config)
+    return first_reason(reasons) or why_positions_unknown(config)
 
 
 def is_scheduled_ahead(config: Any) -> bool:
@@ -58,6 +58,11 @@ def why_positions_unknown(config: Any) -> str | None:
     if config.max_concurrent_batches > 2:
         return f"with over two steps in flight, only the device knows drafts' positions; {way_out}"
     return None
+
+
+def splits_images(config: Any) -> bool:
+    """Whether vLLM deals a step's images out to the ranks, each of which holds the whole tower."""
+    return getattr(config.model_config.multimodal_config, "mm_encoder_tp_mode", None) == "data"
 
 
 def may_have_tower(config: Any) -> bool:
@@ -130,3 +135,8 @@ def features_on(vllm_config: Any) -> list[Feature]:
             unchecked_modality(x) for x in modalities if multimodal.get_limit_per_prompt(x)
         ]
     return features + [feature for feature, is_on in optional.items() if is_on]
+
+
+def first_reason(reasons: Mapping[str, object]) -> str | None:
+    """The first key whose value is true."""
+    return next((reason for reason, applies in reasons.items() if applies), None)

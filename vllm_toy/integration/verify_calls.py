@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_toy.errors import ToyError
+from vllm_toy.integration.coverage import first_reason
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.worker import after_loading, describe_device, expose
@@ -31,7 +32,7 @@ def why_no_prompt_logprobs(worker: Worker, device: str) -> str | None:
         "merged prefill": getattr(worker.model_runner, "use_merged_prefill", False),
         "--enable-lora": config.lora_config is not None,
     }
-    setting = next((name for name, applies in fatal.items() if applies), None)
+    setting = first_reason(fatal)
     return setting and f"with {setting}, asking for them kills vllm-gaudi's engine"
 
 

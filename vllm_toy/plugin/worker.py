@@ -5,11 +5,12 @@ import os
 from torch import nn
 
 from vllm_toy.integration.checkpoint import watch_checkpoint
+from vllm_toy.integration.coverage import splits_images
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.towers import Tower, find_towers
 from vllm_toy.integration.towers.patches import keep_on_host, max_image_tokens
 from vllm_toy.integration.verify_calls import answer_verify
-from vllm_toy.integration.worker import after_loading
+from vllm_toy.integration.worker import after_loading, device_of
 from vllm_toy.log import logger
 from vllm_toy.models.base import Replacement
 from vllm_toy.models.replacements import REPLACEMENTS, replace, why_left
@@ -30,8 +31,7 @@ def _replace_encoders(model: nn.Module) -> int:
 
 
 def _announce(worker: Worker, replaced: list[str]) -> None:
-    model = worker.get_model()
-    device = next(model.parameters()).device
+    device = device_of(worker)
     logger.info(
         "vllm_toy replaced %s with its %s back end (%s), because the weights are on %s.",
         " and ".join(replaced),
@@ -46,10 +46,8 @@ def _announce(worker: Worker, replaced: list[str]) -> None:
 
 
 def _make_static(worker: Worker, tower: Replacement) -> None:
-    multimodal = worker.vllm_config.model_config.multimodal_config
     # vLLM deals images out to the ranks on the device of their pixels.
-    is_dealt_out = getattr(multimodal, "mm_encoder_tp_mode", None) == "data"
-    if tower.pixel_inputs and not is_dealt_out:
+    if tower.pixel_inputs and not splits_images(worker.vllm_config):
         keep_on_host(worker, tower.pixel_inputs)
     # vllm-gaudi's own switch.
     if os.environ.get("VLLM_SKIP_WARMUP", "").lower() not in ("true", "1"):

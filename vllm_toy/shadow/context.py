@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
 
 # Query rows in a sampled check.
 SAMPLED_ROWS = 32
-_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "proj", "dense", "wo")
 
 # vLLM's linear layers return their bias too.
 LinearOutput = Tensor | tuple[Tensor, object]
@@ -54,15 +53,6 @@ def turn_of(total: int, at_most: int, turn: int) -> slice:
     num_runs = math.ceil(total / size)
     start = turn % num_runs * size
     return slice(start, min(total, start + size))
-
-
-def parent_of(model: nn.Module, name: str) -> nn.Module:
-    return model.get_submodule(name.rpartition(".")[0])
-
-
-def output_projection(parent: nn.Module) -> nn.Module | None:
-    found = (getattr(parent, name, None) for name in _PROJECTIONS)
-    return next((module for module in found if isinstance(module, nn.Module)), None)
 
 
 def projected_rows(output: LinearOutput) -> Tensor:

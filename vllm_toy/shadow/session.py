@@ -7,12 +7,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from vllm_toy.integration.capture import Replays
+from vllm_toy.integration.coverage import splits_images
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import EncoderInput, Requests, RequestState, Segment
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.worker import (
     before_shutdown,
     describe_device,
+    device_of,
     follow_steps,
 )
 from vllm_toy.log import logger
@@ -42,22 +44,22 @@ class Session:
         worker: Worker,
         settings: Settings,
         text_config: object,
-        model_start: ModelCheckBuilder,
+        builder: ModelCheckBuilder,
         writer: TraceWriter,
         replays: Replays | None,
     ) -> None:
         config = worker.vllm_config
         model = worker.get_model()
-        device = next(model.parameters()).device
+        device = device_of(worker)
         self.requests = Requests(settings.shadow_parity)
         self._runner = runner_for(worker.model_runner, self.requests)
-        self._survey = Discovery.of(model, config, self._runner, text_config)
-        has_reference = model_start.survey(self._survey, self._runner)
+        self._discovery = Discovery.of(model, config, self._runner, text_config)
+        has_reference = builder.discover(self._discovery, self._runner)
 
-        _list_layers(writer, self._survey.layers, device.type)
-        budget = TimeBudget(settings.shadow_budget, _accounts(self._survey, has_reference))
+        _list_layers(writer, self._discovery.layers, device.type)
+        budget = TimeBudget(settings.shadow_budget, _accounts(self._discovery, has_reference))
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
-        self.planner = Planner(self._survey.decoder, budget, self.checker.skip)
+        self.planner = Planner(self._discovery.decoder, budget, self.checker.skip)
         self._context = Context(budget, self.checker)
         self._controls = Controls(settings, self.checker.status, writer.manifest.started)
         self.checker.on_tick = self._controls.poll
@@ -67,26 +69,25 @@ class Session:
         self._is_paused = False
         self._segments: list[Segment] = []  # Those of the step under way that may be checked.
         self._in_full: list[Segment] = []
-        multimodal = config.model_config.multimodal_config
-        self._splits_images = getattr(multimodal, "mm_encoder_tp_mode", None) == "data"
+        self._splits_images = splits_images(config)
 
         self._announce(writer, settings)
-        for error in self._survey.errors:
+        for error in self._discovery.errors:
             self.checker.count_error(error)
-        self._survey.install(self._context)
-        self._sweep = Sweep(self._survey.decoder, self._context)
-        self.watch = model_start.watch(self._runner, self._context, self._controls.pauses)
+        self._discovery.install(self._context)
+        self._sweep = Sweep(self._discovery.decoder, self._context)
+        self.model_check = builder.build(self._runner, self._context, self._controls.pauses)
         self._follow(worker, replays)
 
     def _follow(self, worker: Worker, replays: Replays | None) -> None:
         guard = self._context.guard
-        if self._runner is not None and (self._survey.decoder or self.watch):
+        if self._runner is not None and (self._discovery.decoder or self.model_check):
             self._runner.follow_calls(guard)
             self.requests.rejections.follow(worker, guard)
             if replays is not None:  # Only once the runner follows calls.
                 replays.follow(guard)
-        if self._runner is not None and self._survey.vision:
-            self._runner.follow_images(guard, self._plan_vision)
+        if self._runner is not None and self._discovery.encoders:
+            self._runner.follow_images(guard, self._plan_encoders)
         before_shutdown(worker, self._close)
         atexit.register(self._close)
         # Last, because no hook acts outside a step: a start that fails leaves them all idle.
@@ -95,8 +96,8 @@ class Session:
         )
 
     def flush(self, timeout: float) -> None:
-        if self.watch is not None:
-            self.watch.flush(timeout)
+        if self.model_check is not None:
+            self.model_check.flush(timeout)
         self.checker.flush(timeout)
 
     def _close(self) -> None:
@@ -105,25 +106,25 @@ class Session:
         self._is_closed = True
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
         self.checker.write_status()  # In case we are killed meanwhile.
-        if self.watch is not None:
+        if self.model_check is not None:
             with self.checker.contained():
-                self.watch.flush(_SHUTDOWN_SECONDS)
-                self.watch.close()
+                self.model_check.flush(_SHUTDOWN_SECONDS)
+                self.model_check.close()
         self.checker.flush(max(0.0, deadline - time.monotonic()))
         self.checker.close()
 
     def _announce(self, writer: TraceWriter, settings: Settings) -> None:
         logger.info(
             "Shadow mode checks %d vision and %d decoder layers, with a budget of %s, into %s.",
-            len(self._survey.vision),
-            len(self._survey.decoder),
+            len(self._discovery.encoders),
+            len(self._discovery.decoder),
             settings.shadow_budget,
             writer.path,
         )
-        reasons = [layer.unchecked for layer in self._survey.layers if layer.unchecked]
+        reasons = [layer.unchecked for layer in self._discovery.layers if layer.unchecked]
         for reason in dict.fromkeys(reasons):
             logger.warning("Shadow mode leaves layers unchecked: %s.", reason)
-        designs = [layer.design for layer in self._survey.layers if layer.design]
+        designs = [layer.design for layer in self._discovery.layers if layer.design]
         for design in dict.fromkeys(designs):
             logger.info("Shadow mode allows for a back end's design: %s.", design)
 
@@ -140,16 +141,16 @@ class Session:
     def _begin_step(self, scheduler_output: object) -> None:
         self._context.run(self._plan, scheduler_output)
         self._context.run(self._sweep.begin_step, self._segments)
-        if self.watch is not None:
-            self._context.run(self.watch.begin_step, self._segments, self._in_full)
+        if self.model_check is not None:
+            self._context.run(self.model_check.begin_step, self._segments, self._in_full)
 
     def _end_step(self) -> None:
-        if self.watch is not None:
-            self._context.run(self.watch.end_step)
+        if self.model_check is not None:
+            self._context.run(self.model_check.end_step)
         self._context.run(self._sweep.end_step)
         self._context.run(self._settle)
 
-    def _obey(self) -> None:
+    def _apply_controls(self) -> None:
         budget = self._context.budget
         self._is_paused = self._controls.pauses()
         self.checker.status.paused_steps += self._is_paused
@@ -158,7 +159,7 @@ class Session:
             self.planner.forget()
 
     def _plan(self, scheduler_output: object) -> Account:
-        self._obey()
+        self._apply_controls()
         self._segments = []
         self._in_full = []
         try:
@@ -172,10 +173,10 @@ class Session:
                 self.planner.forget()
             else:
                 self.planner.plan(self.requests, self._in_full, self._sweep.leads)
-        for rotary_tap in self._survey.rotaries:
+        for rotary_tap in self._discovery.rotaries:
             rotary_tap.begin_step(self.requests.segments.values())
         if self._runner is None:
-            self._plan_vision(self.requests.images)
+            self._plan_encoders(self.requests.images)
         else:
             self._runner.begin_step(scheduler_output)
         return "history"
@@ -197,32 +198,32 @@ class Session:
         for request, why in () if checks_all else refused.items():
             self.checker.plan(Plan(request.label, refusal=why.value), is_asked=False)
 
-    def _plan_vision(self, images: list[EncoderInput]) -> None:
+    def _plan_encoders(self, images: list[EncoderInput]) -> None:
         if self._is_paused:
             return
         in_full = {segment.request.label for segment in self._in_full}
         budget = self._context.budget
-        plan_encoders(self._survey.vision, images, budget, self._splits_images, in_full)
+        plan_encoders(self._discovery.encoders, images, budget, self._splits_images, in_full)
 
     def _settle(self) -> Account:
         """Account for everything that the step was to compute, and that we were to check."""
-        for rotary_tap in self._survey.rotaries:
+        for rotary_tap in self._discovery.rotaries:
             rotary_tap.end_step()
         left_out = [] if self._runner is None else self._runner.end_step()
-        for segment in left_out if self._survey.decoder else ():
-            self._survey.decoder[0].report_dropped(segment)
-        for tap in self._survey.decoder:
+        for segment in left_out if self._discovery.decoder else ():
+            self._discovery.decoder[0].report_dropped(segment)
+        for tap in self._discovery.decoder:
             tap.end_step(left_out)
-        for vision_tap in self._survey.vision:
-            vision_tap.settle(self.requests.is_step_abandoned)
+        for encoder_tap in self._discovery.encoders:
+            encoder_tap.settle(self.requests.is_step_abandoned)
         return "history"
 
 
-def _accounts(survey: Discovery, has_reference: bool) -> list[Account]:
+def _accounts(discovery: Discovery, has_reference: bool) -> list[Account]:
     accounts: list[Account] = ["history"]
-    if survey.vision:
+    if discovery.encoders:
         accounts.append("vision")
-    if survey.decoder:
+    if discovery.decoder:
         accounts += ["prefill", "decode", "sweep"]
     if has_reference:
         accounts += ["model", "spare"]

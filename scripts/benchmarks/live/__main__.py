@@ -86,11 +86,11 @@ def _sound(load: Load, tokens: int) -> None:
     load.step()  # It takes effect as a step begins.
     rates = load.session._context.budget._rates
     rates["model"] = rates["spare"] = 2.0  # More than a budget can give, so that it never rests.
-    pace = load.session.watch._pace
-    load.session.watch._pace = pace._replace(tokens=max(16, pace.tokens))
+    size = load.session.model_check._pass_size
+    load.session.model_check._pass_size = size._replace(tokens=max(16, size.tokens))
     while load.status.part_tokens < tokens:
         load.step()
-    load.session.watch._pace = pace
+    load.session.model_check._pass_size = size
     load.worker.vllm_toy_flush()
     summary = summarise(load_trace(load.trace))
     worst = max(summary.parts, key=lambda part: part.budget_ratio)

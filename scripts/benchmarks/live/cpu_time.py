@@ -15,7 +15,7 @@ def _elsewhere(load: Load) -> list[float]:
     """In its threads, and in the reference's process."""
     ours = {x.native_id for x in threading.enumerate() if x.name.startswith("vllm_toy")}
     threads = [x for x in psutil.Process().threads() if x.id in ours]
-    child = psutil.Process(load.session.watch.courier.child.pid).cpu_times()
+    child = psutil.Process(load.session.model_check.sender.process.pid).cpu_times()
     return [sum(x.user_time + x.system_time for x in threads), child.user + child.system]
 
 

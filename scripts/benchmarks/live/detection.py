@@ -22,7 +22,7 @@ def decode_scale(factor: float, every: int = 1) -> Fault:
     """In the decode rows of one request in `every`. It lies beneath shadow mode's taps."""
 
     def plant(load: Load, depth: int) -> AbstractContextManager[object]:
-        tap = load.session._survey.decoder[depth]
+        tap = load.session._discovery.decoder[depth]
         kernel = type(tap.module.impl)
         sound = kernel.forward
         first = max(int(name.partition("-")[0]) for name in load.session.requests.segments)
@@ -66,10 +66,10 @@ def in_attention(load: Load, fault: Fault, depth: int, limit: int) -> int | None
 
 def in_a_part(load: Load, fault: Fault, depth: int, limit: int, pass_cost: float) -> int | None:
     """It begins at a random point between two passes, without the last diagnosis's debt."""
-    courier = load.session.watch.courier
-    while not courier.is_free:
+    sender = load.session.model_check.sender
+    while not sender.is_free:
         load.step()
-    courier._sampled.clear()
+    sender._sampled.clear()
     load.session._context.budget._credit["model"] = -load.chance.random() * pass_cost
     found = load.status.part_verdicts.get("bug", 0)
     with fault(load, depth):

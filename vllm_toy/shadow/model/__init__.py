@@ -1,1 +1,1 @@
-"""The whole model, live: tokens are copied here, and judged in a process of their own."""
+"""The check of the whole model: the worker copies tokens, and another process judges them."""

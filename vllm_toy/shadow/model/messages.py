@@ -1,4 +1,4 @@
-"""What a worker and the reference's process say to each other. Nothing is pickled."""
+"""The messages between a worker and the reference's process. Nothing is pickled."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ Message = TypeVar("Message")
 
 @dataclass(frozen=True)
 class ReferenceSetup:
+    """The first message: what the process needs to build its reference."""
+
     source: Source
     formats: Formats
     engine: EngineModules
@@ -28,7 +30,7 @@ class ReferenceSetup:
 
 @dataclass(frozen=True)
 class JudgeRequest:
-    """It comes with a sample's tensors."""
+    """Asks for a pass over the tokens whose tensors come with the message."""
 
     called: list[str]
     kept: list[int]  # The tokens whose outputs the answer brings back, under the parts' names.
@@ -36,6 +38,8 @@ class JudgeRequest:
 
 @dataclass(frozen=True)
 class WrongPart:
+    """A part that failed, and the places in the batch of the tokens that show it."""
+
     part: str
     finding: Finding
     tokens: list[int]
@@ -43,7 +47,7 @@ class WrongPart:
 
 @dataclass(frozen=True)
 class JudgeReply:
-    """To a `ReferenceSetup` or a `JudgeRequest`."""
+    """The reply to a `ReferenceSetup` or a `JudgeRequest`."""
 
     refusal: str | None = None  # Why there is no reference. The process then ends.
     is_own_error: bool = False  # The refusal is our fault, and not the model's.

@@ -1,6 +1,6 @@
-"""Under tensor parallelism, brings every rank's heads and shares to the first rank.
+"""Under tensor parallelism, brings every rank's heads and partial sums to the first rank.
 
-They meet in a temporary folder. A collective would stall serving if one rank failed.
+Tensors travel through a temporary folder. A collective would stall serving if one rank failed.
 """
 
 import contextlib
@@ -36,6 +36,8 @@ def _is_of_module(name: str) -> bool:
 
 
 class RankExchange:
+    """One rank's end of the shared folder."""
+
     def __init__(self, folder: Path, rank: int, size: int, kv_copies: int) -> None:
         """`kv_copies` neighbouring ranks hold the same KV head."""
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -48,6 +50,7 @@ class RankExchange:
         self._plan = os.open(folder / "plan", os.O_RDWR | os.O_CREAT, 0o600)
 
     def announce(self, step: int) -> None:
+        """Tell the other ranks which step to sample."""
         os.pwrite(self._plan, step.to_bytes(_PLAN_BYTES), 0)
 
     def announced(self) -> int:
@@ -76,7 +79,7 @@ class RankExchange:
     def hand_over(
         self, call: CallId, pieces: Mapping[str, list[Tensor]], wait_for_copies: Callable[[], None]
     ) -> None:
-        """On the other ranks, off the serving thread."""
+        """Leave this rank's tensors for the first rank. Call it off the serving thread."""
         wait_for_copies()
         names = [name for name in pieces if _is_of_kernel(name) or _is_of_module(name)]
         nbytes = sum(piece.nbytes for name in names for piece in pieces[name])
@@ -88,13 +91,18 @@ class RankExchange:
         draft.write_bytes(safetensors.torch.save(heads))
         draft.replace(path)
 
-    def join(self, copied: PendingTokens) -> bool:
-        """Give its kernels' tensors all heads. If some do not come, it loses those tensors."""
-        own = {name: copied.pieces.pop(name) for name in list(copied.pieces) if _is_of_kernel(name)}
+    def join(self, pending: PendingTokens) -> bool:
+        """Add the other ranks' tensors to the first rank's. Return whether all heads came.
+
+        If some did not, `pending` loses its kernels' tensors.
+        """
+        own = {
+            name: pending.pieces.pop(name) for name in list(pending.pieces) if _is_of_kernel(name)
+        }
         by_rank = [{name: torch.cat(pieces) for name, pieces in own.items()}]
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for rank in range(1, self._size):
-            path = self._path(copied.call, rank)
+            path = self._path(pending.call, rank)
             while not path.exists() and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
             with contextlib.suppress(FileNotFoundError):
@@ -108,11 +116,12 @@ class RankExchange:
         for name in own:
             is_kv = name.rpartition("/")[2] in (AttentionTensor.KEY, AttentionTensor.VALUE)
             holders = by_rank[:: self._kv_copies] if is_kv else by_rank
-            copied.pieces[name] = [torch.cat([heads[name] for heads in holders], dim=1)]
-        _add_shares(copied, by_rank[1:])
+            pending.pieces[name] = [torch.cat([heads[name] for heads in holders], dim=1)]
+        _add_shares(pending, by_rank[1:])
         return True
 
     def forget_before(self, step: int, waiting: Collection[CallId] = ()) -> None:
+        """Delete the files of earlier steps, except those of calls that are still `waiting`."""
         for path in self._folder.glob("*.heads"):
             call = CallId(*map(int, path.name.split("-")[:2]))
             if call.step < step and call not in waiting:
@@ -122,10 +131,10 @@ class RankExchange:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _add_shares(copied: PendingTokens, others: list[dict[str, Tensor]]) -> None:
-    """Keep the other ranks' tensors where they differ, as before an all-reduce that is put off."""
-    for name in [name for name in copied.pieces if _is_of_module(name)]:
-        own = torch.cat(copied.pieces[name])
+def _add_shares(pending: PendingTokens, others: list[dict[str, Tensor]]) -> None:
+    """Keep the other ranks' tensors where they differ, as they do before a deferred all-reduce."""
+    for name in [name for name in pending.pieces if _is_of_module(name)]:
+        own = torch.cat(pending.pieces[name])
         shares = [held[name] for held in others if name in held and held[name].shape == own.shape]
         if len(shares) == len(others) and not all(torch.equal(x, own) for x in shares):
-            copied.pieces[keys.of_other_ranks(name)] = [torch.stack(shares, dim=1)]
+            pending.pieces[keys.of_other_ranks(name)] = [torch.stack(shares, dim=1)]

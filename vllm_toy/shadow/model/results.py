@@ -1,4 +1,4 @@
-"""Counts and records what the reference found."""
+"""Counts what the reference found, and writes it to the trace."""
 
 import dataclasses
 import time
@@ -24,6 +24,8 @@ def _add(counts: dict[str, int], name: str, count: int = 1) -> None:
 
 
 class LiveResults:
+    """The results of one worker's check of the whole model."""
+
     def __init__(
         self,
         checker: Checker,
@@ -44,6 +46,7 @@ class LiveResults:
         self._write_list()
 
     def skip(self, skipped: Mapping[RowSkip, int]) -> None:
+        """Count tokens that were left out, by reason."""
         with self._checker.counting:
             for reason, count in skipped.items():
                 _add(self._status.part_skipped, reason, count)
@@ -52,7 +55,10 @@ class LiveResults:
         self._status.references = int(is_running)
 
     def give_up(self, reason: str, is_lost: bool) -> None:
-        """A check that `is_lost` bars a pass. One that was never supported is only listed."""
+        """Record why the whole model is not checked from now on.
+
+        A check that `is_lost` bars a pass. One that was never supported is only listed.
+        """
         self.set_running(False)
         self._status.references_wanted = self._status.references_lost = int(is_lost)
         method = self._list.method if is_lost else None
@@ -66,57 +72,57 @@ class LiveResults:
                 writer.write_parts(self._list)
                 self._written = self._list
 
-    def _share_of_experts(self, answer: JudgeReply) -> float | None:
-        for part, (used, total) in answer.experts.items():
+    def _share_of_experts(self, reply: JudgeReply) -> float | None:
+        for part, (used, total) in reply.experts.items():
             self._experts.setdefault(part, (set(), total))[0].update(used)
         total = sum(count for _, count in self._experts.values())
         return sum(len(used) for used, _ in self._experts.values()) / total if total else None
 
     def add(
-        self, batch: TokenBatch, answer: JudgeReply, outputs: dict[str, Tensor], width: int
+        self, batch: TokenBatch, reply: JudgeReply, outputs: dict[str, Tensor], width: int
     ) -> None:
-        """`width` is the most requests in a step that these tokens are from."""
+        """Record one pass. `width` is the most requests in a step that its tokens are from."""
         self._list = dataclasses.replace(
             self._list,
-            parts=answer.parts,
-            notes=(*self._notes, *answer.notes),
-            experts_used=self._share_of_experts(answer),
+            parts=reply.parts,
+            notes=(*self._notes, *reply.notes),
+            experts_used=self._share_of_experts(reply),
         )
         self._write_list()
-        skipped = {RowSkip.ROUTER_TIE: answer.num_tied, RowSkip.AFTER_A_FAULT: answer.num_hidden}
-        made = Pass(
+        skipped = {RowSkip.ROUTER_TIE: reply.num_tied, RowSkip.AFTER_A_FAULT: reply.num_hidden}
+        judged = Pass(
             tokens=tuple(batch.tokens),
-            ratios=answer.ratios,
-            failures=tuple(_failure(wrong, batch) for wrong in answer.wrong),
+            ratios=reply.ratios,
+            failures=tuple(_failure(wrong, batch) for wrong in reply.wrong),
             skipped={reason.value: count for reason, count in skipped.items() if count},
             rank=self._rank,
             time=round(time.time(), 3),
-            rows=answer.rows,
+            rows=reply.rows,
             batch=width,
-            logit_error=answer.logit_error,
+            logit_error=reply.logit_error,
         )
-        new = [x for x in made.failures if (x.part, x.finding.verdict) not in self._announced]
-        priority = Priority.FAILURE if made.failures else Priority.ROUTINE
+        new = [x for x in judged.failures if (x.part, x.finding.verdict) not in self._announced]
+        priority = Priority.FAILURE if judged.failures else Priority.ROUTINE
         is_written = False
         with self._checker.contained(), self._checker.writing() as writer:
             if outputs:
                 data = safetensors.torch.save(outputs)
-                made.parity = writer.add_file("parts", data, Priority.ROUTINE)
-                made.parity_rows = tuple(batch.parity.values()) if made.parity else ()
-            is_written = writer.add_pass(made, Priority.FIRST_FAILURE if new else priority)
+                judged.parity = writer.add_file("parts", data, Priority.ROUTINE)
+                judged.parity_rows = tuple(batch.parity.values()) if judged.parity else ()
+            is_written = writer.add_pass(judged, Priority.FIRST_FAILURE if new else priority)
         self.skip(skipped)
-        self._count(made, is_written)
+        self._count(judged, is_written)
         for failure in new:
             self._announce(failure)
 
-    def _count(self, made: Pass, is_written: bool) -> None:
+    def _count(self, judged: Pass, is_written: bool) -> None:
         status = self._status
-        num_judged = sum(ratio is not None for ratio in made.ratios)
+        num_judged = sum(ratio is not None for ratio in judged.ratios)
         with self._checker.counting:
-            status.part_tokens += len(made.tokens)
+            status.part_tokens += len(judged.tokens)
             status.part_unrecorded += not is_written
-            _add(status.part_verdicts, Verdict.ROUNDING, num_judged - len(made.failures))
-            for failure in made.failures:
+            _add(status.part_verdicts, Verdict.ROUNDING, num_judged - len(judged.failures))
+            for failure in judged.failures:
                 _add(status.part_verdicts, failure.finding.verdict)
                 _add(status.part_causes, failure.finding.causes[0])
 

@@ -1,4 +1,4 @@
-"""Which of a step's tokens to copy for the reference, and where they stand in a call."""
+"""Selects the tokens of a step to copy for the reference, and locates them in a model call."""
 
 import random
 from collections import Counter
@@ -17,11 +17,14 @@ _PREFILL_TOKENS = 4
 
 
 class TokenSelection(NamedTuple):
+    """A run of one request's tokens to copy."""
+
     segment: Segment
     rows: range  # Within the segment.
 
 
-def _why_not(segment: Segment, has_mrope: bool) -> RowSkip | None:
+def _skip_reason(segment: Segment, has_mrope: bool) -> RowSkip | None:
+    """Why the reference cannot replay the segment's request, if so."""
     request = segment.request
     if request.uses_lora:
         return RowSkip.LORA
@@ -33,7 +36,7 @@ def _why_not(segment: Segment, has_mrope: bool) -> RowSkip | None:
 
 
 def _text_runs(segment: Segment) -> list[range]:
-    """Its rows that come from the embedding table."""
+    """The segment's rows that come from the embedding table, and not from an encoder."""
     runs = []
     start = segment.start
     for place in sorted(segment.request.placeholders, key=lambda place: place.offset):
@@ -45,6 +48,8 @@ def _text_runs(segment: Segment) -> list[range]:
 
 @dataclass
 class TokenSelector:
+    """Selects tokens: a few at random for a sample, or all that fit for a full check."""
+
     has_mrope: bool
     max_tokens: int  # Of one step.
     is_parity: bool = False
@@ -52,47 +57,54 @@ class TokenSelector:
     def sample(
         self, segments: Sequence[Segment], seed: int
     ) -> tuple[list[TokenSelection], Counter[RowSkip]]:
-        """One for each request. The first is to be copied, and its neighbours in the call."""
-        chance = random.Random(seed)
-        wishes = []
+        """Make one selection for each request, in random order, and count a skipped request.
+
+        The first selection is the one to copy, with its neighbours in the call. Every rank passes
+        the same `seed`, and so selects the same tokens.
+        """
+        rng = random.Random(seed)
+        selections = []
         for segment in segments:
-            runs = [] if _why_not(segment, self.has_mrope) else _text_runs(segment)
+            runs = [] if _skip_reason(segment, self.has_mrope) else _text_runs(segment)
             if not runs:
                 continue
             # Only the last token has logits.
             latest = max(0, len(runs[-1]) - _PREFILL_TOKENS)
-            first = chance.choice((latest, chance.randint(0, latest)))
-            wishes.append(TokenSelection(segment, runs[-1][first : first + _PREFILL_TOKENS]))
-        chance.shuffle(wishes)
+            first = rng.choice((latest, rng.randint(0, latest)))
+            selections.append(TokenSelection(segment, runs[-1][first : first + _PREFILL_TOKENS]))
+        rng.shuffle(selections)
         # So that the count stands for a fair sample, and is never zero for a server of only such.
-        reason = _why_not(chance.choice(segments), self.has_mrope)
-        return wishes, Counter([reason] if reason else [])
+        reason = _skip_reason(rng.choice(segments), self.has_mrope)
+        return selections, Counter([reason] if reason else [])
 
-    def why_none(self, segment: Segment) -> RowSkip | None:
-        """Why no token of the segment can be judged."""
-        reason = _why_not(segment, self.has_mrope)
+    def why_unjudged(self, segment: Segment) -> RowSkip | None:
+        """Why no token of the segment can be judged, if so."""
+        reason = _skip_reason(segment, self.has_mrope)
         return reason or (None if _text_runs(segment) else RowSkip.NO_TOKEN)
 
     def everything(
         self, segments: Sequence[Segment]
     ) -> tuple[list[TokenSelection], Counter[RowSkip]]:
-        """As much as a step allows: the shortest first, and of a prompt its last tokens."""
-        wishes = []
+        """Select as much as a step allows, and count the rest by reason.
+
+        The shortest segments go first. A prompt that does not fit keeps its last tokens.
+        """
+        selections = []
         skipped: Counter[RowSkip] = Counter()
         room = self.max_tokens
         for number, segment in enumerate(sorted(segments, key=lambda segment: segment.length)):
-            reason = _why_not(segment, self.has_mrope)
+            reason = _skip_reason(segment, self.has_mrope)
             if reason is not None:
                 skipped[reason] += segment.length
                 continue
             runs = _text_runs(segment)
             num_text = sum(map(len, runs))
             kept = self._cut(segment, runs, max(room // (len(segments) - number), min(room, 1)))
-            wishes += [TokenSelection(segment, run) for run in kept]
+            selections += [TokenSelection(segment, run) for run in kept]
             room = max(0, room - sum(map(len, kept)))
             skipped[RowSkip.NO_TOKEN] += segment.length - num_text
             skipped[RowSkip.TOO_MANY] += num_text - sum(map(len, kept))
-        return wishes, +skipped
+        return selections, +skipped
 
     def _cut(self, segment: Segment, runs: list[range], room: int) -> list[range]:
         if self.is_parity and sum(map(len, runs)) > room:
@@ -108,42 +120,52 @@ class TokenSelector:
 
 @dataclass(eq=False)
 class CapturedStep:
-    """The wishes that one call of the model holds, and what has been copied for them."""
+    """The selections that one call of the model holds, and the tensors copied for them.
 
-    wishes: list[TokenSelection]
+    Most runners make one call in a step. vllm-gaudi's makes several, and each gets its own.
+    """
+
+    selections: list[TokenSelection]
     runs: list[slice]  # Among the call's flattened tokens.
     pieces: dict[str, list[Tensor]] = field(default_factory=dict)  # One for each run.
     called: list[str] = field(default_factory=list)
     depths: set[int] = field(default_factory=set)  # Of the attention kernels that were copied.
-    # By the token's place among all that were wished for. None until logits have been seen.
+    # By the token's place among the selected. None until logits have been seen.
     logits: dict[int, Tensor] | None = None
 
     def __len__(self) -> int:
-        return sum(len(wish.rows) for wish in self.wishes)
+        return sum(len(selection.rows) for selection in self.selections)
 
 
 def locate_in_call(
-    wishes: Sequence[TokenSelection], runner: Runner, limit: int | None
+    selections: Sequence[TokenSelection], runner: Runner, limit: int | None
 ) -> CapturedStep | None:
-    """With a `limit`, only that many around the first wish, which few copies then reach."""
+    """Find the selections in the call under way. Return None if it holds none to copy.
+
+    With a `limit`, keep only that many tokens around the first selection, since neighbours take few
+    copies.
+    """
     offsets = {}
-    for wish in wishes:
-        placement = runner.placement(wish.segment)
+    for selection in selections:
+        placement = runner.placement(selection.segment)
         if placement is not None:
-            offsets[wish.segment.request] = placement.offset
+            offsets[selection.segment.request] = placement.offset
 
-    def start_of(wish: TokenSelection) -> int:
-        return offsets[wish.segment.request] + wish.rows.start
+    def start_of(selection: TokenSelection) -> int:
+        return offsets[selection.segment.request] + selection.rows.start
 
-    placed = sorted((wish for wish in wishes if wish.segment.request in offsets), key=start_of)
-    if not placed or (limit is not None and wishes[0].segment.request not in offsets):
+    placed = sorted(
+        (selection for selection in selections if selection.segment.request in offsets),
+        key=start_of,
+    )
+    if not placed or (limit is not None and selections[0].segment.request not in offsets):
         return None
     if limit is not None:
-        placed = _around(placed, placed.index(wishes[0]), limit)
+        placed = _around(placed, placed.index(selections[0]), limit)
     runs: list[slice] = []
-    for wish in placed:
-        start = start_of(wish)
-        stop = start + len(wish.rows)
+    for selection in placed:
+        start = start_of(selection)
+        stop = start + len(selection.rows)
         if runs and runs[-1].stop == start:
             start = runs.pop().start
         runs.append(slice(start, stop))
@@ -155,7 +177,7 @@ def _around(placed: list[TokenSelection], first: int, limit: int) -> list[TokenS
     for index in [*range(first, len(placed)), *reversed(range(first))]:
         if limit <= 0:
             break
-        wish = placed[index]
-        kept[index] = wish._replace(rows=wish.rows[-limit:])
-        limit -= len(wish.rows)
+        selection = placed[index]
+        kept[index] = selection._replace(rows=selection.rows[-limit:])
+        limit -= len(selection.rows)
     return [kept[index] for index in sorted(kept)]

@@ -1,4 +1,4 @@
-"""Starts and minds the reference's process. Workers are daemons, so it is a plain subprocess."""
+"""Runs the reference's process, and the thread that sends it the copied tokens."""
 
 import contextlib
 import multiprocessing
@@ -36,13 +36,25 @@ _ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
+_SPARE_PER_PASS = 32
+_URGENT_PER_PASS = 256
+_BYTES_PER_PASS = 2**27
+_SPARE_TOKENS = 64  # Older ones give way.
+_POLL_SECONDS = 0.25
+_MAX_DEATHS = 3
 
 
 class ProcessDied(Exception):
-    """The process ended, or stopped answering. Another may do better."""
+    """The reference's process ended or stopped answering. Another may do better."""
 
 
 class ReferenceProcess:
+    """The process that judges tokens, kept within its memory cap.
+
+    vLLM's workers are daemons, which `multiprocessing` allows no children, so this is a plain
+    subprocess.
+    """
+
     def __init__(self, max_memory: int) -> None:
         self._max_memory = max_memory
         self._connection, theirs = multiprocessing.Pipe()
@@ -77,14 +89,18 @@ class ReferenceProcess:
     def ask(
         self, message: object, tensors: Mapping[str, Tensor]
     ) -> tuple[JudgeReply, dict[str, Tensor]]:
-        """Raises `NoReference` or `OwnError` if no process would do better."""
+        """Send a message and wait for the reply.
+
+        Raises `ProcessDied` if a new process may do better, and `NoReference` or `OwnError` if none
+        would.
+        """
         is_answered = threading.Event()
         threading.Thread(
-            target=self._mind, args=[is_answered], name="vllm_toy watchdog", daemon=True
+            target=self._watchdog, args=[is_answered], name="vllm_toy watchdog", daemon=True
         ).start()
         try:
             send(self._connection, message, tensors)
-            answer, outputs = receive(self._connection, JudgeReply)
+            reply, outputs = receive(self._connection, JudgeReply)
             self._note_memory()
         except (OSError, EOFError, psutil.Error) as error:
             if not self._is_too_large:
@@ -93,16 +109,16 @@ class ReferenceProcess:
             is_answered.set()
         if self._is_too_large:
             raise NoReference("its reference needs more than --toy-shadow-max-memory allows")
-        if answer.refusal is not None:
-            raise (OwnError if answer.is_own_error else NoReference)(answer.refusal)
-        return answer, outputs
+        if reply.refusal is not None:
+            raise (OwnError if reply.is_own_error else NoReference)(reply.refusal)
+        return reply, outputs
 
     def _note_memory(self) -> None:
         memory = self._process.memory_info()
         # The checkpoint's files are mapped, and the kernel can drop those pages.
         self._is_too_large |= memory.rss - memory.shared > self._max_memory
 
-    def _mind(self, is_answered: threading.Event) -> None:
+    def _watchdog(self, is_answered: threading.Event) -> None:
         """Kill a process that stalls or outgrows its cap. That ends a blocked send or receive."""
         seconds = self.cpu_seconds()
         idle = 0.0  # Counted in polls, since the clock also runs while this process is stopped.
@@ -121,35 +137,28 @@ class ReferenceProcess:
             self._process.wait(_EXIT_SECONDS)
 
 
-_SPARE_PER_PASS = 32
-_URGENT_PER_PASS = 256
-_BYTES_PER_PASS = 2**27
-_SPARE_TOKENS = 64  # Older ones give way.
-_POLL_SECONDS = 0.25
-_MAX_DEATHS = 3
-
-
-def _num_tokens(copies: list[PendingTokens]) -> int:
-    return sum(len(each.tokens) for each in copies)
-
-
 class Sender:
+    """Queues copied tokens, and has them judged when the budget pays or the server is idle.
+
+    Tokens of a full check are urgent, and go first. Sampled ones give way to newer ones.
+    """
+
     def __init__(
         self,
-        child: ReferenceProcess,
+        process: ReferenceProcess,
         setup: ReferenceSetup,
-        ledger: LiveResults,
+        results: LiveResults,
         context: Context,
-        meeting: RankExchange | None,
+        exchange: RankExchange | None,
         is_paused: Callable[[], bool],
         checkpoint_change: Callable[[], str | None],
     ) -> None:
-        self.child = child
+        self.process = process
         self._setup = setup
-        self._ledger = ledger
+        self.results = results
         self._budget = context.budget
         self._checker = context.checker
-        self._meeting = meeting
+        self.exchange = exchange
         self._is_paused = is_paused
         self._checkpoint_change = checkpoint_change
         # The number of requests in the step that each was copied from.
@@ -169,39 +178,43 @@ class Sender:
         self._deaths = 0
         self.has_ended = False
         self._checker.waiting_tokens = self._waiting_tokens
-        start_thread("courier", self._work)
+        start_thread("sender", self._work)
 
     @property
     def is_free(self) -> bool:
+        """Whether the reference is ready and has no pass to make."""
         return self._is_ready and not self._under_way and not self._num_paid
 
     def wait_until_ready(self, timeout: float) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: self._is_ready or self.has_ended, timeout)
 
-    def add(self, copied: PendingTokens) -> None:
+    def add(self, pending: PendingTokens) -> None:
+        """Queue one call's tokens. Called on the serving thread."""
         with self._changed:
-            self._widths[copied] = len(self._checker.step.segments)
-            self._newest_step = copied.call.step
+            self._widths[pending] = len(self._checker.step.segments)
+            self._newest_step = pending.call.step
             waiting = sum(each.nbytes for each in self._urgent)
             if self.has_ended:
-                self._ledger.skip({RowSkip.NO_REFERENCE: len(copied.tokens)})
-            elif not copied.is_urgent:
-                self._sampled.append(copied)
+                self.results.skip({RowSkip.NO_REFERENCE: len(pending.tokens)})
+            elif not pending.is_urgent:
+                self._sampled.append(pending)
                 while _num_tokens(self._sampled) > _SPARE_TOKENS:
                     del self._sampled[0]
-            elif waiting + copied.nbytes > QUEUE_BYTES and not self._budget.unlimited:
-                self._ledger.skip({RowSkip.TOO_MANY: len(copied.tokens)})
+            elif waiting + pending.nbytes > QUEUE_BYTES and not self._budget.unlimited:
+                self.results.skip({RowSkip.TOO_MANY: len(pending.tokens)})
             else:
-                self._urgent.append(copied)
+                self._urgent.append(pending)
                 self._changed.notify_all()
 
     def pay(self, num_tokens: int) -> None:
+        """Order a pass over the newest `num_tokens` sampled tokens, even if the server is busy."""
         with self._changed:
             self._num_paid = num_tokens if self._sampled else 0
             self._changed.notify_all()
 
     def flush(self, timeout: float | None) -> None:
+        """Wait until every queued token has been judged, whatever the budget says."""
         with self._changed:
             self._flushes += 1
             self._changed.notify_all()
@@ -217,28 +230,28 @@ class Sender:
             return [token.request for each in self._waiting for token in each.tokens]
 
     def end(self, skip: RowSkip, reason: str | None = None, is_lost: bool = True) -> None:
-        """Without a `reason`, the engine is stopping."""
+        """Stop for good, and count the waiting tokens as `skip`. No `reason` means a shutdown."""
         with self._recording, self._changed:
             if self.has_ended:
                 return
             self.has_ended = True
-            self._ledger.skip({skip: _num_tokens(self._waiting)})
+            self.results.skip({skip: _num_tokens(self._waiting)})
             self._checker.abandon(self._waiting_tokens())
-            self._ledger.set_running(False)
+            self.results.set_running(False)
             if reason is not None:
-                self._ledger.give_up(reason, is_lost)
+                self.results.give_up(reason, is_lost)
             self._under_way = []
             self._urgent = []
             self._sampled = []
             self._changed.notify_all()
-        if self._meeting is not None:
-            self._meeting.end()
-        self.child.stop()
+        if self.exchange is not None:
+            self.exchange.end()
+        self.process.stop()
 
     def _work(self) -> None:
         while not self.has_ended:
             try:
-                self._turn()
+                self._send_next()
             except Exception as error:
                 self._recover(error)
 
@@ -247,7 +260,7 @@ class Sender:
         if change is not None:  # It may be the cause of any error.
             self.end(RowSkip.NO_REFERENCE, change)
         elif isinstance(error, ProcessDied):
-            self._replace_child()
+            self._replace_process()
         elif isinstance(error, NoReference):
             # A model that the first reference refuses was unsupported from the start.
             self.end(RowSkip.NO_REFERENCE, str(error), is_lost=self._was_ever_ready)
@@ -261,36 +274,39 @@ class Sender:
     def _ask(
         self, message: object, tensors: dict[str, Tensor]
     ) -> tuple[JudgeReply, dict[str, Tensor]]:
-        """The reference reads weights as it goes, so an answer counts only if none has changed."""
-        answer = self.child.ask(message, tensors)
+        """Ask the reference, and end the check if the checkpoint has changed on disk.
+
+        The reference reads weights as it goes, so a reply counts only if none has changed.
+        """
+        reply = self.process.ask(message, tensors)
         change = self._checkpoint_change()
         if change is not None:
             self.end(RowSkip.NO_REFERENCE, change)
-        return answer
+        return reply
 
-    def _turn(self) -> None:
+    def _send_next(self) -> None:
         if not self._is_ready:
             self._set_up()
         with self._changed:
             if self._changed.wait_for(self._is_due, _POLL_SECONDS):
                 self._under_way = self._next_copies()
-        if not self.child.is_running():
+        if not self.process.is_running():
             raise ProcessDied
         if self._under_way:
             self._judge(self._under_way)
-        if self._meeting is not None:
+        if self.exchange is not None:
             with self._changed:
                 step = self._newest_step
                 waiting = {each.call for each in self._waiting}
-            self._meeting.forget_before(step, waiting)
+            self.exchange.forget_before(step, waiting)
 
     def _set_up(self) -> None:
         self._ask(self._setup, {})
         if self._deaths:
-            self._budget.settle("model", 0.0, self.child.cpu_seconds())
+            self._budget.settle("model", 0.0, self.process.cpu_seconds())
         with self._changed:
             self._is_ready = self._was_ever_ready = True
-            self._ledger.set_running(not self.has_ended)
+            self.results.set_running(not self.has_ended)
             self._changed.notify_all()
 
     def _is_due(self) -> bool:
@@ -302,7 +318,7 @@ class Sender:
         return not self._is_paused() and bool(self._urgent or (self._sampled and has_time))
 
     def _next_copies(self) -> list[PendingTokens]:
-        """What was asked for goes in its order. Of samples, the newest say most."""
+        """Take the next pass's tokens: the oldest urgent ones, or else the newest samples."""
         queue = self._urgent or self._sampled
         end = 0 if self._urgent else -1
         limit = _URGENT_PER_PASS if self._urgent else self._num_paid or _SPARE_PER_PASS
@@ -315,23 +331,23 @@ class Sender:
         return sorted(copies, key=lambda each: each.call)
 
     def _judge(self, copies: list[PendingTokens]) -> None:
-        before = self.child.cpu_seconds() + time.thread_time()
+        before = self.process.cpu_seconds() + time.thread_time()
         for each in list(copies):
             each.wait_for_copies()
-            if self._meeting is not None and not self._meeting.join(each):
-                self._ledger.skip({RowSkip.NOT_CAPTURED: len(each.tokens)})
+            if self.exchange is not None and not self.exchange.join(each):
+                self.results.skip({RowSkip.NOT_CAPTURED: len(each.tokens)})
                 copies.remove(each)
         if not copies:
             self._finish()
             return
         batch = batch_of(copies)
-        question = JudgeRequest(copies[0].called, list(batch.parity))
-        answer, outputs = self._ask(question, batch.tensors)
+        request = JudgeRequest(copies[0].called, list(batch.parity))
+        reply, outputs = self._ask(request, batch.tensors)
         with self._recording:
             if not self.has_ended:  # Or they have been counted as skipped.
-                self._ledger.add(batch, answer, outputs, max(self._widths[x] for x in copies))
+                self.results.add(batch, reply, outputs, max(self._widths[x] for x in copies))
             if not copies[0].is_urgent:
-                self._last_cost = self.child.cpu_seconds() + time.thread_time() - before
+                self._last_cost = self.process.cpu_seconds() + time.thread_time() - before
                 self._budget.settle("model", 0.0, self._last_cost)
             self._finish()
 
@@ -341,20 +357,24 @@ class Sender:
             self._num_paid = 0
             self._changed.notify_all()
 
-    def _replace_child(self) -> None:
+    def _replace_process(self) -> None:
         if self.has_ended:
             return
         self._is_ready = False
         self._deaths += 1
-        self._ledger.set_running(False)
-        self._ledger.skip({RowSkip.NO_REFERENCE: _num_tokens(self._under_way)})
+        self.results.set_running(False)
+        self.results.skip({RowSkip.NO_REFERENCE: _num_tokens(self._under_way)})
         self._finish()
-        self.child.stop()
+        self.process.stop()
         if self._deaths == _MAX_DEATHS:
             self.end(RowSkip.NO_REFERENCE, f"its reference's process died {_MAX_DEATHS} times")
             return
         logger.warning("The process of shadow mode's reference died. Another takes its place.")
         try:
-            self.child = ReferenceProcess(self._setup.max_memory)
+            self.process = ReferenceProcess(self._setup.max_memory)
         except OSError as error:
             self.end(RowSkip.NO_REFERENCE, f"its reference's process cannot start: {error}")
+
+
+def _num_tokens(copies: list[PendingTokens]) -> int:
+    return sum(len(each.tokens) for each in copies)

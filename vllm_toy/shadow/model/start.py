@@ -1,4 +1,4 @@
-"""Puts a worker's watch over the whole model together, or records why there is none."""
+"""Decides whether and how an engine's whole model can be checked, and builds that check."""
 
 import dataclasses
 import tempfile
@@ -7,25 +7,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch import nn
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 
 from vllm_toy.errors import ToyError
 from vllm_toy.integration import coverage
-from vllm_toy.integration import taps as model_map
+from vllm_toy.integration.attention import kv_head_copies
 from vllm_toy.integration.checkpoint import (
     checkpoint_change,
     formats_of,
     source_of,
     why_no_reference,
 )
+from vllm_toy.integration.coverage import first_reason
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.runners import Runner
-from vllm_toy.integration.taps import follow_logits
-from vllm_toy.integration.verify_calls import describe, has_new_weights
+from vllm_toy.integration.taps import EngineLayout, ModuleTap, follow_logits
+from vllm_toy.integration.towers import vision_config_in
+from vllm_toy.integration.verify_calls import describe
 from vllm_toy.log import logger
 from vllm_toy.reference.layout import EngineModules
 from vllm_toy.reference.noise import allowed_noise
@@ -34,7 +34,7 @@ from vllm_toy.settings import Settings
 from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.discovery import Discovery
-from vllm_toy.shadow.model.check import Equipment, FollowerCheck, LeaderCheck, ModelCheck, PassSize
+from vllm_toy.shadow.model.check import FollowerCheck, LeaderCheck, ModelCheck, PassSize
 from vllm_toy.shadow.model.messages import ReferenceSetup
 from vllm_toy.shadow.model.ranks import RankExchange
 from vllm_toy.shadow.model.results import LiveResults
@@ -51,11 +51,21 @@ _TOWER = (
     "Of the vision tower only attention is checked. Its other parts and the projector are not "
     "checked or counted, and an image's tokens are left out."
 )
+_ENCODERS = (
+    "Of the model's encoders only attention is checked. Their other parts and the projector are "
+    "not checked or counted, and the tokens that they supply are left out."
+)
 _DRAFTS = "Logits are left out in steps with draft tokens."
+_READY_SECONDS = 90.0
+# Along a path a small fault shows only across tokens, which are also cheaper to copy.
+_PASS_SIZES = {Method.BY_PART: PassSize(SAMPLED_TOKENS, 4), Method.BY_PATH: PassSize(32, 16)}
+_TOKENS_PER_STEP = 256
+_BYTES_PER_STEP = 2**27
+_COPIES_PER_LAYER = 14
 
 
-def why_not(config: VllmConfig, settings: Settings) -> str | None:
-    """What the configuration alone rules out."""
+def _why_unchecked(config: VllmConfig, settings: Settings) -> str | None:
+    """Why the configuration alone rules the check out, if it does."""
     if not settings.shadow_model:
         return "--no-toy-shadow-model turns the check of the whole model off"
     reasons = {
@@ -63,39 +73,50 @@ def why_not(config: VllmConfig, settings: Settings) -> str | None:
         "its ranks are on several machines": config.parallel_config.nnodes_within_dp > 1,
         "some layers skip tokens": config.cache_config.kv_sharing_fast_prefill,
     }
-    found = next((reason for reason, applies in reasons.items() if applies), None)
-    found = found or why_no_reference(config, has_new_weights=False)
+    found = first_reason(reasons) or why_no_reference(config, has_new_weights=False)
     unchecked = coverage.why_decoder_unchecked(config)
     return found or (None if unchecked == coverage.STATE_SPACE else unchecked)
 
 
 @dataclass(frozen=True)
 class ModelDiscovery:
+    """The method of the check, and the kernels and modules that it taps.
+
+    An eager model is checked part by part. A compiled model has no module hooks, so each sampled
+    token is replayed from one attention layer to the next.
+    """
+
     method: Method
     kernels: list[DecoderTap]
-    modules: dict[str, nn.Module]
+    modules: list[ModuleTap]
     engine: EngineModules
     notes: tuple[str, ...]
 
     @classmethod
-    def of(cls, worker: Worker, survey: Discovery) -> "ModelDiscovery":
+    def of(cls, worker: Worker, discovery: Discovery) -> "ModelDiscovery":
         config = worker.vllm_config
-        layers = [layer for layer in survey.layers if layer.kind == "decoder"]
-        per_depth = Counter(tap.layer.index for tap in survey.decoder)
-        plain = [tap for tap in survey.decoder if type(tap) is DecoderTap]
+        layers = [layer for layer in discovery.layers if layer.kind == "decoder"]
+        per_depth = Counter(tap.layer.index for tap in discovery.decoder)
+        plain = [tap for tap in discovery.decoder if type(tap) is DecoderTap]
         kernels = [tap for tap in plain if per_depth[tap.layer.index] == 1]
-        notes = {_TOWER: len(layers) < len(survey.layers), _DRAFTS: config.speculative_config}
+        has_vision = vision_config_in(config.model_config.hf_config) is not None
+        notes = {
+            _TOWER if has_vision else _ENCODERS: len(layers) < len(discovery.layers),
+            _DRAFTS: config.speculative_config,
+        }
         applying = tuple(note for note, applies in notes.items() if applies)
         if not calls_every_module(config):
             depths = {tap.layer.index for tap in kernels}
             if not kernels or depths != {layer.index for layer in layers}:
                 raise NoReference(_NO_PATH)
-            return cls(Method.BY_PATH, kernels, {}, EngineModules("", [], set(), []), applying)
+            return cls(Method.BY_PATH, kernels, [], EngineModules("", [], set(), []), applying)
 
-        modules, engine = model_map.text_parts(worker.get_model(), config)
-        return cls(Method.BY_PART, kernels, modules, engine, applying)
+        engine = EngineLayout(worker.get_model(), config)
+        modules = engine.decoder_taps()
+        return cls(Method.BY_PART, kernels, modules, engine.describe(modules), applying)
 
     def setup(self, worker: Worker, settings: Settings) -> ReferenceSetup:
+        """What the reference's process needs to know of this engine."""
         config = worker.vllm_config
         try:
             source = source_of(config.model_config, config.load_config.download_dir)
@@ -107,59 +128,56 @@ class ModelDiscovery:
         return ReferenceSetup(source, formats, self.engine, scales, settings.shadow_max_memory)
 
 
-_READY_SECONDS = 90.0
-# Along a path a small fault shows only across tokens, which are also cheaper to copy.
-_PACES = {Method.BY_PART: PassSize(SAMPLED_TOKENS, 4), Method.BY_PATH: PassSize(32, 16)}
-_TOKENS_PER_STEP = 256
-_BYTES_PER_STEP = 2**27
-_COPIES_PER_LAYER = 14
-
-
 def is_first_rank() -> bool:
+    """Whether this worker is first in both tensor and pipeline parallelism."""
     return get_tensor_model_parallel_rank() == 0 and get_pp_group().is_first_rank
 
 
 class ModelCheckBuilder:
-    """Make it before the model loads, so that the reference's process starts meanwhile."""
+    """Builds a worker's `ModelCheck` in stages, or records why there is none.
+
+    Make it before the model loads, so that the reference's process starts meanwhile.
+    """
 
     def __init__(self, worker: Worker, settings: Settings) -> None:
         self._worker = worker
         self._settings = settings
-        self._child: ReferenceProcess | None = None
+        self._process: ReferenceProcess | None = None
         self._found: ModelDiscovery | None = None
-        self._reason = why_not(worker.vllm_config, settings)
+        self._reason = _why_unchecked(worker.vllm_config, settings)
         self._start_error: OSError | None = None
         if self._reason is None and is_first_rank():
             try:
-                self._child = ReferenceProcess(settings.shadow_max_memory)
+                self._process = ReferenceProcess(settings.shadow_max_memory)
             except OSError as error:
                 self._start_error = OSError(f"its reference's process cannot start: {error}")
 
-    def survey(self, survey: Discovery, runner: Runner | None) -> bool:
-        """Return whether the whole model can be checked."""
+    def discover(self, discovery: Discovery, runner: Runner | None) -> bool:
+        """Look at the loaded model, and return whether all of it can be checked."""
         if runner is None:
             self._reason = self._reason or "this model runner's layout of a step is unknown"
         try:
             if self._reason is None:
-                self._found = ModelDiscovery.of(self._worker, survey)
+                self._found = ModelDiscovery.of(self._worker, discovery)
         except ToyError as error:
             self._reason = str(error)
         return self._found is not None
 
-    def watch(
+    def build(
         self, runner: Runner | None, context: Context, is_paused: Callable[[], bool]
     ) -> ModelCheck | None:
+        """Return the check. If there is none, stop the process and put the reason into the trace."""
         try:
             if self._found is None or runner is None:
                 raise NoReference(self._reason)
             if self._start_error is not None:
-                if (meeting := self._meeting()) is not None:
-                    meeting.end()
+                if (exchange := self._exchange()) is not None:
+                    exchange.end()
                 raise self._start_error
-            return self._watch(self._found, runner, context, is_paused)
+            return self._build(self._found, runner, context, is_paused)
         except (ToyError, OSError) as error:
-            if self._child is not None:
-                self._child.stop()
+            if self._process is not None:
+                self._process.stop()
             if is_first_rank():
                 self._give_up(context, error)
             return None
@@ -172,50 +190,45 @@ class ModelCheckBuilder:
             change or str(error), is_lost
         )
 
-    def _watch(
+    def _build(
         self, found: ModelDiscovery, runner: Runner, context: Context, is_paused: Callable[[], bool]
     ) -> ModelCheck:
         worker = self._worker
         setup = found.setup(worker, self._settings)
-        meeting = self._meeting()
+        exchange = self._exchange()
         keeps_all = self._settings.shadow_budget == "all"
-        taps = SampleSink(runner, context, found.kernels, found.modules, keeps_all)
+        sink = SampleSink(runner, context, found.kernels, found.modules, keeps_all)
         config = worker.vllm_config
-        picker = TokenSelector(
+        selector = TokenSelector(
             config.model_config.uses_mrope, _max_tokens(config), self._settings.shadow_parity
         )
-        device: torch.device = next(worker.get_model().parameters()).device
-        equipment = Equipment(
-            taps, picker, context, device, meeting, lambda: has_new_weights(worker)
-        )
-        if self._child is None:
-            assert meeting is not None
-            return FollowerCheck(equipment, meeting)
+        if self._process is None:
+            assert exchange is not None
+            return FollowerCheck(worker, context, sink, selector, exchange)
 
-        follow_logits(worker.model_runner, taps.on_logits)
-        ledger = LiveResults(
+        follow_logits(worker.model_runner, sink.on_logits)
+        results = LiveResults(
             context.checker, worker.rank, found.method, found.notes, allowed_noise(setup.formats)
         )
-        courier = Sender(
-            self._child,
+        sender = Sender(
+            self._process,
             setup,
-            ledger,
+            results,
             context,
-            meeting,
+            exchange,
             is_paused,
             lambda: checkpoint_change(worker),
         )
-        if not courier.wait_until_ready(_READY_SECONDS):
+        if not sender.wait_until_ready(_READY_SECONDS):
             logger.info("Shadow mode's reference is not ready yet, and serving does not wait.")
-        if not courier.has_ended:
+        if not sender.has_ended:
             how = "part by part" if found.method == Method.BY_PART else "along a token's path"
             logger.info(
-                "Shadow mode checks the whole model %s, in process %d.", how, courier.child.pid
+                "Shadow mode checks the whole model %s, in process %d.", how, sender.process.pid
             )
-        depths = {tap.layer.index for tap in found.kernels}
-        return LeaderCheck(equipment, courier, ledger, _PACES[found.method], depths)
+        return LeaderCheck(worker, context, sink, selector, sender, _PASS_SIZES[found.method])
 
-    def _meeting(self) -> RankExchange | None:
+    def _exchange(self) -> RankExchange | None:
         config = self._worker.vllm_config
         parallel = config.parallel_config
         size = parallel.tensor_parallel_size
@@ -223,11 +236,11 @@ class ModelCheckBuilder:
             return None
         name = f"vllm-toy-ranks-{config.instance_id}-{parallel.data_parallel_rank}"
         folder = Path(tempfile.gettempdir(), name)
-        kv_copies = max(1, size // config.model_config.get_total_num_kv_heads())
-        return RankExchange(folder, get_tensor_model_parallel_rank(), size, kv_copies)
+        return RankExchange(folder, get_tensor_model_parallel_rank(), size, kv_head_copies(config))
 
 
 def _max_tokens(config: VllmConfig) -> int:
+    """How many tokens a full check may copy in one step."""
     model = config.model_config
     num_layers = model.get_num_layers(config.parallel_config)
     width = _COPIES_PER_LAYER * num_layers * model.get_hidden_size() + model.get_vocab_size()
