@@ -198,6 +198,8 @@ def parse_values(values: Mapping[str, object]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of one engine. `OPTIONS` says what each means."""
+
     replace: bool = False
     shadow: str | None = None
     shadow_budget: Budget = DEFAULT_BUDGET
@@ -211,7 +213,7 @@ class Settings:
 
     @classmethod
     def resolve(cls, overrides: Mapping[str, object]) -> "Settings":
-        """Read the environment for whatever `overrides` leaves open."""
+        """The settings in `overrides`, with the environment's for those that it leaves out."""
         values = parse_values(overrides)
         for option in OPTIONS:
             text = os.environ.get(option.variable)
@@ -226,6 +228,7 @@ class Settings:
         return self.replace or self.shadow is not None
 
     def keeps_tensors(self, layer: str) -> bool:
+        """Whether the tensors of this layer's passing checks are kept too."""
         patterns = self.shadow_tensors.split(",") if self.shadow_tensors else []
         if "all" in patterns:
             return True

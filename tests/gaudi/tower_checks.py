@@ -15,8 +15,6 @@ from tests.support.shadows import shadow_context
 from vllm_toy import load_trace
 from vllm_toy.integration.requests import Crop, EncoderInput
 from vllm_toy.models.base import joined
-from vllm_toy.shadow.discovery import survey_vision
-from vllm_toy.models.packing import joined
 from vllm_toy.shadow.discovery import Discovery
 from vllm_toy.shadow.encoder import plan_encoders
 

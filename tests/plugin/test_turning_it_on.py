@@ -1,9 +1,15 @@
 """Flags, `enable` and variables, up to the configuration that reaches the workers."""
 
 import logging
+import re
+import tomllib
+from importlib.metadata import PackageNotFoundError
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+from packaging.requirements import Requirement
 
 import vllm_toy
 from tests.support import checkpoints
@@ -154,12 +160,56 @@ def test_the_host_platform_stands_aside_for_any_other(monkeypatch, others, claim
     assert (detection.host_platform.__wrapped__() is not None) == claims
 
 
-def test_an_untested_version_gets_a_warning(log, monkeypatch):
-    version.warn_if_untested()
-    assert not log.text
-    monkeypatch.setattr(version, "version", lambda name: "0.30.0")
-    version.warn_if_untested()
-    assert "not with 0.30.0" in log.text
+@pytest.fixture
+def install(monkeypatch):
+    """Pretends that this process is new, and has this version of vLLM."""
+    version.warn_if_untested.cache_clear()
+    yield lambda text: monkeypatch.setattr(version, "version", lambda name: text)
+    version.warn_if_untested.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("installed", "warnings"),
+    [("0.26.0+gaudi", 0), ("0.35.0", 0), ("0.36.1rc1", 0), ("0.30.0", 1), ("1.0.0", 1), ("dev", 1)],
+)
+@pytest.mark.parametrize("flags", [(), ("--plugin", "vllm_toy")])
+def test_an_untested_version_gets_one_warning(
+    settings_of, log, install, installed, warnings, flags
+):
+    install(installed)
+    for _ in range(2):
+        settings_of(*flags)
+    assert log.text.count(f"not with {installed}") == warnings
+
+
+def test_a_vllm_under_another_distribution_name_has_a_version(monkeypatch):
+    monkeypatch.setattr(version, "version", mock.Mock(side_effect=PackageNotFoundError))
+    monkeypatch.setattr("vllm.__version__", "0.37.0+vendor")
+    assert version.vllm_release() == (0, 37)
+
+
+def test_installing_keeps_whatever_vllm_and_torch_are_there():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    bounds = {x.name: str(x.specifier) for x in map(Requirement, project["dependencies"])}
+    assert (bounds["vllm"], bounds["torch"]) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda patch, owner: patch.delattr(owner, "init_device"), "init_device"),
+        (
+            lambda patch, owner: patch.setattr(owner, "init_device", lambda: None),
+            "init_device(self)",
+        ),
+    ],
+)
+def test_registering_fails_loudly_where_vllm_has_changed(parser, monkeypatch, change, named):
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    change(monkeypatch, WorkerWrapperBase)
+    with pytest.raises(UnsupportedError, match=re.escape(f"WorkerWrapperBase.{named}, which vLLM")):
+        plugin.register()
 
 
 def test_a_patch_applies_once_and_names_a_changed_target():

@@ -1,4 +1,4 @@
-"""What each of vLLM's decoder attention layers should compute, and whether we can check it."""
+"""What each of vLLM's attention layers should compute, and whether we can check it."""
 
 import dataclasses
 import inspect
@@ -21,10 +21,80 @@ from vllm_toy.integration.requests import RequestState
 from vllm_toy.integration.version import vllm_release
 from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.spec import AttentionSpec
+from vllm_toy.reference.quirks import quirks_of
+
+_ARGUMENTS = "_vllm_toy_arguments"
+# Arguments for the back end that do not change the formula, or that we follow.
+_KNOWN_EXTRAS = ("sinks", "layer_idx", "block_m", "block_n")
+# vLLM's own MLA layer and vllm-gaudi's. Other subclasses change the formula.
+_LATENT_LAYERS = ("MLAAttention", "HPUMLAAttention")
+
+
+def _remember(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+    original(layer, *args, **kwargs)
+    bound = inspect.signature(original).bind(layer, *args, **kwargs)
+    bound.apply_defaults()
+    setattr(layer, _ARGUMENTS, {name: x for name, x in bound.arguments.items() if name != "self"})
+
+
+def remember_arguments() -> None:
+    """Make attention layers keep their constructor's arguments. Call before the model is built.
+
+    A layer hands its scale and the like to the back end, whose copy is under test.
+    """
+    wrap(Attention, "__init__", _remember, "self", "num_heads", "head_size", "scale")
+    wrap(MLAAttention, "__init__", _remember, "self", "num_heads", "scale")
+
+
+def decoder_layers(vllm_config: Any) -> dict[str, Any]:
+    """Every layer that attends or keeps a state in its place, by the name that vLLM gave it."""
+    registered = vllm_config.compilation_config.static_forward_context
+    return {name: x for name, x in registered.items() if isinstance(x, AttentionLayerBase)}
+
+
+def is_latent(layer: Any) -> bool:
+    """Whether the layer is vLLM's or vllm-gaudi's multi-head latent attention (MLA)."""
+    return type(layer).__name__ in _LATENT_LAYERS
+
+
+class LatentView:
+    """Presents an `MLAAttention` as an ordinary layer with one KV head for each head.
+
+    Its "K" is the latent and its "V" the rotary key, each `[tokens, 1, D]`, whatever heads are
+    asked for. The checker expands them with the model's own up-projection.
+    """
+
+    sliding_window: int | None = None
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.layer_name: str = module.layer_name
+        self.num_heads: int = module.num_heads
+        self.num_kv_heads: int = module.num_heads
+        self.rank: int = module.kv_lora_rank
+        self.rotary_size: int = module.qk_rope_head_dim
+        self.head_size = self.rank + self.rotary_size
+        self.head_size_v: int = module.v_head_dim
+        self.kv_cache_dtype: str = module.kv_cache_dtype
+        self.attn_backend = module.attn_backend
+        self.impl = module.impl
+        self._q_scale: Tensor = module._q_scale
+        self._k_scale: Tensor = module._k_scale
+        self._v_scale: Tensor = module._k_scale  # One scale serves the whole entry.
+
+    def copy_up_projection(self, heads: slice) -> Tensor:
+        """The model's up-projection: `[heads, K's unrotated channels and then V's, rank]`.
+
+        The copy is on the host. The weights that the back end has absorbed are under test.
+        """
+        weight = self.module.kv_b_proj.weight
+        return to_host(weight.unflatten(0, (self.num_heads, -1))[heads])
 
 
 @dataclass(frozen=True)
 class BackendDesign:
+    """How a back end computes more coarsely than its dtype on purpose, if it does."""
+
     description: str | None  # None for a back end that is as exact as its dtype.
     spec: AttentionSpec  # What each of its checks starts from.
 
@@ -71,39 +141,11 @@ def design_of_decoder(layer: DecoderAttention, dtype: torch.dtype) -> BackendDes
 
 
 def design_of_encoder(kernel: Any) -> BackendDesign:
-    """`kernel` is a vision layer's attention module, or None if it has no such child."""
+    """The design of an encoder layer's attention module. `kernel` is None if it has none."""
     if type(kernel).__name__ == "HpuMMEncoderAttention":
         return _GAUDI_ENCODER
     backend = getattr(kernel, "attn_backend", None)
     return _ORDINARY if backend is None else _on_tensor_cores(backend.name, kernel.dtype)
-
-
-_ARGUMENTS = "_vllm_toy_arguments"
-# Arguments for the back end that do not change the formula, or that we follow.
-_KNOWN_EXTRAS = ("sinks", "layer_idx", "block_m", "block_n")
-# vLLM's own MLA layer and vllm-gaudi's. Other subclasses change the formula.
-_LATENT_LAYERS = ("MLAAttention", "HPUMLAAttention")
-# Those in which transformers lets an image's tokens see each other, and no others look ahead.
-_KNOWN_IMAGE_MASKS = ("gemma3", "shieldgemma2", "gemma4")
-
-
-def _remember(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
-    original(layer, *args, **kwargs)
-    bound = inspect.signature(original).bind(layer, *args, **kwargs)
-    bound.apply_defaults()
-    setattr(layer, _ARGUMENTS, {name: x for name, x in bound.arguments.items() if name != "self"})
-
-
-def remember_arguments() -> None:
-    """A layer hands its scale and the like to the back end, whose copy we cannot trust."""
-    wrap(Attention, "__init__", _remember, "self", "num_heads", "head_size", "scale")
-    wrap(MLAAttention, "__init__", _remember, "self", "num_heads", "scale")
-
-
-def decoder_layers(vllm_config: Any) -> dict[str, Any]:
-    """Every layer that attends or keeps a state in its place, by the name that vLLM gave it."""
-    registered = vllm_config.compilation_config.static_forward_context
-    return {name: x for name, x in registered.items() if isinstance(x, AttentionLayerBase)}
 
 
 @dataclass(frozen=True)
@@ -132,46 +174,12 @@ def _has_image_mask(window: int | None, model_config: Any) -> bool:
 
 def knows_image_mask(model_config: Any) -> bool:
     """Whether we know that this family looks ahead within each image, and nowhere else."""
-    return model_config.hf_config.model_type in _KNOWN_IMAGE_MASKS
+    return quirks_of(model_config.hf_config.model_type).has_known_image_mask
 
 
 def _per_head(values: Tensor | list[float] | None) -> Tensor | None:
-    """`[H]`, on the CPU."""
+    """The values as `[H]` in float64, on the CPU."""
     return None if values is None else torch.as_tensor(values).detach().cpu().double()
-
-
-class LatentView:
-    """An `MLAAttention`, as a `LatentLayer`."""
-
-    sliding_window: int | None = None
-
-    def __init__(self, module: Any) -> None:
-        self.module = module
-        self.layer_name: str = module.layer_name
-        self.num_heads: int = module.num_heads
-        self.num_kv_heads: int = module.num_heads
-        self.rank: int = module.kv_lora_rank
-        self.rotary_size: int = module.qk_rope_head_dim
-        self.head_size = self.rank + self.rotary_size
-        self.head_size_v: int = module.v_head_dim
-        self.kv_cache_dtype: str = module.kv_cache_dtype
-        self.attn_backend = module.attn_backend
-        self.impl = module.impl
-        self._q_scale: Tensor = module._q_scale
-        self._k_scale: Tensor = module._k_scale
-        self._v_scale: Tensor = module._k_scale  # One scale serves the whole entry.
-
-    def copy_up_projection(self, heads: slice) -> Tensor:
-        """`[heads, K's unrotated channels and then V's, rank]`, on the host.
-
-        These are the model's weights. The copies that the back end has absorbed are under test.
-        """
-        weight = self.module.kv_b_proj.weight
-        return to_host(weight.unflatten(0, (self.num_heads, -1))[heads])
-
-
-def is_latent(layer: Any) -> bool:
-    return type(layer).__name__ in _LATENT_LAYERS
 
 
 def built_options(layer: Any, model_config: Any) -> AttentionOptions:
@@ -189,7 +197,10 @@ def built_options(layer: Any, model_config: Any) -> AttentionOptions:
 def formula(
     layer: Any, model_config: Any, design: BackendDesign, right: Sequence[AttentionOptions]
 ) -> LayerFormula:
-    """`layer` is an `Attention` or an `MLAAttention`. `right` differ only in their windows."""
+    """What an `Attention` or an `MLAAttention` should compute.
+
+    `right` are the options that count as correct. They differ only in their windows.
+    """
     given = getattr(layer, _ARGUMENTS)
     options, *others = right
     spec = dataclasses.replace(
@@ -209,8 +220,8 @@ def formula(
 
 
 def why_latent_unchecked(layer: Any, config: Any) -> str | None:
+    """Why a layer that `is_latent` cannot be checked, if so."""
     given = getattr(layer, _ARGUMENTS)
-    extras = [name for name, x in given["extra_impl_args"].items() if x is not None]
     weight = getattr(layer.kv_b_proj, "weight", None)
     rows = layer.num_heads * (layer.qk_nope_head_dim + layer.v_head_dim)
     is_plain = (
@@ -218,7 +229,6 @@ def why_latent_unchecked(layer: Any, config: Any) -> str | None:
         and weight.dtype == config.model_config.dtype
         and weight.shape == (rows, layer.kv_lora_rank)
     )
-    has_odd_cache = layer.kv_cache_dtype not in coverage.KNOWN_CACHES
     reasons = {
         coverage.SPARSE_MLA: given["use_sparse"],
         "its up-projection (kv_b_proj) is quantised or repacked": not is_plain,
@@ -226,14 +236,12 @@ def why_latent_unchecked(layer: Any, config: Any) -> str | None:
         "it is MLA with a window": given.get("sliding_window"),
         "it is MLA that is not causal": given.get("non_causal_multi_token_decode"),
         "it reads another layer's KV cache": given.get("kv_sharing_target_layer_name"),
-        f"its KV cache is {layer.kv_cache_dtype}": has_odd_cache,
-        f"its back end takes {', '.join(extras)}, which the reference lacks": extras,
     }
-    return coverage.first_reason(reasons)
+    return coverage.first_reason(reasons) or _why_backend_unchecked(layer, ())
 
 
 def why_unchecked(layer: Any) -> str | None:
-    """For any layer but one that `is_latent`."""
+    """Why any other layer cannot be checked, if so."""
     ancestry = " ".join(kind.__name__ for kind in type(layer).__mro__)
     if "MLA" in ancestry:
         return f"{type(layer).__name__} is a model's own kind of MLA"
@@ -243,22 +251,23 @@ def why_unchecked(layer: Any) -> str | None:
     if type(layer) is not Attention:
         return f"{type(layer).__name__} is not vLLM's plain causal attention"
     given = getattr(layer, _ARGUMENTS)
-    extras = [
-        name
-        for name, x in given["extra_impl_args"].items()
-        if x is not None and name not in _KNOWN_EXTRAS
-    ]
-    has_odd_cache = layer.kv_cache_dtype not in coverage.KNOWN_CACHES
     reasons = {
         f"its attention type is {layer.attn_type}": layer.attn_type != "decoder",
         "it reads another layer's KV cache": layer.kv_sharing_target_layer_name,
         "it gives FlexAttention a mask of its own": getattr(layer, "logical_mask_mod", None),
         "its ALiBi uses square roots": given.get("use_alibi_sqrt"),
         "its queries arrive quantised": given.get("query_pre_quantized"),
-        f"its KV cache is {layer.kv_cache_dtype}": has_odd_cache,
-        f"its back end takes {', '.join(extras)}, which the reference lacks": extras,
     }
-    return coverage.first_reason(reasons)
+    return coverage.first_reason(reasons) or _why_backend_unchecked(layer, _KNOWN_EXTRAS)
+
+
+def _why_backend_unchecked(layer: Any, known_extras: Sequence[str]) -> str | None:
+    """Why the layer's cache format, or an extra argument of its back end, rules checks out."""
+    if layer.kv_cache_dtype not in coverage.KNOWN_CACHES:
+        return f"its KV cache is {layer.kv_cache_dtype}"
+    given = getattr(layer, _ARGUMENTS)["extra_impl_args"]
+    extras = [name for name, x in given.items() if x is not None and name not in known_extras]
+    return f"its back end takes {', '.join(extras)}, which the reference lacks" if extras else None
 
 
 class CacheGroup(NamedTuple):
@@ -267,7 +276,7 @@ class CacheGroup(NamedTuple):
 
 
 def cache_groups(runner: Any) -> dict[str, CacheGroup]:
-    """By layer name."""
+    """Each layer's KV cache group, by the layer's name."""
     groups: dict[str, CacheGroup] = {}
     for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
         spec = getattr(group, "kv_cache_spec", group)  # Only vLLM 0.26 has one.

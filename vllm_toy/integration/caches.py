@@ -1,4 +1,7 @@
-"""What shadow mode asks of a KV cache."""
+"""Reads what a layer's KV cache holds in given slots, and the scales of a float8 cache.
+
+Each layout is a subclass of `Cache`, and has a line in `CACHES`.
+"""
 
 import abc
 from typing import Any, NamedTuple
@@ -11,23 +14,32 @@ from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.protocols import DecoderAttention, LatentLayer
 from vllm_toy.ops.portable import to_device
 
+# Given a query of 16 bits, these quantise nothing but K and V. FlashInfer may quantise it itself.
+_KEEP_THE_QUERY = {"HostAttention", "FlashAttentionImpl", "TritonAttentionImpl"}
+_PAGED_IMPLS = {
+    "HostAttention",
+    "FlashAttentionImpl",
+    "FlashInferImpl",
+    "FlexAttentionImpl",
+    "TritonAttentionImpl",
+}
+# MLA back ends with the plain layout: `[blocks, block_size, D]`, or Gaudi's `([slots, D], ...)`.
+_LATENT_IMPLS = {
+    "LatentAttention",
+    "TritonMLAImpl",
+    "FlashAttnMLAImpl",
+    "FlashMLAImpl",
+    "FlashInferMLAImpl",
+    "CutlassMLAImpl",
+    "HPUMLAImpl",
+}
+
 
 class KV(NamedTuple):
-    """Each `[tokens, kv_heads, D]`."""
+    """Keys and values, each `[tokens, kv_heads, D]`."""
 
     key: Tensor
     value: Tensor
-
-
-def scales_by_head(scales: Tensor, num_heads: int) -> Tensor:
-    """`[num_heads, 1]`, from one scale, or one for each equal run of the layer's heads."""
-    heads_per_scale = num_heads // scales.numel()
-    return scales.reshape(-1, 1, 1).expand(-1, heads_per_scale, 1).flatten(0, 1)
-
-
-def dequantise(x: Tensor, scales: Tensor, num_heads: int, heads: slice) -> Tensor:
-    """Float32 values of float8 `x`, `[tokens, heads, D]`."""
-    return x.float() * scales_by_head(scales, num_heads)[heads]
 
 
 class Cache(abc.ABC):
@@ -45,13 +57,13 @@ class Cache(abc.ABC):
 
     @abc.abstractmethod
     def _entries(self, storage: Any, slots: Tensor, heads: slice) -> KV:
-        """As stored. A corrupt slot must not make the read fault on the device."""
+        """The slots' entries as stored. A corrupt slot must not fault on the device."""
 
     @abc.abstractmethod
     def stored_dtype(self, storage: Any) -> torch.dtype: ...
 
     def block_size(self, storage: Any) -> int | None:
-        """The kernel's, which may divide the scheduler's. None if the layout has no blocks."""
+        """The kernel's block size, which may divide the scheduler's. None without blocks."""
         return None
 
     def read(self, storage: Any, slots: Tensor, heads: slice) -> KV:
@@ -65,53 +77,12 @@ class Cache(abc.ABC):
         return KV(to_host(key.to(self._dtype)), to_host(value.to(self._dtype)))
 
 
-# Given a query of 16 bits, these quantise nothing but K and V. FlashInfer may quantise it itself.
-_KEEP_THE_QUERY = {"HostAttention", "FlashAttentionImpl", "TritonAttentionImpl"}
-
-
-class Float8Scales(NamedTuple):
-    """Each `[heads, 1]`, on the host."""
-
-    key: Tensor
-    value: Tensor
-    query: Tensor | None  # If it arrives in float8. The kernel then rounds its weights to that too.
-
-
-def has_known_quantisation(layer: DecoderAttention) -> bool:
-    """Whether the kernel's operands follow from its arguments and the layer's scales."""
-    from vllm.platforms import current_platform
-
-    keeps_query = any(kind.__name__ in _KEEP_THE_QUERY for kind in type(layer.impl).__mro__)
-    gets_float8_query = getattr(layer, "query_quant", None) is not None
-    return (keeps_query or gets_float8_query) and not current_platform.is_fp8_fnuz()
-
-
-def scales_of(layer: DecoderAttention, query_heads: slice | None, kv_heads: slice) -> Float8Scales:
-    """As vLLM loaded them from the checkpoint. `query_heads` is None for a query of 16 bits."""
-
-    def of(scales: Tensor, num_heads: int, heads: slice) -> Tensor:
-        return to_host(scales_by_head(scales, num_heads)[heads].float())
-
-    return Float8Scales(
-        key=of(layer._k_scale, layer.num_kv_heads, kv_heads),
-        value=of(layer._v_scale, layer.num_kv_heads, kv_heads),
-        query=None if query_heads is None else of(layer._q_scale, layer.num_heads, query_heads),
-    )
-
-
-_PAGED_IMPLS = {
-    "HostAttention",
-    "FlashAttentionImpl",
-    "FlashInferImpl",
-    "FlexAttentionImpl",
-    "TritonAttentionImpl",
-}
-
-
 class PagedCache(Cache):
+    """vLLM's own layout: one tensor, `[blocks, kv_heads, block_size, K then V]`."""
+
     @classmethod
     def fits(cls, layer: DecoderAttention) -> bool:
-        return any(kind.__name__ in _PAGED_IMPLS for kind in type(layer.impl).__mro__)
+        return _has_impl(layer, _PAGED_IMPLS)
 
     def stored_dtype(self, storage: Tensor) -> torch.dtype:
         return storage.dtype
@@ -129,6 +100,8 @@ class PagedCache(Cache):
 
 
 class GaudiCache(Cache):
+    """vllm-gaudi's layout: a tuple that begins with K and V, each `[slots, kv_heads, D]`."""
+
     @classmethod
     def fits(cls, layer: DecoderAttention) -> bool:
         ancestry = type(layer.impl).__mro__
@@ -151,30 +124,21 @@ class GaudiCache(Cache):
         return KV(keys.index_select(0, slots)[:, heads], values.index_select(0, slots)[:, heads])
 
 
-# Those that keep the plain layout: `[blocks, block_size, D]`, or vllm-gaudi's `([slots, D], ...)`.
-_LATENT_IMPLS = {
-    "LatentAttention",
-    "TritonMLAImpl",
-    "FlashAttnMLAImpl",
-    "FlashMLAImpl",
-    "FlashInferMLAImpl",
-    "CutlassMLAImpl",
-    "HPUMLAImpl",
-}
-
-
 def _tensor_of(storage: Tensor | tuple[Tensor, ...]) -> Tensor:
     return storage if isinstance(storage, Tensor) else storage[0]
 
 
 class LatentCache(Cache):
-    """The latent stands for K, and the rotary key for V. Each has one head."""
+    """MLA's layout: for each token one latent and its rotary key, end to end, for all heads.
+
+    The latent stands for K, and the rotary key for V. Each has one head.
+    """
 
     _layer: LatentLayer
 
     @classmethod
     def fits(cls, layer: DecoderAttention) -> bool:
-        is_known = any(kind.__name__ in _LATENT_IMPLS for kind in type(layer.impl).__mro__)
+        is_known = _has_impl(layer, _LATENT_IMPLS)
         return is_known and layer.kv_cache_dtype != "fp8_inc"
 
     def stored_dtype(self, storage: Any) -> torch.dtype:
@@ -202,4 +166,51 @@ CACHES: list[type[Cache]] = [LatentCache, GaudiCache, PagedCache]
 
 
 def layout_for(layer: DecoderAttention) -> type[Cache] | None:
+    """The first of `CACHES` that fits the layer, if any."""
     return next((layout for layout in CACHES if layout.fits(layer)), None)
+
+
+class Float8Scales(NamedTuple):
+    """The scales of a layer with a float8 cache, each `[heads, 1]`, on the host."""
+
+    key: Tensor
+    value: Tensor
+    query: Tensor | None  # If it arrives in float8. The kernel then rounds its weights to that too.
+
+
+def has_known_quantisation(layer: DecoderAttention) -> bool:
+    """Whether the kernel's operands follow from its arguments and the layer's scales."""
+    from vllm.platforms import current_platform
+
+    keeps_query = _has_impl(layer, _KEEP_THE_QUERY)
+    gets_float8_query = getattr(layer, "query_quant", None) is not None
+    return (keeps_query or gets_float8_query) and not current_platform.is_fp8_fnuz()
+
+
+def scales_of(layer: DecoderAttention, query_heads: slice | None, kv_heads: slice) -> Float8Scales:
+    """The scales that vLLM loaded for these heads. `query_heads` is None for a 16-bit query."""
+
+    def of(scales: Tensor, num_heads: int, heads: slice) -> Tensor:
+        return to_host(_scales_by_head(scales, num_heads)[heads].float())
+
+    return Float8Scales(
+        key=of(layer._k_scale, layer.num_kv_heads, kv_heads),
+        value=of(layer._v_scale, layer.num_kv_heads, kv_heads),
+        query=None if query_heads is None else of(layer._q_scale, layer.num_heads, query_heads),
+    )
+
+
+def _scales_by_head(scales: Tensor, num_heads: int) -> Tensor:
+    """Spread one scale, or one for each equal run of heads, into `[num_heads, 1]`."""
+    heads_per_scale = num_heads // scales.numel()
+    return scales.reshape(-1, 1, 1).expand(-1, heads_per_scale, 1).flatten(0, 1)
+
+
+def dequantise(x: Tensor, scales: Tensor, num_heads: int, heads: slice) -> Tensor:
+    """Float32 values of float8 `x`, `[tokens, heads, D]`."""
+    return x.float() * _scales_by_head(scales, num_heads)[heads]
+
+
+def _has_impl(layer: DecoderAttention, names: set[str]) -> bool:
+    """Whether the layer's back end is one of these classes, or derives from one."""
+    return any(kind.__name__ in names for kind in type(layer.impl).__mro__)

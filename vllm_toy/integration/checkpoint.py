@@ -1,4 +1,8 @@
-"""What an engine's configuration says of its checkpoint and its number formats."""
+"""Which checkpoint an engine loaded, in which number formats, and whether it has since changed.
+
+A reference reads the checkpoint's files later than the engine did, so a change on disk would look
+like a bug.
+"""
 
 import contextlib
 import copy
@@ -20,16 +24,26 @@ from vllm_toy.reference.source import Formats, NoReference, Source
 NEW_WEIGHTS = "its weights were updated after they were loaded"
 # With these, kernels for quantised weights round their inputs too.
 _INPUT_SETTINGS = ("VLLM_MARLIN_INPUT_DTYPE", "VLLM_HUMMING_INPUT_QUANT_CONFIG")
+# The worker method that answers as `checkpoint_change` does.
+CHECKPOINT_CHANGE = "vllm_toy_checkpoint_change"
+_CONFIGS = ("config.json", "params.json")
+_READ_BY_A_REFERENCE = (
+    *_CONFIGS,
+    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "*processor_config.json"),
+)
+_SAMPLED_BLOCKS = 64
+_BLOCK_BYTES = 2**14
 
 
 def _revision(revision: str | None, pins: bool = True) -> str | None:
-    """As a plain string. vLLM's may know the commit that it loaded, and a branch can move on."""
+    """The revision as a plain string. With `pins`, the commit that vLLM loaded, if it knows."""
     if revision is None:
         return None
     return str(getattr(revision, "resolved", revision) if pins else revision)
 
 
 def source_of(model_config: Any, download_dir: str | None = None) -> Source:
+    """Where a reference finds the engine's checkpoint, with the user's overrides."""
     multimodal = model_config.multimodal_config
     overrides = model_config.hf_overrides
     source = Source(
@@ -59,7 +73,10 @@ def source_of(model_config: Any, download_dir: str | None = None) -> Source:
 
 
 def _require_same_theta(asked: Any, running: Any) -> None:
-    """vLLM can drop a `rope_theta` that stands apart from the scaling. No device is to blame."""
+    """Refuse a reference if vLLM dropped an overridden `rope_theta`. No device is to blame.
+
+    vLLM can drop one that stands apart from the scaling.
+    """
     ours = (getattr(asked, "rope_parameters", None) or {}).get("rope_theta")
     theirs = (getattr(running, "rope_parameters", None) or {}).get("rope_theta")
     if ours is not None and hasattr(running, "rope_parameters") and ours != theirs:
@@ -74,6 +91,7 @@ def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[
 
 
 def formats_of(vllm_config: Any, description: WorkerDescription) -> Formats:
+    """The engine's number formats. Raises `NoReference` for one that we cannot imitate."""
     model = vllm_config.model_config
     cache = vllm_config.cache_config.cache_dtype
     if cache not in coverage.KNOWN_CACHES:
@@ -99,6 +117,7 @@ def formats_of(vllm_config: Any, description: WorkerDescription) -> Formats:
 
 
 def why_no_reference(vllm_config: Any, has_new_weights: bool) -> str | None:
+    """Why the checkpoint cannot say what this engine should compute, if so."""
     model = vllm_config.model_config
     reasons = {
         "its weights are dummies": vllm_config.load_config.load_format == "dummy",
@@ -107,17 +126,6 @@ def why_no_reference(vllm_config: Any, has_new_weights: bool) -> str | None:
         "it is an encoder-decoder model": model.is_encoder_decoder,
     }
     return coverage.first_reason(reasons)
-
-
-# The worker method that answers as `checkpoint_change` does.
-CHECKPOINT_CHANGE = "vllm_toy_checkpoint_change"
-_CONFIGS = ("config.json", "params.json")
-_READ_BY_A_REFERENCE = (
-    *_CONFIGS,
-    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "*processor_config.json"),
-)
-_SAMPLED_BLOCKS = 64
-_BLOCK_BYTES = 2**14
 
 
 class _Stamp(NamedTuple):
@@ -142,7 +150,7 @@ def _stamps(folder: Path, patterns: tuple[str, ...]) -> Stamps:
 
 
 def _digest(path: Path, size: int) -> bytes | None:
-    """Of blocks that are spread evenly, and so of all of a small file. None if it is unreadable."""
+    """Hash evenly spread blocks of a file, and so all of a small one. None if it is unreadable."""
     digest = hashlib.sha256()
     stride = max(_BLOCK_BYTES, -(-size // _SAMPLED_BLOCKS))
     try:
@@ -213,7 +221,7 @@ class _HubSnapshot:
 
 
 def watch_checkpoint(worker: Worker) -> None:
-    """Call before the model loads, so that a change during loading counts too."""
+    """Begin to watch the files. Call before the model loads, so that a change meanwhile counts."""
     config = worker.vllm_config
     model = config.model_config
     patterns = _READ_BY_A_REFERENCE + (("*.py",) if model.trust_remote_code else ())
@@ -235,5 +243,5 @@ def watch_checkpoint(worker: Worker) -> None:
 
 
 def checkpoint_change(worker: Worker) -> str | None:
-    """A reason that completes "because ...", or None if the files are as they were loaded."""
+    """What changed on disk, as words that follow "because". None if nothing did."""
     return getattr(worker, CHECKPOINT_CHANGE)()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def to_host(x: Tensor) -> Tensor:
-    """A CPU copy in the same dtype. From a device, it may be read only after a later `fence`."""
+    """Copy to the CPU in the same dtype. A device's copy may be read only after a later `fence`."""
     is_queued = x.is_cuda or x.device.type == "hpu"
     return x.detach().to(
         "cpu", non_blocking=is_queued, copy=True, memory_format=torch.contiguous_format

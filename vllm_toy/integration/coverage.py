@@ -1,4 +1,4 @@
-"""What an engine's configuration alone says about which layers can be checked."""
+"""What an engine's configuration alone says about what can be checked. Needs no vLLM to import."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,6 +14,16 @@ KNOWN_CACHES = ("auto", "float16", "bfloat16", "float32", *FLOAT8_CACHES)
 SPARSE_MLA = "sparse MLA attends to the keys that its indexer picks"
 STATE_SPACE = "a state-space layer computes no attention"
 LINEAR_ATTENTION = "linear attention keeps a state, and computes no softmax over keys"
+# The part of a configuration that shows a modality, where vLLM's own limit may be a default.
+_MODALITY_FIELDS = {
+    "video": ("video_token_id", "video_token_index"),
+    "audio": ("audio_config", "audio_token_id", "audio_token_index"),
+}
+
+
+def first_reason(reasons: Mapping[str, object]) -> str | None:
+    """The first key whose value is true."""
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def why_decoder_unchecked(config: Any) -> str | None:
@@ -43,6 +53,7 @@ def why_decoder_unchecked(config: Any) -> str | None:
 
 
 def is_scheduled_ahead(config: Any) -> bool:
+    """Whether a step is scheduled before the drafts of the last one are verified."""
     return config.speculative_config is not None and bool(config.scheduler_config.async_scheduling)
 
 
@@ -66,18 +77,14 @@ def splits_images(config: Any) -> bool:
 
 
 def may_have_tower(config: Any) -> bool:
+    """Whether the model may load an encoder, of any modality."""
     multimodal = config.model_config.multimodal_config
     return multimodal is not None and not multimodal.language_model_only
 
 
-# The part of a configuration that shows a modality, where vLLM's own limit may be a default.
-_MODALITY_FIELDS = {
-    "video": ("video_token_id", "video_token_index"),
-    "audio": ("audio_config", "audio_token_id", "audio_token_index"),
-}
-
-
 class Feature(NamedTuple):
+    """Something that an engine does and that neither `verify` nor shadow mode checks."""
+
     what: str
     why: str  # Why a verdict says nothing of it.
 
@@ -87,7 +94,7 @@ TOKENIZER = Feature("the tokenizer and the chat template", "checks start from to
 
 
 def modalities_of(hf_config: Any) -> list[str]:
-    """Those besides text and images."""
+    """The model's modalities besides text and images."""
     configs = (hf_config, getattr(hf_config, "thinker_config", None))
     return [
         modality
@@ -101,6 +108,7 @@ def unchecked_modality(modality: str) -> Feature:
 
 
 def features_on(vllm_config: Any) -> list[Feature]:
+    """The unchecked features that this engine has turned on."""
     model = vllm_config.model_config
     multimodal = model.multimodal_config
     moves_blocks = "no check follows the blocks that it saves and loads"
@@ -135,8 +143,3 @@ def features_on(vllm_config: Any) -> list[Feature]:
             unchecked_modality(x) for x in modalities if multimodal.get_limit_per_prompt(x)
         ]
     return features + [feature for feature, is_on in optional.items() if is_on]
-
-
-def first_reason(reasons: Mapping[str, object]) -> str | None:
-    """The first key whose value is true."""
-    return next((reason for reason, applies in reasons.items() if applies), None)

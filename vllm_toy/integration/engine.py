@@ -15,10 +15,11 @@ VllmConfig = Any
 Build = Callable[[EngineArgs], VllmConfig]
 
 _FROM_COMMAND_LINE = "toy_exits_on_error"
+_ANY_PATH = "(a path)"
 
 
 def declare_variables(names: Iterable[str]) -> None:
-    """vLLM warns of any `VLLM_` variable that it does not know."""
+    """Register our environment variables, since vLLM warns of an unknown `VLLM_` one."""
     from vllm import envs
 
     for name in names:
@@ -72,17 +73,18 @@ def change_arguments(engine_args: EngineArgs, **changes: object) -> None:
 
 
 def changed_compilation(engine_args: EngineArgs, changes: Mapping[str, object]) -> object:
-    """A copy of the arguments' `compilation_config`, so that the caller's stays as it is."""
+    """A changed copy of the arguments' `compilation_config`. The caller's stays as it is."""
     compilation = copy.deepcopy(engine_args.compilation_config)
     vars(compilation).update(changes)
     return compilation
 
 
-_ANY_PATH = "(a path)"
-
-
 def ignore_path_in_compile_cache(entry: str, setting: str, variable: str) -> None:
-    """The path may be in `additional_config[entry][setting]`, and in an environment variable."""
+    """Keep a path out of the compile cache's key, or each new path would compile again.
+
+    The path may be in `additional_config[entry][setting]` and in the environment's `variable`.
+    Whether there is a path stays in the key.
+    """
     from vllm import envs
     from vllm.config import VllmConfig
 

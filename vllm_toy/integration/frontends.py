@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.002
 
 
 class Frontend(abc.ABC):
-    """Every `seconds` is how long the engine may stay silent before `EngineLost` is raised."""
+    """Drives an engine. Every `seconds` is how long it may be silent before `EngineLost`."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
@@ -31,7 +31,7 @@ class Frontend(abc.ABC):
 
     @property
     def num_replicas(self) -> int:
-        """The data-parallel ranks that a request can be sent to."""
+        """How many data-parallel ranks a request can be sent to."""
         return 1
 
     def has_unfinished_requests(self) -> bool:
@@ -43,7 +43,7 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def add(self, prompt: dict[str, object], params: Any, replica: int) -> str:
-        """Return the id that the request's output will have, perhaps with a suffix."""
+        """Add a request, and return the id that its output will have, perhaps with a suffix."""
 
     @abc.abstractmethod
     def step(self, seconds: float) -> list[RequestOutput]:
@@ -69,7 +69,7 @@ class Frontend(abc.ABC):
 
 
 class OfflineFrontend(Frontend):
-    """Over `vllm.LLM`. An engine in this very process cannot be interrupted if it stalls."""
+    """Drives a `vllm.LLM`. An engine in this very process cannot be interrupted if it stalls."""
 
     def __init__(self, llm: Any) -> None:
         super().__init__(llm.llm_engine)

@@ -35,7 +35,10 @@ def runs_eagerly(compilation: Any) -> bool:
 
 
 def has_gaudi_graphs(config: Any) -> bool:
-    """Compiled regions, or in lazy mode HPU graphs. vLLM's own settings know of neither."""
+    """Whether vllm-gaudi compiles regions or, in lazy mode, captures HPU graphs.
+
+    vLLM's own settings know of neither.
+    """
     return current_platform.device_type == "hpu" and not config.model_config.enforce_eager
 
 
@@ -45,7 +48,7 @@ def calls_every_module(config: Any) -> bool:
 
 
 def room(config: Any, keeps_all: bool) -> int:
-    """How many tokens each layer's buffers hold."""
+    """How many tokens each layer's buffers hold inside a graph."""
     if not keeps_all:
         return _SAMPLED_ROOM
     if has_gaudi_graphs(config):

@@ -5,10 +5,10 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from typing import Any
 
 from vllm_toy.errors import UnsupportedError
+from vllm_toy.integration.version import vllm_version
 
 _MARK = "_wrapped_by_vllm_toy"
 _UNDO: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar(
@@ -19,7 +19,7 @@ _UNDO: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.Context
 def _changed(owner: object, what: str) -> UnsupportedError:
     name = getattr(owner, "__name__", type(owner).__name__)
     return UnsupportedError(
-        f"vllm_toy relies on {name}.{what}, which vLLM {version('vllm')} does not have"
+        f"vllm_toy relies on {name}.{what}, which vLLM {vllm_version()} does not have"
     )
 
 
@@ -32,7 +32,10 @@ def require(owner: object, *names: str) -> None:
 
 @contextlib.contextmanager
 def undone_by(stack: contextlib.ExitStack) -> Iterator[None]:
-    """What is wrapped meanwhile goes on top of any earlier wrapper, until `stack` closes."""
+    """Make the wrappers that are added inside the block last only until `stack` closes.
+
+    Each goes on top of any earlier wrapper, even of the same one.
+    """
     token = _UNDO.set(stack)
     try:
         yield

@@ -28,7 +28,7 @@ class DecoderAttention(Protocol):
 
 
 class LatentLayer(DecoderAttention, Protocol):
-    """vLLM's `MLAAttention`, as `integration/latent.py` presents it."""
+    """vLLM's `MLAAttention`, as `attention.LatentView` presents it."""
 
     rank: int  # Of the latent.
 
@@ -45,6 +45,8 @@ class EncoderAttention(Protocol):
 
 
 class Worker(Protocol):
+    """vLLM's worker, in the process that holds one rank of the model."""
+
     rank: int
     vllm_config: Any
     model_runner: Any

@@ -16,19 +16,30 @@ from vllm_toy.integration.protocols import Guard, Worker
 from vllm_toy.trace.parity import image_key, token_rows
 from vllm_toy.trace.schema import RowKey
 
+DecoderPhase = Literal["prefill", "decode"]
+_REMEMBERED_IMAGES = 4096
+_MAX_ID_LENGTH = 200  # Clients can choose a request's id.
+_CHECK_ARGUMENT = "vllm_toy_check"
+
 
 class RejectedDrafts(NamedTuple):
-    """One request's part in the sampler's verdict on one step."""
+    """How many of one request's draft tokens the sampler rejected in one step."""
 
     counts: Tensor  # [requests], on the host
     row: int
 
     def tokens(self) -> int:
-        """Call after a fence, or two steps on, when the scheduler has seen that step's output."""
+        """The count. Read it after a fence, or two steps on, when the scheduler has seen it."""
         return int(self.counts[self.row])
 
 
 class Rejections:
+    """Follows the rejected drafts where the scheduler hears of them late.
+
+    With async scheduling, a step is scheduled as if the one before had accepted all its drafts. The
+    sampler's counts are copied without waiting, and settle the positions afterwards.
+    """
+
     def __init__(self) -> None:
         self._latest: dict[str, RejectedDrafts] = {}
 
@@ -50,22 +61,15 @@ class Rejections:
         wrap(worker.model_runner, "sample", sample, "hidden_states", "input_batch")
 
     def note(self, request_ids: list[str], num_rejected: Tensor) -> None:
-        """`num_rejected` is `[requests]`."""
+        """Copy a step's counts. `num_rejected` is `[requests]`."""
         counts = to_host(num_rejected)
         self._latest = {name: RejectedDrafts(counts, row) for row, name in enumerate(request_ids)}
 
     def take(self) -> dict[str, RejectedDrafts]:
-        """By request, for the step that has just been launched."""
+        """Hand over the counts of the step that has just been launched, by request."""
         latest = self._latest
         self._latest = {}
         return latest
-
-
-DecoderPhase = Literal["prefill", "decode"]
-
-_REMEMBERED_IMAGES = 4096
-_MAX_ID_LENGTH = 200  # Clients can choose a request's id.
-_CHECK_ARGUMENT = "vllm_toy_check"
 
 
 class Crop(NamedTuple):
@@ -76,7 +80,7 @@ class Crop(NamedTuple):
 
 
 class EncoderInput(NamedTuple):
-    """One input of the encoder. Without pixels, as for audio, it has no crops."""
+    """An image, a video or a sound. An input without pixels has no crops."""
 
     identifier: str
     crops: list[Crop]
@@ -106,6 +110,8 @@ class Placeholder(NamedTuple):
 
 @dataclass(eq=False)
 class RequestState:
+    """One request, as the scheduler has described it so far."""
+
     id: str
     prompt_length: int
     blocks: list[list[int]]  # By KV cache group.
@@ -146,7 +152,7 @@ class Segment(NamedTuple):
         return "decode" if is_decode else "prefill"
 
     def after(self, last: "Segment", verdict: RejectedDrafts | None) -> "Segment":
-        """This segment, given its request's `last`, and the sampler's verdict on that."""
+        """This segment, corrected by its request's `last` one and the sampler's verdict on it."""
         excess = last.overshoot.tokens() if last.overshoot else 0
         # A lower start means that the scheduler has heard the verdict already.
         assumes_all_accepted = self.start == last.end - excess
@@ -156,6 +162,7 @@ class Segment(NamedTuple):
         )
 
     def parity_rows(self) -> dict[int, RowKey]:
+        """The rows that parity mode keeps, with keys that match across machines."""
         request = self.request
         images = [crop.key for image in request.images for crop in image.crops]
         known = range(self.start, min(self.end, len(request.tokens)))
@@ -190,12 +197,14 @@ def _placeholder(feature: Any) -> Placeholder:
 
 
 def _asks_for_check(sampling_params: Any) -> bool:
-    """`extra_args` holds a client's `vllm_xargs`. A pooling request has no sampling parameters."""
+    """Whether the client's `vllm_xargs` ask for a full check. A pooling request has none."""
     extra_args = getattr(sampling_params, "extra_args", None) or {}
     return extra_args.get(_CHECK_ARGUMENT) in (True, "1", "true", "True")
 
 
 class Requests:
+    """The requests that a worker holds, and what the step under way computes of each."""
+
     def __init__(self, parity: bool) -> None:
         self.segments: dict[str, Segment] = {}
         self.images: list[EncoderInput] = []  # Those that this step is to encode, in order.

@@ -20,7 +20,7 @@ _FUNCTION = "apply_rotary_pos_emb"
 
 
 class RopeListener(Protocol):
-    """Both get Q and K as the site lays them out, and neither may raise."""
+    """Gets Q and K around their rotation, as the site lays them out. Neither method may raise."""
 
     def before_rope(self, pair: Sequence[Tensor | None]) -> None: ...
 
@@ -28,9 +28,11 @@ class RopeListener(Protocol):
 
 
 class RotarySite(abc.ABC):
+    """The module or function in which a layer rotates Q and K."""
+
     @abc.abstractmethod
-    def watched(self, watcher: RopeListener) -> AbstractContextManager[None]:
-        """Tell `watcher` of each rotation meanwhile. A site serves many layers."""
+    def watched(self, listener: RopeListener) -> AbstractContextManager[None]:
+        """Tell `listener` of each rotation inside the `with` block. A site serves many layers."""
 
     @abc.abstractmethod
     def by_head(self, x: Tensor, num_heads: int) -> Tensor:
@@ -38,7 +40,7 @@ class RotarySite(abc.ABC):
 
 
 class _RotaryLayer(RotarySite):
-    """One of vLLM's, which is called with positions, Q and K, and returns Q and K."""
+    """One of vLLM's rotary layers, which is called with positions, Q and K, and returns Q and K."""
 
     def __init__(self, parent: nn.Module, name: str, head_size: int) -> None:
         self._parent = parent
@@ -46,11 +48,11 @@ class _RotaryLayer(RotarySite):
         self._head_size = head_size
 
     @contextlib.contextmanager
-    def watched(self, watcher: RopeListener) -> Iterator[None]:
+    def watched(self, listener: RopeListener) -> Iterator[None]:
         module = self._parent.get_submodule(self._name)
         with (
-            module.register_forward_pre_hook(lambda _, args: watcher.before_rope(args[1:3])),
-            module.register_forward_hook(lambda _, args, rotated: watcher.after_rope(rotated)),
+            module.register_forward_pre_hook(lambda _, args: listener.before_rope(args[1:3])),
+            module.register_forward_hook(lambda _, args, rotated: listener.after_rope(rotated)),
         ):
             yield
 
@@ -59,14 +61,14 @@ class _RotaryLayer(RotarySite):
 
 
 class _RotaryFunction(RotarySite):
-    """On the Transformers back end: a function of the model's source file."""
+    """The Transformers back end's rotation, which is a function of the model's source file."""
 
     def __init__(self, source: ModuleType) -> None:
         self._source = source
         self._head_axis = 1
 
     @contextlib.contextmanager
-    def watched(self, watcher: RopeListener) -> Iterator[None]:
+    def watched(self, listener: RopeListener) -> Iterator[None]:
         original: Callable[..., Any] = getattr(self._source, _FUNCTION)
         serving_thread = threading.get_ident()
 
@@ -74,9 +76,9 @@ class _RotaryFunction(RotarySite):
             if threading.get_ident() != serving_thread:
                 return original(*args, **kwargs)
             self._head_axis = kwargs.get("unsqueeze_dim", 1)
-            watcher.before_rope(args[:2])
+            listener.before_rope(args[:2])
             rotated = original(*args, **kwargs)
-            watcher.after_rope(rotated)
+            listener.after_rope(rotated)
             return rotated
 
         setattr(self._source, _FUNCTION, rotate)
@@ -95,7 +97,7 @@ def _is_rotary_layer(module: nn.Module, head_size: int) -> bool:
 
 
 def _rotates_both(function: object) -> bool:
-    """Most take Q, K and the table, and a few take one tensor and the table."""
+    """Whether the function takes Q, K and the table. A few take one tensor and the table."""
     function = getattr(function, "forward", function)  # The `kernels` package makes it a module.
     if not callable(function):
         return False
@@ -103,7 +105,7 @@ def _rotates_both(function: object) -> bool:
 
 
 def rotary_site(parent: nn.Module, head_size: int) -> RotarySite | None:
-    """That of the module which holds an attention layer, if it has one that we can watch."""
+    """Where `parent`, the module that holds an attention layer, rotates. None if unknown."""
     names = [name for name, child in parent.named_children() if _is_rotary_layer(child, head_size)]
     if names:
         return _RotaryLayer(parent, names[0], head_size) if len(names) == 1 else None
@@ -117,13 +119,13 @@ def rotary_site(parent: nn.Module, head_size: int) -> RotarySite | None:
 class _KeyByToken(NamedTuple):
     """Passes the key on as `[tokens, 1, R]`, however the runner batches it."""
 
-    watcher: RopeListener
+    listener: RopeListener
 
     def before_rope(self, pair: Sequence[Tensor | None]) -> None:
-        self.watcher.before_rope(_with_flat_key(pair))
+        self.listener.before_rope(_with_flat_key(pair))
 
     def after_rope(self, pair: Sequence[Tensor | None]) -> None:
-        self.watcher.after_rope(_with_flat_key(pair))
+        self.listener.after_rope(_with_flat_key(pair))
 
 
 def _with_flat_key(pair: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
@@ -137,8 +139,8 @@ class SharedKeySite(RotarySite):
     def __init__(self, site: RotarySite) -> None:
         self._site = site
 
-    def watched(self, watcher: RopeListener) -> AbstractContextManager[None]:
-        return self._site.watched(_KeyByToken(watcher))
+    def watched(self, listener: RopeListener) -> AbstractContextManager[None]:
+        return self._site.watched(_KeyByToken(listener))
 
     def by_head(self, x: Tensor, num_heads: int) -> Tensor:
         return self._site.by_head(x, x.shape[-2]).expand(-1, num_heads, -1)

@@ -1,7 +1,8 @@
-"""What shadow mode asks of a model runner.
+"""Which request's tokens stand where in a model runner's calls.
 
 A request is found through the runner's own list of requests and the scheduler's lengths. The
-attention metadata is under test, and is read only to be compared with those.
+attention metadata is under test, and is read only to be compared with those. Each kind of runner is
+a subclass of `Runner`, and has a line in `RUNNERS`.
 """
 
 import abc
@@ -22,9 +23,12 @@ from vllm_toy.integration.protocols import DecoderAttention, Guard
 from vllm_toy.integration.requests import EncoderInput, Requests, Segment
 
 OnImages = Callable[[list[EncoderInput]], None]
+_OTHER_BLOCKS = "The metadata's {} names other blocks than the scheduler gave the request."
 
 
 class Placement(NamedTuple):
+    """Where a segment stands in a call."""
+
     batch_row: int
     offset: int  # Of the segment's first token, among the call's flattened tokens.
 
@@ -44,13 +48,15 @@ def slots_of(blocks: Tensor, block_size: int, length: int) -> Tensor:
 
 
 class Runner(abc.ABC):
+    """Follows one of vLLM's model runners through its steps."""
+
     def __init__(self, model_runner: Any, requests: Requests) -> None:
         self._runner = model_runner
         self._requests = requests
         self._groups = cache_groups(model_runner)
-        # By request: those in the call under way.
+        # The requests in the call under way, by id.
         self._placements: dict[str, Placement] = {}
-        # Those that some call of this step held. None until the runner has prepared its calls.
+        # The requests that some call of this step held. None until its calls are prepared.
         self._arrived: set[str] | None = None
 
     @classmethod
@@ -67,7 +73,7 @@ class Runner(abc.ABC):
         """From now on, tell `on_images` what the encoder is about to get, in order."""
 
     def begin_step(self, scheduler_output: Any) -> None:  # noqa: B027
-        """Called once the requests have followed the scheduler."""
+        """Begin a step. Call it once `Requests` has followed the scheduler."""
 
     def placement(self, segment: Segment) -> Placement | None:
         """Where the segment is in the call under way, if it is there."""
@@ -94,7 +100,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def _token_ids(self) -> Tensor:
-        """`[tokens]`, on the device."""
+        """The token ids of the call under way, `[tokens]`, on the device."""
 
     def logits_row(self, segment: Segment) -> int | None:
         """The row of the call's logits for the segment's last token, if nothing is drafted."""
@@ -118,7 +124,7 @@ class Runner(abc.ABC):
         return slots_of(blocks, self.block_size(layer), segment.end)
 
     def cache_layout(self, layer: DecoderAttention) -> type[Cache] | None:
-        """None if we cannot read this layer's cache."""
+        """The layout of the layer's cache. None if we cannot read it."""
         return layout_for(layer)
 
     @abc.abstractmethod
@@ -146,6 +152,8 @@ class Runner(abc.ABC):
 
 
 class PackedRunner(Runner):
+    """vLLM's own runners: one call per step, with requests end to end in the runner's order."""
+
     _batch: Any = None  # Only the V2 runner makes one for each step.
     _on_images: OnImages | None = None
 
@@ -218,9 +226,6 @@ class PackedRunner(Runner):
                 yield SlotReading(slots_of(table[other], block_size, segment.end), (mixed_up,))
 
 
-_OTHER_BLOCKS = "The metadata's {} names other blocks than the scheduler gave the request."
-
-
 class _GaudiCall(NamedTuple):
     token_ids: Tensor  # [rows, width], or [width] in a pooling model. It identifies the call.
     request_ids: Sequence[str]
@@ -228,6 +233,8 @@ class _GaudiCall(NamedTuple):
 
 
 class GaudiRunner(Runner):
+    """vllm-gaudi's runner: a step takes several padded calls, each all prefill or all decode."""
+
     _calls: Sequence[_GaudiCall] = ()
     _call: _GaudiCall  # The one under way.
 
@@ -397,7 +404,7 @@ def _listed_window(layer: DecoderAttention, metadata: Any) -> int | None:
 
 
 def _are_same(numbers: Tensor, others: Tensor) -> bool:
-    """In any order: contiguous paged attention lists blocks by their id."""
+    """Compare in any order, since contiguous paged attention lists blocks by their id."""
     return sorted(numbers.tolist()) == sorted(others.tolist())
 
 
@@ -406,6 +413,7 @@ RUNNERS: list[type[Runner]] = [GaudiRunner, PackedRunner]
 
 
 def runner_for(model_runner: object, requests: Requests) -> Runner | None:
+    """Follow `model_runner` with the first of `RUNNERS` that fits. None if none does."""
     if not hasattr(model_runner, "kv_cache_config"):
         return None
     for kind in RUNNERS:

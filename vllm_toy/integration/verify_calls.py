@@ -1,6 +1,7 @@
-"""What `verify` asks of each worker. Only strings and plain values travel, so nothing is pickled.
+"""What `verify` may ask of an engine: the methods of each worker, and the requests to avoid.
 
-Until it is asked, a worker only notes whether its weights are still the checkpoint's.
+Only strings and plain values travel, so nothing is pickled. Until it is asked, a worker only notes
+whether its weights are still the checkpoint's.
 """
 
 import os
@@ -18,43 +19,8 @@ from vllm_toy.integration.worker import after_loading, describe_device, expose
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-
-def why_no_prompt_logprobs(worker: Worker, device: str) -> str | None:
-    config = worker.vllm_config
-    if config.cache_config.kv_sharing_fast_prefill:
-        return "--kv-sharing-fast-prefill does not compute them"
-    if device != "hpu":
-        return None
-    # In the first two, the runner indexes a batch axis that is gone. In the last, the adapter's
-    # kernel gets a mask for the sampled rows alone.
-    fatal = {
-        "a multimodal model": config.model_config.is_multimodal_model,
-        "merged prefill": getattr(worker.model_runner, "use_merged_prefill", False),
-        "--enable-lora": config.lora_config is not None,
-    }
-    setting = first_reason(fatal)
-    return setting and f"with {setting}, asking for them kills vllm-gaudi's engine"
-
-
-def why_image_is_fatal(media_info: Any, image: "Image") -> str | None:
-    """`media_info` is the model's `BaseProcessingInfo`.
-
-    With transformers 5.16, Idefics 3 and SmolVLM count no tile in a picture that is not split, and
-    the engine dies on its empty tensor.
-    """
-    if not any(x.__name__ == "Idefics3ProcessingInfo" for x in type(media_info).__mro__):
-        return None
-    num_tiles = media_info.get_num_patches(
-        image_width=image.width,
-        image_height=image.height,
-        processor=media_info.get_hf_processor(),
-        mm_kwargs={},
-    )
-    return None if num_tiles else "vLLM counts no tiles in a picture of it, which kills the engine"
-
-
-if TYPE_CHECKING:
     from vllm_toy.integration.recording import ModuleRecorder
+
 
 DESCRIBE = "vllm_toy_describe"
 START_RECORDING = "vllm_toy_start_recording"
@@ -64,6 +30,8 @@ _HAS_NEW_WEIGHTS = "vllm_toy_has_new_weights"
 
 @dataclass(frozen=True)
 class WorkerDescription:
+    """What only a worker knows of its device and its kernels."""
+
     device: str
     has_new_weights: bool
     rounds_logits: bool
@@ -117,7 +85,7 @@ class _VerifyMethods:
                     wrap(owner, name, update)
 
     def start_recording(self, folder: str) -> str | None:
-        """Return why it could not."""
+        """Start to record into `folder`. Return why that failed, if it did."""
         from vllm_toy.integration.recording import ModuleRecorder
 
         self.stop_recording()
@@ -132,15 +100,51 @@ class _VerifyMethods:
         return None
 
     def stop_recording(self) -> str | None:
-        """Return why the recording is incomplete."""
+        """Stop, and return why the recording is incomplete, if it is."""
         recording = self._recording
         self._recording = None
         return None if recording is None else recording.stop()
 
 
 def answer_verify(worker: Worker) -> None:
+    """Give the worker the methods that `verify` calls through `collective_rpc`."""
     answers = _VerifyMethods(worker)
     after_loading(worker, answers.watch_weights)
     expose(worker, DESCRIBE, lambda: vars(describe(worker)))
     expose(worker, START_RECORDING, answers.start_recording)
     expose(worker, STOP_RECORDING, answers.stop_recording)
+
+
+def why_no_prompt_logprobs(worker: Worker, device: str) -> str | None:
+    """Why asking for prompt logprobs would kill the engine or give wrong ones, if so."""
+    config = worker.vllm_config
+    if config.cache_config.kv_sharing_fast_prefill:
+        return "--kv-sharing-fast-prefill does not compute them"
+    if device != "hpu":
+        return None
+    # In the first two, the runner indexes a batch axis that is gone. In the last, the adapter's
+    # kernel gets a mask for the sampled rows alone.
+    fatal = {
+        "a multimodal model": config.model_config.is_multimodal_model,
+        "merged prefill": getattr(worker.model_runner, "use_merged_prefill", False),
+        "--enable-lora": config.lora_config is not None,
+    }
+    setting = first_reason(fatal)
+    return setting and f"with {setting}, asking for them kills vllm-gaudi's engine"
+
+
+def why_image_is_fatal(media_info: Any, image: "Image") -> str | None:
+    """Why this image would kill the engine, if so. `media_info` is its `BaseProcessingInfo`.
+
+    With transformers 5.16, Idefics 3 and SmolVLM count no tile in a picture that is not split, and
+    the engine dies on its empty tensor.
+    """
+    if not any(x.__name__ == "Idefics3ProcessingInfo" for x in type(media_info).__mro__):
+        return None
+    num_tiles = media_info.get_num_patches(
+        image_width=image.width,
+        image_height=image.height,
+        processor=media_info.get_hf_processor(),
+        mm_kwargs={},
+    )
+    return None if num_tiles else "vLLM counts no tiles in a picture of it, which kills the engine"

@@ -25,6 +25,7 @@ def on_worker_start(prepare: Callable[[Worker], None]) -> None:
 
 
 def after_loading(worker: Worker, callback: Callable[[], None]) -> None:
+    """Call `callback` once the worker has loaded its model."""
     callbacks = vars(worker).setdefault(_AFTER_LOADING, [])
     callbacks.append(callback)
 
@@ -37,6 +38,7 @@ def after_loading(worker: Worker, callback: Callable[[], None]) -> None:
 
 
 def after_first_warm_up(worker: Worker, callback: Callable[[], None]) -> None:
+    """Call `callback` once the worker has compiled and captured its model, the first time only."""
     is_first = True
 
     def warm_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,11 @@
 """vLLM's entry points into the package, and `enable`."""
 
+import functools
 import os
 import sys
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.settings import DEFAULT_BUDGET, PLUGIN_NAME, Budget, parse_values
+from vllm_toy.settings import DEFAULT_BUDGET, PLUGIN_NAME, VARIABLES, Budget, parse_values
 
 
 class _Default(float):
@@ -41,11 +42,23 @@ def enable(
 
 
 def excluded_by_allowlist() -> bool:
+    """Whether `VLLM_PLUGINS` keeps vLLM from loading this plugin."""
     return PLUGIN_NAME not in os.environ.get("VLLM_PLUGINS", PLUGIN_NAME).split(",")
 
 
 def register() -> None:
-    """The general plugin. Its hooks do nothing to an engine that has not asked for them."""
-    from vllm_toy.plugin import hooks
+    """Hook into vLLM, which calls this in every process.
 
-    hooks.install(enabled)
+    The hooks change nothing in an engine that has not asked for them. If a function that they wrap
+    has changed, this raises `UnsupportedError` with its name.
+    """
+    from vllm_toy.integration import engine
+    from vllm_toy.integration.worker import on_worker_start
+    from vllm_toy.plugin import config, worker
+
+    engine.declare_variables(VARIABLES)
+    engine.ignore_path_in_compile_cache(PLUGIN_NAME, "shadow", "VLLM_TOY_SHADOW")
+    engine.on_parser(config.add_flags)
+    engine.on_parsed(config.read_flags)
+    engine.around_configuration(functools.partial(config.create, enabled))
+    on_worker_start(worker.prepare)

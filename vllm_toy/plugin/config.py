@@ -1,4 +1,8 @@
-"""Puts our settings into vLLM's configuration, which reaches every worker under any executor."""
+"""Carries our settings from flags, variables and `enable` into vLLM's configuration.
+
+That configuration reaches every worker under any executor. Those of vLLM's own settings that would
+bypass the plugin are changed on the way, and no others.
+"""
 
 import argparse
 import copy
@@ -28,6 +32,26 @@ from vllm_toy.settings import OPTIONS, PLUGIN_NAME, Option, Settings
 from vllm_toy.trace.writer import prepare_directory
 
 _METRICS = "vllm_toy.plugin.metrics.MetricsMiddleware"
+_UNBUDGETED = "The shadow budget does not include this slowdown."
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add our flags to `vllm serve`, or to any other command that takes engine arguments."""
+    # vLLM reads --help=vllm_toy as a search for a title with a hyphen.
+    group = parser.add_argument_group("vllm-toy", "Settings of the vllm_toy plugin.")
+    for option in OPTIONS:
+        _add_flag(group.add_argument, option)
+
+
+def _add_flag(add_argument: Callable[..., object], option: Option) -> None:
+    text = f"{option.help}%(default).0s"  # Or argparse would add "(default: None)".
+    add = functools.partial(add_argument, option.flag, dest=f"toy_{option.name}", help=text)
+    if option.metavar is None:
+        add(action=argparse.BooleanOptionalAction)
+    elif option.name == "replace":
+        add(type=_plugin_name, metavar=option.metavar)
+    else:
+        add(type=functools.partial(_value, option), metavar=option.metavar)
 
 
 def _plugin_name(name: str) -> bool:
@@ -45,38 +69,21 @@ def _value(option: Option, text: str) -> object:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _add_flag(add_argument: Callable[..., object], option: Option) -> None:
-    text = f"{option.help}%(default).0s"  # Or argparse would add "(default: None)".
-    add = functools.partial(add_argument, option.flag, dest=f"toy_{option.name}", help=text)
-    if option.metavar is None:
-        add(action=argparse.BooleanOptionalAction)
-    elif option.name == "replace":
-        add(type=_plugin_name, metavar=option.metavar)
-    else:
-        add(type=functools.partial(_value, option), metavar=option.metavar)
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    # vLLM reads --help=vllm_toy as a search for a title with a hyphen.
-    group = parser.add_argument_group("vllm-toy", "Settings of the vllm_toy plugin.")
-    for option in OPTIONS:
-        _add_flag(group.add_argument, option)
-
-
 def read_flags(args: argparse.Namespace, engine_args: EngineArgs) -> None:
+    """Put the parsed flags into the engine's arguments, and add our metrics to a server."""
     given = {option.name: getattr(args, f"toy_{option.name}", None) for option in OPTIONS}
-    override(engine_args, {name: x for name, x in given.items() if x is not None})
+    _override(engine_args, {name: x for name, x in given.items() if x is not None})
     try:
         settings = Settings.resolve(overrides(engine_args))
     except ToyError as error:
-        raise exit_with(error) from None
+        raise _exit_with(error) from None
     # The API server reads its --middleware list from these arguments later.
     if settings.shadow and hasattr(args, "middleware") and _METRICS not in args.middleware:
         args.middleware = [*args.middleware, _METRICS]
 
 
 def overrides(holder: EngineArgs | VllmConfig) -> dict[str, Any]:
-    """Our entry in `additional_config`."""
+    """The settings in our entry of `additional_config`."""
     extra = holder.additional_config
     entry = extra.get(PLUGIN_NAME, {}) if isinstance(extra, dict) else {}
     if not isinstance(entry, dict):
@@ -84,38 +91,57 @@ def overrides(holder: EngineArgs | VllmConfig) -> dict[str, Any]:
     return entry
 
 
-def override(engine_args: EngineArgs, values: Mapping[str, object]) -> None:
+def _override(engine_args: EngineArgs, values: Mapping[str, object]) -> None:
     if values:
         entry = {**overrides(engine_args), **values}
         extra = engine_args.additional_config or {}
         change_arguments(engine_args, additional_config={**extra, PLUGIN_NAME: entry})
 
 
-def exit_with(error: ToyError) -> SystemExit:
+def _exit_with(error: ToyError) -> SystemExit:
     print(f"{PLUGIN_NAME}: error: {error}", file=sys.stderr)
     return SystemExit(2)
 
 
 def create(enabled: Mapping[str, object], build: Build, engine_args: EngineArgs) -> VllmConfig:
+    """Build an engine's configuration, with our settings in it if any is on."""
+    warn_if_untested()  # Also for `verify` and the host platform, which need no setting.
     try:
         settings = Settings.resolve({**enabled, **overrides(engine_args)})
         if settings.shadow is None and settings != Settings(settings.replace):
             logger.warning("Shadow settings have no effect without a directory (--toy-shadow DIR).")
         if not settings.active:
             return build(engine_args)
-        warn_if_untested()
-        override(engine_args, settings.to_dict())
+        _override(engine_args, settings.to_dict())
         if settings.shadow is not None:
             prepare_directory(settings.shadow)
         return build_config(build, engine_args, settings)
     except ToyError as error:
         # On a command line, a refusal is one line and not a traceback.
         if is_from_command_line(engine_args):
-            raise exit_with(error) from None
+            raise _exit_with(error) from None
         raise
 
 
-_UNBUDGETED = "The shadow budget does not include this slowdown."
+def build_config(build: Build, engine_args: EngineArgs, settings: Settings) -> VllmConfig:
+    """Build the configuration, without the settings of vLLM that would bypass the plugin.
+
+    What must change depends on the model and on vLLM's defaults, so the configuration is first
+    built as the user asked. The changes go into the arguments, and vLLM builds and validates it
+    again.
+    """
+    if settings.shadow is not None and settings.shadow_parity:
+        _for_parity(engine_args)
+    untouched = copy.copy(engine_args)  # Building fills in defaults.
+    config = build(engine_args)
+    changes = _for_hpu(config, settings) if current_platform.device_type == "hpu" else {}
+    in_compilation = _for_encoder(config, settings) | _for_graphs(config, settings)
+    if in_compilation:
+        changes["compilation_config"] = changed_compilation(engine_args, in_compilation)
+    if not changes:
+        return config
+    change_arguments(untouched, **changes)
+    return build(untouched)
 
 
 def _for_parity(engine_args: EngineArgs) -> None:
@@ -183,18 +209,3 @@ def _for_graphs(config: VllmConfig, settings: Settings) -> dict[str, object]:
         _UNBUDGETED,
     )
     return {"cudagraph_mode": mode}
-
-
-def build_config(build: Build, engine_args: EngineArgs, settings: Settings) -> VllmConfig:
-    if settings.shadow is not None and settings.shadow_parity:
-        _for_parity(engine_args)
-    untouched = copy.copy(engine_args)  # Building fills in defaults.
-    config = build(engine_args)
-    changes = _for_hpu(config, settings) if current_platform.device_type == "hpu" else {}
-    in_compilation = _for_encoder(config, settings) | _for_graphs(config, settings)
-    if in_compilation:
-        changes["compilation_config"] = changed_compilation(engine_args, in_compilation)
-    if not changes:
-        return config
-    change_arguments(untouched, **changes)
-    return build(untouched)

@@ -36,6 +36,7 @@ def _claims(detect: Callable[[], str | None]) -> bool:
 
 @functools.cache
 def host_platform() -> str | None:
+    """The host platform's class path, or None if another platform claims this machine."""
     if any(_claims(detect) for detect in _other_detectors()):
         return None
     if vllm_release() < HOST_PLATFORM_NEEDS:

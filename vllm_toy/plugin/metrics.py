@@ -88,7 +88,10 @@ def _without(headers: _Headers, *names: bytes) -> _Headers:
 
 
 class MetricsMiddleware:
-    """Appends to the page. With several API servers, vLLM's registry takes no collectors."""
+    """Appends our counters to the page of `/metrics`.
+
+    With several API servers, vLLM's own registry takes no collectors.
+    """
 
     def __init__(self, app: Any) -> None:
         self._app = app

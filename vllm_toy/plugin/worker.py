@@ -1,4 +1,4 @@
-"""In each worker: replaces layers once the model has loaded, and starts the shadow."""
+"""Prepares each worker: replaces layers once the model has loaded, and starts shadow mode."""
 
 import os
 
@@ -8,7 +8,11 @@ from vllm_toy.integration.checkpoint import watch_checkpoint
 from vllm_toy.integration.coverage import splits_images
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.towers import Tower, find_towers
-from vllm_toy.integration.towers.patches import keep_on_host, max_image_tokens
+from vllm_toy.integration.towers.patches import (
+    keep_on_host,
+    leave_towers_uncompiled,
+    max_image_tokens,
+)
 from vllm_toy.integration.verify_calls import answer_verify
 from vllm_toy.integration.worker import after_loading, device_of
 from vllm_toy.log import logger
@@ -19,46 +23,19 @@ from vllm_toy.plugin import config
 from vllm_toy.settings import Settings
 
 
-def _replace_encoders(model: nn.Module) -> int:
-    """Only on the host platform. Return how many layers were replaced."""
-    from vllm.platforms import current_platform
+def prepare(worker: Worker) -> None:
+    """Add the plugin's hooks to a worker that has its device and has not built its model yet."""
+    settings = Settings(**config.overrides(worker.vllm_config))
+    if settings.shadow is not None:
+        leave_towers_uncompiled(worker)
+    watch_checkpoint(worker)
+    answer_verify(worker)
+    if settings.replace:
+        after_loading(worker, lambda: _replace(worker))
+    if settings.shadow is not None:
+        from vllm_toy.shadow.start import attach
 
-    if type(current_platform).__module__ != "vllm_toy.host.platform":
-        return 0
-    from vllm_toy.models.generic import replace_encoder_attention
-
-    return replace_encoder_attention(model)
-
-
-def _announce(worker: Worker, replaced: list[str]) -> None:
-    device = device_of(worker)
-    logger.info(
-        "vllm_toy replaced %s with its %s back end (%s), because the weights are on %s.",
-        " and ".join(replaced),
-        device.type.upper(),
-        backend_for(device).DESCRIPTION,
-        device,
-    )
-    multimodal = worker.vllm_config.model_config.multimodal_config
-    for name in ("mm_encoder_attn_backend", "mm_encoder_attn_dtype"):
-        if getattr(multimodal, name, None):
-            logger.warning("%s has no effect on the layers that vllm_toy replaced.", name)
-
-
-def _make_static(worker: Worker, tower: Replacement) -> None:
-    # vLLM deals images out to the ranks on the device of their pixels.
-    if tower.pixel_inputs and not splits_images(worker.vllm_config):
-        keep_on_host(worker, tower.pixel_inputs)
-    # vllm-gaudi's own switch.
-    if os.environ.get("VLLM_SKIP_WARMUP", "").lower() not in ("true", "1"):
-        tower.warm_up(lambda: max_image_tokens(worker.vllm_config))
-
-
-def _is_worth_replacing(worker: Worker, tower: Tower) -> bool:
-    reason = why_left(tower, worker.get_model(), worker.vllm_config)
-    if reason is not None:
-        logger.warning("vllm_toy leaves %s's tower in %s: %s.", tower.family, tower.name, reason)
-    return reason is None
+        attach(worker, settings)
 
 
 def _replace(worker: Worker) -> None:
@@ -84,13 +61,44 @@ def _replace(worker: Worker) -> None:
             _make_static(worker, tower)
 
 
-def prepare(worker: Worker) -> None:
-    settings = Settings(**config.overrides(worker.vllm_config))
-    watch_checkpoint(worker)
-    answer_verify(worker)
-    if settings.replace:
-        after_loading(worker, lambda: _replace(worker))
-    if settings.shadow is not None:
-        from vllm_toy.shadow.start import attach
+def _replace_encoders(model: nn.Module) -> int:
+    """Replace vLLM's encoder attention on the host platform, and return the number of layers."""
+    from vllm.platforms import current_platform
 
-        attach(worker, settings)
+    if type(current_platform).__module__ != "vllm_toy.host.platform":
+        return 0
+    from vllm_toy.models.generic import replace_encoder_attention
+
+    return replace_encoder_attention(model)
+
+
+def _announce(worker: Worker, replaced: list[str]) -> None:
+    device = device_of(worker)
+    logger.info(
+        "vllm_toy replaced %s with its %s back end (%s), because the weights are on %s.",
+        " and ".join(replaced),
+        device.type.upper(),
+        backend_for(device).DESCRIPTION,
+        device,
+    )
+    multimodal = worker.vllm_config.model_config.multimodal_config
+    for name in ("mm_encoder_attn_backend", "mm_encoder_attn_dtype"):
+        if getattr(multimodal, name, None):
+            logger.warning("%s has no effect on the layers that vllm_toy replaced.", name)
+
+
+def _make_static(worker: Worker, tower: Replacement) -> None:
+    """Prepare a tower that pads its images to fixed shapes, and warm those shapes up."""
+    # vLLM deals images out to the ranks on the device of their pixels.
+    if tower.pixel_inputs and not splits_images(worker.vllm_config):
+        keep_on_host(worker, tower.pixel_inputs)
+    # vllm-gaudi's own switch.
+    if os.environ.get("VLLM_SKIP_WARMUP", "").lower() not in ("true", "1"):
+        tower.warm_up(lambda: max_image_tokens(worker.vllm_config))
+
+
+def _is_worth_replacing(worker: Worker, tower: Tower) -> bool:
+    reason = why_left(tower, worker.get_model(), worker.vllm_config)
+    if reason is not None:
+        logger.warning("vllm_toy leaves %s's tower in %s: %s.", tower.family, tower.name, reason)
+    return reason is None

@@ -29,7 +29,7 @@ _IDLE_SECONDS = 0.3
 
 
 class TimeBudget:
-    """The accounts in use share the whole budget."""
+    """Earns a share of serving time, and splits it between the accounts in use."""
 
     def __init__(self, share: Budget, accounts: Collection[Account] = tuple(_SHARES)) -> None:
         self._accounts = accounts
@@ -41,7 +41,7 @@ class TimeBudget:
         self.set_share(share)
 
     def set_share(self, share: Budget) -> None:
-        """Savings and debts from another share do not carry over."""
+        """Start over with this share. Savings and debts do not carry over."""
         total = 1.0 if share == "all" else share
         weight = total / sum(_SHARES[name] for name in self._accounts)
         with self._lock:
@@ -101,6 +101,7 @@ class TimeBudget:
         return estimate
 
     def settle(self, account: Account, estimate: float, seconds: float) -> None:
+        """Replace a reserved estimate by the real cost, which is nothing on an idle server."""
         is_free = self.idle_seconds() > seconds
         self.spend(account, -estimate if is_free else seconds - estimate)
         self._typical_check[account] += (seconds - self._typical_check[account]) / 8

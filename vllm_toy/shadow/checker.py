@@ -1,6 +1,7 @@
-"""The threads that run jobs and write the trace. Nothing that fails here reaches the server.
+"""The jobs that the serving thread hands over, and the threads that run them and write the trace.
 
-One thread checks. The other keeps the status, so that a long check never holds that up.
+One thread checks. The other keeps the status, so that a long check never holds that up. Nothing
+that fails here reaches the server.
 """
 
 import abc
@@ -32,8 +33,19 @@ from vllm_toy.trace.recorder import Recorder, failure_kind
 from vllm_toy.trace.schema import SKIP_REASONS, Layer, Record, RowKey, Skip, Status
 from vllm_toy.trace.writer import Priority, TraceWriter
 
+QUEUE_BYTES = 2**28
+_STATUS_SECONDS = 1.0
+_TICK_SECONDS = 0.5
+_LAST_JOB_SECONDS = 1.0
+_MAX_UNWRITTEN_PLANS = 1024
+_MAX_UNPLANNED = 8192
+# If the model has every core, the checker takes one, and the other threads then wait for that.
+_CPU_CONTENTION = 2.5
+
 
 class JobResult(NamedTuple):
+    """One finding of a job, with the tensors that reproduce it."""
+
     record: Record
     case: Case | None  # None for a finding that no tensors would reproduce.
     parity: dict[int, RowKey] | None = None
@@ -41,6 +53,8 @@ class JobResult(NamedTuple):
 
 @dataclass(kw_only=True)
 class CheckerJob(abc.ABC):
+    """Work for the checker's thread, on copies that the serving thread has made."""
+
     is_asked: bool = False  # Its request asked for it, so the budget does not pay.
     request: str | None = None  # If it is of one request.
 
@@ -54,7 +68,7 @@ class CheckerJob(abc.ABC):
 
     @abc.abstractmethod
     def run(self) -> Iterator[JobResult]:
-        """On the checker's thread."""
+        """Make the checks. Called on the checker's thread, once the copies have arrived."""
 
 
 @dataclass(kw_only=True)
@@ -94,33 +108,6 @@ class LayerJob(CheckerJob):
         )
 
 
-def start_thread(name: str, work: Callable[[], None], may_use_all_cores: bool = False) -> None:
-    """A second OpenMP team would stop the model's from spinning, and slow every step."""
-    threads = torch.get_num_threads()
-    started = threading.Event()
-
-    def run() -> None:
-        # Reading comes first, because torch resets a thread's count on its first use.
-        if torch.get_num_threads() > 1 and not may_use_all_cores:
-            torch.set_num_threads(1)
-        started.set()
-        work()
-
-    threading.Thread(target=run, name=f"vllm_toy {name}", daemon=True).start()
-    started.wait()
-    torch.set_num_threads(threads)  # That thread's count became the default of new ones.
-
-
-QUEUE_BYTES = 2**28
-_STATUS_SECONDS = 1.0
-_TICK_SECONDS = 0.5
-_LAST_JOB_SECONDS = 1.0
-_MAX_UNWRITTEN_PLANS = 1024
-_MAX_UNPLANNED = 8192
-# If the model has every core, the checker takes one, and the other threads then wait for that.
-_CPU_CONTENTION = 2.5
-
-
 class _Queued(NamedTuple):
     job: CheckerJob
     nbytes: int
@@ -130,6 +117,8 @@ class _Queued(NamedTuple):
 
 
 class Checker:
+    """Runs one worker's jobs in order, and owns its trace and its counters."""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -174,19 +163,20 @@ class Checker:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[TraceWriter]:
-        """The reference's findings come from another thread."""
+        """Lend the trace's writer under a lock, since the sender's thread writes too."""
         with self._writer_lock:
             yield self._recorder.writer
 
     @contextlib.contextmanager
     def contained(self) -> Iterator[None]:
+        """Count an error in the block, and do not raise it."""
         try:
             yield
         except Exception as error:
             self.count_error(error)
 
     def count_error(self, error: Exception) -> None:
-        """The first of its kind is logged too."""
+        """Count an error, and log the first of its kind."""
         with self._changed:
             self.status.errors += 1
         if self._is_new((type(error), getattr(error, "errno", None))):
@@ -214,6 +204,7 @@ class Checker:
         return fits
 
     def submit(self, job: CheckerJob) -> bool:
+        """Queue the job, and return whether it fitted. With no budget limit, wait for it too."""
         nbytes = job.nbytes
         if not self.admits(nbytes):
             return False
@@ -243,19 +234,23 @@ class Checker:
         self._wake.set()
 
     def abandon(self, requests: Iterable[str]) -> None:
-        """These requests had checks waiting, which will never be made."""
+        """Note that these requests had checks waiting, which will never be made."""
         with self._changed:
             self._abandoned.update(requests)
 
     def close(self) -> None:
-        """Call after the last flush. Readers then see that this worker has stopped."""
+        """Show readers that this worker has stopped. Call it after the last flush."""
         self._is_closed = True
         self._wake.set()
         with self.writing() as writer:
             writer.release_lock()
 
     def flush(self, timeout: float) -> None:
-        """Drops the checks that have not begun by then, or records would follow the counters."""
+        """Wait for the queued jobs, and write the counters.
+
+        Jobs that have not begun by the timeout are dropped, or their records would follow the
+        counters.
+        """
         if not self._drain(timeout):
             self._drop_waiting()
             self._write_status(0)  # In case we are killed while the last one runs.
@@ -356,7 +351,7 @@ class Checker:
         return is_new
 
     def _write_plans(self) -> None:
-        """Those that the cap or a disk error keeps out count as pending, and are tried again."""
+        """Write the waiting plans. Those that find no room count as pending, and are retried."""
         if not self._plans:
             return
         with self.writing() as writer:
@@ -403,3 +398,23 @@ class Checker:
                         self.count_error(error)
                     self._written = None
             self._written_at = time.monotonic()
+
+
+def start_thread(name: str, work: Callable[[], None], may_use_all_cores: bool = False) -> None:
+    """Start a thread in which torch uses one core, unless it `may_use_all_cores`.
+
+    A second OpenMP team would stop the model's from spinning, and slow every step.
+    """
+    threads = torch.get_num_threads()
+    started = threading.Event()
+
+    def run() -> None:
+        # Reading comes first, because torch resets a thread's count on its first use.
+        if torch.get_num_threads() > 1 and not may_use_all_cores:
+            torch.set_num_threads(1)
+        started.set()
+        work()
+
+    threading.Thread(target=run, name=f"vllm_toy {name}", daemon=True).start()
+    started.wait()
+    torch.set_num_threads(threads)  # That thread's count became the default of new ones.

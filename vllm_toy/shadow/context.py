@@ -1,4 +1,4 @@
-"""What every tap shares: the session's state, a guard for its hooks, and the turns of heads."""
+"""What every tap shares: the budget, the checker, a guard for hooks, and turn-taking."""
 
 import functools
 import math
@@ -20,6 +20,8 @@ LinearOutput = Tensor | tuple[Tensor, object]
 
 @dataclass
 class Context:
+    """The session's state that hooks need."""
+
     budget: TimeBudget
     checker: Checker
     serving: bool = False  # Inside a real step, and not a dummy run.
@@ -38,7 +40,7 @@ class Context:
             self.checker.count_error(error)
 
     def guard(self, hook: Callable[..., Account | None]) -> Callable[..., None]:
-        """`hook`, as a function that goes through `run`."""
+        """Wrap `hook`, so that every call goes through `run`."""
 
         @functools.wraps(hook)
         def guarded(*args: object, **kwargs: object) -> None:
@@ -56,6 +58,6 @@ def turn_of(total: int, at_most: int, turn: int) -> slice:
 
 
 def projected_rows(output: LinearOutput) -> Tensor:
-    """`[tokens, hidden]`."""
+    """A linear layer's output as `[tokens, hidden]`."""
     projected = output[0] if isinstance(output, tuple) else output
     return projected.flatten(0, -2)

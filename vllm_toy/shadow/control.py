@@ -17,7 +17,10 @@ _RATE_SECONDS = 60.0
 
 
 class Controls:
-    """`poll` runs on the checker's thread. A step reads what is in force as it begins."""
+    """The settings in force, which the operator can change through the trace's control file.
+
+    `poll` runs on the status thread. A step reads what is in force as it begins.
+    """
 
     def __init__(self, settings: Settings, status: Status, started: float) -> None:
         assert settings.shadow is not None
@@ -64,7 +67,10 @@ class Controls:
 
 
 class CheckRequests:
-    """The requests that are checked in full. `status` is None on all ranks but one."""
+    """Admits requests that ask to be checked in full, up to the allowed rate.
+
+    `status` is None on all ranks but one, so that each request is counted once.
+    """
 
     def __init__(self, controls: Controls, status: Status | None) -> None:
         self._controls = controls
@@ -76,7 +82,7 @@ class CheckRequests:
         return request.asks_for_check and request in self._accepted
 
     def admit(self, requests: Requests) -> dict[RequestState, Ask]:
-        """Return those that were refused in this step, and why."""
+        """Answer the step's new requests. Return those that were refused, and why."""
         refused: dict[RequestState, Ask] = {}
         for name in requests.ended:  # A new request counts as ended, since its id may be in use.
             segment = requests.segments.get(name)

@@ -1,4 +1,8 @@
-"""How the checker turns the copies from one vision call into findings."""
+"""Checks of an encoder's attention: which layers to check, what to copy, and how it is judged.
+
+A known vision tower is checked against its configuration. Any other encoder, of images or sound, is
+checked through vLLM's encoder attention. The trace calls both "vision".
+"""
 
 import bisect
 import dataclasses
@@ -28,9 +32,17 @@ from vllm_toy.trace.parity import image_rows
 from vllm_toy.trace.plans import Plan
 from vllm_toy.trace.schema import Layer, Record, RowKey, Skip
 
+# What a sampled check copies of each tensor, unless a single head is larger.
+_TENSOR_BYTES = 2**21
+# Q and K before and after RoPE, V and the output.
+_TENSORS_PER_JOB = 6
+_CHECKS_PER_STEP = 4
+
 
 @dataclass(kw_only=True)
 class EncoderJob(LayerJob):
+    """Turns the copies from one call of an encoder layer into findings."""
+
     spec: AttentionSpec  # The layer's, without this call's boundaries and rows.
     crops: list[Crop]  # One per image, or none if they are unknown.
     max_rows: int | None
@@ -80,7 +92,7 @@ class EncoderJob(LayerJob):
         }
 
     def _judge(self, case: Case, starts: list[int]) -> Record:
-        """The record names the request whose image holds the worst row."""
+        """Judge the case. The record names the request whose image holds the worst row."""
         finding = case.judge()
         request = None
         if self.crops and finding.worst is not None:
@@ -90,14 +102,11 @@ class EncoderJob(LayerJob):
         return record
 
 
-# What a sampled check copies of each tensor, unless a single head is larger.
-_TENSOR_BYTES = 2**21
-# Q and K before and after RoPE, V and the output.
-_TENSORS_PER_JOB = 6
-
-
 class EncoderTap:
-    """A job opens where Q, K and V appear, and closes at the output projection."""
+    """The tap on one encoder layer. It fills one job at a time, for the heads whose turn it is.
+
+    A job opens where Q, K and V appear, and closes at the output projection.
+    """
 
     def __init__(
         self, layer: Layer, head_size: int, spec: AttentionSpec, projection: nn.Module | None
@@ -121,6 +130,7 @@ class EncoderTap:
             self._projection.register_forward_hook(context.guard(self._add_projection))
 
     def expect(self, is_wanted: bool, crops: list[Crop], owed: Set[str]) -> None:
+        """Prepare for the step's calls, which will hold `crops`."""
         self.settle()
         self._is_wanted = is_wanted
         self._crops = crops
@@ -129,7 +139,7 @@ class EncoderTap:
         self._is_awaited = (is_wanted or bool(owed)) and bool(crops)
 
     def settle(self, has_failed: bool = False) -> None:
-        """After the encoder has run: count a check that was planned and not made."""
+        """Count a check that was planned and not made. Call it after the encoder has run."""
         if self._is_awaited:
             self._context.checker.skip(Skip.STEP_FAILED if has_failed else Skip.NOT_CALLED)
         self._is_awaited = False
@@ -138,7 +148,7 @@ class EncoderTap:
         self._close(has_failed)
 
     def _next_crops(self, count: int) -> list[Crop]:
-        """Those of the next `count` images, or none if the scheduler did not announce as many."""
+        """The next `count` crops, or none if the scheduler did not announce as many."""
         crops = self._crops[:count]
         self._crops = self._crops[count:]
         return crops if len(crops) == count else []
@@ -213,7 +223,10 @@ class EncoderTap:
 
 
 class TowerTap(EncoderTap):
-    """Boundaries, windows and positions come from the image sizes and the configuration."""
+    """The tap on a layer of a known tower, ours or stock.
+
+    Boundaries, windows and positions come from the image sizes and the configuration.
+    """
 
     def __init__(self, layer: Layer, tower: Tower, parts: TowerLayer, spec: AttentionSpec) -> None:
         super().__init__(layer, parts.head_size, spec, parts.projection)
@@ -257,7 +270,7 @@ class TowerTap(EncoderTap):
         return "vision"
 
     def _lay_out(self, job: EncoderJob, call: TowerCall, num_rows: int) -> None:
-        """Padding makes sequences of its own, whose rows are not judged."""
+        """Give the job its sequences and RoPE. Padding makes sequences whose rows go unjudged."""
         grids = [frame.grid for frame in call.frames]
         seq_lens: list[int] = []
         job.images = []
@@ -287,7 +300,10 @@ class TowerTap(EncoderTap):
 
 
 class GenericEncoderTap(EncoderTap):
-    """On one `MMEncoderAttention`. Sequence boundaries have to come from its arguments."""
+    """The tap on an `MMEncoderAttention` of an unknown encoder.
+
+    Sequence boundaries have to come from the kernel's arguments.
+    """
 
     def __init__(
         self,
@@ -315,7 +331,7 @@ class GenericEncoderTap(EncoderTap):
         max_seqlen: object = None,
         sequence_lengths: Tensor | None = None,
     ) -> Account | None:
-        """Tensors are `[B, L, H, D]` or `[B, L, H * D]`."""
+        """Open a job with the kernel's inputs, each `[B, L, H, D]` or `[B, L, H * D]`."""
         module = self._module
         # FlashInfer's cu_seqlens count elements, and it gets the lengths as well.
         lengths = sequence_lengths
@@ -354,9 +370,6 @@ class GenericEncoderTap(EncoderTap):
         return "vision"
 
 
-_CHECKS_PER_STEP = 4
-
-
 def plan_encoders(
     taps: Sequence[EncoderTap],
     images: list[EncoderInput],
@@ -364,10 +377,11 @@ def plan_encoders(
     is_split: bool = False,
     in_full: Set[str] = frozenset(),
 ) -> None:
-    """The least-checked layers go first. Every layer's first check is paid for later.
+    """Choose which encoder layers to check in a step with images, the least-checked first.
 
-    If ranks split the images between them, we cannot tell which ones this rank gets.
-    Every call with an image of a request in `in_full` is checked, in every layer and row.
+    Every layer's first check is paid for later. If ranks split the images between them, we cannot
+    tell which ones this rank gets. Every call with an image of a request in `in_full` is checked,
+    in every layer and row.
     """
     if not images:
         return

@@ -39,6 +39,8 @@ _SHUTDOWN_SECONDS = 3.0
 
 
 class Session:
+    """Plans each step's checks before the model runs, and accounts for them afterwards."""
+
     def __init__(
         self,
         worker: Worker,
@@ -80,6 +82,7 @@ class Session:
         self._follow(worker, replays)
 
     def _follow(self, worker: Worker, replays: Replays | None) -> None:
+        """Hook into the runner, its graphs and its steps."""
         guard = self._context.guard
         if self._runner is not None and (self._discovery.decoder or self.model_check):
             self._runner.follow_calls(guard)
@@ -159,6 +162,7 @@ class Session:
             self.planner.forget()
 
     def _plan(self, scheduler_output: object) -> Account:
+        """Follow the scheduler, and give each tap its tasks for the step."""
         self._apply_controls()
         self._segments = []
         self._in_full = []
@@ -172,7 +176,7 @@ class Session:
             if self._is_paused:
                 self.planner.forget()
             else:
-                self.planner.plan(self.requests, self._in_full, self._sweep.leads)
+                self.planner.plan(self.requests, self._in_full, self._sweep.hits)
         for rotary_tap in self._discovery.rotaries:
             rotary_tap.begin_step(self.requests.segments.values())
         if self._runner is None:
@@ -189,7 +193,7 @@ class Session:
         self._context.is_asked = bool(self._in_full)
 
     def _note_plans(self, refused: Mapping[RequestState, Ask]) -> None:
-        """A request that was accepted is owed its checks also during a pause."""
+        """Record what each request is owed. An accepted one is owed its checks even in a pause."""
         checks_all = self._context.budget.unlimited and not self._is_paused
         for segment in self.requests.segments.values():
             is_asked = segment.request in self._asks
@@ -231,7 +235,7 @@ def _accounts(discovery: Discovery, has_reference: bool) -> list[Account]:
 
 
 def _list_layers(writer: TraceWriter, layers: Sequence[Layer], device_type: str) -> None:
-    """`device_type` is where the weights turned out to be."""
+    """Add the layers to the manifest. `device_type` is where the weights turned out to be."""
     manifest = dataclasses.replace(
         writer.manifest,
         layers=tuple(layers),

@@ -1,4 +1,4 @@
-"""Ties shadow mode to a worker's life. If it cannot start, the worker serves without it."""
+"""Starts shadow mode in a worker. If it cannot start, the worker serves without it."""
 
 import contextlib
 import copy
@@ -82,6 +82,11 @@ def _answer_calls(worker: Worker, status: Status, flush: Callable[[], None]) -> 
 
 
 def _open_run(worker: Worker, settings: Settings) -> TraceWriter:
+    """Open the worker's run in the trace, before its model loads.
+
+    A start that is slow, or fails, then shows as a start without checks, and a report cannot
+    mistake an older run for the newest.
+    """
     assert settings.shadow is not None
     writer = TraceWriter(settings.shadow, _manifest(worker, settings), settings.shadow_max_size)
     writer.write_status(Status())
@@ -114,7 +119,7 @@ def _manifest(worker: Worker, settings: Settings) -> Manifest:
 
 
 def _start_id(config: VllmConfig) -> str:
-    """Empty where the ranks build their own configurations, and so have different ids."""
+    """An id that all ranks of this start share. Empty where each builds its own configuration."""
     parallel = config.parallel_config
     if parallel.nnodes > 1 or parallel.distributed_executor_backend == "external_launcher":
         return ""
@@ -122,7 +127,7 @@ def _start_id(config: VllmConfig) -> str:
 
 
 def _prepare_graphs(worker: Worker, settings: Settings) -> Replays | None:
-    """Call once the model has loaded, and before anything is compiled or captured."""
+    """Keep the decoder's taps inside graphs. Call after loading, and before any compilation."""
     config = worker.vllm_config
     if not settings.shadow_graphs or coverage.why_decoder_unchecked(config):
         return None

@@ -11,6 +11,7 @@ from vllm_toy.trace.schema import EnginePath, Record
 
 
 def paths_on(config: VllmConfig) -> tuple[str, ...]:
+    """The engine's paths that a request can take under this configuration."""
     is_on = {
         EnginePath.PREFIX_CACHE: config.cache_config.enable_prefix_caching,
         EnginePath.CHUNKED_PREFILL: config.scheduler_config.enable_chunked_prefill,
@@ -21,13 +22,15 @@ def paths_on(config: VllmConfig) -> tuple[str, ...]:
 
 
 class StepInfo(NamedTuple):
+    """What the records of one step need to know of it."""
+
     segments: Mapping[str, Segment]
     cached: Mapping[
         RequestState, int
     ]  # For each request that hit a cache, the tokens that it found.
 
     def describe(self, record: Record) -> None:
-        """Fill in what a record of this step says of its reach."""
+        """Fill in the record's batch size, its request's length and the paths taken."""
         record.batch = len(self.segments)
         segment = self.segments.get(record.request or "")
         if segment is not None and record.kind == "decoder":
@@ -48,13 +51,15 @@ class StepInfo(NamedTuple):
 
 
 class StepTracker:
+    """Follows the steps, and remembers which requests began with a cached prefix."""
+
     def __init__(self, requests: Requests) -> None:
         self._requests = requests
         self._seen: weakref.WeakSet[RequestState] = weakref.WeakSet()
         self._cached: weakref.WeakKeyDictionary[RequestState, int] = weakref.WeakKeyDictionary()
 
     def next(self) -> StepInfo:
-        """Call in every step, once the requests are updated."""
+        """Describe the new step. Call it in every step, once the requests are updated."""
         segments = self._requests.segments
         for name in self._requests.ended & segments.keys():  # New requests count as ended.
             segment = segments[name]

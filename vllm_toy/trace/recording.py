@@ -1,8 +1,8 @@
 """What each module of a running model got and returned, in a temporary folder.
 
-It is on disk so that memory does not grow with the layers. A large tensor is stored under its
-hash, so one that several modules or ranks hold is stored once. A rank's small ones share a file.
-A rank's index gains a line with each finished step, so the tape outlives an engine that dies.
+Keeping it on disk stops memory from growing with the layers. A large tensor is stored under its
+hash, so one that several modules or ranks hold is stored once. A rank's small ones share a file. A
+rank's index gains a line with each finished step, so the recording outlives an engine that dies.
 """
 
 import hashlib
@@ -21,14 +21,14 @@ class Span(NamedTuple):
     """Some of a request's tokens, as one call held them."""
 
     request: str
-    start: int  # A tower's rows have no positions, and follow each other.
-    length: int  # 0 for all of a tower's rows.
+    start: int  # An encoder's rows have no positions, and follow each other.
+    length: int  # 0 for all of an encoder's rows.
 
 
-class Piece(NamedTuple):
+class StoredRows(NamedTuple):
     """One module's rows in one call."""
 
-    call: int  # Its place in `Index.calls`.
+    call: int  # Its place in `RecordingIndex.calls`.
     file: str
     offset: int  # In bytes.
     dtype: str
@@ -38,6 +38,8 @@ class Piece(NamedTuple):
 
 @dataclass
 class RecordingIndex:
+    """One rank's model, and where the rows of each of its calls are stored."""
+
     rank: int
     decoder: str  # The path of the decoder's list of layers.
     stacks: dict[str, int]  # Every list of layers, and its length.
@@ -47,24 +49,24 @@ class RecordingIndex:
     skipping: set[str] = field(default_factory=set)
     calls: list[list[Span]] = field(default_factory=list)
     # By module, in the order of their first calls, and then by slot.
-    pieces: dict[str, dict[str, list[Piece]]] = field(default_factory=dict)
+    pieces: dict[str, dict[str, list[StoredRows]]] = field(default_factory=dict)
 
 
 @dataclass
-class _Step:
-    """What one step adds to an `RecordingIndex`."""
+class _RecordedStep:
+    """What one step adds to a `RecordingIndex`."""
 
     calls: list[list[Span]] = field(default_factory=list)
-    pieces: list[tuple[str, str, Piece]] = field(default_factory=list)  # With module and slot.
+    pieces: list[tuple[str, str, StoredRows]] = field(default_factory=list)  # With module and slot.
 
 
 class RecordingWriter:
-    """Readers see what was written up to the last `end_step`."""
+    """Writes one rank's recording. Readers see what was written up to the last `end_step`."""
 
     def __init__(self, folder: Path, index: RecordingIndex) -> None:
         self._folder = folder
         self._rank = index.rank
-        self._step = _Step()
+        self._step = _RecordedStep()
         self._num_calls = 0
         self._shared_name = f"rank-{index.rank}.rows"
         self._shared_size = 0
@@ -77,7 +79,7 @@ class RecordingWriter:
         self._num_calls += 1
 
     def write(self, module: str, slot: str, rows: Tensor) -> None:
-        """`rows` is `[n, width]`, on the CPU."""
+        """Add one module's rows of the current call: `[n, width]`, on the CPU."""
         data = rows.contiguous().view(torch.uint8).numpy()
         if data.nbytes < _OWN_FILE_BYTES:
             file = self._shared_name
@@ -92,7 +94,7 @@ class RecordingWriter:
                 draft.write_bytes(data.data)
                 draft.replace(self._folder / file)
         dtype = str(rows.dtype).removeprefix("torch.")
-        piece = Piece(self._num_calls - 1, file, offset, dtype, *rows.shape)
+        piece = StoredRows(self._num_calls - 1, file, offset, dtype, *rows.shape)
         self._step.pieces.append((module, slot, piece))
 
     def end_step(self) -> None:
@@ -102,7 +104,7 @@ class RecordingWriter:
         self._shared_size += len(self._unwritten)
         self._unwritten = bytearray()
         self._append(self._index_name, msgspec.json.encode(self._step) + b"\n")
-        self._step = _Step()
+        self._step = _RecordedStep()
 
     def _append(self, name: str, data: bytes | bytearray) -> None:
         with (self._folder / name).open("ab") as file:
@@ -110,13 +112,13 @@ class RecordingWriter:
 
 
 def _read_index(path: Path) -> RecordingIndex | None:
-    """Skip a last line that was cut short. Return None if that was the first."""
+    """Read a rank's index, without a last line that was cut short. None if that was the first."""
     lines = path.read_bytes().split(b"\n")[:-1]
     if not lines:
         return None
     index = msgspec.json.decode(lines[0], type=RecordingIndex)
     for line in lines[1:]:
-        step = msgspec.json.decode(line, type=_Step)
+        step = msgspec.json.decode(line, type=_RecordedStep)
         index.calls += step.calls
         for module, slot, piece in step.pieces:
             index.pieces.setdefault(module, {}).setdefault(slot, []).append(piece)
@@ -124,6 +126,8 @@ def _read_index(path: Path) -> RecordingIndex | None:
 
 
 class TokenRows(NamedTuple):
+    """A request's rows at consecutive positions."""
+
     start: int
     rows: Tensor  # [n, width], in float32
 
@@ -136,7 +140,7 @@ class _Extent:
     num_rows: int = 0
     data: bytearray = field(default_factory=bytearray)
 
-    def goes_on_with(self, span: Span, piece: Piece) -> bool:
+    def goes_on_with(self, span: Span, piece: StoredRows) -> bool:
         is_alike = (piece.dtype, piece.width) == (self.dtype, self.width)
         return is_alike and span.start == self.start + self.num_rows
 
@@ -146,7 +150,7 @@ class _Extent:
 
 
 class Recording:
-    """One rank's."""
+    """Reads one rank's recording."""
 
     def __init__(self, folder: Path, index: RecordingIndex) -> None:
         self._folder = folder
@@ -154,12 +158,12 @@ class Recording:
 
     @classmethod
     def all_in(cls, folder: Path) -> list["Recording"]:
-        """By rank. Fewer than their `index.world_size` means that a rank left none."""
+        """The folder's recordings, by rank. Fewer than `index.world_size` means some are lost."""
         indexes = filter(None, map(_read_index, folder.glob("rank-*.jsonl")))
         return [cls(folder, index) for index in sorted(indexes, key=lambda index: index.rank)]
 
     def stretches(self, module: str, slot: str, request: str) -> list[TokenRows]:
-        """In the order in which they were computed. Those that follow each other come as one."""
+        """A request's rows in one slot, in the order computed. Consecutive ones are joined."""
         found: list[_Extent] = []
         for piece in self.index.pieces.get(module, {}).get(slot, ()):
             first = 0
@@ -173,7 +177,7 @@ class Recording:
                 first += length
         return [extent.as_stretch() for extent in found]
 
-    def _read(self, piece: Piece, first: int, count: int) -> bytes:
+    def _read(self, piece: StoredRows, first: int, count: int) -> bytes:
         row_bytes = piece.width * getattr(torch, piece.dtype).itemsize
         with open(f"{self._folder}/{piece.file}", "rb") as file:
             file.seek(piece.offset + first * row_bytes)

@@ -1,4 +1,4 @@
-"""What shadow mode asks of a way to capture calls."""
+"""The interface between a way to capture attention calls and those who listen to them."""
 
 import abc
 from collections.abc import Sequence
@@ -31,14 +31,14 @@ class KernelCall(Protocol):
 
     @property
     def storage(self) -> Any:
-        """The layer's cache, for a `Cache` to read."""
+        """The layer's KV cache, for a `Cache` to read."""
 
     @property
     def metadata(self) -> Any:
         """The back end's attention metadata, for a `Runner` to read."""
 
     def holds(self, tokens: slice) -> bool:
-        """Whether these can be copied. A graph keeps only the wanted ones that it has room for."""
+        """Whether these tokens can be copied. A graph keeps only wanted ones that fit."""
 
     def copy_query(self, tokens: slice, heads: slice) -> Tensor: ...
 
@@ -48,13 +48,13 @@ class KernelCall(Protocol):
 
 
 class CallListener(Protocol):
-    """A capture calls these on the serving thread, so none of them may raise.
+    """Hears of one layer's calls. Its methods run on the serving thread, and must not raise.
 
     Under a graph, `on_inputs` and `on_output` both come after the replay.
     """
 
     def wants_call(self) -> bool:
-        """Asked once for every call. If not, the others are left out."""
+        """Whether to hear of the coming call. If not, no other method is called for it."""
 
     def wanted_tokens(self) -> list[slice]:
         """The flattened tokens of the coming call that will be copied, the most needed first.
@@ -63,14 +63,14 @@ class CallListener(Protocol):
         """
 
     def on_inputs(self, call: KernelCall) -> None:
-        """The query and the new K and V can be copied, as the kernel receives them."""
+        """Called when the query and the new K and V can be copied, as the kernel gets them."""
 
     def on_output(self, call: KernelCall) -> None:
-        """The output can be copied, and the cache holds what the call has written."""
+        """Called when the output can be copied, and the cache holds what the call wrote."""
 
 
 def listeners_of(layer: DecoderAttention) -> list[CallListener]:
-    """The one list that every capture of this layer tells."""
+    """The layer's listeners. Every capture of the layer shares this one list."""
     return vars(layer.impl).setdefault(_LISTENERS, [])
 
 
@@ -91,13 +91,13 @@ class Capture(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def fits(cls, vllm_config: Any) -> bool:
-        """Whether it works in an engine with this configuration."""
+        """Whether this capture works in an engine with this configuration."""
 
     @classmethod
     def prepare(
         cls, worker: Worker, layers: Sequence[DecoderAttention], room: int
     ) -> Replays | None:
-        """Before warm-up: have graphs keep `room` tokens of each call, if they skip Python."""
+        """Make graphs that skip Python keep `room` tokens of each call. Call before warm-up."""
         return None
 
     @abc.abstractmethod

@@ -1,4 +1,8 @@
-"""Calls that run inside a graph: listeners choose their tokens before, and read them after."""
+"""Captures attention calls that run inside CUDA graphs or vllm-gaudi's compiled regions.
+
+A graph skips Python, so it gathers a few tokens' rows into fixed buffers. Listeners choose those
+tokens before the graph runs, and read them afterwards.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +19,12 @@ from vllm_toy.integration.copies import to_host
 from vllm_toy.integration.graphs import graphs_hold_attention, has_gaudi_graphs
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import DecoderAttention, Guard, Worker
+from vllm_toy.integration.worker import device_of
 from vllm_toy.log import logger
 from vllm_toy.ops.gather import CopyRows, Gather, Widths, copy_with_torch
 from vllm_toy.text import printable
+
+_CONTENTS = "_vllm_toy_contents"
 
 
 class _GraphCall(NamedTuple):
@@ -31,6 +38,8 @@ class _GraphCall(NamedTuple):
 
 
 class _GatheredCall:
+    """A `KernelCall` that reads the buffers which a graph has filled."""
+
     def __init__(self, layer: Any, gather: Gather, arguments: _GraphCall) -> None:
         self._layer = layer
         self._gather = gather
@@ -68,8 +77,8 @@ class _GatheredCall:
         return to_host(self._kept(self._gather.output, tokens, self._layer.num_heads, heads))
 
 
-class GatheredLayer:
-    """A layer, its buffers and its listeners."""
+class _GatheredLayer:
+    """One attention layer, its buffers and its listeners."""
 
     def __init__(
         self,
@@ -91,12 +100,12 @@ class GatheredLayer:
         self._interested: list[CallListener] = []
 
     def ask(self) -> bool:
-        """Before the graph runs. Return whether anybody listens."""
+        """Select the listeners' tokens before the graph runs. Return whether anybody listens."""
         interested = [each for each in self._listeners if each.wants_call()]
         if not interested:
             return False
-        wishes = sorted((each.wanted_tokens() for each in interested), key=_total)
-        self.gather.select(tokens for wish in wishes for tokens in wish)
+        wanted = sorted((each.wanted_tokens() for each in interested), key=_total)
+        self.gather.select(tokens for runs in wanted for tokens in runs)
         self._interested = interested
         return True
 
@@ -108,59 +117,64 @@ class GatheredLayer:
             each.on_output(call)
 
 
-def _total(wish: Sequence[slice]) -> int:
-    return sum(tokens.stop - tokens.start for tokens in wish)
+def _total(runs: Sequence[slice]) -> int:
+    return sum(tokens.stop - tokens.start for tokens in runs)
 
 
-class Asker:
-    """Finds the layers that somebody listens to. Outside real steps there are none."""
+class _GraphReplays:
+    """The graphs of one worker. Listeners are asked before a graph runs, and told afterwards."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._ask = guard(self._fill)
+    def __init__(self, tell: Callable[..., None]) -> None:
+        self._tell = tell
+        self._is_following = False  # Until the end of warm-up.
 
-    def wanted(self, layers: Sequence[GatheredLayer]) -> set[GatheredLayer]:
-        found: set[GatheredLayer] = set()
-        self._ask(layers, found)
+    def follow(self, guard: Guard) -> None:
+        self._guarded_ask = guard(_ask_listeners)
+        self._guarded_tell = guard(self._tell)
+        self._is_following = True
+
+    def _wanted(self, layers: Sequence[_GatheredLayer]) -> set[_GatheredLayer]:
+        """The layers that somebody listens to. Outside real steps there are none."""
+        found: set[_GatheredLayer] = set()
+        if self._is_following:
+            self._guarded_ask(layers, found)
         return found
 
-    @staticmethod
-    def _fill(layers: Sequence[GatheredLayer], found: set[GatheredLayer]) -> str:
-        found.update(layer for layer in layers if layer.ask())
-        return "history"  # The account that pays.
+
+def _ask_listeners(layers: Sequence[_GatheredLayer], found: set[_GatheredLayer]) -> str:
+    found.update(layer for layer in layers if layer.ask())
+    return "history"  # The account that pays.
 
 
-_CONTENTS = "_vllm_toy_contents"
-
-
-class _Captured(NamedTuple):
-    layer: GatheredLayer
+class _CapturedCall(NamedTuple):
+    layer: _GatheredLayer
     # A graph reads the tensors that it was captured with, so these are what its kernel sees.
     arguments: _GraphCall
     forward_context: Any
 
 
 @dataclass
-class _Contents:
+class _GraphContents:
     """The calls of attention in one graph."""
 
-    owner: "_Graphs | None" = None
-    layers: list[GatheredLayer] = field(default_factory=list)
-    calls: list[_Captured] = field(default_factory=list)
+    owner: "_CudaGraphs | None" = None
+    layers: list[_GatheredLayer] = field(default_factory=list)
+    calls: list[_CapturedCall] = field(default_factory=list)
 
-    def add(self, owner: "_Graphs", call: _Captured) -> None:
+    def add(self, owner: "_CudaGraphs", call: _CapturedCall) -> None:
         self.owner = owner
         self.calls.append(call)
         if call.layer not in self.layers:
             self.layers.append(call.layer)
 
 
-# That of the graph which is being captured, if any.
-_open: list[_Contents] = []
+# The contents of the graph that is being captured, if any.
+_open: list[_GraphContents] = []
 
 
 def _begin(original: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
     original(graph, *args, **kwargs)
-    contents = _Contents()
+    contents = _GraphContents()
     setattr(graph, _CONTENTS, contents)
     _open[:] = [contents]
 
@@ -178,35 +192,32 @@ def _replay(original: Callable[..., None], graph: Any) -> None:
         contents.owner.replay(lambda: original(graph), contents)
 
 
-class _Graphs:
-    """The graphs of one worker."""
-
+class _CudaGraphs(_GraphReplays):
     def __init__(self) -> None:
-        self._asker: Asker | None = None  # Until the end of warm-up.
+        super().__init__(_tell_replayed)
 
-    def follow(self, guard: Guard) -> None:
-        self._asker = Asker(guard)
-        self._guarded_tell = guard(_tell_replayed)
-
-    def replay(self, run: Callable[[], None], contents: _Contents) -> None:
-        wanted = set() if self._asker is None else self._asker.wanted(contents.layers)
+    def replay(self, run: Callable[[], None], contents: _GraphContents) -> None:
+        wanted = self._wanted(contents.layers)
         run()
         if wanted:
             self._guarded_tell([call for call in contents.calls if call.layer in wanted])
 
-    def tap(self, gathered: GatheredLayer) -> None:
+    def tap(self, gathered: _GatheredLayer) -> None:
+        """Make every graph that is captured around the layer's kernel gather its rows too."""
         gather = gathered.gather
 
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             # Warm-up gathers too, so that no kernel is compiled while a graph is captured.
-            if not _open and self._asker is not None:
+            if not _open and self._is_following:
                 return original(*args, **kwargs)
             _, query, key, value, _, metadata = args[:6]
             is_kept = not (_open and gathered in _open[0].layers)
-            is_kept = is_kept and _takes(gathered, lambda: gather.take_inputs(query, key, value))
+            is_kept = is_kept and _try_gather(
+                gathered, lambda: gather.take_inputs(query, key, value)
+            )
             result = original(*args, **kwargs)
             output = kwargs.get("output", result)
-            is_kept = is_kept and _takes(gathered, lambda: gather.take_output(output))
+            is_kept = is_kept and _try_gather(gathered, lambda: gather.take_output(output))
             if _open:
                 arguments = _GraphCall(
                     num_tokens=len(query),
@@ -215,14 +226,14 @@ class _Graphs:
                     metadata=metadata,
                     is_kept=is_kept,
                 )
-                _open[0].add(self, _Captured(gathered, arguments, get_forward_context()))
+                _open[0].add(self, _CapturedCall(gathered, arguments, get_forward_context()))
             return result
 
         wrap(gathered.layer.impl, "forward", forward)
 
 
-def _takes(gathered: GatheredLayer, take: Callable[[], None]) -> bool:
-    """Whether `take` works, if need be without Triton."""
+def _try_gather(gathered: _GatheredLayer, take: Callable[[], None]) -> bool:
+    """Run `take`, if need be again without Triton. Return whether it worked."""
     try:
         take()
     except Exception as error:
@@ -233,18 +244,22 @@ def _takes(gathered: GatheredLayer, take: Callable[[], None]) -> bool:
             return False
         logger.warning("Shadow mode gathers from %s slowly, without Triton. %s", name, reason)
         gathered.gather.copy = copy_with_torch
-        return _takes(gathered, take)
+        return _try_gather(gathered, take)
     return True
 
 
-def _tell_replayed(calls: Sequence[_Captured]) -> None:
+def _tell_replayed(calls: Sequence[_CapturedCall]) -> None:
     for call in calls:
         with override_forward_context(call.forward_context):  # It has the slot mapping.
             call.layer.tell(call.arguments)
 
 
 class CudaGraphCapture(PythonCapture):
-    """Steps that run outside a graph, as most prefill does, are still captured in Python."""
+    """Captures inside CUDA graphs, whichever of vLLM's runners and wrappers makes them.
+
+    The gather runs inside the opaque attention op, so compiled code and its cache are unchanged.
+    Steps outside a graph, as most prefill is, are still captured in Python.
+    """
 
     @classmethod
     def fits(cls, vllm_config: Any) -> bool:
@@ -254,19 +269,25 @@ class CudaGraphCapture(PythonCapture):
     def prepare(cls, worker: Worker, layers: Sequence[DecoderAttention], room: int) -> Replays:
         from vllm_toy.ops.triton_kernels import copy_with_triton
 
-        graphs = _Graphs()
+        graphs = _CudaGraphs()
         dtype = worker.vllm_config.model_config.dtype
-        device = next(worker.get_model().parameters()).device
+        device = device_of(worker)
         wrap(torch.cuda.CUDAGraph, "capture_begin", _begin, "self")
         wrap(torch.cuda.CUDAGraph, "capture_end", _end, "self")
         wrap(torch.cuda.CUDAGraph, "replay", _replay, "self")
         for layer in layers:
-            graphs.tap(GatheredLayer(layer, room, dtype, device, copy_with_triton))
+            graphs.tap(_GatheredLayer(layer, room, dtype, device, copy_with_triton))
         return graphs
 
 
 class _RegionTap:
-    def __init__(self, gathered: GatheredLayer) -> None:
+    """Gathers one layer's rows inside a compiled region.
+
+    Attention is no opaque op there, so the compiler traces the wrapper. It holds only tensor ops
+    and assignments, and is the same for every layer and every step.
+    """
+
+    def __init__(self, gathered: _GatheredLayer) -> None:
         self.gathered = gathered
         self.metadata: Any = None  # Still None after the model's call, if that left the layer out.
         self.has_keys = False
@@ -287,21 +308,15 @@ class _RegionTap:
         wrap(self.gathered.layer.impl, "forward", forward)
 
 
-class _Regions:
-    """The compiled regions of one worker."""
-
+class _Regions(_GraphReplays):
     def __init__(self, taps: Sequence[_RegionTap]) -> None:
+        super().__init__(_tell_regions)
         self._taps = taps
         self._layers = [tap.gathered for tap in taps]
-        self._asker: Asker | None = None  # Until the end of warm-up.
-
-    def follow(self, guard: Guard) -> None:
-        self._asker = Asker(guard)
-        self._guarded_tell = guard(_tell_regions)
 
     def install(self, model: Any) -> None:
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            wanted = set() if self._asker is None else self._asker.wanted(self._layers)
+            wanted = self._wanted(self._layers)
             if not wanted:
                 return original(*args, **kwargs)
             taps = [tap for tap in self._taps if tap.gathered in wanted]
@@ -326,6 +341,8 @@ def _tell_regions(taps: Sequence[_RegionTap], inputs: dict[str, Any]) -> None:
 
 
 class RegionCapture(Capture):
+    """Captures inside vllm-gaudi's compiled regions."""
+
     @classmethod
     def fits(cls, vllm_config: Any) -> bool:
         return has_gaudi_graphs(vllm_config)
@@ -333,8 +350,8 @@ class RegionCapture(Capture):
     @classmethod
     def prepare(cls, worker: Worker, layers: Sequence[DecoderAttention], room: int) -> Replays:
         dtype = worker.vllm_config.model_config.dtype
-        device = next(worker.get_model().parameters()).device
-        gathered = [GatheredLayer(layer, room, dtype, device, copy_with_torch) for layer in layers]
+        device = device_of(worker)
+        gathered = [_GatheredLayer(layer, room, dtype, device, copy_with_torch) for layer in layers]
         regions = _Regions([_RegionTap(layer) for layer in gathered])
         regions.install(worker.model_runner.model)
         return regions

@@ -1,4 +1,4 @@
-"""Capture around the back end's `forward`, inside the opaque op that compiled code calls."""
+"""Captures attention calls that Python makes, by wrapping the function that runs the kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +19,65 @@ _QUERY, _KEY, _VALUE, _STORAGE, _METADATA = range(1, 6)
 _MLA_QUERY, _MLA_LATENT, _MLA_ROTARY_KEY, _MLA_STORAGE, _MLA_METADATA = range(5)
 
 
+class PythonCapture(Capture):
+    """Wraps the back end's `forward`, which runs inside the opaque op that compiled code calls."""
+
+    @classmethod
+    def fits(cls, vllm_config: Any) -> bool:
+        return True  # The plugin turns off any graph that no other capture fits.
+
+    def install(self, listener: CallListener) -> None:
+        listeners = listeners_of(self._layer)
+        listeners.append(listener)
+
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            interested = [each for each in listeners if each.wants_call()]
+            call = self._call(args, kwargs) if interested else None
+            if call is None:
+                return original(*args, **kwargs)
+            for each in interested:
+                each.on_inputs(call)  # Before the kernel, which may write to its inputs.
+            result = original(*args, **kwargs)
+            call.output = kwargs.get("output", result)
+            for each in interested:
+                each.on_output(call)
+            return result
+
+        self._wrap(forward)
+
+    def _wrap(self, wrapper: Callable[..., Any]) -> None:
+        wrap(self._layer.impl, "forward", wrapper)
+
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> "_LiveCall | _LatentCall | None":
+        """The call that has these arguments. None if it cannot be read."""
+        return _LiveCall(self._layer, self._dtype, args)
+
+
+class LatentCapture(PythonCapture):
+    """Wraps all of MLA after the rotation: the absorbed weights, both kernels and their merge."""
+
+    _layer: LatentView
+
+    @classmethod
+    def fits(cls, vllm_config: Any) -> bool:
+        return vllm_config.model_config.use_mla  # The plugin turns off graphs that would skip it.
+
+    def _wrap(self, wrapper: Callable[..., Any]) -> None:
+        wrap(self._layer.module, "forward_impl", wrapper, "q", "k_c_normed", "k_pe", "kv_cache")
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_LatentCall | None":
+        # A fused kernel that prepares the query leaves the other arguments unfinished.
+        is_unfinished = kwargs.get("mqa_q_prepared") is not None
+        return None if is_unfinished else _LatentCall(self._layer, args)
+
+
 class _LiveCall:
-    """It is made outside the guard, so it looks at its arguments only when asked."""
+    """A `KernelCall` over a back end's arguments.
+
+    The call is made outside the guard, so it looks at its arguments only when asked.
+    """
 
     output: Tensor
 
@@ -75,33 +132,8 @@ class _LiveCall:
         return to_host(output[tokens, heads])
 
 
-class PythonCapture(Capture):
-    @classmethod
-    def fits(cls, vllm_config: Any) -> bool:
-        return True  # The plugin turns off any graph that no other capture fits.
-
-    def install(self, listener: CallListener) -> None:
-        listeners = listeners_of(self._layer)
-        listeners.append(listener)
-
-        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            interested = [each for each in listeners if each.wants_call()]
-            if not interested:
-                return original(*args, **kwargs)
-            call = _LiveCall(self._layer, self._dtype, args)
-            for each in interested:
-                each.on_inputs(call)  # Before the kernel, which may write to its inputs.
-            result = original(*args, **kwargs)
-            call.output = kwargs.get("output", result)
-            for each in interested:
-                each.on_output(call)
-            return result
-
-        wrap(self._layer.impl, "forward", forward)
-
-
 class _LatentCall:
-    """It is made outside the guard, so it looks at its arguments only when asked."""
+    """A `KernelCall` over an MLA layer's arguments, which it also reads only when asked."""
 
     has_keys = True
     has_float8_query = False
@@ -138,36 +170,3 @@ class _LatentCall:
 
     def copy_output(self, tokens: slice, heads: slice) -> Tensor:
         return self._copy(self.output, self._layer.num_heads, tokens, heads)
-
-
-class LatentCapture(Capture):
-    """Around all that follows the rotation: the absorbed weights, both kernels and their merge."""
-
-    _layer: LatentView
-
-    def __init__(self, layer: LatentView, dtype: torch.dtype) -> None:
-        super().__init__(layer, dtype)
-        self._listeners: list[CallListener] = []
-
-    @classmethod
-    def fits(cls, vllm_config: Any) -> bool:
-        return vllm_config.model_config.use_mla  # The plugin turns off graphs that would skip it.
-
-    def install(self, listener: CallListener) -> None:
-        self._listeners.append(listener)
-
-        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            interested = [each for each in self._listeners if each.wants_call()]
-            # A fused kernel that prepares the query leaves the other arguments unfinished.
-            if not interested or kwargs.get("mqa_q_prepared") is not None:
-                return original(*args, **kwargs)
-            call = _LatentCall(self._layer, args)
-            for each in interested:
-                each.on_inputs(call)
-            result = original(*args, **kwargs)
-            call.output = kwargs.get("output", result)
-            for each in interested:
-                each.on_output(call)
-            return result
-
-        wrap(self._layer.module, "forward_impl", forward, "q", "k_c_normed", "k_pe", "kv_cache")

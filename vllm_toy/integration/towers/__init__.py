@@ -1,4 +1,7 @@
-"""An image's boundaries and positions in a vision tower, by the model's configuration."""
+"""An image's boundaries and positions in a vision tower, by the model's configuration.
+
+Each family's tower is a subclass of `Tower`, and has a line in `TOWERS`.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +35,7 @@ TOWERS: list[type[Tower]] = [PixtralTower, Qwen25Tower, Qwen3Tower, SiglipTower]
 
 
 def has_known_tower(model_config: Any) -> bool:
+    """Whether a model that is yet to be loaded will have one of `TOWERS`."""
     return any(kind.is_in(model_config) for kind in TOWERS)
 
 

@@ -1,4 +1,4 @@
-"""What shadow mode asks of a vision tower. No answer may come from the kernel's arguments."""
+"""The interface to a vision tower. No answer may come from the kernel's arguments."""
 
 import abc
 import sys
@@ -36,7 +36,10 @@ OnCalls = Callable[[list[TowerCall]], object]
 
 
 def is_plain(module: nn.Module, home: str, name: str, *variants: str) -> bool:
-    """Whether it is vLLM's class `name`, ours or a known variant. Others may compute otherwise."""
+    """Whether the module is vLLM's class `name`, our replacement of it, or a known variant.
+
+    Any other subclass may compute something else.
+    """
     # A model that holds a tower has imported its module. Others need not pay for the import.
     stock = sys.modules.get(f"vllm.model_executor.models.{home}")
     if stock is None:
@@ -52,16 +55,18 @@ def is_ours(module: nn.Module) -> bool:
 
 
 def unwrapped(blocks: Sequence[nn.Module]) -> list[Any]:
-    """Out of the `torch.compile` wrappers that vllm-gaudi puts them in."""
+    """The blocks without the `torch.compile` wrappers that vllm-gaudi puts them in."""
     return [getattr(block, "_orig_mod", block) for block in blocks]
 
 
 def vision_config_in(config: Any) -> Any:
-    """Of a transformers configuration, or None."""
+    """The vision part of a transformers configuration, or None."""
     return getattr(getattr(config, "thinker_config", config), "vision_config", None)
 
 
 class TowerLayer(NamedTuple):
+    """One attention layer of a tower, and the modules to hook in it."""
+
     name: str  # Within the model.
     attention: nn.Module
     num_heads: int  # On this rank.
@@ -75,7 +80,7 @@ class LayerListener(Protocol):
     """The stages of one call, in order. Tensors are `[..., H, D]` or `[..., H * D]`."""
 
     def on_projected(self, query: Tensor, key: Tensor, value: Tensor) -> object:
-        """Each is `[N, H, D]`, before any RoPE."""
+        """Gets Q, K and V before any RoPE, each `[N, H, D]`."""
 
     def on_rotated(self, query: Tensor, key: Tensor) -> object: ...
 
@@ -127,7 +132,7 @@ class Tower(abc.ABC):
         """From now on, tell `listener` of the layer's calls. Hooks return what it returns."""
 
     def _calls(self, frames: list[ImageFrame]) -> list[TowerCall]:
-        """vLLM's towers take all frames at once, and ours take several passes."""
+        """Group the frames into calls. vLLM's towers take all at once, and ours take passes."""
         tower: Any = self.module
         if not is_ours(tower):
             return [TowerCall(frames)]
@@ -137,7 +142,10 @@ class Tower(abc.ABC):
     def _follow_projections(
         self, qkv: nn.Module, layer: TowerLayer, guard: Guard, listener: LayerListener
     ) -> None:
-        """Stock blocks may call `attention.forward` directly, so only its children's hooks fire."""
+        """Hook the layer's two projections.
+
+        Stock blocks may call `attention.forward` directly, so only its children's hooks fire.
+        """
 
         @guard
         def after_qkv(module: nn.Module, args: object, output: tuple[Tensor, object]) -> object:

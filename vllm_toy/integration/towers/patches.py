@@ -1,4 +1,4 @@
-"""Puts our code in the place of vLLM's, in a model that has been loaded."""
+"""Changes a loaded model and its runner, so that towers can be replaced and tapped."""
 
 import functools
 import sys
@@ -17,6 +17,8 @@ from vllm_toy.integration.towers import find_towers
 from vllm_toy.log import logger
 
 Ours = TypeVar("Ours", bound=nn.Module)
+# A batch of inputs: its modality, its number of items, and the model's keywords.
+_InputBatch = tuple[str, int, dict[str, Any]]
 
 
 def recast(module: nn.Module, kind: type[Ours]) -> Ours:
@@ -36,23 +38,19 @@ def reroute_encoder_attention(model: nn.Module, attend: Callable[..., Tensor]) -
     return len(layers)
 
 
-# A batch of inputs: its modality, its number of items, and the model's keywords.
-_Batch = tuple[str, int, dict[str, Any]]
-
-
 def keep_on_host(worker: Worker, names: Collection[str]) -> None:
-    """Make the runner hand these inputs to the model without moving them to the device.
+    """Make vllm-gaudi's runner hand these inputs to the model without moving them to the device.
 
-    There each image's size would be a new shape for the ops that cut and pad it.
+    On the device, each image's size would be a new shape for the ops that cut and pad it.
     """
 
     def batches(
-        original: Callable[..., Iterator[_Batch]],
+        original: Callable[..., Iterator[_InputBatch]],
         mm_kwargs: list[tuple[str, Any]],
         *,
         device: torch.device,
         **options: object,
-    ) -> Iterator[_Batch]:
+    ) -> Iterator[_InputBatch]:
         # vLLM itself keeps some fields on the host, such as the sizes of images.
         fields = (field for _, item in mm_kwargs for field in item.items())
         staying = {name for name, entry in fields if entry.field.keep_on_cpu} | set(names)
@@ -84,7 +82,10 @@ def _has_vision_attention(region: nn.Module, model: nn.Module) -> bool:
 
 
 def leave_towers_uncompiled(worker: Worker) -> None:
-    """Call before the model is loaded."""
+    """Keep vision towers out of vllm-gaudi's compiled regions, where hooks would be traced.
+
+    Call it before the model is loaded.
+    """
     if not has_gaudi_graphs(worker.vllm_config):
         return
     if not worker.vllm_config.model_config.is_multimodal_model:

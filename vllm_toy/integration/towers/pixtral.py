@@ -34,7 +34,7 @@ class Geometry:
     interleaved: bool
 
     def grids(self, images: Sequence[Tensor]) -> list[Grid]:
-        """Images are `[C, height, width]`."""
+        """The rows and columns of patches in each image, which is `[C, height, width]`."""
         size = self.patch_size
         return [(image.shape[-2] // size, image.shape[-1] // size) for image in images]
 

@@ -1,4 +1,4 @@
-"""What the towers of Qwen2.5-VL and Qwen3-VL share: frames, merged patches and 2D RoPE."""
+"""The vision towers of Qwen2.5-VL and Qwen3-VL: frames, merged patches, windows and 2D RoPE."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -27,6 +27,7 @@ from vllm_toy.oracle.rope.spec import RopeSpec
 GridThw = Tensor | Sequence[Sequence[int]]
 
 _THETA = 10000.0  # Released configurations do not state it.
+_GAUDI_TOWER = "Qwen2_5_VisionTransformerStaticShape"
 
 
 def frames_of(grid_thw: GridThw) -> list[ImageFrame]:
@@ -49,6 +50,8 @@ def blocks_of(tower: Any) -> list[Any]:
 
 
 class QwenTower(Tower):
+    """What both of Qwen's towers share."""
+
     @property
     def _head_size(self) -> int:
         return self.config.hidden_size // self.config.num_heads
@@ -67,7 +70,7 @@ class QwenTower(Tower):
         ]
 
     def _nested_squares(self) -> list[int]:
-        """Patches are grouped in squares of these sides, largest first. All go row by row."""
+        """The sides of the squares that group patches, largest first. All go row by row."""
         return [self.config.spatial_merge_size, 1]
 
     def row_order(self, grid: Grid) -> Tensor:
@@ -106,10 +109,9 @@ class QwenTower(Tower):
         layer.attention.get_submodule("apply_rotary_emb").register_forward_hook(after_rotation)
 
 
-_GAUDIS = "Qwen2_5_VisionTransformerStaticShape"
-
-
 class Qwen25Tower(QwenTower):
+    """Qwen2.5-VL's tower, vLLM's and vllm-gaudi's. Most of its layers attend within windows."""
+
     family = "Qwen2.5-VL"
 
     def __init__(self, name: str, module: nn.Module, config: Any) -> None:
@@ -123,15 +125,17 @@ class Qwen25Tower(QwenTower):
     @classmethod
     def fits(cls, module: nn.Module, config: Any) -> bool:
         is_described = hasattr(config, "fullatt_block_indexes")
-        return is_described and is_plain(module, "qwen2_5_vl", "Qwen2_5_VisionTransformer", _GAUDIS)
+        return is_described and is_plain(
+            module, "qwen2_5_vl", "Qwen2_5_VisionTransformer", _GAUDI_TOWER
+        )
 
     @property
-    def _is_gaudis(self) -> bool:
-        return type(self.module).__name__ == _GAUDIS
+    def _is_gaudi_tower(self) -> bool:
+        return type(self.module).__name__ == _GAUDI_TOWER
 
     @property
     def _window_side(self) -> int:
-        """In patches. A window holds whole tokens."""
+        """A window's side in patches. A window holds whole tokens."""
         merge = self.config.spatial_merge_size
         return self.config.window_size // (self.config.patch_size * merge) * merge
 
@@ -140,7 +144,7 @@ class Qwen25Tower(QwenTower):
             layer._replace(
                 has_windows=index not in self.config.fullatt_block_indexes,
                 # vllm-gaudi's attention has this child too, but never calls it.
-                kernel=None if self._is_gaudis else layer.kernel,
+                kernel=None if self._is_gaudi_tower else layer.kernel,
             )
             for index, layer in enumerate(super().layers())
         ]
@@ -160,7 +164,7 @@ class Qwen25Tower(QwenTower):
         return [self._window_side, *super()._nested_squares()]
 
     def follow_images(self, guard: Guard, on_calls: OnCalls) -> None:
-        if not self._is_gaudis:
+        if not self._is_gaudi_tower:
             return super().follow_images(guard, on_calls)
 
         @guard
@@ -188,6 +192,8 @@ def _is_qwen3(config: Any) -> bool:
 
 
 class Qwen3Tower(QwenTower):
+    """Qwen3-VL's tower, which Qwen3.5 has too. A patch sees its whole frame in every layer."""
+
     family = "Qwen3-VL"
 
     @classmethod

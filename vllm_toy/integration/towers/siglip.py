@@ -27,7 +27,7 @@ def _describes_it(config: Any) -> bool:
 
 
 def grids_of(pixel_values: Tensor, patch_size: int) -> list[Grid]:
-    """`pixel_values` is `[tiles, C, height, width]`."""
+    """Each tile's rows and columns of patches. `pixel_values` is `[tiles, C, height, width]`."""
     tiles, _, height, width = pixel_values.shape
     return [(height // patch_size, width // patch_size)] * tiles
 

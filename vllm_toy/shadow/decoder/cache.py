@@ -1,4 +1,7 @@
-"""Findings about where a step's tokens went: into no call, or into the wrong cache slots."""
+"""Checks of a decoder layer's KV cache: its slots, its writes, its float8 scales and its contents.
+
+`CacheReader` copies from the cache on the serving thread. The checks run on the checker's.
+"""
 
 import dataclasses
 import itertools
@@ -18,9 +21,12 @@ from vllm_toy.oracle.finding import Finding, Location, Verdict
 from vllm_toy.oracle.wording import spans
 from vllm_toy.shadow.decoder.history import LayerTask
 
+# Kernels divide by the scale in their own ways, some in 16 bits, so a near tie may go either way.
+_TIE = 2.0**-7
 
-def _bug(causes: tuple[str, ...], evidence: str, heads: range, position: int) -> Finding:
-    """No budget excuses these, so the ratio is infinite."""
+
+def certain_bug(causes: tuple[str, ...], evidence: str, heads: range, position: int) -> Finding:
+    """A bug that no rounding budget could excuse, and whose ratio is therefore infinite."""
     return Finding(
         Verdict.BUG,
         causes,
@@ -31,17 +37,9 @@ def _bug(causes: tuple[str, ...], evidence: str, heads: range, position: int) ->
     )
 
 
-def tokens_dropped(positions: range, heads: range) -> Finding:
-    evidence = (
-        f"The scheduler gave the step this request's positions {spans(positions)}, "
-        "and no call of attention held them."
-    )
-    return _bug(("tokens_dropped",), evidence, heads, positions.start)
-
-
 @dataclass(frozen=True)
 class SlotMapping:
-    """The slots of a segment's tokens, each `[tokens]`."""
+    """The slots of a segment's tokens by the scheduler and by the call, each `[tokens]`."""
 
     start: int  # The position of the first.
     scheduled: Tensor
@@ -57,11 +55,11 @@ class SlotMapping:
             f"it sends position {self.start + first} to slot {int(self.told[first])}, "
             f"and the scheduler gave it slot {int(self.scheduled[first])}."
         )
-        return _bug(("wrong_slot",), evidence, heads, self.start + first)
+        return certain_bug(("wrong_slot",), evidence, heads, self.start + first)
 
 
 def _differs(stored: Tensor, received: Tensor) -> Tensor:
-    """`[tokens]`, from two `[tokens, kv_heads, D]`."""
+    """Which tokens differ, `[tokens]`, between two `[tokens, kv_heads, D]`."""
     is_same = torch.isclose(stored, received, rtol=0, atol=0, equal_nan=True)
     return ~is_same.flatten(1).all(dim=1)
 
@@ -85,11 +83,7 @@ class CacheWrite:
             f"After the call, the cache lacks the K and V of positions {spans(positions)}. "
             "The write was lost, or followed a wrong slot_mapping."
         )
-        return _bug(("kv_history", "wrong_slot"), evidence, heads, positions[0])
-
-
-# Kernels divide by the scale in their own ways, some in 16 bits, so a near tie may go either way.
-_TIE = 2.0**-7
+        return certain_bug(("kv_history", "wrong_slot"), evidence, heads, positions[0])
 
 
 class _Quantiser(NamedTuple):
@@ -101,11 +95,11 @@ class _Quantiser(NamedTuple):
         return x.float().clamp(-largest, largest)
 
     def rounded(self, x: Tensor) -> Tensor:
-        """Float32, for `[tokens, heads, D]`. It undoes a later rounding to 16 bits."""
+        """Round `[tokens, heads, D]` to float8, as float32. This undoes a rounding to 16 bits."""
         return (self.clipped(x) / self.scale).to(self.dtype).float() * self.scale
 
     def rounded_like(self, x: Tensor, held: Tensor) -> Tensor:
-        """As `rounded`, but where `held` is as near to `x`, that."""
+        """Round as `rounded` does, but take `held` wherever that is as near to `x`."""
         ours = self.rounded(x)
         exact = self.clipped(x)
         is_tie = (held - exact).abs() <= (ours - exact).abs() + _TIE * exact.abs()
@@ -114,6 +108,8 @@ class _Quantiser(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantisedCache:
+    """Rounds our own history as a float8 cache should, so that a check needs no wider budget."""
+
     cache_dtype: str
     scales: Float8Scales
 
@@ -131,12 +127,12 @@ class QuantisedCache:
         return KV(key, self._of(self.scales.value).rounded(read.value))
 
     def history(self, received: KV, held: KV) -> KV:
-        """`held` is what the cache has for the same tokens, and settles ties."""
+        """Quantise our history. `held` is what the cache has for it, and settles ties."""
         key = self._of(self.scales.key).rounded_like(received.key, held.key)
         return KV(key, self._of(self.scales.value).rounded_like(received.value, held.value))
 
     def check_range(self, received: KV, heads: range, position: int) -> Finding | None:
-        """A bug if clipping costs more than rounding could. Our history would hide that."""
+        """Find a bug if clipping costs more than rounding could. Our history would hide that."""
         info = torch.finfo(getattr(torch, self.cache_dtype))
         parts = {"k": (received.key, self.scales.key), "v": (received.value, self.scales.value)}
         for name, (x, scale) in parts.items():
@@ -148,14 +144,7 @@ class QuantisedCache:
                     f"{name}_scale, and {self.cache_dtype} ends at {info.max:g}. Clipping changes "
                     f"it by {loss:.0%}. Calibrate the scales, or use --kv-cache-dtype auto."
                 )
-                return Finding(
-                    Verdict.BUG,
-                    ("kv_scale",),
-                    budget_ratio=math.inf,
-                    worst=Location(0, heads.start, position),
-                    evidence=(evidence,),
-                    head_ratios=(math.inf,) * len(heads),
-                )
+                return certain_bug(("kv_scale",), evidence, heads, position)
         return None
 
 
@@ -175,6 +164,7 @@ class ListedView(NamedTuple):
     evidence: tuple[str, ...]
 
     def added_to(self, spec: AttentionSpec) -> AttentionSpec:
+        """The spec with these keys, so that a diagnosis can try them."""
         if not len(self.slots):
             return spec
         position_of = {slot: position for position, slot in enumerate(self.scheduled.tolist())}
@@ -189,6 +179,8 @@ class ListedView(NamedTuple):
 
 @dataclass
 class CacheEvidence:
+    """What was read from the cache for one check, so that a fault in it can be named."""
+
     written: CacheWrite | None = None
     listed: ListedView | None = None
     views: list[CacheView] = field(default_factory=list)
@@ -200,6 +192,8 @@ class CacheEvidence:
 
 
 class CacheReader:
+    """Copies what one layer's cache holds, to fill a history or to gather evidence."""
+
     def __init__(self, module: DecoderAttention, runner: Runner, cache: Cache) -> None:
         self._module = module
         self._runner = runner
@@ -215,7 +209,10 @@ class CacheReader:
     def evidence(
         self, task: LayerTask, rows: range, received: KV | None, call: KernelCall, is_thorough: bool
     ) -> CacheEvidence:
-        """The call brought `received` for `rows`. Unless `is_thorough`, one view will do."""
+        """Read the cache after a call that brought `received` for `rows`.
+
+        Unless `is_thorough`, only the likeliest view is read.
+        """
         segment = task.segment
         scheduled = self._runner.scheduled_slots(segment, self._module)
         found = CacheEvidence()

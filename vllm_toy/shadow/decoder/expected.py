@@ -1,4 +1,8 @@
-"""Which scale, window and softcap are right for each of an engine's decoder layers."""
+"""What each decoder layer should apply: its scale, window, softcap and RoPE.
+
+The answers come from transformers, the model's configuration and the scheduler's positions, since
+the engine may have built the layer wrongly.
+"""
 
 import functools
 import math
@@ -26,9 +30,6 @@ from vllm_toy.oracle.rope.spec import RopeSpec, as_positions
 from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.source import OwnError
 
-# vLLM takes these families to have been trained with one key more than transformers shows them.
-_WIDER_WINDOWS = ("cohere2", "cohere2_moe")
-
 _FROM_THE_ENGINE = (
     "its scale, window and softcap come from the engine, so a wrong one would pass: {}"
 )
@@ -37,6 +38,8 @@ _EITHER_WINDOW = "{} and transformers applies {}; either passes"
 
 
 class ExpectedOptions(NamedTuple):
+    """The options that are right for one layer, and notes for its report."""
+
     right: list[AttentionOptions]  # They differ only in their windows. The likeliest is first.
     notes: list[str]
 
@@ -67,7 +70,7 @@ class OptionsMismatch(NamedTuple):
 
 
 def _is_close(built: float | None, right: float | None) -> bool:
-    """Either side may have worked its number out in float32."""
+    """Compare loosely, since either side may have worked its number out in float32."""
     return math.isclose(built or 0.0, right or 0.0, rel_tol=1e-6)
 
 
@@ -82,7 +85,7 @@ def _phrase(name: str, value: float | None) -> str:
 
 
 class OptionsReader:
-    """Asks transformers once, when the first layer needs it."""
+    """Reads the layers' options from transformers, once, when the first layer needs them."""
 
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
@@ -90,7 +93,10 @@ class OptionsReader:
 
     @functools.cached_property
     def _stated(self) -> CheckpointOptions | str:
-        """The reason, if transformers cannot say. vLLM alters its own copy of the configuration."""
+        """What transformers applies, or why it cannot say.
+
+        The checkpoint is read anew, since vLLM alters its own copy of the configuration.
+        """
         config = self._config
         try:
             return read_options(source_of(config.model_config, config.load_config.download_dir))
@@ -100,6 +106,7 @@ class OptionsReader:
             return str(error)
 
     def of(self, path: str, built: AttentionOptions) -> ExpectedOptions:
+        """The right options for the layer at `path`, which the engine `built` as given."""
         stated = self._stated
         if isinstance(stated, str):
             return ExpectedOptions([built], [_FROM_THE_ENGINE.format(stated)])
@@ -129,12 +136,14 @@ class OptionsReader:
             return None
         if self._config.model_config.disable_sliding_window:
             return None, "--disable-sliding-window asks for no window,"
-        if model_type in _WIDER_WINDOWS:
+        if quirks_of(model_type).engine_widens_window:
             return window + 1, f"vLLM gives this family a window of {window + 1} on purpose,"
         return None
 
 
 class RopeReference:
+    """The rotations that are right for one layer."""
+
     def __init__(self, config: object, depth: int, head_size: int, max_model_len: int) -> None:
         """`config` is the text model's. Raises `InputError` if it does not settle this layer."""
         fields: Fields = text_fields(config)
@@ -148,7 +157,7 @@ class RopeReference:
         self._dynamic_length = 1
 
     def begin_step(self, segments: Iterable[Segment]) -> None:
-        """Dynamic NTK keeps the table of the longest sequence, until a step has only short ones."""
+        """Follow dynamic NTK, which keeps the longest sequence's table until all are short."""
         if self._spec.scaling == "dynamic":
             longest = max((segment.end for segment in segments), default=self._dynamic_length)
             is_short = longest < self._spec.original_length
@@ -168,7 +177,10 @@ class RopeReference:
         ]
 
     def _lengths(self, segment: Segment) -> list[int | None]:
-        """transformers adapts to the sequence. An engine may fix one table, to keep its cache."""
+        """The sequence lengths whose tables count as right.
+
+        transformers adapts to the sequence. An engine may fix one table, to keep its cache.
+        """
         if self._spec.scaling == "longrope":
             return [self._max_model_len, max(segment.end, segment.request.prompt_length)]
         if self._spec.scaling == "dynamic":
@@ -185,7 +197,10 @@ class RopeReference:
 
 
 def _mrope_positions(request: RequestState, indices: Tensor) -> Tensor | None:
-    """`[3, N]`. An image's tokens stand on a grid, and text goes on after its longer side."""
+    """M-RoPE's positions of these tokens, `[3, N]`. None if an image's grid is unknown.
+
+    An image's tokens stand on a grid, and text goes on after its longer side.
+    """
     positions = indices.repeat(3, 1)
     saved = 0  # By how much the images so far have put positions behind indices.
     for image in sorted(request.placeholders, key=lambda image: image.offset):

@@ -12,6 +12,8 @@ from vllm_toy.integration.requests import Segment
 
 @dataclass(eq=False)
 class KVHistory:
+    """The K and V that one layer's kernel has received for one request, on the host."""
+
     kv_heads: slice
     # After this many checks it gives way to a new request.
     patience: float = 0
@@ -42,7 +44,7 @@ class KVHistory:
         return removed[::-1]
 
     def drop_rejected(self, segment: Segment) -> None:
-        """Before a step: remove the drafts that are known by now to have been rejected."""
+        """Remove the drafts that are known by now to have been rejected. Call before a step."""
         if segment.stale:
             later = self.rewind(segment.stale.stop)
             self.rewind(segment.stale.start)
@@ -53,6 +55,8 @@ class KVHistory:
 
 
 class Progress(enum.Enum):
+    """How far a task has come in the step under way."""
+
     PLANNED = enum.auto()
     ARRIVED = enum.auto()  # Its call has begun.
     SETTLED = enum.auto()  # Carried out, or counted as skipped.
@@ -60,7 +64,7 @@ class Progress(enum.Enum):
 
 @dataclass(eq=False)
 class LayerTask:
-    """Add a segment to a history, and check it if `rows` is set."""
+    """What one layer is to do with a segment: add it to a history, and check `rows` if set."""
 
     segment: Segment
     history: KVHistory

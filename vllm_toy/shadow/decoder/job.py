@@ -1,7 +1,6 @@
 """How the checker turns the copies from one decoder call into findings."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,7 +13,7 @@ from vllm_toy.integration.requests import RejectedDrafts
 from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.op import ATTENTION
 from vllm_toy.oracle.attention.spec import NO_LIMIT, AttentionSpec, Sides
-from vllm_toy.oracle.finding import Finding, Location, Verdict
+from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.precision import working_precision
 from vllm_toy.oracle.rope.check import closest_spec
@@ -27,28 +26,38 @@ from vllm_toy.shadow.decoder.cache import (
     CacheView,
     QuantisedCache,
     SlotMapping,
-    tokens_dropped,
+    certain_bug,
 )
 from vllm_toy.shadow.decoder.expected import OptionsMismatch
 from vllm_toy.trace.schema import RowKey
 
 # The causes of a check that found nothing wrong with the kernel.
 SOUND_CAUSES = ((), ("kv_quantised",))
+# In units of roundoff: a change of the weights that is larger than a row's budget.
+_VISIBLE_CHANGE = 4.0
 
 
 @dataclass(kw_only=True)
 class DroppedJob(LayerJob):
+    """Reports tokens that were scheduled and reached no call of attention."""
+
     request: str
     positions: range
 
     def run(self) -> Iterator[JobResult]:
         heads = range(self.numbering.head, self.numbering.head + self.layer.num_heads)
-        finding = tokens_dropped(self.positions, heads)
+        evidence = (
+            f"The scheduler gave the step this request's positions {spans(self.positions)}, "
+            "and no call of attention held them."
+        )
+        finding = certain_bug(("tokens_dropped",), evidence, heads, self.positions.start)
         yield JobResult(self._record(ATTENTION, finding, self.request), None)
 
 
 @dataclass(kw_only=True)
 class DecoderJob(LayerJob):
+    """The checks of one request's rows in one call of a decoder layer."""
+
     spec: AttentionSpec
     rope: Sequence[RopeSpec]  # Any one of these rotations is right.
     request: str
@@ -64,7 +73,7 @@ class DecoderJob(LayerJob):
     built: AttentionOptions | None = None  # What the engine built the layer with.
     other_windows: Sequence[int | None] = ()  # As right as the spec's.
     parity: dict[int, RowKey] | None = None
-    mapped: SlotMapping | None = None
+    slot_mapping: SlotMapping | None = None
     quantised: QuantisedCache | None = None
     cache: CacheEvidence = field(default_factory=CacheEvidence)
 
@@ -91,7 +100,7 @@ class DecoderJob(LayerJob):
         attention = self._check_options(received)
         causes = attention.record.finding.causes
         misplaced = self._check_slots(is_cache_blamed=causes[:1] == ("kv_history",))
-        cut = check_image_is_whole(
+        cut = _check_image_is_whole(
             self.images or (), self._positions, len(received.key), self._heads
         )
         for finding in (misplaced, self._check_range(received), cut):
@@ -100,7 +109,7 @@ class DecoderJob(LayerJob):
         yield attention
 
     def _move_back(self, rejected: int) -> None:
-        """The call's tokens took the place of the last `rejected` before them."""
+        """Correct the positions: the call's tokens replaced the last `rejected` before them."""
         self.overshoot = None
         if not rejected:
             return
@@ -117,7 +126,7 @@ class DecoderJob(LayerJob):
         self.numbering = self.numbering._replace(row=self.numbering.row - rejected)
         self.rope = [_moved_back(rotation, rejected) for rotation in self.rope]
         # The new tokens' slots were looked up too far on. The views begin at the right place.
-        self.mapped = None
+        self.slot_mapping = None
         self.cache = CacheEvidence(views=[_shortened(view, rejected) for view in self.cache.views])
 
     def _check_rope(self) -> JobResult:
@@ -126,7 +135,7 @@ class DecoderJob(LayerJob):
         return JobResult(self._record(ROPE, case.judge(), self.request), case)
 
     def _check_slots(self, is_cache_blamed: bool) -> Finding | None:
-        finding = self.mapped.check(self._heads) if self.mapped else None
+        finding = self.slot_mapping.check(self._heads) if self.slot_mapping else None
         if finding is None and self.cache.written and not is_cache_blamed:
             return self.cache.written.check(self._heads)
         return finding
@@ -164,6 +173,7 @@ class DecoderJob(LayerJob):
         return dataclasses.replace(self, spec=spec).check_attention(received)
 
     def check_attention(self, received: KV) -> JobResult:
+        """Judge the output against our history. If it fails, see whether the cache explains it."""
         case = self._case(received)
         finding = case.judge()
         if finding.causes in SOUND_CAUSES:
@@ -181,7 +191,7 @@ class DecoderJob(LayerJob):
 
     def _case(self, received: KV) -> Case[AttentionSpec]:
         listed = self.cache.listed
-        spec = with_image_mask(self.spec, self.images or (), self._positions, len(received.key))
+        spec = _with_image_mask(self.spec, self.images or (), self._positions, len(received.key))
         if listed is not None:
             spec = listed.added_to(spec)
         query = self.tensors["query"]
@@ -199,7 +209,10 @@ class DecoderJob(LayerJob):
         return view.held if self.quantised is None else self.quantised.held(view.held)
 
     def _with_fresh_tokens(self, case: Case[AttentionSpec], received: KV) -> JobResult | None:
-        """A prefill kernel may take the new K and V from its arguments, and not from the cache."""
+        """Try again with the new K and V unquantised, and return the result if it is sound.
+
+        A prefill kernel may take them from its arguments, and not from the cache.
+        """
         if self.quantised is None or self.phase != "prefill":
             return None
         tensors = dict(case.tensors)
@@ -236,7 +249,7 @@ class DecoderJob(LayerJob):
 
 
 def _severity(checked: JobResult) -> int:
-    """A check that judged no row excuses and explains nothing, so it counts as the worst."""
+    """Rank a result. One that judged no row excuses and explains nothing, so it is the worst."""
     verdict = checked.record.finding.verdict
     return len(Verdict) if verdict == Verdict.UNCHECKED else verdict.severity
 
@@ -259,10 +272,10 @@ def _looking_ahead(images: Sequence[range], rows: range) -> list[range]:
     return [run for run in images if max(run.start, rows.start) < min(run.stop - 1, rows.stop)]
 
 
-def with_image_mask(
+def _with_image_mask(
     causal: AttentionSpec, images: Sequence[range], rows: range, num_keys: int
 ) -> AttentionSpec:
-    """A row sees up to the end of its image. A window still hides earlier keys, as in Gemma."""
+    """Let each row see to the end of its image. A window still hides earlier keys, as in Gemma."""
     ahead = _looking_ahead(images, rows)
     if not ahead:
         return causal
@@ -275,10 +288,10 @@ def with_image_mask(
     return dataclasses.replace(causal, is_causal=False, attn_mask=mask, window=window)
 
 
-def check_image_is_whole(
+def _check_image_is_whole(
     images: Sequence[range], rows: range, num_keys: int, heads: range
 ) -> Finding | None:
-    """A bug if the step ends inside an image, since no kernel can then see all of it."""
+    """Find a bug if the step ends inside an image, since no kernel can then see all of it."""
     cut = next((run for run in _looking_ahead(images, rows) if run.stop > num_keys), None)
     if cut is None:
         return None
@@ -286,22 +299,14 @@ def check_image_is_whole(
         f"The tokens of the image at positions {spans(cut)} should all see each other, and the "
         f"step ends at position {num_keys - 1}. --disable-chunked-mm-input keeps an image whole."
     )
-    return Finding(
-        Verdict.BUG,
-        ("wrong_keys",),
-        budget_ratio=math.inf,
-        worst=Location(0, heads.start, max(cut.start, rows.start)),
-        evidence=(evidence,),
-        head_ratios=(math.inf,) * len(heads),
-    )
-
-
-# In units of roundoff: a change of the weights that is larger than a row's budget.
-_VISIBLE_CHANGE = 4.0
+    return certain_bug(("wrong_keys",), evidence, heads, max(cut.start, rows.start))
 
 
 def not_exercised(query: Tensor, key: Tensor, spec: AttentionSpec, dtype: str) -> tuple[str, ...]:
-    """`query`, `[L, H, D]`, stands at the spec's offset in `key`, `[S, kv_heads, D]`."""
+    """Which of the layer's window and softcap made no difference to these rows.
+
+    `query`, `[L, H, D]`, stands at the spec's offset in `key`, `[S, kv_heads, D]`.
+    """
     assert isinstance(spec.query_offset, int)
     positions = spec.query_offset + torch.arange(len(query))
     unused = []

@@ -1,4 +1,9 @@
-"""Checks of multi-head latent attention (MLA), from our own history of the latent."""
+"""Checks of multi-head latent attention (MLA), from our own history of the latent.
+
+MLA has two forms, which give one result and round different things. Each turns the history into
+per-head operands for the ordinary check. Those are computed in float64, and then rounded as the
+kernel of that form would round them.
+"""
 
 import dataclasses
 import math
@@ -21,7 +26,7 @@ from vllm_toy.shadow.decoder.tap import DecoderTap
 
 
 class ExpandedForm:
-    """The latent is projected up to each head's K and V, which are rounded."""
+    """The form that projects the latent up to each head's K and V, and rounds those."""
 
     def __init__(self, up_projection: Tensor, value_size: int, dtype: torch.dtype) -> None:
         """`up_projection` is `[H, K's unrotated channels and then V's, rank]`."""
@@ -35,11 +40,11 @@ class ExpandedForm:
         self._from_sums = accumulator * self._rank**0.5
 
     def query(self, query: Tensor) -> Tensor:
-        """`query` is `[L, H, unrotated and then rotary channels]`."""
+        """The kernel's query, from `[L, H, unrotated and then rotary channels]`."""
         return query
 
     def history(self, received: KV) -> KV:
-        """`received` holds the latent, `[S, 1, rank]`, and the rotary key, `[S, 1, R]`."""
+        """Per-head K and V, from the latent, `[S, 1, rank]`, and the rotary key, `[S, 1, R]`."""
         latent = received.key[:, 0].double()
         rotary = received.value.double().expand(-1, len(self._to_key), -1)
         key = torch.cat([self._unrotated_key(latent), rotary], dim=-1)
@@ -54,7 +59,7 @@ class ExpandedForm:
 
 
 class AbsorbedForm(ExpandedForm):
-    """The query is projected into the latent space and rounded. So is the mean of the latents."""
+    """The form that projects the query into the latent space, and rounds it and the mean latent."""
 
     def query(self, query: Tensor) -> Tensor:
         width = self._to_key.shape[1]
@@ -62,9 +67,10 @@ class AbsorbedForm(ExpandedForm):
         return torch.cat([projected, query[..., width:].double()], dim=-1).to(self._dtype)
 
     def output_roundings(self, query: Tensor, received: KV, spec: AttentionSpec) -> float:
-        """The mean's rounding passes through the up-projection, which may cancel the mean itself.
+        """How many roundings the output carries, in the row where the mean's weighs most.
 
-        So it is measured against the output, in the row where it weighs most.
+        The mean's rounding passes through the up-projection, which may cancel the mean itself, so
+        it is measured against the output.
         """
         mean = self._mean_latent(query, received, spec)
         size = vector_norm(torch.einsum("lhc,hdc->lhd", mean, self._to_value), dim=-1)
@@ -76,7 +82,7 @@ class AbsorbedForm(ExpandedForm):
         return latent[:, None].expand(-1, len(self._to_key), -1)
 
     def _mean_latent(self, query: Tensor, received: KV, spec: AttentionSpec) -> Tensor:
-        """`[L, H, rank]`."""
+        """The attention-weighted mean of the latents, `[L, H, rank]`."""
         assert isinstance(spec.query_offset, int)
         assert spec.scale is not None
         entries = torch.cat([received.key, received.value], dim=-1)[:, 0].double()
@@ -89,7 +95,7 @@ class AbsorbedForm(ExpandedForm):
 
 @dataclass(kw_only=True)
 class LatentJob(DecoderJob):
-    """Its history holds the latent as K, and the rotary key as V."""
+    """The checks of an MLA layer, whose history holds the latent as K and the rotary key as V."""
 
     up_projection: Tensor  # [heads, K's unrotated channels and then V's, rank]
 
@@ -98,7 +104,7 @@ class LatentJob(DecoderJob):
         return super().nbytes + self.up_projection.nbytes
 
     def check_attention(self, received: KV) -> JobResult:
-        """A back end may take either form in any step, so a result that suits one is sound."""
+        """Judge the output in both forms. A back end may take either, so one must fit."""
         rounded = self._forms(self.up_projection.dtype)
         checked = self._first_sound(rounded, received)
         if checked is not None:
@@ -154,14 +160,19 @@ def _names_a_bug(checked: JobResult) -> bool:
 
 
 def _vagueness(checked: JobResult) -> tuple[bool, int, float]:
-    """In the form that the kernel did not take, its roundings hide a fault or look like one."""
+    """Rank a diagnosis, the most definite first.
+
+    In the form that the kernel did not take, its roundings hide a fault or look like one.
+    """
     finding = checked.record.finding
     return not _names_a_bug(checked), finding.verdict.severity, finding.relative_error
 
 
 class LatentTap(DecoderTap):
+    """The tap on an MLA layer. Its jobs carry the model's up-projection."""
+
     module: LatentView
 
     def _job(self, task: LayerTask, rows: range) -> LatentJob:
-        up_projection = self.module.copy_up_projection(self.query_heads(task))
+        up_projection = self.module.copy_up_projection(self.query_heads(task.kv_heads))
         return LatentJob(**_fields_of(super()._job(task, rows)), up_projection=up_projection)

@@ -39,16 +39,18 @@ class _Candidate(NamedTuple):
 
 def _forget_broken(followed: dict[_HistoryKey, KVHistory], requests: Requests) -> None:
     """Drop the histories that this step does not continue from where they end."""
-    for pair, history in list(followed.items()):
-        segment = requests.segments.get(pair.request_id)
+    for key, history in list(followed.items()):
+        segment = requests.segments.get(key.request_id)
         if segment is not None:
             history.drop_rejected(segment)
         has_gap = segment is not None and segment.start != history.length
-        if has_gap or pair.request_id in requests.ended:
-            del followed[pair]
+        if has_gap or key.request_id in requests.ended:
+            del followed[key]
 
 
 class Planner:
+    """Gives each decoder tap its tasks for a step, within the budget."""
+
     def __init__(
         self, taps: Sequence[DecoderTap], budget: TimeBudget, skip: Callable[[Skip], None]
     ) -> None:
@@ -68,9 +70,9 @@ class Planner:
         self,
         requests: Requests,
         in_full: Collection[Segment] = (),
-        leads: collections.deque[SweepHit] | None = None,
+        hits: collections.deque[SweepHit] | None = None,
     ) -> None:
-        """`in_full` are checked in every layer and row. `leads` say where else to look first."""
+        """Plan a step. `in_full` are checked in every layer and row, and `hits` come on top."""
         for tap in self._taps:
             tap.tasks = {}
         _forget_broken(self._followed, requests)
@@ -85,8 +87,8 @@ class Planner:
         if others:
             self._plan_histories(others, requests.ended)
             self._plan_checks(others.values())
-            if leads:
-                self._plan_leads(leads, others)
+            if hits:
+                self._plan_hits(hits, others)
 
     def forget(self) -> None:
         """Plan nothing for this step, and give up every history."""
@@ -98,30 +100,30 @@ class Planner:
     def _plan_everything(self, segments: Collection[Segment]) -> None:
         is_asked = not self._budget.unlimited
         for segment, tap in itertools.product(segments, self._taps):
-            pair = _HistoryKey(segment.request.id, tap)
-            if pair not in self._followed_in_full and not tap.can_join(segment):
+            key = _HistoryKey(segment.request.id, tap)
+            if key not in self._followed_in_full and not tap.can_join(segment):
                 self._skip(Skip.NO_HISTORY)
                 continue
             heads = slice(0, tap.module.num_kv_heads)
-            history = self._followed_in_full.setdefault(pair, KVHistory(heads))
+            history = self._followed_in_full.setdefault(key, KVHistory(heads))
             rows = range(segment.length)
-            tap.tasks[pair.request_id] = LayerTask(segment, history, rows, heads, is_asked=is_asked)
+            tap.tasks[key.request_id] = LayerTask(segment, history, rows, heads, is_asked=is_asked)
 
-    def _plan_leads(
-        self, leads: collections.deque[SweepHit], segments: Mapping[str, Segment]
+    def _plan_hits(
+        self, hits: collections.deque[SweepHit], segments: Mapping[str, Segment]
     ) -> None:
-        """These are paid for later. A lead waits for a step with its phase."""
-        for _ in range(len(leads)):
-            lead = leads.popleft()
-            in_phase = [segment for segment in segments.values() if segment.phase == lead.phase]
+        """Check where a sweep saw an error, and pay later. A hit waits for a step of its phase."""
+        for _ in range(len(hits)):
+            hit = hits.popleft()
+            in_phase = [segment for segment in segments.values() if segment.phase == hit.phase]
             if not in_phase:
-                leads.append(lead)
+                hits.append(hit)
                 continue
-            same = [segment for segment in in_phase if segment.request.id == lead.request_id]
+            same = [segment for segment in in_phase if segment.request.id == hit.request_id]
             segment = (same or in_phase)[-1]
-            heads = slice(lead.kv_head, lead.kv_head + 1)
+            heads = slice(hit.kv_head, hit.kv_head + 1)
             rows = range(segment.length)[-SAMPLED_ROWS:]
-            lead.tap.tasks[segment.request.id] = LayerTask(segment, KVHistory(heads), rows, heads)
+            hit.tap.tasks[segment.request.id] = LayerTask(segment, KVHistory(heads), rows, heads)
 
     def _plan_histories(self, segments: Mapping[str, Segment], ended: set[str]) -> None:
         if self._followed and self._budget.is_overdrawn("history"):
@@ -150,9 +152,9 @@ class Planner:
         if not newcomers:
             return
         self._followed = {
-            pair: history for pair, history in self._followed.items() if history.patience > 0
+            key: history for key, history in self._followed.items() if history.patience > 0
         }
-        taken = {pair.tap for pair in self._followed}
+        taken = {key.tap for key in self._followed}
         free = [tap for tap in self._taps if tap not in taken]
         free.sort(key=lambda tap: tap.turns["decode"])
         room = _MAX_FOLLOWED - len(self._followed)
@@ -164,30 +166,30 @@ class Planner:
     def _choose(self, phase: DecoderPhase, segments: list[Segment], count: int) -> None:
         if not segments:
             return
-        options = self._options(phase, segments)
+        candidates = self._candidates(phase, segments)
         # Every layer's first check is made at once, and paid for later.
-        for index, option in enumerate(options):
-            if index < count or option.tap in self._unseen:
-                self._unseen.discard(option.tap)
-                self._check(option.tap, option.segment)
+        for index, candidate in enumerate(candidates):
+            if index < count or candidate.tap in self._unseen:
+                self._unseen.discard(candidate.tap)
+                self._check(candidate.tap, candidate.segment)
         # Checks that the budget had room for, and that no layer could make.
-        for _ in range(min(count, len(self._taps)) - len(options)):
+        for _ in range(min(count, len(self._taps)) - len(candidates)):
             self._skip(Skip.NO_HISTORY)
 
-    def _options(self, phase: DecoderPhase, segments: list[Segment]) -> list[_Candidate]:
-        """One for each layer that could make a check, the most urgent first."""
+    def _candidates(self, phase: DecoderPhase, segments: list[Segment]) -> list[_Candidate]:
+        """A candidate for each layer that could make a check, the most urgent first."""
         fresh = [segment for segment in segments if segment.start == 0]
-        options = []
+        candidates = []
         for tap in self._taps:
             sampled = [task.segment for task in tap.tasks.values() if not task.is_asked]
             followed = [segment for segment in sampled if segment.phase == phase]
             own = followed or fresh  # Those whose whole history we would have seen arrive.
             segment = self._random.choice(own or segments)
             if own:
-                options.append(_Candidate(tap.turns[phase], tap, segment))
+                candidates.append(_Candidate(tap.turns[phase], tap, segment))
             elif tap.can_join(segment):
-                options.append(_Candidate(tap.turns[phase] + _LAG, tap, segment))
-        return sorted(options, key=lambda option: option.turn)
+                candidates.append(_Candidate(tap.turns[phase] + _LAG, tap, segment))
+        return sorted(candidates, key=lambda candidate: candidate.turn)
 
     def _check(self, tap: DecoderTap, segment: Segment) -> None:
         task = tap.tasks.get(segment.request.id) or LayerTask(segment, self._history(tap, segment))

@@ -1,4 +1,4 @@
-"""Breadth first: one token in every layer, in one cheap look that only says where to check.
+"""A cheap look at one token in every decoder layer, which tells the planner where to check.
 
 A sweep gives no verdict. It trusts the cache, and has a plain limit where a check has a budget.
 """
@@ -25,12 +25,14 @@ _SWEEP_BYTES = 2**24  # Of K and V. Longer requests are swept in fewer heads, th
 _PHASES: tuple[DecoderPhase, ...] = ("decode", "decode", "decode", "prefill")
 # A head's error over its size, above which it gets a check.
 _LIMITS = {torch.bfloat16: 0.03, torch.float16: 0.004, torch.float32: 0.0005}
-# Each lead raises its layer's limit, so a coarse kernel, or a known bug, soon stops giving more.
+# Each hit raises its layer's limit, so a coarse kernel, or a known bug, soon stops giving more.
 _RAISE = 3.0
 _SWEEPS_PER_RESET = 1000
 
 
 class SweepHit(NamedTuple):
+    """A place where a sweep saw a large error."""
+
     tap: DecoderTap
     phase: DecoderPhase
     request_id: str
@@ -39,23 +41,19 @@ class SweepHit(NamedTuple):
 
 @dataclass(eq=False)
 class _LayerProbe:
-    """One layer's part in a sweep. It listens to that layer's calls."""
+    """Copies one layer's tensors for a sweep, as a listener to that layer's calls."""
 
     tap: DecoderTap
     limit: float = 0.0
     segment: Segment | None = None  # Whose last token is wanted, in the step under way.
     kv_heads: slice = field(default_factory=lambda: slice(0))
     query: Tensor | None = None
-    copies: "_Copies | None" = None
+    copies: "_ProbeCopies | None" = None
 
     def install(self, context: Context) -> None:
         self.on_inputs = context.guard(self._copy_query)
         self.on_output = context.guard(self._copy_rest)
         self.tap.capture.install(self)
-
-    @property
-    def _heads(self) -> slice:
-        return slice(self.kv_heads.start * self.tap.group, self.kv_heads.stop * self.tap.group)
 
     def wants_call(self) -> bool:
         return self.segment is not None
@@ -69,7 +67,7 @@ class _LayerProbe:
 
     def _copy_query(self, call: KernelCall) -> Account:
         for token in filter(call.holds, self.wanted_tokens()):
-            self.query = call.copy_query(token, self._heads)
+            self.query = call.copy_query(token, self.tap.query_heads(self.kv_heads))
         return "sweep"
 
     def _copy_rest(self, call: KernelCall) -> Account:
@@ -80,26 +78,26 @@ class _LayerProbe:
         slots = tap.runner.scheduled_slots(self.segment, tap.module)
         window = tap.formula.spec.band.window
         history = tap.cache.read(call.storage, slots[-window:] if window else slots, self.kv_heads)
-        output = call.copy_output(token, self._heads)
-        self.copies = _Copies(self, self.kv_heads, self.query, history, output)
+        output = call.copy_output(token, self.tap.query_heads(self.kv_heads))
+        self.copies = _ProbeCopies(self, self.kv_heads, self.query, history, output)
         self.query = None
         self.segment = None
         return "sweep"
 
 
-class _Copies(NamedTuple):
-    glance: _LayerProbe
+class _ProbeCopies(NamedTuple):
+    probe: _LayerProbe
     kv_heads: slice
     query: Tensor  # [1, H, D]
     history: KV  # The keys that the token may see.
     output: Tensor
 
 
-def _errors(copies: _Copies) -> Tensor:
-    """`[kv_heads]`: the largest error of each one's query heads, over that head's size."""
-    tap = copies.glance.tap
+def _errors(copies: _ProbeCopies) -> Tensor:
+    """Each KV head's largest relative error among its query heads, `[kv_heads]`."""
+    tap = copies.probe.tap
     spec = tap.formula.spec
-    heads = slice(copies.kv_heads.start * tap.group, copies.kv_heads.stop * tap.group)
+    heads = tap.query_heads(copies.kv_heads)
     assert spec.scale is not None
     query = copies.query.float().view(-1, tap.group, copies.query.shape[-1])
     logits = (query @ copies.history.key.float().permute(1, 2, 0)) * spec.scale
@@ -119,8 +117,8 @@ def _errors(copies: _Copies) -> Tensor:
 class _SweepJob(CheckerJob):
     phase: DecoderPhase
     request_id: str
-    copies: Sequence[_Copies]
-    leads: collections.deque[SweepHit]
+    copies: Sequence[_ProbeCopies]
+    hits: collections.deque[SweepHit]
 
     @property
     def account(self) -> Account:
@@ -132,30 +130,32 @@ class _SweepJob(CheckerJob):
 
     def run(self) -> Iterator[JobResult]:
         for copies in self.copies:
-            glance = copies.glance
+            probe = copies.probe
             error, head = _errors(copies).max(dim=0)
-            if min(float(error), _RAISE) > glance.limit:
-                glance.limit *= _RAISE
+            if min(float(error), _RAISE) > probe.limit:
+                probe.limit *= _RAISE
                 kv_head = copies.kv_heads.start + int(head)
-                self.leads.append(SweepHit(glance.tap, self.phase, self.request_id, kv_head))
+                self.hits.append(SweepHit(probe.tap, self.phase, self.request_id, kv_head))
         return iter(())
 
 
 class Sweep:
+    """Sweeps one request's last token in each step that the budget allows."""
+
     def __init__(self, taps: Sequence[DecoderTap], context: Context) -> None:
-        self.leads: collections.deque[SweepHit] = collections.deque(maxlen=2 * len(taps))
+        self.hits: collections.deque[SweepHit] = collections.deque(maxlen=2 * len(taps))
         self._context = context
-        self._glances = [_LayerProbe(tap) for tap in taps if type(tap) is DecoderTap and tap.cache]
+        self._probes = [_LayerProbe(tap) for tap in taps if type(tap) is DecoderTap and tap.cache]
         self._turn = 0
         self._segment: Segment | None = None
         self._visits: weakref.WeakKeyDictionary[RequestState, int] = weakref.WeakKeyDictionary()
         self._random = random.Random(0)
-        for glance in self._glances:
-            glance.install(context)
+        for probe in self._probes:
+            probe.install(context)
 
     def begin_step(self, segments: Sequence[Segment]) -> Account:
         budget = self._context.budget
-        if self._glances and not budget.unlimited and budget.allows("sweep"):
+        if self._probes and not budget.unlimited and budget.allows("sweep"):
             self._segment = self._choose(segments)
         if self._segment is not None:
             self._aim(self._segment)
@@ -163,20 +163,20 @@ class Sweep:
 
     def _aim(self, segment: Segment) -> None:
         if self._turn % _SWEEPS_PER_RESET == 0:
-            for glance in self._glances:
-                glance.limit = _LIMITS[glance.tap.formula.dtype]
+            for probe in self._probes:
+                probe.limit = _LIMITS[probe.tap.formula.dtype]
         self._turn += 1
         self._visits[segment.request] = self._visits.get(segment.request, 0) + 1
-        per_head = segment.end * self._glances[0].tap.bytes_per_kv_head
+        per_head = segment.end * self._probes[0].tap.bytes_per_kv_head
         fitting = _SWEEP_BYTES // per_head
-        for glance in self._glances[turn_of(len(self._glances), fitting, self._turn)]:
-            num_heads = glance.tap.module.num_kv_heads
+        for probe in self._probes[turn_of(len(self._probes), fitting, self._turn)]:
+            num_heads = probe.tap.module.num_kv_heads
             turn = self._random.getrandbits(16)
-            glance.kv_heads = turn_of(num_heads, fitting // len(self._glances), turn)
-            glance.segment = segment
+            probe.kv_heads = turn_of(num_heads, fitting // len(self._probes), turn)
+            probe.segment = segment
 
     def _choose(self, segments: Sequence[Segment]) -> Segment | None:
-        """Each request in its turn, since a fault may be in few of them."""
+        """Choose the least-swept request, since a fault may show in few of them."""
         plain = [x for x in segments if x.overshoot is None and not _may_look_ahead(x)]
         phase = _PHASES[self._turn % len(_PHASES)]
 
@@ -191,16 +191,16 @@ class Sweep:
         if segment is None:
             return "sweep"
         self._segment = None
-        copies = [glance.copies for glance in self._glances if glance.copies is not None]
-        for glance in self._glances:
-            glance.segment = glance.query = glance.copies = None
+        copies = [probe.copies for probe in self._probes if probe.copies is not None]
+        for probe in self._probes:
+            probe.segment = probe.query = probe.copies = None
         job = _SweepJob(
-            phase=segment.phase, request_id=segment.request.id, copies=copies, leads=self.leads
+            phase=segment.phase, request_id=segment.request.id, copies=copies, hits=self.hits
         )
         self._context.checker.submit(job)
         return "sweep"
 
 
 def _may_look_ahead(segment: Segment) -> bool:
-    """Whether its last token may be an image's."""
+    """Whether the segment's last token may be an image's."""
     return bool(segment.request.placeholders) and segment.end < segment.request.prompt_length

@@ -1,4 +1,4 @@
-"""The tap on one decoder layer: it carries out a step's tasks, and makes a job of each check."""
+"""The taps on one decoder layer: its attention and, in eager mode, its RoPE and projection."""
 
 import contextlib
 import dataclasses
@@ -31,6 +31,8 @@ from vllm_toy.shadow.decoder.history import LayerTask, PlacedTask, Progress
 from vllm_toy.shadow.decoder.job import DecoderJob, DroppedJob
 from vllm_toy.trace.schema import Layer, Skip
 
+_QueryAndKey = Sequence[Tensor | None]
+
 
 class _Arrival(NamedTuple):
     place: PlacedTask
@@ -40,6 +42,8 @@ class _Arrival(NamedTuple):
 
 
 class DecoderTap:
+    """Carries out a step's tasks around one attention kernel, and makes a job of each check."""
+
     def __init__(
         self,
         module: DecoderAttention,
@@ -72,7 +76,7 @@ class DecoderTap:
 
     def install(self, context: Context) -> None:
         self._context = context
-        self._outlet = ProjectionTap(self._projection, context)
+        self._projection_tap = ProjectionTap(self._projection, context)
         self.on_inputs = context.guard(self._copy_inputs)
         self.on_output = context.guard(self._finish)
         self.capture.install(self)
@@ -81,7 +85,7 @@ class DecoderTap:
         return bool(self.tasks)
 
     def wanted_tokens(self) -> list[slice]:
-        places = self.located()
+        places = self.placed_tasks()
         checked = [place.rows for place in places if place.task.rows is not None]
         whole = checked + [place.tokens for place in places]
         return [*map(_last_sampled, checked), *sorted(whole, key=lambda run: run.stop - run.start)]
@@ -90,10 +94,11 @@ class DecoderTap:
         """Whether a history could begin with this segment."""
         return segment.start == 0 or self._reader is not None
 
-    def query_heads(self, task: LayerTask) -> slice:
-        return slice(task.kv_heads.start * self.group, task.kv_heads.stop * self.group)
+    def query_heads(self, kv_heads: slice) -> slice:
+        """The query heads that share these KV heads."""
+        return slice(kv_heads.start * self.group, kv_heads.stop * self.group)
 
-    def located(self) -> list[PlacedTask]:
+    def placed_tasks(self) -> list[PlacedTask]:
         """The tasks whose tokens are in the call under way."""
         found = []
         for task in self.tasks.values():
@@ -103,6 +108,7 @@ class DecoderTap:
         return found
 
     def report_dropped(self, segment: Segment, num_arrived: int = 0) -> None:
+        """Report that the segment's tokens after the first `num_arrived` reached no call."""
         job = DroppedJob(
             layer=self.layer,
             phase=segment.phase,
@@ -126,7 +132,7 @@ class DecoderTap:
                 self._skip(task, Skip.ERROR)
             elif task.progress is Progress.PLANNED:
                 self._skip(task, Skip.NO_TOKENS if task.segment in left_out else Skip.NOT_CALLED)
-        self._outlet.end_step(has_failed)
+        self._projection_tap.end_step(has_failed)
 
     def _skip(self, task: LayerTask, reason: Skip) -> None:
         task.progress = Progress.SETTLED
@@ -154,7 +160,7 @@ class DecoderTap:
         new = call.copy_new_kv(place.tokens, kv_heads) if call.holds(place.tokens) else None
         if task.rows is None:
             return _Arrival(place, new)
-        task.tensors["query"] = call.copy_query(place.rows, self.query_heads(task))
+        task.tensors["query"] = call.copy_query(place.rows, self.query_heads(task.kv_heads))
         if new is None:
             return _Arrival(place, None, call.copy_new_kv(place.rows, kv_heads))
         rows = slice(task.rows.start, task.rows.stop)
@@ -164,7 +170,7 @@ class DecoderTap:
         """The tasks that this call lets us carry out."""
         num_tokens = call.num_tokens
         admitted = []
-        for place in self.located():
+        for place in self.placed_tasks():
             task = place.task
             if task.progress is not Progress.PLANNED:
                 self._skip(task, Skip.CALLED_AGAIN)
@@ -206,17 +212,17 @@ class DecoderTap:
         place = arrival.place
         task = place.task
         job = self._job(task, rows)
-        job.tensors["output"] = call.copy_output(place.rows, self.query_heads(task))
-        job.mapped = self._mapped(place, call)
+        job.tensors["output"] = call.copy_output(place.rows, self.query_heads(task.kv_heads))
+        job.slot_mapping = self._slot_mapping(place, call)
         job.quantised = self._quantised(task, call)
         if self._reader is not None:
             # Guessing what else the kernel read is worth its cost only where something is amiss.
             is_suspect = self.layer.name in self._context.checker.suspects
             is_thorough = self._context.budget.unlimited or is_suspect
             job.cache = self._reader.evidence(task, rows, arrival.checked, call, is_thorough)
-        self._outlet.submit(job, place.rows)
+        self._projection_tap.submit(job, place.rows)
 
-    def _mapped(self, place: PlacedTask, call: KernelCall) -> SlotMapping | None:
+    def _slot_mapping(self, place: PlacedTask, call: KernelCall) -> SlotMapping | None:
         slot_mapping = self.runner.slot_mapping(self.module, call.metadata)
         if slot_mapping is None:
             return None
@@ -235,7 +241,7 @@ class DecoderTap:
             layer=self.layer,
             phase=segment.phase,
             numbering=Numbering(
-                head=self.layer.first_head + self.query_heads(task).start,
+                head=self.layer.first_head + self.query_heads(task.kv_heads).start,
                 kv_head=self._first_kv_head + history.kv_heads.start,
                 row=positions.start,
             ),
@@ -257,7 +263,7 @@ class DecoderTap:
         )
 
     def _rotations(self, task: LayerTask, positions: range) -> list[RopeSpec]:
-        """Those that would be right. None at all if RoPE is not checked here."""
+        """The rotations that would be right. Empty if RoPE is not checked here."""
         if self.rope is None:
             return []
         if not all(name in task.tensors for name in ROPE_TENSORS):
@@ -272,7 +278,7 @@ class DecoderTap:
         cache_dtype = self.formula.spec.cache_dtype
         if cache_dtype is None or self._reader is None or not has_known_quantisation(self.module):
             return None
-        query_heads = self.query_heads(task) if call.has_float8_query else None
+        query_heads = self.query_heads(task.kv_heads) if call.has_float8_query else None
         return QuantisedCache(
             cache_dtype, scales_of(self.module, query_heads, task.history.kv_heads)
         )
@@ -280,7 +286,7 @@ class DecoderTap:
     def _spec(self, task: LayerTask, first_position: int) -> AttentionSpec:
         """The layer's formula, for the task's heads and the KV heads of its history."""
         whole = self.formula.spec
-        heads = self.query_heads(task)
+        heads = self.query_heads(task.kv_heads)
         kv_heads = torch.arange(heads.start, heads.stop) // self.group
         return dataclasses.replace(
             whole,
@@ -309,7 +315,10 @@ class _Waiting(NamedTuple):
 
 
 class ProjectionTap:
-    """Holds jobs back until their rows have been projected. Without a module, it holds none."""
+    """Adds the output projection's rows to jobs, and holds each back until it has them.
+
+    Without a module, jobs go to the checker at once.
+    """
 
     def __init__(self, module: nn.Module | None, context: Context) -> None:
         self._module = module
@@ -351,13 +360,10 @@ class ProjectionTap:
         return waiting
 
 
-_QueryAndKey = Sequence[Tensor | None]
-
-
 class RotaryTap:
     """Adds Q and K, before and after their rotation, to the tasks of an attention layer's tap.
 
-    It watches only while that layer's parent runs in a step with a check, so others pay nothing.
+    Hooks exist only while that layer's parent runs in a step with a check, so others pay nothing.
     """
 
     def __init__(
@@ -392,7 +398,7 @@ class RotaryTap:
             self._in_step.close()
 
     def before_rope(self, pair: _QueryAndKey) -> None:
-        """The rotation may be in place, so its inputs are copied beforehand."""
+        """Copy the inputs now, since the rotation may be in place."""
         self._guarded_copy("before", pair)
 
     def after_rope(self, pair: _QueryAndKey) -> None:
@@ -411,10 +417,10 @@ class RotaryTap:
         query = self._site.by_head(pair[0], tap.module.num_heads)
         key = self._site.by_head(pair[1], tap.module.num_kv_heads)
         account = None
-        for place in tap.located():
+        for place in tap.placed_tasks():
             task = place.task
             if task.rows is not None and task.progress is Progress.PLANNED:
-                heads = tap.query_heads(task)
+                heads = tap.query_heads(task.kv_heads)
                 task.tensors[f"query_{when}_rope"] = to_host(query[place.rows, heads])
                 task.tensors[f"key_{when}_rope"] = to_host(key[place.rows, task.kv_heads])
                 account = task.segment.phase

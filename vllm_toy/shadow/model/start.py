@@ -166,7 +166,7 @@ class ModelCheckBuilder:
     def build(
         self, runner: Runner | None, context: Context, is_paused: Callable[[], bool]
     ) -> ModelCheck | None:
-        """Return the check. If there is none, stop the process and put the reason into the trace."""
+        """Return the check. If there is none, stop the process and record the reason."""
         try:
             if self._found is None or runner is None:
                 raise NoReference(self._reason)
@@ -186,9 +186,8 @@ class ModelCheckBuilder:
         method = self._found.method if self._found else None
         change = checkpoint_change(self._worker) if method else None
         is_lost = change is not None or isinstance(error, OSError | OwnError)
-        LiveResults(context.checker, self._worker.rank, method).give_up(
-            change or str(error), is_lost
-        )
+        results = LiveResults(context.checker, self._worker.rank, method)
+        results.give_up(change or str(error), is_lost)
 
     def _build(
         self, found: ModelDiscovery, runner: Runner, context: Context, is_paused: Callable[[], bool]
