@@ -179,7 +179,8 @@ def test_an_untested_version_gets_one_warning(
     install(installed)
     for _ in range(2):
         settings_of(*flags)
-    assert log.text.count(f"not with {installed}") == warnings
+    records = set(log.records)  # One that propagates reaches the handler twice.
+    assert sum(f"not with {installed}" in x.getMessage() for x in records) == warnings
 
 
 def test_a_vllm_under_another_distribution_name_has_a_version(monkeypatch):
