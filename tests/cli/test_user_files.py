@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tests.support.traces import toy
-from vllm_toy.cli.images import open_picture
+from vllm_toy.cli.request_files import open_picture
 from vllm_toy.cli.request_files import read_prompts
 from vllm_toy.errors import InputError
 

@@ -9,7 +9,7 @@ from tests.report.looking import MARKUP, at_each_width, copied, coverage, is_on_
 from tests.verify import test_report
 from tests.verify.results import request, verification
 from vllm_toy.oracle.finding import Verdict
-from vllm_toy.verification.restarts import Narrowed
+from vllm_toy.verification.engines import Narrowed
 
 
 @pytest.fixture

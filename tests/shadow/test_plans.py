@@ -6,7 +6,7 @@ from tests.support.shadows import shadow_context
 from tests.support.traces import toy_json
 from tests.trace import samples
 from vllm_toy.shadow import checker as checking
-from vllm_toy.trace.plans import Plan
+from vllm_toy.trace.schema import Plan
 from vllm_toy.trace.writer import Priority, TraceWriter
 
 REQUEST = "7-0123abcd"

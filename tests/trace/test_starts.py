@@ -15,7 +15,7 @@ from tests.trace import passes, samples
 from tests.trace.launches import launch
 from vllm_toy.trace import liveness
 from vllm_toy.trace.parts import PartList
-from vllm_toy.trace.plans import Plan
+from vllm_toy.trace.schema import Plan
 from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import STATUS, Manifest, Status
 from vllm_toy.trace.writer import Priority, TraceWriter

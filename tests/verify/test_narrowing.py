@@ -12,9 +12,9 @@ from tests.verify.results import request, verification
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.verification import traits
 from vllm_toy.verification.engines import verify_in_engines
-from vllm_toy.verification.job import EngineResult, Job
+from vllm_toy.verification.launching import EngineResult, EngineJob
 from vllm_toy.verification.launching import EngineFailed
-from vllm_toy.verification.narrowing import shared_by_failures
+from vllm_toy.verification.traits import shared_by_failures
 from vllm_toy.verification.switches import Switch, command_line, eager, turned_off
 
 EARLY = (0, 5)
@@ -115,7 +115,7 @@ class Device:
         return EngineResult(verification(outputs, parts), on)
 
     def verify(self, *flags, narrows=True):
-        return verify_in_engines(Job("model", flags), self, narrows, ())
+        return verify_in_engines(EngineJob("model", flags), self, narrows, ())
 
 
 def cures(narrowed):
@@ -143,7 +143,7 @@ def test_a_restart_without_the_failing_request_is_no_cure():
     shorter = replace(passing, requests=passing.requests[1:])
     for found, expected in ((passing, ["chunked prefill"]), (shorter, [])):
         launch = mock.Mock(side_effect=[failing, EngineResult(found)])
-        assert cures(verify_in_engines(Job("model"), launch, True, ()).narrowed) == expected
+        assert cures(verify_in_engines(EngineJob("model"), launch, True, ()).narrowed) == expected
 
 
 def test_a_fault_that_only_a_part_shows_is_narrowed_in_eager_mode():
@@ -186,5 +186,5 @@ def test_a_compiled_engine_with_noisy_logprobs_neither_passes_nor_fails(configur
     compiled = replace(verification(others=Verdict.UNCHECKED), outputs=configured)
     eager = replace(verification(), outputs=Finding(Verdict.UNCHECKED, relative_error=0.25))
     results = [EngineResult(compiled, (Switch.GRAPHS,), "compiled"), EngineResult(eager)]
-    found, _ = verify_in_engines(Job("model"), mock.Mock(side_effect=results), False, ())
+    found, _ = verify_in_engines(EngineJob("model"), mock.Mock(side_effect=results), False, ())
     assert found.verdict == expected

@@ -16,7 +16,7 @@ from tests.support.checkpoints import TEXT
 from tests.support.traces import toy
 from tests.verify.engines import assert_all_is_rounding, engine
 from vllm_toy.errors import InputError
-from vllm_toy.verification.material import picture
+from vllm_toy.verification.builder import picture
 
 UPSIDE_DOWN = 3
 

@@ -16,8 +16,8 @@ from vllm_toy.results.report import PartResult, Report, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification.engines import Verified
-from vllm_toy.verification.job import from_line
-from vllm_toy.verification.restarts import Narrowed, Trial
+from vllm_toy.verification.launching import from_line
+from vllm_toy.verification.engines import Narrowed, Restart
 from vllm_toy.verification.switches import Switch
 
 MLP, LATER = "model.layers.1.mlp", "model.layers.2.self_attn"
@@ -84,7 +84,7 @@ def test_gaps_with_one_reason_share_a_line():
 
 
 def test_restarts_end_with_the_command_and_the_cure():
-    trial = Trial(Switch.GRAPHS, "-cc.cudagraph_mode=NONE", Verdict.ROUNDING)
+    trial = Restart(Switch.GRAPHS, "-cc.cudagraph_mode=NONE", Verdict.ROUNDING)
     narrowed = Narrowed((trial,), "vllm-toy verify org/model -tp 2")
     _, out = show(verification(Verdict.BUG), narrowed=narrowed)
     assert "still fails: vllm-toy verify org/model -tp 2\n" in out

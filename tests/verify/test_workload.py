@@ -11,7 +11,7 @@ from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import Source
 from vllm_toy.verification import traits
 from vllm_toy.verification.exchange import Answer
-from vllm_toy.verification.limits import Limits
+from vllm_toy.verification.exchange import Limits
 from vllm_toy.verification.workload import build_workload
 
 USUAL = Limits(2048, max_num_batched_tokens=8192)

@@ -8,8 +8,8 @@ from typing import NoReturn
 from vllm_toy import __version__
 from vllm_toy.errors import InputError
 from vllm_toy.results.report import DEFAULT_DEMANDS
-from vllm_toy.trace.versions import installed_versions
-from vllm_toy.verification.limits import DEFAULT_TIMEOUT
+from vllm_toy.trace.schema import installed_versions
+from vllm_toy.verification.exchange import DEFAULT_TIMEOUT
 from vllm_toy.verification.switches import without_secrets
 
 BAD_INPUT = 2

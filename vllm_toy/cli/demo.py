@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from vllm_toy.cli.images import open_picture
+from vllm_toy.cli.request_files import open_picture
 from vllm_toy.cli.output import print_json
 from vllm_toy.demo import scenes
 from vllm_toy.demo.inputs import house
@@ -22,7 +22,7 @@ from vllm_toy.report.verify_view import VerifyView
 from vllm_toy.results.report import ExitCode, Report, conclude
 from vllm_toy.results.summary import Summary, summarise
 from vllm_toy.trace.reader import load_trace
-from vllm_toy.verification.job import from_line
+from vllm_toy.verification.launching import from_line
 
 
 def _play(scene: str, folder: Path, title: str) -> None:

@@ -21,7 +21,7 @@ from vllm_toy.ops.interface import BACKENDS
 from vllm_toy.report.terminal import say
 from vllm_toy.results.report import ExitCode
 from vllm_toy.settings import PLUGIN_NAME, Settings
-from vllm_toy.trace.versions import installed_versions
+from vllm_toy.trace.schema import installed_versions
 
 
 class Conflict(NamedTuple):

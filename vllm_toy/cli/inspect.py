@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 
-from vllm_toy.cli.images import open_picture
+from vllm_toy.cli.request_files import open_picture
 from vllm_toy.cli.output import present
 from vllm_toy.cli.report import view_of
 from vllm_toy.errors import UnsupportedError

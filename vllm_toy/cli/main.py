@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import importlib
 import io
 import json
@@ -13,7 +14,6 @@ import traceback
 from collections.abc import Iterator, Sequence
 
 from vllm_toy.cli.arguments import BAD_INPUT, parse, run_json
-from vllm_toy.cli.native_exits import native_exits_as
 from vllm_toy.errors import ToyError, is_out_of_memory
 from vllm_toy.report import junit
 from vllm_toy.text import printable
@@ -119,3 +119,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.json:
         sys.stdout.write(_failure_json(args, code, reason, held.getvalue()))
     return code
+
+
+_Handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@contextlib.contextmanager
+def native_exits_as(code: int, message: str, output: str = "") -> Iterator[None]:
+    """Within the block, C's `exit` ends the process with `code`.
+
+    `message` then goes to standard error, and `output` to standard output.
+    """
+    streams = {1: output.encode(), 2: message.encode()}
+    is_running = True
+
+    @_Handler
+    def on_exit(_: object) -> None:
+        if is_running:
+            for descriptor, data in streams.items():
+                os.write(descriptor, data)
+            os._exit(code)
+
+    # Unlike `atexit`, this pair can remove a handler, which must not outlive the interpreter.
+    libc = ctypes.CDLL(None)
+    owner = ctypes.cast(on_exit, ctypes.c_void_p)
+    libc["__cxa_atexit"](on_exit, None, owner)
+    try:
+        yield
+    finally:
+        is_running = False
+        libc["__cxa_finalize"](owner)

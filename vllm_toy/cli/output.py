@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import sys
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
@@ -17,6 +18,7 @@ from vllm_toy.report.page import render
 from vllm_toy.report.terminal import print_view
 from vllm_toy.report.view import View
 from vllm_toy.results.report import Demands, Outcome, Report, conclude
+from vllm_toy.text import printable
 from vllm_toy.trace.schema import plain
 
 _QUIET_SECONDS = 2.0
@@ -66,3 +68,24 @@ def progress(title: str) -> Iterator[Callable[[int, int], None]]:
                 console.print(f"{title}: {10 * tenths}%", highlight=False)
 
         yield update
+
+
+@contextlib.contextmanager
+def steps() -> Iterator[Callable[[str, int, int], None]]:
+    """Yield a function of (title, done, total). A total of 0 gives the step a line and no bar."""
+    current: str | None = None
+    update: Callable[[int, int], None] | None = None
+    with contextlib.ExitStack() as bars:
+
+        def show(title: str, done: int, total: int) -> None:
+            nonlocal current, update
+            if title != current:
+                bars.close()
+                current = title
+                update = None
+                print(f"{printable(title)} ...", file=sys.stderr, flush=True)
+            if total:
+                update = update or bars.enter_context(progress(title))
+                update(done, total)
+
+        yield show

@@ -1,10 +1,15 @@
 """Opens the file that `check` and `reproduce` are given: a saved case, or a user's own tensors."""
 
+import ast
+import contextlib
+import difflib
+import json
+import math
 import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_toy.cli import user_files, user_specs
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.arguments import keywords_of, parse_keywords
+from vllm_toy.oracle.arguments import as_tensor, keywords_of, parse_keywords
 from vllm_toy.oracle.attention.op import ATTENTION
+from vllm_toy.oracle.attention.spec import CHECK_KEYWORDS, NO_LIMIT, OTHER_NAMES, AttentionSpec
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace.case_files import METADATA_KEY, StoredCase, read_safetensors, reading
@@ -88,10 +93,10 @@ def open_case(path: Path, overrides: Mapping[str, object], ignored: Collection[s
         raise InputError(f"{path} holds a {type(contents).__name__}, not a dict of named tensors")
     if METADATA_KEY in metadata:
         return OpenedCase(_our_case(contents, metadata, path, overrides, ignored), list(ignored))
-    file = user_files.read_user_file(contents, metadata, path, ignored)
-    keywords = user_specs.keywords_in(file, overrides, path)
+    file = read_user_file(contents, metadata, path, ignored)
+    keywords = keywords_in(file, overrides, path)
     case = Case(ATTENTION, file.tensors, parse_keywords(ATTENTION.spec_type, keywords))
-    return OpenedCase(case, [*ignored, *user_specs.unread_names(file)])
+    return OpenedCase(case, [*ignored, *unread_names(file)])
 
 
 def _our_case(
@@ -110,6 +115,288 @@ def _our_case(
         raise InputError(f"--{flag} is for attention, and {path} is a {OPS[op.name].label} case")
     if op is ATTENTION:  # Someone may have added to the file.
         others = {name: text for name, text in metadata.items() if name != METADATA_KEY}
-        user_specs.refuse_specs(user_files.entries_in({**stored.tensors, **others}, ignored), path)
+        refuse_specs(entries_in({**stored.tensors, **others}, ignored), path)
     keywords = {name: x for name, x in stored.keywords.items() if name not in ignored}
     return stored._replace(keywords=keywords | dict(overrides)).as_case()
+
+
+_MAX_DEPTH = 8
+_MAX_TEXT = 2**20
+
+
+class NamedValue(NamedTuple):
+    name: str  # As the file spells it.
+    value: object
+
+
+class UserFile(NamedTuple):
+    tensors: dict[str, Tensor]  # Query, key, value and output, under our names.
+    entries: list[NamedValue]  # All else, with nested dicts and JSON unfolded.
+
+
+class _Pairs(list[tuple[str, object]]):
+    """A JSON object, which may give one name twice."""
+
+
+def read_user_file(
+    contents: Mapping[object, object],
+    metadata: Mapping[str, str],
+    path: Path,
+    ignored: Collection[str],
+) -> UserFile:
+    rest = {name: x for name, x in contents.items() if x is not None and name not in ignored}
+    tensors = {}
+    for name in TENSORS:
+        stored = rest.pop(_name_of(name, rest, contents, path))
+        if isinstance(stored, Tensor) and stored.is_meta:
+            raise InputError(f"the {name} in {path} is a meta tensor, which has no values")
+        tensors[name] = as_tensor(name, stored)
+    return UserFile(tensors, [*entries_in(rest, ignored), *entries_in(metadata, ignored)])
+
+
+def _name_of(
+    tensor: str, candidates: Collection[object], held: Collection[object], path: Path
+) -> object:
+    for known in (TENSORS[tensor], CACHES.get(tensor, ())):
+        found = [name for name in candidates if plain(name) in map(plain, known)]
+        if len(found) > 1:
+            raise InputError(
+                f"{path} holds both {found[0]!r} and {found[1]!r}; keep one as the {tensor}"
+            )
+        if found:
+            return found[0]
+    called = ", ".join(TENSORS[tensor])
+    names = ", ".join(map(str, list(held)[:12])) or "nothing"
+    raise InputError(f"{path} has no {tensor} (called {called}); it holds {names}")
+
+
+def entries_in(group: Mapping | _Pairs, ignored: Collection[str]) -> Iterator[NamedValue]:
+    """Every named value that is not None, at any depth."""
+    return _unfolded(group, ignored, seen=set(), depth=0)
+
+
+def _unfolded(
+    group: Mapping | _Pairs, ignored: Collection[str], seen: set[int], depth: int
+) -> Iterator[NamedValue]:
+    if depth > _MAX_DEPTH:
+        raise InputError(f"the file nests its values more than {_MAX_DEPTH} deep")
+    for name, stored in group.items() if isinstance(group, Mapping) else group:
+        if name in ignored or id(stored) in seen:
+            continue
+        if isinstance(stored, Mapping):  # A pickle can hold one dict many times, or in itself.
+            seen.add(id(stored))
+        value = _decoded(stored)
+        if isinstance(value, Mapping | _Pairs):
+            yield from _unfolded(value, ignored, seen, depth + 1)
+        elif value is not None:
+            yield NamedValue(str(name), value)
+
+
+def _decoded(value: object) -> object:
+    """Metadata holds only text, written with `json.dumps` or with `str`."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SU" and value.size == 1:
+        value = value.item()
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if not isinstance(value, str) or len(value) > _MAX_TEXT:
+        return value
+    text = value.strip()
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text, object_pairs_hook=_Pairs)
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+# A file that can hold only arrays keeps these as arrays.
+_SCALARS = (
+    *("is_causal", "query_offset", "window", "scale", "softcap"),
+    *("layout", "dtype", "max_rows"),
+)
+# Names under which a whole spec is kept.
+_GROUPS = ("spec", "kwargs", "args", "params", "options", "config", "meta", "metadata")
+# One number under these names may only repeat the length of an axis.
+_SIZES = ("seqlen", "seqlenq", "seqlenk", "seqlenkv", "length", "rows", "kvheads")
+
+
+def keywords_in(file: UserFile, overrides: Mapping[str, object], path: Path) -> dict[str, object]:
+    """`overrides` take the place of the file's keywords, and so settle any doubt about them."""
+    axes = {size for x in file.tensors.values() for size in x.shape}
+    entries = [entry for entry in file.entries if not _only_gives_a_size(entry, axes)]
+    refuse_specs([e for e in entries if not keywords_meant_by(e.name)], path)
+
+    sources: dict[str, NamedValue] = {}
+    keywords: dict[str, object] = {}
+    for entry in entries:
+        for keyword in keywords_meant_by(entry.name):
+            if keyword in overrides:
+                continue
+            value = _value(keyword, entry, path)
+            if keyword in keywords and not _agree(value, keywords[keyword]):
+                raise InputError(
+                    f"{path} has {sources[keyword].name!r} and {entry.name!r}, which disagree "
+                    f"about {keyword}; keep one"
+                )
+            sources[keyword] = entry
+            keywords[keyword] = value
+
+    keywords |= overrides
+    if "window" in sources:
+        _refuse_vague_window(sources["window"], keywords, path)
+    return keywords
+
+
+def unread_names(file: UserFile) -> list[str]:
+    """No list of spellings is complete, so a verdict names the entries that took no part in it."""
+    names = [entry.name for entry in file.entries if not keywords_meant_by(entry.name)]
+    return list(dict.fromkeys(names))
+
+
+def refuse_specs(unused: Iterable[NamedValue], path: Path) -> None:
+    """Raise if any of these entries looks as if it changes what attention computes."""
+    for entry in unused:
+        name = entry.name
+        if "dropout" in plain(name) and _as_python(entry.value) == 0:
+            continue
+        is_unread_group = plain(name) in _GROUPS and has_telling_part(entry.value)
+        is_selector = selects_a_mask(name, entry.value)
+        if is_unread_group or is_selector or looks_like_spec(name):
+            nearest = nearest_keyword(name)
+            hint = "" if nearest is None else f" (is it {nearest}?)"
+            raise InputError(
+                f"{path} has {name!r}{hint}, which looks like part of the spec and is not "
+                f"understood; state it with a keyword of check_attention, or pass --ignore {name}"
+            )
+
+
+def _as_python(value: object) -> object:
+    """A number, or a list, for an array of one or two elements."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        size = math.prod(value.shape)
+        if size > 2:
+            return f"an array of shape {list(value.shape)}"
+        return value.item() if size == 1 else value.flatten().tolist()
+    return value
+
+
+def _only_gives_a_size(entry: NamedValue, axes: set[int]) -> bool:
+    if plain(entry.name) not in _SIZES:
+        return False
+    is_list = isinstance(entry.value, Tensor | np.ndarray) and entry.value.ndim > 0
+    if is_list and keywords_meant_by(entry.name):
+        return False
+    size = _as_python(entry.value)
+    return isinstance(size, int) and size in axes
+
+
+def _value(keyword: str, entry: NamedValue, path: Path) -> object:
+    """The entry as `AttentionSpec` holds it, or None where it turns the feature off."""
+    if keyword in ("mask_mod", "score_mod"):
+        raise InputError(
+            f"{path} has {entry.name!r}, but a file cannot hold a function; save what it gives as "
+            "attn_mask, or pass it to check_attention"
+        )
+    value = _as_python(entry.value) if keyword in _SCALARS else entry.value
+    is_foreign_window = keyword == "window" and plain(entry.name) != "window"
+    if is_foreign_window and value == NO_LIMIT:
+        return None
+    if plain(entry.name) == "slidingwindow" and value == 0:
+        return None
+    try:
+        return getattr(parse_keywords(AttentionSpec, {keyword: value}), keyword)
+    except InputError as error:
+        raise InputError(f"{path} has {entry.name!r}, but {error}") from None
+
+
+def _agree(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        is_same_kind = (a.dtype == torch.bool) == (b.dtype == torch.bool)
+        return is_same_kind and torch.equal(a.double(), b.double())
+    if isinstance(a, float) and isinstance(b, float):  # One may have been kept in float32.
+        return math.isclose(a, b, rel_tol=1e-7)
+    return a == b
+
+
+def _refuse_vague_window(source: NamedValue, keywords: Mapping[str, object], path: Path) -> None:
+    """Libraries agree on a pair, and on one `sliding_window` of causal attention."""
+    size = keywords["window"]
+    name = plain(source.name)
+    if not isinstance(size, int) or name == "window":
+        return
+    if name == "slidingwindow" and keywords.get("is_causal"):
+        return
+    doubt = (
+        "without is_causal, which leaves open whether it looks ahead"
+        if name == "slidingwindow"
+        else "as one number, which may or may not count the query's own key"
+    )
+    raise InputError(
+        f"{path} has {source.name!r} {doubt}; pass --window LEFT,RIGHT, "
+        f"such as {size - 1},0 for the last {size} keys"
+    )
+
+
+TENSORS = {
+    "query": ("query", "q", "queries", "query_states"),
+    "key": ("key", "k", "keys", "key_states"),
+    "value": ("value", "v", "values", "value_states"),
+    "output": ("output", "o", "out", "attn_output", "attn_out", "result"),
+}
+# Taken if the file has none of the above. Beside them, they could be a cache to compare with.
+CACHES = {"key": ("k_cache", "key_cache"), "value": ("v_cache", "value_cache")}
+
+# A name that holds one of these would change what attention computes.
+_TELLING_PARTS = (
+    *("causal", "window", "sliding", "chunk", "prefix", "mask", "padding", "bias", "alibi"),
+    *("slope", "sink", "scale", "scaling", "softcap", "logitcap", "temperature", "dropout"),
+    *("seqlen", "seqused", "lens", "length", "offset", "indptr", "indices", "startloc", "leftpad"),
+    *("table", "scoremod", "layout", "cachebatch", "kcache", "vcache", "keycache", "valuecache"),
+    *("rotarycos", "rotarysin", "segment", "documentid", "docid", "bidirectional", "topk"),
+    *("kvlen", "keylen"),
+)
+# As in `attn_type="causal"`.
+_SELECTORS = ("type", "mode", "kind", "pattern", "variant")
+_KINDS_OF_MASK = ("causal", "sliding", "window", "local", "chunk", "prefix", "alibi")
+
+
+def plain(name: object) -> str:
+    """`Is_Causal`, `isCausal` and `is-causal` are all `iscausal`."""
+    return "".join(filter(str.isalnum, str(name).lower()))
+
+
+def _keywords_by_spelling() -> dict[str, list[str]]:
+    table: dict[str, list[str]] = {}
+    for keyword in CHECK_KEYWORDS:
+        for spelling in (keyword, *OTHER_NAMES.get(keyword, ())):
+            table.setdefault(plain(spelling), []).append(keyword)
+    return table
+
+
+_KEYWORDS = _keywords_by_spelling()
+
+
+def keywords_meant_by(name: object) -> list[str]:
+    """Two for `cu_seqlens`, and none for a name that is not known."""
+    return _KEYWORDS.get(plain(name), [])
+
+
+def nearest_keyword(name: object) -> str | None:
+    close = difflib.get_close_matches(plain(name), _KEYWORDS, n=1, cutoff=0.82)
+    return _KEYWORDS[close[0]][0] if close else None
+
+
+def has_telling_part(text: object) -> bool:
+    letters = plain(text)
+    return any(part in letters for part in _TELLING_PARTS)
+
+
+def selects_a_mask(name: object, value: object) -> bool:
+    is_selector = plain(name).endswith(_SELECTORS) and isinstance(value, str)
+    return is_selector and any(kind in plain(value) for kind in _KINDS_OF_MASK)
+
+
+def looks_like_spec(name: object) -> bool:
+    # FlashAttention's max_seqlen_q only sizes the launch.
+    if plain(name).startswith("max") and "len" in plain(name):
+        return False
+    return has_telling_part(name) or nearest_keyword(name) is not None

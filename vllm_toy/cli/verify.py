@@ -10,16 +10,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_toy.cli.images import read_picture
+from vllm_toy.cli.request_files import read_picture
 from vllm_toy.cli.output import outcome_of, present
 from vllm_toy.cli.request_files import Prompt, read_prompts
-from vllm_toy.cli.steps import steps
+from vllm_toy.cli.output import steps
 from vllm_toy.errors import InputError
 from vllm_toy.report.verify_view import VerifyView
 from vllm_toy.results.report import Report
 from vllm_toy.text import printable
 from vllm_toy.verification.engines import Verified, launcher, verify_in_engines
-from vllm_toy.verification.job import Job
+from vllm_toy.verification.launching import EngineJob
 from vllm_toy.verification.scratch import scratch_folder
 
 
@@ -57,7 +57,7 @@ def _in_engines(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verified
     with scratch_folder() as scratch, steps() as progress:
         save = str(args.save or scratch)
         flags = tuple(args.engine_flags)
-        job = Job(args.model, flags, tuple(prompts), images, save, timeout=args.timeout)
+        job = EngineJob(args.model, flags, tuple(prompts), images, save, timeout=args.timeout)
         launch = launcher(logs, progress)
         found, narrowed = verify_in_engines(job, launch, args.narrow, tuple(_inputs(args)))
         return Verified(found if args.save else _with_cases_in(logs, found), narrowed)

@@ -23,7 +23,7 @@ from vllm_toy.results.report import ExitCode, Outcome, PartResult, Report, Reque
 from vllm_toy.results.skipped import Reason
 from vllm_toy.text import counted, listed
 from vllm_toy.trace.schema import FAILURES
-from vllm_toy.verification.restarts import Narrowed, Trial
+from vllm_toy.verification.engines import Narrowed, Restart
 
 _MAX_DETAILED = 3
 _REPLAY = "Replay it with the checkpoint, and without an engine:"
@@ -235,7 +235,7 @@ def _replay(part: PartResult) -> list[Command]:
     return [Command(_REPLAY, replay(part.case))] if part.case else []
 
 
-def _trial_line(trial: Trial) -> str:
+def _trial_line(trial: Restart) -> str:
     if trial.cures:
         result = "CURED"
     else:

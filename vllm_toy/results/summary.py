@@ -28,12 +28,12 @@ from vllm_toy.results.totals import (
 from vllm_toy.results.trace_report import report_of
 from vllm_toy.results.whole_model import WholeModel
 from vllm_toy.trace import liveness
-from vllm_toy.trace.launches import newest_start
+from vllm_toy.trace.run import newest_start
 from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.run import WorkerRun
 from vllm_toy.trace.schema import Manifest, Phase, Record, Skip, Stage, Status, running_order
-from vllm_toy.trace.unknown_ops import UnknownRecord
+from vllm_toy.trace.schema import UnknownRecord
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from vllm_toy.results.report import PartResult, Reach
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.parts import PartFailure, PartList, Pass, Token
 from vllm_toy.trace.schema import Layer, Phase, Record, Stage
-from vllm_toy.trace.unknown_ops import UnknownRecord
+from vllm_toy.trace.schema import UnknownRecord
 
 Example = TypeVar("Example")
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.

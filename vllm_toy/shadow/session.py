@@ -29,7 +29,7 @@ from vllm_toy.shadow.discovery import Discovery
 from vllm_toy.shadow.encoder import plan_encoders
 from vllm_toy.shadow.model.start import ModelCheckBuilder, is_first_rank
 from vllm_toy.shadow.steps import StepTracker
-from vllm_toy.trace.plans import Plan
+from vllm_toy.trace.schema import Plan
 from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import Ask, Layer
 from vllm_toy.trace.writer import TraceWriter

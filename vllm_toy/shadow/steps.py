@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.requests import Requests, RequestState, Segment
-from vllm_toy.trace.plans import Plan
+from vllm_toy.trace.schema import Plan
 from vllm_toy.trace.schema import EnginePath, Record
 
 

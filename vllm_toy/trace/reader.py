@@ -1,17 +1,18 @@
 """Opens a trace. Records stream from disk, and torch loads only when tensors are asked for."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Finding
-from vllm_toy.trace.copies import without_copies
-from vllm_toy.trace.folders import UnreadFolder, find_runs
+from vllm_toy.trace.parts import PARTS, PASSES
 from vllm_toy.trace.run import WorkerRun
-from vllm_toy.trace.schema import MANIFEST, Record
+from vllm_toy.trace.schema import MANIFEST, PLANS, RECORDS, Manifest, Record, Status, to_line
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -89,3 +90,145 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
         raise InputError(f"{root} holds no trace that this user can read: no {MANIFEST} was found")
     runs = sorted(distinct.runs, key=lambda run: run.manifest.started)
     return Trace(root, tuple(runs), tuple(search.unread), tuple(distinct.notes))
+
+
+class UnreadFolder(NamedTuple):
+    """A folder that could not be read as a run."""
+
+    description: str
+    may_hide_a_failure: bool
+
+
+@dataclass
+class Search:
+    runs: list[Path] = field(default_factory=list)
+    unread: list[UnreadFolder] = field(default_factory=list)
+
+
+def _is_named_as_a_run(folder: Path) -> bool:
+    return fnmatch(folder.name, "run-*Z-rank*-*")
+
+
+def _start_of(run: Path) -> str:
+    """A key that sorts the names of runs by time."""
+    return run.name.partition("Z-rank")[0]
+
+
+def _holds_a_run(folder: Path, files: list[str]) -> bool:
+    if RECORDS in files or PASSES in files:
+        return True
+    if MANIFEST not in files:
+        return False
+    # Other programs have manifests too.
+    return _is_named_as_a_run(folder) or b'"format_version"' in (folder / MANIFEST).read_bytes()
+
+
+def find_runs(root: Path) -> Search:
+    search = Search()
+    visited: set[Path] = set()
+    empty: list[tuple[Path, UnreadFolder]] = []
+
+    def on_error(error: OSError) -> None:
+        folder = Path(error.filename)
+        description = f"{folder} cannot be read: {error.strerror}"
+        search.unread.append(
+            UnreadFolder(description, may_hide_a_failure=_is_named_as_a_run(folder))
+        )
+
+    for name, subfolders, files in os.walk(root, onerror=on_error, followlinks=True):
+        folder = Path(name)
+        if folder.resolve() in visited:  # Links may form a loop.
+            subfolders.clear()
+            continue
+        visited.add(folder.resolve())
+        subfolders.sort()
+        if _holds_a_run(folder, files):
+            search.runs.append(folder)
+        elif _is_named_as_a_run(folder):
+            # A worker that is just starting has no more than a draft of its manifest.
+            has_run = any(not file.endswith(".part") for file in files)
+            description = f"{folder} has neither a manifest nor records"
+            empty.append((folder, UnreadFolder(description, may_hide_a_failure=has_run)))
+    newest = max((_start_of(run) for run in search.runs if _is_named_as_a_run(run)), default="")
+    for folder, unread in empty:
+        # A start on a full disk leaves no more than this, and must not pass on older runs.
+        is_newest = _start_of(folder) >= newest
+        search.unread.append(
+            UnreadFolder(unread.description, unread.may_hide_a_failure or is_newest)
+        )
+    return search
+
+
+_CHUNK_BYTES = 2**20
+_LOGS = (RECORDS, PASSES, PLANS)
+
+
+class Distinct(NamedTuple):
+    runs: list[WorkerRun]
+    notes: list[str]  # What was done about each copy.
+
+
+def without_copies(runs: Iterable[WorkerRun]) -> Distinct:
+    by_identity: dict[tuple[bytes, str], list[WorkerRun]] = defaultdict(list)
+    for run in runs:
+        # The time of its start tells a run from all others, under any name.
+        name = "" if run.manifest.started else run.path.name
+        by_identity[_identity(run.manifest), name].append(run)
+    distinct = Distinct([], [])
+    for copies in by_identity.values():
+        if len(copies) > 1:
+            copies.sort(key=_extent, reverse=True)
+        fullest, *others = copies
+        distinct.runs.append(fullest)
+        for copy in others:
+            if _is_within(copy, fullest):
+                fate = "it adds nothing, and counts once"
+            else:
+                fate = "they differ, so both are used, and what they share counts twice"
+                distinct.runs.append(copy)
+            distinct.notes.append(f"{copy.path} is a copy of {fullest.path}; {fate}.")
+    return distinct
+
+
+def _identity(manifest: Manifest) -> bytes:
+    """A copy may be from before the worker had surveyed its model."""
+    return to_line(replace(manifest, layers=(), device="", is_starting=False))
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _counters(status: Status) -> Counter[str]:
+    counters = Counter(dropped=status.dropped, unrecorded=status.unrecorded, errors=status.errors)
+    counters.update(part_tokens=status.part_tokens, part_unrecorded=status.part_unrecorded)
+    counters.update(references_lost=status.references_lost)
+    for name in ("verdicts", "skipped", "part_verdicts", "part_skipped", "asked"):
+        counters.update({f"{name} {key}": count for key, count in getattr(status, name).items()})
+    return counters
+
+
+def _extent(run: WorkerRun) -> tuple[int, int, int]:
+    """A sort key: a run only grows."""
+    logged = sum(_size(run.path / name) for name in _LOGS)
+    files = len(run.tensor_files()) + (run.path / PARTS).exists() - run.manifest.is_starting
+    return logged, _counters(run.status).total(), files
+
+
+def _is_within(part: WorkerRun, whole: WorkerRun) -> bool:
+    return (
+        _counters(part.status) <= _counters(whole.status)
+        and not part.has_lost_its_status
+        and part.tensor_files() <= whole.tensor_files()
+        and all(_starts_with(whole.path / name, part.path / name) for name in _LOGS)
+    )
+
+
+def _starts_with(whole: Path, part: Path) -> bool:
+    if not _size(part):
+        return True
+    if not _size(whole):
+        return False
+    with whole.open("rb") as longer, part.open("rb") as shorter:
+        chunks = iter(lambda: shorter.read(_CHUNK_BYTES), b"")
+        return all(longer.read(len(chunk)) == chunk for chunk in chunks)

@@ -2,7 +2,10 @@
 
 import codecs
 import contextlib
-from collections.abc import Callable, Iterator
+import fcntl
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -13,9 +16,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace import schema
 from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
-from vllm_toy.trace.plans import PLANS, Plan
-from vllm_toy.trace.schema import Manifest, Record, Status
-from vllm_toy.trace.unknown_ops import UnknownRecord
+from vllm_toy.trace.schema import LOCK, PLANS, STATUS, Manifest, Plan, Record, Status, UnknownRecord
 
 T = TypeVar("T")
 
@@ -148,3 +149,106 @@ class WorkerRun:
 
     def plans(self) -> Iterator[Plan]:
         return _read_lines(self.path / PLANS, _PLAN_DECODER.decode, lambda: None)
+
+
+@dataclass
+class Launch:
+    runs: list[WorkerRun]  # One for each rank.
+
+    @property
+    def name(self) -> str:
+        return str(self.runs[0].path)
+
+    @property
+    def ranks(self) -> set[int]:
+        return {run.manifest.rank for run in self.runs}
+
+    @property
+    def world_size(self) -> int:
+        """At least this many. Not every manifest counts the stages of a pipeline."""
+        settings = self.runs[0].manifest.settings
+        stated = [settings.get(name) for name in ("world_size", "tensor_parallel_size")]
+        sizes = [size for size in stated if isinstance(size, int)]
+        return max([*sizes, max(self.ranks) + 1])
+
+
+def _engine(manifest: Manifest) -> str:
+    return repr((manifest.model, manifest.dtype, manifest.settings, manifest.start_id))
+
+
+def launches(runs: Iterable[WorkerRun]) -> list[Launch]:
+    """`runs` are in the order of their starts. Each joins the last launch that lacks its rank."""
+    by_engine: dict[str, list[Launch]] = defaultdict(list)
+    for run in runs:
+        alike = by_engine[_engine(run.manifest)]
+        lacking = (each for each in reversed(alike) if run.manifest.rank not in each.ranks)
+        launch = next(lacking, None)
+        if launch is None:
+            alike.append(Launch([run]))
+        else:
+            launch.runs.append(run)
+    return [launch for alike in by_engine.values() for launch in alike]
+
+
+def newest_start(runs: Sequence[WorkerRun]) -> list[WorkerRun]:
+    """The runs of the last launch, with those of its data-parallel replicas."""
+    return start_of(runs[-1], runs) if runs else []
+
+
+def start_of(one: WorkerRun, runs: Sequence[WorkerRun]) -> list[WorkerRun]:
+    """Those of `runs` that started together with `one`."""
+    if one.manifest.start_id:
+        return [run for run in runs if run.manifest.start_id == one.manifest.start_id]
+    return next(each.runs for each in launches(runs) if any(run is one for run in each.runs))
+
+
+_FRESH_SECONDS = 2.0
+_PATIENCE_SECONDS = 10.0
+_POLL_SECONDS = 0.1
+# For a worker on another machine, whose lock may not show here, and whose clock may differ.
+_REMOTE_SECONDS = 60.0
+
+
+def this_machine() -> str:
+    """Containers have host names of their own, but share their kernel's locks."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def _is_locked(run: Path) -> bool | None:
+    try:
+        with (run / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False
+
+
+def _touched_at(run: Path) -> float:
+    with contextlib.suppress(OSError):
+        return (run / STATUS).stat().st_mtime
+    return 0.0
+
+
+def is_running(run: Path, manifest: Manifest) -> bool | None:
+    """None if the run cannot tell, as one of an earlier release."""
+    is_locked = _is_locked(run)
+    if is_locked is False and manifest.machine not in ("", this_machine()):
+        return time.time() - _touched_at(run) < _REMOTE_SECONDS
+    return is_locked
+
+
+def has_fallen_silent(run: Path) -> bool:
+    """Whether its worker lives and leaves no sign, as on a disk that has become read-only."""
+    before = _touched_at(run)
+    if not before or abs(time.time() - before) < _FRESH_SECONDS:
+        return False
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while _is_locked(run) and _touched_at(run) == before:
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(_POLL_SECONDS)
+    return False

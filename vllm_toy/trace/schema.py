@@ -7,8 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib.metadata import distributions
 from typing import Literal, NamedTuple
 
+from vllm_toy import __version__
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.registry import OPS
@@ -312,3 +314,75 @@ def require_known_format(source: object, stored: Versioned, newest: int = FORMAT
             f"{source} has format version {stored.format_version}, and this vllm_toy reads up to "
             f"{newest}; upgrade vllm_toy to open it"
         )
+
+
+PLANS = "requests.jsonl"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A line of `requests.jsonl`. A request's lines add up."""
+
+    request: str
+    prompt_tokens: int = 0
+    first_position: int | None = None  # The tokens before it came from a cache.
+    steps: int = 0  # Each is to be checked in every decoder layer.
+    part_tokens: int = 0  # To be judged through the whole model.
+    images: int = 0  # Different ones in its prompt.
+    images_encoded: int = 0  # The others came from a cache.
+    refusal: str | None = None  # An `Ask`, if it asked in vain.
+    vision_checks: int = 0  # One for each call of a vision layer that may hold its images.
+    left_out: str | None = None  # A `RowSkip`, if the whole model can judge no token of a step.
+
+    def __add__(self, other: "Plan") -> "Plan":
+        positions = [x for x in (self.first_position, other.first_position) if x is not None]
+        return Plan(
+            request=self.request,
+            prompt_tokens=max(self.prompt_tokens, other.prompt_tokens),
+            first_position=min(positions, default=None),
+            steps=self.steps + other.steps,
+            part_tokens=self.part_tokens + other.part_tokens,
+            images=max(self.images, other.images),
+            images_encoded=self.images_encoded + other.images_encoded,
+            refusal=self.refusal or other.refusal,
+            vision_checks=self.vision_checks + other.vision_checks,
+            left_out=self.left_out or other.left_out,
+        )
+
+
+def add_plan(plans: dict[str, Plan], key: str, plan: Plan) -> None:
+    plans[key] = plans[key] + plan if key in plans else plan
+
+
+@dataclass
+class UnknownRecord(Record):
+    """Its verdict is `unchecked`, unless it reports a failure."""
+
+    has_verdict: bool = True  # Otherwise it may report a failure in a way that we cannot read.
+
+    @classmethod
+    def of(cls, record: Record) -> "UnknownRecord":
+        unknown = cls(**vars(record))
+        if not record.failed:
+            unknown.finding = Finding(Verdict.UNCHECKED)
+        return unknown
+
+    @classmethod
+    def salvaged(cls, stage: Stage, layer: object, finding: object) -> "UnknownRecord":
+        """From the JSON values of a line that does not have the shape of a record."""
+        stated = finding.get("verdict") if isinstance(finding, dict) else None
+        verdict = Verdict(str(stated)) if stated in FAILURES else Verdict.UNCHECKED
+        return cls(
+            layer=layer if isinstance(layer, str) else "",
+            kind="",
+            stage=stage,
+            phase="",
+            finding=Finding(verdict),
+            has_verdict=stated in list(Verdict),
+        )
+
+
+def installed_versions() -> dict[str, str]:
+    names = ("vllm", "vllm_gaudi", "torch", "transformers", "triton", "habana_torch_plugin")
+    found = {name: package.version for name in names for package in distributions(name=name)}
+    return {"vllm_toy": __version__, **found}

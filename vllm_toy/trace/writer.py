@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from vllm_toy.errors import InputError
 from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
-from vllm_toy.trace.plans import PLANS, Plan
+from vllm_toy.trace.schema import PLANS, Plan
 from vllm_toy.trace.schema import (
     LOCK,
     MANIFEST,

@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_toy.errors import EngineLost, UnsupportedError
 from vllm_toy.integration import verify_calls as calls
-from vllm_toy.integration.checkpoint import CHECKPOINT_CHANGE, formats_of, source_of
+from vllm_toy.integration.checkpoint import (
+    CHECKPOINT_CHANGE,
+    formats_of,
+    source_of,
+    why_no_reference,
+)
 from vllm_toy.integration.coverage import features_on
 from vllm_toy.integration.frontends import Frontend, OfflineFrontend
+from vllm_toy.integration.graphs import calls_every_module
+from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
@@ -20,14 +27,18 @@ from vllm_toy.results.report import ExitCode, Report, conclude, nothing_answered
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording
 from vllm_toy.verification import traits
-from vllm_toy.verification.asking import Replies, Watchdog, ask_all
+from vllm_toy.verification.builder import Prompt
 from vllm_toy.verification.engine_client import EngineClient, limits_of
-from vllm_toy.verification.engine_facts import why_no_parts, why_nothing
-from vllm_toy.verification.exchange import Progress
+from vllm_toy.verification.exchange import (
+    DEFAULT_TIMEOUT,
+    MIN_LOGPROBS,
+    Progress,
+    Replies,
+    Watchdog,
+    ask_all,
+)
 from vllm_toy.verification.judging import Judging
-from vllm_toy.verification.limits import DEFAULT_TIMEOUT
 from vllm_toy.verification.scratch import scratch_folder
-from vllm_toy.verification.user_prompts import Prompt
 from vllm_toy.verification.workload import PREEMPTION, Workload, build_workload
 
 if TYPE_CHECKING:
@@ -183,3 +194,28 @@ class EngineVerifier:
             )
         yield PREEMPTION
         yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features_on(config))
+
+
+_NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
+
+
+def why_nothing(vllm_config: Any, description: WorkerDescription) -> str | None:
+    """Why not even this engine's outputs can be judged, if so."""
+    if 0 <= vllm_config.model_config.max_logprobs < MIN_LOGPROBS:
+        return "it gives fewer than five logprobs (--max-logprobs)"
+    return why_no_reference(vllm_config, description.has_new_weights)
+
+
+def why_no_parts(config: Any) -> str | None:
+    """Why only this engine's outputs can be judged, if so."""
+    parallel = config.parallel_config
+    splits = ("decode_context_parallel_size", "prefill_context_parallel_size")
+    reasons = {
+        _NOT_EAGER: not calls_every_module(config),
+        "speculative decoding moves positions after a step is scheduled": config.speculative_config,
+        "pipeline parallelism splits the layers": parallel.pipeline_parallel_size > 1,
+        "data parallelism splits the requests": parallel.data_parallel_size > 1,
+        "context parallelism splits the tokens": any(getattr(parallel, x, 1) > 1 for x in splits),
+        "micro-batching splits a step": getattr(parallel, "use_ubatching", False),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)

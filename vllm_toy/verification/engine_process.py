@@ -1,4 +1,4 @@
-"""An engine's process. Its standard input is a socket: a `Job` comes in, and `Message`s go out."""
+"""An engine's process. Its standard input is a socket: a `EngineJob` comes in, and `EngineMessage`s go out."""
 
 import argparse
 import base64
@@ -20,9 +20,9 @@ from vllm_toy.errors import InputError, ToyError
 from vllm_toy.reference.source import own_error
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification import scratch
-from vllm_toy.verification.job import EngineResult, Job, Message, Step, from_line
+from vllm_toy.verification.launching import EngineResult, EngineJob, EngineMessage, ProgressStep, from_line
 
-Send = Callable[[Message], None]
+Send = Callable[[EngineMessage], None]
 
 
 def _end_with_the_command(command: socket.socket) -> None:
@@ -34,7 +34,7 @@ def _end_with_the_command(command: socket.socket) -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _engine_arguments(job: Job) -> Any:
+def _engine_arguments(job: EngineJob) -> Any:
     from vllm import AsyncEngineArgs, EngineArgs
     from vllm.plugins import load_general_plugins
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -64,7 +64,7 @@ def _model_config(engine_args: Any) -> Any:
         ) from None
 
 
-def _run(job: Job, send: Send) -> EngineResult:
+def _run(job: EngineJob, send: Send) -> EngineResult:
     from vllm import LLM
     from vllm.platforms import current_platform
 
@@ -74,9 +74,9 @@ def _run(job: Job, send: Send) -> EngineResult:
     from vllm_toy.reference.source import NoReference
     from vllm_toy.results.report import nothing_answered, nothing_checked
     from vllm_toy.verification.api import EngineVerifier
-    from vllm_toy.verification.asking import Watchdog
-    from vllm_toy.verification.engine_facts import why_no_parts
-    from vllm_toy.verification.limits import Limits
+    from vllm_toy.verification.exchange import Watchdog
+    from vllm_toy.verification.api import why_no_parts
+    from vllm_toy.verification.exchange import Limits
     from vllm_toy.verification.switches import switches_on
     from vllm_toy.verification.workload import build_workload
 
@@ -98,12 +98,12 @@ def _run(job: Job, send: Send) -> EngineResult:
         if engine_args.data_parallel_size > 1
         else OfflineFrontend(LLM(**_keywords(engine_args)))
     )
-    send(Message(unanswered=nothing_answered(*title)))
+    send(EngineMessage(unanswered=nothing_answered(*title)))
     verifier = EngineVerifier(
         frontend,
-        Watchdog(job.timeout, announce=lambda wait: send(Message(wait=wait))),
+        Watchdog(job.timeout, announce=lambda wait: send(EngineMessage(wait=wait))),
         save=None if job.save is None else Path(job.save),
-        progress=lambda title, done, total: send(Message(step=Step(title, done, total))),
+        progress=lambda title, done, total: send(EngineMessage(step=ProgressStep(title, done, total))),
         check_parts=job.check_parts,
     )
     try:
@@ -127,19 +127,19 @@ def _keywords(engine_args: Any) -> dict[str, object]:
 def main() -> None:
     command = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    job = from_line(command.makefile("rb").readline(), Job)
+    job = from_line(command.makefile("rb").readline(), EngineJob)
     threading.Thread(target=_end_with_the_command, args=(command,), daemon=True).start()
 
-    def send(message: Message) -> None:
+    def send(message: EngineMessage) -> None:
         command.sendall(to_line(message))
 
     try:
-        send(Message(result=_run(job, send)))
+        send(EngineMessage(result=_run(job, send)))
     except ToyError as error:
-        send(Message(refusal=str(error)))
+        send(EngineMessage(refusal=str(error)))
     except BaseException as error:  # vLLM and the plugin also stop by `sys.exit`.
         traceback.print_exc()
-        send(Message(error=f"{type(error).__name__}: {error}"))
+        send(EngineMessage(error=f"{type(error).__name__}: {error}"))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The command's engines: one as configured, an eager one if that hid the parts, and restarts."""
 
 import itertools
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +10,10 @@ from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.results.report import Report
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification import switches
+from vllm_toy.verification import switches, traits
 from vllm_toy.verification.exchange import Progress
-from vllm_toy.verification.job import EngineResult, Job
-from vllm_toy.verification.launching import run_job
-from vllm_toy.verification.restarts import Launch, Narrowed, narrow
+from vllm_toy.verification.launching import EngineJob, EngineResult, run_job
+from vllm_toy.verification.switches import Switch, command_line, difference, turned_off
 
 _ALIKE = 0.5  # Two engines with the same noise have errors within this ratio.
 
@@ -23,17 +23,19 @@ class Verified(NamedTuple):
     narrowed: Narrowed | None = None
 
 
-def launcher(logs: Path, progress: Progress) -> Launch:
+def launcher(logs: Path, progress: Progress) -> Launcher:
     numbers = itertools.count(1)
 
-    def launch(job: Job, how: str) -> EngineResult:
+    def launch(job: EngineJob, how: str) -> EngineResult:
         progress(f"Starting vLLM {how}", 0, 0)
         return run_job(job, logs / f"engine-{next(numbers)}.log", progress)
 
     return launch
 
 
-def verify_in_engines(job: Job, launch: Launch, narrows: bool, extras: tuple[str, ...]) -> Verified:
+def verify_in_engines(
+    job: EngineJob, launch: Launcher, narrows: bool, extras: tuple[str, ...]
+) -> Verified:
     """`extras` are the command's own flags for prompts and images."""
     configured = launch(job, "as configured")
     found = configured.found
@@ -102,3 +104,78 @@ def _merged(configured: Report, eager: Report, change: str) -> Report:
     return replace(configured, parts=eager.parts, unchecked=(), notes=tuple(notes)).with_skipped(
         gaps
     )
+
+
+# Runs a job in a new engine, given words for what sets that engine apart.
+Launcher = Callable[[EngineJob, str], EngineResult]
+
+
+@dataclass(frozen=True)
+class Restart:
+    switch: Switch
+    change: str  # To the flags.
+    verdict: Verdict  # `unchecked` if the restart showed nothing.
+    remark: str = ""
+
+    @property
+    def cures(self) -> bool:
+        return self.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS)
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    trials: tuple[Restart, ...]
+    command: str  # The one with the least turned on that was seen to fail.
+
+    @property
+    def cures(self) -> list[Restart]:
+        return [trial for trial in self.trials if trial.cures]
+
+
+def narrow(
+    job: EngineJob, result: EngineResult, launch: Launcher, extras: tuple[str, ...]
+) -> Narrowed:
+    """`job` gave `result`, a bug. A setting stays off if the bug is still there without it.
+
+    `extras` are the command's own flags for prompts and images.
+    """
+    trials: list[Restart] = []
+    for switch in Switch:
+        if not _is_at_work(switch, result):
+            continue
+        smaller = replace(job, flags=turned_off(job.flags, switch))
+        change = difference(job.flags, smaller.flags)
+        try:
+            restarted = launch(smaller, f"without {switch}")
+        except ToyError as error:
+            trials.append(Restart(switch, change, Verdict.UNCHECKED, str(error)))
+            continue
+        trial = _trial(switch, change, result, restarted, by_outputs=not job.check_parts)
+        trials.append(trial)
+        if trial.verdict == Verdict.BUG:
+            job = smaller
+            result = restarted
+    return Narrowed(tuple(trials), command_line(job.model, job.flags, extras))
+
+
+def _is_at_work(switch: Switch, result: EngineResult) -> bool:
+    requests = result.found.requests
+    if switch == Switch.CHUNKED_PREFILL:  # It is on by default, but seldom reached.
+        return any(traits.CHUNKING in request.traits for request in requests)
+    return switch in result.switches
+
+
+def _trial(
+    switch: Switch, change: str, before: EngineResult, after: EngineResult, by_outputs: bool
+) -> Restart:
+    if switch in after.switches:
+        return Restart(switch, change, Verdict.UNCHECKED, "these flags did not turn it off")
+    verdict = after.found.outputs.verdict if by_outputs else after.found.verdict
+    failed = {request.name for request in before.found.requests if request.verdict == Verdict.BUG}
+    sent = {request.name for request in after.found.requests}
+    if verdict != Verdict.BUG and failed and not failed & sent:
+        remark = "it passes, but the requests that failed are then no part of the workload"
+        return Restart(switch, change, Verdict.UNCHECKED, remark)
+    also_off = [each for each in before.switches if each not in (switch, *after.switches)]
+    remark = f"that also turned off {' and '.join(also_off)}" if also_off else ""
+    return Restart(switch, change, verdict, remark)

@@ -1,10 +1,33 @@
 """What is asked of an engine or a server, and what it answers."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol
 
-from vllm_toy.errors import InputError
+from vllm_toy.errors import EngineLost, InputError, RequestRefused
+from vllm_toy.results.skipped import Reason, Skipped
+
+NUM_LOGPROBS = 20  # The most that vLLM gives by default.
+MIN_LOGPROBS = 5  # Fewer are too few to judge a token by.
+MINUS_INFINITY = -9999.0  # As a server spells that logprob.
+DEFAULT_TIMEOUT = 120.0  # Seconds without a token, after which an engine has stalled.
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The defaults stand for what a server does not tell."""
+
+    max_model_len: int
+    block_size: int = 16
+    max_num_batched_tokens: int | None = None  # Longer prompts are chunked. None if not known.
+    has_chunked_prefill: bool = True
+    max_num_seqs: int = 256
+    has_prefix_cache: bool = True
+    max_images: int = 0  # In one request.
+    why_no_prompt_logprobs: str | None = None  # If no request may ask for them.
+    edges: tuple[int, ...] = ()  # The numbers of tokens that a step is padded to.
+
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -74,3 +97,137 @@ class Answer:
     def fed(self) -> tuple[int, ...]:
         """The tokens that went through the model."""
         return self.prompt + self.generated[:-1]
+
+
+if TYPE_CHECKING:
+    from vllm_toy.verification.workload import Workload
+
+_TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout.
+_MAX_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Wait:
+    """What an engine is working on, and how long it may stay silent."""
+
+    requests: tuple[str, ...]
+    seconds: float
+
+    def ended_by(self, why: str) -> Skipped:
+        names = ", ".join(repr(name) for name in self.requests[:_MAX_NAMED])
+        if len(self.requests) > _MAX_NAMED:
+            names += f" and {len(self.requests) - _MAX_NAMED:,} more"
+        where = f", while it ran {names}" if names else ""
+        return Skipped(Reason.ENGINE_LOST, "the rest of the workload", why + where)
+
+
+class Watchdog:
+    """Decides when silence is a stall. A slow device gets more time for a long prompt.
+
+    `announce` is told of each wait, and of None once the engine has nothing to do.
+    """
+
+    def __init__(
+        self,
+        timeout: float = DEFAULT_TIMEOUT,
+        announce: Callable[[Wait | None], None] = lambda wait: None,
+    ) -> None:
+        self._timeout = timeout
+        self._announce = announce
+        self._seconds_spent = 0.0
+        self._tokens_done = 0
+        self.wait = Wait((), timeout)
+
+    def allow(self, requests: Iterable[Request] = ()) -> float:
+        """Begin to wait for these requests. Return for how many seconds."""
+        lengths = {
+            x.name: len(x.prompt) + x.max_tokens + _TOKENS_PER_IMAGE * len(x.images)
+            for x in requests
+        }
+        pace = self._seconds_spent / max(1, self._tokens_done)
+        self.wait = Wait(
+            tuple(lengths), self._timeout + 2 * pace * max(lengths.values(), default=0)
+        )
+        self._announce(self.wait)
+        return self.wait.seconds
+
+    def learn(self, answers: Iterable[Answer], seconds: float) -> None:
+        self._seconds_spent += seconds
+        self._tokens_done += sum(len(answer.fed) for answer in answers)
+
+    def rest(self) -> None:
+        self._announce(None)
+
+
+class Client(Protocol):
+    def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Skipped]:
+        """Yield each answer as it comes, or why there is none. It may raise `EngineLost`."""
+
+
+def unanswered(request: Request, refusal: RequestRefused) -> Skipped:
+    return Skipped(Reason.REQUEST_REFUSED, f"the request {request.name!r}", str(refusal))
+
+
+@dataclass
+class Replies:
+    answers: list[Answer] = field(default_factory=list)  # Those with something to judge.
+    gaps: list[Skipped] = field(default_factory=list)
+    is_engine_lost: bool = False
+
+    def lose_engine(self, wait: Wait, error: EngineLost) -> None:
+        self.gaps.append(wait.ended_by(str(error)))
+        self.is_engine_lost = True
+
+
+def ask_all(
+    client: Client, workload: "Workload", watchdog: Watchdog, progress: Progress | None, title: str
+) -> Replies:
+    """If the engine is lost, the answers until then are kept."""
+    replies = Replies()
+    for done, wave in enumerate(workload.waves):
+        if progress is not None:
+            progress(title, done, len(workload.waves))
+        start = time.monotonic()
+        answers = []
+        try:
+            for reply in client.ask(wave, watchdog):
+                if isinstance(reply, Skipped):
+                    replies.gaps.append(reply)
+                else:
+                    answers.append(reply)
+        except EngineLost as error:
+            replies.lose_engine(watchdog.wait, error)
+        watchdog.learn(answers, time.monotonic() - start)
+        places = {request: place for place, request in enumerate(wave)}
+        for answer in sorted(answers, key=lambda answer: places[answer.request]):
+            _account_for(answer, workload.vocab_size, replies)
+        if replies.is_engine_lost:
+            break
+    watchdog.rest()
+    return replies
+
+
+def _account_for(answer: Answer, vocab_size: int, replies: Replies) -> None:
+    """Keep the positions that can be judged. Any other that was asked for bars a pass."""
+    request = answer.request
+    usable = {
+        position: row
+        for position, row in answer.logprobs.items()
+        if 0 <= position < len(answer.fed) and len(row) >= MIN_LOGPROBS
+    }
+    first = 0 if request.scores_prompt else len(answer.prompt) - 1
+    tokens = [*answer.generated, *(token for row in usable.values() for token in row)]
+    why = None
+    if not all(0 <= token < vocab_size for token in tokens):
+        why = "the reply has tokens outside the checkpoint's vocabulary"
+        usable = {}
+    elif len(answer.generated) < request.max_tokens:
+        why = "the reply has fewer tokens than were asked for"
+    elif not usable.keys() >= set(range(first, len(answer.fed))):
+        why = "the reply lacks logprobs that were asked for"
+    if why is not None:
+        replies.gaps.append(
+            Skipped(Reason.INCOMPLETE_REPLY, f"the whole reply to {request.name!r}", why)
+        )
+    if usable and answer.generated:
+        replies.answers.append(replace(answer, logprobs=usable))

@@ -1,6 +1,7 @@
 """Runs a job in a process of its own, which takes the engine's memory and workers with it."""
 
 import contextlib
+import json
 import math
 import os
 import re
@@ -10,18 +11,72 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 import psutil
 
 from vllm_toy.errors import EngineLost, InputError, UnsupportedError
 from vllm_toy.results.report import Report
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification import scratch
-from vllm_toy.verification.asking import Wait
-from vllm_toy.verification.exchange import Progress
-from vllm_toy.verification.job import EngineResult, Job, Message, from_line
+from vllm_toy.verification.exchange import DEFAULT_TIMEOUT, Progress, Wait
+from vllm_toy.verification.switches import Flags, Switch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class EngineJob:
+    model: str
+    flags: Flags = ()  # vLLM's.
+    prompts: tuple[dict[str, object], ...] = ()  # Besides the built-in ones.
+    images: tuple[str, ...] = ()  # PNG files in base64, so that none is written to a disk.
+    save: str | None = None  # The folder for the cases of wrong parts.
+    check_parts: bool = True
+    timeout: float = DEFAULT_TIMEOUT
+
+
+@dataclass(frozen=True)
+class ProgressStep:
+    title: str
+    done: int = 0
+    total: int = 0  # 0 if it is not known.
+
+
+@dataclass(frozen=True)
+class EngineResult:
+    found: Report
+    switches: tuple[Switch, ...] = ()  # Those that were on.
+    why_no_parts: str | None = None
+    is_engine_lost: bool = False
+
+
+@dataclass(frozen=True)
+class EngineMessage:
+    """At most one field is set. A result, a refusal or an error is the last message.
+
+    Any message ends the previous one's wait.
+    """
+
+    step: ProgressStep | None = None
+    wait: Wait | None = None
+    unanswered: Report | None = None  # The engine is up. This stands if its process is lost.
+    result: EngineResult | None = None
+    refusal: str | None = None  # One of our own errors, which needs no log to explain it.
+    error: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return (self.result, self.refusal, self.error) != (None, None, None)
+
+
+def from_line(line: bytes, kind: type[T]) -> T:
+    """The inverse of `trace.schema.to_line`, which writes infinity as a string."""
+    return msgspec.convert(json.loads(line), kind, strict=False)
+
 
 _POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 30
@@ -40,7 +95,7 @@ class EngineFailed(UnsupportedError):
     """vLLM did not start, or stopped before there was a result."""
 
 
-def run_job(job: Job, log: Path, progress: Progress) -> EngineResult:
+def run_job(job: EngineJob, log: Path, progress: Progress) -> EngineResult:
     """vLLM's output goes to `log`. The job travels over a socket, so its prompts reach no disk."""
     # -P: a checkout of vLLM in the working directory must not shadow the installed one.
     command = [sys.executable, "-P", "-m", "vllm_toy.verification.engine_process"]
@@ -96,7 +151,7 @@ class _Follower:
         self.wait: Wait | None = None
         self.stall: str | None = None
 
-    def follow(self, progress: Progress) -> Message:
+    def follow(self, progress: Progress) -> EngineMessage:
         """The last message, which is empty if the process died or stalled without one."""
         unread = b""
         heard_at = time.monotonic()
@@ -106,7 +161,7 @@ class _Follower:
             data = self._receive()
             *lines, unread = (unread + data).split(b"\n")
             for line in lines:
-                message = from_line(line, Message)
+                message = from_line(line, EngineMessage)
                 if message.is_last:
                     return message
                 self.wait = message.wait
@@ -114,13 +169,13 @@ class _Follower:
                 if message.step is not None:
                     progress(message.step.title, message.step.done, message.step.total)
             if has_ended and not data:
-                return Message()
+                return EngineMessage()
             previous, activity = activity, None if self.unanswered else self._activity()
             if data or activity != previous:
                 heard_at = time.monotonic()
             elif time.monotonic() - heard_at > self._patience():
                 self.stall = str(EngineLost.after(self._patience()))
-                return Message()
+                return EngineMessage()
 
     def _receive(self) -> bytes:
         if not select.select([self._channel], [], [], _POLL_SECONDS)[0]:

@@ -14,13 +14,13 @@ from vllm_toy.reference.source import Formats, NoReference, Source
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification import traits
-from vllm_toy.verification.asking import Watchdog, ask_all
-from vllm_toy.verification.drafting import Drafter
+from vllm_toy.verification.exchange import Watchdog, ask_all
+from vllm_toy.verification.builder import WorkloadBuilder
 from vllm_toy.verification.exchange import Answer, Progress
 from vllm_toy.verification.judging import judge_answers
-from vllm_toy.verification.limits import NUM_LOGPROBS, Limits
+from vllm_toy.verification.exchange import NUM_LOGPROBS, Limits
 from vllm_toy.verification.server_client import MAX_CONNECTIONS, ModelCard, Server, ServerClient
-from vllm_toy.verification.user_prompts import Prompt
+from vllm_toy.verification.builder import Prompt
 from vllm_toy.verification.workload import PREEMPTION, build_workload
 
 DTYPES = {
@@ -89,7 +89,7 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
     cache = server.cache_settings()
     formats = _formats(checkpoint, flags, cache)
     limits = _limits(max_model_len or _ASSUMED_MAX_MODEL_LEN, flags, cache)
-    client = ServerClient(server, card.id, probe=Drafter(checkpoint, limits).tokens(3, "probe"))
+    client = ServerClient(server, card.id, probe=WorkloadBuilder(checkpoint, limits).tokens(3, "probe"))
     why_not = client.why_no_prompt_logprobs() if job.asks_prompt_logprobs else _NOT_ASKED
     limits = replace(limits, why_no_prompt_logprobs=why_not)
     workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True)

@@ -15,9 +15,9 @@ import msgspec
 
 from vllm_toy.errors import EngineLost, InputError, RequestRefused, UnsupportedError
 from vllm_toy.results.skipped import Skipped
-from vllm_toy.verification.asking import Watchdog, unanswered
+from vllm_toy.verification.exchange import Watchdog, unanswered
 from vllm_toy.verification.exchange import Answer, Request, Wave
-from vllm_toy.verification.limits import MIN_LOGPROBS, MINUS_INFINITY, NUM_LOGPROBS
+from vllm_toy.verification.exchange import MIN_LOGPROBS, MINUS_INFINITY, NUM_LOGPROBS
 
 T = TypeVar("T")
 

@@ -9,11 +9,9 @@ from PIL.Image import Image
 
 from vllm_toy.errors import InputError
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification import built_in, traits, user_prompts
-from vllm_toy.verification.drafting import Drafter, with_trait
-from vllm_toy.verification.exchange import Request, Wave
-from vllm_toy.verification.limits import Limits
-from vllm_toy.verification.user_prompts import Prompt
+from vllm_toy.verification import traits
+from vllm_toy.verification.builder import Prompt, WorkloadBuilder, with_trait
+from vllm_toy.verification.exchange import Limits, Request, Wave
 
 if TYPE_CHECKING:
     from vllm_toy.reference.checkpoint import Checkpoint
@@ -38,15 +36,15 @@ def build_workload(
     also_built_in: bool = False,
 ) -> Workload:
     """`prompts` replace the built-in requests, unless `also_built_in`. `images` only add."""
-    drafter = Drafter(checkpoint, limits)
-    listed = [] if prompts is None else user_prompts.as_list(prompts)
-    steps = list(_users_steps(drafter, listed, images))
+    builder = WorkloadBuilder(checkpoint, limits)
+    listed = [] if prompts is None else as_list(prompts)
+    steps = list(_users_steps(builder, listed, images))
     if prompts is None or also_built_in:
-        steps = [*built_in.steps(drafter), *steps]
+        steps = [*_built_in_steps(builder), *steps]
     elif not steps:
         raise InputError("there are no prompts. Pass None for the built-in ones")
     else:
-        steps += _left_to_the_user(drafter)
+        steps += _left_to_the_user(builder)
 
     waves: list[Wave] = []
     for wave in steps:
@@ -61,13 +59,13 @@ def build_workload(
         waves.append(tuple(wave))
     taken = {trait for wave in waves for request in wave for trait in request.traits}
     gaps = [step for step in steps if isinstance(step, Skipped) and step.what not in taken]
-    return Workload(tuple(waves), (*gaps, *_unscored_prompts(waves, limits)), drafter.vocab_size)
+    return Workload(tuple(waves), (*gaps, *_unscored_prompts(waves, limits)), builder.vocab_size)
 
 
-def _left_to_the_user(drafter: Drafter) -> Iterator[Skipped]:
+def _left_to_the_user(builder: WorkloadBuilder) -> Iterator[Skipped]:
     """The paths that the built-in requests would have taken."""
-    paths = [traits.BATCHING, *drafter.thresholds]
-    if drafter.limits.has_prefix_cache:
+    paths = [traits.BATCHING, *builder.thresholds]
+    if builder.limits.has_prefix_cache:
         paths.append(traits.CACHED_PREFIX)
     return (
         Skipped(Reason.PATH_NOT_TAKEN, path, "none of the given prompts took that path")
@@ -88,12 +86,12 @@ def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped
 
 
 def _users_steps(
-    drafter: Drafter, prompts: Sequence[Prompt], images: Sequence[Image]
-) -> Iterator[built_in.Step]:
+    builder: WorkloadBuilder, prompts: Sequence[Prompt], images: Sequence[Image]
+) -> Iterator[Step]:
     """Texts go as one batch. A request with images goes alone."""
     texts: list[Request] = []
     for number, prompt in enumerate(prompts, 1):
-        request = user_prompts.from_prompt(drafter, f"prompt {number}", prompt)
+        request = from_prompt(builder, f"prompt {number}", prompt)
         if isinstance(request, Skipped):
             yield request
         elif request.images:
@@ -103,4 +101,166 @@ def _users_steps(
     if texts:
         yield texts
     for number, image in enumerate(images, 1):
-        yield [user_prompts.from_image(drafter, f"image {number}", image)]
+        yield [from_image(builder, f"image {number}", image)]
+
+
+# A wave, or the reason why there is none.
+Step = list[Request] | Skipped
+
+_USUAL_BLOCK = 16
+_USUAL_EDGE = 128  # The tile of most attention kernels, and Gaudi's smallest prompt bucket.
+_LARGE_BLOCK = 256  # A hybrid model's blocks are so large that only the shared prefix fills one.
+# The reference makes several passes over every token, on the CPU.
+_MAX_LENGTH = 8500
+_MAX_LENGTH_FOR_CHUNKING = 2048
+_OVERSHOOT = 21  # More than a usual block, and no multiple of anything.
+
+
+def _built_in_steps(builder: WorkloadBuilder) -> Iterator[Step]:
+    yield from _shared_prefix(builder)
+    yield _alone(builder, "one token", 1, max_tokens=12)
+    yield from _mixed_batch(builder)
+    yield from _bucket_edge(builder)
+    yield from _long_request(builder)
+    if builder.reads_images:
+        yield from _images(builder)
+
+
+def _too_long(builder: WorkloadBuilder, what: str, length: int) -> Skipped:
+    limit = builder.limits.max_model_len
+    return Skipped(
+        Reason.PATH_NOT_TAKEN,
+        what,
+        f"it needs over {length:,} tokens, and --max-model-len is {limit:,}",
+    )
+
+
+def _text(builder: WorkloadBuilder, name: str, length: int, max_tokens: int) -> Request | None:
+    return builder.request(name, builder.tokens(length, seed=name), max_tokens)
+
+
+def _alone(builder: WorkloadBuilder, name: str, length: int, max_tokens: int) -> Step:
+    request = _text(builder, name, length, max_tokens)
+    return _too_long(builder, name, length) if request is None else [request]
+
+
+def _shared_prefix(builder: WorkloadBuilder) -> Iterator[Step]:
+    """The pair is sent even without a prefix cache, so that runs with and without one compare."""
+    limits = builder.limits
+    length = limits.block_size * (2 if limits.block_size <= 2 * _USUAL_BLOCK else 1)
+    if length > _MAX_LENGTH:
+        gap = Skipped(
+            Reason.PATH_NOT_TAKEN,
+            traits.CACHED_PREFIX,
+            f"a block of {length:,} tokens takes too long to judge",
+        )
+    else:
+        start = builder.tokens(length + 5, seed="prefix")
+        other_end = builder.tokens(10, seed="suffix")[1:]
+        first = builder.request("new prefix", start, 12)
+        second = builder.request("shared prefix", start[:length] + other_end, 12)
+        if first is not None and second is not None:
+            yield [first]
+            if limits.has_prefix_cache:
+                second = replace(second, salt=first.salt, scores_prompt=False)
+                second = with_trait(second, traits.CACHED_PREFIX)
+            else:
+                yield Skipped(
+                    Reason.PATH_NOT_TAKEN, traits.CACHED_PREFIX, "it needs --enable-prefix-caching"
+                )
+            yield [second]
+            return
+        gap = _too_long(builder, traits.CACHED_PREFIX, length + len(other_end))
+    yield gap
+    yield _alone(builder, "plain", min(37, limits.max_model_len // 2), max_tokens=24)
+
+
+def _mixed_batch(builder: WorkloadBuilder) -> Iterator[Step]:
+    block = max(builder.limits.block_size, _USUAL_BLOCK)
+    if block > _LARGE_BLOCK:
+        yield Skipped(
+            Reason.PATH_NOT_TAKEN,
+            "lengths at a block's edge",
+            f"blocks of {block:,} tokens take too long to judge",
+        )
+        block = _USUAL_BLOCK
+    # The middle one ends first. That leaves a hole in the batch, and lets the last one in.
+    early = [
+        _text(builder, f"batched, {length} tokens", length, max_tokens)
+        for length, max_tokens in ((block - 1, 20), (block, 4), (block + 1, 16))
+    ]
+    late = _text(builder, "joining the batch", 27, 12)
+    wave = [request for request in early if request is not None]
+    if len(wave) < len(early):
+        yield _too_long(builder, "lengths at a block's edge", block + 1)
+    if builder.limits.max_num_seqs == 1:
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.BATCHING, "--max-num-seqs is 1")
+    elif wave and late is not None:
+        wave.append(with_trait(replace(late, joins_late=True), traits.JOINING))
+    else:
+        yield _too_long(builder, traits.JOINING, 27)
+    if wave:
+        yield wave
+
+
+def _bucket_edge(builder: WorkloadBuilder) -> Iterator[Step]:
+    room = min(_USUAL_EDGE, builder.limits.max_model_len - 2)
+    edges = [edge for edge in builder.limits.edges if _USUAL_BLOCK <= edge <= room]
+    powers_of_two = [edge for edge in (32, 64, _USUAL_EDGE) if edge <= room]
+    edge = max(edges or powers_of_two, default=32)
+    yield _alone(builder, f"a full bucket, {edge} tokens", edge, max_tokens=4)
+    yield _alone(builder, f"past a bucket, {edge + 1} tokens", edge + 1, max_tokens=6)
+
+
+def _long_request(builder: WorkloadBuilder) -> Iterator[Step]:
+    """One request passes every threshold that is within reach."""
+    limits = builder.limits
+    within_reach: dict[str, int] = {}
+    for trait, threshold in builder.thresholds.items():
+        if trait == traits.CHUNKING:
+            continue
+        if threshold + 2 > limits.max_model_len:
+            yield _too_long(builder, trait, threshold)
+        elif threshold > _MAX_LENGTH:
+            why = f"it needs over {threshold:,} tokens, which is slow to judge; add such a prompt"
+            yield Skipped(Reason.PATH_NOT_TAKEN, trait, why)
+        else:
+            within_reach[trait] = threshold
+
+    chunk_size = builder.thresholds.get(traits.CHUNKING)
+    affordable = max([_MAX_LENGTH_FOR_CHUNKING, *within_reach.values()])
+    if not limits.has_chunked_prefill:
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, "it needs --enable-chunked-prefill")
+    elif chunk_size is None:
+        why = "a server does not tell its --max-num-batched-tokens; add a prompt longer than that"
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, why)
+    elif chunk_size > min(affordable, limits.max_model_len - 2):
+        why = f"chunks hold {chunk_size:,} tokens; --max-num-batched-tokens 256 would reach it"
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, why)
+    else:
+        within_reach[traits.CHUNKING] = chunk_size
+
+    if within_reach:
+        threshold = max(within_reach.values())
+        length = max(threshold + 1, min(threshold + _OVERSHOOT, limits.max_model_len - 8))
+        yield _alone(builder, f"long, {length} tokens", length, max_tokens=8)
+
+
+def _images(builder: WorkloadBuilder) -> Iterator[Step]:
+    max_images = builder.limits.max_images
+    if max_images == 0:
+        yield Skipped(Reason.PATH_NOT_TAKEN, traits.IMAGES, "none can be sent to this engine")
+        return
+    if max_images == 1:
+        yield Skipped(
+            Reason.PATH_NOT_TAKEN,
+            "unequal images in one request",
+            "the model or --limit-mm-per-prompt allows one",
+        )
+    images = [picture(*size) for size in PICTURE_SIZES[:max_images]]
+    prompt = builder.question_about(images)
+    request = builder.request("images", prompt, 8, images)
+    if request is None:
+        yield _too_long(builder, traits.IMAGES, builder.length_of(prompt, images))
+    else:
+        yield [request]

@@ -29,7 +29,7 @@ from vllm_toy.shadow.model.selection import (
 )
 from vllm_toy.shadow.model.sender import Sender
 from vllm_toy.trace.parts import RowSkip
-from vllm_toy.trace.plans import Plan
+from vllm_toy.trace.schema import Plan
 
 # Charged for a sample that found no token to copy.
 _EMPTY_SAMPLE_SECONDS = 0.001
