@@ -103,7 +103,7 @@ def test_every_command_states_its_scope_in_every_output(command, code, mark, tmp
 
 
 def test_an_absent_device_is_not_green(tmp_path, monkeypatch):
-    monkeypatch.setattr(parity.runner, "why_absent", lambda device: "it was unplugged")
+    monkeypatch.setattr(parity.parity_suite, "why_absent", lambda device: "it was unplugged")
     assert toy("parity", "--device", "cuda", "--junit", tmp_path / "out.xml")[0] == 3
     assert marks(tmp_path / "out.xml") == {"verdict": "error"}
 

@@ -25,8 +25,7 @@ from vllm_toy.oracle.rope.exact import rotation_of
 from vllm_toy.oracle.rope.op import ROPE, ROPE_TENSORS
 from vllm_toy.oracle.rope.spec import RopeSpec
 from vllm_toy.report import wording
-from vllm_toy.report.reproduction.folder import attention_extract, rope_extract
-from vllm_toy.report.reproduction.folder import EXTRACTS
+from vllm_toy.report.reproduction.folder import EXTRACTS, attention_extract, rope_extract
 from vllm_toy.report.reproduction.scripts import attention, rope
 from vllm_toy.trace.case_files import to_bytes
 

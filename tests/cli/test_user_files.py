@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tests.support.traces import toy
-from vllm_toy.cli.request_files import open_picture
-from vllm_toy.cli.request_files import read_prompts
+from vllm_toy.cli.request_files import open_picture, read_prompts
 from vllm_toy.errors import InputError
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)

@@ -13,11 +13,9 @@ from hypothesis import strategies as st
 from tests.support.traces import toy, toy_json
 from tests.trace import passes, samples
 from tests.trace.launches import launch
-from vllm_toy.trace import liveness
 from vllm_toy.trace.parts import PartList
-from vllm_toy.trace.schema import Plan
 from vllm_toy.trace.recorder import Recorder
-from vllm_toy.trace.schema import STATUS, Manifest, Status
+from vllm_toy.trace.schema import STATUS, Manifest, Plan, Status
 from vllm_toy.trace.writer import Priority, TraceWriter
 
 STARTS = {"sound": {}, "idle": {"only": []}, "thin": {"only": [0]}, "bug": {"faults": {3: "scale"}}}
@@ -82,7 +80,7 @@ def test_a_status_that_an_earlier_start_could_not_write_bars_a_pass(tmp_path):
 
 
 def test_a_running_worker_that_can_leave_no_sign_bars_a_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr(liveness, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("vllm_toy.trace.run._PATIENCE_SECONDS", 0.1)
     writer = worker(tmp_path, 1).writer
     writer.hold_lock()
     os.utime(writer.path / STATUS, (5, 5))

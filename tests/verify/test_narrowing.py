@@ -10,15 +10,13 @@ from hypothesis import strategies as st
 
 from tests.verify.results import request, verification
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.verification import traits
 from vllm_toy.verification.engines import verify_in_engines
-from vllm_toy.verification.launching import EngineResult, EngineJob
-from vllm_toy.verification.launching import EngineFailed
-from vllm_toy.verification.traits import shared_by_failures
-from vllm_toy.verification.switches import Switch, command_line, eager, turned_off
+from vllm_toy.verification.launching import EngineFailed, EngineJob, EngineResult
+from vllm_toy.verification.switches import Switch, command_line, eager_flags, turned_off
+from vllm_toy.verification.traits import Trait, shared_by_failures
 
 EARLY = (0, 5)
-PATHS = [traits.BATCHING, traits.CACHED_PREFIX, traits.CHUNKING, traits.IMAGES]
+PATHS = [Trait.BATCHING, Trait.CACHED_PREFIX, Trait.CHUNKING, Trait.IMAGES]
 OFF = {
     Switch.ASYNC_SCHEDULING: {"--no-async-scheduling"},
     Switch.GRAPHS: {"-cc.cudagraph_mode=NONE", "--enforce-eager"},
@@ -60,7 +58,7 @@ def test_decode_is_named_only_if_the_prompt_was_scored_and_right():
 
 
 def test_failures_with_nothing_in_common_are_named():
-    text = said(request("a", EARLY, [traits.BATCHING]), request("b", EARLY), request("c"))
+    text = said(request("a", EARLY, [Trait.BATCHING]), request("b", EARLY), request("c"))
     assert "(a; b), and no path or length" in text
 
 
@@ -88,7 +86,7 @@ def test_the_rest_of_a_compilation_config_is_kept():
 
 
 def test_an_eager_engine_does_not_speculate():
-    assert eager(("--spec-method", "ngram", "--no-enforce-eager")) == ("--enforce-eager",)
+    assert eager_flags(("--spec-method", "ngram", "--no-enforce-eager")) == ("--enforce-eager",)
 
 
 def test_a_printed_command_holds_no_token():
@@ -138,7 +136,7 @@ def test_a_restart_that_fails_is_no_cure():
 
 
 def test_a_restart_without_the_failing_request_is_no_cure():
-    failing = EngineResult(verification(Verdict.BUG, traits=[traits.CHUNKING]))
+    failing = EngineResult(verification(Verdict.BUG, traits=[Trait.CHUNKING]))
     passing = verification()
     shorter = replace(passing, requests=passing.requests[1:])
     for found, expected in ((passing, ["chunked prefill"]), (shorter, [])):

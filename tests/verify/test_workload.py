@@ -9,9 +9,8 @@ from PIL import Image
 from vllm_toy.errors import InputError
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import Source
-from vllm_toy.verification import traits
-from vllm_toy.verification.exchange import Answer
-from vllm_toy.verification.exchange import Limits
+from vllm_toy.verification.exchange import Answer, Limits
+from vllm_toy.verification.traits import Trait, traits_of
 from vllm_toy.verification.workload import build_workload
 
 USUAL = Limits(2048, max_num_batched_tokens=8192)
@@ -74,15 +73,15 @@ def test_under_any_limits_a_path_is_taken_or_listed(model, limits, family):
             < len(request.prompt) + request.max_tokens
             <= limits.max_model_len
         )
-    by_length = traits.PAST_THE_WINDOW if family == "gemma3" else traits.PAST_THE_ORIGINAL_CONTEXT
-    for trait in (traits.CACHED_PREFIX, traits.CHUNKING, traits.ONE_TOKEN, by_length):
+    by_length = Trait.PAST_THE_WINDOW if family == "gemma3" else Trait.PAST_THE_ORIGINAL_CONTEXT
+    for trait in (Trait.CACHED_PREFIX, Trait.CHUNKING, Trait.ONE_TOKEN, by_length):
         assert bool(having(workload, trait)) != (trait in gaps_of(workload)), trait
     for request in having(workload, by_length):
         assert len(request.prompt) + request.max_tokens - 1 > (24 if family == "gemma3" else 256)
-    for request in having(workload, traits.CHUNKING):
+    for request in having(workload, Trait.CHUNKING):
         assert len(request.prompt) > limits.max_num_batched_tokens
 
-    sharing = having(workload, traits.CACHED_PREFIX)
+    sharing = having(workload, Trait.CACHED_PREFIX)
     assert len({request.salt for request in requests}) == len(requests) - len(sharing)
     for second in sharing:
         [first], wave = workload.waves[:2]
@@ -93,14 +92,14 @@ def test_under_any_limits_a_path_is_taken_or_listed(model, limits, family):
 
 def test_large_chunks_are_left_out_with_the_flag_that_reaches_them(model):
     workload = build_workload(model("llama"), Limits(32768, max_num_batched_tokens=8192))
-    assert "--max-num-batched-tokens" in gaps_of(workload)[traits.CHUNKING]
+    assert "--max-num-batched-tokens" in gaps_of(workload)[Trait.CHUNKING]
     assert max(len(request.prompt) for request in requests_of(workload)) < 200
 
 
 def test_one_long_request_passes_every_threshold(model):
     workload = build_workload(model("mistral"), Limits(2048, max_num_batched_tokens=300))
-    [long] = having(workload, traits.CHUNKING)
-    assert having(workload, traits.PAST_THE_ORIGINAL_CONTEXT) == [long]
+    [long] = having(workload, Trait.CHUNKING)
+    assert having(workload, Trait.PAST_THE_ORIGINAL_CONTEXT) == [long]
 
 
 def test_a_prompt_that_is_too_long_to_score_is_listed(model):
@@ -111,8 +110,8 @@ def test_a_prompt_that_is_too_long_to_score_is_listed(model):
 
 def test_paths_that_the_users_prompts_miss_are_listed(model):
     gaps = gaps_of(build_workload(model("gemma3"), USUAL, [[5] * 3]))
-    assert {traits.BATCHING, traits.CACHED_PREFIX, traits.PAST_THE_WINDOW} <= set(gaps)
-    assert traits.PAST_THE_WINDOW not in gaps_of(build_workload(model("gemma3"), USUAL, [[5] * 30]))
+    assert {Trait.BATCHING, Trait.CACHED_PREFIX, Trait.PAST_THE_WINDOW} <= set(gaps)
+    assert Trait.PAST_THE_WINDOW not in gaps_of(build_workload(model("gemma3"), USUAL, [[5] * 30]))
 
 
 def test_a_prompts_max_tokens_is_used(model):
@@ -121,10 +120,10 @@ def test_a_prompts_max_tokens_is_used(model):
 
 
 def test_a_prefix_counts_as_cached_only_if_it_was(model):
-    [request] = having(build_workload(model("llama"), USUAL), traits.CACHED_PREFIX)
+    [request] = having(build_workload(model("llama"), USUAL), Trait.CACHED_PREFIX)
     missed, hit = (Answer(request, request.prompt, (5,), {}, cached) for cached in (0, 32))
-    assert traits.CACHED_PREFIX not in traits.traits_of(missed)
-    assert traits.CACHED_PREFIX in traits.traits_of(hit)
+    assert Trait.CACHED_PREFIX not in traits_of(missed)
+    assert Trait.CACHED_PREFIX in traits_of(hit)
 
 
 def test_a_vision_model_gets_two_unequal_images_alone(model):
@@ -138,8 +137,8 @@ def test_a_vision_model_gets_two_unequal_images_alone(model):
 @pytest.mark.parametrize(
     ("limits", "what"),
     [
-        (Limits(2048), traits.IMAGES),
-        (Limits(100, max_images=2), traits.IMAGES),
+        (Limits(2048), Trait.IMAGES),
+        (Limits(100, max_images=2), Trait.IMAGES),
         (Limits(2048, max_images=1), "unequal images in one request"),
     ],
 )

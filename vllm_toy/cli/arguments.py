@@ -48,7 +48,7 @@ def seconds(text: str) -> float:
 
 
 def add_coverage_arguments(command: argparse.ArgumentParser) -> None:
-    """One for each field of `Demands`."""
+    """Add a flag for each field of `Demands`."""
     group = command.add_argument_group("what a pass needs", "With less, the exit code is 3.")
     group.add_argument(
         "--min-coverage",
@@ -277,7 +277,7 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """`verify` leaves the flags that it does not know to vLLM."""
+    """Parse a command line. `verify` leaves the flags that it does not know to vLLM."""
     root = parser()
     args, others = root.parse_known_args(argv)
     if args.command != "verify":
@@ -290,7 +290,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def run_json(args: argparse.Namespace) -> dict[str, object]:
-    """What it takes to repeat a run."""
+    """The JSON keys that it takes to repeat a run."""
     flags = without_secrets(tuple(getattr(args, "engine_flags", ())))
     return {"versions": installed_versions(), "engine_flags": flags}
 

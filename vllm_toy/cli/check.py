@@ -1,4 +1,4 @@
-"""`vllm-toy check`."""
+"""`vllm-toy check`: judges one call from saved tensors, or replays a saved case."""
 
 import argparse
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""`vllm-toy control`."""
+"""`vllm-toy control`: shows or changes what running workers check."""
 
 import argparse
 
@@ -9,9 +9,27 @@ from vllm_toy.report.terminal import say
 from vllm_toy.report.view import JsonObject
 from vllm_toy.results.report import ExitCode
 from vllm_toy.settings import OPTIONS
+from vllm_toy.text import counted
 from vllm_toy.trace.control import Control, Controller, ControlState
 
 _SETTINGS = {"budget": "shadow_budget", "requests": "shadow_requests"}
+
+
+def run(args: argparse.Namespace) -> int:
+    changes = _changes(args)
+    if not args.wait >= 0:
+        raise InputError(f"--wait must be a number of seconds, not {args.wait}")
+    controller = Controller(args.trace)
+    if changes:
+        controller.change(changes)
+        controller.wait(args.wait)
+    state = controller.state()
+    if args.json:
+        print_json(_state_json(state))
+    else:
+        _print_state(state, is_new=bool(changes))
+    is_in_doubt = state.stopped or (changes and state.waiting)
+    return ExitCode.UNCHECKED if is_in_doubt else ExitCode.PASSED
 
 
 def _changes(args: argparse.Namespace) -> dict[str, object]:
@@ -24,24 +42,7 @@ def _changes(args: argparse.Namespace) -> dict[str, object]:
     return changes
 
 
-def run(args: argparse.Namespace) -> int:
-    changes = _changes(args)
-    if not args.wait >= 0:
-        raise InputError(f"--wait must be a number of seconds, not {args.wait}")
-    steering = Controller(args.trace)
-    if changes:
-        steering.change(changes)
-        steering.wait(args.wait)
-    state = steering.state()
-    if args.json:
-        print_json(control_json(state))
-    else:
-        print_control(state, is_new=bool(changes))
-    is_in_doubt = state.stopped or (changes and state.waiting)
-    return ExitCode.UNCHECKED if is_in_doubt else ExitCode.PASSED
-
-
-def control_json(state: ControlState) -> JsonObject:
+def _state_json(state: ControlState) -> JsonObject:
     control = state.control or Control()
     budget = state.started_with("shadow_budget") if control.budget is None else control.budget
     requests = control.requests
@@ -57,13 +58,13 @@ def control_json(state: ControlState) -> JsonObject:
     }
 
 
-def print_control(state: ControlState, is_new: bool) -> None:
-    values = control_json(state)
+def _print_state(state: ControlState, is_new: bool) -> None:
+    values = _state_json(state)
     settings = (
         f"{'paused' if values['paused'] else 'checking'}, with a budget of {values['budget']}; "
         f"requests that may ask for a full check: {values['requests'] or 0} a minute"
     )
-    workers = wording.counted(len(state.workers), "worker")
+    workers = counted(len(state.workers), "worker")
     say(*wording.titles(run.manifest for run in state.workers))
     stopped = state.stopped
     if len(stopped) == len(state.workers):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from vllm_toy.cli.request_files import open_picture
 from vllm_toy.cli.output import print_json
+from vllm_toy.cli.request_files import open_picture
 from vllm_toy.demo import scenes
 from vllm_toy.demo.inputs import house
 from vllm_toy.errors import UnsupportedError

@@ -3,9 +3,9 @@
 import argparse
 import tempfile
 
-from vllm_toy.cli.request_files import open_picture
 from vllm_toy.cli.output import present
 from vllm_toy.cli.report import view_of
+from vllm_toy.cli.request_files import open_picture
 from vllm_toy.errors import UnsupportedError
 from vllm_toy.report.terminal import say
 from vllm_toy.trace.reader import load_trace

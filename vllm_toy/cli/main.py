@@ -25,68 +25,11 @@ _WITH_LESS_MEMORY = {
     "check": " --max-rows checks a sample of the rows.",
     "inspect": " Try a shorter prompt, or --dtype bfloat16.",
 }
+_Handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class _Signalled(KeyboardInterrupt):
-    """Its argument is the signal's number."""
-
-
-def _describe(error: BaseException, command: str) -> str:
-    text = str(error).strip()
-    if is_out_of_memory(error):
-        detail = f" ({type(error).__name__}: {text.splitlines()[0]})" if text else ""
-        advice = _WITH_LESS_MEMORY.get(command, "")
-        return f"out of memory, so there is no verdict{detail}.{advice}"
-    if isinstance(error, ToyError | OSError):
-        return text
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return (
-        f"unexpected {type(error).__name__} at {place.filename}:{place.lineno}, "
-        f"so there is no verdict: {text}"
-    )
-
-
-def _leave_no_verdict(args: argparse.Namespace, reason: str) -> None:
-    if getattr(args, "junit", None) is not None:
-        junit.write_error(args.junit, f"vllm-toy {args.command}", reason)
-
-
-@contextlib.contextmanager
-def _stopping_cleanly() -> Iterator[None]:
-    """SIGTERM and SIGHUP then unwind the command as Ctrl-C does, which removes its files."""
-
-    def stop(number: int, frame: object) -> None:
-        raise _Signalled(number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [x for x in _STOP_SIGNALS if is_main and signal.getsignal(x) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-
-
-def _failure_json(args: argparse.Namespace, code: int, reason: str, printed: str = "") -> str:
-    """`printed` may hold a verdict that came before the error. That is kept."""
-    report: dict[str, object] = {"verdict": None, "summary": reason, **run_json(args)}
-    with contextlib.suppress(ValueError):
-        report |= json.loads(printed)
-    return json.dumps(report | {"exit_code": code, "error": reason}, indent=2) + "\n"
-
-
-def _run(args: argparse.Namespace) -> int:
-    # If we are killed, an earlier run's XML must not stand in for this one.
-    _leave_no_verdict(args, "the command did not finish")
-    output = _failure_json(args, BAD_INPUT, _NATIVE_EXIT) if args.json else ""
-    with _stopping_cleanly(), native_exits_as(BAD_INPUT, _error_line(_NATIVE_EXIT), output):
-        return importlib.import_module(f"vllm_toy.cli.{args.command}").run(args)
-
-
-def _error_line(reason: str) -> str:
-    return f"vllm-toy: error: {printable(reason)}\n"
+    """Raised on a signal, whose number is its argument."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -121,14 +64,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
-_Handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+def _run(args: argparse.Namespace) -> int:
+    # If we are killed, an earlier run's XML must not stand in for this one.
+    _leave_no_verdict(args, "the command did not finish")
+    output = _failure_json(args, BAD_INPUT, _NATIVE_EXIT) if args.json else ""
+    with _stopping_cleanly(), _native_exits_as(BAD_INPUT, _error_line(_NATIVE_EXIT), output):
+        return importlib.import_module(f"vllm_toy.cli.{args.command}").run(args)
 
 
 @contextlib.contextmanager
-def native_exits_as(code: int, message: str, output: str = "") -> Iterator[None]:
-    """Within the block, C's `exit` ends the process with `code`.
+def _stopping_cleanly() -> Iterator[None]:
+    """Make SIGTERM and SIGHUP unwind the command as Ctrl-C does, which removes its files."""
 
-    `message` then goes to standard error, and `output` to standard output.
+    def stop(number: int, frame: object) -> None:
+        raise _Signalled(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [x for x in _STOP_SIGNALS if is_main and signal.getsignal(x) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _native_exits_as(code: int, message: str, output: str = "") -> Iterator[None]:
+    """Within the block, make C's `exit` end the process with `code`.
+
+    OpenMP and BLAS call `exit(1)` when memory runs out, which would read as a bug. `message` then
+    goes to standard error, and `output` to standard output.
     """
     streams = {1: output.encode(), 2: message.encode()}
     is_running = True
@@ -149,3 +116,35 @@ def native_exits_as(code: int, message: str, output: str = "") -> Iterator[None]
     finally:
         is_running = False
         libc["__cxa_finalize"](owner)
+
+
+def _describe(error: BaseException, command: str) -> str:
+    text = str(error).strip()
+    if is_out_of_memory(error):
+        detail = f" ({type(error).__name__}: {text.splitlines()[0]})" if text else ""
+        advice = _WITH_LESS_MEMORY.get(command, "")
+        return f"out of memory, so there is no verdict{detail}.{advice}"
+    if isinstance(error, ToyError | OSError):
+        return text
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"unexpected {type(error).__name__} at {place.filename}:{place.lineno}, "
+        f"so there is no verdict: {text}"
+    )
+
+
+def _error_line(reason: str) -> str:
+    return f"vllm-toy: error: {printable(reason)}\n"
+
+
+def _failure_json(args: argparse.Namespace, code: int, reason: str, printed: str = "") -> str:
+    """The JSON of a command that failed. It keeps any verdict that `printed` already holds."""
+    report: dict[str, object] = {"verdict": None, "summary": reason, **run_json(args)}
+    with contextlib.suppress(ValueError):
+        report |= json.loads(printed)
+    return json.dumps(report | {"exit_code": code, "error": reason}, indent=2) + "\n"
+
+
+def _leave_no_verdict(args: argparse.Namespace, reason: str) -> None:
+    if getattr(args, "junit", None) is not None:
+        junit.write_error(args.junit, f"vllm-toy {args.command}", reason)

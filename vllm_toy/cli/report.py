@@ -1,4 +1,4 @@
-"""`vllm-toy report`."""
+"""`vllm-toy report`: sums up a trace."""
 
 import argparse
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`vllm-toy reproduce`."""
+"""`vllm-toy reproduce`: picks a failure, and writes it as a script with its tensors."""
 
 import argparse
 import shlex
@@ -27,7 +27,7 @@ _PRIVACY = "It holds no prompt text or token id, but activations can still revea
 def run(args: argparse.Namespace) -> int:
     path = args.source.expanduser()
     if path.is_dir():
-        path = first_case(load_trace(path), args.request)
+        path = _first_case(load_trace(path), args.request)
     elif args.request is not None:
         raise InputError(f"--request is for a trace, and {path} is not a directory")
     case = open_case(path, spec_flags(args), args.ignore).case
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     with progress("Checking") as update:
         finding = case.judge(update)
     folder = args.out.expanduser()
-    write_reproduction(case, finding, folder, origin_of(path))
+    write_reproduction(case, finding, folder, _origin_of(path))
     script = str(folder / SCRIPT)
     if args.json:
         found = {"verdict": finding.verdict, "causes": finding.causes}
@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def first_case(trace: Trace, request: str | None = None) -> Path:
-    """Of the first layer with a bug that has one. Without any bug, of lost precision."""
+def _first_case(trace: Trace, request: str | None = None) -> Path:
+    """Find the saved case of the first layer with a bug, or else with a loss of precision."""
     summary = summarise(trace, request=request)
     verdict = summary.verdict
     failures = [failure for layer in summary.layers for failure in layer.failures]
@@ -71,8 +71,8 @@ def first_case(trace: Trace, request: str | None = None) -> Path:
     )
 
 
-def origin_of(case: Path) -> list[str]:
-    """What a run knows of one of its files. It leaves out the model's path and the request."""
+def _origin_of(case: Path) -> list[str]:
+    """Say where a run found this case, without the model's path or the request."""
     if not (case.parent / MANIFEST).exists() or not case.name.endswith("-case.safetensors"):
         return []
     run = WorkerRun.open(case.parent)

@@ -1,4 +1,4 @@
-"""Reads the prompts that users bring in a file."""
+"""Reads the prompts and pictures that users bring in files."""
 
 import json
 import re
@@ -13,17 +13,17 @@ from vllm_toy.text import printable
 from vllm_toy.verification.exchange import max_tokens_of
 
 Prompt = dict[str, object]  # With "prompt" or "prompt_token_ids", and perhaps "max_tokens".
-
 _READ_FIELDS = ("prompt", "prompt_token_ids", "max_tokens")
 _STARTS_LIKE_JSON = re.compile(r"""\s*(\[\s*)?\{\s*"[^"\n]*"\s*:""")
 _FORMS = 'a string, a list of token ids, or an object with "prompt" or "prompt_token_ids"'
 # As plain text, their headers, quotes and other columns would become prompts.
 _OTHER_FORMATS = (".csv", ".tsv", ".yaml", ".yml")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ORIENTATION = ExifTags.Base.Orientation
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A JSON list, JSON Lines, or text with a prompt on each line.
+    """Read a JSON list, JSON Lines, or text with a prompt on each line.
 
     The suffix decides. Where it names no JSON, as with a pipe or a .txt, the contents do.
     """
@@ -129,20 +129,8 @@ def _prompt(entry: object, place: str) -> Prompt:
     raise InputError(f"{place} is not a prompt: expected {_FORMS}{hint}")
 
 
-_ORIENTATION = ExifTags.Base.Orientation
-
-
-def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip wider samples, and so turn most pictures white or black."""
-    if image.mode.startswith("I;16"):
-        return image.convert("I").point(lambda sample: sample / 256).convert("L")
-    if image.mode in ("I", "F"):
-        raise ValueError("its 32-bit samples have no fixed range; save it with 8 or 16 bits")
-    return image
-
-
 def read_picture(path: Path) -> Image.Image:
-    """In 8 bits. It keeps its transparency and its EXIF orientation, for an engine to apply."""
+    """Read a picture in 8 bits, with its transparency and orientation for an engine to apply."""
     try:
         with Image.open(path) as image:
             mode = "RGBA" if image.has_transparency_data else "RGB"
@@ -157,4 +145,14 @@ def read_picture(path: Path) -> Image.Image:
 
 
 def open_picture(path: Path) -> Image.Image:
+    """Read a picture as it is displayed: upright, and on white."""
     return as_displayed(read_picture(path))
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scale 16-bit samples down. Pillow would clip them, and so turn most pictures white."""
+    if image.mode.startswith("I;16"):
+        return image.convert("I").point(lambda sample: sample / 256).convert("L")
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit samples have no fixed range; save it with 8 or 16 bits")
+    return image

@@ -1,8 +1,13 @@
-"""Opens the file that `check` and `reproduce` are given: a saved case, or a user's own tensors."""
+"""Opens the file that `check` and `reproduce` are given: a saved case, or a user's own tensors.
+
+A user's file may spell tensors and keywords as any library does. What is in doubt is refused by
+name, since a misread spec would give a wrong verdict.
+"""
 
 import ast
 import contextlib
 import difflib
+import functools
 import json
 import math
 import pickle
@@ -26,11 +31,37 @@ from vllm_toy.oracle.registry import OPS
 from vllm_toy.trace.case_files import METADATA_KEY, StoredCase, read_safetensors, reading
 
 _REFUSED_BY_TORCH = re.compile(r"GLOBAL ([\w.]+)")
-
-
-class _File(NamedTuple):
-    contents: object
-    metadata: Mapping[str, str] = {}
+_MAX_DEPTH = 8
+_MAX_TEXT = 2**20
+# A file that can hold only arrays keeps these as arrays.
+_SCALARS = (
+    *("is_causal", "query_offset", "window", "scale", "softcap"),
+    *("layout", "dtype", "max_rows"),
+)
+# Names under which a whole spec is kept.
+_GROUPS = ("spec", "kwargs", "args", "params", "options", "config", "meta", "metadata")
+# One number under these names may only repeat the length of an axis.
+_SIZES = ("seqlen", "seqlenq", "seqlenk", "seqlenkv", "length", "rows", "kvheads")
+_TENSORS = {
+    "query": ("query", "q", "queries", "query_states"),
+    "key": ("key", "k", "keys", "key_states"),
+    "value": ("value", "v", "values", "value_states"),
+    "output": ("output", "o", "out", "attn_output", "attn_out", "result"),
+}
+# Taken if the file has none of the above. Beside them, they could be a cache to compare with.
+_CACHES = {"key": ("k_cache", "key_cache"), "value": ("v_cache", "value_cache")}
+# A name that holds one of these would change what attention computes.
+_TELLING_PARTS = (
+    *("causal", "window", "sliding", "chunk", "prefix", "mask", "padding", "bias", "alibi"),
+    *("slope", "sink", "scale", "scaling", "softcap", "logitcap", "temperature", "dropout"),
+    *("seqlen", "seqused", "lens", "length", "offset", "indptr", "indices", "startloc", "leftpad"),
+    *("table", "scoremod", "layout", "cachebatch", "kcache", "vcache", "keycache", "valuecache"),
+    *("rotarycos", "rotarysin", "segment", "documentid", "docid", "bidirectional", "topk"),
+    *("kvlen", "keylen"),
+)
+# As in `attn_type="causal"`.
+_SELECTORS = ("type", "mode", "kind", "pattern", "variant")
+_KINDS_OF_MASK = ("causal", "sliding", "window", "local", "chunk", "prefix", "alibi")
 
 
 class OpenedCase(NamedTuple):
@@ -38,17 +69,57 @@ class OpenedCase(NamedTuple):
     unread: list[str]  # The file's entries that the case does not use.
 
 
-def _open(path: Path) -> _File:
+def open_case(path: Path, overrides: Mapping[str, object], ignored: Collection[str]) -> OpenedCase:
+    """Read a case. `overrides` replace the file's keywords, and `ignored` names its entries."""
+    with reading(path):
+        contents, metadata = _open(path)
+    if not isinstance(contents, Mapping):
+        raise InputError(f"{path} holds a {type(contents).__name__}, not a dict of named tensors")
+    if METADATA_KEY in metadata:
+        return OpenedCase(_our_case(contents, metadata, path, overrides, ignored), list(ignored))
+    file = _read_user_file(contents, metadata, path, ignored)
+    keywords = _keywords_in(file, overrides, path)
+    case = Case(ATTENTION, file.tensors, parse_keywords(ATTENTION.spec_type, keywords))
+    return OpenedCase(case, [*ignored, *_unread_names(file)])
+
+
+def _our_case(
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    path: Path,
+    overrides: Mapping[str, object],
+    ignored: Collection[str],
+) -> Case:
+    stored = StoredCase.of(tensors, metadata, path)
+    op = stored.op
+    known = keywords_of(op.spec_type)
+    foreign = [name for name, x in overrides.items() if name not in known and x is not None]
+    if foreign and op is not ATTENTION:
+        flag = foreign[0].replace("_", "-")
+        raise InputError(f"--{flag} is for attention, and {path} is a {OPS[op.name].label} case")
+    if op is ATTENTION:  # Someone may have added to the file.
+        others = {name: text for name, text in metadata.items() if name != METADATA_KEY}
+        _refuse_specs(_entries_in({**stored.tensors, **others}, ignored), path)
+    keywords = {name: x for name, x in stored.keywords.items() if name not in ignored}
+    return stored._replace(keywords=keywords | dict(overrides)).as_case()
+
+
+class _Contents(NamedTuple):
+    contents: object
+    metadata: Mapping[str, str] = {}
+
+
+def _open(path: Path) -> _Contents:
     match path.suffix.lower():
         case ".safetensors":
-            return _File(*read_safetensors(path))
+            return _Contents(*read_safetensors(path))
         case ".npz":
             if not zipfile.is_zipfile(path):
                 raise InputError("it is cut short, or was not written by numpy.savez")
             with np.load(path, allow_pickle=False) as archive:
-                return _File({name: _array(archive, name) for name in archive})
+                return _Contents({name: _array(archive, name) for name in archive})
         case ".pt" | ".pth":
-            return _File(_unpickled(path))
+            return _Contents(_unpickled(path))
     raise InputError("its name must end in .safetensors, .npz or .pt")
 
 
@@ -85,45 +156,6 @@ def _unpickled(path: Path) -> object:
     )
 
 
-def open_case(path: Path, overrides: Mapping[str, object], ignored: Collection[str]) -> OpenedCase:
-    """`overrides` are keywords that take the place of the file's; `ignored` names its entries."""
-    with reading(path):
-        contents, metadata = _open(path)
-    if not isinstance(contents, Mapping):
-        raise InputError(f"{path} holds a {type(contents).__name__}, not a dict of named tensors")
-    if METADATA_KEY in metadata:
-        return OpenedCase(_our_case(contents, metadata, path, overrides, ignored), list(ignored))
-    file = read_user_file(contents, metadata, path, ignored)
-    keywords = keywords_in(file, overrides, path)
-    case = Case(ATTENTION, file.tensors, parse_keywords(ATTENTION.spec_type, keywords))
-    return OpenedCase(case, [*ignored, *unread_names(file)])
-
-
-def _our_case(
-    tensors: Mapping[str, Tensor],
-    metadata: Mapping[str, str],
-    path: Path,
-    overrides: Mapping[str, object],
-    ignored: Collection[str],
-) -> Case:
-    stored = StoredCase.of(tensors, metadata, path)
-    op = stored.op
-    known = keywords_of(op.spec_type)
-    foreign = [name for name, x in overrides.items() if name not in known and x is not None]
-    if foreign and op is not ATTENTION:
-        flag = foreign[0].replace("_", "-")
-        raise InputError(f"--{flag} is for attention, and {path} is a {OPS[op.name].label} case")
-    if op is ATTENTION:  # Someone may have added to the file.
-        others = {name: text for name, text in metadata.items() if name != METADATA_KEY}
-        refuse_specs(entries_in({**stored.tensors, **others}, ignored), path)
-    keywords = {name: x for name, x in stored.keywords.items() if name not in ignored}
-    return stored._replace(keywords=keywords | dict(overrides)).as_case()
-
-
-_MAX_DEPTH = 8
-_MAX_TEXT = 2**20
-
-
 class NamedValue(NamedTuple):
     name: str  # As the file spells it.
     value: object
@@ -138,7 +170,7 @@ class _Pairs(list[tuple[str, object]]):
     """A JSON object, which may give one name twice."""
 
 
-def read_user_file(
+def _read_user_file(
     contents: Mapping[object, object],
     metadata: Mapping[str, str],
     path: Path,
@@ -146,31 +178,31 @@ def read_user_file(
 ) -> UserFile:
     rest = {name: x for name, x in contents.items() if x is not None and name not in ignored}
     tensors = {}
-    for name in TENSORS:
+    for name in _TENSORS:
         stored = rest.pop(_name_of(name, rest, contents, path))
         if isinstance(stored, Tensor) and stored.is_meta:
             raise InputError(f"the {name} in {path} is a meta tensor, which has no values")
         tensors[name] = as_tensor(name, stored)
-    return UserFile(tensors, [*entries_in(rest, ignored), *entries_in(metadata, ignored)])
+    return UserFile(tensors, [*_entries_in(rest, ignored), *_entries_in(metadata, ignored)])
 
 
 def _name_of(
     tensor: str, candidates: Collection[object], held: Collection[object], path: Path
 ) -> object:
-    for known in (TENSORS[tensor], CACHES.get(tensor, ())):
-        found = [name for name in candidates if plain(name) in map(plain, known)]
+    for known in (_TENSORS[tensor], _CACHES.get(tensor, ())):
+        found = [name for name in candidates if _plain(name) in map(_plain, known)]
         if len(found) > 1:
             raise InputError(
                 f"{path} holds both {found[0]!r} and {found[1]!r}; keep one as the {tensor}"
             )
         if found:
             return found[0]
-    called = ", ".join(TENSORS[tensor])
+    called = ", ".join(_TENSORS[tensor])
     names = ", ".join(map(str, list(held)[:12])) or "nothing"
     raise InputError(f"{path} has no {tensor} (called {called}); it holds {names}")
 
 
-def entries_in(group: Mapping | _Pairs, ignored: Collection[str]) -> Iterator[NamedValue]:
+def _entries_in(group: Mapping | _Pairs, ignored: Collection[str]) -> Iterator[NamedValue]:
     """Every named value that is not None, at any depth."""
     return _unfolded(group, ignored, seen=set(), depth=0)
 
@@ -193,7 +225,7 @@ def _unfolded(
 
 
 def _decoded(value: object) -> object:
-    """Metadata holds only text, written with `json.dumps` or with `str`."""
+    """Parse a value that was stored as text, with `json.dumps` or with `str`."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "SU" and value.size == 1:
         value = value.item()
     if isinstance(value, bytes):
@@ -208,27 +240,16 @@ def _decoded(value: object) -> object:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
-# A file that can hold only arrays keeps these as arrays.
-_SCALARS = (
-    *("is_causal", "query_offset", "window", "scale", "softcap"),
-    *("layout", "dtype", "max_rows"),
-)
-# Names under which a whole spec is kept.
-_GROUPS = ("spec", "kwargs", "args", "params", "options", "config", "meta", "metadata")
-# One number under these names may only repeat the length of an axis.
-_SIZES = ("seqlen", "seqlenq", "seqlenk", "seqlenkv", "length", "rows", "kvheads")
-
-
-def keywords_in(file: UserFile, overrides: Mapping[str, object], path: Path) -> dict[str, object]:
-    """`overrides` take the place of the file's keywords, and so settle any doubt about them."""
+def _keywords_in(file: UserFile, overrides: Mapping[str, object], path: Path) -> dict[str, object]:
+    """Turn a file's named values into keywords. `overrides` replace them, and settle any doubt."""
     axes = {size for x in file.tensors.values() for size in x.shape}
     entries = [entry for entry in file.entries if not _only_gives_a_size(entry, axes)]
-    refuse_specs([e for e in entries if not keywords_meant_by(e.name)], path)
+    _refuse_specs([e for e in entries if not _keywords_meant_by(e.name)], path)
 
     sources: dict[str, NamedValue] = {}
     keywords: dict[str, object] = {}
     for entry in entries:
-        for keyword in keywords_meant_by(entry.name):
+        for keyword in _keywords_meant_by(entry.name):
             if keyword in overrides:
                 continue
             value = _value(keyword, entry, path)
@@ -246,22 +267,22 @@ def keywords_in(file: UserFile, overrides: Mapping[str, object], path: Path) -> 
     return keywords
 
 
-def unread_names(file: UserFile) -> list[str]:
-    """No list of spellings is complete, so a verdict names the entries that took no part in it."""
-    names = [entry.name for entry in file.entries if not keywords_meant_by(entry.name)]
+def _unread_names(file: UserFile) -> list[str]:
+    """Name the entries that take no part in the verdict. No list of spellings is complete."""
+    names = [entry.name for entry in file.entries if not _keywords_meant_by(entry.name)]
     return list(dict.fromkeys(names))
 
 
-def refuse_specs(unused: Iterable[NamedValue], path: Path) -> None:
+def _refuse_specs(unused: Iterable[NamedValue], path: Path) -> None:
     """Raise if any of these entries looks as if it changes what attention computes."""
     for entry in unused:
         name = entry.name
-        if "dropout" in plain(name) and _as_python(entry.value) == 0:
+        if "dropout" in _plain(name) and _as_python(entry.value) == 0:
             continue
-        is_unread_group = plain(name) in _GROUPS and has_telling_part(entry.value)
-        is_selector = selects_a_mask(name, entry.value)
-        if is_unread_group or is_selector or looks_like_spec(name):
-            nearest = nearest_keyword(name)
+        is_unread_group = _plain(name) in _GROUPS and _has_telling_part(entry.value)
+        is_selector = _selects_a_mask(name, entry.value)
+        if is_unread_group or is_selector or _looks_like_spec(name):
+            nearest = _nearest_keyword(name)
             hint = "" if nearest is None else f" (is it {nearest}?)"
             raise InputError(
                 f"{path} has {name!r}{hint}, which looks like part of the spec and is not "
@@ -280,10 +301,10 @@ def _as_python(value: object) -> object:
 
 
 def _only_gives_a_size(entry: NamedValue, axes: set[int]) -> bool:
-    if plain(entry.name) not in _SIZES:
+    if _plain(entry.name) not in _SIZES:
         return False
     is_list = isinstance(entry.value, Tensor | np.ndarray) and entry.value.ndim > 0
-    if is_list and keywords_meant_by(entry.name):
+    if is_list and _keywords_meant_by(entry.name):
         return False
     size = _as_python(entry.value)
     return isinstance(size, int) and size in axes
@@ -297,10 +318,10 @@ def _value(keyword: str, entry: NamedValue, path: Path) -> object:
             "attn_mask, or pass it to check_attention"
         )
     value = _as_python(entry.value) if keyword in _SCALARS else entry.value
-    is_foreign_window = keyword == "window" and plain(entry.name) != "window"
+    is_foreign_window = keyword == "window" and _plain(entry.name) != "window"
     if is_foreign_window and value == NO_LIMIT:
         return None
-    if plain(entry.name) == "slidingwindow" and value == 0:
+    if _plain(entry.name) == "slidingwindow" and value == 0:
         return None
     try:
         return getattr(parse_keywords(AttentionSpec, {keyword: value}), keyword)
@@ -318,9 +339,12 @@ def _agree(a: object, b: object) -> bool:
 
 
 def _refuse_vague_window(source: NamedValue, keywords: Mapping[str, object], path: Path) -> None:
-    """Libraries agree on a pair, and on one `sliding_window` of causal attention."""
+    """Refuse a window whose meaning differs among libraries.
+
+    They agree on a pair, and on one `sliding_window` of causal attention.
+    """
     size = keywords["window"]
-    name = plain(source.name)
+    name = _plain(source.name)
     if not isinstance(size, int) or name == "window":
         return
     if name == "slidingwindow" and keywords.get("is_causal"):
@@ -336,67 +360,42 @@ def _refuse_vague_window(source: NamedValue, keywords: Mapping[str, object], pat
     )
 
 
-TENSORS = {
-    "query": ("query", "q", "queries", "query_states"),
-    "key": ("key", "k", "keys", "key_states"),
-    "value": ("value", "v", "values", "value_states"),
-    "output": ("output", "o", "out", "attn_output", "attn_out", "result"),
-}
-# Taken if the file has none of the above. Beside them, they could be a cache to compare with.
-CACHES = {"key": ("k_cache", "key_cache"), "value": ("v_cache", "value_cache")}
-
-# A name that holds one of these would change what attention computes.
-_TELLING_PARTS = (
-    *("causal", "window", "sliding", "chunk", "prefix", "mask", "padding", "bias", "alibi"),
-    *("slope", "sink", "scale", "scaling", "softcap", "logitcap", "temperature", "dropout"),
-    *("seqlen", "seqused", "lens", "length", "offset", "indptr", "indices", "startloc", "leftpad"),
-    *("table", "scoremod", "layout", "cachebatch", "kcache", "vcache", "keycache", "valuecache"),
-    *("rotarycos", "rotarysin", "segment", "documentid", "docid", "bidirectional", "topk"),
-    *("kvlen", "keylen"),
-)
-# As in `attn_type="causal"`.
-_SELECTORS = ("type", "mode", "kind", "pattern", "variant")
-_KINDS_OF_MASK = ("causal", "sliding", "window", "local", "chunk", "prefix", "alibi")
-
-
-def plain(name: object) -> str:
-    """`Is_Causal`, `isCausal` and `is-causal` are all `iscausal`."""
+def _plain(name: object) -> str:
+    """Normalise a name: `Is_Causal`, `isCausal` and `is-causal` all give `iscausal`."""
     return "".join(filter(str.isalnum, str(name).lower()))
 
 
+@functools.cache
 def _keywords_by_spelling() -> dict[str, list[str]]:
     table: dict[str, list[str]] = {}
     for keyword in CHECK_KEYWORDS:
         for spelling in (keyword, *OTHER_NAMES.get(keyword, ())):
-            table.setdefault(plain(spelling), []).append(keyword)
+            table.setdefault(_plain(spelling), []).append(keyword)
     return table
 
 
-_KEYWORDS = _keywords_by_spelling()
+def _keywords_meant_by(name: object) -> list[str]:
+    """Our keywords for a name: two for `cu_seqlens`, and none for one that is not known."""
+    return _keywords_by_spelling().get(_plain(name), [])
 
 
-def keywords_meant_by(name: object) -> list[str]:
-    """Two for `cu_seqlens`, and none for a name that is not known."""
-    return _KEYWORDS.get(plain(name), [])
+def _nearest_keyword(name: object) -> str | None:
+    close = difflib.get_close_matches(_plain(name), _keywords_by_spelling(), n=1, cutoff=0.82)
+    return _keywords_by_spelling()[close[0]][0] if close else None
 
 
-def nearest_keyword(name: object) -> str | None:
-    close = difflib.get_close_matches(plain(name), _KEYWORDS, n=1, cutoff=0.82)
-    return _KEYWORDS[close[0]][0] if close else None
-
-
-def has_telling_part(text: object) -> bool:
-    letters = plain(text)
+def _has_telling_part(text: object) -> bool:
+    letters = _plain(text)
     return any(part in letters for part in _TELLING_PARTS)
 
 
-def selects_a_mask(name: object, value: object) -> bool:
-    is_selector = plain(name).endswith(_SELECTORS) and isinstance(value, str)
-    return is_selector and any(kind in plain(value) for kind in _KINDS_OF_MASK)
+def _selects_a_mask(name: object, value: object) -> bool:
+    is_selector = _plain(name).endswith(_SELECTORS) and isinstance(value, str)
+    return is_selector and any(kind in _plain(value) for kind in _KINDS_OF_MASK)
 
 
-def looks_like_spec(name: object) -> bool:
+def _looks_like_spec(name: object) -> bool:
     # FlashAttention's max_seqlen_q only sizes the launch.
-    if plain(name).startswith("max") and "len" in plain(name):
+    if _plain(name).startswith("max") and "len" in _plain(name):
         return False
-    return has_telling_part(name) or nearest_keyword(name) is not None
+    return _has_telling_part(name) or _nearest_keyword(name) is not None

@@ -1,19 +1,19 @@
-"""`vllm-toy verify`."""
+"""`vllm-toy verify`: judges a model in engines that it starts, or on a running server."""
 
 import argparse
 import base64
 import io
+import json
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
-from vllm_toy.cli.request_files import read_picture
-from vllm_toy.cli.output import outcome_of, present
-from vllm_toy.cli.request_files import Prompt, read_prompts
-from vllm_toy.cli.output import steps
+from vllm_toy.cli.output import outcome_of, present, steps
+from vllm_toy.cli.request_files import Prompt, read_picture, read_prompts
 from vllm_toy.errors import InputError
 from vllm_toy.report.verify_view import VerifyView
 from vllm_toy.results.report import Report
@@ -21,6 +21,9 @@ from vllm_toy.text import printable
 from vllm_toy.verification.engines import Verified, launcher, verify_in_engines
 from vllm_toy.verification.launching import EngineJob
 from vllm_toy.verification.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from vllm_toy.verification.remote import ServerFlags
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _require_folder(folder: Path, target: Path) -> None:
-    """A bad path should not wait for the end of a long run."""
+    """Refuse a path that cannot be written now, and not at the end of a long run."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -89,11 +92,58 @@ def _at_a_server(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verifie
     for name, reason in reasons.items():
         if getattr(args, name):
             raise InputError(f"--{name} does not go with --url: {reason}")
-    # These load torch, which the engines' own processes make needless otherwise.
-    from vllm_toy.cli.server_flags import server_flags
+    # This loads torch, which the engines' own processes make needless otherwise.
     from vllm_toy.verification.remote import ServerJob, verify_server
 
-    flags = server_flags(args.engine_flags)
+    flags = _server_flags(args.engine_flags)
     job = ServerJob(args.url, args.model, flags, prompts, args.prompt_logprobs, args.timeout)
     with steps() as progress:
         return Verified(verify_server(job, progress))
+
+
+def _server_flags(flags: Sequence[str]) -> "ServerFlags":
+    """Read those of vLLM's flags that say how the server was started."""
+    from vllm_toy.verification.remote import DTYPES, ServerFlags
+
+    parser = _ServerFlagParser(
+        add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    known = [
+        parser.add_argument("--served-model-name"),
+        parser.add_argument("--dtype", choices=("auto", *DTYPES)),
+        parser.add_argument("--kv-cache-dtype"),
+        parser.add_argument("--quantization", "-q"),
+        parser.add_argument("--revision"),
+        parser.add_argument("--hf-overrides", type=json_object),
+        parser.add_argument("--trust-remote-code", action="store_true"),
+        parser.add_argument("--max-model-len", type=positive),
+        parser.add_argument("--max-num-batched-tokens", type=positive),
+        parser.add_argument("--block-size", type=positive),
+        parser.add_argument("--masked-token-ids", type=int, nargs="+"),
+    ]
+    args, others = parser.parse_known_args(flags)
+    if others:
+        names = ", ".join(action.option_strings[0] for action in known)
+        raise InputError(
+            f"{others[0]} has no effect on a running server. With --url, these say how it was "
+            f"started: {names}"
+        )
+    return ServerFlags(**vars(args))
+
+
+class _ServerFlagParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def json_object(text: str) -> dict[str, object]:
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        raise ValueError(text)
+    return value

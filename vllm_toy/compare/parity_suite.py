@@ -22,8 +22,7 @@ from vllm_toy.oracle.rope.spec import RopeSpec
 from vllm_toy.settings import Settings
 from vllm_toy.trace.parity import digest, image_rows
 from vllm_toy.trace.recorder import Recorder
-from vllm_toy.trace.schema import Layer, Manifest, Record, RowKey
-from vllm_toy.trace.schema import installed_versions
+from vllm_toy.trace.schema import Layer, Manifest, Record, RowKey, installed_versions
 from vllm_toy.trace.writer import TraceWriter
 
 CHECKED_ROWS = 1024

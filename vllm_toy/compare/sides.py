@@ -14,10 +14,9 @@ from vllm_toy.results.audit import Audit
 from vllm_toy.results.totals import UnknownOp
 from vllm_toy.results.whole_model import WholeModel
 from vllm_toy.trace.case_files import load_case
-from vllm_toy.trace.run import launches
 from vllm_toy.trace.reader import Trace, file_of
-from vllm_toy.trace.schema import Kind, Layer, Record, RowKey, Stage, Status
-from vllm_toy.trace.schema import UnknownRecord
+from vllm_toy.trace.run import launches
+from vllm_toy.trace.schema import Kind, Layer, Record, RowKey, Stage, Status, UnknownRecord
 
 
 @dataclass(frozen=True)

@@ -33,11 +33,42 @@ class _Errors(NamedTuple):
     worst: int  # An index into both.
 
 
+@dataclass(frozen=True)
+class _PatchGrid:
+    """Which patch of one image each row of a vision case is."""
+
+    image: int  # Among those of the call.
+    first_row: int  # Before `start`, if the image has a class token.
+    start: int  # The row of its first patch.
+    rows: int
+    columns: int
+    order: Tensor  # [patches]: where each stands in the image, counted line by line
+    is_assumed: bool  # The case does not state the shape.
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    def patch(self, row: int) -> tuple[int, int] | None:
+        """The row and column in the image that a row of the case is, or None for a class token."""
+        if not self.start <= row < self.end:
+            return None
+        return divmod(int(self.order[row - self.start]), self.columns)
+
+    def arranged(self, values: Tensor) -> Tensor:
+        """`[patches]` as `[rows, columns]`."""
+        return values[self.order.argsort()].reshape(self.rows, self.columns)
+
+
 def pictures(case: Case, checks: Sequence[HeadCheck], max_bytes: int) -> dict[int, JsonObject]:
-    """By head, for checks of this case's heads. Other ops than these two have no picture."""
+    """Draw the heads of these checks of one case. Only attention and RoPE have pictures."""
     if case.op is not ATTENTION and case.op is not ROPE:
         return {}
-    grids = grids_of(case) if checks[0].record.kind == "vision" else []
+    grids = _grids_of(case) if checks[0].record.kind == "vision" else []
     if case.op is ATTENTION:
         return {check.head: _of_attention(case, check, grids, max_bytes) for check in checks}
     first = case.numbering or Numbering()
@@ -51,7 +82,7 @@ def pictures(case: Case, checks: Sequence[HeadCheck], max_bytes: int) -> dict[in
 
 
 def _of_attention(
-    case: Case[AttentionSpec], check: HeadCheck, grids: list[Grid], max_bytes: int
+    case: Case[AttentionSpec], check: HeadCheck, grids: list[_PatchGrid], max_bytes: int
 ) -> JsonObject:
     found = row_ratios(case, check.head)
     is_excused = (found.unexcused > 1) & (found.ratios <= 1)
@@ -68,17 +99,17 @@ def _of_attention(
 
 
 def _as_recorded(rows: Tensor, ratios: Tensor, check: HeadCheck) -> _Errors:
-    """No row is worse than the record says, and the worst is the one that it names."""
+    """Fit errors to their record: no row is worse than it says, and it names the worst."""
     worst = int(ratios.argmax())
     if check.row is not None and check.row in rows:
         worst = rows.tolist().index(check.row)
     return _Errors(rows, ratios.clamp(max=check.ratio), worst)
 
 
-def _of_errors(errors: _Errors, grids: list[Grid], max_bytes: int) -> JsonObject:
+def _of_errors(errors: _Errors, grids: list[_PatchGrid], max_bytes: int) -> JsonObject:
     worst_row = int(errors.rows[errors.worst])
     data: JsonObject = {"rows": _spans(errors, max_bytes // _BYTES_PER_SPAN), "row": worst_row}
-    grid = grid_at(grids, worst_row)
+    grid = _grid_at(grids, worst_row)
     if grid is not None:
         data["patchErrors"] = _errors_over_patches(grid, errors, max_bytes // 3)
     return data
@@ -118,7 +149,7 @@ def _over_keys(case: Case[AttentionSpec], head: int, errors: _Errors, max_bytes:
 
 
 def _over_patches(
-    case: Case[AttentionSpec], head: int, grids: list[Grid], errors: _Errors, max_bytes: int
+    case: Case[AttentionSpec], head: int, grids: list[_PatchGrid], errors: _Errors, max_bytes: int
 ) -> list[JsonObject]:
     """For some queries, the weights over their own image."""
     largest = max(grid.size for grid in grids)
@@ -126,7 +157,7 @@ def _over_patches(
     weights = attention_weights(case, head, shown).nan_to_num(0)
     queries = []
     for row, of_keys in zip(shown.tolist(), weights, strict=True):
-        grid = grid_at(grids, row)
+        grid = _grid_at(grids, row)
         if grid is None:
             continue
         top, key = of_keys.max(dim=0)
@@ -136,7 +167,7 @@ def _over_patches(
     return queries
 
 
-def _errors_over_patches(grid: Grid, errors: _Errors, max_bytes: int) -> JsonObject:
+def _errors_over_patches(grid: _PatchGrid, errors: _Errors, max_bytes: int) -> JsonObject:
     """0 is a patch that was not checked, up to 127 is within the budget, and the rest is over."""
     is_inside = (errors.rows >= grid.start) & (errors.rows < grid.end)
     ratios = errors.ratios[is_inside]
@@ -149,7 +180,7 @@ def _errors_over_patches(grid: Grid, errors: _Errors, max_bytes: int) -> JsonObj
     return bitmap | {"isAssumed": grid.is_assumed}
 
 
-def _bitmap(grid: Grid, levels: Tensor, row: int, max_bytes: int) -> JsonObject:
+def _bitmap(grid: _PatchGrid, levels: Tensor, row: int, max_bytes: int) -> JsonObject:
     """`levels` is `[patches]`, and `row` is marked. A square of patches may share a byte."""
     pool = math.ceil(math.sqrt(grid.size / max_bytes))
     pooled = F.max_pool2d(grid.arranged(levels)[None], pool, ceil_mode=True)[0]
@@ -164,7 +195,7 @@ def _bitmap(grid: Grid, levels: Tensor, row: int, max_bytes: int) -> JsonObject:
 
 
 def _shades(shares: Tensor) -> Tensor:
-    """The square root keeps small weights visible in a byte."""
+    """Turn shares into bytes. The square root keeps small weights visible."""
     return 255 * shares.nan_to_num(0).sqrt()
 
 
@@ -172,36 +203,7 @@ def _encode(levels: Tensor) -> str:
     return base64.b64encode(levels.round().byte().numpy().tobytes()).decode()
 
 
-@dataclass(frozen=True)
-class Grid:
-    image: int  # Among those of the call.
-    first_row: int  # Before `start`, if the image has a class token.
-    start: int  # The row of its first patch.
-    rows: int
-    columns: int
-    order: Tensor  # [patches]: where each stands in the image, counted line by line
-    is_assumed: bool  # The case does not state the shape.
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.columns
-
-    @property
-    def end(self) -> int:
-        return self.start + self.size
-
-    def patch(self, row: int) -> tuple[int, int] | None:
-        """Its row and column in the image. None for a class token."""
-        if not self.start <= row < self.end:
-            return None
-        return divmod(int(self.order[row - self.start]), self.columns)
-
-    def arranged(self, values: Tensor) -> Tensor:
-        """`[patches]` as `[rows, columns]`."""
-        return values[self.order.argsort()].reshape(self.rows, self.columns)
-
-
-def grids_of(case: Case) -> list[Grid]:
+def _grids_of(case: Case) -> list[_PatchGrid]:
     shapes, lengths = _images(case)
     patch_order = case.tensors.get("patch_order")
     is_assumed = case.op is not ROPE and "grids" not in case.tensors
@@ -212,17 +214,17 @@ def grids_of(case: Case) -> list[Grid]:
         start = end - rows * columns
         if start < end and start - first_row <= 1:
             order = torch.arange(end - start) if patch_order is None else patch_order[start:end]
-            grids.append(Grid(image, first_row, start, rows, columns, order, is_assumed))
+            grids.append(_PatchGrid(image, first_row, start, rows, columns, order, is_assumed))
         first_row = end
     return grids
 
 
-def grid_at(grids: Sequence[Grid], row: int) -> Grid | None:
+def _grid_at(grids: Sequence[_PatchGrid], row: int) -> _PatchGrid | None:
     return next((grid for grid in grids if grid.first_row <= row < grid.end), None)
 
 
 def _images(case: Case) -> tuple[Sequence[tuple[int, int]], list[int]]:
-    """Each one's rows and columns, and its length. Without grids, equal ones count as square."""
+    """Each image's rows and columns, and its length. Without grids, equal ones count as square."""
     if case.op is ROPE:
         shapes = case.spec.grids or ()
     elif "grids" in case.tensors:

@@ -185,7 +185,7 @@ class VerifyView(View):
         for trial in narrowed.cures[:1]:
             cure = f"What cures it: turning off {trial.switch} ({trial.change})."
         smallest = Command("The smallest command that still fails:", narrowed.command)
-        return [*map(_trial_line, narrowed.trials), smallest, cure]
+        return [*map(_restart_line, narrowed.trials), smallest, cure]
 
     def _advice(self) -> str:
         report = self.report
@@ -235,7 +235,7 @@ def _replay(part: PartResult) -> list[Command]:
     return [Command(_REPLAY, replay(part.case))] if part.case else []
 
 
-def _trial_line(trial: Restart) -> str:
+def _restart_line(trial: Restart) -> str:
     if trial.cures:
         result = "CURED"
     else:

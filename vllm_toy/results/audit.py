@@ -15,12 +15,10 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.results.request_ids import RequestFilter, prompt_id
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.trace.run import launches
 from vllm_toy.trace.parts import PARTS, ROW_SKIP_REASONS, ListedPart, Pass, RowSkip
-from vllm_toy.trace.schema import Plan, add_plan
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.run import WorkerRun
-from vllm_toy.trace.schema import FAILURES, REFUSALS, STATUS, Record, Status
+from vllm_toy.trace.run import WorkerRun, launches
+from vllm_toy.trace.schema import FAILURES, REFUSALS, STATUS, Plan, Record, Status, add_plan
 
 _CASE_SUFFIX = "-case.safetensors"
 _NAMED_RANKS = 8

@@ -29,7 +29,7 @@ _MAX_SIMILAR = 3
 
 
 def client_id(engine_id: str) -> str:
-    """The `id` of the response."""
+    """The `id` of the response, given the engine's id."""
     name = _ENGINE_SUFFIX.sub("", engine_id)
     name = _SAMPLE.sub("", _BEAM.sub("", name))
     if name.startswith(_INDEXED):
@@ -39,7 +39,7 @@ def client_id(engine_id: str) -> str:
 
 
 def prompt_id(engine_id: str) -> str:
-    """The same for all samples of one prompt."""
+    """An id that all samples of one prompt share."""
     suffix = _ENGINE_SUFFIX.search(engine_id)
     cut = suffix.start() if suffix else len(engine_id)
     return _SAMPLE.sub("", engine_id[:cut]) + engine_id[cut:]

@@ -27,13 +27,19 @@ from vllm_toy.results.totals import (
 )
 from vllm_toy.results.trace_report import report_of
 from vllm_toy.results.whole_model import WholeModel
-from vllm_toy.trace import liveness
-from vllm_toy.trace.run import newest_start
 from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.run import WorkerRun
-from vllm_toy.trace.schema import Manifest, Phase, Record, Skip, Stage, Status, running_order
-from vllm_toy.trace.schema import UnknownRecord
+from vllm_toy.trace.run import WorkerRun, has_fallen_silent, is_running, newest_start
+from vllm_toy.trace.schema import (
+    Manifest,
+    Phase,
+    Record,
+    Skip,
+    Stage,
+    Status,
+    UnknownRecord,
+    running_order,
+)
 
 
 @dataclass(frozen=True)
@@ -150,7 +156,7 @@ def summarise(trace: Trace, by_head: bool = False, request: str | None = None) -
             f"whatever the running worker of {run.path} found since it last could write", True
         )
         for run in trace.runs
-        if not run.manifest.is_starting and liveness.has_fallen_silent(run.path)
+        if not run.manifest.is_starting and has_fallen_silent(run.path)
     ]
     summary = _of_runs(trace, by_head, request, silent)
     newest = newest_start(trace.runs)
@@ -160,7 +166,7 @@ def summarise(trace: Trace, by_head: bool = False, request: str | None = None) -
     serving = [
         run
         for run in trace.runs
-        if request is None and run not in newest and liveness.is_running(run.path, run.manifest)
+        if request is None and run not in newest and is_running(run.path, run.manifest)
     ]
     lost = [Skipped(Reason.EARLIER_START, x.what, x.sentence) for x in of_references(serving)]
     alone = _of_runs(replace(trace, runs=tuple(newest)), False, request)

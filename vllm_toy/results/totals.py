@@ -12,8 +12,7 @@ from vllm_toy.results.heads import Heads
 from vllm_toy.results.report import PartResult, Reach
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.parts import PartFailure, PartList, Pass, Token
-from vllm_toy.trace.schema import Layer, Phase, Record, Stage
-from vllm_toy.trace.schema import UnknownRecord
+from vllm_toy.trace.schema import Layer, Phase, Record, Stage, UnknownRecord
 
 Example = TypeVar("Example")
 # A sampled check sees a few heads, and one such head is normal. All of a layer's are not.

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.results.audit import Audit, ListedPass
 from vllm_toy.results.totals import PartSummary, ReachTotals
-from vllm_toy.trace.run import Launch, launches
 from vllm_toy.trace.parts import ListedPart, PartFailure, PartList, Pass
 from vllm_toy.trace.reader import Trace
+from vllm_toy.trace.run import Launch, launches
 from vllm_toy.trace.schema import Phase, Status
 
 _UNKNOWN_KIND = "unknown"

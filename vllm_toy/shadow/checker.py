@@ -28,9 +28,8 @@ from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.steps import StepInfo
 from vllm_toy.text import printable
-from vllm_toy.trace.schema import Plan, add_plan
 from vllm_toy.trace.recorder import Recorder, failure_kind
-from vllm_toy.trace.schema import SKIP_REASONS, Layer, Record, RowKey, Skip, Status
+from vllm_toy.trace.schema import SKIP_REASONS, Layer, Plan, Record, RowKey, Skip, Status, add_plan
 from vllm_toy.trace.writer import Priority, TraceWriter
 
 QUEUE_BYTES = 2**28

@@ -29,8 +29,7 @@ from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import JobResult, LayerJob
 from vllm_toy.shadow.context import SAMPLED_ROWS, Context, LinearOutput, projected_rows, turn_of
 from vllm_toy.trace.parity import image_rows
-from vllm_toy.trace.schema import Plan
-from vllm_toy.trace.schema import Layer, Record, RowKey, Skip
+from vllm_toy.trace.schema import Layer, Plan, Record, RowKey, Skip
 
 # What a sampled check copies of each tensor, unless a single head is larger.
 _TENSOR_BYTES = 2**21

@@ -29,9 +29,8 @@ from vllm_toy.shadow.discovery import Discovery
 from vllm_toy.shadow.encoder import plan_encoders
 from vllm_toy.shadow.model.start import ModelCheckBuilder, is_first_rank
 from vllm_toy.shadow.steps import StepTracker
-from vllm_toy.trace.schema import Plan
 from vllm_toy.trace.recorder import Recorder
-from vllm_toy.trace.schema import Ask, Layer
+from vllm_toy.trace.schema import Ask, Layer, Plan
 from vllm_toy.trace.writer import TraceWriter
 
 # vLLM kills a worker a few seconds after asking it to stop, if it waits at all.

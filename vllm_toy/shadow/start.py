@@ -22,8 +22,7 @@ from vllm_toy.shadow.session import Session
 from vllm_toy.shadow.steps import paths_on
 from vllm_toy.text import printable
 from vllm_toy.trace.run import this_machine
-from vllm_toy.trace.schema import STATUS_METHOD, Manifest, Status, plain
-from vllm_toy.trace.schema import installed_versions
+from vllm_toy.trace.schema import STATUS_METHOD, Manifest, Status, installed_versions, plain
 from vllm_toy.trace.writer import TraceWriter
 
 _FLUSH_SECONDS = 120.0

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.requests import Requests, RequestState, Segment
-from vllm_toy.trace.schema import Plan
-from vllm_toy.trace.schema import EnginePath, Record
+from vllm_toy.trace.schema import EnginePath, Plan, Record
 
 
 def paths_on(config: VllmConfig) -> tuple[str, ...]:

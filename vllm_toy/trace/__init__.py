@@ -1,1 +1,1 @@
-"""Traces: what they hold, and how they are written and read. docs/traces.md has the format."""
+"""The stored formats, and how they are written and read. docs/traces.md describes them."""

@@ -1,4 +1,7 @@
-"""What an operator asks of running workers, through a file in the trace directory."""
+"""The control file, through which an operator pauses running workers or changes their budget.
+
+Workers call `read_control`. `Controller` is the operator's side.
+"""
 
 import dataclasses
 import os
@@ -18,11 +21,13 @@ from vllm_toy.trace.schema import MANIFEST, to_line
 
 CONTROL = "control.json"
 _MAX_BYTES = 4096
+_POLL_SECONDS = 0.1
+_TICK = 0.001
 
 
 @dataclass(frozen=True)
 class Control:
-    """None leaves a setting as the server was started."""
+    """`control.json`. None leaves a setting as the server was started."""
 
     paused: bool = False
     budget: Budget | None = None
@@ -44,12 +49,10 @@ def read_control(root: Path) -> Control | None:
     return control
 
 
-_POLL_SECONDS = 0.1
-_TICK = 0.001
-
-
 @dataclass(frozen=True)
 class ControlState:
+    """What is in force, and which workers have followed it."""
+
     control: Control | None  # None if the workers follow their flags.
     workers: list[WorkerRun]  # Those of the newest start that is running, or else of the newest.
 
@@ -69,6 +72,8 @@ class ControlState:
 
 
 class Controller:
+    """Shows and changes the control file of a trace directory."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._root = Path(path).expanduser()
         self._paths = [run.path for run in _newest_launch(self._root)]
@@ -84,7 +89,7 @@ class Controller:
         return ControlState(control, workers)
 
     def change(self, changes: Mapping[str, Any]) -> None:
-        """`changes` are fields of `Control`. The others stay as they are in force."""
+        """Write new values for fields of `Control`. The others stay as they are in force."""
         workers = self._workers()
         _require_control(workers[0])
         try:
@@ -114,7 +119,7 @@ def _last_start(workers: list[WorkerRun]) -> float:
 
 
 def _newest_launch(root: Path) -> list[WorkerRun]:
-    """Workers look for the file beside their own directory, so runs further down do not count."""
+    """Find the workers to control. They look beside their own directory, so none lies deeper."""
     if not root.is_dir():
         raise InputError(
             f"{root} is not a directory" if root.exists() else f"{root} does not exist"

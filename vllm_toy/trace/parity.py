@@ -24,7 +24,7 @@ def image_key(pixels: Tensor) -> str:
 
 
 def image_rows(images: Iterable[tuple[str, int]]) -> dict[int, RowKey]:
-    """By packed row, for images given as (key, number of patches)."""
+    """Choose the patches to keep, by packed row. Each image is (key, number of patches)."""
     rows = {}
     start = 0
     for key, length in images:
@@ -38,7 +38,7 @@ def image_rows(images: Iterable[tuple[str, int]]) -> dict[int, RowKey]:
 def token_rows(
     tokens: Sequence[int], prompt_length: int, images: Sequence[str | None], positions: range
 ) -> dict[int, RowKey]:
-    """By offset in `positions`. `images` are the keys of all the prompt's images."""
+    """Choose the tokens to keep, by offset in `positions`. `images` are all its images' keys."""
 
     def prefix(length: int) -> str:
         inputs = (list(tokens[:length]), list(images))

@@ -14,6 +14,8 @@ PARITY_LOGITS = "logits"
 
 
 class Method(enum.StrEnum):
+    """How the whole model is checked."""
+
     BY_PART = "by_part"  # Each part starts from the device's own input.
     BY_PATH = "by_path"  # From the token's embedding, with only attention's output taken over.
 
@@ -49,7 +51,7 @@ ROW_SKIP_REASONS: dict[str, str] = {
 @dataclass(frozen=True)
 class ListedPart:
     name: str  # Its module's path in transformers, or "logits". Glue has its layer's name.
-    kind: str  # One of `oracle.parts.layout.Kind`.
+    kind: str  # An open set, such as "mlp" or "attention".
     layer: str | None = None
     unchecked: str | None = None  # Why it cannot be checked.
 
@@ -105,7 +107,7 @@ class Pass:
 
     @property
     def tokens_left_out(self) -> int:
-        """Those of `tokens` that may have been judged in no part."""
+        """The number of `tokens` that may have been judged in no part."""
         return sum(count for reason, count in self.skipped.items() if reason not in _IN_SOME_PARTS)
 
     def rows_of(self, index: int) -> int:

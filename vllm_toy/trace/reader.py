@@ -1,4 +1,7 @@
-"""Opens a trace. Records stream from disk, and torch loads only when tensors are asked for."""
+"""Opens a trace: finds the runs under a directory, and sets aside copies that add nothing.
+
+Records stream from disk, and torch loads only when tensors are asked for.
+"""
 
 import os
 from collections import Counter, defaultdict
@@ -19,9 +22,21 @@ if TYPE_CHECKING:
 
     from vllm_toy.oracle.op import Case
 
+_CHUNK_BYTES = 2**20
+_LOGS = (RECORDS, PASSES, PLANS)
+
+
+class UnreadFolder(NamedTuple):
+    """A folder that could not be read as a run."""
+
+    description: str
+    may_hide_a_failure: bool
+
 
 @dataclass(frozen=True)
 class Trace:
+    """The runs under a directory, in the order of their starts."""
+
     path: Path
     runs: tuple[WorkerRun, ...]
     unread: tuple[UnreadFolder, ...] = ()
@@ -58,6 +73,23 @@ class Trace:
         return attention_weights(_case(record), head, rows)
 
 
+def load_trace(path: str | os.PathLike[str]) -> Trace:
+    """Open a trace directory, one run in it, or a directory into which traces were copied."""
+    root = Path(path).expanduser()
+    if not root.is_dir():
+        problem = "is a file, but a trace is a directory" if root.exists() else "does not exist"
+        raise InputError(f"{root} {problem}")
+    try:
+        search = _find_runs(root)
+        distinct = _without_copies(WorkerRun.open(folder) for folder in search.runs)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    if not distinct.runs and any(root.iterdir()):
+        raise InputError(f"{root} holds no trace that this user can read: no {MANIFEST} was found")
+    runs = sorted(distinct.runs, key=lambda run: run.manifest.started)
+    return Trace(root, tuple(runs), tuple(search.unread), tuple(distinct.notes))
+
+
 def file_of(record: Record, name: str) -> Path:
     # A trace from elsewhere must not point outside itself.
     return Path(record.run) / Path(name).name
@@ -75,56 +107,15 @@ def _case(record: Record) -> "Case":
     return load_case(file_of(record, name))
 
 
-def load_trace(path: str | os.PathLike[str]) -> Trace:
-    """Open a trace directory, one run in it, or a directory into which traces were copied."""
-    root = Path(path).expanduser()
-    if not root.is_dir():
-        problem = "is a file, but a trace is a directory" if root.exists() else "does not exist"
-        raise InputError(f"{root} {problem}")
-    try:
-        search = find_runs(root)
-        distinct = without_copies(WorkerRun.open(folder) for folder in search.runs)
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    if not distinct.runs and any(root.iterdir()):
-        raise InputError(f"{root} holds no trace that this user can read: no {MANIFEST} was found")
-    runs = sorted(distinct.runs, key=lambda run: run.manifest.started)
-    return Trace(root, tuple(runs), tuple(search.unread), tuple(distinct.notes))
-
-
-class UnreadFolder(NamedTuple):
-    """A folder that could not be read as a run."""
-
-    description: str
-    may_hide_a_failure: bool
-
-
 @dataclass
-class Search:
+class _Folders:
     runs: list[Path] = field(default_factory=list)
     unread: list[UnreadFolder] = field(default_factory=list)
 
 
-def _is_named_as_a_run(folder: Path) -> bool:
-    return fnmatch(folder.name, "run-*Z-rank*-*")
-
-
-def _start_of(run: Path) -> str:
-    """A key that sorts the names of runs by time."""
-    return run.name.partition("Z-rank")[0]
-
-
-def _holds_a_run(folder: Path, files: list[str]) -> bool:
-    if RECORDS in files or PASSES in files:
-        return True
-    if MANIFEST not in files:
-        return False
-    # Other programs have manifests too.
-    return _is_named_as_a_run(folder) or b'"format_version"' in (folder / MANIFEST).read_bytes()
-
-
-def find_runs(root: Path) -> Search:
-    search = Search()
+def _find_runs(root: Path) -> _Folders:
+    """Find the runs under a directory, however deep they lie."""
+    search = _Folders()
     visited: set[Path] = set()
     empty: list[tuple[Path, UnreadFolder]] = []
 
@@ -159,22 +150,36 @@ def find_runs(root: Path) -> Search:
     return search
 
 
-_CHUNK_BYTES = 2**20
-_LOGS = (RECORDS, PASSES, PLANS)
+def _holds_a_run(folder: Path, files: list[str]) -> bool:
+    if RECORDS in files or PASSES in files:
+        return True
+    if MANIFEST not in files:
+        return False
+    # Other programs have manifests too.
+    return _is_named_as_a_run(folder) or b'"format_version"' in (folder / MANIFEST).read_bytes()
 
 
-class Distinct(NamedTuple):
+def _is_named_as_a_run(folder: Path) -> bool:
+    return fnmatch(folder.name, "run-*Z-rank*-*")
+
+
+def _start_of(run: Path) -> str:
+    """A key that sorts the names of runs by time."""
+    return run.name.partition("Z-rank")[0]
+
+
+class _DistinctRuns(NamedTuple):
     runs: list[WorkerRun]
     notes: list[str]  # What was done about each copy.
 
 
-def without_copies(runs: Iterable[WorkerRun]) -> Distinct:
+def _without_copies(runs: Iterable[WorkerRun]) -> _DistinctRuns:
     by_identity: dict[tuple[bytes, str], list[WorkerRun]] = defaultdict(list)
     for run in runs:
         # The time of its start tells a run from all others, under any name.
         name = "" if run.manifest.started else run.path.name
         by_identity[_identity(run.manifest), name].append(run)
-    distinct = Distinct([], [])
+    distinct = _DistinctRuns([], [])
     for copies in by_identity.values():
         if len(copies) > 1:
             copies.sort(key=_extent, reverse=True)
@@ -191,21 +196,8 @@ def without_copies(runs: Iterable[WorkerRun]) -> Distinct:
 
 
 def _identity(manifest: Manifest) -> bytes:
-    """A copy may be from before the worker had surveyed its model."""
+    """What all copies of a run share. One may be from before its worker had found the layers."""
     return to_line(replace(manifest, layers=(), device="", is_starting=False))
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
-
-
-def _counters(status: Status) -> Counter[str]:
-    counters = Counter(dropped=status.dropped, unrecorded=status.unrecorded, errors=status.errors)
-    counters.update(part_tokens=status.part_tokens, part_unrecorded=status.part_unrecorded)
-    counters.update(references_lost=status.references_lost)
-    for name in ("verdicts", "skipped", "part_verdicts", "part_skipped", "asked"):
-        counters.update({f"{name} {key}": count for key, count in getattr(status, name).items()})
-    return counters
 
 
 def _extent(run: WorkerRun) -> tuple[int, int, int]:
@@ -222,6 +214,19 @@ def _is_within(part: WorkerRun, whole: WorkerRun) -> bool:
         and part.tensor_files() <= whole.tensor_files()
         and all(_starts_with(whole.path / name, part.path / name) for name in _LOGS)
     )
+
+
+def _counters(status: Status) -> Counter[str]:
+    counters = Counter(dropped=status.dropped, unrecorded=status.unrecorded, errors=status.errors)
+    counters.update(part_tokens=status.part_tokens, part_unrecorded=status.part_unrecorded)
+    counters.update(references_lost=status.references_lost)
+    for name in ("verdicts", "skipped", "part_verdicts", "part_skipped", "asked"):
+        counters.update({f"{name} {key}": count for key, count in getattr(status, name).items()})
+    return counters
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _starts_with(whole: Path, part: Path) -> bool:

@@ -42,7 +42,7 @@ class Recorder:
         keep: bool = False,
         parity: Mapping[int, RowKey] | None = None,
     ) -> None:
-        """`keep` asks for the tensors even of a pass. `parity` maps query rows to their keys."""
+        """Record a check. `keep` saves even a pass's tensors; `parity` maps query rows to keys."""
         record.time = round(time.time(), 3)
         if self._times_restored != self.writer.times_restored:  # The saved cases are gone.
             self._times_restored = self.writer.times_restored
@@ -69,7 +69,7 @@ class Recorder:
         return self.writer.add_file(label, to_bytes(case), priority)
 
     def _save_failure(self, record: Record, case: Case | None) -> Priority:
-        """Return the priority of the record itself."""
+        """Save a failure's case, unless there are enough like it. Return its record's priority."""
         by_layer = self._failures[failure_kind(record)]
         by_layer[record.layer] += 1
         in_layer = by_layer[record.layer]

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 NEWEST_CASE_FORMAT = 2
 MANIFEST = "manifest.json"
 RECORDS = "records.jsonl"
+PLANS = "requests.jsonl"
 STATUS = "status.json"
 # The name that a status gets when a newer one could not be written.
 STALE_STATUS = "status.stale.json"
@@ -113,6 +114,8 @@ def running_order(kind: Kind, index: int) -> tuple[bool, Kind, int]:
 
 @dataclass(frozen=True)
 class Manifest:
+    """`manifest.json`: what a worker ran, and its attention layers."""
+
     model: str
     device: str
     dtype: str
@@ -147,7 +150,7 @@ class RowKey(NamedTuple):
 
 @dataclass
 class Record:
-    """One check."""
+    """A line of `records.jsonl`: one check of attention, RoPE or another op."""
 
     layer: str
     kind: Kind
@@ -177,7 +180,7 @@ class Record:
 
     @property
     def speaks_for(self) -> tuple[str | None, ...]:
-        """A failure neither blames nor clears the requests that do not have its worst row."""
+        """The requests that this check counts for. A failure counts only for its worst row's."""
         return (self.request,) if self.failed else (self.request, *self.shared_with)
 
     @property
@@ -195,8 +198,39 @@ class Record:
 
 
 @dataclass
+class UnknownRecord(Record):
+    """A record of an op that is not in the registry, as a later release may write.
+
+    We cannot tell what a pass of such an op proves, so its verdict is `unchecked` unless it failed.
+    """
+
+    has_verdict: bool = True  # Otherwise it may report a failure in a way that we cannot read.
+
+    @classmethod
+    def of(cls, record: Record) -> "UnknownRecord":
+        unknown = cls(**vars(record))
+        if not record.failed:
+            unknown.finding = Finding(Verdict.UNCHECKED)
+        return unknown
+
+    @classmethod
+    def salvaged(cls, stage: Stage, layer: object, finding: object) -> "UnknownRecord":
+        """Make one from the JSON values of a line that does not have the shape of a record."""
+        stated = finding.get("verdict") if isinstance(finding, dict) else None
+        verdict = Verdict(str(stated)) if stated in FAILURES else Verdict.UNCHECKED
+        return cls(
+            layer=layer if isinstance(layer, str) else "",
+            kind="",
+            stage=stage,
+            phase="",
+            finding=Finding(verdict),
+            has_verdict=stated in list(Verdict),
+        )
+
+
+@dataclass
 class Status:
-    """A worker's counters. They include findings that did not reach the trace."""
+    """`status.json`: a worker's counters. They include findings that did not reach the trace."""
 
     verdicts: dict[str, int] = field(default_factory=dict)
     causes: dict[str, int] = field(default_factory=dict)
@@ -236,7 +270,7 @@ class Status:
         self.worst_ratio = max(self.worst_ratio, finding.budget_ratio)
 
     def copy(self) -> "Status":
-        """Safe to call while another thread counts."""
+        """Copy the counters, also while another thread counts."""
         return dataclasses.replace(
             self,
             verdicts=self.verdicts.copy(),
@@ -284,44 +318,13 @@ def _added(counts: Iterable[dict[str, int]]) -> dict[str, int]:
     return dict(total)
 
 
-def plain(value: object) -> object:
-    """Turn dataclasses into what strict JSON can hold. Infinity becomes the string "inf"."""
-    if dataclasses.is_dataclass(value):
-        value = {item.name: getattr(value, item.name) for item in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    return value
-
-
-def to_line(value: object) -> bytes:
-    return json.dumps(plain(value), separators=(",", ":")).encode() + b"\n"
-
-
-@dataclass(frozen=True)
-class Versioned:
-    """The one field that every format has."""
-
-    format_version: int
-
-
-def require_known_format(source: object, stored: Versioned, newest: int = FORMAT_VERSION) -> None:
-    if stored.format_version > newest:
-        raise InputError(
-            f"{source} has format version {stored.format_version}, and this vllm_toy reads up to "
-            f"{newest}; upgrade vllm_toy to open it"
-        )
-
-
-PLANS = "requests.jsonl"
-
-
 @dataclass(frozen=True)
 class Plan:
-    """A line of `requests.jsonl`. A request's lines add up."""
+    """A line of `requests.jsonl`: what a worker set out to check of a request, in full.
+
+    A request's lines add up. A report holds its records against their sum, and so finds the checks
+    that are still waiting or were lost, whatever the reason.
+    """
 
     request: str
     prompt_tokens: int = 0
@@ -354,35 +357,40 @@ def add_plan(plans: dict[str, Plan], key: str, plan: Plan) -> None:
     plans[key] = plans[key] + plan if key in plans else plan
 
 
-@dataclass
-class UnknownRecord(Record):
-    """Its verdict is `unchecked`, unless it reports a failure."""
+@dataclass(frozen=True)
+class Versioned:
+    """The one field that every format has."""
 
-    has_verdict: bool = True  # Otherwise it may report a failure in a way that we cannot read.
+    format_version: int
 
-    @classmethod
-    def of(cls, record: Record) -> "UnknownRecord":
-        unknown = cls(**vars(record))
-        if not record.failed:
-            unknown.finding = Finding(Verdict.UNCHECKED)
-        return unknown
 
-    @classmethod
-    def salvaged(cls, stage: Stage, layer: object, finding: object) -> "UnknownRecord":
-        """From the JSON values of a line that does not have the shape of a record."""
-        stated = finding.get("verdict") if isinstance(finding, dict) else None
-        verdict = Verdict(str(stated)) if stated in FAILURES else Verdict.UNCHECKED
-        return cls(
-            layer=layer if isinstance(layer, str) else "",
-            kind="",
-            stage=stage,
-            phase="",
-            finding=Finding(verdict),
-            has_verdict=stated in list(Verdict),
+def require_known_format(source: object, stored: Versioned, newest: int = FORMAT_VERSION) -> None:
+    if stored.format_version > newest:
+        raise InputError(
+            f"{source} has format version {stored.format_version}, and this vllm_toy reads up to "
+            f"{newest}; upgrade vllm_toy to open it"
         )
 
 
 def installed_versions() -> dict[str, str]:
+    """The versions of the packages that bear on a result, found without importing them."""
     names = ("vllm", "vllm_gaudi", "torch", "transformers", "triton", "habana_torch_plugin")
     found = {name: package.version for name in names for package in distributions(name=name)}
     return {"vllm_toy": __version__, **found}
+
+
+def plain(value: object) -> object:
+    """Turn dataclasses into what strict JSON can hold. Infinity becomes the string "inf"."""
+    if dataclasses.is_dataclass(value):
+        value = {item.name: getattr(value, item.name) for item in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
+
+
+def to_line(value: object) -> bytes:
+    return json.dumps(plain(value), separators=(",", ":")).encode() + b"\n"

@@ -11,14 +11,15 @@ from typing import BinaryIO
 
 from vllm_toy.errors import InputError
 from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
-from vllm_toy.trace.schema import PLANS, Plan
 from vllm_toy.trace.schema import (
     LOCK,
     MANIFEST,
+    PLANS,
     RECORDS,
     STALE_STATUS,
     STATUS,
     Manifest,
+    Plan,
     Record,
     Status,
     to_line,
@@ -51,7 +52,7 @@ def _private(path: str, flags: int) -> int:
 
 
 class TraceWriter:
-    """Not thread-safe. A deleted run is made again, but without its parent a write raises."""
+    """Writes one run, from one thread. A deleted run is made again, if its parent is there."""
 
     def __init__(self, root: str | os.PathLike[str], manifest: Manifest, max_bytes: int) -> None:
         prepare_directory(root)
@@ -68,7 +69,7 @@ class TraceWriter:
         self._measure()
 
     def hold_lock(self) -> None:
-        """Until `release_lock` or the end of this process, readers can tell that it runs."""
+        """Show readers that this worker runs, until `release_lock` or the end of the process."""
         self.release_lock()
         path = self.path / LOCK
         lock = open(path, "ab", opener=_private)  # noqa: SIM115
@@ -141,7 +142,7 @@ class TraceWriter:
         draft.replace(self.path / name)
 
     def add_file(self, label: str, data: bytes, priority: Priority) -> str | None:
-        """Return the new file's name, or None if there is no room for it."""
+        """Write a file of tensors. Return its name, or None if there is no room for it."""
         if not self.has_room(len(data), priority):
             return None
         self._files += 1
@@ -150,15 +151,15 @@ class TraceWriter:
         return name
 
     def add_record(self, record: Record, priority: Priority) -> bool:
-        """Return whether there was room for it."""
+        """Append a record. Return whether there was room for it."""
         return self._add_line(RECORDS, record, priority)
 
     def add_pass(self, made: Pass, priority: Priority) -> bool:
-        """Return whether there was room for it."""
+        """Append a pass. Return whether there was room for it."""
         return self._add_line(PASSES, made, priority)
 
     def add_plan(self, plan: Plan, priority: Priority) -> bool:
-        """Return whether there was room for it."""
+        """Append a plan. Return whether there was room for it."""
         return self._add_line(PLANS, plan, priority)
 
     def _add_line(self, name: str, value: Record | Pass | Plan, priority: Priority) -> bool:
@@ -182,7 +183,7 @@ class TraceWriter:
         (self.path / STALE_STATUS).unlink(missing_ok=True)
 
     def _retire_status(self) -> None:
-        """Old counters must not pass for the latest. Neither step needs room on the disk."""
+        """Set old counters aside, so that they do not pass for the latest. This needs no room."""
         path = self.path / STATUS
         with contextlib.suppress(OSError):
             path.replace(self.path / STALE_STATUS)

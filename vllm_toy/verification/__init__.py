@@ -1,1 +1,1 @@
-"""A whole model against transformers: workload, outputs, parts, narrowing down."""
+"""`verify`: asks an engine or a server a workload, and judges its answers against a reference."""

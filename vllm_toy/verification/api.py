@@ -26,7 +26,6 @@ from vllm_toy.reference.source import NoReference, own_error
 from vllm_toy.results.report import ExitCode, Report, conclude, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording
-from vllm_toy.verification import traits
 from vllm_toy.verification.builder import Prompt
 from vllm_toy.verification.engine_client import EngineClient, limits_of
 from vllm_toy.verification.exchange import (
@@ -39,12 +38,14 @@ from vllm_toy.verification.exchange import (
 )
 from vllm_toy.verification.judging import Judging
 from vllm_toy.verification.scratch import scratch_folder
+from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload import PREEMPTION, Workload, build_workload
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _SECONDS_FOR_A_LOST_ENGINE = 1.0
+_NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
 
 
 def verify(
@@ -77,6 +78,8 @@ def assert_model_close(llm: Any, prompts: Prompt | Iterable[Prompt] | None = Non
 
 @dataclass
 class EngineVerifier:
+    """Verifies one running engine."""
+
     frontend: Frontend
     watchdog: Watchdog
     save: Path | None = None
@@ -90,63 +93,80 @@ class EngineVerifier:
         images: Sequence["Image"],
         also_built_in: bool,
     ) -> Report:
+        """The steps of `verify`: plan requests, ask the engine, and judge what it did."""
+        self._require_a_usable_engine()
+        config = self.frontend.config
+        model = config.model_config
+        description = WorkerDescription(**self._call(calls.DESCRIBE)[0])
+        title = (model.model, description.device, str(model.dtype).removeprefix("torch."))
+        client = EngineClient(self.frontend)
+        why_hidden = why_no_parts(config) if self.check_parts else "they were not asked for"
+        try:
+            reference = self._reference(description)
+            limits = limits_of(self.frontend, description)
+            workload = build_workload(reference.checkpoint, limits, prompts, images, also_built_in)
+            with scratch_folder() as folder:
+                problem = self._ask(client, workload, None if why_hidden else folder)
+                if self.replies.answers:
+                    report = self._judge(reference, description.device, why_hidden, folder, problem)
+                    not_asked = [*workload.left_out, *self._left_out(client)]
+                else:
+                    report = nothing_answered(*title)
+                    not_asked = []
+            if (why := self._checkpoint_change()) is not None:
+                raise NoReference(why)
+        except NoReference as error:
+            why = self._checkpoint_change() or str(error)
+            return nothing_checked(*title, why).with_skipped(self.replies.gaps)
+        return report.with_skipped([*self.replies.gaps, *not_asked])
+
+    def _require_a_usable_engine(self) -> None:
         if excluded_by_allowlist():
             raise UnsupportedError("VLLM_PLUGINS keeps vllm_toy out of the engine's workers")
         if self.frontend.has_unfinished_requests():
             raise UnsupportedError(
                 "the engine has unfinished requests, whose outputs would be lost"
             )
-        config = self.frontend.config
-        model = config.model_config
-        description = calls.Description(**self._call(calls.DESCRIBE)[0])
-        title = (model.model, description.device, str(model.dtype).removeprefix("torch."))
-        client = EngineClient(self.frontend)
-        try:
-            why = why_nothing(config, description) or self._checkpoint_change()
-            if why is not None:
-                raise NoReference(why)
-            checkpoint = Checkpoint(source_of(model, config.load_config.download_dir))
-            reference = ReferenceModel(checkpoint, formats_of(config, description))
-            limits = limits_of(self.frontend, description)
-            workload = build_workload(checkpoint, limits, prompts, images, also_built_in)
-            found = self._ask_and_judge(client, workload, reference, description.device)
-            why = self._checkpoint_change()
-            if why is not None:
-                raise NoReference(why)
-        except NoReference as error:
-            why = self._checkpoint_change() or str(error)
-            return nothing_checked(*title, why).with_skipped(self.replies.gaps)
-        if found is None:
-            return nothing_answered(*title).with_skipped(self.replies.gaps)
-        return found.with_skipped([*self.replies.gaps, *workload.left_out, *self._left_out(client)])
 
-    def _ask_and_judge(
-        self, client: EngineClient, workload: Workload, reference: ReferenceModel, device: str
-    ) -> Report | None:
-        """None if no request was answered."""
+    def _reference(self, description: WorkerDescription) -> ReferenceModel:
+        """Build transformers' model of the engine's checkpoint, or raise `NoReference`."""
         config = self.frontend.config
-        why_not = why_no_parts(config) if self.check_parts else "they were not asked for"
-        with scratch_folder() as folder:
-            with contextlib.ExitStack() as stack:
-                problems = [] if why_not else stack.enter_context(self._recording(folder))
-                self.replies = ask_all(
-                    client, workload, self.watchdog, self.progress, "Running the engine"
-                )
-            if not self.replies.answers:
-                return None
-            judging = Judging(reference, device, self.replies.answers, self.progress)
-            if why_not is not None:
-                return judging.outputs_only(why_not)
-            problem = next(filter(None, problems), None)
-            try:
-                tapes = Recording.all_in(folder)
-            except Exception as error:
-                return judging.parts_lost(problem or str(own_error(error)))
-            return judging.with_parts(tapes, self.save, problem)
+        why = _why_nothing(config, description) or self._checkpoint_change()
+        if why is not None:
+            raise NoReference(why)
+        checkpoint = Checkpoint(source_of(config.model_config, config.load_config.download_dir))
+        return ReferenceModel(checkpoint, formats_of(config, description))
+
+    def _ask(self, client: EngineClient, workload: Workload, folder: Path | None) -> str | None:
+        """Fill `replies`, and record the modules into `folder`. Return why that failed, if so."""
+        with contextlib.ExitStack() as stack:
+            problems = [] if folder is None else stack.enter_context(self._recording(folder))
+            self.replies = ask_all(
+                client, workload, self.watchdog, self.progress, "Running the engine"
+            )
+        return next(filter(None, problems), None)
+
+    def _judge(
+        self,
+        reference: ReferenceModel,
+        device: str,
+        why_hidden: str | None,
+        folder: Path,
+        problem: str | None,
+    ) -> Report:
+        """Judge the outputs, and the parts recorded in `folder` unless they are hidden."""
+        judging = Judging(reference, device, self.replies.answers, self.progress)
+        if why_hidden is not None:
+            return judging.outputs_only(why_hidden)
+        try:
+            recordings = Recording.all_in(folder)
+        except Exception as error:
+            return judging.parts_lost(problem or str(own_error(error)))
+        return judging.with_parts(recordings, self.save, problem)
 
     @contextlib.contextmanager
     def _recording(self, folder: Path) -> Iterator[list[str | None]]:
-        """Afterwards, the list holds each worker's reasons why its recording is incomplete."""
+        """Record the modules. The list then holds the workers' reasons for an incomplete one."""
         problems: list[str | None] = []
         try:
             problems += self._call(calls.START_RECORDING, str(folder))
@@ -159,7 +179,7 @@ class EngineVerifier:
                     self.replies.lose_engine(self.watchdog.wait, error)
 
     def _checkpoint_change(self) -> str | None:
-        """The reference reads the files later than the engine did. A lost engine cannot say."""
+        """Say how the files changed since the engine read them. A lost engine cannot say."""
         if not self.replies.is_engine_lost:
             try:
                 return next(filter(None, self._call(CHECKPOINT_CHANGE)), None)
@@ -182,9 +202,9 @@ class EngineVerifier:
             why = "the reference has only the checkpoint's weights, so no request used one"
             yield Skipped(Reason.ADAPTERS, "LoRA adapters", why)
         answers = self.replies.answers
-        if any(traits.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
+        if any(Trait.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
             yield Skipped(
-                Reason.PATH_NOT_TAKEN, traits.CACHED_PREFIX, "the engine did not use its cache"
+                Reason.PATH_NOT_TAKEN, Trait.CACHED_PREFIX, "the engine did not use its cache"
             )
         if client.idle_replicas:
             yield Skipped(
@@ -196,10 +216,7 @@ class EngineVerifier:
         yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features_on(config))
 
 
-_NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
-
-
-def why_nothing(vllm_config: Any, description: WorkerDescription) -> str | None:
+def _why_nothing(vllm_config: Any, description: WorkerDescription) -> str | None:
     """Why not even this engine's outputs can be judged, if so."""
     if 0 <= vllm_config.model_config.max_logprobs < MIN_LOGPROBS:
         return "it gives fewer than five logprobs (--max-logprobs)"

@@ -8,8 +8,7 @@ from torch import Tensor
 from vllm_toy.oracle.modules.batch import Batch, Logprobs
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import NoReference, first_line
-from vllm_toy.verification.exchange import Answer
-from vllm_toy.verification.exchange import MINUS_INFINITY, NUM_LOGPROBS
+from vllm_toy.verification.exchange import MINUS_INFINITY, NUM_LOGPROBS, Answer
 
 _MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
 

@@ -10,9 +10,15 @@ from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.verify_calls import WorkerDescription, why_image_is_fatal
 from vllm_toy.reference.images import as_displayed
 from vllm_toy.results.skipped import Skipped
-from vllm_toy.verification.exchange import Watchdog, unanswered
-from vllm_toy.verification.exchange import Answer, Request, Wave
-from vllm_toy.verification.exchange import NUM_LOGPROBS, Limits
+from vllm_toy.verification.exchange import (
+    NUM_LOGPROBS,
+    Answer,
+    Limits,
+    Request,
+    Watchdog,
+    Wave,
+    unanswered,
+)
 
 
 def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:

@@ -10,12 +10,47 @@ from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.results.report import Report
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification import switches, traits
 from vllm_toy.verification.exchange import Progress
 from vllm_toy.verification.launching import EngineJob, EngineResult, run_job
-from vllm_toy.verification.switches import Switch, command_line, difference, turned_off
+from vllm_toy.verification.switches import (
+    BYPASS_HOOKS,
+    Switch,
+    command_line,
+    difference,
+    eager_flags,
+    turned_off,
+)
+from vllm_toy.verification.traits import Trait
 
 _ALIKE = 0.5  # Two engines with the same noise have errors within this ratio.
+# Runs a job in a new engine, given words for what sets that engine apart.
+Launcher = Callable[[EngineJob, str], EngineResult]
+
+
+@dataclass(frozen=True)
+class Restart:
+    """One run of `--narrow`, with one setting turned off."""
+
+    switch: Switch
+    change: str  # To the flags.
+    verdict: Verdict  # `unchecked` if the restart showed nothing.
+    remark: str = ""
+
+    @property
+    def cures(self) -> bool:
+        return self.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS)
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """What `--narrow` found."""
+
+    trials: tuple[Restart, ...]
+    command: str  # The one with the least turned on that was seen to fail.
+
+    @property
+    def cures(self) -> list[Restart]:
+        return [trial for trial in self.trials if trial.cures]
 
 
 class Verified(NamedTuple):
@@ -36,15 +71,18 @@ def launcher(logs: Path, progress: Progress) -> Launcher:
 def verify_in_engines(
     job: EngineJob, launch: Launcher, narrows: bool, extras: tuple[str, ...]
 ) -> Verified:
-    """`extras` are the command's own flags for prompts and images."""
+    """Verify a job as configured, then in eager mode if that hid the parts, then narrow a bug.
+
+    `extras` are the command's own flags for prompts and images.
+    """
     configured = launch(job, "as configured")
     found = configured.found
     part_job = job
     part_result = configured
-    bypassing = [switch for switch in configured.switches if switch in switches.BYPASS_HOOKS]
+    bypassing = [switch for switch in configured.switches if switch in BYPASS_HOOKS]
     if configured.why_no_parts is not None and bypassing and found.parts:
-        part_job = replace(job, flags=switches.eager(job.flags))
-        change = switches.difference(job.flags, part_job.flags)
+        part_job = replace(job, flags=eager_flags(job.flags))
+        change = difference(job.flags, part_job.flags)
         try:
             part_result = launch(part_job, "in eager mode, for the parts")
         except ToyError as error:
@@ -55,30 +93,12 @@ def verify_in_engines(
     if not narrows or found.verdict != Verdict.BUG:
         return Verified(found)
     if found.outputs.verdict == Verdict.BUG:
-        return Verified(found, narrow(replace(job, check_parts=False), configured, launch, extras))
-    return Verified(found, narrow(replace(part_job, save=None), part_result, launch, extras))
-
-
-def _other_gaps(found: Report) -> list[Skipped]:
-    of_parts = found.skipped_for(Reason.PARTS_HIDDEN, Reason.PARTS_LOST)
-    return [gap for gap in found.unchecked if gap not in of_parts]
-
-
-def _without_parts(found: Report, why: str) -> Report:
-    gap = Skipped(Reason.PARTS_LOST, "the parts", why)
-    return replace(found, unchecked=()).with_skipped([*_other_gaps(found), gap])
-
-
-def _says_nothing(configured: Finding, eager: Finding) -> bool:
-    """Whether the configured engine's logprobs are as noisy as those that right parts give."""
-    if configured.verdict == Verdict.BUG and set(configured.causes) <= {"gain"}:
-        return eager.verdict == Verdict.UNCHECKED and eager.relative_error > (
-            _ALIKE * configured.relative_error
-        )
-    return configured.verdict == Verdict.UNCHECKED
+        return Verified(found, _narrow(replace(job, check_parts=False), configured, launch, extras))
+    return Verified(found, _narrow(replace(part_job, save=None), part_result, launch, extras))
 
 
 def _merged(configured: Report, eager: Report, change: str) -> Report:
+    """Join the outputs of the engine as configured with the parts of the eager one."""
     if not eager.parts:
         why = "; ".join(gap.why for gap in eager.unchecked)
         return _without_parts(configured, f"a second engine ({change}) gave none: {why}")
@@ -106,38 +126,31 @@ def _merged(configured: Report, eager: Report, change: str) -> Report:
     )
 
 
-# Runs a job in a new engine, given words for what sets that engine apart.
-Launcher = Callable[[EngineJob, str], EngineResult]
+def _says_nothing(configured: Finding, eager: Finding) -> bool:
+    """Whether the configured engine's logprobs are as noisy as those that right parts give."""
+    if configured.verdict == Verdict.BUG and set(configured.causes) <= {"gain"}:
+        return eager.verdict == Verdict.UNCHECKED and eager.relative_error > (
+            _ALIKE * configured.relative_error
+        )
+    return configured.verdict == Verdict.UNCHECKED
 
 
-@dataclass(frozen=True)
-class Restart:
-    switch: Switch
-    change: str  # To the flags.
-    verdict: Verdict  # `unchecked` if the restart showed nothing.
-    remark: str = ""
-
-    @property
-    def cures(self) -> bool:
-        return self.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS)
+def _without_parts(found: Report, why: str) -> Report:
+    gap = Skipped(Reason.PARTS_LOST, "the parts", why)
+    return replace(found, unchecked=()).with_skipped([*_other_gaps(found), gap])
 
 
-@dataclass(frozen=True)
-class Narrowed:
-    trials: tuple[Restart, ...]
-    command: str  # The one with the least turned on that was seen to fail.
-
-    @property
-    def cures(self) -> list[Restart]:
-        return [trial for trial in self.trials if trial.cures]
+def _other_gaps(found: Report) -> list[Skipped]:
+    of_parts = found.skipped_for(Reason.PARTS_HIDDEN, Reason.PARTS_LOST)
+    return [gap for gap in found.unchecked if gap not in of_parts]
 
 
-def narrow(
+def _narrow(
     job: EngineJob, result: EngineResult, launch: Launcher, extras: tuple[str, ...]
 ) -> Narrowed:
-    """`job` gave `result`, a bug. A setting stays off if the bug is still there without it.
+    """Restart with one setting off at a time. Each stays off if the bug is still there.
 
-    `extras` are the command's own flags for prompts and images.
+    `job` gave `result`, a bug. `extras` are the command's own flags for prompts and images.
     """
     trials: list[Restart] = []
     for switch in Switch:
@@ -150,7 +163,7 @@ def narrow(
         except ToyError as error:
             trials.append(Restart(switch, change, Verdict.UNCHECKED, str(error)))
             continue
-        trial = _trial(switch, change, result, restarted, by_outputs=not job.check_parts)
+        trial = _restart_result(switch, change, result, restarted, by_outputs=not job.check_parts)
         trials.append(trial)
         if trial.verdict == Verdict.BUG:
             job = smaller
@@ -161,11 +174,11 @@ def narrow(
 def _is_at_work(switch: Switch, result: EngineResult) -> bool:
     requests = result.found.requests
     if switch == Switch.CHUNKED_PREFILL:  # It is on by default, but seldom reached.
-        return any(traits.CHUNKING in request.traits for request in requests)
+        return any(Trait.CHUNKING in request.traits for request in requests)
     return switch in result.switches
 
 
-def _trial(
+def _restart_result(
     switch: Switch, change: str, before: EngineResult, after: EngineResult, by_outputs: bool
 ) -> Restart:
     if switch in after.switches:

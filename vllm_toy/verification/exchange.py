@@ -1,4 +1,4 @@
-"""What is asked of an engine or a server, and what it answers."""
+"""Requests and answers, and the sending of a workload that accounts for every missing answer."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,15 +8,34 @@ from typing import TYPE_CHECKING, Protocol
 from vllm_toy.errors import EngineLost, InputError, RequestRefused
 from vllm_toy.results.skipped import Reason, Skipped
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from vllm_toy.verification.workload import Workload
+
 NUM_LOGPROBS = 20  # The most that vLLM gives by default.
 MIN_LOGPROBS = 5  # Fewer are too few to judge a token by.
 MINUS_INFINITY = -9999.0  # As a server spells that logprob.
 DEFAULT_TIMEOUT = 120.0  # Seconds without a token, after which an engine has stalled.
+# Is told the step's title, how much of it is done, and how much there is.
+Progress = Callable[[str, int, int], None]
+# Fields of an OpenAI request that change its answer, each with the value at which it does not.
+_NEUTRAL_SETTINGS: dict[str, object] = {
+    **dict.fromkeys(("temperature", "min_p", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("top_p", "repetition_penalty", "length_penalty", "n", "best_of"), 1),
+    **dict.fromkeys(("top_k", "stop", "stop_token_ids", "min_tokens", "logit_bias", "bad_words")),
+    **dict.fromkeys(("allowed_token_ids", "response_format", "structured_outputs", "suffix")),
+    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens", "sampling_params", "tools")),
+    **dict.fromkeys(("messages", "max_completion_tokens", "max_new_tokens", "lora_request")),
+    "add_special_tokens": True,
+}
+_TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout.
+_MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The defaults stand for what a server does not tell."""
+    """The sizes at which an engine changes its path. The defaults are for what a server hides."""
 
     max_model_len: int
     block_size: int = 16
@@ -29,45 +48,10 @@ class Limits:
     edges: tuple[int, ...] = ()  # The numbers of tokens that a step is padded to.
 
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-# Is told the step's title, how much of it is done, and how much there is.
-Progress = Callable[[str, int, int], None]
-
-
-# Fields of an OpenAI request that change its answer, each with the value at which it does not.
-_NEUTRAL_SETTINGS: dict[str, object] = {
-    **dict.fromkeys(("temperature", "min_p", "presence_penalty", "frequency_penalty"), 0),
-    **dict.fromkeys(("top_p", "repetition_penalty", "length_penalty", "n", "best_of"), 1),
-    **dict.fromkeys(("top_k", "stop", "stop_token_ids", "min_tokens", "logit_bias", "bad_words")),
-    **dict.fromkeys(("allowed_token_ids", "response_format", "structured_outputs", "suffix")),
-    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens", "sampling_params", "tools")),
-    **dict.fromkeys(("messages", "max_completion_tokens", "max_new_tokens", "lora_request")),
-    "add_special_tokens": True,
-}
-
-
-def max_tokens_of(fields: Mapping[str, object], name: str) -> int | None:
-    """Of a user's request. Any other setting that would change its answer is refused by name."""
-    settings = [
-        field
-        for field, neutral in _NEUTRAL_SETTINGS.items()
-        if fields.get(field) not in (None, [], {}, neutral)
-    ]
-    if settings:
-        raise InputError(
-            f"{name} sets {', '.join(settings)}, which verify cannot apply: it sends the prompt "
-            "as it is, and decodes greedily. Leave that out"
-        )
-    max_tokens = fields.get("max_tokens")
-    if max_tokens is None or (type(max_tokens) is int and max_tokens > 0):
-        return max_tokens
-    raise InputError(f"the max_tokens of {name} must be a whole number above 0")
-
-
 @dataclass(frozen=True, eq=False)
 class Request:
+    """One greedy request of the workload."""
+
     name: str  # Unique, and fit to show.
     prompt: tuple[int, ...] | str  # Text, with the processor's placeholders, only with images.
     max_tokens: int
@@ -85,6 +69,8 @@ Wave = Sequence[Request]
 
 @dataclass(frozen=True, eq=False)
 class Answer:
+    """What an engine or a server gave for a `Request`."""
+
     request: Request
     prompt: tuple[int, ...]  # As the engine ran it, with each image's tokens.
     generated: tuple[int, ...]  # Greedily.
@@ -97,13 +83,6 @@ class Answer:
     def fed(self) -> tuple[int, ...]:
         """The tokens that went through the model."""
         return self.prompt + self.generated[:-1]
-
-
-if TYPE_CHECKING:
-    from vllm_toy.verification.workload import Workload
-
-_TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout.
-_MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -160,6 +139,8 @@ class Watchdog:
 
 
 class Client(Protocol):
+    """An engine or a server that can be asked."""
+
     def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Skipped]:
         """Yield each answer as it comes, or why there is none. It may raise `EngineLost`."""
 
@@ -170,6 +151,8 @@ def unanswered(request: Request, refusal: RequestRefused) -> Skipped:
 
 @dataclass
 class Replies:
+    """All that came back from a workload."""
+
     answers: list[Answer] = field(default_factory=list)  # Those with something to judge.
     gaps: list[Skipped] = field(default_factory=list)
     is_engine_lost: bool = False
@@ -182,7 +165,7 @@ class Replies:
 def ask_all(
     client: Client, workload: "Workload", watchdog: Watchdog, progress: Progress | None, title: str
 ) -> Replies:
-    """If the engine is lost, the answers until then are kept."""
+    """Send the workload, wave by wave. If the engine is lost, the answers until then are kept."""
     replies = Replies()
     for done, wave in enumerate(workload.waves):
         if progress is not None:
@@ -231,3 +214,21 @@ def _account_for(answer: Answer, vocab_size: int, replies: Replies) -> None:
         )
     if usable and answer.generated:
         replies.answers.append(replace(answer, logprobs=usable))
+
+
+def max_tokens_of(fields: Mapping[str, object], name: str) -> int | None:
+    """Read a user's `max_tokens`, and refuse any other setting that would change the answer."""
+    settings = [
+        field
+        for field, neutral in _NEUTRAL_SETTINGS.items()
+        if fields.get(field) not in (None, [], {}, neutral)
+    ]
+    if settings:
+        raise InputError(
+            f"{name} sets {', '.join(settings)}, which verify cannot apply: it sends the prompt "
+            "as it is, and decodes greedily. Leave that out"
+        )
+    max_tokens = fields.get("max_tokens")
+    if max_tokens is None or (type(max_tokens) is int and max_tokens > 0):
+        return max_tokens
+    raise InputError(f"the max_tokens of {name} must be a whole number above 0")

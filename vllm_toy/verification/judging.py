@@ -29,10 +29,10 @@ from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording
 from vllm_toy.verification.batches import batch_of
 from vllm_toy.verification.exchange import Answer, Progress
-from vllm_toy.verification.traits import shared_by_failures
 from vllm_toy.verification.outputs import EndToEndPass, JudgedOutputs, beside_parts
 from vllm_toy.verification.parts import PartJudge, TeacherForcedPass
 from vllm_toy.verification.recorded import TokenSource, sources_of
+from vllm_toy.verification.traits import shared_by_failures
 
 
 def judge_answers(

@@ -1,4 +1,7 @@
-"""Runs a job in a process of its own, which takes the engine's memory and workers with it."""
+"""Runs an engine in a process of its own, which takes the engine's memory and workers with it.
+
+An `EngineJob` goes in and `EngineMessage`s come out, as lines of JSON over a socket.
+"""
 
 import contextlib
 import json
@@ -26,10 +29,23 @@ from vllm_toy.verification.exchange import DEFAULT_TIMEOUT, Progress, Wait
 from vllm_toy.verification.switches import Flags, Switch
 
 T = TypeVar("T")
+_POLL_SECONDS = 0.2
+_SHUTDOWN_SECONDS = 30
+_TERMINATION_SECONDS = 5  # CI runners follow SIGTERM with SIGKILL within about ten.
+# The process notices a stall of an engine beside it first, and keeps the answers until then.
+_GRACE_SECONDS = 10
+_TIMEOUTS_FOR_A_SILENT_START = 5
+_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): \S.*|(?<=: error: ).+")
+# What vLLM raises when the cause lies in another process.
+_SECOND_HAND = re.compile(r"initialization failed|root cause|EngineDeadError|SystemExit", re.I)
+_PYDANTIC_WRAPPING = re.compile(r"^ValidationError: .*? Value error, | \[type=.*")
+_MAX_CAUSE = 400
 
 
 @dataclass(frozen=True)
 class EngineJob:
+    """What an engine's process is to start and to check."""
+
     model: str
     flags: Flags = ()  # vLLM's.
     prompts: tuple[dict[str, object], ...] = ()  # Besides the built-in ones.
@@ -56,9 +72,9 @@ class EngineResult:
 
 @dataclass(frozen=True)
 class EngineMessage:
-    """At most one field is set. A result, a refusal or an error is the last message.
+    """One line from an engine's process. At most one field is set.
 
-    Any message ends the previous one's wait.
+    A result, a refusal or an error is the last message. Any message ends the previous one's wait.
     """
 
     step: ProgressStep | None = None
@@ -78,25 +94,12 @@ def from_line(line: bytes, kind: type[T]) -> T:
     return msgspec.convert(json.loads(line), kind, strict=False)
 
 
-_POLL_SECONDS = 0.2
-_SHUTDOWN_SECONDS = 30
-_TERMINATION_SECONDS = 5  # CI runners follow SIGTERM with SIGKILL within about ten.
-# The process notices a stall of an engine beside it first, and keeps the answers until then.
-_GRACE_SECONDS = 10
-_TIMEOUTS_FOR_A_SILENT_START = 5
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): \S.*|(?<=: error: ).+")
-# What vLLM raises when the cause lies in another process.
-_SECOND_HAND = re.compile(r"initialization failed|root cause|EngineDeadError|SystemExit", re.I)
-_PYDANTIC_WRAPPING = re.compile(r"^ValidationError: .*? Value error, | \[type=.*")
-_MAX_CAUSE = 400
-
-
 class EngineFailed(UnsupportedError):
     """vLLM did not start, or stopped before there was a result."""
 
 
 def run_job(job: EngineJob, log: Path, progress: Progress) -> EngineResult:
-    """vLLM's output goes to `log`. The job travels over a socket, so its prompts reach no disk."""
+    """Run a job, with vLLM's output in `log`. Its prompts reach no disk."""
     # -P: a checkout of vLLM in the working directory must not shadow the installed one.
     command = [sys.executable, "-P", "-m", "vllm_toy.verification.engine_process"]
     ours, theirs = socket.socketpair()  # It ends itself when this closes, even if we are killed.
@@ -109,12 +112,12 @@ def run_job(job: EngineJob, log: Path, progress: Progress) -> EngineResult:
             start_new_session=True,
         )
     with ours:
-        follower = _Follower(process, ours, log, job.timeout)
+        reader = _MessageReader(process, ours, log, job.timeout)
         try:
             with contextlib.suppress(ConnectionError):
                 ours.sendall(to_line(job))
-            last = follower.follow(progress)
-            if not (follower.stall or (last.result and last.result.is_engine_lost)):
+            last = reader.read_to_end(progress)
+            if not (reader.stall or (last.result and last.result.is_engine_lost)):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_SHUTDOWN_SECONDS)
         finally:
@@ -126,18 +129,18 @@ def run_job(job: EngineJob, log: Path, progress: Progress) -> EngineResult:
     if result is not None and not result.is_engine_lost:
         return result
     if result is None:
-        cause = follower.stall or cause_of(
+        cause = reader.stall or cause_of(
             last.error, log.read_text(errors="replace"), process.returncode
         )
-        if follower.unanswered is None or follower.wait is None:
+        if reader.unanswered is None or reader.wait is None:
             raise EngineFailed(f"vLLM stopped: {cause} (the log is {log})")
-        found = follower.unanswered.with_skipped([follower.wait.ended_by(cause)])
+        found = reader.unanswered.with_skipped([reader.wait.ended_by(cause)])
         result = EngineResult(found, is_engine_lost=True)
     notes = (*result.found.notes, f"The lost engine's log is {log}")
     return replace(result, found=replace(result.found, notes=notes))
 
 
-class _Follower:
+class _MessageReader:
     """Reads a process's messages. It also notices the loss of an engine inside that process."""
 
     def __init__(
@@ -151,7 +154,7 @@ class _Follower:
         self.wait: Wait | None = None
         self.stall: str | None = None
 
-    def follow(self, progress: Progress) -> EngineMessage:
+    def read_to_end(self, progress: Progress) -> EngineMessage:
         """The last message, which is empty if the process died or stalled without one."""
         unread = b""
         heard_at = time.monotonic()
@@ -192,7 +195,7 @@ class _Follower:
         return math.inf if self.wait is None else self.wait.seconds + _GRACE_SECONDS
 
     def _activity(self) -> tuple[int, int]:
-        """Changes while a start logs, downloads, reads weights or compiles."""
+        """A value that changes while a start logs, downloads, reads weights or compiles."""
         disk_bytes = 0
         with contextlib.suppress(psutil.Error):
             leader = psutil.Process(self._process.pid)
@@ -214,7 +217,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def cause_of(error: str | None, log: str, returncode: int) -> str:
-    """In a line. `error` is what the job's own process raised."""
+    """Say in a line why a process failed. `error` is what the job's own process raised."""
     if error is None and returncode < 0:
         hint = ", perhaps for lack of memory" if returncode == -signal.SIGKILL else ""
         return f"its process was ended by a signal ({signal.strsignal(-returncode)}){hint}"

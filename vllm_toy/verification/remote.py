@@ -13,14 +13,11 @@ from vllm_toy.reference.quantisation import linear_format
 from vllm_toy.reference.source import Formats, NoReference, Source
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification import traits
-from vllm_toy.verification.exchange import Watchdog, ask_all
-from vllm_toy.verification.builder import WorkloadBuilder
-from vllm_toy.verification.exchange import Answer, Progress
+from vllm_toy.verification.builder import Prompt, WorkloadBuilder
+from vllm_toy.verification.exchange import NUM_LOGPROBS, Answer, Limits, Progress, Watchdog, ask_all
 from vllm_toy.verification.judging import judge_answers
-from vllm_toy.verification.exchange import NUM_LOGPROBS, Limits
 from vllm_toy.verification.server_client import MAX_CONNECTIONS, ModelCard, Server, ServerClient
-from vllm_toy.verification.builder import Prompt
+from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload import PREEMPTION, build_workload
 
 DTYPES = {
@@ -68,6 +65,7 @@ class ServerJob:
 
 
 def verify_server(job: ServerJob, progress: Progress) -> Report:
+    """Judge the outputs of the server at `job.url`."""
     with contextlib.closing(Server(job.url, job.timeout)) as server:
         card = _card(server.models(), job.model, job.flags.served_model_name)
         try:
@@ -89,7 +87,9 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
     cache = server.cache_settings()
     formats = _formats(checkpoint, flags, cache)
     limits = _limits(max_model_len or _ASSUMED_MAX_MODEL_LEN, flags, cache)
-    client = ServerClient(server, card.id, probe=WorkloadBuilder(checkpoint, limits).tokens(3, "probe"))
+    client = ServerClient(
+        server, card.id, probe=WorkloadBuilder(checkpoint, limits).tokens(3, "probe")
+    )
     why_not = client.why_no_prompt_logprobs() if job.asks_prompt_logprobs else _NOT_ASKED
     limits = replace(limits, why_no_prompt_logprobs=why_not)
     workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True)
@@ -107,7 +107,7 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
 def _judge(
     source: Source, formats: Formats, address: str, answers: Sequence[Answer], progress: Progress
 ) -> Report:
-    """A server may not compute in the dtype that it was given: vllm-gaudi always uses bfloat16."""
+    """Judge the answers, and again as bfloat16 if float32 fails: vllm-gaudi always uses that."""
     found = judge_answers(source, formats, address, answers, progress)
     if formats.dtype != "float32" or found.outputs.verdict != Verdict.BUG or found.outputs.causes:
         return found
@@ -202,10 +202,10 @@ def _gaps(
     if client.num_logprobs < NUM_LOGPROBS:
         what = f"logprobs beyond the top {client.num_logprobs}"
         yield Skipped(Reason.NO_LOGPROBS, what, "the server gives no more; see its --max-logprobs")
-    if any(traits.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
+    if any(Trait.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
         if client.tells_cache_hits:
             yield Skipped(
-                Reason.PATH_NOT_TAKEN, traits.CACHED_PREFIX, "the server did not use its cache"
+                Reason.PATH_NOT_TAKEN, Trait.CACHED_PREFIX, "the server did not use its cache"
             )
         else:
             why = "the server says so only under --enable-prompt-tokens-details"

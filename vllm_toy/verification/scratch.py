@@ -21,7 +21,7 @@ _own: set[Path] = set()
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Only its owner may read it. It goes at the block's end, and on SIGTERM."""
+    """Make a private folder, which goes at the block's end and on SIGTERM."""
     clear_abandoned()
     with _cleared_on_sigterm():
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
@@ -56,7 +56,7 @@ def clear_abandoned() -> None:
 
 
 def _remove(folder: Path) -> None:
-    """Renamed first, so that a worker which still records can add no file to it."""
+    """Remove a folder. It is renamed first, so that a worker which still records adds no file."""
     with contextlib.suppress(OSError):
         folder = folder.rename(f"{folder}{_DOOMED}")
     shutil.rmtree(folder, ignore_errors=True)
@@ -64,7 +64,7 @@ def _remove(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _cleared_on_sigterm() -> Iterator[None]:
-    """A program that handles the signal itself decides how it ends."""
+    """Remove our folders on SIGTERM, unless the program handles that signal itself."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield

@@ -15,9 +15,16 @@ import msgspec
 
 from vllm_toy.errors import EngineLost, InputError, RequestRefused, UnsupportedError
 from vllm_toy.results.skipped import Skipped
-from vllm_toy.verification.exchange import Watchdog, unanswered
-from vllm_toy.verification.exchange import Answer, Request, Wave
-from vllm_toy.verification.exchange import MIN_LOGPROBS, MINUS_INFINITY, NUM_LOGPROBS
+from vllm_toy.verification.exchange import (
+    MIN_LOGPROBS,
+    MINUS_INFINITY,
+    NUM_LOGPROBS,
+    Answer,
+    Request,
+    Watchdog,
+    Wave,
+    unanswered,
+)
 
 T = TypeVar("T")
 
@@ -86,6 +93,8 @@ class _Completion:
 
 
 class Server:
+    """An HTTP connection to a server, whose failures become our own errors."""
+
     def __init__(self, url: str, timeout: float) -> None:
         self._timeout = timeout
         try:
@@ -110,14 +119,14 @@ class Server:
         return self.call("/v1/models", _Models).data
 
     def cache_settings(self) -> dict[str, str]:
-        """Empty if the server keeps its metrics to itself."""
+        """Read the cache's settings from the server's metrics, if it shows those."""
         found = _CACHE_INFO.search(self._send("/metrics").text)
         return dict(re.findall(r'(\w+)="([^"]*)"', found[1])) if found else {}
 
     def call(
         self, path: str, kind: type[T], body: dict[str, object] | None = None, seconds: float = 0
     ) -> T:
-        """`seconds` replaces the timeout."""
+        """Send a request and decode the reply. `seconds` replaces the timeout."""
         response = self._send(path, body, seconds)
         if response.status_code in (401, 403):
             advice = "it refused OPENAI_API_KEY" if self._key else "set OPENAI_API_KEY"
@@ -153,7 +162,7 @@ class Server:
 
 
 class ServerClient:
-    """Finds out with a few small requests how many logprobs the server gives, and where."""
+    """Asks a server for completions, once small probes have shown what logprobs it gives."""
 
     def __init__(self, server: Server, model: str, probe: tuple[int, ...]) -> None:
         self._server = server
@@ -173,7 +182,7 @@ class ServerClient:
         self.num_logprobs = _enough(min(given, self.num_logprobs))
 
     def why_no_prompt_logprobs(self) -> str | None:
-        """It asks for some, which kills some servers."""
+        """Ask for a prompt's logprobs, which kills some servers, and say why there are none."""
         try:
             answer = self._send_probe(scores_prompt=True)
         except RequestRefused as refusal:

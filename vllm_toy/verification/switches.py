@@ -15,7 +15,7 @@ _SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", 
 
 
 class Switch(enum.StrEnum):
-    """In the order in which they are tried."""
+    """A setting that a restart can turn off, in the order in which they are tried."""
 
     ASYNC_SCHEDULING = "async scheduling"
     SPECULATION = "speculation"
@@ -30,7 +30,7 @@ BYPASS_HOOKS = (Switch.SPECULATION, Switch.GRAPHS, Switch.COMPILATION, Switch.HP
 
 
 def switches_on(config: Any, device_type: str) -> tuple[Switch, ...]:
-    """Of a running engine's `VllmConfig`."""
+    """The settings that are on in a running engine's `VllmConfig`."""
     compilation = config.compilation_config
     is_hpu = device_type == "hpu"
     has_graphs = (
@@ -67,13 +67,13 @@ def turned_off(flags: Flags, switch: Switch) -> Flags:
             return _negated(_without(flags, *sizes), "enable-chunked-prefill")
 
 
-def eager(flags: Flags) -> Flags:
-    """The nearest engine in which every part can be seen."""
+def eager_flags(flags: Flags) -> Flags:
+    """The flags of the nearest engine in which every part can be seen."""
     return _enforcing_eager(_without(flags, *_SPECULATION))
 
 
 def command_line(model: str, flags: Flags, extras: Sequence[str]) -> str:
-    """Fit to go into a report."""
+    """The command that repeats a run, without secrets."""
     return shlex.join(["vllm-toy", "verify", model, *without_secrets(flags), *extras])
 
 
@@ -82,7 +82,7 @@ def without_secrets(flags: Flags) -> Flags:
 
 
 def difference(before: Flags, after: Flags) -> str:
-    """What to type to get from one to the other."""
+    """Say what to type to get from one list of flags to the other."""
     old = list(_options(before))
     new = list(_options(after))
     added = [word for option in new if option not in old for word in option.words]
@@ -103,7 +103,7 @@ class _Option(NamedTuple):
 
     @property
     def name(self) -> str:
-        """vLLM also reads `--a_b` and `--a-b.field` as `--a-b`."""
+        """The flag's plain name. vLLM also reads `--a_b` and `--a-b.field` as `--a-b`."""
         return self.key.partition(".")[0].replace("_", "-")
 
     @property
@@ -130,7 +130,7 @@ def _enforcing_eager(flags: Flags) -> Flags:
 
 
 def _with_compilation(flags: Flags, field: str, value: str | int) -> Flags:
-    """vLLM keeps only one spelling of this flag, so the change has to use the user's."""
+    """Set a field of the compilation config in the user's spelling, since vLLM keeps only one."""
     given = [option for option in _options(flags) if option.name in _COMPILATION]
     dotted = [option for option in given if "." in option.key]
     if dotted or not given:

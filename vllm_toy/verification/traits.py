@@ -1,32 +1,37 @@
-"""The paths that a request can take. Each name completes "the failing requests share ..."."""
+"""The paths that a request can take through an engine, and which set the failing ones apart."""
 
+import enum
 from collections.abc import Iterator, Sequence
 
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.results.report import RequestResult
 from vllm_toy.verification.exchange import Answer
 
-BATCHING = "batching"
-JOINING = "a prefill beside running requests"
-CACHED_PREFIX = "a cached prefix"
-CHUNKING = "chunked prefill"
-REUSED_SLOT = "a reused slot"
-ONE_TOKEN = "a prompt of one token"
-PAST_THE_WINDOW = "a length past the sliding window"
-PAST_THE_ORIGINAL_CONTEXT = "a length past the original context"
-IMAGES = "images"
+
+class Trait(enum.StrEnum):
+    """A path through the engine. Its value completes "the failing requests share ..."."""
+
+    BATCHING = "batching"
+    JOINING = "a prefill beside running requests"
+    CACHED_PREFIX = "a cached prefix"
+    CHUNKING = "chunked prefill"
+    REUSED_SLOT = "a reused slot"
+    ONE_TOKEN = "a prompt of one token"
+    PAST_THE_WINDOW = "a length past the sliding window"
+    PAST_THE_ORIGINAL_CONTEXT = "a length past the original context"
+    IMAGES = "images"
 
 
 def traits_of(answer: Answer) -> tuple[str, ...]:
-    """Only the answer says whether a prefix did come from the cache."""
-    traits = [trait for trait in answer.request.traits if trait != CACHED_PREFIX]
+    """The paths that a request took. Only its answer says whether it hit the prefix cache."""
+    traits = [trait for trait in answer.request.traits if trait != Trait.CACHED_PREFIX]
     if answer.num_cached > 0:
-        traits.append(CACHED_PREFIX)
+        traits.append(Trait.CACHED_PREFIX)
     return tuple(traits)
 
 
 def shared_by_failures(requests: Sequence[RequestResult]) -> tuple[str, ...]:
-    """Sentences. There are none if no request has a bug."""
+    """Say what the requests with a bug share and the others lack, if there are any."""
     failing = [request for request in requests if request.verdict == Verdict.BUG]
     passing = [r for r in requests if r.verdict in (Verdict.ROUNDING, Verdict.PRECISION_LOSS)]
     if not failing:
@@ -74,7 +79,7 @@ def _lengths(failing: Sequence[RequestResult], passing: Sequence[RequestResult])
 
 
 def _by_position(failing: Sequence[RequestResult]) -> Iterator[str]:
-    """What goes wrong at one token spoils the later ones, so only the first tells."""
+    """Say where requests start to go wrong. A wrong token spoils the later ones anyway."""
     # Without the prompt's logprobs, a fault in prefill would seem to start later than it does.
     scored = [r for r in failing if r.wrong_positions and r.positions[0] == 0]
     if not scored:

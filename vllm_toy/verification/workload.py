@@ -1,4 +1,8 @@
-"""What `verify` asks of an engine: the built-in requests, and the user's."""
+"""What `verify` asks of an engine: the built-in requests, and the user's.
+
+The built-in ones send few tokens along the paths where ports break. Most run alone, so that a
+failure can be tied to the one thing that sets them apart.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,9 +13,18 @@ from PIL.Image import Image
 
 from vllm_toy.errors import InputError
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification import traits
-from vllm_toy.verification.builder import Prompt, WorkloadBuilder, with_trait
+from vllm_toy.verification.builder import (
+    PICTURE_SIZES,
+    Prompt,
+    WorkloadBuilder,
+    as_list,
+    from_image,
+    from_prompt,
+    picture,
+    with_trait,
+)
 from vllm_toy.verification.exchange import Limits, Request, Wave
+from vllm_toy.verification.traits import Trait
 
 if TYPE_CHECKING:
     from vllm_toy.reference.checkpoint import Checkpoint
@@ -19,6 +32,15 @@ if TYPE_CHECKING:
 PREEMPTION = Skipped(
     Reason.PATH_NOT_TAKEN, "preemption and cancelled requests", "the workload causes neither"
 )
+# A wave, or the reason why there is none.
+Step = list[Request] | Skipped
+_USUAL_BLOCK = 16
+_USUAL_EDGE = 128  # The tile of most attention kernels, and Gaudi's smallest prompt bucket.
+_LARGE_BLOCK = 256  # A hybrid model's blocks are so large that only the shared prefix fills one.
+# The reference makes several passes over every token, on the CPU.
+_MAX_LENGTH = 8500
+_MAX_LENGTH_FOR_CHUNKING = 2048
+_OVERSHOOT = 21  # More than a usual block, and no multiple of anything.
 
 
 @dataclass(frozen=True)
@@ -35,7 +57,7 @@ def build_workload(
     images: Sequence[Image] = (),
     also_built_in: bool = False,
 ) -> Workload:
-    """`prompts` replace the built-in requests, unless `also_built_in`. `images` only add."""
+    """Plan the requests. `prompts` replace the built-in ones, unless `also_built_in`."""
     builder = WorkloadBuilder(checkpoint, limits)
     listed = [] if prompts is None else as_list(prompts)
     steps = list(_users_steps(builder, listed, images))
@@ -51,11 +73,11 @@ def build_workload(
         if isinstance(wave, Skipped):
             continue
         if len(wave) > 1 and limits.max_num_seqs > 1:
-            wave = [with_trait(request, traits.BATCHING) for request in wave]
+            wave = [with_trait(request, Trait.BATCHING) for request in wave]
             size = min(sum(not request.joins_late for request in wave), limits.max_num_seqs)
             wave = [replace(request, batch_size=size) for request in wave]
         if waves:
-            wave = [with_trait(request, traits.REUSED_SLOT) for request in wave]
+            wave = [with_trait(request, Trait.REUSED_SLOT) for request in wave]
         waves.append(tuple(wave))
     taken = {trait for wave in waves for request in wave for trait in request.traits}
     gaps = [step for step in steps if isinstance(step, Skipped) and step.what not in taken]
@@ -63,14 +85,11 @@ def build_workload(
 
 
 def _left_to_the_user(builder: WorkloadBuilder) -> Iterator[Skipped]:
-    """The paths that the built-in requests would have taken."""
-    paths = [traits.BATCHING, *builder.thresholds]
+    """List the paths that the built-in requests would have taken."""
+    paths = [Trait.BATCHING, *builder.thresholds]
     if builder.limits.has_prefix_cache:
-        paths.append(traits.CACHED_PREFIX)
-    return (
-        Skipped(Reason.PATH_NOT_TAKEN, path, "none of the given prompts took that path")
-        for path in paths
-    )
+        paths.append(Trait.CACHED_PREFIX)
+    return (_not_taken(path, "none of the given prompts took that path") for path in paths)
 
 
 def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped]:
@@ -79,7 +98,7 @@ def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped
         return
     why = "for so many tokens they could exhaust the engine's memory; those of its answer count"
     for request in itertools.chain(*waves):
-        if not request.scores_prompt and traits.CACHED_PREFIX not in request.traits:
+        if not request.scores_prompt and Trait.CACHED_PREFIX not in request.traits:
             yield Skipped(
                 Reason.NO_LOGPROBS, f"the logprobs within the prompt of {request.name!r}", why
             )
@@ -88,7 +107,7 @@ def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped
 def _users_steps(
     builder: WorkloadBuilder, prompts: Sequence[Prompt], images: Sequence[Image]
 ) -> Iterator[Step]:
-    """Texts go as one batch. A request with images goes alone."""
+    """Send the user's texts as one batch, and each request with images alone."""
     texts: list[Request] = []
     for number, prompt in enumerate(prompts, 1):
         request = from_prompt(builder, f"prompt {number}", prompt)
@@ -104,18 +123,6 @@ def _users_steps(
         yield [from_image(builder, f"image {number}", image)]
 
 
-# A wave, or the reason why there is none.
-Step = list[Request] | Skipped
-
-_USUAL_BLOCK = 16
-_USUAL_EDGE = 128  # The tile of most attention kernels, and Gaudi's smallest prompt bucket.
-_LARGE_BLOCK = 256  # A hybrid model's blocks are so large that only the shared prefix fills one.
-# The reference makes several passes over every token, on the CPU.
-_MAX_LENGTH = 8500
-_MAX_LENGTH_FOR_CHUNKING = 2048
-_OVERSHOOT = 21  # More than a usual block, and no multiple of anything.
-
-
 def _built_in_steps(builder: WorkloadBuilder) -> Iterator[Step]:
     yield from _shared_prefix(builder)
     yield _alone(builder, "one token", 1, max_tokens=12)
@@ -126,10 +133,13 @@ def _built_in_steps(builder: WorkloadBuilder) -> Iterator[Step]:
         yield from _images(builder)
 
 
+def _not_taken(path: str, why: str) -> Skipped:
+    return Skipped(Reason.PATH_NOT_TAKEN, path, why)
+
+
 def _too_long(builder: WorkloadBuilder, what: str, length: int) -> Skipped:
     limit = builder.limits.max_model_len
-    return Skipped(
-        Reason.PATH_NOT_TAKEN,
+    return _not_taken(
         what,
         f"it needs over {length:,} tokens, and --max-model-len is {limit:,}",
     )
@@ -145,13 +155,12 @@ def _alone(builder: WorkloadBuilder, name: str, length: int, max_tokens: int) ->
 
 
 def _shared_prefix(builder: WorkloadBuilder) -> Iterator[Step]:
-    """The pair is sent even without a prefix cache, so that runs with and without one compare."""
+    """Send two prompts with one prefix, even without a prefix cache, so that runs compare."""
     limits = builder.limits
     length = limits.block_size * (2 if limits.block_size <= 2 * _USUAL_BLOCK else 1)
     if length > _MAX_LENGTH:
-        gap = Skipped(
-            Reason.PATH_NOT_TAKEN,
-            traits.CACHED_PREFIX,
+        gap = _not_taken(
+            Trait.CACHED_PREFIX,
             f"a block of {length:,} tokens takes too long to judge",
         )
     else:
@@ -163,14 +172,12 @@ def _shared_prefix(builder: WorkloadBuilder) -> Iterator[Step]:
             yield [first]
             if limits.has_prefix_cache:
                 second = replace(second, salt=first.salt, scores_prompt=False)
-                second = with_trait(second, traits.CACHED_PREFIX)
+                second = with_trait(second, Trait.CACHED_PREFIX)
             else:
-                yield Skipped(
-                    Reason.PATH_NOT_TAKEN, traits.CACHED_PREFIX, "it needs --enable-prefix-caching"
-                )
+                yield _not_taken(Trait.CACHED_PREFIX, "it needs --enable-prefix-caching")
             yield [second]
             return
-        gap = _too_long(builder, traits.CACHED_PREFIX, length + len(other_end))
+        gap = _too_long(builder, Trait.CACHED_PREFIX, length + len(other_end))
     yield gap
     yield _alone(builder, "plain", min(37, limits.max_model_len // 2), max_tokens=24)
 
@@ -178,8 +185,7 @@ def _shared_prefix(builder: WorkloadBuilder) -> Iterator[Step]:
 def _mixed_batch(builder: WorkloadBuilder) -> Iterator[Step]:
     block = max(builder.limits.block_size, _USUAL_BLOCK)
     if block > _LARGE_BLOCK:
-        yield Skipped(
-            Reason.PATH_NOT_TAKEN,
+        yield _not_taken(
             "lengths at a block's edge",
             f"blocks of {block:,} tokens take too long to judge",
         )
@@ -194,11 +200,11 @@ def _mixed_batch(builder: WorkloadBuilder) -> Iterator[Step]:
     if len(wave) < len(early):
         yield _too_long(builder, "lengths at a block's edge", block + 1)
     if builder.limits.max_num_seqs == 1:
-        yield Skipped(Reason.PATH_NOT_TAKEN, traits.BATCHING, "--max-num-seqs is 1")
+        yield _not_taken(Trait.BATCHING, "--max-num-seqs is 1")
     elif wave and late is not None:
-        wave.append(with_trait(replace(late, joins_late=True), traits.JOINING))
+        wave.append(with_trait(replace(late, joins_late=True), Trait.JOINING))
     else:
-        yield _too_long(builder, traits.JOINING, 27)
+        yield _too_long(builder, Trait.JOINING, 27)
     if wave:
         yield wave
 
@@ -213,32 +219,32 @@ def _bucket_edge(builder: WorkloadBuilder) -> Iterator[Step]:
 
 
 def _long_request(builder: WorkloadBuilder) -> Iterator[Step]:
-    """One request passes every threshold that is within reach."""
+    """Send one request that passes every threshold of length within reach."""
     limits = builder.limits
-    within_reach: dict[str, int] = {}
+    within_reach: dict[Trait, int] = {}
     for trait, threshold in builder.thresholds.items():
-        if trait == traits.CHUNKING:
+        if trait == Trait.CHUNKING:
             continue
         if threshold + 2 > limits.max_model_len:
             yield _too_long(builder, trait, threshold)
         elif threshold > _MAX_LENGTH:
             why = f"it needs over {threshold:,} tokens, which is slow to judge; add such a prompt"
-            yield Skipped(Reason.PATH_NOT_TAKEN, trait, why)
+            yield _not_taken(trait, why)
         else:
             within_reach[trait] = threshold
 
-    chunk_size = builder.thresholds.get(traits.CHUNKING)
+    chunk_size = builder.thresholds.get(Trait.CHUNKING)
     affordable = max([_MAX_LENGTH_FOR_CHUNKING, *within_reach.values()])
     if not limits.has_chunked_prefill:
-        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, "it needs --enable-chunked-prefill")
+        yield _not_taken(Trait.CHUNKING, "it needs --enable-chunked-prefill")
     elif chunk_size is None:
         why = "a server does not tell its --max-num-batched-tokens; add a prompt longer than that"
-        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, why)
+        yield _not_taken(Trait.CHUNKING, why)
     elif chunk_size > min(affordable, limits.max_model_len - 2):
         why = f"chunks hold {chunk_size:,} tokens; --max-num-batched-tokens 256 would reach it"
-        yield Skipped(Reason.PATH_NOT_TAKEN, traits.CHUNKING, why)
+        yield _not_taken(Trait.CHUNKING, why)
     else:
-        within_reach[traits.CHUNKING] = chunk_size
+        within_reach[Trait.CHUNKING] = chunk_size
 
     if within_reach:
         threshold = max(within_reach.values())
@@ -249,11 +255,10 @@ def _long_request(builder: WorkloadBuilder) -> Iterator[Step]:
 def _images(builder: WorkloadBuilder) -> Iterator[Step]:
     max_images = builder.limits.max_images
     if max_images == 0:
-        yield Skipped(Reason.PATH_NOT_TAKEN, traits.IMAGES, "none can be sent to this engine")
+        yield _not_taken(Trait.IMAGES, "none can be sent to this engine")
         return
     if max_images == 1:
-        yield Skipped(
-            Reason.PATH_NOT_TAKEN,
+        yield _not_taken(
             "unequal images in one request",
             "the model or --limit-mm-per-prompt allows one",
         )
@@ -261,6 +266,6 @@ def _images(builder: WorkloadBuilder) -> Iterator[Step]:
     prompt = builder.question_about(images)
     request = builder.request("images", prompt, 8, images)
     if request is None:
-        yield _too_long(builder, traits.IMAGES, builder.length_of(prompt, images))
+        yield _too_long(builder, Trait.IMAGES, builder.length_of(prompt, images))
     else:
         yield [request]

@@ -15,8 +15,7 @@ from vllm_toy.oracle.rope.spec import Grid
 from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.trace.parity import image_key, image_rows, token_rows
 from vllm_toy.trace.recorder import Recorder
-from vllm_toy.trace.schema import Kind, Layer, Manifest, Record, RowKey
-from vllm_toy.trace.schema import installed_versions
+from vllm_toy.trace.schema import Kind, Layer, Manifest, Record, RowKey, installed_versions
 from vllm_toy.trace.writer import TraceWriter
 from vllm_toy.workbench.evaluation import UNRECOGNISED, AttentionNode, Evaluation
 

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 from vllm import SamplingParams
 
-from vllm_toy.verification import material
+from vllm_toy.verification.builder import PICTURE_SIZES, picture, prose
 
 # As in those tests.
 _NUM_PROMPTS = 8
@@ -22,7 +22,7 @@ class Choice(NamedTuple):
 
 class TopFive:
     def __init__(self, folder: Path, dtype: str) -> None:
-        texts = [material.prose(1, str(seed))[:60] for seed in range(_NUM_PROMPTS)]
+        texts = [prose(1, str(seed))[:60] for seed in range(_NUM_PROMPTS)]
         self._prompts: list[dict[str, Any]] = [{"prompt": text} for text in texts]
         has_tower = hasattr(tf.AutoConfig.from_pretrained(folder), "vision_config")
         kind = tf.AutoModelForImageTextToText if has_tower else tf.AutoModelForCausalLM
@@ -32,7 +32,7 @@ class TopFive:
         for prompt in self._prompts:
             images = {}
             if has_tower:
-                images["images"] = material.picture(*material.PICTURE_SIZES[0])
+                images["images"] = picture(*PICTURE_SIZES[0])
                 prompt["prompt"] += "[IMG]"
                 prompt["multi_modal_data"] = {"image": images["images"]}
             inputs = processor(text=prompt["prompt"], return_tensors="pt", **images)

@@ -1,4 +1,7 @@
-"""Writes the folder. Text goes into its JSON, and never into its script."""
+"""Cuts a case down to one head and a few rows, and writes it beside a script of its op.
+
+Text goes into the folder's JSON, and never into its script.
+"""
 
 import json
 import math
@@ -37,11 +40,7 @@ from vllm_toy.text import printable
 from vllm_toy.trace.schema import FAILURES
 
 SCRIPT = "reproduce.py"
-# By op. Each has a script of the op's name.
-EXTRACTS: dict[str, Callable[[Case, Location], Extract]] = {
-    "attention": attention_extract,
-    "rope": rope_extract,
-}
+_ROWS = 16
 
 
 def require_reproducible(case: Case) -> None:
@@ -55,7 +54,7 @@ def require_reproducible(case: Case) -> None:
 def write_reproduction(
     case: Case, finding: Finding, folder: Path, origin: Sequence[str] = ()
 ) -> None:
-    """`finding` is the case's own. `origin` says where it was found, and is sent along."""
+    """Write the folder for a case and its own finding. `origin` says where it was found."""
     if finding.verdict not in FAILURES or finding.worst is None:
         state = "within rounding" if finding.verdict == Verdict.ROUNDING else finding.verdict
         raise InputError(f"there is no wrong row to reproduce: this case is {state}")
@@ -81,7 +80,7 @@ def write_reproduction(
 
 
 def _write_folder(folder: Path, contents: dict[str, bytes]) -> None:
-    """Whole or not at all, and private to its owner."""
+    """Write a folder whole or not at all, and private to its owner."""
     draft = None
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -102,9 +101,6 @@ def _write_folder(folder: Path, contents: dict[str, bytes]) -> None:
     finally:
         if draft is not None:
             shutil.rmtree(draft, ignore_errors=True)
-
-
-_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -133,7 +129,7 @@ def _nearest(rows: Tensor, row: int) -> Tensor:
 
 
 def _pick(x: Tensor, rows: Tensor) -> Tensor:
-    """Torch cannot index float8 with a tensor."""
+    """Select rows one by one, since torch cannot index float8 with a tensor."""
     return torch.stack([x[row] for row in rows.tolist()])
 
 
@@ -191,7 +187,7 @@ def _attention_notes(spec: AttentionSpec) -> tuple[str, ...]:
 
 
 def attention_extract(case: Case[AttentionSpec], cell: Location) -> Extract:
-    """`cell` counts within the case."""
+    """Cut out the head and the rows around `cell`, which counts within the case."""
     if case.spec.has_functions:
         raise InputError("a mask_mod or score_mod function cannot be put into a script")
     plain = _plain_call(case, cell)
@@ -222,7 +218,7 @@ def attention_extract(case: Case[AttentionSpec], cell: Location) -> Extract:
 
 
 def rope_extract(case: Case[RopeSpec], cell: Location) -> Extract:
-    """`cell` counts within the case."""
+    """Cut out the head and the rows around `cell`, which counts within the case."""
     query, key, got_query, got_key = (
         x.reshape(-1, *x.shape[-3:])[cell.batch] for x in case.pick(*ROPE_TENSORS)
     )
@@ -243,3 +239,10 @@ def rope_extract(case: Case[RopeSpec], cell: Location) -> Extract:
     stated = as_keywords(case.spec)
     settings = {name: x for name, x in stated.items() if name not in ("positions", "inv_freq")}
     return Extract(tensors, {**settings, "gain": rotation.gain})
+
+
+# By op. Each has a script of the op's name.
+EXTRACTS: dict[str, Callable[[Case, Location], Extract]] = {
+    "attention": attention_extract,
+    "rope": rope_extract,
+}
