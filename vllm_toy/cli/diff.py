@@ -4,7 +4,7 @@ import argparse
 
 from vllm_toy.cli.output import outcome_of, present
 from vllm_toy.compare.diff import compare
-from vllm_toy.report.diff import DiffView
+from vllm_toy.report.diff_view import DiffView
 from vllm_toy.trace.reader import load_trace
 
 

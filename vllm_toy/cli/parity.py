@@ -9,7 +9,7 @@ from vllm_toy.cli.output import outcome_of, present, progress
 from vllm_toy.compare import parity_suite
 from vllm_toy.compare.parity_cases import CASES
 from vllm_toy.oracle.finding import Finding
-from vllm_toy.report.parity import ParityView
+from vllm_toy.report.parity_view import ParityView
 from vllm_toy.results.report import PartResult, Report
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import printable
