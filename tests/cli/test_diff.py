@@ -1,5 +1,7 @@
 """`vllm-toy diff` on small traces with planted faults."""
 
+import re
+
 import pytest
 
 from tests.support.traces import toy, toy_json
@@ -53,8 +55,7 @@ def test_missing_layers_are_named_and_no_pass(sound, tmp_path, options):
     page = tmp_path / "page.html"
     code, out, _ = toy("diff", sound, tmp_path / "short", "--html", page)
     assert code == 3
-    assert "missing from B): " in out
-    assert "layers.3" in out
+    assert re.search(r"layers\.3 \((its rows are )?missing from B\)", out)
     assert "<li>layers.3: " in page.read_text("utf-8")
     code, diff = toy_json("diff", tmp_path / "short", sound)
     assert (code, diff["layers_left_out"][-1]["name"]) == (3, "layers.3")

@@ -71,9 +71,8 @@ def test_what_one_side_lacks_is_listed(sound, tmp_path):
     record(tmp_path / "compiled", seen=["logits"])
     code, diff = toy_json("diff", sound, tmp_path / "compiled")
     assert (code, len(diff["parts"]), len(diff["parts_left_out"])) == (0, 1, 13)
-    assert any(
-        "13 parts not compared (its output is missing from B)" in x for x in diff["left_out"]
-    )
+    assert any("and 7 more (its output is missing from B)" in x for x in diff["left_out"])
+    assert [each["reason"] for each in diff["unchecked"]] == ["side_lacks_rows"] * 13
     launch(tmp_path / "old")
     code, diff = toy_json("diff", tmp_path / "old", sound)
     assert (code, diff["parts"]) == (0, [])

@@ -1,4 +1,4 @@
-"""`vllm-toy demo`."""
+"""`vllm-toy demo`: serves two small models, plants a fault in each, and shows both caught."""
 
 import argparse
 import subprocess
@@ -25,7 +25,55 @@ from vllm_toy.trace.reader import load_trace
 from vllm_toy.verification.launching import from_line
 
 
-def _play(scene: str, folder: Path, title: str) -> None:
+def run(args: argparse.Namespace) -> int:
+    """Exit with 0 if the sound runs pass, and each planted fault is blamed in its place alone."""
+    picture = house() if args.image is None else open_picture(args.image)
+    folder = Path(tempfile.mkdtemp(prefix="vllm-toy-demo-"))
+    picture.save(folder / scenes.PICTURE)
+    summaries: dict[str, Summary] = {}
+
+    def show(trace: str, *introduction: str) -> None:
+        summary = summarise(load_trace(folder / trace))
+        summaries[trace] = summary
+        if not args.json:
+            say(*introduction, "")
+            print_view(_view(summary))
+            say("")
+
+    _run_scene("smolvlm", folder, f"1/4 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
+    answer = (folder / scenes.ANSWER).read_text("utf-8").strip()
+    show("smolvlm", f"Question: {scenes.QUESTION}", f"Answer: {answer}")
+    found = from_line((folder / scenes.VERIFICATION).read_bytes(), Report)
+    verified = VerifyView(found, conclude(found))
+    if not args.json:
+        say(f"2/4 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_MLP}:")
+        say(f"its output is {scenes.MLP_GAIN - 1:.0%} too large. `verify` looks at every part.", "")
+        print_view(verified)
+        say("")
+    _run_scene("pixtral", folder, "3/4 Serving a small generated Pixtral")
+    show("pixtral", "Its weights are random, so it has nothing to say, but its attention is sharp.")
+    show(
+        "planted",
+        f"4/4 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_LAYER}:",
+        "patches there attend across image boundaries.",
+    )
+
+    caught = _blames_the_planted_mlp(found) and _blames_the_planted_fault(summaries["planted"])
+    sound = _passes(summaries["smolvlm"]) and _passes(summaries["pixtral"])
+    if args.json:
+        reports = {name: as_json(_view(each)) for name, each in summaries.items()}
+        reports["verified"] = as_json(verified)
+        print_json({"answer": answer, "caught": caught, "traces": str(folder), **reports})
+    else:
+        if caught:
+            say("Both planted faults were caught, each in its own place alone.")
+        else:
+            say("A planted fault was NOT blamed correctly.")
+        say(f"The traces and vLLM's logs are in {folder}")
+    return ExitCode.PASSED if caught and sound else ExitCode.FAILED
+
+
+def _run_scene(scene: str, folder: Path, title: str) -> None:
     """Run a scene in a process of its own, whose logs go to a file."""
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     log = folder / f"{scene}.log"
@@ -60,50 +108,3 @@ def _passes(summary: Summary) -> bool:
 
 def _view(summary: Summary) -> TraceView:
     return TraceView(summary, conclude(summary.report))
-
-
-def run(args: argparse.Namespace) -> int:
-    picture = house() if args.image is None else open_picture(args.image)
-    folder = Path(tempfile.mkdtemp(prefix="vllm-toy-demo-"))
-    picture.save(folder / scenes.PICTURE)
-    summaries: dict[str, Summary] = {}
-
-    def show(trace: str, *introduction: str) -> None:
-        summary = summarise(load_trace(folder / trace))
-        summaries[trace] = summary
-        if not args.json:
-            say(*introduction, "")
-            print_view(_view(summary))
-            say("")
-
-    _play("smolvlm", folder, f"1/4 Serving {scenes.SMOLVLM} (a first run downloads 0.5 GB)")
-    answer = (folder / scenes.ANSWER).read_text("utf-8").strip()
-    show("smolvlm", f"Question: {scenes.QUESTION}", f"Answer: {answer}")
-    found = from_line((folder / scenes.VERIFICATION).read_bytes(), Report)
-    verdict = VerifyView(found, conclude(found))
-    if not args.json:
-        say(f"2/4 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_MLP}:")
-        say(f"its output is {scenes.MLP_GAIN - 1:.0%} too large. `verify` looks at every part.", "")
-        print_view(verdict)
-        say("")
-    _play("pixtral", folder, "3/4 Serving a small generated Pixtral")
-    show("pixtral", "Its weights are random, so it has nothing to say, but its attention is sharp.")
-    show(
-        "planted",
-        f"4/4 The same engine, with a fault PLANTED ON PURPOSE in {scenes.FAULTY_LAYER}:",
-        "patches there attend across image boundaries.",
-    )
-
-    caught = _blames_the_planted_mlp(found) and _blames_the_planted_fault(summaries["planted"])
-    sound = _passes(summaries["smolvlm"]) and _passes(summaries["pixtral"])
-    if args.json:
-        reports = {name: as_json(_view(each)) for name, each in summaries.items()}
-        reports["verified"] = as_json(verdict)
-        print_json({"answer": answer, "caught": caught, "traces": str(folder), **reports})
-    else:
-        if caught:
-            say("Both planted faults were caught, each in its own place alone.")
-        else:
-            say("A planted fault was NOT blamed correctly.")
-        say(f"The traces and vLLM's logs are in {folder}")
-    return ExitCode.PASSED if caught and sound else ExitCode.FAILED

@@ -1,4 +1,4 @@
-"""`vllm-toy inspect`."""
+"""`vllm-toy inspect`: judges the attention of a transformers model on one prompt."""
 
 import argparse
 import tempfile

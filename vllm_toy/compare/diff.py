@@ -1,232 +1,286 @@
-"""Compares two traces by layer and by part, each launch of one with each launch of the other."""
+"""Compares two traces, at each attention layer and at each part of the whole model."""
 
 import itertools
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from vllm_toy.compare import limits
-from vllm_toy.compare.layer import LayerDiff
-from vllm_toy.compare.measure import measure
-from vllm_toy.compare.part_rows import against_the_first
-from vllm_toy.compare.parts import PartDiff, PartLeftOut, compare_parts
-from vllm_toy.compare.sides import OwnFailure, Place, Recording, Rows, Side
+from vllm_toy.compare.judge import DIFF_LIMITS, DiffLimits, SiteDiff, judge
+from vllm_toy.compare.measure import measure_layer, measure_parts
+from vllm_toy.compare.sides import Side, Site, layer_sites, part_sites
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.results.report import Counters, PartResult, Report
-from vllm_toy.results.skipped import Skipped
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.results.totals import UnknownOp, skipped_ops, unknown_failures
+from vllm_toy.results.trace_report import skipped_by_workers
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.schema import RowKey, Stage, Status, running_order
+from vllm_toy.trace.schema import Stage, Status
 
 
 @dataclass(frozen=True)
-class LeftOut:
-    """A layer that ran on either side, and could not be compared."""
-
-    name: str
-    place: Place
-    reason: str
-    bugs: list[OwnFailure]
-
-    @property
-    def verdict(self) -> Verdict:
-        return Verdict.BUG if self.bugs else Verdict.UNCHECKED
-
-
-@dataclass
 class Diff:
+    """Two traces, and the result at each of their sites, in the order of the forward pass."""
+
     sides: tuple[Side, Side]
+    layers: list[SiteDiff]
+    parts: list[SiteDiff]
     unknown_ops: dict[Stage, UnknownOp]  # Of both sides.
-    layers: list[LayerDiff] = field(default_factory=list)
-    left_out: list[LeftOut] = field(default_factory=list)
-    unmatched_rows: int = 0  # In the layers that were compared, those that a side lacks a head of.
-    unmatched_runs: list[str] = field(default_factory=list)
-    # By prompt hash: the first position whose token differs.
-    diverged: dict[str, int] = field(default_factory=dict)
-    # The whole model's, in the order of the forward pass.
-    all_parts: list[PartDiff | PartLeftOut] = field(default_factory=list)
+    unmatched_rows: int  # In the layers that were compared, those that a side lacks a head of.
+    unmatched_runs: list[str]  # The launches that share no row with the other side.
+    diverged: dict[str, int]  # By prompt hash: the first position whose token differs.
 
     @property
-    def parts(self) -> list[PartDiff]:
-        return [part for part in self.all_parts if isinstance(part, PartDiff)]
-
-    @property
-    def parts_left_out(self) -> list[PartLeftOut]:
-        return [part for part in self.all_parts if isinstance(part, PartLeftOut)]
-
-    @property
-    def status(self) -> Status:
-        return Status.total(side.status for side in self.sides)
-
-    @property
-    def gaps(self) -> list[Skipped]:
-        gaps = [gap for side in self.sides for gap in side.gaps]
-        for side in self.sides:
-            # A side may lack a whole tower, if it got no image. It may not lack some layers.
-            kinds = {place.kind for place in side.layers}
-            absent = [each.place for each in self.left_out if each.place not in side.layers]
-            count = sum(place.kind in kinds for place in absent)
-            if count:
-                description = f"in {side.label}, {count} of the other side's layers"
-                gaps.append(Skipped.missing(description, may_hide_a_failure=True))
-        return gaps
-
-    @property
-    def results(self) -> Report:
-        layers: list[LayerDiff | LeftOut] = [*self.layers, *self.left_out]
-        status = self.status
-        # A side that loses precision is no finding of a diff, unless the two part there.
-        coarse = status.verdicts.pop(Verdict.PRECISION_LOSS, 0)
-        status.verdicts[Verdict.ROUNDING] = status.verdicts.get(Verdict.ROUNDING, 0) + coarse
-        status.part_verdicts.pop(Verdict.PRECISION_LOSS, None)
-        checks = sum(side.checks for side in self.sides)
-        return Report(
-            layers=tuple(PartResult(x.name, x.place.kind, Finding(x.verdict)) for x in layers),
-            parts=tuple(PartResult(x.name, x.kind, Finding(x.verdict)) for x in self.all_parts),
-            unchecked=(*skipped_ops(self.unknown_ops), *self.gaps),
-            counters=Counters.of(status, checks, unknown_failures(self.unknown_ops)),
-        )
-
-    @property
-    def first(self) -> LayerDiff | None:
-        """The layer where the traces part: the first of those with the worst verdict."""
-        parted = [layer for layer in self.layers if layer.origin]
-        return max(parted, key=lambda layer: layer.verdict.severity, default=None)
-
-    @property
-    def first_part(self) -> PartDiff | None:
-        """The same, among the parts of the whole model."""
-        parted = [part for part in self.parts if part.verdict != Verdict.ROUNDING]
-        return max(parted, key=lambda part: part.verdict.severity, default=None)
-
-    @property
-    def start(self) -> LayerDiff | PartDiff | None:
-        """Of `first` and `first_part`, the one with the worse verdict, or else the earlier."""
-        layer = self.first
-        part = self.first_part
+    def first(self) -> SiteDiff | None:
+        """The layer or part where the traces part: the earliest with the worst verdict."""
+        layer = first_of(self.layers)
+        part = first_of(self.parts)
         if layer is None or part is None:
             return layer or part
         if layer.verdict != part.verdict:
             return layer if layer.verdict.severity > part.verdict.severity else part
-        is_before = layer.place.kind != "vision" and part.after_attention < layer.place.index
-        return part if is_before else layer
+        return layer if _feeds(layer.site, part.site) else part
 
     @property
-    def largest(self) -> LayerDiff | None:
-        return max(self.layers, key=lambda layer: layer.difference, default=None)
+    def gaps(self) -> list[Skipped]:
+        """What either trace should hold and does not."""
+        gaps = [gap for side in self.sides for gap in side.gaps]
+        for side in self.sides:
+            # A side may lack a whole tower, if it got no image. It may not lack some layers.
+            kinds = {kind for kind, _ in side.layers}
+            if count := sum(x.site.kind in kinds and not side.has(x.site) for x in self.layers):
+                what = f"in {side.label}, {count} of the other side's layers"
+                gaps.append(Skipped.missing(what, may_hide_a_failure=True))
+        return gaps
 
     @property
-    def largest_part(self) -> PartDiff | None:
-        return max(self.parts, key=lambda part: part.difference, default=None)
+    def has_several_launches(self) -> bool:
+        return any(len(side.launches) > 1 for side in self.sides)
 
 
-class _Pairing:
-    """A launch of each side, followed through the layers."""
-
-    def __init__(self, sides: tuple[Side, Side], a: Recording, b: Recording) -> None:
-        self.a = a
-        self.b = b
-        self._labels = [side.label for side in sides]
-        self._largest_so_far = 0.0
-        # A coarse kernel's output counts for the next layer alone, whose inputs then show what
-        # came of it. Otherwise the worst head of any layer would widen every later limit.
-        self._last_coarse_output = 0.0
-
-    def compare(
-        self, name: str, place: Place, depth: int, takes: dict[Recording, list[Rows]]
-    ) -> list[LayerDiff]:
-        a = self.a
-        b = self.b
-        own_failures = []
-        for label, recording in zip(self._labels, (a, b), strict=True):
-            own_failures += [OwnFailure(label, record) for record in recording.failures(place)]
-        earlier = max(self._largest_so_far, self._last_coarse_output)
-        found = []
-        for of_a, of_b in against_the_first(takes[a], takes[b]):
-            measured = measure(name, of_a, of_b, a.uses_tf32 or b.uses_tf32)
-            if measured is not None:
-                limit = limits.input_limit(measured.roundoff, depth, earlier)
-                runs = (a.name, b.name)
-                found.append(LayerDiff(name, place, measured, limit, own_failures, runs))
-        if found:
-            self._remember(found)
-        return found
-
-    def _remember(self, takes: list[LayerDiff]) -> None:
-        inputs = max(layer.measured.inputs for layer in takes)
-        output = max(layer.measured.output for layer in takes)
-        if takes[0].failures_with(Verdict.PRECISION_LOSS):
-            self._largest_so_far = max(self._largest_so_far, inputs)
-            self._last_coarse_output = output
-        else:
-            self._largest_so_far = max(self._largest_so_far, inputs, output)
-            self._last_coarse_output = 0.0
+def compared(results: Sequence[SiteDiff]) -> list[SiteDiff]:
+    return [each for each in results if each.skipped is None]
 
 
-def compare(first: Trace, second: Trace) -> Diff:
+def first_of(results: Sequence[SiteDiff]) -> SiteDiff | None:
+    """The first with the worst verdict, of those that were compared and failed."""
+    failed = [each for each in compared(results) if each.verdict != Verdict.ROUNDING]
+    return max(failed, key=lambda each: each.verdict.severity, default=None)
+
+
+def largest_of(results: Sequence[SiteDiff]) -> SiteDiff | None:
+    return max(compared(results), key=lambda each: each.measured.largest, default=None)
+
+
+def compare(first: Trace, second: Trace, limits: DiffLimits = DIFF_LIMITS) -> Diff:
+    """Measure and judge every layer, and then every part, whose limits depend on the layers."""
     unknown_ops: dict[Stage, UnknownOp] = {}
     a = Side("A", first, unknown_ops)
     b = Side("B", second, unknown_ops)
-    diff = Diff((a, b), unknown_ops)
-    recordings = a.recordings + b.recordings
-    pairings = [_Pairing((a, b), *pair) for pair in itertools.product(a.recordings, b.recordings)]
-    matched: set[str] = set()
-    for depth, place in enumerate(_places_that_ran(a, b)):
-        name = (a.layers.get(place) or b.layers[place]).name
-        takes = {recording: recording.takes(place) for recording in recordings}
-        found = [each for pair in pairings for each in pair.compare(name, place, depth, takes)]
-        failures = a.failures(place) + b.failures(place)
-        bugs = [each for each in failures if each.record.finding.verdict == Verdict.BUG]
-        if not found:
-            diff.left_out.append(LeftOut(name, place, _why_left_out(place, a, b), bugs))
-            continue
-        matched.update(run for layer in found for run in layer.runs)
-        diff.layers.append(_worst(found, bugs))
-        diff.unmatched_rows += len({key for key, _ in _cells(a, takes) ^ _cells(b, takes)})
-    diff.unmatched_runs = [each.name for each in recordings if each.name not in matched]
-    for pairing in pairings:
-        diff.diverged |= _diverged(pairing.a, pairing.b)
-    diff.all_parts = compare_parts(a, b, diff.layers)
-    return diff
+    attention = _LayerWalk(a, b, limits)
+    layers = [_worst(site, attention.results(site), a, b) for site in layer_sites(a, b)]
+    whole_model = _PartWalk(a, b, limits, compared(layers))
+    parts = [_worst(site, whole_model.results(site), a, b) for site in part_sites(a, b)]
+    unmatched = [x.name for x in a.launches + b.launches if x.name not in attention.matched_runs]
+    diverged = _diverged(a, b)
+    return Diff((a, b), layers, parts, unknown_ops, attention.unmatched_rows, unmatched, diverged)
 
 
-def _cells(side: Side, takes: dict[Recording, list[Rows]]) -> set[tuple[RowKey, int]]:
-    """Each row and head that the side has of a layer."""
-    first_takes = [takes[each][0] for each in side.recordings if takes[each]]
-    return {(key, head) for rows in first_takes for key, heads in rows.items() for head in heads}
-
-
-def _worst(found: list[LayerDiff], bugs: list[OwnFailure]) -> LayerDiff:
-    """`bugs` include those of launches that share no row with the other side."""
-    worst = max(found, key=lambda layer: (layer.verdict.severity, layer.excess))
+def _worst(site: Site, results: Sequence[SiteDiff], a: Side, b: Side) -> SiteDiff:
+    """The worst of a site's results. A side's own bug counts even where no row was compared."""
+    failures = a.failures(site) + b.failures(site)
+    bugs = [each for each in failures if each.finding.verdict == Verdict.BUG]
+    if results:
+        worst = max(results, key=lambda each: (each.verdict.severity, each.excess))
+    else:
+        worst = SiteDiff(site, Verdict.UNCHECKED, (), skipped=_why_skipped(site, a, b))
     if bugs and worst.verdict != Verdict.BUG:
-        return replace(worst, own_failures=bugs)
+        return replace(worst, verdict=Verdict.BUG, own_failures=bugs)
     return worst
 
 
-def _places_that_ran(a: Side, b: Side) -> list[Place]:
-    """All but a tower in which neither side checked anything."""
-    places = a.layers.keys() | b.layers.keys()
-    if "vision" not in a.kinds_checked | b.kinds_checked:
-        unwatched = {place for side in (a, b) for place, x in side.layers.items() if x.unchecked}
-        places = {place for place in places if place.kind != "vision" or place in unwatched}
-    return sorted(places, key=lambda place: running_order(place.kind, place.index))
-
-
-def _why_left_out(place: Place, a: Side, b: Side) -> str:
+def _why_skipped(site: Site, a: Side, b: Side) -> Skipped:
     for side in (a, b):
-        if place not in side.layers:
-            return f"missing from {side.label}"
+        if not side.has(site):
+            has_no_parts = site.is_part and not side.whole_model.parts
+            because = f", because {side.whole_model.unchecked}" if has_no_parts else ""
+            return Skipped(Reason.SIDE_LACKS_IT, site.name, f"missing from {side.label}{because}")
     for side in (a, b):
-        if side.layers[place].unchecked:
-            return f"unchecked in {side.label}, because {side.layers[place].unchecked}"
-    for side in (a, b):
-        if not side.has_rows(place):
-            return f"its rows are missing from {side.label}"
-    return "the two sides share no row"
+        if not site.is_part and (why := side.layers[site.kind, site.index].unchecked):
+            because = f"unchecked in {side.label}, because {why}"
+            return Skipped(Reason.SIDE_LEFT_IT_UNCHECKED, site.name, because)
+    if lacking := " and ".join(side.label for side in (a, b) if site.key not in side.with_rows):
+        what = "its output is" if site.is_part else "its rows are"
+        return Skipped(Reason.SIDE_LACKS_ROWS, site.name, f"{what} missing from {lacking}")
+    return Skipped(Reason.NO_SHARED_ROWS, site.name, "the two sides share no row")
 
 
-def _diverged(a: Recording, b: Recording) -> dict[str, int]:
+class _Drift:
+    """The largest difference so far along the model, which widens later limits."""
+
+    def __init__(self) -> None:
+        self._largest = 0.0
+        self._coarse_output = 0.0
+
+    @property
+    def largest(self) -> float:
+        return max(self._largest, self._coarse_output)
+
+    def add(self, results: Sequence[SiteDiff]) -> None:
+        """Add the results at one site."""
+        if not results:
+            return
+        inputs = max(each.measured.inputs for each in results)
+        output = max(each.measured.output for each in results)
+        # A coarse attention kernel's output counts for the next layer alone, whose inputs then show
+        # what came of it. Otherwise the worst head of any layer would widen every later limit.
+        is_coarse = not results[0].site.is_part and results[0].failures_with(Verdict.PRECISION_LOSS)
+        self._largest = max(self._largest, inputs, 0.0 if is_coarse else output)
+        self._coarse_output = output if is_coarse else 0.0
+
+
+class _LayerWalk:
+    """Judges the attention layers in order, each launch of one side against each of the other."""
+
+    def __init__(self, a: Side, b: Side, limits: DiffLimits) -> None:
+        self.matched_runs: set[str] = set()
+        self.unmatched_rows = 0
+        self._sides = (a, b)
+        self._limits = limits
+        self._drifts = {pair: _Drift() for pair in itertools.product(a.launches, b.launches)}
+        self._depth = 0
+
+    def results(self, site: Site) -> list[SiteDiff]:
+        rows = {launch: launch.load(site) for side in self._sides for launch in side.launches}
+        results = []
+        for (a, b), drift in self._drifts.items():
+            failures = a.failures(site) + b.failures(site)
+            found = [
+                judge(site, measured, failures, self._depth, drift.largest, self._limits)
+                for measured in measure_layer(site, rows[a], rows[b], a.uses_tf32 or b.uses_tf32)
+            ]
+            drift.add(found)
+            results += [replace(each, runs=(a.name, b.name)) for each in found]
+        self._depth += 1
+        if results:
+            self.matched_runs.update(run for each in results for run in each.runs)
+            of_a, of_b = (
+                {cell for launch in side.launches for first in rows[launch][:1] for cell in first}
+                for side in self._sides
+            )
+            self.unmatched_rows += len({row for row, _ in of_a ^ of_b})
+        return results
+
+
+class _PartWalk:
+    """Judges the parts in order. `layers` are the attention layers that were compared."""
+
+    def __init__(self, a: Side, b: Side, limits: DiffLimits, layers: Sequence[SiteDiff]) -> None:
+        self._sides = (a, b)
+        self._limits = limits
+        self._layers = layers
+        self._measured = measure_parts(a, b, [layer.measured for layer in layers])
+        self._drift = _Drift()
+
+    def results(self, site: Site) -> list[SiteDiff]:
+        measured = self._measured.get(site.name)
+        if measured is None:
+            return []
+        failures = [failure for side in self._sides for failure in side.failures(site)]
+        before = [layer.measured.largest for layer in self._layers if _feeds(layer.site, site)]
+        earlier = max([self._drift.largest, *before])
+        results = [judge(site, measured, failures, max(0, site.index), earlier, self._limits)]
+        self._drift.add(results)
+        return results
+
+
+def _feeds(layer: Site, part: Site) -> bool:
+    """Whether an attention layer runs before a part, or within it."""
+    return layer.kind == "vision" or layer.index <= part.index
+
+
+def _diverged(a: Side, b: Side) -> dict[str, int]:
+    """By prompt, the first position at which two launches' tokens differ."""
     diverged: dict[str, int] = {}
-    for token in sorted(a.prefixes.keys() & b.prefixes.keys()):
-        if a.prefixes[token].isdisjoint(b.prefixes[token]):
-            diverged.setdefault(token.source, token.position)
+    for x, y in itertools.product(a.launches, b.launches):
+        first: dict[str, int] = {}
+        for prompt, position in sorted(x.prefixes.keys() & y.prefixes.keys()):
+            if x.prefixes[prompt, position].isdisjoint(y.prefixes[prompt, position]):
+                first.setdefault(prompt, position)
+        diverged |= first
     return diverged
+
+
+def diff_report(diff: Diff) -> Report:
+    """Turn a diff into the report that gives its verdict and exit code."""
+
+    def results(sites: Sequence[SiteDiff]) -> tuple[PartResult, ...]:
+        return tuple(
+            PartResult(x.site.name, x.site.kind, Finding(x.verdict), x.site.layer) for x in sites
+        )
+
+    status = Status.total(side.status for side in diff.sides)
+    counters = Counters.of(status, checks=sum(side.checks for side in diff.sides))
+    # A side that loses precision is no finding of a diff, unless the two part there.
+    bugs = [verdict for verdict in counters.failures if verdict == Verdict.BUG]
+    return Report(
+        layers=results(diff.layers),
+        parts=results(diff.parts),
+        unchecked=tuple(_not_compared(diff)),
+        notes=tuple(_notes(diff)),
+        counters=replace(counters, failures=(*bugs, *unknown_failures(diff.unknown_ops))),
+    )
+
+
+def _not_compared(diff: Diff) -> Iterator[Skipped]:
+    if not compared(diff.parts):
+        yield Skipped(
+            Reason.OUT_OF_SCOPE,
+            "anything after the last layer's attention, such as its MLP, the final norm and the "
+            "logits. Earlier MLPs and norms show only in the next layer's inputs",
+        )
+    yield from (each.skipped for each in diff.layers + diff.parts if each.skipped)
+    if not diff.parts:
+        for side in diff.sides:
+            why = f"{side.label} has no parts, because {side.whole_model.unchecked}"
+            yield Skipped(Reason.SIDE_LACKS_IT, "the whole model", why)
+    if diff.unmatched_rows:
+        what = "Rows missing from one side, whole or in part, in all layers"
+        yield Skipped(Reason.UNMATCHED_ROWS, what, count=diff.unmatched_rows)
+    for prompt, position in diff.diverged.items():
+        why = f"its tokens differ at position {position}"
+        yield Skipped(Reason.TOKENS_DIVERGED, f"the later rows of prompt {prompt}", why)
+    if diff.has_several_launches:
+        for run in diff.unmatched_runs:
+            yield Skipped(Reason.UNMATCHED_RUN, run)
+    for side in diff.sides:
+        for each in skipped_by_workers(side.status, side.whole_model.tokens_skipped(side.status)):
+            yield replace(each, what=f"{side.label}: {each.what}")
+    yield from skipped_ops(diff.unknown_ops)
+    yield from diff.gaps
+
+
+def _notes(diff: Diff) -> Iterator[str]:
+    if layers := compared(diff.layers):
+        limit, name = _widest_limit(layers, "query")
+        yield (
+            "Not seen: a fault that stays under a limit. "
+            f"The limit on inputs reaches {limit:.2g}, at {name}."
+        )
+    if parts := compared(diff.parts):
+        limit, name = _widest_limit(parts, "output")
+        yield f"The limit on a part's output reaches {limit:.2g}, at {name}."
+    if diff.has_several_launches:
+        counts = " and ".join(f"{side.label} holds {len(side.launches)}" for side in diff.sides)
+        yield (
+            f"Starts of an engine: {counts}. Each was compared with each of the other side, and a "
+            "layer shows its worst pair. To compare one, name its directory."
+        )
+    for side in diff.sides:
+        counters = (side.status.verdicts, side.status.part_verdicts)
+        if coarse := sum(counts.get(Verdict.PRECISION_LOSS, 0) for counts in counters):
+            yield f"{side.label}: Own checks that say precision_loss: {coarse:,}"
+        yield from (f"{side.label}: {text}" for text in side.copies)
+
+
+def _widest_limit(results: Sequence[SiteDiff], tensor: str) -> tuple[float, str]:
+    widest = max(results, key=lambda each: each.limits[tensor])
+    return widest.limits[tensor], widest.site.name

@@ -19,13 +19,15 @@ from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
 from vllm_toy.oracle.op import Case
 from vllm_toy.oracle.rope.op import ROPE, rope_tensors
 from vllm_toy.oracle.rope.spec import RopeSpec
+from vllm_toy.results.report import PartResult, Report
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.settings import Settings
 from vllm_toy.trace.parity import digest, image_rows
 from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import Layer, Manifest, Record, RowKey, installed_versions
 from vllm_toy.trace.writer import TraceWriter
 
-CHECKED_ROWS = 1024
+_CHECKED_ROWS = 1024
 
 
 @dataclass
@@ -65,18 +67,12 @@ def why_absent(device: str) -> str | None:
     return None
 
 
-def describe(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"cpu ({torch.backends.cpu.get_cpu_capability()})"
-    return f"{device.type} ({torch.get_device_module(device).get_device_name()})"
-
-
 def recorder_for(directory: str, device: torch.device, cases: Sequence[ParityCase]) -> Recorder:
     """Start a trace with a layer for each case, so that `diff` can compare two devices."""
     layers = [Layer(case.name, "vision", index, case.num_heads) for index, case in enumerate(cases)]
     manifest = Manifest(
         model="parity suite",
-        device=describe(device),
+        device=_describe(device),
         dtype="several dtypes",
         layers=tuple(layers),
         versions=installed_versions(),
@@ -109,6 +105,19 @@ def run_case(
     return result
 
 
+def parity_report(device: torch.device, results: Sequence[CaseResult]) -> Report:
+    """Report on the suite, with a part for each case."""
+    beyond = (
+        f"attention beyond a sample of {_CHECKED_ROWS:,} rows in each case",
+        "vLLM's kernels, or any model",
+    )
+    return Report(
+        device=_describe(device),
+        parts=tuple(PartResult(each.name, "case", Finding(each.verdict)) for each in results),
+        unchecked=tuple(Skipped(Reason.OUT_OF_SCOPE, what) for what in beyond),
+    )
+
+
 def _run_timed(case: ParityCase, device: torch.device) -> _TimedRun:
     compute = prepare(case, device)
     for _ in range(2):
@@ -134,7 +143,7 @@ def _attention_check(case: ParityCase, tensors: Mapping[str, Tensor]) -> Case[At
     spec = AttentionSpec(
         layout="NHD",
         seq_lens=torch.tensor(seq_lens),
-        rows=sample_rows(case.seq_lens, CHECKED_ROWS),
+        rows=sample_rows(case.seq_lens, _CHECKED_ROWS),
     )
     return Case(ATTENTION, tensors, spec, Numbering())
 
@@ -157,3 +166,9 @@ def _raised(case: ParityCase, error: Exception, recorder: Recorder | None) -> Ca
         empty = Case(ATTENTION, {}, AttentionSpec())
         recorder.add(_record(case, empty, finding), empty)
     return result
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{device.type} ({torch.get_device_module(device).get_device_name()})"

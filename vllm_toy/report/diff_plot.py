@@ -1,15 +1,16 @@
-"""Lays out differences along a model, with a logarithmic vertical axis. Places are percentages."""
+"""Lays out the plot of a diff's differences along the model, with a logarithmic vertical axis.
+
+All coordinates are percentages of the plot's width or height.
+"""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_toy.compare.layer import LayerDiff
-from vllm_toy.compare.parts import PartDiff
-
-_Compared = LayerDiff | PartDiff
+from vllm_toy.compare.diff import compared, first_of, largest_of
+from vllm_toy.compare.judge import SiteDiff
 
 _MAX_TICKS = 16
 _MAX_LEVELS = 8
@@ -17,51 +18,29 @@ _SMALLEST = 1e-9
 _LARGEST = 10.0
 
 
-class Column(NamedTuple):
-    """A layer or a part. Its values are by CSS class, and empty if it was not compared."""
-
-    name: str
-    label: str  # On the axis. It may be empty.
-    differences: Mapping[str, float]
-    limits: Mapping[str, float]
-
-
-class Point(NamedTuple):
-    x: float
-    y: float
-
-
-class Mark(NamedTuple):
-    at: float  # Along its axis.
-    label: str
-
-
-class Line(NamedTuple):
-    name: str
-    points: list[Point]
+class PlotLine(NamedTuple):
+    name: str  # Its CSS class.
+    points: list[tuple[float, float]]
     has_dots: bool
 
 
 @dataclass(frozen=True)
 class Plot:
-    lines: list[Line]
-    levels: list[Mark]
-    ticks: list[Mark]
+    lines: list[PlotLine]
+    levels: list[tuple[float, str]]  # The labels of the vertical axis, each at its height.
+    ticks: list[tuple[float, str]]  # The same, for the horizontal axis.
     gaps: list[float]  # The left edges of columns that were not compared.
     column_width: float
     first: float | None  # Where the traces part.
     largest: float | None
 
 
-def _power(difference: float) -> float:
-    """NaN is as bad as it gets."""
-    return math.log10(max(difference, _SMALLEST) if difference < _LARGEST else _LARGEST)
-
-
-def plot(columns: Sequence[Column], first: _Compared | None, largest: _Compared | None) -> Plot:
-    """Some column must have values."""
-    values = [{**column.differences, **column.limits} for column in columns]
-    powers = [_power(value) for by_name in values for value in by_name.values()]
+def plot_of(results: Sequence[SiteDiff]) -> Plot | None:
+    """Plot layers or parts, with a column for each. None if none of them was compared."""
+    if not compared(results):
+        return None
+    columns = [_powers(each) for each in results]
+    powers = [power for column in columns for power in column.values()]
     low = math.floor(min(powers))
     high = math.floor(max(powers)) + 1
     width = 100 / len(columns)
@@ -74,23 +53,45 @@ def plot(columns: Sequence[Column], first: _Compared | None, largest: _Compared 
 
     lines = []
     # No line crosses a column that was not compared.
-    for _, group in itertools.groupby(range(len(columns)), lambda index: bool(values[index])):
+    for _, group in itertools.groupby(range(len(columns)), lambda index: bool(columns[index])):
         run = list(group)
-        for name in values[run[0]]:
-            points = [Point(x_of(index), y_of(_power(values[index][name]))) for index in run]
-            lines.append(Line(name, points, has_dots=name in columns[run[0]].differences))
-    ticks = [
-        Mark(x_of(index), column.label) for index, column in enumerate(columns) if column.label
-    ]
-    tick_step = max(1, math.ceil(len(ticks) / _MAX_TICKS))
-    places = {column.name: x_of(index) for index, column in enumerate(columns)}
+        for name in columns[run[0]]:
+            points = [(x_of(index), y_of(columns[index][name])) for index in run]
+            lines.append(PlotLine(name, points, has_dots=not name.endswith("-limit")))
+    ticks = [(x_of(index), label) for index, label in _labels(results)]
     level_step = math.ceil((high - low) / _MAX_LEVELS)
+    places = {each.site: x_of(index) for index, each in enumerate(results)}
+    first = first_of(results)
+    largest = largest_of(results)
     return Plot(
         lines,
-        levels=[Mark(y_of(power), f"1e{power}") for power in range(low, high + 1, level_step)],
-        ticks=ticks[::tick_step],
-        gaps=[round(width * index, 2) for index, by_name in enumerate(values) if not by_name],
+        levels=[(y_of(power), f"1e{power}") for power in range(low, high + 1, level_step)],
+        ticks=ticks[:: max(1, math.ceil(len(ticks) / _MAX_TICKS))],
+        gaps=[round(width * index, 2) for index, column in enumerate(columns) if not column],
         column_width=round(width, 2),
-        first=None if first is None else places[first.name],
-        largest=places[largest.name] if largest and largest.difference else None,
+        first=places[first.site] if first else None,
+        largest=places[largest.site] if largest and largest.measured.largest else None,
     )
+
+
+def _powers(result: SiteDiff) -> dict[str, float]:
+    """The logarithms of a column's differences and limits, by CSS class."""
+    pairs = {} if result.skipped else result.against_limits
+    values = {f"{name}s": size for name, (size, _) in pairs.items()}
+    values |= {f"{name}-limit": limit for name, (_, limit) in pairs.items()}
+    # NaN fails the comparison, and so is drawn at the top.
+    return {
+        name: math.log10(max(x, _SMALLEST) if x < _LARGEST else _LARGEST)
+        for name, x in values.items()
+    }
+
+
+def _labels(results: Sequence[SiteDiff]) -> Iterator[tuple[int, str]]:
+    """Label the column of each attention layer, and that of the first part of each layer."""
+    previous_layer = None
+    for index, site in enumerate(each.site for each in results):
+        if not site.is_part:
+            yield index, f"{site.kind[:1]}{site.index}"
+        elif site.layer and site.layer != previous_layer:
+            yield index, site.layer.rpartition(".")[2]
+        previous_layer = site.layer

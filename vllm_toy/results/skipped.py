@@ -33,6 +33,7 @@ class Reason(enum.StrEnum):
     # Beyond the command's reach from the start.
     OUT_OF_SCOPE = "out_of_scope", Effect.LISTED, "Not checked: {what}."
     UNSUPPORTED = "unsupported"
+    NO_DEVICE = "no_device"
     NO_REFERENCE = "no_reference"
     PARTS_HIDDEN = "parts_hidden"  # Then the outputs decide, as on a server.
     ADAPTERS = "adapters", Effect.WAIVABLE
@@ -93,6 +94,19 @@ class Reason(enum.StrEnum):
         "unreadable_verdict",
         Effect.BARS,
         "A record whose verdict cannot be read may report a failure.",
+    )
+
+    # What a diff of two traces did not compare.
+    SIDE_LACKS_IT = "side_lacks_it"
+    SIDE_LEFT_IT_UNCHECKED = "side_left_it_unchecked"
+    SIDE_LACKS_ROWS = "side_lacks_rows"
+    NO_SHARED_ROWS = "no_shared_rows"
+    TOKENS_DIVERGED = "tokens_diverged"
+    UNMATCHED_ROWS = "unmatched_rows", Effect.LISTED, _COUNTED
+    UNMATCHED_RUN = (
+        "unmatched_run",
+        Effect.LISTED,
+        "Not compared: {what} shares no row with the other side.",
     )
 
     # What a start of shadow mode lost.
