@@ -20,11 +20,17 @@ from vllm_toy.results.totals import PartSummary, UnknownOp
 from vllm_toy.results.whole_model import WholeModel
 from vllm_toy.trace.case_files import load_case
 from vllm_toy.trace.reader import Trace, file_of
-from vllm_toy.trace.run import launches
-from vllm_toy.trace.schema import Kind, Layer, Record, RowKey, Stage, Status, UnknownRecord
-from vllm_toy.trace.run import WorkerRun
-from vllm_toy.trace.schema import Kind, Layer, Record, RowKey, Stage, Status, running_order
-from vllm_toy.trace.unknown_ops import UnknownRecord
+from vllm_toy.trace.run import WorkerRun, launches
+from vllm_toy.trace.schema import (
+    Kind,
+    Layer,
+    Record,
+    RowKey,
+    Stage,
+    Status,
+    UnknownRecord,
+    running_order,
+)
 
 K = TypeVar("K")
 V = TypeVar("V")
