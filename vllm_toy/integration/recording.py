@@ -148,7 +148,7 @@ class ModuleRecorder:
 
 
 def _mask_of_rows(hidden: Tensor, arguments: Iterable[object]) -> Tensor | None:
-    """`[rows]`, true for the real ones, if the layer's arguments hold such a mask.
+    """The mask of real rows, `[rows]`, if the layer's arguments hold one.
 
     An encoder that pads its inputs, as our towers do on an HPU, gives one to its layers.
     """

@@ -196,7 +196,7 @@ class EngineLayout:
                     yield ModuleTap(part_path, part, "part")
 
     def _outer_taps(self) -> Iterator[ModuleTap]:
-        """Only norms and tables of positions. The rest shows in what the next layer gets."""
+        """Tap the outer norms and tables of positions. The rest shows in the next layer's input."""
         outside = layout.outside_stacks(self._model)
         tables = [path for path, module in outside.items() if layout.is_embedding(module)]
         for path, module in outside.items():

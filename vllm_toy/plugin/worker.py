@@ -4,7 +4,7 @@ import os
 
 from torch import nn
 
-from vllm_toy.integration.checkpoint import watch_checkpoint
+from vllm_toy.integration.checkpoint_watch import watch_checkpoint
 from vllm_toy.integration.coverage import splits_images
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.towers import Tower, find_towers

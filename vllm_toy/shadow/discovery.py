@@ -71,7 +71,7 @@ class Discovery:
     def of(
         cls, model: nn.Module, config: VllmConfig, runner: Runner | None, text_config: object
     ) -> "Discovery":
-        """`text_config` is the text model's configuration before the model could change it."""
+        """Look at a loaded model. `text_config` is from before the model could change it."""
         discovery = cls()
         discovery.add_encoders(model, config)
         discovery.add_decoder(model, config, runner, text_config)

@@ -9,12 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_toy.errors import EngineLost, UnsupportedError
 from vllm_toy.integration import verify_calls as calls
-from vllm_toy.integration.checkpoint import (
-    CHECKPOINT_CHANGE,
-    formats_of,
-    source_of,
-    why_no_reference,
-)
+from vllm_toy.integration.checkpoint import formats_of, source_of, why_no_reference
+from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE
 from vllm_toy.integration.coverage import features_on
 from vllm_toy.integration.frontends import Frontend, OfflineFrontend
 from vllm_toy.integration.graphs import calls_every_module

@@ -145,7 +145,7 @@ class RopeReference:
     """The rotations that are right for one layer."""
 
     def __init__(self, config: object, depth: int, head_size: int, max_model_len: int) -> None:
-        """`config` is the text model's. Raises `InputError` if it does not settle this layer."""
+        """Read the text model's `config`. Raises `InputError` if that leaves this layer open."""
         fields: Fields = text_fields(config)
         self._spec = parse_keywords(RopeSpec, keywords_in(fields, depth, head_size))
         rotation_of(replace(self._spec, positions=(0,), seq_len=max_model_len), 1, head_size)

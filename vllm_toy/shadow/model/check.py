@@ -51,7 +51,7 @@ class ModelCheck(abc.ABC):
         self._under_way: Iterator[None] = iter(())
 
     def begin_step(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> Account:
-        """Call it in every step, also without segments, so that all ranks count alike."""
+        """Begin a step. Call it also for one without segments, so that all ranks count alike."""
         self._step += 1
         self._under_way = self._follow_step(segments, in_full)
         next(self._under_way)

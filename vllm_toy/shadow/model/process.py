@@ -1,4 +1,4 @@
-"""The reference's process. It answers one worker, and ends when that worker hangs up."""
+"""The reference's process, which judges one worker's tokens until that worker hangs up."""
 
 import contextlib
 import gc
@@ -35,6 +35,7 @@ _DYNAMIC_ROPE = (
 
 
 def _build(setup: ReferenceSetup) -> LiveJudge:
+    """Load the reference within the memory cap, and warm its judge up."""
     reference = ReferenceModel(Checkpoint(setup.source), setup.formats)
     decoder = reference.modules.stacks[reference.modules.decoder]
     sizes = [4 * sum(x.numel() for x in layer.parameters()) for layer in decoder.children()]
@@ -50,21 +51,23 @@ def _build(setup: ReferenceSetup) -> LiveJudge:
     return judge
 
 
-class _Answering:
+class _Responder:
+    """Judges each batch of tokens, and words the result as a `JudgeReply`."""
+
     def __init__(self, setup: ReferenceSetup) -> None:
         self._judge = _build(setup)
         self._scales = setup.scales
         self._ever_judged: set[PartId] = set()
 
-    def answer(
-        self, question: JudgeRequest, tensors: dict[str, Tensor]
+    def reply(
+        self, request: JudgeRequest, tensors: dict[str, Tensor]
     ) -> tuple[JudgeReply, dict[str, Tensor]]:
-        sample = Sample(tensors, question.called, self._scales)
+        sample = Sample(tensors, request.called, self._scales)
         judged = self._judge.judge(sample)
         self._ever_judged.update(judged.by_part)
         parts = list(judged.replay.attribution.parts)
         checks = [judged.by_part.get(part) for part in parts]
-        answer = JudgeReply(
+        reply = JudgeReply(
             parts=tuple(self._listed(part, judged) for part in parts),
             notes=self._notes(),
             ratios=tuple(None if x is None else round(x.ratio, 3) for x in checks),
@@ -75,7 +78,7 @@ class _Answering:
             logit_error=judged.output_error,
             experts=judged.experts,
         )
-        return answer, _outputs(sample, judged, question.kept) if question.kept else {}
+        return reply, _outputs(sample, judged, request.kept) if request.kept else {}
 
     def _listed(self, part: PartId, judged: JudgedSample) -> ListedPart:
         has_state = part in judged.replay.uncomputed and part not in self._ever_judged
@@ -112,15 +115,14 @@ def _outputs(sample: Sample, judged: JudgedSample, kept: list[int]) -> dict[str,
 def _serve(connection: Connection) -> None:
     setup, _ = receive(connection, ReferenceSetup)
     try:
-        answering = _Answering(setup)
+        responder = _Responder(setup)
         gc.freeze()  # Or a full collection would cost more than a pass.
         send(connection, JudgeReply(), {})
         while True:
-            send(connection, *answering.answer(*receive(connection, JudgeRequest)))
+            send(connection, *responder.reply(*receive(connection, JudgeRequest)))
     except ToyError as error:
-        send(
-            connection, JudgeReply(refusal=str(error), is_own_error=isinstance(error, OwnError)), {}
-        )
+        refusal = JudgeReply(refusal=str(error), is_own_error=isinstance(error, OwnError))
+        send(connection, refusal, {})
 
 
 def main() -> None:

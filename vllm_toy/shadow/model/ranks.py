@@ -39,7 +39,7 @@ class RankExchange:
     """One rank's end of the shared folder."""
 
     def __init__(self, folder: Path, rank: int, size: int, kv_copies: int) -> None:
-        """`kv_copies` neighbouring ranks hold the same KV head."""
+        """Open the folder. `kv_copies` neighbouring ranks hold the same KV head."""
         folder.mkdir(mode=0o700, exist_ok=True)
         if folder.lstat().st_uid != os.getuid():
             raise NoReference(f"{folder}, where its ranks would meet, is another user's")

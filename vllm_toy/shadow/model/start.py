@@ -12,12 +12,8 @@ from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm_toy.errors import ToyError
 from vllm_toy.integration import coverage
 from vllm_toy.integration.attention import kv_head_copies
-from vllm_toy.integration.checkpoint import (
-    checkpoint_change,
-    formats_of,
-    source_of,
-    why_no_reference,
-)
+from vllm_toy.integration.checkpoint import formats_of, source_of, why_no_reference
+from vllm_toy.integration.checkpoint_watch import checkpoint_change
 from vllm_toy.integration.coverage import first_reason
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.graphs import calls_every_module
