@@ -20,7 +20,7 @@ from vllm_toy.oracle.attention.problem import Problem, Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Finding, Numbering, Verdict, worst_of
 from vllm_toy.oracle.op import Case
-from vllm_toy.results.report import PartResult, Report, conclude
+from vllm_toy.results.report import PartResult, Report
 from vllm_toy.text import printable
 from vllm_toy.workbench.expectations import (
     DeclaredAttention,
@@ -149,18 +149,18 @@ class Evaluation:
     modules: list[str] = field(default_factory=list, repr=False)  # All that ran, in order.
 
     @property
-    def _results(self) -> Report:
+    def _layers(self) -> tuple[PartResult, ...]:
         by_module = defaultdict(list)
         for node in self.nodes:
             by_module[node.module].append(node.finding.verdict)
         verdicts = [(module, worst_of(each)) for module, each in by_module.items()]
         verdicts += [(layer.module, Verdict.UNCHECKED) for layer in self.unchecked]
-        return Report(layers=tuple(PartResult(x, "attention", Finding(v)) for x, v in verdicts))
+        return tuple(PartResult(name, "attention", Finding(verdict)) for name, verdict in verdicts)
 
     @property
     def verdict(self) -> Verdict:
         """The worst verdict; `unchecked` if none failed and under half of the layers have one."""
-        return conclude(self._results).verdict
+        return Report(layers=self._layers).verdict
 
     def __str__(self) -> str:
         lines = [str(node) for node in self.nodes]
@@ -168,10 +168,11 @@ class Evaluation:
             lines.append(printable(f"{layer.module}: unchecked, because {layer.reason}"))
         if not self.nodes:
             return "\n".join([*lines, "unchecked: no attention was found in this run."])
-        results = self._results
+        layers = self._layers
+        checked = sum(layer.verdict != Verdict.UNCHECKED for layer in layers)
         headline = (
             f"{self.verdict}: {len(self.nodes)} attention nodes. Checked: attention only, "
-            f"in {results.parts_checked} of {len(results.parts)} layers."
+            f"in {checked} of {len(layers)} layers."
         )
         origins = [node.origin for node in self.nodes if node.origin is not None]
         if origins:
