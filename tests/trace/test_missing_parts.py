@@ -227,3 +227,16 @@ def test_a_tower_counts_unless_it_surely_got_no_image(tmp_path, reason, dropped,
     returned, out, _ = toy("report", tmp_path)
     assert returned == code
     assert "3 layers: unchecked" in out
+
+
+def test_what_was_skipped_has_a_code_that_says_whether_it_bars_a_pass(tmp_path):
+    _, second = launch(tmp_path, ranks=2, only=[0, 1, 2])
+    shutil.rmtree(second.writer.path)
+    code, report = toy_json("report", tmp_path)
+    effects = {x["reason"]: (x["bars_a_pass"], x["can_be_waived"]) for x in report["unchecked"]}
+    assert (code, effects["missing_results"], effects["no_check"]) == (
+        3,
+        (True, True),
+        (False, False),
+    )
+    assert toy("report", tmp_path, "--allow-incomplete")[0] == 0

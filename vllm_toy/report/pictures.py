@@ -151,7 +151,7 @@ def _over_keys(case: Case[AttentionSpec], head: int, errors: _Errors, max_bytes:
 def _over_patches(
     case: Case[AttentionSpec], head: int, grids: list[_PatchGrid], errors: _Errors, max_bytes: int
 ) -> list[JsonObject]:
-    """For some queries, the weights over their own image."""
+    """Draw the weights of some queries over their own image."""
     largest = max(grid.size for grid in grids)
     shown = _spread(errors, max_bytes // (largest + _BYTES_PER_ROW))
     weights = attention_weights(case, head, shown).nan_to_num(0)
@@ -181,7 +181,7 @@ def _errors_over_patches(grid: _PatchGrid, errors: _Errors, max_bytes: int) -> J
 
 
 def _bitmap(grid: _PatchGrid, levels: Tensor, row: int, max_bytes: int) -> JsonObject:
-    """`levels` is `[patches]`, and `row` is marked. A square of patches may share a byte."""
+    """Encode `levels`, `[patches]`, with `row` marked. A square of patches may share a byte."""
     pool = math.ceil(math.sqrt(grid.size / max_bytes))
     pooled = F.max_pool2d(grid.arranged(levels)[None], pool, ceil_mode=True)[0]
     return {

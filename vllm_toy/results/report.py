@@ -94,7 +94,7 @@ class Counters:
 
     @classmethod
     def of(cls, status: Status, checks: int = 0, failures: Iterable[Verdict] = ()) -> "Counters":
-        """`checks` are those on record, which `status` may lag. `failures` add to its own."""
+        """Total a status. It may lag the `checks` on record, and `failures` add to its own."""
         # An error that costs a check is in both of the status's counters.
         errors = max(status.errors, status.skipped.get(Skip.ERROR, 0))
         made = max(checks, sum(status.verdicts.values()))

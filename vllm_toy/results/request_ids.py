@@ -49,7 +49,7 @@ class RequestFilter:
     """Holds the engine's ids of one request, and remembers those that it was asked about."""
 
     def __init__(self, wanted: str) -> None:
-        """`wanted` is a response's id, an X-Request-Id, or the engine's own id."""
+        """Match `wanted`: a response's id, an X-Request-Id, or the engine's own id."""
         if not wanted:
             raise InputError("the id of a request cannot be empty")
         self.wanted = wanted

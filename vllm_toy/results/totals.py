@@ -251,7 +251,7 @@ class ReachTotals:
             self.attention_noise.add(finding.dtype)
 
     def add_pass(self, made: Pass, tokens: list[Token]) -> None:
-        """`tokens` are those of the pass that count."""
+        """Add a pass, of which only `tokens` count."""
         self.longest_request = max(self.longest_request, *(x.position + 1 for x in tokens))
         self.widest_batch = max(self.widest_batch, made.batch)
         self.max_logit_error = _larger(self.max_logit_error, made.logit_error)

@@ -129,7 +129,7 @@ class Manifest:
     start_id: str = ""  # The same for all workers of a start, where vLLM gives them one.
     machine: str = ""
     keeps_status: bool = False  # It has a status from its start, so a missing one was lost.
-    is_starting: bool = False  # The model has not been surveyed yet, so `layers` is empty.
+    is_starting: bool = False  # The layers have not been found yet, so `layers` is empty.
     features: tuple[tuple[str, str], ...] = ()  # What is on and is never checked, and why.
     paths: tuple[str, ...] = ()  # By `EnginePath`, those that are on.
 

@@ -39,7 +39,7 @@ _SMALL_FAULTS = "A small fault can hide in logprobs. Without --url, each part is
 
 @dataclass(frozen=True)
 class ServerFlags:
-    """Those of the server's flags that bear on the reference and the workload."""
+    """The flags of a server that bear on the reference and the workload."""
 
     served_model_name: str | None = None
     dtype: str = "auto"

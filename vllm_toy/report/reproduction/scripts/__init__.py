@@ -1,1 +1,1 @@
-"""These files are copied as they are, so they import only torch and safetensors."""
+"""Scripts that are copied as they are, and so import only torch and safetensors."""
