@@ -96,6 +96,11 @@ def test_a_tensor_goes_one_way_through_the_oracle():
             ["vllm", "habana_frameworks"],
         ),
         ("vllm_toy.compare.parity_suite, scripts.benchmarks.cuda", ["vllm", "msgspec", "cpuinfo"]),
+        # Every process of vLLM imports these, also where the plugin is off.
+        (
+            "vllm_toy.plugin.config, vllm_toy.plugin.worker",
+            ["vllm_toy.reference.checkpoint", "vllm_toy.integration.attention"],
+        ),
     ],
 )
 def test_these_work_without(modules, absent):
