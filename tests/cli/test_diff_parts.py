@@ -67,6 +67,18 @@ def test_a_prompt_that_is_sent_again_is_compared_again(sound, tmp_path):
     assert toy("diff", sound, tmp_path)[0] == toy("diff", tmp_path, sound)[0] == 1
 
 
+def test_a_repeat_of_one_row_with_its_wider_limit_hides_no_failure(sound, tmp_path):
+    def limit_for(positions, folder):
+        add_rows(with_parts(folder), positions)
+        return toy_json("diff", sound, folder)[1]["parts"][0]["limit"]
+
+    of_all, of_one = limit_for(range(12), tmp_path / "all"), limit_for([6], tmp_path / "one")
+    step = (of_one - of_all) / 3
+    recorder = record(tmp_path / "b", gains={"embed": 1 + of_all + step})
+    add_rows(recorder, [6], gains={"embed": 1 + of_all + 2 * step})
+    assert toy_json("diff", sound, tmp_path / "b")[1]["first"] == "embed"
+
+
 def test_what_one_side_lacks_is_listed(sound, tmp_path):
     record(tmp_path / "compiled", seen=["logits"])
     code, diff = toy_json("diff", sound, tmp_path / "compiled")

@@ -181,13 +181,13 @@ class _PartWalk:
         self._drift = _Drift()
 
     def results(self, site: Site) -> list[SiteDiff]:
-        measured = self._measured.get(site.name)
-        if measured is None:
-            return []
         failures = [failure for side in self._sides for failure in side.failures(site)]
         before = [layer.measured.largest for layer in self._layers if _feeds(layer.site, site)]
         earlier = max([self._drift.largest, *before])
-        results = [judge(site, measured, failures, max(0, site.index), earlier, self._limits)]
+        results = [
+            judge(site, measured, failures, max(0, site.index), earlier, self._limits)
+            for measured in self._measured.get(site.name, ())
+        ]
         self._drift.add(results)
         return results
 

@@ -86,8 +86,8 @@ def _measure_cells(
     return Differences(len(numbers), sizes, worst_heads, unit, logit)
 
 
-def measure_parts(a: Side, b: Side, layers: Sequence[Differences]) -> dict[str, Differences]:
-    """Measure each part, by name, in the pair of runs and repeats where it differs most.
+def measure_parts(a: Side, b: Side, layers: Sequence[Differences]) -> dict[str, list[Differences]]:
+    """Measure each part, by name. Of the pairs of repeats with as many rows, keep the worst.
 
     A file holds every part of a pass, so all parts are measured together.
     """
@@ -95,7 +95,8 @@ def measure_parts(a: Side, b: Side, layers: Sequence[Differences]) -> dict[str, 
     named = [getattr(torch, manifest.dtype, None) for manifest in a.manifests + b.manifests]
     dtypes = [each for each in named if isinstance(each, torch.dtype) and each.is_floating_point]
     unit = max([drift_roundoff(torch.float32, *dtypes), *(layer.roundoff for layer in layers)])
-    worst: dict[str, Differences] = {}
+    # The limit depends on the number of rows, so the largest difference need not be the worst.
+    worst: dict[str, dict[int, Differences]] = defaultdict(dict)
     for runs in itertools.product(a.pass_rows, b.pass_rows):
         for of_a, of_b in _pairs_of_repeats(*runs):
             squares: dict[str, list[float]] = defaultdict(list)
@@ -103,9 +104,10 @@ def measure_parts(a: Side, b: Side, layers: Sequence[Differences]) -> dict[str, 
                 squares[name] += _relative_squares(x, y, torch.arange(len(x))).tolist()
             for name, by_row in squares.items():
                 size = math.sqrt(sum(by_row) / len(by_row))
-                if name not in worst or size > worst[name].output:
-                    worst[name] = Differences(len(by_row), {"output": size}, roundoff=unit)
-    return worst
+                rows = len(by_row)
+                if rows not in worst[name] or size > worst[name][rows].output:
+                    worst[name][rows] = Differences(rows, {"output": size}, roundoff=unit)
+    return {name: list(by_rows.values()) for name, by_rows in worst.items()}
 
 
 def _shared_outputs(a: PassRows, b: PassRows) -> Iterator[tuple[str, Tensor, Tensor]]:
