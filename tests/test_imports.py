@@ -12,30 +12,9 @@ import vllm_toy
 SOURCE = Path(vllm_toy.__file__).parent
 # A package may import those after it.
 PACKAGES = [
-    *(
-        "cli",
-        "demo",
-        "report",
-        "verification",
-        "compare",
-        "workbench",
-        "results",
-        "plugin",
-        "shadow",
-    ),
-    "models",
-    *(
-        "host",
-        "integration",
-        "results",
-        "trace",
-        "oracle",
-        "reference",
-        "ops",
-        "settings",
-        "errors",
-    ),
-    *("log", "text"),
+    *("cli", "demo", "report", "verification", "compare", "workbench", "plugin", "shadow"),
+    *("models", "host", "integration", "results", "trace", "oracle", "reference", "ops"),
+    *("settings", "errors", "log", "text"),
 ]
 # The same, within the oracle for attention.
 STEPS = ["check", "diagnosis", "comparison", "rounding", "exact"]
