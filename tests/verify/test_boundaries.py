@@ -70,7 +70,10 @@ def test_layers_that_skip_a_prompts_tokens(model):
     with engine(model("gemma4_shared"), kv_sharing_fast_prefill=True) as llm:
         sound = vllm_toy.verify(llm, SHORT)
         faulty = with_fault(llm, "too_large", mlp, TWO)
+        # From vLLM 0.36 on, this layer computes only keys and values for a prompt's tokens.
+        with_cache = with_fault(llm, "too_large", "model.layers.1.self_attn", TWO)
     assert_all_is_rounding(sound)
+    assert wrong_parts(with_cache) == {"model.layers.1.self_attn": "gain"}
     assert "--kv-sharing-fast-prefill" in str(sound)
     assert wrong_parts(faulty) == {mlp: "gain"}
 

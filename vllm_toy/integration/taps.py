@@ -206,13 +206,16 @@ class EngineLayout:
     def layers_that_skip_tokens(self) -> set[str]:
         """The last layers that share another's cache, if fast prefill is on.
 
-        Those layers get only the tokens that have logits.
+        Those layers get only the tokens that have logits. From vLLM 0.36 on, so may the layer
+        before them, whose keys and values are then computed apart.
         """
+        kv_only = {getattr(module, "kv_only_layer", None) for module in self._model.modules()}
         skipping = set()
         layers = self.layers(self.decoder) if self._has_fast_prefill else {}
         for path, layer in reversed(layers.items()):
             kernels = self._attending.intersection(layer.modules())
-            if not all(getattr(x, "kv_sharing_target_layer_name", None) for x in kernels):
+            is_shared = all(getattr(x, "kv_sharing_target_layer_name", None) for x in kernels)
+            if not is_shared and layer not in kv_only:
                 break
             skipping.add(path)
         return skipping

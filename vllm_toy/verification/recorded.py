@@ -35,6 +35,7 @@ class _RequestRows(NamedTuple):
 class _ReadAs(NamedTuple):
     shape: torch.Size
     reading: Reading
+    filler: Tensor | None  # The reference's `[rows, width]`, for those that the engine skipped.
 
 
 class RecordedActivations(EngineActivations):
@@ -58,6 +59,7 @@ class RecordedActivations(EngineActivations):
         self._tower_has_parted = False
         self._is_filled: Tensor | None = None  # [tokens], at the latest point.
         self._num_rows = 0  # At that point.
+        self._first_skipping: str | None = None
 
     def judged_outputs(self, positions: Tensor) -> Tensor:
         is_scored = self._before_parting(positions, has_tokens=True)
@@ -77,18 +79,27 @@ class RecordedActivations(EngineActivations):
             self._is_filled = first.is_filled
         self._num_rows = len(expected)
         reading = self._reading(point, held, expected)
-        self._read_as[point] = _ReadAs(expected.shape, reading)
         by_rank = held.read(reading)
+        filler = None
+        if not first.is_filled.all():
+            by_rank = [x.where(first.is_filled[:, None], expected) for x in by_rank]
+            # The first layer that skips tokens may still cache their keys, so a case needs them.
+            layer = self.modules.layer_of(point.module)
+            self._first_skipping = self._first_skipping or layer
+            filler = expected.clone() if layer == self._first_skipping else None
+        self._read_as[point] = _ReadAs(expected.shape, reading, filler)
         is_judged = first.is_own & self._before_parting(torch.arange(len(expected)), has_tokens)
         self._note_parting(point, by_rank, has_tokens)
         return Observed(dict(enumerate(by_rank)), is_judged)
 
     def held(self, point: Point, rank: int = 0) -> Tensor:
         """Read again what `observed` found at `point`."""
-        shape, reading = self._read_as[point]
+        shape, reading, filler = self._read_as[point]
         found = self._held(point, shape)
         assert found is not None
-        return found[0].read(reading)[rank]
+        held, first = found
+        rows = held.read(reading)[rank]
+        return rows if filler is None else rows.where(first.is_filled[:, None], filler)
 
     def inner(self, module: str, num_rows: int, turn: int = 0) -> dict[AttentionTensor, Tensor]:
         """Return what was tapped inside an attention part, each as `[ranks, rows, width]`."""
@@ -174,7 +185,6 @@ class RecordedActivations(EngineActivations):
                 rows[place] = kept
                 is_filled[place] = True
                 is_own[place] = source is self._sources[-1]
-        # Layers that skip tokens keep no cache, so their other rows need no history.
         may_skip = bool(recording.index.skipping) and len(rows) == self._sources[-1].length
         is_usable = is_filled.any() if may_skip else is_filled.all()
         return _RequestRows(rows, is_own, is_filled) if is_usable else None
