@@ -74,7 +74,7 @@ class HostPlatform(Platform):
 
         # Compiling takes minutes on a CPU, so it happens only on request.
         compilation = vllm_config.compilation_config
-        if compilation.mode is None:
+        if not compilation.mode:  # Unset, it is None, or from vLLM 0.36 on another false value.
             compilation.mode = CompilationMode.NONE
         # vLLM fills this in only where there are CUDA graphs, and needs it to compile.
         compilation.compile_sizes = compilation.compile_sizes or []
