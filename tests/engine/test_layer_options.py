@@ -201,7 +201,8 @@ def test_fast_prefill_blames_no_layer(tmp_path):
     assert not blamed(records)
     _, report = toy_json("report", trace)
     reasons = {layer["unchecked"] for layer in report["layers"]}
-    assert reasons == {None, "it reads another layer's KV cache"}
+    borrowing = "fast prefill hands its queries to another layer's kernel"  # From vLLM 0.36 on.
+    assert reasons - {borrowing} == {None, "it reads another layer's KV cache"}
     assert not any("from the engine" in notes for notes in notes_of(report))
 
 

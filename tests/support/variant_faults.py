@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 from tests.support import faults, probe
 
@@ -46,14 +47,16 @@ def _latent_kernel(change):
 @_latent_kernel
 def latent_not_causal(metadata):
     everything = {row: [(0, length)] for row, length in enumerate(metadata.seq_lens.tolist())}
-    return dataclasses.replace(metadata, mm_prefix_range=everything)
+    metadata.mm_prefix_range = everything
+    metadata.chunks = functools.partial(metadata.chunks, has_image_mask=True)
+    return metadata
 
 
 @_latent_kernel
 def latent_window(metadata):
     """Each row sees only its last 16 keys."""
-    pieces = metadata.pieces
-    metadata.pieces = lambda window, cache: pieces(16, cache)
+    chunks = metadata.chunks
+    metadata.chunks = lambda window, cache: chunks(16, cache)
     return metadata
 
 

@@ -254,11 +254,18 @@ def why_unchecked(layer: Any) -> str | None:
     reasons = {
         f"its attention type is {layer.attn_type}": layer.attn_type != "decoder",
         "it reads another layer's KV cache": layer.kv_sharing_target_layer_name,
+        "fast prefill hands its queries to another layer's kernel": _borrows_a_kernel(layer),
         "it gives FlexAttention a mask of its own": getattr(layer, "logical_mask_mod", None),
         "its ALiBi uses square roots": given.get("use_alibi_sqrt"),
         "its queries arrive quantised": given.get("query_pre_quantized"),
     }
     return coverage.first_reason(reasons) or _why_backend_unchecked(layer, _KNOWN_EXTRAS)
+
+
+def _borrows_a_kernel(layer: Any) -> bool:
+    """Whether Gemma 4 has rerouted this layer's kernel, as it does from vLLM 0.36 on."""
+    bound = getattr(layer.impl.forward, "func", None)
+    return getattr(bound, "__name__", None) == "_forward_with_kv_reader"
 
 
 def _why_backend_unchecked(layer: Any, known_extras: Sequence[str]) -> str | None:
