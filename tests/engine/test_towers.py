@@ -76,7 +76,7 @@ def test_the_stock_tower_is_checked_in_full(runs):
     assert (report["verdict"], report["errors"]) == ("rounding", 0)
     vision = [layer for layer in report["layers"] if layer["kind"] == "vision"]
     has_rope = runs.family != "gemma3_vision"
-    assert [(x["heads_checked"], x["checks_by_op"]["rope"] > 0) for x in vision] == [
+    assert [(x["heads_checked"], x["checks_by_op"].get("rope", 0) > 0) for x in vision] == [
         (4, has_rope)
     ] * 3
 

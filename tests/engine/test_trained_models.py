@@ -108,4 +108,4 @@ def test_the_report_covers_every_layer_head_and_phase(engine):
         )
         assert layer["phases"].keys() == {"prefill", "decode"}
         # On vLLM 0.35, SmolLM2 runs on the Transformers back end.
-        assert (layer["checks_by_op"]["rope"] > 0, layer["notes"]) == (model == SMOLLM, [])
+        assert (layer["checks_by_op"].get("rope", 0) > 0, layer["notes"]) == (model == SMOLLM, [])
