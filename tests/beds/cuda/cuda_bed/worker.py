@@ -2,6 +2,7 @@
 
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.logger import init_logger
+from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu_worker import Worker
 
 logger = init_logger("vllm.cuda_bed")
@@ -36,6 +37,8 @@ def _compile_nothing(config: VllmConfig) -> None:
 class BedWorker(Worker):
     def __init__(self, vllm_config: VllmConfig, *args, **kwargs) -> None:
         _compile_nothing(vllm_config)
+        # This kernel asks the driver how many of its programs can run at once. Torch's form runs.
+        topk_topp_triton.is_supported = lambda vocab_size: False
         super().__init__(vllm_config, *args, **kwargs)
 
     def extensible_kv_cache_unsupported_reason(self) -> str:
