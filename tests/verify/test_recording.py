@@ -1,4 +1,4 @@
-"""A tape gives each request's rows back, however the calls cut and mixed them."""
+"""A recording gives each request's rows back, however the calls cut and mixed them."""
 
 import tempfile
 from pathlib import Path
@@ -33,17 +33,17 @@ def test_rows_come_back_in_order(calls, width, dtype):
         steps.append([Span(request, done[request], count) for request, count in lengths.items()])
         done |= {request: done[request] + count for request, count in lengths.items()}
     with tempfile.TemporaryDirectory() as folder:
-        tape, rows = written(Path(folder), steps, width, dtype)
+        recording, rows = written(Path(folder), steps, width, dtype)
         for request in filter(done.get, done):
-            [(start, found)] = tape.stretches("mlp", "output", request)
+            [(start, found)] = recording.stretches("mlp", "output", request)
             expected = torch.cat([x for span, x in rows.items() if span.request == request])
             assert (start, torch.equal(found, expected.float())) == (0, True)
 
 
 def test_tokens_that_are_computed_again_keep_their_positions(tmp_path):
     steps = [[Span("a", 0, 5)], [Span("a", 5, 1)], [Span("a", 2, 7)]]
-    tape, _ = written(tmp_path, steps)
-    stretches = tape.stretches("mlp", "output", "a")
+    recording, _ = written(tmp_path, steps)
+    stretches = recording.stretches("mlp", "output", "a")
     assert [(start, len(rows)) for start, rows in stretches] == [(0, 6), (2, 7)]
 
 
@@ -55,8 +55,10 @@ def test_a_writer_that_dies_at_any_byte_leaves_its_finished_steps(share):
         (index,) = Path(folder).glob("*.jsonl")
         kept = index.read_bytes()[: round(share * index.stat().st_size)]
         index.write_bytes(kept)
-        tapes = Recording.all_in(Path(folder))
-        found = [x.rows for tape in tapes for x in tape.stretches("mlp", "output", "a")]
+        recordings = Recording.all_in(Path(folder))
+        found = [
+            x.rows for recording in recordings for x in recording.stretches("mlp", "output", "a")
+        ]
     finished = list(rows.values())[: max(0, kept.count(b"\n") - 1)]
     nothing = torch.empty(0, 4)
     assert torch.equal(torch.cat([nothing, *found]), torch.cat([nothing, *finished]))

@@ -99,7 +99,7 @@ class LayerRows:
                 self._failures[key][finding.verdict, record.stage] = record
 
     def failures(self, site: Site) -> list[OwnFailure]:
-        """Of each op, the first bug and the largest loss of precision."""
+        """Return each op's first bug, and its largest loss of precision."""
         return [OwnFailure(self._side, x.finding, x) for x in self._failures[site.key].values()]
 
     def load(self, site: Site) -> list[dict[Cell, Sequence[Tensor]]]:

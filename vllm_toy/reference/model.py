@@ -186,7 +186,7 @@ class ReferenceModel:
     def run_apart(
         self, groups: Sequence[Sequence[Run]], progress: Progress | None = None
     ) -> list[Exception | None]:
-        """As `run`, but an error ends only its own group of runs. Return each group's error."""
+        """Make the runs together, and return for each group the error that ended it, if any."""
         errors: list[Exception | None] = [None] * len(groups)
         group_of = {run: number for number, group in enumerate(groups) for run in group}
         passes = {run: greenlet.greenlet(functools.partial(self._forward, run)) for run in group_of}

@@ -57,7 +57,7 @@ class ModuleMap:
 
     @classmethod
     def of(cls, model: PreTrainedModel, head: nn.Module | None, output: PartId) -> "ModuleMap":
-        """`head` is the module that counts as the part `output`."""
+        """Map transformers' model. `head` is the module that counts as the part `output`."""
         stacks = layout.stacks_of(model)
         decoder = _find_decoder(model, stacks)
         decoders = [x for x in layout.stacks_like(stacks, decoder) if x != decoder] + [decoder]

@@ -10,7 +10,7 @@ from vllm_toy.results.report import Outcome, Report
 
 class CheckView(View):
     def __init__(self, report: Report, outcome: Outcome, covered: str) -> None:
-        """`report` has one part, which is the call. `covered` says what that was."""
+        """Show a report whose one part is the call. `covered` says what that was."""
         super().__init__(report, outcome)
         (self._call,) = report.parts
         self._covered = covered

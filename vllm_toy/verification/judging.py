@@ -131,7 +131,7 @@ class Judging:
     def _outputs(
         self, free: EndToEndPass, errors: dict[int, Exception], is_all: bool
     ) -> JudgedOutputs:
-        """`is_all` says that nothing else was judged, so that an error loses no finding."""
+        """Judge the outputs. With `is_all` nothing else was judged, so an error may be raised."""
         first = next(iter(errors.values()), None)
         if first is not None and len(errors) == self._num_batches:
             if is_all and (is_out_of_memory(first) or not isinstance(first, OwnError)):

@@ -144,7 +144,7 @@ class PartJudge:
     """Gives the parts their verdicts, and must be asked in the order of the forward pass."""
 
     def __init__(self, forced: TeacherForcedPass, names: Sequence[str], save: Path | None) -> None:
-        """`names` are the requests', by their numbers."""
+        """Judge the parts of a finished pass. `names` are the requests', by their numbers."""
         self._forced = forced
         self._reference = forced.reference
         self._names = names

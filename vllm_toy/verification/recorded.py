@@ -48,7 +48,7 @@ class RecordedActivations(EngineActivations):
         recordings: Sequence[Recording],
         sources: Sequence[TokenSource],
     ) -> None:
-        """The request itself is the last of `sources`."""
+        """Read the request that is the last of `sources`, whose prefix the others computed."""
         super().__init__(modules, rounding)
         self._recordings = recordings
         self._sources = sources
@@ -157,7 +157,7 @@ class RecordedActivations(EngineActivations):
     def _read_all(
         self, module: str, path: str, slot: str, shape: torch.Size
     ) -> list[_RequestRows] | None:
-        """`module` is the reference's, and says whether rows are tokens. `path` is the engine's."""
+        """Read a slot of the engine's `path` on every rank. `module` is the reference's name."""
         read = self._read_tokens if self.modules.has_tokens(module) else self._read_patches
         by_rank = []
         for recording in self._recordings:

@@ -108,7 +108,7 @@ class Held(NamedTuple):
             return readings[-1]
 
         def errors_of(reading: Reading) -> Tensor:
-            """`[rows]`, of the rank that fits best."""
+            """Return each row's error, on the rank that fits best."""
             by_rank = [(x - expected).norm(dim=1) for x in self.read(reading)]
             return min(by_rank, key=lambda errors: float(errors.nanmedian().nan_to_num(torch.inf)))
 
@@ -132,7 +132,7 @@ class EngineActivations(Activations, abc.ABC):
     """Activations as the taps in an engine saw them, by the engine's paths and by rank."""
 
     def __init__(self, modules: ModuleMap, rounding: float) -> None:
-        """`modules` is paired with the engine."""
+        """Read by a map that is paired with the engine. `rounding` is that of one op."""
         assert modules.engine is not None
         self.modules = modules
         self._engine = modules.engine

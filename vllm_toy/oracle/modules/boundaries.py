@@ -38,7 +38,7 @@ class Doubts(NamedTuple):
 
 
 def find_doubts(summaries: Sequence[PointSummary]) -> Doubts:
-    """`summaries` are in the order of the forward pass."""
+    """Find the doubtful points among `summaries`, which are in the order of the forward pass."""
     in_layers = []
     outer = []
     with_wrong_glue = set()

@@ -141,7 +141,10 @@ def _far_rows(errors: RowErrors, thresholds: Thresholds) -> tuple[Tensor, Tensor
 
 
 def _far_rows_after_routers(errors: RowErrors, thresholds: Thresholds) -> tuple[Tensor, Tensor]:
-    """Another expert moves a row, and through attention later ones, by far more than rounding."""
+    """Find the far rows of a model with routers, and those that no other routing explains.
+
+    Another expert moves a row, and through attention later ones, by far more than rounding.
+    """
     is_tied = errors.is_tied
     # A tied row's noise may hold another routing, which its reach has already.
     limit = thresholds.row * (errors.noise * ~is_tied).clamp(min=errors.noise.median())
@@ -179,7 +182,7 @@ def _common_gain(errors: RowErrors, rows: Tensor, rounding: float) -> Tensor | N
 
 
 def _proven_gain(errors: RowErrors, rows: Tensor, rounding: float) -> Tensor | None:
-    """As `_common_gain`, if it stands out in single rows or several requests have it.
+    """Return the common gain if it stands out in single rows or several requests have it.
 
     A request that repeats itself repeats its rounding errors, which then look significant.
     """

@@ -201,7 +201,7 @@ class Replay:
         return _Stop(self._compared(point, pairs, is_forced=False), held[AttentionTensor.ATTENDED])
 
     def _after_uncomputed(self, point: Point, part: PartId, rows: Tensor) -> _Stop:
-        """As NaN, the part's result keeps what follows from a verdict.
+        """Replace the result of a part that lacked its history by NaN, which is never judged.
 
         That lasts until the device's tensor replaces the stream, usually at the next norm.
         """

@@ -15,17 +15,17 @@ HAS_LOGITS = "has_logits"
 
 
 def module_key(path: str, slot: str, turn: int = 0) -> str:
-    """`path` is the engine's. `slot` is "input", "input_residual" or "output"."""
+    """Name a tensor of the engine's module. `slot` is "input", "input_residual" or "output"."""
     return f"module/{path}/{in_turn(slot, turn)}"
 
 
 def of_other_ranks(key: str) -> str:
-    """For `[n, ranks - 1, width]`, which is there only where the ranks differ."""
+    """Name the other ranks' `[n, ranks - 1, width]`, which is there only where they differ."""
     return f"ranks/{key}"
 
 
 def kernel_key(depth: int, inner: AttentionTensor) -> str:
-    """For the attention kernel of one layer. These tensors are `[n, heads, D]`."""
+    """Name a tensor of one layer's attention kernel, which is `[n, heads, D]`."""
     return f"kernel/{depth}/{inner}"
 
 
@@ -39,7 +39,7 @@ class Sample:
         return len(self.tensors[TOKEN_IDS])
 
     def of_module(self, path: str, slot: str, turn: int) -> list[Tensor] | None:
-        """By rank, each `[n, width]` in float32. One tensor stands for ranks that agree."""
+        """Return each rank's `[n, width]` in float32. One tensor stands for ranks that agree."""
         key = module_key(path, slot, turn)
         if key not in self.tensors:
             return None

@@ -186,7 +186,7 @@ class _Cuts:
         return shares.where(self._log_odds.abs() < 1e9, self._log_odds.sigmoid())
 
     def misfit(self, shares: Tensor) -> Tensor:
-        """`[S - 1]`."""
+        """Return what is left of the error at each of the `S - 1` cuts, given these shares."""
         rest = 1 - shares
         squares = shares.square() * self._first_square + rest.square() * self._second_square
         squares += 2 * shares * rest * self._product

@@ -99,7 +99,7 @@ def _by_slot(call: Attended) -> dict[AttentionTensor, Tensor]:
 def _held_by(
     rank: int, inner: Mapping[AttentionTensor, Tensor], exact: Mapping[AttentionTensor, Tensor]
 ) -> dict[AttentionTensor, Tensor] | None:
-    """From `[ranks, rows, width]` to `[rows, heads, D]`. None if a shape does not allow that."""
+    """Cut one rank's `[rows, heads, D]` out of `[ranks, rows, width]`, if the shapes allow it."""
     num_rows, _, head_size = exact[AttentionTensor.QUERY].shape
     world_size = len(inner[AttentionTensor.QUERY])
     held = {}
@@ -112,7 +112,7 @@ def _held_by(
 
 
 def _noise(expected: Tensor, disturbed: list[Tensor], rounding: float) -> Tensor:
-    """`[rows]`, from tensors of `[rows, heads, D]`."""
+    """Return each row's noise, from tensors of `[rows, heads, D]`."""
     moved = torch.stack([x - expected for x in disturbed])
     spread = moved.square().sum(dim=(2, 3)).mean(dim=0).sqrt()
     return spread.maximum(least_noise(rounding, expected.flatten(1).norm(dim=1)))

@@ -116,7 +116,7 @@ def _orders(length: int, world_size: int) -> Iterator[_Order]:
 
 
 def _fused_orders(num_outputs: int, num_inputs: int) -> Iterator[_Order]:
-    """For one matrix that holds Q, K and V."""
+    """Yield the wrong orders of one matrix that holds Q, K and V."""
     width = (num_outputs - num_inputs) // 2
     if not 0 < width <= num_inputs or (num_outputs - num_inputs) % 2:
         return

@@ -152,7 +152,7 @@ class LiveJudge:
         return torch.cat([best, others.expand(len(sample), -1)], dim=1)
 
     def _needs_noise(self) -> bool:
-        """The typical noise errs towards a closer look, so most passes need no noisy run."""
+        """Whether to make a noisy run. Most passes can use the typical noise, which errs low."""
         is_due = self._passes % _PASSES_PER_NOISE == 0 or self._has_experts
         return is_due or not all(history.knows_noise for history in self._histories.values())
 
@@ -224,7 +224,7 @@ class LiveJudge:
 
 
 def _has_dynamic_rope(reference: ReferenceModel) -> bool:
-    """With dynamic RoPE, transformers scales by the length so far, and vLLM by the longest."""
+    """Whether RoPE scales by a length: the one so far in transformers, the longest in vLLM."""
     parameters = rope_parameters_of(reference.model.config.get_text_config())
     return parameters.get("rope_type") == "dynamic"
 
@@ -307,7 +307,7 @@ def _summed_up(
 
 
 def _by_part(comparisons: Sequence[Comparison], ratio: Tensor) -> dict[PartId, PartScore]:
-    """`ratio` is NaN where a token was not judged."""
+    """Score each part by its worst token. `ratio` is NaN where a token was not judged."""
     worst = (ratio.nan_to_num(0.0, math.inf).amax(dim=0) / LIVE.row).tolist()
     rows = (~ratio.isnan()).sum(dim=0).tolist()
     scores: dict[PartId, PartScore] = {}

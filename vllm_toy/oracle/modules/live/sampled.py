@@ -59,7 +59,7 @@ class SampledTokens:
         )
 
     def _batch(self) -> Batch:
-        """The tokens stand in one sequence, which does no harm: only attention would mix them."""
+        """Put the tokens in one sequence, which does no harm: only attention would mix them."""
         tensors = self.sample.tensors
         token_ids = tensors[keys.TOKEN_IDS][None]
         inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
