@@ -36,6 +36,8 @@ FAMILIES = {
             ("norm_not_loaded", "model.norm", "weights_not_loaded"),
         ],
     ),
+    # Its norms are given a residual, and do not add it.
+    "cohere": ({"attention", "mlp"}, [("softmax_scale", f"{SECOND}.self_attn", "scale")]),
     "gemma3": ({"attention", "mlp"}, [("too_small", f"{SECOND}.mlp", "gain")]),
     "qwen3_moe": ({"attention", "experts"}, [("not_renormalised", f"{FIRST}.mlp", "routing")]),
     "mixtral": (

@@ -143,15 +143,9 @@ class EngineActivations(Activations, abc.ABC):
         """Return by rank the engine's rows in this slot, for the tokens that `point` has."""
 
     def _reading(self, point: Point, held: Held, expected: Tensor) -> Reading:
-        is_norm_input = self._is_norm_input(point)
-        if is_norm_input and len(held.hidden) == 1:  # A norm that is given a residual adds it.
-            return Reading(over_ranks=False, with_residual=True, scale=1.0)
         part = self.modules.parts.get(point.module)
         is_reduced = functools.partial(self._ranks_agree_after, point)
         return held.likeliest(expected, 1.0 if part is None else part.scale, is_reduced)
-
-    def _is_norm_input(self, point: Point) -> bool:
-        return not point.is_output and self.modules.engine_paths[point.module] in self._engine.norms
 
     def _ranks_agree_after(self, point: Point) -> bool | None:
         """Whether the ranks hold the same rows at the next place where all need the whole sum.
@@ -161,7 +155,8 @@ class EngineActivations(Activations, abc.ABC):
         engine = self._engine
         path = self.modules.engine_paths[point.module]
         called = list(engine.called)
-        for later in called[called.index(path) + (not self._is_norm_input(point)) :]:
+        is_norm_input = path in engine.norms and not point.is_output
+        for later in called[called.index(path) + (not is_norm_input) :]:
             is_layer = parent_of(later) in engine.stacks
             if is_layer or (point.is_output and parent_of(later) == path):
                 continue
