@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_toy.oracle.modules.activations import Held
+from vllm_toy.oracle.modules.activations import Held, Reading
 from vllm_toy.reference.layout import Point
 
 
@@ -35,3 +35,12 @@ def test_shares_are_summed_however_wrong_their_sum_is():
     shares = torch.randn(2, 5, 32)
     held = Held(list(8 * shares), None)
     assert held.likeliest(shares.sum(dim=0), 1.0, lambda: True).over_ranks
+
+
+def test_the_stream_is_rounded_as_the_engine_keeps_it():
+    """SmolLM2 cancels a huge residual in its first token, which leaves that rounding behind."""
+    hidden, residual = torch.tensor([[3.0, 1.0]]), torch.tensor([[1024.0, 1.0]])
+    reading = Reading(over_ranks=False, with_residual=True, scale=1.0)
+    (stream,) = Held([hidden], [residual], torch.bfloat16).read(reading)
+    assert torch.equal(stream, (hidden.bfloat16() + residual.bfloat16()).float())
+    assert Held([hidden], [residual]).read(reading)[0].tolist() == [[1027.0, 2.0]]

@@ -117,14 +117,15 @@ class RecordedActivations(EngineActivations):
         path = self.modules.engine_paths.get(point.module)
         if path is None:
             return None
-        hidden, residual = (
-            self._read_all(point.module, path, in_turn(slot, point.turn), shape)
-            for slot in (point.side, f"{point.side}_residual")
-        )
+        hidden = self._read_all(point.module, path, in_turn(point.side, point.turn), shape)
         if hidden is None:
             return None
-        residuals = None if residual is None else [x.rows for x in residual]
-        return Held([x.rows for x in hidden], residuals), hidden[0]
+        held = Held([x.rows for x in hidden], None)
+        slot = in_turn(f"{point.side}_residual", point.turn)
+        if (residual := self._read_all(point.module, path, slot, shape)) is not None:
+            dtype = getattr(torch, self._recordings[0].index.pieces[path][slot][0].dtype)
+            held = Held(held.hidden, [x.rows for x in residual], dtype)
+        return held, hidden[0]
 
     def _read_for_agreement(self, point: Point, path: str, slot: str) -> Sequence[Tensor] | None:
         by_rank = self._read_any_width(point.module, path, slot, point.turn, self._num_rows)

@@ -76,6 +76,8 @@ class Held(NamedTuple):
 
     hidden: Sequence[Tensor]
     residual: Sequence[Tensor] | None
+    # The engine rounds the stream to this. If a later part cancels most of it, that error shows.
+    residual_dtype: torch.dtype = torch.float32
 
     def read(self, reading: Reading) -> list[Tensor]:
         """Return a tensor for each rank, or one if they are summed."""
@@ -83,7 +85,8 @@ class Held(NamedTuple):
         if reading.over_ranks:
             by_rank = [torch.stack(by_rank).sum(dim=0)]
         if reading.with_residual and self.residual is not None:
-            by_rank = [x + other for x, other in zip(by_rank, self.residual, strict=False)]
+            sums = (x + other for x, other in zip(by_rank, self.residual, strict=False))
+            by_rank = [x.to(self.residual_dtype).float() for x in sums]
         return by_rank if reading.scale == 1 else [reading.scale * x for x in by_rank]
 
     def likeliest(

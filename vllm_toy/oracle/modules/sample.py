@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from vllm_toy.reference.layout import AttentionTensor, in_turn
@@ -45,6 +46,9 @@ class Sample:
             return None
         others = self.tensors.get(of_other_ranks(key))
         return [self.tensors[key].float(), *(() if others is None else others.float().unbind(1))]
+
+    def dtype_of(self, path: str, slot: str, turn: int) -> torch.dtype:
+        return self.tensors[module_key(path, slot, turn)].dtype
 
     def of_kernel(self, depth: int, inner: AttentionTensor) -> Tensor | None:
         held = self.tensors.get(kernel_key(depth, inner))

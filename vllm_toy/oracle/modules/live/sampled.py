@@ -88,7 +88,10 @@ class SampledActivations(EngineActivations):
         hidden = None if path is None else self._sample.of_module(path, point.side, point.turn)
         if path is None or hidden is None or hidden[0].shape != expected.shape:
             return None
-        held = Held(hidden, self._sample.of_module(path, f"{point.side}_residual", point.turn))
+        slot = path, f"{point.side}_residual", point.turn
+        held = Held(hidden, None)
+        if (residual := self._sample.of_module(*slot)) is not None:
+            held = Held(hidden, residual, self._sample.dtype_of(*slot))
         first, *_ = held.read(self._reading(point, held, expected))
         return Observed({0: first}, self._all_rows)
 
