@@ -96,11 +96,12 @@ def test_only_a_tie_is_overturned_however_the_router_picks(pick, order):
     scores = scores[:, order]
     shared = {}
     noisy = Roundings.of(Formats("bfloat16"))
-    runs = [Noise(EXACT, routing=Routing(shared, Role.EXACT, 2))]
-    runs += [Noise(noisy, seed, Routing(shared, Role.NOISY, 2)) for seed in range(3)]
-    runs += [Noise(EXACT, routing=x) for x in routing.reroutings(shared, 1, 2)]
+    runs = [Noise(EXACT, routing=Routing(shared, Role.EXACT))]
+    runs += [Noise(noisy, seed, Routing(shared, Role.NOISY)) for seed in range(3)]
+    runs += [Noise(EXACT, routing=x) for x in routing.reroutings(shared, 1)]
     for noise in runs:
         noise.in_layer = True
+        noise.routing.passed(None, len(scores))
         with noise:
             chosen = PICKS[pick](scores * 1)
     assert chosen.tolist() == [order.index(1), order.index(0)]

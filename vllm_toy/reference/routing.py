@@ -66,12 +66,10 @@ class Role(enum.Enum):
 class Routing:
     """Follows the routers of one run. `shared` holds the choices of the exact run, made first."""
 
-    def __init__(
-        self, shared: dict[object, Choice], role: Role, num_rows: int = 0, seed: int = 0
-    ) -> None:
+    def __init__(self, shared: dict[object, Choice], role: Role, seed: int = 0) -> None:
         self._shared = shared
         self._role = role
-        self._num_rows = num_rows
+        self._num_rows = 0
         self._generator = torch.Generator().manual_seed(seed)
         self._place: object = None
         self._count = 0
@@ -197,10 +195,10 @@ def _contest(choice: Choice, scores: Tensor, margin: Tensor) -> tuple[Tensor, Te
     return (leads <= margin[..., None]).sum(dim=(1, 2)), 0.5 - is_picked.float()
 
 
-def reroutings(shared: dict[object, Choice], count: int, num_rows: int = 0) -> list[Routing]:
+def reroutings(shared: dict[object, Choice], count: int) -> list[Routing]:
     """The routings of `count` runs that decide ties otherwise. They follow the noisy runs."""
     roles = [Role.RANDOM if seed else Role.CONTRARY for seed in range(count)]
-    return [Routing(shared, role, num_rows, seed) for seed, role in enumerate(roles)]
+    return [Routing(shared, role, seed) for seed, role in enumerate(roles)]
 
 
 def rivals_of(choices: Sequence[Choice], rows: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ class Judging:
 
         try:
             forced = self._with_right_boundaries(forced, recordings, requests, set(errors))
-            is_off = boundaries.are_mostly_far_off(forced.summaries())
+            is_off = boundaries.are_mostly_far_off(forced.summaries)
         except Exception as error:  # Until the boundaries are known, no part can be blamed.
             return self._report(outputs, self._unchecked_parts(_worded(error)))
         if is_off and outputs.finding.verdict == Verdict.ROUNDING:
@@ -205,7 +205,7 @@ class Judging:
         failed: set[int],
     ) -> TeacherForcedPass:
         """Replay without the doubtful points. `failed` requests are known to end in an error."""
-        doubts = boundaries.find_doubts(forced.summaries())
+        doubts = boundaries.find_doubts(forced.summaries)
         points = doubts.insides | doubts.outer
         if not points:
             return forced
@@ -213,7 +213,7 @@ class Judging:
         (errors,) = self._run("Comparing whole layers", again.runs())
         for number in errors.keys() - failed:
             raise errors[number]
-        return again if boundaries.are_right_together(again.summaries(), points) else forced
+        return again if boundaries.are_right_together(again.summaries, points) else forced
 
     def _judge_parts(
         self, forced: TeacherForcedPass, save: Path | None, is_cut_short: bool

@@ -119,6 +119,7 @@ class TeacherForcedPass:
             ]
         return by_part
 
+    @functools.cached_property
     def summaries(self) -> list[PointSummary]:
         return [
             PointSummary(

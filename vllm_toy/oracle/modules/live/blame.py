@@ -35,7 +35,7 @@ _STEPS = 3
 _LEFT_OVER = 0.3  # Of the error, for a cause to explain it.
 _AS_GOOD = 1.02
 _SPANS = 2  # A small fault may pass its limit only a layer later.
-_REROUTED_RUNS = 4
+CAREFUL_REROUTINGS = 4  # Rerouted runs in any second look at live tokens.
 
 
 class Blame(NamedTuple):
@@ -130,7 +130,9 @@ def small_cause(wrong: WrongTokens) -> Explanation | None:
         return None
 
     def measure_with(coarse: Roundings) -> RowErrors:
-        return wrong.measured_again(sampled.replay([coarse] * NOISY_RUNS, _REROUTED_RUNS), coarse)
+        return wrong.measured_again(
+            sampled.replay([coarse] * NOISY_RUNS, CAREFUL_REROUTINGS), coarse
+        )
 
     errors = wrong.errors.at(wrong.worst)
     with contextlib.suppress(ToyError):  # If a further run fails, the bug stands.

@@ -15,7 +15,13 @@ from vllm_toy.oracle.modules import boundaries, findings, precision
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.boundaries import PointSummary
 from vllm_toy.oracle.modules.judge import LIVE, Suspects
-from vllm_toy.oracle.modules.live.blame import Blame, WrongTokens, blame, small_cause
+from vllm_toy.oracle.modules.live.blame import (
+    CAREFUL_REROUTINGS,
+    Blame,
+    WrongTokens,
+    blame,
+    small_cause,
+)
 from vllm_toy.oracle.modules.live.history import ErrorHistory
 from vllm_toy.oracle.modules.live.sampled import SampledTokens
 from vllm_toy.oracle.modules.replay import NOISY_RUNS, Comparison, Replay
@@ -41,7 +47,7 @@ class _Effort(NamedTuple):
 
 _QUICK = _Effort(0, 0)
 _ROUTINE = _Effort(1, 1)  # A row's width averages out most of what more runs would.
-_CAREFUL = _Effort(NOISY_RUNS, 4)
+_CAREFUL = _Effort(NOISY_RUNS, CAREFUL_REROUTINGS)
 # Along a path, a few tokens are very sensitive in one direction, which three runs can all miss.
 _DECIDING = _Effort(16, 8)
 
