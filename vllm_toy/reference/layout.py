@@ -135,6 +135,11 @@ def router_of(layer: nn.Module) -> nn.Module | None:
     return children.get("router") if "experts" in children else None
 
 
+def indexes_experts(module: nn.Module) -> bool:
+    """Whether a module of transformers stacks its experts' weights, and indexes those it needs."""
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")  # Set by its decorator.
+
+
 def parts_of(layer: nn.Module, path: str = "") -> dict[str, nn.Module]:
     """A layer's norms and children with weights, by path.
 

@@ -15,8 +15,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from vllm_toy.reference import attention, layout
+from vllm_toy.reference import attention, layout, routing
 from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.device import device_named
 from vllm_toy.reference.layout import LOGITS, PartId, Point
 from vllm_toy.reference.module_map import ModuleMap
 from vllm_toy.reference.noise import ANGLE_ROUNDING, Roundings
@@ -97,7 +98,10 @@ def _visit(point: Point, values: Iterable[object]) -> None:
 
 
 class ReferenceModel:
-    def __init__(self, checkpoint: Checkpoint, formats: Formats, task: Task = GENERATE) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, formats: Formats, task: Task = GENERATE, device: str = "cpu"
+    ) -> None:
+        self.device = device_named(device)
         self.task = task
         self.output_point = Point(task.part.name, True)
         self.checkpoint = checkpoint
@@ -124,6 +128,21 @@ class ReferenceModel:
         # Layers that were seen to leave something for later ones, such as shared keys and values.
         self.feeding: set[str] = set()
         self._take_over_modules()
+
+    def peak_weight_bytes(self) -> int:
+        """Return the most memory that weights take at once, on the reference's device."""
+        return self.weights.peak_bytes()
+
+    def active_parameters(self) -> int:
+        """Count the parameters that one token is multiplied with in the decoder's layers."""
+        per_token = routing.experts_per_token(self.model)
+        total = 0
+        for stack in self.modules.decoders:
+            for module in self.modules.stacks[stack].modules():
+                is_routed = layout.indexes_experts(module)
+                for weight in module.parameters(recurse=False):
+                    total += weight[:per_token].numel() if is_routed else weight.numel()
+        return total
 
     def _take_over_modules(self) -> None:
         def take_over(module: nn.Module, forward: Forward, *args: str) -> None:

@@ -35,6 +35,12 @@ def has_router(model: nn.Module) -> bool:
     return any(word in name for name in names for word in ("expert", "router", "moe"))
 
 
+def experts_per_token(model: PreTrainedModel) -> int:
+    config = model.config.get_text_config()
+    stated = next(filter(None, (getattr(config, name, None) for name in _TOP_K)), 1)
+    return max(stated) if isinstance(stated, list) else stated  # Some state it for each layer.
+
+
 @dataclass(eq=False)
 class Choice:
     """One decision of a router, as the exact run made it."""
@@ -224,8 +230,7 @@ def used_experts(
     model: PreTrainedModel, choices: Sequence[Choice], rows: Tensor
 ) -> dict[object, Tensor]:
     """By router, a mask of the experts that these rows went to."""
-    config = model.config.get_text_config()
-    k = next(filter(None, (getattr(config, name, None) for name in _TOP_K)), 1)  # Cuts a sort.
+    k = experts_per_token(model)  # Cuts a sort.
     used: dict[object, Tensor] = {}
     for choice in choices:
         picked = choice.watched[:, :k] if choice.name in _SORTS else choice.picked

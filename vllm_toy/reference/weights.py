@@ -63,6 +63,15 @@ class Weights:
         """Keep each layer in memory once it has been read, from now on."""
         self._kept = set()
 
+    def peak_bytes(self) -> int:
+        """Return the most memory that weights take at once."""
+        shapes = self._model.state_dict()
+        sizes = {
+            layer: 4 * sum(shapes[name].numel() for name in names)
+            for layer, names in self._needed.items()
+        }
+        return sizes.pop(None, 0) + max(sizes.values()) + 4 * _HEAD_ELEMENTS
+
     @contextlib.contextmanager
     def loaded(self, layer: str) -> Iterator[None]:
         """Hold the weights of the layer at this path for the length of the block."""
