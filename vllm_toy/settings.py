@@ -105,6 +105,15 @@ OPTIONS = (
         help="Replace Pixtral's vision attention with vllm_toy's device-aware one.",
     ),
     Option(
+        name="capture",
+        variable="VLLM_TOY_CAPTURE",
+        flag="--toy-capture",
+        metavar=None,
+        parser=_switch,
+        help="Build full CUDA graphs and Gaudi's compiled regions with taps on attention, so that "
+        "vllm_toy.verify can name their wrong parts.",
+    ),
+    Option(
         name="shadow",
         variable="VLLM_TOY_SHADOW",
         flag="--toy-shadow",
@@ -201,6 +210,7 @@ class Settings:
     """The settings of one engine. `OPTIONS` says what each means."""
 
     replace: bool = False
+    capture: bool = False
     shadow: str | None = None
     shadow_budget: Budget = DEFAULT_BUDGET
     shadow_tensors: str | None = None
@@ -225,7 +235,7 @@ class Settings:
 
     @property
     def active(self) -> bool:
-        return self.replace or self.shadow is not None
+        return self.replace or self.capture or self.shadow is not None
 
     def keeps_tensors(self, layer: str) -> bool:
         """Whether the tensors of this layer's passing checks are kept too."""

@@ -15,7 +15,7 @@ from vllm_toy.oracle.modules.sample import module_key
 from vllm_toy.shadow.model.check import LeaderCheck, PassSize
 from vllm_toy.shadow.model.sample import SampleSink, batch_of
 from vllm_toy.shadow.model.selection import TokenSelector
-from vllm_toy.trace.recording import Recording
+from vllm_toy.trace.recording import Kernels, Recording
 
 WIDTH = 8
 TOKEN_IDS = torch.arange(5)
@@ -95,7 +95,10 @@ def test_a_recording_and_a_live_sample_hold_the_same_rows(
     x = torch.randn(5, WIDTH)
     monkeypatch.setattr(recording, "runner_for", lambda *_: runner)
     monkeypatch.setattr(recording, "Requests", lambda **_: mock.Mock(segments={"request": segment}))
-    recorder = recording.ModuleRecorder(worker, tmp_path)
+    monkeypatch.setattr(recording, "find_decoder_layers", lambda *_: [])
+    monkeypatch.setattr(recording, "_kernels_of", lambda *_: Kernels())
+    monkeypatch.setattr(recording.graphs, "calls_every_module", lambda config: True)
+    recorder = recording.Recorder(worker, tmp_path, whole_up_to=100)
     worker.model_runner.execute_model(SimpleNamespace(run=lambda: model.text(model.audio(x))))
     assert (recorder.stop(), hooked(model)) == (None, [])
     (recorded,) = Recording.all_in(tmp_path)

@@ -41,7 +41,7 @@ def failing(owner, name, when):
 @pytest.mark.parametrize("room", [0, 2**16])
 def test_a_recording_without_room_does_not_pass_or_end_the_engine(llm, room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    step = recording.ModuleRecorder._end_step
+    step = recording.Recorder._end_step
 
     def without_room(self):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -50,7 +50,7 @@ def test_a_recording_without_room_does_not_pass_or_end_the_engine(llm, room):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with mock.patch.object(recording.ModuleRecorder, "_end_step", without_room):
+    with mock.patch.object(recording.Recorder, "_end_step", without_room):
         found = vllm_toy.verify(llm, SHORT)
     assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
     assert "TMPDIR" in str(found)

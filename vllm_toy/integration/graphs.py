@@ -42,6 +42,11 @@ def has_gaudi_graphs(config: Any) -> bool:
     return current_platform.device_type == "hpu" and not config.model_config.enforce_eager
 
 
+def hides_attention(config: Any) -> bool:
+    """Whether some steps run attention without Python, so that only a capture in graphs sees it."""
+    return graphs_hold_attention(config.compilation_config) or has_gaudi_graphs(config)
+
+
 def calls_every_module(config: Any) -> bool:
     """Whether Python calls every module of the decoder in every step, so that hooks fire."""
     return runs_eagerly(config.compilation_config) and not has_gaudi_graphs(config)
@@ -49,6 +54,11 @@ def calls_every_module(config: Any) -> bool:
 
 def room(config: Any, keeps_all: bool) -> int:
     """How many tokens each layer's buffers hold inside a graph."""
+    fitting = _MAX_BUFFER_BYTES // _bytes_per_token(config)
+    return min(_wanted_room(config, keeps_all), fitting)
+
+
+def _wanted_room(config: Any, keeps_all: bool) -> int:
     if not keeps_all:
         return _SAMPLED_ROOM
     if has_gaudi_graphs(config):
@@ -56,12 +66,12 @@ def room(config: Any, keeps_all: bool) -> int:
     return config.compilation_config.max_cudagraph_capture_size
 
 
-def _buffer_bytes(config: Any, keeps_all: bool) -> int:
+def _bytes_per_token(config: Any) -> int:
     model = config.model_config
     parallel = config.parallel_config
     heads = model.get_num_attention_heads(parallel) + model.get_num_kv_heads(parallel)
-    per_token = 2 * heads * model.get_head_size() * model.dtype.itemsize
-    return room(config, keeps_all) * model.get_num_layers(parallel) * per_token
+    per_layer = 2 * heads * model.get_head_size() * model.dtype.itemsize
+    return model.get_num_layers(parallel) * per_layer
 
 
 def _why_not_on_gaudi(config: Any) -> str | None:
@@ -83,7 +93,7 @@ def why_not_in_graphs(config: Any, keeps_all: bool) -> str | None:
         return f"graphs on {device} cannot hold its taps"
     if config.model_config.use_mla:
         return "graphs cannot hold its taps on multi-head latent attention"
-    needed = _buffer_bytes(config, keeps_all)
+    needed = _wanted_room(config, keeps_all) * _bytes_per_token(config)
     if needed > _MAX_BUFFER_BYTES:
         return f"to check every token inside graphs would take {needed / 2**30:.1f} GiB of buffers"
     return _why_not_on_gaudi(config) if device == "hpu" else None

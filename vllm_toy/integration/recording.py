@@ -1,78 +1,125 @@
-"""The sink of the module taps for `verify`: records what each layer and part gets and returns."""
+"""What `verify` records in a worker: the tensors of each module, or of each attention kernel.
+
+An eager model shows every layer and part. A compiled one shows only its kernels. Of a long prompt
+only a sample of the rows is kept, with the keys and values that those attend to.
+"""
 
 import contextlib
 import functools
+import random
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_toy.errors import UnsupportedError
+from vllm_toy.integration import graphs
+from vllm_toy.integration.attention import built_options, kv_head_copies
+from vllm_toy.integration.capture import KernelCall, capture_for, room_in_graphs
+from vllm_toy.integration.copies import fence
+from vllm_toy.integration.decoder_layers import FoundLayer, find_decoder_layers, why_off_the_path
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
-from vllm_toy.integration.requests import Requests
+from vllm_toy.integration.requests import Requests, Segment
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.taps import EngineLayout, ModuleTap, tap_kernel
-from vllm_toy.integration.worker import follow_steps
+from vllm_toy.integration.worker import device_of, follow_steps
 from vllm_toy.reference import layout
-from vllm_toy.trace.recording import RecordingIndex, RecordingWriter, Span
+from vllm_toy.reference.layout import AttentionTensor
+from vllm_toy.trace.recording import (
+    FLOAT8_QUERY,
+    Kernels,
+    RecordingIndex,
+    RecordingWriter,
+    Span,
+    kernel_module,
+)
+
+_SAMPLED_STRETCHES = 32
+_ALL_HEADS = slice(None)
 
 
-class ModuleRecorder:
-    """Records an eager model's calls until `stop`, which leaves the worker as it was."""
+class _Placed(NamedTuple):
+    """One request's tokens in the call under way."""
 
-    def __init__(self, worker: Worker, folder: Path) -> None:
+    span: Span
+    offset: int  # Among the call's flattened tokens.
+    sample: Sequence[Span] | None  # The parts of `span` to keep, unless that is all of it.
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.offset, self.offset + self.span.length)
+
+    def kept(self, rows: Tensor) -> list[tuple[Span, Tensor]]:
+        """Cut the spans to keep out of this request's `[length, width]`."""
+        spans = [self.span] if self.sample is None else self.sample
+        return [(x, rows[x.start - self.span.start :][: x.length]) for x in spans]
+
+
+class Recorder:
+    """Records a model's calls until `stop`, which leaves the worker as it was."""
+
+    def __init__(self, worker: Worker, folder: Path, whole_up_to: int) -> None:
         self._requests = Requests(parity=False)
         runner = runner_for(worker.model_runner, self._requests)
         if runner is None:
             raise UnsupportedError(f"{type(worker.model_runner).__name__} is not a known runner")
         self._runner = runner
+        self._device = device_of(worker)
+        self._whole_up_to = whole_up_to
+        config = worker.vllm_config
         model = worker.get_model()
-        self._layout = engine = EngineLayout(model, worker.vllm_config)
-        self._skipping = engine.layers_that_skip_tokens()
-        self._has_skipped = False  # From the first such layer to the end of the step.
-        self._turns: Counter[tuple[object, ...]] = Counter()
-        lengths = {stack: len(engine.layers(stack)) for stack in engine.stacks}
-        norms = {path for path, module in model.named_modules() if layout.is_norm(module)}
-        world_size = worker.vllm_config.parallel_config.world_size
-        index = RecordingIndex(
-            worker.rank, engine.decoder, lengths, norms, world_size, self._skipping
-        )
+        why_off = why_off_the_path(find_decoder_layers(model, config))
+        self._layout = EngineLayout(model, config) if graphs.calls_every_module(config) else None
+        index = _index_of(worker, self._layout, _kernels_of(worker, why_off), whole_up_to)
         try:
             self._writer = RecordingWriter(folder, index)
         except OSError as error:
             raise UnsupportedError(_describe_error(error)) from None
         self._error: str | None = None
         self._spans: list[Span] = []
-        encoders = [stack for stack in engine.stacks if stack not in engine.decoders]
-        self._encoder_layers = {path for stack in encoders for path in engine.layers(stack)}
+        self._step: dict[Segment, tuple[Span, Sequence[Span] | None]] = {}
+        self._skipping = index.skipping
+        self._has_skipped = False  # From the first such layer to the end of the step.
+        self._turns: Counter[tuple[object, ...]] = Counter()
+        self._encoder_layers: set[str] = set()
         self._real_rows: Tensor | None = None
 
         with contextlib.ExitStack() as undo:
             with undone_by(undo):
-                runner.follow_calls(self._guard)
-                begin = self._guard(self._begin_step)
-                end = self._guard(self._end_step)
+                runner.follow_calls(self.guard)
+                self._requests.rejections.follow(worker, self.guard)
+                begin = self.guard(self._begin_step)
+                end = self.guard(self._end_step)
                 # Rows of a step that broke off belong to no answer, so nothing reads them.
                 follow_steps(worker, contextlib.nullcontext, begin, end, abandon=lambda: None)
-            for tap in engine.all_taps():
-                # Some models, such as Pixtral, call `forward` themselves.
-                add_hooks = tap.connect(self, self._guard, ["forward", *tap.platform_methods()])
-                add_hooks(undo)
-                if tap.role == "part":
-                    write = functools.partial(self._write, tap.path)
-                    tap_kernel(tap.module, write, self._guard, undo)
+            for layer in (layer for layer, why in why_off.items() if why is None):
+                capture = capture_for(config)(layer.module, config.model_config.dtype)
+                capture.install_until(undo, _KernelRecorder(self, layer.depth))
+            if self._layout is not None:
+                self._tap_modules(self._layout, undo)
             self._undo = undo.pop_all()
+
+    def _tap_modules(self, engine: EngineLayout, undo: contextlib.ExitStack) -> None:
+        encoders = [stack for stack in engine.stacks if stack not in engine.decoders]
+        self._encoder_layers = {path for stack in encoders for path in engine.layers(stack)}
+        for tap in engine.all_taps():
+            # Some models, such as Pixtral, call `forward` themselves.
+            add_hooks = tap.connect(self, self.guard, ["forward", *tap.platform_methods()])
+            add_hooks(undo)
+            if tap.role == "part":
+                write = functools.partial(self._write, tap.path, is_inner=True)
+                tap_kernel(tap.module, write, self.guard, undo)
 
     def stop(self) -> str | None:
         """Remove the hooks. Return why the recording is incomplete, if it is."""
         self._undo.close()
         return self._error
 
-    def _guard(self, hook: Callable[..., Any]) -> Callable[..., None]:
+    def guard(self, hook: Callable[..., Any]) -> Callable[..., None]:
         """Make the first error in a hook end the recording, and not the engine."""
 
         def guarded(*args: Any, **kwargs: Any) -> None:
@@ -89,11 +136,29 @@ class ModuleRecorder:
         self._end_step()
         self._requests.update(scheduler_output)
         self._runner.begin_step(scheduler_output)
+        segments = self._requests.segments.values()
+        self._step = {segment: self._spans_of(segment) for segment in segments}
+
+    def _spans_of(self, segment: Segment) -> tuple[Span, Sequence[Span] | None]:
+        """Return the segment's true positions, and those to keep if they are not all."""
+        request = segment.request
+        start = segment.start
+        if segment.overshoot is not None:
+            fence(self._device)()
+            start -= segment.overshoot.tokens()
+        span = Span(request.id, start, segment.length)
+        if request.prompt_length <= self._whole_up_to or request.placeholders:
+            return span, None
+        stop = start + segment.length
+        runs = [*_sampled_runs(request.prompt_length), range(request.prompt_length, stop)]
+        inside = (range(max(start, run.start), min(stop, run.stop)) for run in runs)
+        return span, [Span(request.id, run.start, len(run)) for run in inside if run]
 
     def _end_step(self) -> None:
         self._runner.end_step()
         self._writer.end_step()
         self._turns.clear()
+        self._step = {}
         self._has_skipped = False
 
     def on_input(self, tap: ModuleTap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -108,10 +173,25 @@ class ModuleRecorder:
         for slot, x in tap.outputs(kwargs, result).items():
             self._write(tap.path, slot, x)
 
-    def _write(self, path: str, slot: str, x: Tensor) -> None:
+    def placed(self) -> Iterator[_Placed]:
+        """Yield the requests in the call under way."""
+        for segment, (span, sample) in self._step.items():
+            placement = self._runner.placement(segment)
+            if placement is not None:
+                yield _Placed(span, placement.offset, sample)
+
+    def placed_for_kernels(self) -> list[_Placed]:
+        """Return the requests whose modules do not show all of their rows."""
+        return [x for x in self.placed() if self._layout is None or x.sample is not None]
+
+    def wait_for_copies(self) -> None:
+        fence(self._device)()
+
+    def _write(self, path: str, slot: str, x: Tensor, is_inner: bool = False) -> None:
+        assert self._layout is not None
         rows = x.detach().to("cpu").reshape(-1, x.shape[-1])
         if self._layout.has_token_rows(path):
-            self._write_token_rows(path, slot, rows)
+            self._write_token_rows(path, slot, rows, is_inner)
         else:
             self._write_encoder_rows(path, slot, rows)
 
@@ -123,21 +203,21 @@ class ModuleRecorder:
         if len(segments) == 1:
             self._append([Span(next(iter(segments)), 0, 0)], path, slot, rows)
 
-    def _write_token_rows(self, path: str, slot: str, rows: Tensor) -> None:
+    def _write_token_rows(self, path: str, slot: str, rows: Tensor, is_inner: bool) -> None:
         """Write each request's rows of the call under way, without the runner's padding."""
-        segments = self._requests.segments
-        if self._has_skipped and any(segment.length > 1 for segment in segments.values()):
+        if self._has_skipped and any(segment.length > 1 for segment in self._step):
             return  # Only in a step of single tokens are its rows where the runner put them.
-        spans = []
         pieces = []
-        for request_id, segment in segments.items():
-            placement = self._runner.placement(segment)
-            if placement is not None and placement.offset + segment.length <= len(rows):
-                spans.append(Span(request_id, segment.start, segment.length))
-                pieces.append(rows[placement.offset : placement.offset + segment.length])
-        if spans:
+        for each in self.placed():
+            if each.tokens.stop <= len(rows) and not (is_inner and each.sample is not None):
+                pieces += each.kept(rows[each.tokens])
+        self.write_spans(path, slot, pieces)
+
+    def write_spans(self, path: str, slot: str, pieces: Sequence[tuple[Span, Tensor]]) -> None:
+        if pieces:
+            spans, rows = map(list, zip(*pieces, strict=True))
             key = (path, slot, *spans)
-            self._append(spans, path, layout.in_turn(slot, self._turns[key]), torch.cat(pieces))
+            self._append(spans, path, layout.in_turn(slot, self._turns[key]), torch.cat(rows))
             self._turns[key] += 1
 
     def _append(self, spans: list[Span], path: str, slot: str, rows: Tensor) -> None:
@@ -145,6 +225,111 @@ class ModuleRecorder:
             self._spans = spans
             self._writer.begin_call(spans)
         self._writer.write(path, slot, rows)
+
+
+class _KernelRecorder:
+    """Records one attention kernel's Q, K, V and output, also from inside graphs."""
+
+    def __init__(self, recorder: Recorder, depth: int) -> None:
+        self.on_inputs = recorder.guard(self._copy_inputs)
+        self.on_output = recorder.guard(self._write)
+        self._recorder = recorder
+        self._name = kernel_module(depth)
+        self._copies: list[tuple[_Placed, dict[str, Tensor]]] = []
+
+    def wants_call(self) -> bool:
+        return bool(self._recorder.placed_for_kernels())
+
+    def wanted_tokens(self) -> list[slice]:
+        return [each.tokens for each in self._recorder.placed_for_kernels()]
+
+    def _copy_inputs(self, call: KernelCall) -> None:
+        self._copies = []
+        for each in self._recorder.placed_for_kernels():
+            if call.holds(each.tokens):
+                slot = FLOAT8_QUERY if call.has_float8_query else AttentionTensor.QUERY.value
+                copies = {slot: call.copy_query(each.tokens, _ALL_HEADS)}
+                if (new := call.copy_new_kv(each.tokens, _ALL_HEADS)) is not None:
+                    copies |= {AttentionTensor.KEY.value: new.key}
+                    copies |= {AttentionTensor.VALUE.value: new.value}
+                self._copies.append((each, copies))
+
+    def _write(self, call: KernelCall) -> None:
+        for each, copies in self._copies:
+            copies[AttentionTensor.ATTENDED.value] = call.copy_output(each.tokens, _ALL_HEADS)
+        self._recorder.wait_for_copies()
+        by_slot: dict[str, list[tuple[Span, Tensor]]] = {}
+        for each, copies in self._copies:
+            for slot, x in copies.items():
+                is_history = slot in (AttentionTensor.KEY, AttentionTensor.VALUE)
+                rows = x.flatten(1)
+                pieces = [(each.span, rows)] if is_history else each.kept(rows)
+                by_slot.setdefault(slot, []).extend(pieces)
+        self._copies = []
+        for slot, pieces in by_slot.items():
+            self._recorder.write_spans(self._name, slot, pieces)
+
+
+@functools.lru_cache(maxsize=64)
+def _sampled_runs(length: int) -> list[range]:
+    """The positions to keep of a long prompt, in runs that ascend and do not overlap.
+
+    Kernels, chunks and windows change their ways at powers of two and their multiples, so those
+    are straddled. As many again lie anywhere, and the prompt's end has logits.
+    """
+    stride = 2 ** ((length - 1) // _SAMPLED_STRETCHES).bit_length()
+    edges = [*(2**power for power in range(stride.bit_length())), *range(0, length, stride)]
+    generator = random.Random(length)
+    anywhere = [start + generator.randrange(stride) for start in range(0, length, stride)]
+    positions = {edge + step for edge in edges for step in (-1, 0, 1)}
+    positions |= {start + step for start in anywhere for step in (0, 1)}
+    positions |= set(range(length - 8, length))
+    runs: list[range] = []
+    for position in sorted(x for x in positions if 0 <= x < length):
+        start = runs.pop().start if runs and runs[-1].stop == position else position
+        runs.append(range(start, position + 1))
+    return runs
+
+
+def _index_of(
+    worker: Worker, engine: EngineLayout | None, kernels: Kernels, whole_up_to: int
+) -> RecordingIndex:
+    index = RecordingIndex(
+        rank=worker.rank,
+        decoder="",
+        stacks={},
+        world_size=worker.vllm_config.parallel_config.world_size,
+        is_eager=engine is not None,
+        kernels=kernels,
+        whole_up_to=whole_up_to,
+    )
+    if engine is not None:
+        index.decoder = engine.decoder
+        index.stacks = {stack: len(engine.layers(stack)) for stack in engine.stacks}
+        index.norms = {path for path, x in worker.get_model().named_modules() if layout.is_norm(x)}
+        index.skipping = engine.layers_that_skip_tokens()
+    return index
+
+
+def _kernels_of(worker: Worker, why_off: dict[FoundLayer, str | None]) -> Kernels:
+    config = worker.vllm_config
+    layers = {layer.depth: layer.module for layer, why in why_off.items() if why is None}
+    return Kernels(
+        scales={depth: built_options(x, config.model_config).scale for depth, x in layers.items()},
+        head_sizes={depth: (x.head_size, x.head_size_v) for depth, x in layers.items()},
+        kv_copies=kv_head_copies(config),
+        why_incomplete=next(filter(None, why_off.values()), None),
+        why_unseen=_why_unseen(worker) if graphs.hides_attention(config) else None,
+    )
+
+
+def _why_unseen(worker: Worker) -> str:
+    room = room_in_graphs(worker)
+    if room:
+        return f"a graph keeps at most {room:,} tokens of a call"
+    return graphs.why_not_in_graphs(worker.vllm_config, keeps_all=False) or (
+        "graphs hide them, unless vllm_toy.enable(capture=True) comes before LLM(...)"
+    )
 
 
 def _mask_of_rows(hidden: Tensor, arguments: Iterable[object]) -> Tensor | None:

@@ -19,7 +19,7 @@ from vllm_toy.integration.worker import after_loading, describe_device, expose
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from vllm_toy.integration.recording import ModuleRecorder
+    from vllm_toy.integration.recording import Recorder
 
 
 DESCRIBE = "vllm_toy_describe"
@@ -38,6 +38,7 @@ class WorkerDescription:
     uses_tf32: bool
     quantization: str | None  # vLLM's name of the method.
     why_no_prompt_logprobs: str | None
+    has_path: bool  # Every layer has one plain attention kernel.
 
 
 def has_new_weights(worker: Worker) -> bool:
@@ -49,6 +50,7 @@ def describe(worker: Worker) -> WorkerDescription:
     from vllm.platforms import current_platform
 
     from vllm_toy.integration.attention import decoder_layers, design_of_decoder
+    from vllm_toy.integration.decoder_layers import find_decoder_layers, why_off_the_path
 
     config = worker.vllm_config
     dtype = config.model_config.dtype
@@ -59,6 +61,7 @@ def describe(worker: Worker) -> WorkerDescription:
     has_tf32_kernel = any(design.dtype == "tf32" for design in designs)
     # On Gaudi, this variable alone turns Intel Neural Compressor's float8 on.
     has_inc = device == "hpu" and "QUANT_CONFIG" in os.environ
+    why_off = why_off_the_path(find_decoder_layers(worker.get_model(), config))
     return WorkerDescription(
         device=describe_device(device),
         has_new_weights=has_new_weights(worker),
@@ -66,13 +69,14 @@ def describe(worker: Worker) -> WorkerDescription:
         uses_tf32=dtype == torch.float32 and (allows_tf32 or has_tf32_kernel),
         quantization="inc" if has_inc else config.model_config.quantization,
         why_no_prompt_logprobs=why_no_prompt_logprobs(worker, device),
+        has_path=not any(why_off.values()),
     )
 
 
 class _VerifyMethods:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._recording: ModuleRecorder | None = None
+        self._recording: Recorder | None = None
 
     def watch_weights(self) -> None:
         def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,15 +88,15 @@ class _VerifyMethods:
                 if hasattr(owner, name):
                     wrap(owner, name, update)
 
-    def start_recording(self, folder: str) -> str | None:
+    def start_recording(self, folder: str, whole_up_to: int) -> str | None:
         """Start to record into `folder`. Return why that failed, if it did."""
-        from vllm_toy.integration.recording import ModuleRecorder
+        from vllm_toy.integration.recording import Recorder
 
         self.stop_recording()
         if not Path(folder).is_dir():
             return f"rank {self._worker.rank} is on a machine that does not see {folder} (TMPDIR)"
         try:
-            self._recording = ModuleRecorder(self._worker, Path(folder))
+            self._recording = Recorder(self._worker, Path(folder), whole_up_to)
         except ToyError as error:
             return str(error)
         except Exception as error:  # It must not reach the engine, whose outputs can be judged.

@@ -108,7 +108,7 @@ def create(enabled: Mapping[str, object], build: Build, engine_args: EngineArgs)
     warn_if_untested()  # Also for `verify` and the host platform, which need no setting.
     try:
         settings = Settings.resolve({**enabled, **overrides(engine_args)})
-        if settings.shadow is None and settings != Settings(settings.replace):
+        if settings.shadow is None and settings != Settings(settings.replace, settings.capture):
             logger.warning("Shadow settings have no effect without a directory (--toy-shadow DIR).")
         if not settings.active:
             return build(engine_args)
@@ -177,7 +177,7 @@ def _for_hpu(config: VllmConfig, settings: Settings) -> dict[str, object]:
 def _for_encoder(config: VllmConfig, settings: Settings) -> dict[str, object]:
     if not coverage.may_have_tower(config):
         return {}
-    if settings.shadow is None and not has_known_tower(config.model_config):
+    if settings.shadow is None and not (settings.replace and has_known_tower(config.model_config)):
         return {}
     bypassed = "shadow mode's taps" if settings.shadow else "the replaced attention"
     changes: dict[str, object] = {}

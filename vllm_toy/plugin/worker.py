@@ -6,6 +6,7 @@ from torch import nn
 
 from vllm_toy.integration.checkpoint_watch import watch_checkpoint
 from vllm_toy.integration.coverage import splits_images
+from vllm_toy.integration.graphs import why_not_in_graphs
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.towers import Tower, find_towers
 from vllm_toy.integration.towers.patches import (
@@ -14,7 +15,7 @@ from vllm_toy.integration.towers.patches import (
     max_image_tokens,
 )
 from vllm_toy.integration.verify_calls import answer_verify
-from vllm_toy.integration.worker import after_loading, device_of
+from vllm_toy.integration.worker import after_first_warm_up, after_loading, device_of
 from vllm_toy.log import logger
 from vllm_toy.models.base import Replacement
 from vllm_toy.models.replacements import REPLACEMENTS, replace, why_left
@@ -25,9 +26,12 @@ from vllm_toy.settings import Settings
 
 def prepare(worker: Worker) -> None:
     """Add the plugin's hooks to a worker that has its device and has not built its model yet."""
+    from vllm_toy.integration.attention import remember_arguments  # It needs the platform.
+
     settings = Settings(**config.overrides(worker.vllm_config))
     if settings.shadow is not None:
         leave_towers_uncompiled(worker)
+    remember_arguments()
     watch_checkpoint(worker)
     answer_verify(worker)
     if settings.replace:
@@ -36,6 +40,18 @@ def prepare(worker: Worker) -> None:
         from vllm_toy.shadow.start import attach
 
         attach(worker, settings)
+    elif settings.capture:
+        after_loading(worker, lambda: _capture_in_graphs(worker))
+
+
+def _capture_in_graphs(worker: Worker) -> None:
+    """Let `verify` see into the graphs. It says so itself if they cannot hold the taps."""
+    from vllm_toy.integration.capture import prepare_graphs
+
+    if why_not_in_graphs(worker.vllm_config, keeps_all=False) is None:
+        replays = prepare_graphs(worker, keeps_all=True)
+        if replays is not None:  # The recorder's listeners contain their own errors.
+            after_first_warm_up(worker, lambda: replays.follow(lambda hook: hook))
 
 
 def _replace(worker: Worker) -> None:

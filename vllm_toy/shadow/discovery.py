@@ -1,7 +1,6 @@
 """Finds a loaded model's attention layers, and makes a tap for each that can be checked."""
 
 import math
-import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from vllm_toy.integration.attention import (
 from vllm_toy.integration.caches import has_known_quantisation
 from vllm_toy.integration.capture import capture_for
 from vllm_toy.integration.capture.in_python import LatentCapture
+from vllm_toy.integration.decoder_layers import FoundLayer, find_decoder_layers
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.protocols import DecoderAttention
@@ -27,6 +27,7 @@ from vllm_toy.integration.runners import Runner
 from vllm_toy.integration.towers import TOWERS, find_towers
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.rope.config import states_rope, text_fields
+from vllm_toy.reference.layout import parent_of
 from vllm_toy.reference.source import OwnError
 from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.decoder.expected import ExpectedOptions, OptionsReader, RopeReference
@@ -49,7 +50,6 @@ _OWN_HISTORY = (
     "counted, and a cache fault shows as unexplained"
 )
 _UNKNOWN_RUNNER = "this model runner's metadata layout is unknown"
-_DRAFT_MODEL = "it belongs to the draft model, whose tokens the scheduler does not list"
 _OWN_IMAGE_ONLY = (
     "an image's tokens are expected to see each other: whether this family lets others look "
     "ahead too is not known"
@@ -98,7 +98,7 @@ class Discovery:
                     self.encoders.append(TowerTap(layer, tower, parts, spec))
         for name, module in model.named_modules():
             if isinstance(module, MMEncoderAttention) and module not in in_towers:
-                parent = _parent_of(model, name)
+                parent = model.get_submodule(parent_of(name))
                 layer, spec = self._add_encoder_layer(
                     name, parent, module, module.num_heads, notes=(_ENCODER,)
                 )
@@ -146,7 +146,7 @@ class Discovery:
         """Add the decoder's layers, each with notes on what its checks leave open."""
         is_eager = calls_every_module(config)
         options = OptionsReader(config)
-        for found in _find_decoder_layers(model, config):
+        for found in find_decoder_layers(model, config):
             if found.unchecked is not None or runner is None:
                 reason = found.unchecked or _UNKNOWN_RUNNER
                 self.layers.append(Layer(found.name, "decoder", found.depth, unchecked=reason))
@@ -165,59 +165,17 @@ class Discovery:
         self.errors += options.errors
 
 
-class _FoundLayer(NamedTuple):
-    name: str
-    depth: int
-    module: DecoderAttention  # Unless it is unchecked.
-    parent: nn.Module
-    unchecked: str | None
-
-
 class _Rope(NamedTuple):
     note: str | None
     site: RotarySite | None = None
     reference: RopeReference | None = None
 
 
-def _find_decoder_layers(model: nn.Module, config: VllmConfig) -> list[_FoundLayer]:
-    # A compiled region puts a level of its own into the path.
-    paths = {module: name.replace("._orig_mod", "") for name, module in model.named_modules()}
-    found = []
-    for count, (registered_name, module) in enumerate(attention.decoder_layers(config).items()):
-        name = paths.get(module, registered_name)
-        parent = _parent_of(model, name) if module in paths else nn.Module()
-        is_draft = config.speculative_config and module not in paths and not _is_detached(name)
-        unchecked = _DRAFT_MODEL if is_draft else _why_unchecked(module, config)
-        if unchecked is None and attention.is_latent(module):
-            module = LatentView(module)
-        found.append(_FoundLayer(name, _depth(name, count), module, parent, unchecked))
-    return found
-
-
-def _why_unchecked(module: nn.Module, config: VllmConfig) -> str | None:
-    if attention.is_latent(module):
-        reason = attention.why_latent_unchecked(module, config)
-    else:
-        reason = attention.why_unchecked(module)
-    return reason or coverage.why_decoder_unchecked(config)
-
-
-def _is_detached(name: str) -> bool:
-    """Whether the Transformers back end keeps this layer outside the model's modules."""
-    return re.fullmatch(r"\d+\.attn", name) is not None
-
-
-def _depth(name: str, otherwise: int) -> int:
-    """The number in a module's path, which stays the same when a pipeline splits the layers."""
-    numbers = [int(part) for part in name.split(".") if part.isdecimal()]
-    return numbers[0] if len(numbers) == 1 else otherwise
-
-
 def _engines_layer(module: DecoderAttention) -> object:
     return module.module if isinstance(module, LatentView) else module
 
 
-def _rope(found: _FoundLayer, config: VllmConfig, text_config: object) -> _Rope:
+def _rope(found: FoundLayer, config: VllmConfig, text_config: object) -> _Rope:
     """Where the layer rotates and what it should compute, or a note on why that is not checked."""
     module = found.module
     head_size = module.rotary_size if isinstance(module, LatentView) else module.head_size
@@ -250,7 +208,7 @@ def _cache_notes(module: DecoderAttention, runner: Runner) -> list[str]:
 
 
 def _decoder_tap(
-    found: _FoundLayer,
+    found: FoundLayer,
     notes: tuple[str, ...],
     expected: ExpectedOptions,
     projection: nn.Module | None,
@@ -284,10 +242,6 @@ def _decoder_tap(
     first_kv_head = rank // attention.kv_head_copies(config) * module.num_kv_heads
     capture = capture_for(config)(module, dtype)
     return DecoderTap(module, layer, first_kv_head, formula, runner, capture, projection)
-
-
-def _parent_of(model: nn.Module, name: str) -> nn.Module:
-    return model.get_submodule(name.rpartition(".")[0])
 
 
 def _output_projection(parent: nn.Module) -> nn.Module | None:

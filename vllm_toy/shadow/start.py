@@ -6,11 +6,9 @@ import re
 import time
 from collections.abc import Callable, Iterator
 
-from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from vllm_toy.integration import attention, coverage, graphs
-from vllm_toy.integration.capture import Replays, capture_for
+from vllm_toy.integration.capture import Replays, prepare_graphs
 from vllm_toy.integration.coverage import Feature, features_on
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.protocols import Worker
@@ -34,13 +32,14 @@ def attach(worker: Worker, settings: Settings) -> None:
 
     Checks begin after warm-up, and so never see it.
     """
-    attention.remember_arguments()
     replays: Replays | None = None
 
-    def prepare_graphs() -> None:
+    def tap_graphs() -> None:
         nonlocal replays
         with _starting(worker):
-            replays = _prepare_graphs(worker, settings)
+            if settings.shadow_graphs:
+                keeps_all = settings.shadow_budget == "all" or settings.capture
+                replays = prepare_graphs(worker, keeps_all)
 
     def start_session() -> None:
         with _starting(worker, writer):
@@ -53,7 +52,7 @@ def attach(worker: Worker, settings: Settings) -> None:
         # The configuration has the user's overrides by now. Building the model may write to it.
         text_config = copy.deepcopy(worker.vllm_config.model_config.hf_text_config)
         builder = ModelCheckBuilder(worker, settings)
-        after_loading(worker, prepare_graphs)
+        after_loading(worker, tap_graphs)
         after_first_warm_up(worker, start_session)
 
 
@@ -123,20 +122,3 @@ def _start_id(config: VllmConfig) -> str:
     if parallel.nnodes > 1 or parallel.distributed_executor_backend == "external_launcher":
         return ""
     return re.sub(r"_dp\d+\Z", "", config.instance_id)
-
-
-def _prepare_graphs(worker: Worker, settings: Settings) -> Replays | None:
-    """Keep the decoder's taps inside graphs. Call after loading, and before any compilation."""
-    config = worker.vllm_config
-    if not settings.shadow_graphs or coverage.why_decoder_unchecked(config):
-        return None
-    layers = [
-        layer
-        for layer in attention.decoder_layers(config).values()
-        if isinstance(layer, Attention) and attention.why_unchecked(layer) is None
-    ]
-    room = graphs.room(config, keeps_all=settings.shadow_budget == "all")
-    replays = capture_for(config).prepare(worker, layers, room)
-    if replays is not None:
-        logger.info("Shadow mode captures inside graphs, up to %d tokens of a call.", room)
-    return replays

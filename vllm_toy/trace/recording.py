@@ -5,15 +5,19 @@ hash, so one that several modules or ranks hold is stored once. A rank's small o
 rank's index gains a line with each finished step, so the recording outlives an engine that dies.
 """
 
+import contextlib
 import hashlib
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import torch
 from torch import Tensor
 
+FLOAT8_QUERY = "float8_query"  # A kernel's slot in place of "query", if that was quantised.
+_KERNEL = "kernel/"
 _OWN_FILE_BYTES = 2**17
 
 
@@ -37,6 +41,23 @@ class StoredRows(NamedTuple):
 
 
 @dataclass
+class Kernels:
+    """One rank's attention kernels. They are recorded unless the modules show every row."""
+
+    # By depth, what the model told each kernel that a token's path can lead through.
+    scales: dict[int, float] = field(default_factory=dict)
+    head_sizes: dict[int, tuple[int, int]] = field(default_factory=dict)  # Of K and of V.
+    kv_copies: int = 1  # How many neighbouring ranks hold the same KV head.
+    why_incomplete: str | None = None  # Why some layer has no such kernel.
+    why_unseen: str | None = None  # Why tokens that ran inside a graph may have no rows.
+
+
+def kernel_module(depth: int) -> str:
+    """The name under which a kernel's tensors are recorded. Its slots are `AttentionTensor`s."""
+    return f"{_KERNEL}{depth}"
+
+
+@dataclass
 class RecordingIndex:
     """One rank's model, and where the rows of each of its calls are stored."""
 
@@ -47,9 +68,18 @@ class RecordingIndex:
     world_size: int = 1
     # Layers that skip a prompt's tokens. From them on, only steps of single tokens are recorded.
     skipping: set[str] = field(default_factory=set)
+    is_eager: bool = True  # If not, only the kernels are recorded, and no module is described.
+    kernels: Kernels = field(default_factory=Kernels)
+    # A longer prompt without media has only a sample of its rows, and all its keys and values.
+    whole_up_to: int | None = None
     calls: list[list[Span]] = field(default_factory=list)
     # By module, in the order of their first calls, and then by slot.
     pieces: dict[str, dict[str, list[StoredRows]]] = field(default_factory=dict)
+
+    @property
+    def modules(self) -> list[str]:
+        """The model's modules that have rows, in the order of their first calls."""
+        return [name for name in self.pieces if not name.startswith(_KERNEL)]
 
 
 @dataclass
@@ -155,6 +185,13 @@ class Recording:
     def __init__(self, folder: Path, index: RecordingIndex) -> None:
         self._folder = folder
         self.index = index
+        # By request and call: its spans there, each with the rows that come before it.
+        self._spans: dict[str, dict[int, list[tuple[int, Span]]]] = defaultdict(dict)
+        for call, spans in enumerate(index.calls):
+            first = 0
+            for span in spans:
+                self._spans[span.request].setdefault(call, []).append((first, span))
+                first += span.length
 
     @classmethod
     def all_in(cls, folder: Path) -> list["Recording"]:
@@ -165,20 +202,19 @@ class Recording:
     def stretches(self, module: str, slot: str, request: str) -> list[TokenRows]:
         """A request's rows in one slot, in the order computed. Consecutive ones are joined."""
         found: list[_Extent] = []
-        for piece in self.index.pieces.get(module, {}).get(slot, ()):
-            first = 0
-            for span in self.index.calls[piece.call]:
-                length = span.length or piece.num_rows
-                if span.request == request:
+        spans = self._spans.get(request, {})
+        with contextlib.ExitStack() as stack:
+            files: dict[str, BinaryIO] = {}
+            for piece in self.index.pieces.get(module, {}).get(slot, ()):
+                row_bytes = piece.width * getattr(torch, piece.dtype).itemsize
+                for first, span in spans.get(piece.call, ()):
                     if not found or not found[-1].goes_on_with(span, piece):
                         found.append(_Extent(span.start, piece.dtype, piece.width))
-                    found[-1].data += self._read(piece, first, length)
+                    if piece.file not in files:
+                        path = f"{self._folder}/{piece.file}"
+                        files[piece.file] = stack.enter_context(open(path, "rb", buffering=0))
+                    length = span.length or piece.num_rows
+                    files[piece.file].seek(piece.offset + first * row_bytes)
+                    found[-1].data += files[piece.file].read(length * row_bytes)
                     found[-1].num_rows += length
-                first += length
         return [extent.as_stretch() for extent in found]
-
-    def _read(self, piece: StoredRows, first: int, count: int) -> bytes:
-        row_bytes = piece.width * getattr(torch, piece.dtype).itemsize
-        with open(f"{self._folder}/{piece.file}", "rb") as file:
-            file.seek(piece.offset + first * row_bytes)
-            return file.read(count * row_bytes)

@@ -13,7 +13,6 @@ from vllm_toy.integration.checkpoint import formats_of, source_of, why_no_refere
 from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE
 from vllm_toy.integration.coverage import features_on
 from vllm_toy.integration.frontends import Frontend, OfflineFrontend
-from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.plugin import excluded_by_allowlist
 from vllm_toy.reference.checkpoint import Checkpoint
@@ -23,6 +22,7 @@ from vllm_toy.results.report import ExitCode, Report, conclude, nothing_answered
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording
 from vllm_toy.verification.builder import Prompt
+from vllm_toy.verification.collector import Collector, why_no_recording
 from vllm_toy.verification.engine_client import EngineClient, limits_of
 from vllm_toy.verification.exchange import (
     DEFAULT_TIMEOUT,
@@ -33,6 +33,7 @@ from vllm_toy.verification.exchange import (
     ask_all,
 )
 from vllm_toy.verification.judging import Judging
+from vllm_toy.verification.sampled import whole_up_to
 from vllm_toy.verification.scratch import scratch_folder
 from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload import PREEMPTION, Workload, build_workload
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _SECONDS_FOR_A_LOST_ENGINE = 1.0
-_NOT_EAGER = "compilation and graphs skip the taps between modules; --enforce-eager keeps them"
 
 
 def verify(
@@ -96,13 +96,16 @@ class EngineVerifier:
         description = WorkerDescription(**self._call(calls.DESCRIBE)[0])
         title = (model.model, description.device, str(model.dtype).removeprefix("torch."))
         client = EngineClient(self.frontend)
-        why_hidden = why_no_parts(config) if self.check_parts else "they were not asked for"
+        why_hidden = why_no_recording(config) if self.check_parts else "they were not asked for"
         try:
             reference = self._reference(description)
             limits = limits_of(self.frontend, description)
             workload = build_workload(reference.checkpoint, limits, prompts, images, also_built_in)
             with scratch_folder() as folder:
-                problem = self._ask(client, workload, None if why_hidden else folder)
+                longest = whole_up_to(reference, description.has_path)
+                collector = None if why_hidden else Collector(self._call, folder, longest)
+                self._ask(client, workload, collector)
+                problem = None if collector is None else collector.problem
                 if self.replies.answers:
                     report = self._judge(reference, description.device, why_hidden, folder, problem)
                     not_asked = [*workload.left_out, *self._left_out(client)]
@@ -133,14 +136,17 @@ class EngineVerifier:
         checkpoint = Checkpoint(source_of(config.model_config, config.load_config.download_dir))
         return ReferenceModel(checkpoint, formats_of(config, description))
 
-    def _ask(self, client: EngineClient, workload: Workload, folder: Path | None) -> str | None:
-        """Fill `replies`, and record the modules into `folder`. Return why that failed, if so."""
-        with contextlib.ExitStack() as stack:
-            problems = [] if folder is None else stack.enter_context(self._recording(folder))
+    def _ask(self, client: EngineClient, workload: Workload, collector: Collector | None) -> None:
+        """Fill `replies`, while the `collector` records."""
+        with contextlib.nullcontext() if collector is None else self._recording(collector):
             self.replies = ask_all(
-                client, workload, self.watchdog, self.progress, "Running the engine"
+                client,
+                workload,
+                self.watchdog,
+                self.progress,
+                "Running the engine",
+                after_wave=None if collector is None else collector.collect,
             )
-        return next(filter(None, problems), None)
 
     def _judge(
         self,
@@ -161,15 +167,13 @@ class EngineVerifier:
         return judging.with_parts(recordings, self.save, problem)
 
     @contextlib.contextmanager
-    def _recording(self, folder: Path) -> Iterator[list[str | None]]:
-        """Record the modules. The list then holds the workers' reasons for an incomplete one."""
-        problems: list[str | None] = []
+    def _recording(self, collector: Collector) -> Iterator[None]:
         try:
-            problems += self._call(calls.START_RECORDING, str(folder))
-            yield problems
+            collector.start()
+            yield
         finally:
             try:
-                problems += self._call(calls.STOP_RECORDING)
+                collector.stop()
             except EngineLost as error:
                 if not self.replies.is_engine_lost:
                     self.replies.lose_engine(self.watchdog.wait, error)
@@ -217,18 +221,3 @@ def _why_nothing(vllm_config: Any, description: WorkerDescription) -> str | None
     if 0 <= vllm_config.model_config.max_logprobs < MIN_LOGPROBS:
         return "it gives fewer than five logprobs (--max-logprobs)"
     return why_no_reference(vllm_config, description.has_new_weights)
-
-
-def why_no_parts(config: Any) -> str | None:
-    """Why only this engine's outputs can be judged, if so."""
-    parallel = config.parallel_config
-    splits = ("decode_context_parallel_size", "prefill_context_parallel_size")
-    reasons = {
-        _NOT_EAGER: not calls_every_module(config),
-        "speculative decoding moves positions after a step is scheduled": config.speculative_config,
-        "pipeline parallelism splits the layers": parallel.pipeline_parallel_size > 1,
-        "data parallelism splits the requests": parallel.data_parallel_size > 1,
-        "context parallelism splits the tokens": any(getattr(parallel, x, 1) > 1 for x in splits),
-        "micro-batching splits a step": getattr(parallel, "use_ubatching", False),
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)

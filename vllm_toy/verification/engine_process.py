@@ -55,10 +55,12 @@ def _run(job: EngineJob, send: Send) -> EngineResult:
 
     from vllm_toy.integration.checkpoint import source_of
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
+    from vllm_toy.integration.graphs import calls_every_module
     from vllm_toy.reference.checkpoint import Checkpoint
     from vllm_toy.reference.source import NoReference
     from vllm_toy.results.report import nothing_answered, nothing_checked
-    from vllm_toy.verification.api import EngineVerifier, why_no_parts
+    from vllm_toy.verification.api import EngineVerifier
+    from vllm_toy.verification.collector import why_no_recording
     from vllm_toy.verification.exchange import Limits, Watchdog
     from vllm_toy.verification.switches import switches_on
     from vllm_toy.verification.workload import build_workload
@@ -100,7 +102,9 @@ def _run(job: EngineJob, send: Send) -> EngineResult:
         raise own_error(error) from error
     switches = switches_on(frontend.config, device)
     is_lost = verifier.replies.is_engine_lost
-    return EngineResult(found, switches, why_no_parts(frontend.config), is_lost)
+    is_eager = calls_every_module(frontend.config)
+    why_no_parts = why_no_recording(frontend.config) if is_eager else "it is compiled"
+    return EngineResult(found, switches, why_no_parts, is_lost)
 
 
 def _engine_arguments(job: EngineJob) -> Any:

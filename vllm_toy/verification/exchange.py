@@ -163,7 +163,12 @@ class Replies:
 
 
 def ask_all(
-    client: Client, workload: "Workload", watchdog: Watchdog, progress: Progress | None, title: str
+    client: Client,
+    workload: "Workload",
+    watchdog: Watchdog,
+    progress: Progress | None,
+    title: str,
+    after_wave: Callable[[], None] | None = None,
 ) -> Replies:
     """Send the workload, wave by wave. If the engine is lost, the answers until then are kept."""
     replies = Replies()
@@ -178,6 +183,8 @@ def ask_all(
                     replies.gaps.append(reply)
                 else:
                     answers.append(reply)
+            if after_wave is not None:
+                after_wave()
         except EngineLost as error:
             replies.lose_engine(watchdog.wait, error)
         watchdog.learn(answers, time.monotonic() - start)

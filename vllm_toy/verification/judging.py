@@ -81,6 +81,8 @@ class Judging:
         """Judge the outputs and every part. `problem` says why recording failed, if it did."""
         if not recordings or len(recordings) < recordings[0].index.world_size:
             return self.parts_lost(problem or "a rank left no recording")
+        if not recordings[0].index.is_eager:
+            return self.outputs_only("compilation skips the taps; --enforce-eager keeps them")
         batches = self._batches()
         try:
             requests = self._recorded(batches, recordings)

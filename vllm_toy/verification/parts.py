@@ -57,7 +57,7 @@ class TeacherForcedPass:
         unshared: Collection[Point] = (),
     ) -> None:
         index = recordings[0].index
-        engine = EngineModules(index.decoder, list(index.stacks), index.norms, list(index.pieces))
+        engine = EngineModules(index.decoder, list(index.stacks), index.norms, index.modules)
         modules = reference.modules.paired_with(engine)
         rounding = reference.roundings.of_ops
         self.reference = reference

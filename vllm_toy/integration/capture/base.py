@@ -1,6 +1,7 @@
 """The interface between a way to capture attention calls and those who listen to them."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_toy.integration.caches import KV
+from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import DecoderAttention, Guard, Worker
 
 _LISTENERS = "_vllm_toy_listeners"
@@ -103,3 +105,11 @@ class Capture(abc.ABC):
     @abc.abstractmethod
     def install(self, listener: CallListener) -> None:
         """From now on, tell `listener` of the layer's calls. A layer may have several."""
+
+    def install_until(self, undo: contextlib.ExitStack, listener: CallListener) -> None:
+        """As `install`, until `undo` closes."""
+        listeners = listeners_of(self._layer)
+        # One wrapper tells all listeners, so one that is there already has to stay.
+        with contextlib.nullcontext() if listeners else undone_by(undo):
+            self.install(listener)
+        undo.callback(listeners.remove, listener)
