@@ -29,6 +29,8 @@ from vllm_toy.reference.source import NoReference, Source, first_line
 _INDEX = ".index.json"
 _WEIGHTS = [x + end for x in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
 _MISTRAL_WEIGHTS = ["consolidated.safetensors", f"consolidated.safetensors{_INDEX}"]
+# A file is opened anew after this many bytes. What was read stays resident while it is open.
+_BYTES_PER_OPENING = 2**23
 _ROPE_NAMES = ("rope_scaling", "rope_parameters")  # The first is transformers 4's.
 
 
@@ -53,10 +55,10 @@ class Checkpoint:
         _fix_longrope(self.config.get_text_config(), source.max_model_len)
         self.quantisation = quantisation_of(self.config)
 
-    def get(self, name: str) -> Tensor:
+    def get(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         """Read one of `weight_names`: in its stored dtype, or in float32 if it was quantised."""
         stored_name = self._stored_names[name]
-        weight = dequantise(self._files, stored_name, self.quantisation)
+        weight = dequantise(self._files, stored_name, self.quantisation, device)
         if self.is_mistral_format:
             return mistral.reordered(stored_name, weight, self.config)
         return weight
@@ -314,6 +316,8 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def __init__(self, paths: list[Path]) -> None:
         self._unpickled: dict[Path, dict[str, Tensor]] = {}  # Only the file that was read last.
+        self._open: dict[Path, Any] = {}  # Likewise. Opening a file parses its whole header.
+        self._bytes_read = 0
         self._paths = {name: path for path in paths for name in self._names_in(path)}
 
     def __iter__(self) -> Iterator[str]:
@@ -329,8 +333,14 @@ class TensorFiles(Mapping[str, Tensor]):
         path = self._paths[name]
         if path.suffix != ".safetensors":
             return self._unpickle(path)[name]
-        with safetensors.safe_open(path, "pt") as file:
-            return file.get_tensor(name)
+        if path not in self._open:
+            self._open = {path: safetensors.safe_open(path, "pt")}
+            self._bytes_read = 0
+        tensor = self._open[path].get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _BYTES_PER_OPENING:
+            self._open = {}
+        return tensor
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         if path not in self._unpickled:

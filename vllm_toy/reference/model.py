@@ -1,30 +1,41 @@
-"""The reference: transformers' model in float32, with one layer in memory at a time.
+"""The reference: transformers' model in float32, with one layer and one expert in memory at a time.
 
-Many forward passes advance together. Each is a greenlet that waits before a layer until that
-layer's weights are loaded, so every layer is read only once.
+Many forward passes advance together. Each is a greenlet that waits before a layer, and before an
+expert, until the others have caught up, so every weight is read only once.
 """
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Protocol
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Protocol, TypeVar
 
-import greenlet
 import torch
 import transformers
 from torch import Tensor, nn
 
 from vllm_toy.reference import attention, layout, routing
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.device import device_named
+from vllm_toy.reference.device import OnCpu, device_named, full_precision, plain_kernels
 from vllm_toy.reference.layout import LOGITS, PartId, Point
 from vllm_toy.reference.module_map import ModuleMap
 from vllm_toy.reference.noise import ANGLE_ROUNDING, Roundings
-from vllm_toy.reference.run import CURRENT, Finished, Run, current_run
+from vllm_toy.reference.run import (
+    AFTER_EXPERTS,
+    CURRENT,
+    Expert,
+    Finished,
+    Pass,
+    Run,
+    current_run,
+    wait_for,
+)
 from vllm_toy.reference.source import Formats, NoReference, attributed, first_line
 from vllm_toy.reference.weights import Weights
 
+Place = TypeVar("Place", str, Expert)  # What a run waits for: a layer, or an expert.
 Forward = Callable[..., object]
 Progress = Callable[[int, int], None]  # Gets the layers that are done, and all layers.
 
@@ -121,13 +132,21 @@ class ReferenceModel:
             )
 
         self.modules = ModuleMap.of(self.model, task.head(self.model), task.part)
-        self.weights = Weights(
-            self.model, checkpoint, self.modules.layers, getattr(torch, formats.dtype)
-        )
+        dtype = getattr(torch, formats.dtype)
+        try:
+            self.weights = Weights(self.model, checkpoint, self.modules.layers, dtype, self.device)
+        except RuntimeError as error:  # Such as a GPU that is full.
+            raise attributed(error) from error
         self._tuple_lengths: dict[str, int] = {}  # Of a stack's results; 0 for a bare tensor.
         # Layers that were seen to leave something for later ones, such as shared keys and values.
         self.feeding: set[str] = set()
         self._take_over_modules()
+
+    @functools.cached_property
+    def on_cpu(self) -> "ReferenceModel":
+        """This reference or its twin, whose modules can be called with tensors on the CPU."""
+        is_on_cpu = self.device.type == "cpu"
+        return self if is_on_cpu else ReferenceModel(self.checkpoint, self.formats, self.task)
 
     def peak_weight_bytes(self) -> int:
         """Return the most memory that weights take at once, on the reference's device."""
@@ -148,6 +167,8 @@ class ReferenceModel:
         def take_over(module: nn.Module, forward: Forward, *args: str) -> None:
             module.forward = functools.partial(forward, module.forward, *args)
 
+        for path in self.weights.taking_turns:
+            take_over(self.model.get_submodule(path), _run_in_turns)
         for path, layer in self.modules.layers.items():
             take_over(layer, self._run_layer, path)
             router = layout.router_of(layer)
@@ -168,7 +189,7 @@ class ReferenceModel:
         run = current_run()
         stack = layout.parent_of(path)
         if path not in run.skipped or stack not in self._tuple_lengths:
-            greenlet.getcurrent().parent.switch(path)
+            wait_for(path)
         if path in run.skipped and stack in self._tuple_lengths:
             return self._skip(path, first_tensor([*args, *kwargs.values()]))
         run.in_decoder = stack in self.modules.decoders
@@ -189,11 +210,14 @@ class ReferenceModel:
         return (output, *[None] * (length - 1)) if length else output
 
     def _forward(self, run: Run) -> None:
+        if self.device.type != "cpu":
+            run = replace(run, observer=OnCpu(run.observer))
         CURRENT.set(run)
         # Observers write into the tensors that they are shown.
-        inputs = {name: x.clone() for name, x in run.inputs.items()}
+        inputs = {name: x.to(self.device, copy=True) for name, x in run.inputs.items()}
+        scored = run.scored.to(self.device)
         with contextlib.suppress(Finished):
-            _visit(self.output_point, [self.task.output(self.model, inputs, run.scored)])
+            _visit(self.output_point, [self.task.output(self.model, inputs, scored)])
 
     def run(self, runs: Sequence[Run], progress: Progress | None = None) -> None:
         """Make these forward passes together. Each layer sees them in the order given."""
@@ -206,41 +230,71 @@ class ReferenceModel:
         self, groups: Sequence[Sequence[Run]], progress: Progress | None = None
     ) -> list[Exception | None]:
         """Make the runs together, and return for each group the error that ended it, if any."""
-        errors: list[Exception | None] = [None] * len(groups)
-        group_of = {run: number for number, group in enumerate(groups) for run in group}
-        passes = {run: greenlet.greenlet(functools.partial(self._forward, run)) for run in group_of}
-        waiting: dict[Run, str | None] = dict.fromkeys(group_of)
-
-        def fail(run: Run, error: Exception) -> None:
-            number = group_of[run]
-            errors[number] = attributed(error)
-            if errors[number] is not error:
-                errors[number].__cause__ = error  # type: ignore[union-attr]
-            for other in groups[number]:
-                waiting.pop(other, None)
-
-        def resume(layer: str | None) -> None:
-            for run in group_of:
-                if run in waiting and waiting[run] == layer:
-                    try:
-                        with run.altered(layer), run.noise:
-                            waiting[run] = passes[run].switch()  # None at its end.
-                    except Exception as error:  # A model's code raises anything.
-                        fail(run, error)
-
-        resume(None)
+        passes = _Passes(groups, self._forward)
         order = list(self.modules.layers)
-        while any(waiting.values()):
-            layer = min(filter(None, waiting.values()), key=order.index)
+        try:
+            with full_precision(), plain_kernels(self.device):
+                passes.resume(None, None)
+                while layers := passes.awaited(str):
+                    layer = min(layers, key=order.index)
+                    self._serve(layer, passes)
+                    if progress is not None:
+                        progress(order.index(layer) + 1, len(order))
+        finally:
+            self.weights.release()
+        return passes.errors
+
+    def _serve(self, layer: str, passes: "_Passes") -> None:
+        """Take the runs that wait for this layer through it."""
+        try:
+            with self.weights.loaded(layer):
+                passes.resume(layer, layer)
+                while experts := passes.awaited(Expert):
+                    passes.resume(min(experts), layer)
+        except Exception as error:  # Its weights cannot be read.
+            passes.fail_all_at(layer, error)
+
+
+class _Passes:
+    """The runs that are under way, and what each waits for. An error ends a run's whole group."""
+
+    def __init__(self, groups: Sequence[Sequence[Run]], forward: Callable[[Run], None]) -> None:
+        self.errors: list[Exception | None] = [None] * len(groups)
+        self._groups = groups
+        self._group_of = {run: number for number, group in enumerate(groups) for run in group}
+        self._passes = {run: Pass(functools.partial(forward, run)) for run in self._group_of}
+        self._waiting: dict[Run, str | Expert | None] = dict.fromkeys(self._group_of)
+
+    def awaited(self, kind: type[Place]) -> set[Place]:
+        return {place for place in self._waiting.values() if isinstance(place, kind)}
+
+    def resume(self, place: str | Expert | None, layer: str | None) -> None:
+        """Let the runs that wait for `place` go on, in their order, while `layer` is loaded."""
+        for run in self._waiting_for(place):
             try:
-                with self.weights.loaded(layer):
-                    resume(layer)
-            except Exception as error:  # Its weights cannot be read.
-                for run in [run for run in waiting if waiting[run] == layer]:
-                    fail(run, error)
-            if progress is not None:
-                progress(order.index(layer) + 1, len(order))
-        return errors
+                with run.altered(layer), run.noise:
+                    self._waiting[run] = self._passes[run].switch()  # None at its end.
+            except Exception as error:  # A model's code raises anything.
+                self._fail(run, error)
+
+    def fail_all_at(self, layer: str, error: Exception) -> None:
+        for run in self._waiting_for(layer):
+            self._fail(run, error)
+
+    def _waiting_for(self, place: str | Expert | None) -> Iterator[Run]:
+        waiting = self._waiting
+        return (run for run in self._group_of if run in waiting and waiting[run] == place)
+
+    def _fail(self, run: Run, error: Exception) -> None:
+        number = self._group_of[run]
+        restated = self.errors[number] = attributed(error)
+        if restated is not error:
+            restated.__cause__ = error
+        # The other groups may need the memory that this one's frames hold.
+        traceback.clear_frames(error.__traceback__)
+        for other in self._groups[number]:
+            self._waiting.pop(other, None)
+            self._passes.pop(other, None)
 
 
 def _run_part(forward: Forward, path: str, *args: object, **kwargs: object) -> object:
@@ -275,6 +329,13 @@ def _run_experts(forward: Forward, *args: object, **kwargs: object) -> object:
         run.route_again()
         run.route_again = None
     return forward(*args, **kwargs)
+
+
+def _run_in_turns(forward: Forward, *args: object, **kwargs: object) -> object:
+    """Run experts, and wait. Runs need different experts, so they would leave in any order."""
+    result = forward(*args, **kwargs)
+    wait_for(AFTER_EXPERTS)
+    return result
 
 
 def _run_like_a_layer(forward: Forward, path: str, *args: object, **kwargs: object) -> object:

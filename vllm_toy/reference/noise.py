@@ -116,11 +116,11 @@ def least_noise(rounding: float, size: Tensor) -> Tensor:
 
 
 @functools.cache
-def _factors(rounding: float) -> Tensor:
+def _factors(rounding: float, device: torch.device) -> Tensor:
     """A pool of random factors around 1. Drawing anew for each op would cost more than the op."""
     generator = torch.Generator().manual_seed(0)
     unit = (torch.rand(2 * _POOL_SIZE, generator=generator) - 0.5) * math.sqrt(12)
-    return 1 + rounding * unit
+    return (1 + rounding * unit).to(device)
 
 
 class Noise(TorchFunctionMode):
@@ -181,7 +181,7 @@ class Noise(TorchFunctionMode):
         flat = dense.view(-1)
         for piece in flat.split(_POOL_SIZE) if flat.numel() > _POOL_SIZE else [flat]:
             start = self._random.randrange(_POOL_SIZE)
-            factors = _factors(rounding)[start : start + piece.numel()]
+            factors = _factors(rounding, x.device)[start : start + piece.numel()]
             piece.mul_(factors)  # Not x + x * noise, which makes NaN of a mask's infinity.
         if dense is not x:
             x.copy_(dense)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from vllm_toy.errors import is_out_of_memory
 from vllm_toy.reference.source import NoReference, first_line
 
 FLOAT8 = "float8_e4m3fn"
@@ -174,19 +175,26 @@ def unpacked_name(stored_name: str) -> str:
     return f"{module}{dot}weight" if last in _PACKED else stored_name
 
 
-def dequantise(tensors: Tensors, name: str, declared: Quantisation | None) -> Tensor:
-    """Read a quantised weight as float32 `[outputs, inputs]`, and any other tensor as stored."""
+def dequantise(
+    tensors: Tensors, name: str, declared: Quantisation | None, device: torch.device | str = "cpu"
+) -> Tensor:
+    """Read a quantised weight as float32 `[outputs, inputs]`, and any other tensor as stored.
+
+    It is sent to `device` first, and widened there.
+    """
     as_stored = tensors.get(name)  # A packed weight is stored under another name.
     if as_stored is not None and not _is_quantised(as_stored):
-        return as_stored
+        return as_stored.to(device)
     if declared is None:
         raise NoReference(f"{name} is quantised, and its configuration does not say how")
-    layer = _QuantisedLayer(tensors, name.removesuffix(".weight"))
+    layer = _QuantisedLayer(tensors, name.removesuffix(".weight"), device)
     try:
         if as_stored is None:
             return _from_packed(layer, declared)
-        return _from_bytes(layer, as_stored, declared)
+        return _from_bytes(layer, as_stored.to(device), declared)
     except (RuntimeError, ValueError, IndexError) as error:  # Shapes that do not fit.
+        if is_out_of_memory(error):
+            raise
         raise NoReference(f"we cannot dequantise {name}: {first_line(error)}") from None
 
 
@@ -204,10 +212,11 @@ class _QuantisedLayer:
 
     tensors: Tensors
     path: str
+    device: torch.device | str = "cpu"
 
     def find(self, *names: str) -> Tensor | None:
         paths = (f"{self.path}.{name}" for name in names)
-        return next((self.tensors[path] for path in paths if path in self.tensors), None)
+        return next((self.tensors[x].to(self.device) for x in paths if x in self.tensors), None)
 
     def require(self, *names: str) -> Tensor:
         found = self.find(*names)
@@ -258,7 +267,7 @@ def _is_quantised(stored: Tensor) -> bool:
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
     """Unpack `[rows, words]` of int32 to `[rows, columns]`, the lowest bits first."""
-    shifts = torch.arange(0, 32, bits, dtype=torch.int32)
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
     return (words[:, :, None] >> shifts).bitwise_and_(2**bits - 1).flatten(1)
 
 

@@ -101,6 +101,7 @@ class Routing:
         scores = self._scores(name, args, kwargs, result)
         if scores is None:
             return result
+        scores = scores.cpu()  # Choices are kept, and ties drawn, there on any device.
         key = (self._place, self._count)
         self._count += 1
         self._width = scores.shape[1]
@@ -114,7 +115,7 @@ class Routing:
         if self._role == Role.NOISY:
             choice.squared_noise.append(choice.squared_move(scores))
             return result
-        nudge = self._nudge(choice, scores).view(args[0].shape)
+        nudge = self._nudge(choice, scores).view(args[0].shape).to(args[0].device)
         other = func(
             args[0] + (-nudge if _is_reversed(name, args, kwargs) else nudge), *args[1:], **kwargs
         )
@@ -176,7 +177,7 @@ def _choice(place: object, name: str, scores: Tensor, result: Any) -> Choice:
         watched = scores.argsort(descending=True)
     else:
         picked = (result if isinstance(result, Tensor) else result.indices).reshape(num_rows, -1)
-        picked = picked.clone()
+        picked = picked.to("cpu", copy=True)
         watched = scores.topk(min(width, picked.shape[1] + 1)).indices
     return Choice(place, name, width, picked, watched, scores.gather(1, watched))
 

@@ -1,12 +1,14 @@
-"""One forward pass of the reference, which stops before each layer to wait for its weights."""
+"""One forward pass of the reference, which waits for each layer's and each expert's weights."""
 
 import contextlib
 import contextvars
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import greenlet
 from torch import Tensor
 
 from vllm_toy.reference.layout import Point
@@ -85,3 +87,24 @@ CURRENT: contextvars.ContextVar[Run] = contextvars.ContextVar("run")
 
 def current_run() -> Run:
     return CURRENT.get()
+
+
+class Expert(NamedTuple):
+    """An expert that a run waits for. They are served in ascending order."""
+
+    number: int
+    module: str
+
+
+AFTER_EXPERTS = Expert(sys.maxsize, "")  # Where runs meet again, to go on in their order.
+
+
+class Pass(greenlet.greenlet):
+    """A run that advances together with others."""
+
+
+def wait_for(place: str | Expert) -> None:
+    """Let the other runs go on until it is the turn of this layer, by its path, or this expert."""
+    current = greenlet.getcurrent()
+    if isinstance(current, Pass):  # A module may also be called by itself.
+        current.parent.switch(place)

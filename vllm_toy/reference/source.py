@@ -7,7 +7,7 @@ import sys
 import traceback
 from dataclasses import dataclass, field
 
-from vllm_toy.errors import ToyError
+from vllm_toy.errors import ToyError, is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,17 @@ def own_error(error: BaseException) -> OwnError:
     what = f"{type(error).__name__}: {first_line(error)}"
     ours = [place for place in _places(error) if place.startswith("vllm_toy.")]
     where = f", in {ours[-1]}" if ours else ""
-    return OwnError(f"vllm_toy hit an error of its own ({what}{where})")
+    restated = OwnError(f"vllm_toy hit an error of its own ({what}{where})")
+    restated.__cause__ = error  # It may say that memory ran out.
+    return restated
 
 
 def attributed(error: Exception) -> Exception:
     """Restate an error from the reference's pass as transformers' or as ours, by its traceback."""
     if isinstance(error, ToyError | MemoryError):
         return error
+    if is_out_of_memory(error):  # It hits whoever allocates next.
+        return NoReference("memory ran out")
     libraries = {"torch", *sys.stdlib_module_names}
     places = [place for place in _places(error) if place.partition(".")[0] not in libraries]
     # The noise only hands the model's ops on to torch.

@@ -37,15 +37,15 @@ _DYNAMIC_ROPE = (
 def _build(setup: ReferenceSetup) -> LiveJudge:
     """Load the reference within the memory cap, and warm its judge up."""
     reference = ReferenceModel(Checkpoint(setup.source), setup.formats)
-    decoder = reference.modules.stacks[reference.modules.decoder]
-    sizes = [4 * sum(x.numel() for x in layer.parameters()) for layer in decoder.children()]
-    if max(sizes) > setup.max_memory:
+    peak = reference.peak_weight_bytes()
+    if peak > setup.max_memory:
         raise NoReference(
-            f"one layer takes {max(sizes) / 2**30:.2f} GiB in float32, which is more than "
+            f"one layer takes {peak / 2**30:.2f} GiB in float32, which is more than "
             "--toy-shadow-max-memory allows"
         )
     judge = LiveJudge(reference, setup.engine)
-    if sum(sizes) <= _KEPT_SHARE * setup.max_memory:
+    decoder = reference.modules.stacks[reference.modules.decoder]
+    if 4 * sum(x.numel() for x in decoder.parameters()) <= _KEPT_SHARE * setup.max_memory:
         reference.weights.keep_layers()
     judge.warm_up()  # A refusal after this counts as a check that was lost.
     return judge

@@ -64,6 +64,7 @@ class _Search:
     guess: Explanation | None = None
     stage: Stage | None = None
     ranks: tuple[int, ...] = ()
+    untried: Sequence[str] = ()  # Weights that are too large to try faults on.
 
     @property
     def is_done(self) -> bool:
@@ -129,6 +130,7 @@ class _Search:
         if self.stage is not None and self.stage.is_in_kernel:
             return
         self.attempt(activation.fits(part))
+        self.untried = () if self.is_done else weight_faults.too_large(part.module)
         self.attempt(weight_faults.fits(part))
         self.attempt(float8.fits(part))
         if routed is not None:
@@ -147,6 +149,9 @@ class _Search:
             sentences.append(self.stage.words)
         if ranks and not (fits and fits[0].ranks):
             sentences.append(f"It lies in the share of {numbered('rank', ranks)}.")
+        if self.untried:
+            names = " and ".join(self.untried)
+            sentences.append(f"Faults in {names} were not tried, for lack of memory.")
         return Explained([Explanation(first.cause, " ".join(sentences)), *others], ranks)
 
     def found(self) -> list[Explanation]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm_toy.oracle.finding import Explanation
-from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
+from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated, Weight, changed
 from vllm_toy.oracle.modules.diagnosis.target import Fit, Target, likeness
 from vllm_toy.oracle.modules.diagnosis.weight_faults import weights_of
 
@@ -52,10 +52,8 @@ def fits(part: Isolated) -> Iterator[Fit]:
     for number_format in _FORMATS:
         rounded = Change(hidden=number_format.round(part.hidden))
         yield part.fit(_CAUSE, f"its input is rounded to {number_format}", rounded)
-        matrices = _matrices(part)
-        if matrices:
-            rounded = Change({name: number_format.round(x) for name, x in matrices.items()})
-            yield part.fit(_CAUSE, f"its weights are rounded to {number_format}", rounded)
+        if matrices := _rounded_matrices(part, number_format):
+            yield part.fit(_CAUSE, f"its weights are rounded to {number_format}", Change(matrices))
 
 
 def likely(part: Isolated) -> Explanation | None:
@@ -74,8 +72,9 @@ def likely(part: Isolated) -> Explanation | None:
     return None
 
 
-def _matrices(part: Isolated) -> dict[str, Tensor]:
-    return {name: x for name, x in weights_of(part.module).items() if x.ndim > 1}
+def _rounded_matrices(part: Isolated, number_format: _Format) -> dict[str, Weight]:
+    weights = weights_of(part.module).items()
+    return {name: changed(x, number_format.round) for name, x in weights if x.ndim > 1}
 
 
 def _partly_rounded(part: Isolated, number_format: _Format) -> Iterator[tuple[str, Tensor]]:
@@ -92,5 +91,4 @@ def _partly_rounded(part: Isolated, number_format: _Format) -> Iterator[tuple[st
     yield "activations are", with_rounded_inputs(linear.values())
     for name in list(linear)[-_SINGLE_LAYERS:]:
         yield f"the input of {name or 'the layer'} is", with_rounded_inputs([linear[name]])
-    rounded = {name: number_format.round(x) for name, x in _matrices(part).items()}
-    yield "weights are", part.run(Change(rounded))
+    yield "weights are", part.run(Change(_rounded_matrices(part, number_format)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -11,10 +12,14 @@ from torch import Tensor, nn
 from vllm_toy.oracle.modules.case import replay_of
 from vllm_toy.oracle.modules.diagnosis.target import FailingPart, Fit, Target, likeness
 from vllm_toy.oracle.modules.replay import NOISY_RUNS
-from vllm_toy.reference.layout import PartKind
+from vllm_toy.reference.device import full_precision
+from vllm_toy.reference.layout import PartKind, last_name, parent_of
 from vllm_toy.reference.model import as_sequence, first_tensor
 from vllm_toy.reference.noise import EXACT, Noise
 from vllm_toy.reference.run import CURRENT, Observer, Run
+from vllm_toy.reference.weights import ExpertStack
+
+Weight = Tensor | ExpertStack
 
 # These can be run on the wrong rows alone.
 _BY_ROW = (PartKind.NORM, PartKind.MLP, PartKind.EXPERTS)
@@ -25,7 +30,7 @@ _PROMISING = 0.3  # A cosine between the error and what a factor does.
 
 @dataclass(frozen=True)
 class Change:
-    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: Mapping[str, Weight] = field(default_factory=dict)
     keywords: Mapping[str, object] = field(default_factory=dict)  # Of the module's `forward`.
     hidden: Tensor | None = None  # In place of its input.
     observer: Observer = field(default_factory=Observer)
@@ -111,29 +116,51 @@ class Isolated:
         return factor
 
 
+def weight_named(module: nn.Module, name: str) -> Weight:
+    """Return a weight as the module's `forward` finds it."""
+    weight = operator.attrgetter(name)(module)
+    return weight if isinstance(weight, ExpertStack) else weight.detach()
+
+
+def changed(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
+    """Apply `change` to a weight, or to each expert's matrix as that is read."""
+    return weight.mapped(change) if isinstance(weight, ExpertStack) else change(weight)
+
+
+def _put(module: nn.Module, name: str, weight: Weight) -> None:
+    owner = module.get_submodule(parent_of(name))
+    if isinstance(weight, ExpertStack):
+        vars(owner)[last_name(name)] = weight
+    else:
+        getattr(owner, last_name(name)).data = weight
+
+
 @contextlib.contextmanager
-def _weights_replaced(module: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    held = module.state_dict(keep_vars=True)
-    originals = {name: held[name].data for name in weights}
-    try:
+def _weights_replaced(module: nn.Module, weights: Mapping[str, Weight]) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
         for name, weight in weights.items():
-            held[name].data = weight
+            restore.callback(_put, module, name, weight_named(module, name))
+            _put(module, name, weight)
         yield
-    finally:
-        for name, weight in originals.items():
-            held[name].data = weight
 
 
 @contextlib.contextmanager
 def isolated(failure: FailingPart, target: Target) -> Iterator[Isolated | None]:
-    """Yield the part with its weights loaded, if one call of one module gives its result."""
+    """Yield the part with its weights loaded, if one call of one module gives its result.
+
+    It is on the CPU, wherever the reference is.
+    """
+    failure = replace(failure, reference=failure.reference.on_cpu)
     part = _capture(failure, target)
     if part is None:
         yield None
         return
+    weights = failure.reference.weights
     with contextlib.ExitStack() as stack:
+        stack.enter_context(full_precision())
+        stack.callback(weights.release)
         for layer in failure.spec.layers:
-            stack.enter_context(failure.reference.weights.loaded(layer))
+            stack.enter_context(weights.loaded(layer))
         yield _aligned(part)
 
 

@@ -1,6 +1,7 @@
 """Weights that were never loaded, loaded into the wrong place or scaled, on any rank or on one."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,18 +11,26 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
+from vllm_toy.oracle.modules.diagnosis.isolated import (
+    Change,
+    Isolated,
+    Weight,
+    changed,
+    weight_named,
+)
 from vllm_toy.oracle.modules.diagnosis.target import Fit, least_squares
 from vllm_toy.oracle.wording import numbered
 from vllm_toy.reference.layout import PartKind, is_norm, parent_of
 
 _MAX_WEIGHTS = 24  # Each costs several runs. A part with more has a module for each expert.
+# A fault is tried on a copy. A stack of experts that is held whole may be too large for that.
+_MAX_STACK_BYTES = 2**30
 
 
 class _Fault(NamedTuple):
     cause: str
     condition: str
-    weights: Mapping[str, Tensor]
+    weights: Mapping[str, Weight]
 
 
 class Axes(NamedTuple):
@@ -35,9 +44,21 @@ def axes_of(module: nn.Module, name: str) -> Axes:
     return Axes(-1, -2) if is_transposed else Axes(-2, -1)
 
 
-def weights_of(module: nn.Module) -> dict[str, Tensor]:
-    weights = {name: x for name, x in module.state_dict().items() if x.is_floating_point()}
-    return dict(itertools.islice(weights.items(), _MAX_WEIGHTS))
+def _all_weights(module: nn.Module) -> dict[str, Weight]:
+    names = (name for name, x in module.state_dict().items() if x.is_floating_point())
+    return {name: weight_named(module, name) for name in names}
+
+
+def too_large(module: nn.Module) -> list[str]:
+    """Return the names of the weights in which no fault is tried, for lack of memory."""
+    held = {name: x for name, x in _all_weights(module).items() if isinstance(x, Tensor)}
+    return [name for name, x in held.items() if x.ndim == 3 and x.nbytes > _MAX_STACK_BYTES]
+
+
+def weights_of(module: nn.Module) -> dict[str, Weight]:
+    left_out = too_large(module)
+    weights = ((name, x) for name, x in _all_weights(module).items() if name not in left_out)
+    return dict(itertools.islice(weights, _MAX_WEIGHTS))
 
 
 def fits(part: Isolated) -> Iterator[Fit]:
@@ -55,20 +76,20 @@ def fits(part: Isolated) -> Iterator[Fit]:
             yield from _scaled(part, name, weight)
 
 
-def _scaled(part: Isolated, name: str, weight: Tensor) -> Iterator[Fit]:
+def _scaled(part: Isolated, name: str, weight: Weight) -> Iterator[Fit]:
     def scaled(factor: float) -> Change:
-        return Change({name: factor * weight})
+        return Change({name: changed(weight, lambda x: factor * x)})
 
     factor = part.best_factor(scaled)
     if factor is not None:
         yield part.fit("gain", f"{name} is {factor:.4g} times the checkpoint's", scaled(factor))
 
 
-def _unloaded(module: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[_Fault]:
+def _unloaded(module: nn.Module, weights: Mapping[str, Weight]) -> Iterator[_Fault]:
     cause = "weights_not_loaded"
     for name, weight in weights.items():
-        yield _Fault(cause, f"{name} is all zeros", {name: torch.zeros(weight.shape)})
-        if weight.ndim > 1:
+        yield _Fault(cause, f"{name} is all zeros", {name: changed(weight, torch.zeros_like)})
+        if not isinstance(weight, Tensor) or weight.ndim > 1:
             continue
         yield _Fault(cause, f"{name} is all ones", {name: torch.ones_like(weight)})
         # Some norms multiply by their weight, and others by one plus their weight.
@@ -81,9 +102,10 @@ def _bias_of(name: str) -> str:
     return f"{name.removesuffix('weight')}bias"
 
 
-def _exchanged(weights: Mapping[str, Tensor]) -> Iterator[_Fault]:
+def _exchanged(weights: Mapping[str, Weight]) -> Iterator[_Fault]:
     for first, second in itertools.combinations(weights, 2):
-        if weights[first].shape != weights[second].shape:
+        is_alike = type(weights[first]) is type(weights[second])
+        if not is_alike or weights[first].shape != weights[second].shape:
             continue
         swapped = {first: weights[second], second: weights[first]}
         condition = f"{first} and {second} are exchanged"
@@ -127,15 +149,15 @@ def _fused_orders(num_outputs: int, num_inputs: int) -> Iterator[_Order]:
 
 
 def _reordered(
-    module: nn.Module, weights: Mapping[str, Tensor], world_size: int
+    module: nn.Module, weights: Mapping[str, Weight], world_size: int
 ) -> Iterator[_Fault]:
     def fault(name: str, axis: int, order: _Order, what: str) -> _Fault:
-        weight = weights[name].index_select(axis, order.sources)
+        weight = changed(weights[name], lambda x: x.index_select(axis, order.sources))
         return _Fault("swapped_shards", order.words.format(what), {name: weight})
 
     for name, weight in weights.items():
         if weight.ndim == 1:
-            yield from (fault(name, 0, x, name) for x in _orders(len(weight), world_size))
+            yield from (fault(name, 0, x, name) for x in _orders(weight.shape[0], world_size))
         if weight.ndim not in (2, 3):
             continue
         axes = axes_of(module, name)
@@ -151,7 +173,7 @@ def _reordered(
             yield alone
             bias = _bias_of(name)
             if bias in weights:
-                both = {**alone.weights, bias: weights[bias][order.sources]}
+                both = {**alone.weights, **fault(bias, 0, order, bias).weights}
                 yield _Fault(alone.cause, f"{alone.condition}, with its bias", both)
 
 
@@ -171,16 +193,21 @@ class RankShares:
         world_size = part.failure.spec.world_size
         if world_size == 1:
             return None
-        held = part.module.state_dict()
+        held = _all_weights(part.module)
         axes = {name: axes_of(part.module, name).inputs for name in _last_projections(part)}
         if not axes or any(held[name].shape[axis] % world_size for name, axis in axes.items()):
             return None
+        if axes.keys() & too_large(part.module):
+            return None
+
+        def zeroed(rank: int, axis: int, weight: Tensor) -> Tensor:
+            weight = weight.clone()
+            weight.chunk(world_size, axis)[rank].zero_()
+            return weight
 
         def without(rank: int) -> Tensor:
-            weights = {name: held[name].clone() for name in axes}
-            for name, axis in axes.items():
-                weights[name].chunk(world_size, axis)[rank].zero_()
-            return part.run(Change(weights))
+            changes = {name: functools.partial(zeroed, rank, axis) for name, axis in axes.items()}
+            return part.run(Change({name: changed(held[name], x) for name, x in changes.items()}))
 
         return cls(part, [part.target.expected - without(rank) for rank in range(world_size)])
 
