@@ -11,11 +11,13 @@ from tests.support.shadows import shadow_context
 from vllm_toy.integration import recording, taps
 from vllm_toy.integration.requests import RequestState, Segment
 from vllm_toy.integration.runners import Placement
+from vllm_toy.integration.verify_calls import answer_verify
 from vllm_toy.oracle.modules.sample import module_key
 from vllm_toy.shadow.model.check import LeaderCheck, PassSize
 from vllm_toy.shadow.model.sample import SampleSink, batch_of
 from vllm_toy.shadow.model.selection import TokenSelector
 from vllm_toy.trace.recording import Kernels, Recording
+from vllm_toy.verification.collector import Collector
 
 WIDTH = 8
 TOKEN_IDS = torch.arange(5)
@@ -50,9 +52,14 @@ def worker(monkeypatch):
     for layer in model.audio.layers:
         layer.__class__ = audio_layer
     monkeypatch.setattr(taps, "decoder_layers", lambda config: {"0": model.text.layers[0].attn})
-    config = mock.Mock(
-        **{"cache_config.kv_sharing_fast_prefill": False, "parallel_config.world_size": 1}
+    parallel = mock.Mock(
+        world_size=1,
+        tensor_parallel_size=1,
+        pipeline_parallel_size=1,
+        data_parallel_index=0,
+        use_sequence_parallel_moe=False,
     )
+    config = mock.Mock(parallel_config=parallel, **{"cache_config.kv_sharing_fast_prefill": False})
     model_runner = SimpleNamespace(execute_model=lambda step: step.run(), sample_tokens=lambda: 0)
     return SimpleNamespace(
         rank=0, vllm_config=config, model_runner=model_runner, get_model=lambda: model
@@ -98,9 +105,13 @@ def test_a_recording_and_a_live_sample_hold_the_same_rows(
     monkeypatch.setattr(recording, "find_decoder_layers", lambda *_: [])
     monkeypatch.setattr(recording, "_kernels_of", lambda *_: Kernels())
     monkeypatch.setattr(recording.graphs, "calls_every_module", lambda config: True)
-    recorder = recording.Recorder(worker, tmp_path, whole_up_to=100)
+    worker.load_model = lambda: None
+    answer_verify(worker)
+    collector = Collector(lambda method, *args: [getattr(worker, method)(*args)], tmp_path, 100)
+    collector.start()
     worker.model_runner.execute_model(SimpleNamespace(run=lambda: model.text(model.audio(x))))
-    assert (recorder.stop(), hooked(model)) == (None, [])
+    collector.stop()
+    assert (collector.problem, hooked(model)) == (None, [])
     (recorded,) = Recording.all_in(tmp_path)
 
     check, checker = live_check(worker, runner, tmp_path / "trace")

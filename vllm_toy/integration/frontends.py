@@ -6,14 +6,16 @@ vLLM's own clients wait for ever in both cases.
 import abc
 import asyncio
 import contextlib
+import functools
 import itertools
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent import futures
 from typing import Any
 
 from vllm_toy.errors import EngineLost, RequestRefused
+from vllm_toy.integration.patching import require
 
 RequestOutput = Any  # vLLM's.
 
@@ -39,7 +41,7 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def call(self, method: str, *args: object, seconds: float) -> list[Any]:
-        """Call a method of every worker."""
+        """Call a method of every worker, in every replica. They always answer in one order."""
 
     @abc.abstractmethod
     def add(self, prompt: dict[str, object], params: Any, replica: int) -> str:
@@ -80,7 +82,7 @@ class OfflineFrontend(Frontend):
     def call(self, method: str, *args: object, seconds: float) -> list[Any]:
         if self._outputs is None:
             return self._llm.collective_rpc(method, args=args)
-        result: Future[list[Any]] = Future()
+        result: futures.Future[list[Any]] = futures.Future()
 
         def ask() -> None:
             try:
@@ -89,7 +91,7 @@ class OfflineFrontend(Frontend):
                 result.set_exception(error)
 
         threading.Thread(target=ask, daemon=True).start()
-        self._wait(result.done, seconds, time.sleep)
+        self._wait(result.done, seconds, lambda timeout: futures.wait([result], timeout))
         with _as_lost():
             return result.result()
 
@@ -133,6 +135,7 @@ class DataParallelFrontend(Frontend):
 
         self._loop = asyncio.new_event_loop()
         super().__init__(self._loop.run_until_complete(start()))
+        require(self._engine.engine_core, "_call_utility_async", "core_engines")
         self._numbers = itertools.count()
         self._streams: dict[str, Any] = {}  # vLLM's `RequestOutputCollector`s, by request id.
 
@@ -141,10 +144,19 @@ class DataParallelFrontend(Frontend):
         return self.config.parallel_config.data_parallel_size
 
     def call(self, method: str, *args: object, seconds: float) -> list[Any]:
-        task = self._loop.create_task(self._engine.collective_rpc(method, args=args))
-        self._wait(task.done, seconds, self._run_for)
+        task = self._loop.create_task(self._call_replicas(method, args))
+        self._wait(task.done, seconds, lambda x: self._run(asyncio.wait([task], timeout=x)))
         with _as_lost():
             return task.result()
+
+    async def _call_replicas(self, method: str, args: tuple[object, ...]) -> list[Any]:
+        """As `AsyncLLM.collective_rpc`, which keeps only the first replica's answers."""
+        core = self._engine.engine_core
+        ask = functools.partial(
+            core._call_utility_async, "collective_rpc", method, None, args, None
+        )
+        by_replica = await asyncio.gather(*(ask(engine=engine) for engine in core.core_engines))
+        return [answer for answers in by_replica for answer in answers]
 
     def add(self, prompt: dict[str, object], params: Any, replica: int) -> str:
         request_id = str(next(self._numbers))

@@ -6,10 +6,10 @@ only a sample of the rows is kept, with the keys and values that those attend to
 
 import contextlib
 import functools
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,17 +26,20 @@ from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Requests, Segment
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.taps import EngineLayout, ModuleTap, tap_kernel
+from vllm_toy.integration.verify_calls import recording_problem
 from vllm_toy.integration.worker import device_of, follow_steps
 from vllm_toy.reference import layout
 from vllm_toy.reference.layout import AttentionTensor
 from vllm_toy.trace.recording import (
     FLOAT8_QUERY,
+    Header,
     Kernels,
+    Place,
     RecordingIndex,
-    RecordingWriter,
     Span,
     kernel_module,
 )
+from vllm_toy.trace.spool import Spool
 
 _SAMPLED_STRETCHES = 32
 _ALL_HEADS = slice(None)
@@ -53,16 +56,20 @@ class _Placed(NamedTuple):
     def tokens(self) -> slice:
         return slice(self.offset, self.offset + self.span.length)
 
-    def kept(self, rows: Tensor) -> list[tuple[Span, Tensor]]:
-        """Cut the spans to keep out of this request's `[length, width]`."""
-        spans = [self.span] if self.sample is None else self.sample
-        return [(x, rows[x.start - self.span.start :][: x.length]) for x in spans]
+    def kept(self, rows: Tensor, first: int) -> Iterator[tuple[Span, Tensor]]:
+        """Cut the spans to keep out of `[n, width]`, the call's tokens from `first` on."""
+        origin = self.span.start - self.offset + first  # The position that `rows[0]` would have.
+        for span in [self.span] if self.sample is None else self.sample:
+            start = max(span.start, origin)
+            stop = min(span.start + span.length, origin + len(rows))
+            if start < stop:
+                yield Span(span.request, start, stop - start), rows[start - origin : stop - origin]
 
 
 class Recorder:
     """Records a model's calls until `stop`, which leaves the worker as it was."""
 
-    def __init__(self, worker: Worker, folder: Path, whole_up_to: int) -> None:
+    def __init__(self, worker: Worker, whole_up_to: int) -> None:
         self._requests = Requests(parity=False)
         runner = runner_for(worker.model_runner, self._requests)
         if runner is None:
@@ -75,12 +82,10 @@ class Recorder:
         why_off = why_off_the_path(find_decoder_layers(model, config))
         self._layout = EngineLayout(model, config) if graphs.calls_every_module(config) else None
         index = _index_of(worker, self._layout, _kernels_of(worker, why_off), whole_up_to)
-        try:
-            self._writer = RecordingWriter(folder, index)
-        except OSError as error:
-            raise UnsupportedError(_describe_error(error)) from None
-        self._error: str | None = None
-        self._spans: list[Span] = []
+        parallel = config.parallel_config
+        self.header = Header(_place_of(worker), parallel.pipeline_parallel_size, index)
+        self.problem: str | None = None  # Why the recording is incomplete, if it is.
+        self._may_shard = parallel.use_sequence_parallel_moe
         self._step: dict[Segment, tuple[Span, Sequence[Span] | None]] = {}
         self._skipping = index.skipping
         self._has_skipped = False  # From the first such layer to the end of the step.
@@ -89,11 +94,12 @@ class Recorder:
         self._real_rows: Tensor | None = None
 
         with contextlib.ExitStack() as undo:
+            self.spool = undo.enter_context(contextlib.closing(Spool(self.header.place)))
             with undone_by(undo):
                 runner.follow_calls(self.guard)
                 self._requests.rejections.follow(worker, self.guard)
-                begin = self.guard(self._begin_step)
-                end = self.guard(self._end_step)
+                begin = self._contained(self._begin_step)
+                end = self._contained(self._end_step)
                 # Rows of a step that broke off belong to no answer, so nothing reads them.
                 follow_steps(worker, contextlib.nullcontext, begin, end, abandon=lambda: None)
             for layer in (layer for layer, why in why_off.items() if why is None):
@@ -114,23 +120,26 @@ class Recorder:
                 write = functools.partial(self._write, tap.path, is_inner=True)
                 tap_kernel(tap.module, write, self.guard, undo)
 
-    def stop(self) -> str | None:
-        """Remove the hooks. Return why the recording is incomplete, if it is."""
+    def stop(self) -> None:
+        """Remove the hooks, and drop whatever is left in the spool."""
         self._undo.close()
-        return self._error
 
     def guard(self, hook: Callable[..., Any]) -> Callable[..., None]:
+        """Contain a hook, and skip it between steps, where an idle replica runs dummy batches."""
+        return self._contained(lambda *args, **kwargs: self._step and hook(*args, **kwargs))
+
+    def _contained(self, hook: Callable[..., Any]) -> Callable[..., None]:
         """Make the first error in a hook end the recording, and not the engine."""
 
-        def guarded(*args: Any, **kwargs: Any) -> None:
-            if self._error is not None:
+        def contained(*args: Any, **kwargs: Any) -> None:
+            if self.problem is not None:
                 return
             try:
                 hook(*args, **kwargs)
             except Exception as error:
-                self._error = _describe_error(error)
+                self.problem = recording_problem(error)
 
-        return guarded
+        return contained
 
     def _begin_step(self, scheduler_output: Any) -> None:
         self._end_step()
@@ -156,7 +165,7 @@ class Recorder:
 
     def _end_step(self) -> None:
         self._runner.end_step()
-        self._writer.end_step()
+        self.spool.end_step()
         self._turns.clear()
         self._step = {}
         self._has_skipped = False
@@ -201,30 +210,41 @@ class Recorder:
         if self._real_rows is not None and len(self._real_rows) == len(rows):
             rows = rows[self._real_rows]
         if len(segments) == 1:
-            self._append([Span(next(iter(segments)), 0, 0)], path, slot, rows)
+            self.spool.write([Span(next(iter(segments)), 0, 0)], path, slot, rows)
 
     def _write_token_rows(self, path: str, slot: str, rows: Tensor, is_inner: bool) -> None:
         """Write each request's rows of the call under way, without the runner's padding."""
         if self._has_skipped and any(segment.length > 1 for segment in self._step):
             return  # Only in a step of single tokens are its rows where the runner put them.
-        pieces = []
-        for each in self.placed():
-            if each.tokens.stop <= len(rows) and not (is_inner and each.sample is not None):
-                pieces += each.kept(rows[each.tokens])
-        self.write_spans(path, slot, pieces)
+        placed = list(self.placed())
+        is_shard = bool(placed) and self._is_shard(len(rows))
+        if not is_shard and any(each.tokens.stop > len(rows) for each in placed):
+            return  # The model has dropped tokens, so no row is known to be any request's.
+        first = self.header.place.rank * len(rows) if is_shard else 0
+        wanted = [each for each in placed if not is_inner or each.sample is None]
+        pieces = [piece for each in wanted for piece in each.kept(rows, first)]
+        self.write_spans(path, slot, pieces, is_shard)
 
-    def write_spans(self, path: str, slot: str, pieces: Sequence[tuple[Span, Tensor]]) -> None:
+    def _is_shard(self, num_rows: int) -> bool:
+        """Whether these are only one rank's share of the call's rows.
+
+        With data and expert parallelism, some models split the tokens among the tensor-parallel
+        ranks everywhere but in attention.
+        """
+        if not self._may_shard:
+            return False
+        total = self._runner.num_rows()
+        return num_rows < total and num_rows == math.ceil(total / self.header.index.world_size)
+
+    def write_spans(
+        self, path: str, slot: str, pieces: Sequence[tuple[Span, Tensor]], is_shard: bool = False
+    ) -> None:
         if pieces:
             spans, rows = map(list, zip(*pieces, strict=True))
             key = (path, slot, *spans)
-            self._append(spans, path, layout.in_turn(slot, self._turns[key]), torch.cat(rows))
+            slot = layout.in_turn(slot, self._turns[key])
+            self.spool.write(spans, path, slot, torch.cat(rows), is_shard)
             self._turns[key] += 1
-
-    def _append(self, spans: list[Span], path: str, slot: str, rows: Tensor) -> None:
-        if spans != self._spans:
-            self._spans = spans
-            self._writer.begin_call(spans)
-        self._writer.write(path, slot, rows)
 
 
 class _KernelRecorder:
@@ -263,7 +283,7 @@ class _KernelRecorder:
             for slot, x in copies.items():
                 is_history = slot in (AttentionTensor.KEY, AttentionTensor.VALUE)
                 rows = x.flatten(1)
-                pieces = [(each.span, rows)] if is_history else each.kept(rows)
+                pieces = [(each.span, rows)] if is_history else list(each.kept(rows, each.offset))
                 by_slot.setdefault(slot, []).extend(pieces)
         self._copies = []
         for slot, pieces in by_slot.items():
@@ -291,14 +311,21 @@ def _sampled_runs(length: int) -> list[range]:
     return runs
 
 
+def _place_of(worker: Worker) -> Place:
+    parallel = worker.vllm_config.parallel_config
+    stage, rank = divmod(worker.rank, parallel.tensor_parallel_size)
+    # Without experts, each replica is told that its `data_parallel_rank` is 0.
+    return Place(parallel.data_parallel_index, stage % parallel.pipeline_parallel_size, rank)
+
+
 def _index_of(
     worker: Worker, engine: EngineLayout | None, kernels: Kernels, whole_up_to: int
 ) -> RecordingIndex:
     index = RecordingIndex(
-        rank=worker.rank,
+        rank=_place_of(worker).rank,
         decoder="",
         stacks={},
-        world_size=worker.vllm_config.parallel_config.world_size,
+        world_size=worker.vllm_config.parallel_config.tensor_parallel_size,
         is_eager=engine is not None,
         kernels=kernels,
         whole_up_to=whole_up_to,
@@ -342,10 +369,3 @@ def _mask_of_rows(hidden: Tensor, arguments: Iterable[object]) -> Tensor | None:
         if isinstance(x, Tensor) and x.dtype == torch.bool and x.numel() == hidden.shape[-2]:
             return x.flatten().cpu()
     return None
-
-
-def _describe_error(error: Exception) -> str:
-    """Why a recording failed, in words for the user."""
-    if isinstance(error, OSError):
-        return f"TMPDIR cannot hold the recording: {error.strerror or error}"
-    return f"an error in vllm_toy, {type(error).__name__}: {error}"

@@ -102,6 +102,10 @@ class Runner(abc.ABC):
     def _token_ids(self) -> Tensor:
         """The token ids of the call under way, `[tokens]`, on the device."""
 
+    def num_rows(self) -> int:
+        """How many flattened tokens the call under way has, with its padding."""
+        return get_forward_context().batch_descriptor.num_tokens
+
     def logits_row(self, segment: Segment) -> int | None:
         """The row of the call's logits for the segment's last token, if nothing is drafted."""
         placement = self.placement(segment)
@@ -306,6 +310,9 @@ class GaudiRunner(Runner):
 
     def _token_ids(self) -> Tensor:
         return self._call.token_ids.flatten()
+
+    def num_rows(self) -> int:
+        return self._call.token_ids.numel()
 
     def logits_row(self, segment: Segment) -> int | None:
         if self.placement(segment) is None or segment.request.id not in self._call.sampled_ids:

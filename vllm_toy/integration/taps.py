@@ -191,6 +191,8 @@ class EngineLayout:
     def _taps_in(self, stacks: Iterable[str]) -> Iterator[ModuleTap]:
         for stack in stacks:
             for path, layer in self.layers(stack).items():
+                if _is_of_another_stage(layer):
+                    continue
                 yield ModuleTap(path, layer, "layer")
                 for part_path, part in layout.parts_of(layer, path).items():
                     yield ModuleTap(part_path, part, "part")
@@ -213,12 +215,19 @@ class EngineLayout:
         skipping = set()
         layers = self.layers(self.decoder) if self._has_fast_prefill else {}
         for path, layer in reversed(layers.items()):
+            if _is_of_another_stage(layer):
+                continue
             kernels = self._attending.intersection(layer.modules())
             is_shared = all(getattr(x, "kv_sharing_target_layer_name", None) for x in kernels)
             if not is_shared and layer not in kv_only:
                 break
             skipping.add(path)
         return skipping
+
+
+def _is_of_another_stage(layer: nn.Module) -> bool:
+    """Whether this only holds a layer's place in a pipeline. Some models call it all the same."""
+    return type(layer).__name__ == "PPMissingLayer"
 
 
 def tap_kernel(

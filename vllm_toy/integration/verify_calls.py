@@ -5,10 +5,11 @@ whether its weights are still the checkpoint's.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from vllm_toy.errors import ToyError
 from vllm_toy.integration.coverage import first_reason
@@ -24,8 +25,12 @@ if TYPE_CHECKING:
 
 DESCRIBE = "vllm_toy_describe"
 START_RECORDING = "vllm_toy_start_recording"
+TAKE_STEPS = "vllm_toy_take_steps"
+READ_RECORDING = "vllm_toy_read_recording"
 STOP_RECORDING = "vllm_toy_stop_recording"
 _HAS_NEW_WEIGHTS = "vllm_toy_has_new_weights"
+# The methods for recording give a result or None, and why the recording is incomplete or None.
+_Answer = tuple[Any, str | None]
 
 
 @dataclass(frozen=True)
@@ -88,26 +93,47 @@ class _VerifyMethods:
                 if hasattr(owner, name):
                     wrap(owner, name, update)
 
-    def start_recording(self, folder: str, whole_up_to: int) -> str | None:
-        """Start to record into `folder`. Return why that failed, if it did."""
+    def start_recording(self, whole_up_to: int) -> _Answer:
+        """Start to record, and give this worker's `Header` as JSON."""
         from vllm_toy.integration.recording import Recorder
 
         self.stop_recording()
-        if not Path(folder).is_dir():
-            return f"rank {self._worker.rank} is on a machine that does not see {folder} (TMPDIR)"
         try:
-            self._recording = Recorder(self._worker, Path(folder), whole_up_to)
-        except ToyError as error:
-            return str(error)
+            self._recording = Recorder(self._worker, whole_up_to)
         except Exception as error:  # It must not reach the engine, whose outputs can be judged.
-            return f"an error in vllm_toy, {type(error).__name__}: {error}"
-        return None
+            return None, recording_problem(error)
+        return msgspec.json.encode(self._recording.header), None
 
-    def stop_recording(self) -> str | None:
-        """Stop, and return why the recording is incomplete, if it is."""
-        recording = self._recording
+    def take_steps(self, count: int) -> _Answer:
+        return self._ask_recorder(lambda recorder: recorder.spool.take(count))
+
+    def read_recording(self, place: Sequence[int], ranges: Sequence[tuple[int, int]]) -> _Answer:
+        """Give these bytes of the spool, if this is the worker at `place`."""
+        return self._ask_recorder(
+            lambda x: x.spool.read(ranges) if x.header.place == tuple(place) else None
+        )
+
+    def stop_recording(self) -> _Answer:
+        answer = self._ask_recorder(lambda recorder: recorder.stop())
         self._recording = None
-        return None if recording is None else recording.stop()
+        return answer
+
+    def _ask_recorder(self, ask: Callable[["Recorder"], object]) -> _Answer:
+        if self._recording is None:
+            return None, None
+        try:
+            return ask(self._recording), self._recording.problem
+        except Exception as error:
+            return None, recording_problem(error)
+
+
+def recording_problem(error: Exception, disk: str = "a worker's TMPDIR") -> str:
+    """Why a recording failed, in words for the user."""
+    if isinstance(error, ToyError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{disk} cannot hold the recording: {error.strerror or error}"
+    return f"an error in vllm_toy, {type(error).__name__}: {error}"
 
 
 def answer_verify(worker: Worker) -> None:
@@ -116,6 +142,8 @@ def answer_verify(worker: Worker) -> None:
     after_loading(worker, answers.watch_weights)
     expose(worker, DESCRIBE, lambda: vars(describe(worker)))
     expose(worker, START_RECORDING, answers.start_recording)
+    expose(worker, TAKE_STEPS, answers.take_steps)
+    expose(worker, READ_RECORDING, answers.read_recording)
     expose(worker, STOP_RECORDING, answers.stop_recording)
 
 

@@ -1,43 +1,73 @@
-"""What each module of a running model got and returned, in a temporary folder.
+"""What each module of a running model got and returned, as a folder of three files.
 
-Keeping it on disk stops memory from growing with the layers. A large tensor is stored under its
-hash, so one that several modules or ranks hold is stored once. A rank's small ones share a file. A
-rank's index gains a line with each finished step, so the recording outlives an engine that dies.
+`rows` holds the tensors' bytes, and `index.jsonl` a line for each worker and each of its steps.
+Both only grow. `seal.json` gives the length and checksum of what is complete in them, so a
+recording outlives an engine that dies, and a damaged copy is never taken for a faulty device. No
+file names another.
 """
 
+import bisect
 import contextlib
-import hashlib
-from collections import defaultdict
-from dataclasses import dataclass, field
+import os
+import stat
+import weakref
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Annotated, BinaryIO, Literal, NamedTuple, get_args
 
 import msgspec
 import torch
 from torch import Tensor
 
+from vllm_toy.errors import InputError
+
 FLOAT8_QUERY = "float8_query"  # A kernel's slot in place of "query", if that was quantised.
 _KERNEL = "kernel/"
-_OWN_FILE_BYTES = 2**17
+_ROWS = "rows"
+_INDEX = "index.jsonl"
+_SEAL = "seal.json"
+_BLOCK_BYTES = 2**20
+_NO_REQUEST = ""
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**26)]
+_Size = Annotated[int, msgspec.Meta(ge=1, le=2**26)]
+Dtype = Literal[
+    "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"
+]
+_ITEM_BYTES = {name: getattr(torch, name).itemsize for name in get_args(Dtype)}
+ByteRange = tuple[int, int]  # An offset and a length.
 
 
 class Span(NamedTuple):
     """Some of a request's tokens, as one call held them."""
 
     request: str
-    start: int  # An encoder's rows have no positions, and follow each other.
-    length: int  # 0 for all of an encoder's rows.
+    start: _Tokens  # An encoder's rows have no positions, and follow each other.
+    length: _Tokens  # 0 for all of an encoder's rows.
 
 
-class StoredRows(NamedTuple):
+class StoredRows(msgspec.Struct, array_like=True, gc=False):
     """One module's rows in one call."""
 
-    call: int  # Its place in `RecordingIndex.calls`.
-    file: str
-    offset: int  # In bytes.
-    dtype: str
-    num_rows: int
-    width: int
+    call: _Count  # Its place in `Step.calls`, and once read, in `RecordingIndex.calls`.
+    offset: _Count  # In bytes.
+    dtype: Dtype
+    num_rows: _Tokens
+    width: _Size
+    is_shard: bool  # The tensor-parallel ranks split the call's tokens, and this is one's share.
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * _ITEM_BYTES[self.dtype]
+
+    @property
+    def num_bytes(self) -> int:
+        return self.num_rows * self.row_bytes
 
 
 @dataclass
@@ -59,21 +89,22 @@ def kernel_module(depth: int) -> str:
 
 @dataclass
 class RecordingIndex:
-    """One rank's model, and where the rows of each of its calls are stored."""
+    """One tensor-parallel rank's model, and where the rows of each of its calls are stored."""
 
     rank: int
     decoder: str  # The path of the decoder's list of layers.
     stacks: dict[str, int]  # Every list of layers, and its length.
     norms: set[str] = field(default_factory=set)
-    world_size: int = 1
+    world_size: int = 1  # The number of tensor-parallel ranks.
     # Layers that skip a prompt's tokens. From them on, only steps of single tokens are recorded.
     skipping: set[str] = field(default_factory=set)
     is_eager: bool = True  # If not, only the kernels are recorded, and no module is described.
     kernels: Kernels = field(default_factory=Kernels)
     # A longer prompt without media has only a sample of its rows, and all its keys and values.
     whole_up_to: int | None = None
+    # Those of all workers. Spans name no request if some stage or rank lacks any of its tokens.
     calls: list[list[Span]] = field(default_factory=list)
-    # By module, in the order of their first calls, and then by slot.
+    # By module, in the order of the forward pass, then by slot, and then in the order of `calls`.
     pieces: dict[str, dict[str, list[StoredRows]]] = field(default_factory=dict)
 
     @property
@@ -82,77 +113,264 @@ class RecordingIndex:
         return [name for name in self.pieces if not name.startswith(_KERNEL)]
 
 
-@dataclass
-class _RecordedStep:
-    """What one step adds to a `RecordingIndex`."""
+class Place(NamedTuple):
+    """Where a worker stands in its engine."""
 
-    calls: list[list[Span]] = field(default_factory=list)
-    pieces: list[tuple[str, str, StoredRows]] = field(default_factory=list)  # With module and slot.
+    replica: int = 0  # Data-parallel.
+    stage: int = 0  # In the pipeline.
+    rank: int = 0  # Tensor-parallel.
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} of stage {self.stage} in replica {self.replica}"
 
 
-class RecordingWriter:
-    """Writes one rank's recording. Readers see what was written up to the last `end_step`."""
+class Header(msgspec.Struct, tag=True):
+    """One worker's share of the model. It comes before that worker's steps."""
 
-    def __init__(self, folder: Path, index: RecordingIndex) -> None:
+    place: Place
+    num_stages: _Size
+    index: RecordingIndex  # Without calls or pieces.
+
+
+class Step(msgspec.Struct, tag=True):
+    """What one worker recorded in one step."""
+
+    place: Place
+    calls: list[list[Span]]
+    pieces: list[tuple[str, str, StoredRows]]  # With module and slot.
+
+
+class _Written(NamedTuple):
+    size: _Count = 0
+    crc32: _Count = 0
+
+    def plus(self, data: bytes) -> "_Written":
+        return _Written(self.size + len(data), zlib.crc32(data, self.crc32))
+
+
+def write_at(file: BinaryIO, offset: int, data: bytes | memoryview) -> None:
+    """Write all of `data` without a buffer, so that a full disk fails here and never later."""
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(file.fileno(), rest, offset)
+        offset += count
+        rest = rest[count:]
+
+
+def in_blocks(ranges: Iterable[ByteRange], block_bytes: int) -> Iterator[list[ByteRange]]:
+    """Cut the ranges into lists of `block_bytes` each, and a last one. Neighbours are joined."""
+    block: list[ByteRange] = []
+    room = block_bytes
+    for offset, length in ranges:
+        while length:
+            taken = min(length, room)
+            start = block.pop()[0] if block and sum(block[-1]) == offset else offset
+            offset += taken
+            length -= taken
+            room -= taken
+            block.append((start, offset - start))
+            if not room:
+                yield block
+                block, room = [], block_bytes
+    if block:
+        yield block
+
+
+class FolderWriter:
+    """Writes a recording. Readers see what was added up to the last `seal`."""
+
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._rank = index.rank
-        self._step = _RecordedStep()
-        self._num_calls = 0
-        self._shared_name = f"rank-{index.rank}.rows"
-        self._shared_size = 0
-        self._unwritten = bytearray()
-        self._index_name = f"rank-{index.rank}.jsonl"
-        self._append(self._index_name, msgspec.json.encode(index) + b"\n")
+        self._written = dict.fromkeys((_ROWS, _INDEX), _Written())
+        for name in self._written:
+            self._write(name, 0, b"", os.O_TRUNC)
+        self.seal()
 
-    def begin_call(self, spans: list[Span]) -> None:
-        self._step.calls.append(spans)
-        self._num_calls += 1
+    @property
+    def rows_bytes(self) -> int:
+        """The offset that the next rows will have."""
+        return self._written[_ROWS].size
 
-    def write(self, module: str, slot: str, rows: Tensor) -> None:
-        """Add one module's rows of the current call: `[n, width]`, on the CPU."""
-        data = rows.contiguous().view(torch.uint8).numpy()
-        if data.nbytes < _OWN_FILE_BYTES:
-            file = self._shared_name
-            offset = self._shared_size + len(self._unwritten)
-            self._unwritten += data.data
-        else:
-            file = hashlib.sha256(data.data).hexdigest()
-            offset = 0
-            if not (self._folder / file).exists():
-                # Another rank must not find it half written.
-                draft = self._folder / f"rank-{self._rank}.draft"
-                draft.write_bytes(data.data)
-                draft.replace(self._folder / file)
-        dtype = str(rows.dtype).removeprefix("torch.")
-        piece = StoredRows(self._num_calls - 1, file, offset, dtype, *rows.shape)
-        self._step.pieces.append((module, slot, piece))
+    def add_rows(self, data: bytes) -> None:
+        self._append(_ROWS, data)
 
-    def end_step(self) -> None:
-        if not self._step.pieces:
+    def add_lines(self, lines: Sequence[Header] | Sequence[Step]) -> None:
+        self._append(_INDEX, msgspec.json.Encoder().encode_lines(lines))
+
+    def seal(self) -> None:
+        draft = f"{_SEAL}.draft"
+        self._write(draft, 0, msgspec.json.encode(self._written), os.O_TRUNC)
+        (self._folder / draft).replace(self._folder / _SEAL)
+
+    def _append(self, name: str, data: bytes) -> None:
+        self._write(name, self._written[name].size, data)
+        self._written[name] = self._written[name].plus(data)
+
+    def _write(self, name: str, offset: int, data: bytes, flags: int = 0) -> None:
+        flags |= os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+        with open(os.open(self._folder / name, flags, 0o600), "wb", buffering=0) as file:
+            write_at(file, offset, data)
+
+
+class _File:
+    """One file of a recording. It stays open for as long as something may read it."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._path = folder / name
+        if self._path.is_symlink():
+            raise self.damaged("is a link, which may leave the folder")
+        with self._reading():
+            self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self._descriptor)
+        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
+            raise self.damaged("is not a plain file")
+
+    def damaged(self, how: str) -> InputError:
+        path = self._path
+        return InputError(f"the recording in {path.parent} is damaged: {path.name} {how}")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self.damaged(f"cannot be read ({error.strerror or error})") from None
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise self.damaged(f"is not as verify writes it ({error})") from None
+
+    def read(self, ranges: Sequence[ByteRange]) -> bytearray:
+        with self._reading():
+            data = bytearray().join([os.pread(self._descriptor, n, at) for at, n in ranges])
+        if len(data) != sum(length for _, length in ranges):
+            raise self.damaged("was cut short")
+        return data
+
+    def start(self) -> bytearray:
+        """Return all of a small file."""
+        return self.read([(0, min(_BLOCK_BYTES, os.fstat(self._descriptor).st_size))])
+
+    def blocks(self, size: int) -> Iterator[bytearray]:
+        return map(self.read, in_blocks([(0, size)], _BLOCK_BYTES))
+
+    def lines(self, size: int) -> Iterator[bytearray]:
+        rest = bytearray()
+        for block in self.blocks(size):
+            *lines, rest = (rest + block).split(b"\n")
+            yield from lines
+
+    def require(self, written: _Written | None) -> int:
+        """Check the file against its entry in the seal, and return its sealed size."""
+        crc32 = 0
+        for block in self.blocks(written.size if written else 0):
+            crc32 = zlib.crc32(block, crc32)
+        if written is None or crc32 != written.crc32:
+            raise self.damaged(f"does not match its checksum in {_SEAL}")
+        return written.size
+
+
+class _Merger:
+    """Joins the workers' lines into one index for each tensor-parallel rank."""
+
+    def __init__(self, rows_bytes: int) -> None:
+        self._rows_bytes = rows_bytes
+        self._headers: dict[Place, Header] = {}
+        self._num_steps: Counter[Place] = Counter()
+        self._calls: dict[tuple[int, tuple[Span, ...]], int] = {}  # By step and spans: a number.
+        self._stages: dict[str, int] = {}  # By module, in the order of their first calls.
+        # By module and slot, and then by rank. The ranks' shards are all under None.
+        self._pieces: dict[tuple[str, str], dict[int | None, list[StoredRows]]] = {}
+        # By request and worker, a bit for each position that was recorded.
+        self._positions: dict[str, dict[Place, int]] = defaultdict(lambda: defaultdict(int))
+
+    def add(self, line: Header | Step) -> None:
+        if isinstance(line, Header):
+            self._headers[line.place] = line
             return
-        self._append(self._shared_name, self._unwritten)
-        self._shared_size += len(self._unwritten)
-        self._unwritten = bytearray()
-        self._append(self._index_name, msgspec.json.encode(self._step) + b"\n")
-        self._step = _RecordedStep()
+        if line.place not in self._headers:
+            raise ValueError(f"{line.place} has no header")
+        self._num_steps[line.place] += 1
+        keys = [(self._num_steps[line.place], tuple(spans)) for spans in line.calls]
+        calls = [self._calls.setdefault(key, len(self._calls)) for key in keys]
+        lengths = [sum(span.length for span in spans) for spans in line.calls]
+        for span in (span for spans in line.calls for span in spans):
+            self._positions[span.request][line.place] |= ((1 << span.length) - 1) << span.start
+        for module, slot, piece in line.pieces:
+            fits_call = piece.call < len(calls) and lengths[piece.call] in (0, piece.num_rows)
+            if not fits_call or piece.offset + piece.num_bytes > self._rows_bytes:
+                raise ValueError("it lists rows that are not there")
+            piece.call = calls[piece.call]
+            self._stages.setdefault(module, line.place.stage)
+            by_rank = self._pieces.setdefault((module, slot), {})
+            by_rank.setdefault(None if piece.is_shard else line.place.rank, []).append(piece)
 
-    def _append(self, name: str, data: bytes | bytearray) -> None:
-        with (self._folder / name).open("ab") as file:
-            file.write(data)
+    def indexes(self) -> list[RecordingIndex]:
+        """Return the index of each rank that has every stage."""
+        if not self._headers:
+            return []
+        first = next(iter(self._headers.values()))
+        num_workers = first.num_stages * first.index.world_size
+        whole = {
+            request
+            for request, by_worker in self._positions.items()
+            if len(by_worker) == num_workers and len(set(by_worker.values())) == 1
+        }
+        calls = [
+            [x if x.request in whole else x._replace(request=_NO_REQUEST) for x in spans]
+            for _, spans in self._calls
+        ]
+        by_rank: dict[int, dict[int, RecordingIndex]] = defaultdict(dict)
+        for place, header in sorted(self._headers.items()):
+            by_rank[place.rank].setdefault(place.stage, header.index)
+        return [
+            replace(_of_all_stages(stages), calls=calls, pieces=self._pieces_of(rank))
+            for rank, stages in sorted(by_rank.items())
+            if len(stages) == first.num_stages
+        ]
+
+    def _pieces_of(self, rank: int) -> dict[str, dict[str, list[StoredRows]]]:
+        order = sorted(self._stages, key=self._stages.__getitem__)
+        found: dict[str, dict[str, list[StoredRows]]] = {module: {} for module in order}
+        for (module, slot), by_rank in self._pieces.items():
+            # Every rank is given all shards. A call of one token does not look split, but then
+            # only the first rank has the token, and the others have padding.
+            owners = (None, 0) if None in by_rank else (rank,)
+            pieces = [piece for owner in owners for piece in by_rank.get(owner, ())]
+            if pieces:
+                found[module][slot] = sorted(pieces, key=_CALL)
+        return {module: slots for module, slots in found.items() if slots}
 
 
-def _read_index(path: Path) -> RecordingIndex | None:
-    """Read a rank's index, without a last line that was cut short. None if that was the first."""
-    lines = path.read_bytes().split(b"\n")[:-1]
-    if not lines:
-        return None
-    index = msgspec.json.decode(lines[0], type=RecordingIndex)
-    for line in lines[1:]:
-        step = msgspec.json.decode(line, type=_RecordedStep)
-        index.calls += step.calls
-        for module, slot, piece in step.pieces:
-            index.pieces.setdefault(module, {}).setdefault(slot, []).append(piece)
-    return index
+_CALL = attrgetter("call")
+
+
+def _of_all_stages(by_stage: dict[int, RecordingIndex]) -> RecordingIndex:
+    stages = [index for _, index in sorted(by_stage.items())]
+    kernels = [index.kernels for index in stages]
+    scales = {depth: scale for each in kernels for depth, scale in each.scales.items()}
+    reasons = [each.why_incomplete for each in kernels]
+    if len(scales) < sum(len(each.scales) for each in kernels):
+        reasons.append("the stages of the pipeline number their layers alike")
+    return replace(
+        stages[0],
+        stacks={path: length for index in stages for path, length in index.stacks.items()},
+        norms={path for index in stages for path in index.norms},
+        skipping={path for index in stages for path in index.skipping},
+        is_eager=all(index.is_eager for index in stages),
+        kernels=replace(
+            kernels[0],
+            scales=scales,
+            head_sizes={depth: x for each in kernels for depth, x in each.head_sizes.items()},
+            why_incomplete=next(filter(None, reasons), None),
+            why_unseen=next(filter(None, (each.why_unseen for each in kernels)), None),
+        ),
+    )
 
 
 class TokenRows(NamedTuple):
@@ -162,59 +380,80 @@ class TokenRows(NamedTuple):
     rows: Tensor  # [n, width], in float32
 
 
-@dataclass
+@dataclass(slots=True)
 class _Extent:
     start: int
     dtype: str
     width: int
     num_rows: int = 0
-    data: bytearray = field(default_factory=bytearray)
+    ranges: list[ByteRange] = field(default_factory=list)
 
     def goes_on_with(self, span: Span, piece: StoredRows) -> bool:
-        is_alike = (piece.dtype, piece.width) == (self.dtype, self.width)
+        is_alike = piece.dtype == self.dtype and piece.width == self.width
         return is_alike and span.start == self.start + self.num_rows
 
-    def as_stretch(self) -> TokenRows:
-        values = torch.frombuffer(self.data, dtype=getattr(torch, self.dtype))
-        return TokenRows(self.start, values.view(self.num_rows, self.width).float())
+    def read(self, file: _File) -> TokenRows:
+        values = torch.empty(self.num_rows * self.width, dtype=torch.float32, device="cpu")
+        done = 0
+        for block in in_blocks(self.ranges, _BLOCK_BYTES):
+            stored = torch.frombuffer(file.read(block), dtype=getattr(torch, self.dtype))
+            values[done : done + len(stored)] = stored
+            done += len(stored)
+        return TokenRows(self.start, values.view(self.num_rows, self.width))
+
+
+# By request and call: its spans there, each with the number of rows that come before it.
+_SpansByRequest = dict[str, dict[int, list[tuple[int, Span]]]]
 
 
 class Recording:
-    """Reads one rank's recording."""
+    """Reads what one tensor-parallel rank recorded, in every stage and replica."""
 
-    def __init__(self, folder: Path, index: RecordingIndex) -> None:
-        self._folder = folder
+    def __init__(self, rows: _File, index: RecordingIndex, spans: _SpansByRequest) -> None:
+        self._rows = rows
         self.index = index
-        # By request and call: its spans there, each with the rows that come before it.
-        self._spans: dict[str, dict[int, list[tuple[int, Span]]]] = defaultdict(dict)
-        for call, spans in enumerate(index.calls):
-            first = 0
-            for span in spans:
-                self._spans[span.request].setdefault(call, []).append((first, span))
-                first += span.length
+        self._spans = spans
 
     @classmethod
     def all_in(cls, folder: Path) -> list["Recording"]:
-        """The folder's recordings, by rank. Fewer than `index.world_size` means some are lost."""
-        indexes = filter(None, map(_read_index, folder.glob("rank-*.jsonl")))
-        return [cls(folder, index) for index in sorted(indexes, key=lambda index: index.rank)]
+        """The folder's recordings, by rank. Fewer than `index.world_size` means some are lost.
+
+        Raises `InputError` if a file is damaged.
+        """
+        if not any(os.path.lexists(folder / name) for name in (_SEAL, _INDEX, _ROWS)):
+            return []
+        seal, lines, rows = (_File(folder, name) for name in (_SEAL, _INDEX, _ROWS))
+        with seal.decoding():
+            written = msgspec.json.decode(seal.start(), type=dict[str, _Written])
+        merger = _Merger(rows.require(written.get(_ROWS)))
+        decoder = msgspec.json.Decoder(Header | Step)
+        with lines.decoding():
+            for line in lines.lines(lines.require(written.get(_INDEX))):
+                merger.add(decoder.decode(line))
+        indexes = merger.indexes()
+        by_request: _SpansByRequest = defaultdict(dict)
+        for call, spans in enumerate(indexes[0].calls if indexes else ()):
+            first = 0
+            for span in spans:
+                by_request[span.request].setdefault(call, []).append((first, span))
+                first += span.length
+        return [cls(rows, index, by_request) for index in indexes]
 
     def stretches(self, module: str, slot: str, request: str) -> list[TokenRows]:
         """A request's rows in one slot, in the order computed. Consecutive ones are joined."""
+        spans = self._spans.get(request)
+        pieces = self.index.pieces.get(module, {}).get(slot)
+        if not spans or not pieces:
+            return []
+        begin = bisect.bisect_left(pieces, next(iter(spans)), key=_CALL)
+        end = bisect.bisect_right(pieces, next(reversed(spans)), key=_CALL)
         found: list[_Extent] = []
-        spans = self._spans.get(request, {})
-        with contextlib.ExitStack() as stack:
-            files: dict[str, BinaryIO] = {}
-            for piece in self.index.pieces.get(module, {}).get(slot, ()):
-                row_bytes = piece.width * getattr(torch, piece.dtype).itemsize
-                for first, span in spans.get(piece.call, ()):
-                    if not found or not found[-1].goes_on_with(span, piece):
-                        found.append(_Extent(span.start, piece.dtype, piece.width))
-                    if piece.file not in files:
-                        path = f"{self._folder}/{piece.file}"
-                        files[piece.file] = stack.enter_context(open(path, "rb", buffering=0))
-                    length = span.length or piece.num_rows
-                    files[piece.file].seek(piece.offset + first * row_bytes)
-                    found[-1].data += files[piece.file].read(length * row_bytes)
-                    found[-1].num_rows += length
-        return [extent.as_stretch() for extent in found]
+        for piece in pieces[begin:end]:
+            for first, span in spans.get(piece.call, ()):
+                if not found or not found[-1].goes_on_with(span, piece):
+                    found.append(_Extent(span.start, piece.dtype, piece.width))
+                length = span.length or piece.num_rows
+                row_bytes = piece.row_bytes
+                found[-1].ranges.append((piece.offset + first * row_bytes, length * row_bytes))
+                found[-1].num_rows += length
+        return [extent.read(self._rows) for extent in found]
