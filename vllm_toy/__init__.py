@@ -4,6 +4,7 @@ Names load on first use, so that importing the package imports neither torch nor
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from vllm_toy.workbench.toy_model import ToyModel
 
 __version__ = "0.1.0"
+# Read now, since vLLM may set it too when it starts an engine. It loads its plugins before that.
+_USERS_THREADS = os.environ.get("OMP_NUM_THREADS", "")
 
 __all__ = [
     "Finding",

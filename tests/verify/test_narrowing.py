@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,8 +11,10 @@ from hypothesis import strategies as st
 
 from tests.verify.results import request, verification
 from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.trace.engine_runs import EngineRun, RecordedRun, StoredAnswer
 from vllm_toy.verification.engines import verify_in_engines
-from vllm_toy.verification.launching import EngineFailed, EngineJob, EngineResult
+from vllm_toy.verification.launching import EngineFailed, EngineJob
+from vllm_toy.verification.stored import codes_of
 from vllm_toy.verification.switches import Switch, command_line, eager_flags, turned_off
 from vllm_toy.verification.traits import Trait, shared_by_failures
 
@@ -94,13 +97,31 @@ def test_a_printed_command_holds_no_token():
     assert line == "vllm-toy verify 'my model' -tp 2 '--prompt=a b'"
 
 
+def verified(engine, flags=(), narrows=True):
+    """`engine` gives a job's report, the switches that were on, and why the parts were hidden."""
+    reports = {}
+
+    def launch(job, how):
+        found, on, why_hidden = engine(job)
+        answers = (StoredAnswer("first", (1,), 1, (1,), (2,), {}),)
+        run = EngineRun("model", flags=job.flags, switches=codes_of(on), answers=answers)
+        folder = Path(f"/nonexistent/{len(reports)}")
+        reports[folder] = found
+        return RecordedRun(replace(run, why_parts_hidden=why_hidden), folder)
+
+    def judge(recorded, save):
+        return reports[recorded.folder]
+
+    return verify_in_engines(EngineJob("model", flags), launch, judge, None, narrows, ())
+
+
 class Device:
     """Its outputs are wrong while all of `needs` are on. It cannot start with `fatal`."""
 
     def __init__(self, *needs, fatal=None, wrong_part=None):
         self.needs, self.fatal, self.wrong_part, self.jobs = needs, fatal, wrong_part, []
 
-    def __call__(self, job, how):
+    def __call__(self, job):
         self.jobs.append(job)
         if self.fatal in job.flags:
             raise EngineFailed("vLLM stopped: no room")
@@ -108,12 +129,12 @@ class Device:
         is_faulty = set(self.needs) <= set(on)
         outputs = Verdict.BUG if is_faulty and not self.wrong_part else Verdict.ROUNDING
         if Switch.GRAPHS in on or Switch.COMPILATION in on or not job.check_parts:
-            return EngineResult(verification(outputs, others=Verdict.UNCHECKED), on, "compiled")
+            return verification(outputs, others=Verdict.UNCHECKED), on, "compiled"
         parts = {self.wrong_part: Verdict.BUG} if is_faulty else {}
-        return EngineResult(verification(outputs, parts), on)
+        return verification(outputs, parts), on, None
 
     def verify(self, *flags, narrows=True):
-        return verify_in_engines(EngineJob("model", flags), self, narrows, ())
+        return verified(self, flags, narrows)
 
 
 def cures(narrowed):
@@ -136,12 +157,12 @@ def test_a_restart_that_fails_is_no_cure():
 
 
 def test_a_restart_without_the_failing_request_is_no_cure():
-    failing = EngineResult(verification(Verdict.BUG, traits=[Trait.CHUNKING]))
+    failing = (verification(Verdict.BUG, traits=[Trait.CHUNKING]), (), None)
     passing = verification()
     shorter = replace(passing, requests=passing.requests[1:])
     for found, expected in ((passing, ["chunked prefill"]), (shorter, [])):
-        launch = mock.Mock(side_effect=[failing, EngineResult(found)])
-        assert cures(verify_in_engines(EngineJob("model"), launch, True, ()).narrowed) == expected
+        engine = mock.Mock(side_effect=[failing, (found, (), None)])
+        assert cures(verified(engine).narrowed) == expected
 
 
 def test_a_fault_that_only_a_part_shows_is_narrowed_in_eager_mode():
@@ -183,6 +204,6 @@ def test_without_the_second_engine_there_is_no_pass():
 def test_a_compiled_engine_with_noisy_logprobs_neither_passes_nor_fails(configured, expected):
     compiled = replace(verification(others=Verdict.UNCHECKED), outputs=configured)
     eager = replace(verification(), outputs=Finding(Verdict.UNCHECKED, relative_error=0.25))
-    results = [EngineResult(compiled, (Switch.GRAPHS,), "compiled"), EngineResult(eager)]
-    found, _ = verify_in_engines(EngineJob("model"), mock.Mock(side_effect=results), False, ())
+    results = [(compiled, (Switch.GRAPHS,), "compiled"), (eager, (), None)]
+    found, _ = verified(mock.Mock(side_effect=results), narrows=False)
     assert found.verdict == expected

@@ -14,9 +14,9 @@ from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.report.terminal import grid_lines
 from vllm_toy.results.report import PartResult, Report, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
+from vllm_toy.trace.engine_runs import from_line
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification.engines import Narrowed, Restart, Verified
-from vllm_toy.verification.launching import from_line
 from vllm_toy.verification.switches import Switch
 
 MLP, LATER = "model.layers.1.mlp", "model.layers.2.self_attn"

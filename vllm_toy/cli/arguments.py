@@ -40,6 +40,12 @@ def share(text: str) -> float:
     return value
 
 
+def tokens(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a number of tokens, such as 32768")
+    return int(text)
+
+
 def seconds(text: str) -> float:
     value = float(text)
     if not 0 < value < _MAX_SECONDS:
@@ -259,6 +265,21 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where the cases of wrong parts go (default: beside vLLM's logs)",
     )
+    verify.add_argument(
+        "--reference-device",
+        metavar="DEVICE",
+        help="where the reference runs: cuda, or one such as cuda:1 (default: cpu, on all cores)",
+    )
+    apart = verify.add_argument_group("record here, and judge elsewhere")
+    apart.add_argument(
+        "--record",
+        type=Path,
+        metavar="DIR",
+        help="ask the engine, keep what it did in this new or empty folder, and judge nothing",
+    )
+    apart.add_argument(
+        "--recorded", type=Path, metavar="DIR", help="judge what --record kept, without vLLM"
+    )
     own = verify.add_argument_group("your own requests", "Each adds to the built-in ones.")
     own.add_argument(
         "--prompt", action="append", default=[], metavar="TEXT", help="without a chat template"
@@ -273,6 +294,12 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
     )
     own.add_argument(
         "--image", type=Path, action="append", default=[], metavar="FILE", help="a picture"
+    )
+    own.add_argument(
+        "--context",
+        type=tokens,
+        metavar="N",
+        help="a prompt of N tokens, such as 32768; a long one is judged on a sample of its rows",
     )
 
 

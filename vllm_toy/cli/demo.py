@@ -21,8 +21,8 @@ from vllm_toy.report.trace_view import TraceView
 from vllm_toy.report.verify_view import VerifyView
 from vllm_toy.results.report import ExitCode, Report, conclude
 from vllm_toy.results.summary import Summary, summarise
+from vllm_toy.trace.engine_runs import from_line
 from vllm_toy.trace.reader import load_trace
-from vllm_toy.verification.launching import from_line
 
 
 def run(args: argparse.Namespace) -> int:

@@ -32,7 +32,7 @@ def outcome_of(report: Report, args: argparse.Namespace) -> Outcome:
 
 
 def present(view: View, args: argparse.Namespace, **more: object) -> Outcome:
-    """Show a view in every form that the flags ask for. `more` adds keys to the JSON."""
+    """Show a view in every form that the flags ask for. `more` sets keys of the JSON."""
     try:
         if args.junit is not None:
             junit.write(args.junit, f"vllm-toy {args.command}", view)
@@ -40,7 +40,7 @@ def present(view: View, args: argparse.Namespace, **more: object) -> Outcome:
             render(view).save(args.html)
     finally:  # A file that cannot be written must not cost the verdict of a long run.
         if args.json:
-            print_json(as_json(view) | more | run_json(args))
+            print_json(as_json(view) | run_json(args) | more)
         else:
             print_view(view)
     return view.outcome

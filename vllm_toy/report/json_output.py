@@ -18,14 +18,14 @@ def as_json(view: View) -> JsonObject:
         "covered": view.covered,
         "left_out": view.left_out,
         "shortfalls": view.outcome.shortfalls,
-        "unchecked": [_skipped_fields(each) for each in view.report.unchecked],
+        "unchecked": [skipped_fields(each) for each in view.report.unchecked],
         "notes": view.report.notes,
         "reach": view.report.reach,
         **view.fields(),
     }
 
 
-def _skipped_fields(skipped: Skipped) -> JsonObject:
+def skipped_fields(skipped: Skipped) -> JsonObject:
     effect = {"bars_a_pass": skipped.bars_a_pass, "can_be_waived": skipped.can_be_waived}
     return vars(skipped) | effect
 

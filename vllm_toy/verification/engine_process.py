@@ -1,10 +1,8 @@
 """An engine's process. Its standard input is a socket, for the job and for the messages back."""
 
 import argparse
-import base64
 import copy
 import dataclasses
-import io
 import os
 import signal
 import socket
@@ -14,19 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from PIL import Image
-
 from vllm_toy.errors import InputError, ToyError
-from vllm_toy.reference.source import own_error
+from vllm_toy.reference.source import Formats, NoReference, own_error
+from vllm_toy.trace.engine_runs import EngineRun, from_line
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification import scratch
-from vllm_toy.verification.launching import (
-    EngineJob,
-    EngineMessage,
-    EngineResult,
-    ProgressStep,
-    from_line,
-)
+from vllm_toy.verification.launching import EngineJob, EngineMessage, PlannedRun, ProgressStep
+from vllm_toy.verification.stored import codes_of, from_png
+from vllm_toy.verification.switches import switches_on, without_secrets
 
 Send = Callable[[EngineMessage], None]
 
@@ -35,10 +28,13 @@ def main() -> None:
     command = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     job = from_line(command.makefile("rb").readline(), EngineJob)
-    threading.Thread(target=_end_with_the_command, args=(command,), daemon=True).start()
+    approved = threading.Event()
+    threading.Thread(target=_follow_the_command, args=(command, approved), daemon=True).start()
 
     def send(message: EngineMessage) -> None:
         command.sendall(to_line(message))
+        if message.planned is not None:
+            approved.wait()
 
     try:
         send(EngineMessage(result=_run(job, send)))
@@ -49,62 +45,69 @@ def main() -> None:
         send(EngineMessage(error=f"{type(error).__name__}: {error}"))
 
 
-def _run(job: EngineJob, send: Send) -> EngineResult:
+def _run(job: EngineJob, send: Send) -> EngineRun:
     from vllm import LLM
     from vllm.platforms import current_platform
 
     from vllm_toy.integration.checkpoint import source_of
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
-    from vllm_toy.integration.graphs import calls_every_module
     from vllm_toy.reference.checkpoint import Checkpoint
-    from vllm_toy.reference.source import NoReference
-    from vllm_toy.results.report import nothing_answered, nothing_checked
-    from vllm_toy.verification.api import EngineVerifier
-    from vllm_toy.verification.collector import why_no_recording
+    from vllm_toy.verification.asking import EngineAsker, require_the_plugin
     from vllm_toy.verification.exchange import Limits, Watchdog
-    from vllm_toy.verification.switches import switches_on
     from vllm_toy.verification.workload import build_workload
 
+    require_the_plugin()
     engine_args = _engine_arguments(job)
-    images = [Image.open(io.BytesIO(base64.b64decode(png))) for png in job.images]
+    images = list(map(from_png, job.images))
     model_config = _model_config(engine_args)
     device = current_platform.device_type
-    title = (job.model, device, str(model_config.dtype).removeprefix("torch."))
+    dtype = str(model_config.dtype).removeprefix("torch.")
+    unanswered = EngineRun(job.model, device, dtype, without_secrets(job.flags))
     try:
         # An engine can take minutes to start, so whatever can be refused is refused before.
-        limits = Limits(model_config.max_model_len, max_images=2)
+        limits = Limits(
+            model_config.max_model_len,
+            max_num_batched_tokens=engine_args.max_num_batched_tokens,
+            max_images=2,
+        )
         checkpoint = Checkpoint(source_of(model_config, engine_args.download_dir))
-        build_workload(checkpoint, limits, job.prompts, images, also_built_in=True)
+        workload = build_workload(checkpoint, limits, job.prompts, images, True, job.context)
     except NoReference as error:
-        return EngineResult(nothing_checked(*title, str(error)))
+        return dataclasses.replace(unanswered, why_no_reference=str(error))
+    if engine_args.load_format != "dummy":  # Those are never judged, so none need be downloaded.
+        is_eager = _seems_eager(engine_args, device)
+        planned = PlannedRun(checkpoint.source, Formats(dtype), workload.sizes, is_eager)
+        send(EngineMessage(planned=planned))
 
     frontend = (
         DataParallelFrontend(engine_args)
         if engine_args.data_parallel_size > 1
         else OfflineFrontend(LLM(**_keywords(engine_args)))
     )
-    send(EngineMessage(unanswered=nothing_answered(*title)))
-    verifier = EngineVerifier(
+    send(EngineMessage(unanswered=unanswered))
+    asker = EngineAsker(
         frontend,
         Watchdog(job.timeout, announce=lambda wait: send(EngineMessage(wait=wait))),
-        save=None if job.save is None else Path(job.save),
         progress=lambda title, done, total: send(
             EngineMessage(step=ProgressStep(title, done, total))
         ),
         check_parts=job.check_parts,
     )
     try:
-        found = verifier.run(job.prompts, images, also_built_in=True)
+        run = asker.ask(Path(job.folder), job.prompts, images, True, job.context)
     except ToyError:
         raise
     except Exception as error:  # The frontend has turned vLLM's errors into ours.
         traceback.print_exc()
         raise own_error(error) from error
-    switches = switches_on(frontend.config, device)
-    is_lost = verifier.replies.is_engine_lost
-    is_eager = calls_every_module(frontend.config)
-    why_no_parts = why_no_recording(frontend.config) if is_eager else "it is compiled"
-    return EngineResult(found, switches, why_no_parts, is_lost)
+    switches = codes_of(switches_on(frontend.config, device))
+    return dataclasses.replace(run, flags=unanswered.flags, switches=switches)
+
+
+def _seems_eager(engine_args: Any, device: str) -> bool:
+    """Guess from the flags, for the estimate. Only the host does not compile by default."""
+    mode = engine_args.compilation_config.mode
+    return bool(engine_args.enforce_eager) or (device == "cpu" if mode is None else not mode)
 
 
 def _engine_arguments(job: EngineJob) -> Any:
@@ -118,7 +121,7 @@ def _engine_arguments(job: EngineJob) -> Any:
 
     load_general_plugins()  # They may add flags, as ours does.
     parser: argparse.ArgumentParser = EngineArgs.add_cli_args(Parser())
-    args = parser.parse_args([f"--model={job.model}", *job.flags])
+    args = parser.parse_args([f"--model={job.model}", "--toy-capture", *job.flags])
     if args.model != job.model:
         raise InputError("--model names another model than MODEL; leave it out")
     is_data_parallel = args.data_parallel_size > 1
@@ -143,11 +146,12 @@ def _keywords(engine_args: Any) -> dict[str, object]:
     return {name: value for name, value in vars(engine_args).items() if name in fields}
 
 
-def _end_with_the_command(command: socket.socket) -> None:
+def _follow_the_command(command: socket.socket, approved: threading.Event) -> None:
+    """Take the approval, and end this process and its workers when the command is gone."""
     try:
-        command.recv(1)  # Nothing more is ever written, so this returns when the command is gone.
+        while command.recv(1):
+            approved.set()
     finally:
-        scratch.clear_own()
         scratch.clear_abandoned()
         os.killpg(0, signal.SIGKILL)
 

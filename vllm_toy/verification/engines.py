@@ -1,7 +1,9 @@
 """The command's engines: one as configured, an eager one if that hid the parts, and restarts."""
 
 import itertools
-from collections.abc import Callable
+import os
+import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +11,11 @@ from typing import NamedTuple
 from vllm_toy.errors import ToyError
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.results.report import Report
-from vllm_toy.results.skipped import Reason, Skipped
+from vllm_toy.results.skipped import Effect, Reason, Skipped
+from vllm_toy.trace.engine_runs import EngineRun, RecordedRun, new_run_folder
 from vllm_toy.verification.exchange import Progress
-from vllm_toy.verification.launching import EngineJob, EngineResult, run_job
+from vllm_toy.verification.launching import EngineJob, PlannedRun, run_job
+from vllm_toy.verification.stored import gap_of, members_of
 from vllm_toy.verification.switches import (
     BYPASS_HOOKS,
     Switch,
@@ -19,12 +23,15 @@ from vllm_toy.verification.switches import (
     difference,
     eager_flags,
     turned_off,
+    without_secrets,
 )
 from vllm_toy.verification.traits import Trait
 
 _ALIKE = 0.5  # Two engines with the same noise have errors within this ratio.
-# Runs a job in a new engine, given words for what sets that engine apart.
-Launcher = Callable[[EngineJob, str], EngineResult]
+# Runs a job in a new engine and ends that, given words for what sets the engine apart.
+Launcher = Callable[[EngineJob, str], RecordedRun]
+# Judges a run, given the folder for the cases of its wrong parts, if they are wanted.
+Judge = Callable[[RecordedRun, Path | None], Report]
 
 
 @dataclass(frozen=True)
@@ -58,43 +65,138 @@ class Verified(NamedTuple):
     narrowed: Narrowed | None = None
 
 
-def launcher(logs: Path, progress: Progress) -> Launcher:
+class EngineResult(NamedTuple):
+    """One engine's run, and the report on it alone."""
+
+    run: EngineRun
+    found: Report
+
+    @property
+    def switches(self) -> tuple[Switch, ...]:
+        """Those that were on."""
+        return members_of(Switch, self.run.switches)
+
+
+class Judged(NamedTuple):
+    found: Report  # On both engines together.
+    configured: EngineResult
+    eager: EngineResult | None = None
+
+
+def launcher(
+    logs: Path, folder: Path, progress: Progress, approve: Callable[[PlannedRun, Path], None]
+) -> Launcher:
+    """Engines record inside `folder`. `approve` raises to keep one from starting."""
     numbers = itertools.count(1)
 
-    def launch(job: EngineJob, how: str) -> EngineResult:
+    def launch(job: EngineJob, how: str) -> RecordedRun:
+        number = next(numbers)
+        run_folder = new_run_folder(folder, number).absolute()
+        job = replace(job, folder=str(run_folder))
         progress(f"Starting vLLM {how}", 0, 0)
-        return run_job(job, logs / f"engine-{next(numbers)}.log", progress)
+        log = logs / f"engine-{number}.log"
+        run = run_job(job, log, progress, lambda planned: approve(planned, run_folder))
+        return RecordedRun(run, run_folder)
 
     return launch
 
 
 def verify_in_engines(
-    job: EngineJob, launch: Launcher, narrows: bool, extras: tuple[str, ...]
+    job: EngineJob,
+    launch: Launcher,
+    judge: Judge,
+    save: Path | None,
+    narrows: bool,
+    extras: tuple[str, ...],
 ) -> Verified:
-    """Verify a job as configured, then in eager mode if that hid the parts, then narrow a bug.
+    """Ask the engines, judge them once they are gone, and narrow a bug down.
 
-    `extras` are the command's own flags for prompts and images.
+    `extras` are the command's own flags for its requests.
     """
-    configured = launch(job, "as configured")
-    found = configured.found
-    part_job = job
-    part_result = configured
-    bypassing = [switch for switch in configured.switches if switch in BYPASS_HOOKS]
-    if configured.why_no_parts is not None and bypassing and found.parts:
-        part_job = replace(job, flags=eager_flags(job.flags))
-        change = difference(job.flags, part_job.flags)
-        try:
-            part_result = launch(part_job, "in eager mode, for the parts")
-        except ToyError as error:
-            found = _without_parts(found, f"a second engine ({change}) failed: {error}")
-        else:
-            found = _merged(found, part_result.found, change)
-
+    found, configured, eager = judge_engines(ask_engines(job, launch), judge, save)
     if not narrows or found.verdict != Verdict.BUG:
         return Verified(found)
     if found.outputs.verdict == Verdict.BUG:
-        return Verified(found, _narrow(replace(job, check_parts=False), configured, launch, extras))
-    return Verified(found, _narrow(replace(part_job, save=None), part_result, launch, extras))
+        job, result = replace(job, check_parts=False), configured
+    elif eager is None:
+        result = configured
+    else:
+        job, result = _in_eager_mode(job), eager
+    return Verified(found, _narrow(job, result, launch, judge, extras))
+
+
+def ask_engines(job: EngineJob, launch: Launcher) -> list[RecordedRun]:
+    """Run a job as configured, and then in eager mode if that is needed."""
+    configured = launch(job, "as configured")
+    if not needs_eager_engine(configured):
+        return [configured]
+    return [configured, _ask_eager_engine(job, launch)]
+
+
+def needs_eager_engine(configured: RecordedRun) -> bool:
+    """Decide, before any judging, whether an eager engine would show parts that this one hid."""
+    from vllm_toy.trace.recording import Recording  # It loads torch.
+
+    run = configured.run
+    if not run.answers or not set(members_of(Switch, run.switches)) & set(BYPASS_HOOKS):
+        return False
+    if run.why_parts_hidden is not None:
+        return True
+    try:
+        return not all(each.index.is_eager for each in Recording.all_in(configured.folder))
+    except Exception:  # Judging will say what is wrong with it.
+        return False
+
+
+def _in_eager_mode(job: EngineJob) -> EngineJob:
+    return replace(job, flags=eager_flags(job.flags))
+
+
+def _ask_eager_engine(job: EngineJob, launch: Launcher) -> RecordedRun:
+    """Run the second engine. Its failure is kept as a run without files, to bar a pass later."""
+    job = _in_eager_mode(job)
+    try:
+        return launch(job, "in eager mode, for the parts")
+    except ToyError as error:
+        failed = EngineRun(job.model, flags=without_secrets(job.flags), why_not_started=str(error))
+        return RecordedRun(failed, Path(os.devnull))
+
+
+def losses_of(run: EngineRun) -> list[Skipped]:
+    """List what keeps a run from passing, however its judging goes."""
+    reasons = [
+        (Reason.NO_REFERENCE, "the whole model", run.why_no_reference),
+        (Reason.PARTS_LOST, "the eager engine", run.why_not_started),
+        (Reason.PARTS_LOST, "some of the parts", run.why_parts_incomplete),
+    ]
+    lost = [gap for gap in map(gap_of, run.gaps) if gap.reason.effect == Effect.BARS]
+    return lost + [Skipped(reason, what, why) for reason, what, why in reasons if why is not None]
+
+
+def judge_engines(runs: Sequence[RecordedRun], judge: Judge, save: Path | None) -> Judged:
+    """Judge what `ask_engines` returned, here or on another machine."""
+    configured = EngineResult(runs[0].run, judge(runs[0], save))
+    if len(runs) == 1:
+        return Judged(configured.found, configured)
+    return _with_eager_engine(configured, runs[1], judge, save)
+
+
+def _with_eager_engine(
+    configured: EngineResult, eager: RecordedRun, judge: Judge, save: Path | None
+) -> Judged:
+    if not configured.found.parts:  # There is no reference.
+        return Judged(configured.found, configured)
+    change = difference(configured.run.flags, eager.run.flags)
+    why = eager.run.why_not_started
+    if why is None:
+        try:
+            result = EngineResult(eager.run, judge(eager, save))
+        except ToyError as error:
+            why = str(error)
+        else:
+            return Judged(_merged(configured.found, result.found, change), configured, result)
+    found = _without_parts(configured.found, f"a second engine ({change}) failed: {why}")
+    return Judged(found, configured)
 
 
 def _merged(configured: Report, eager: Report, change: str) -> Report:
@@ -146,11 +248,11 @@ def _other_gaps(found: Report) -> list[Skipped]:
 
 
 def _narrow(
-    job: EngineJob, result: EngineResult, launch: Launcher, extras: tuple[str, ...]
+    job: EngineJob, result: EngineResult, launch: Launcher, judge: Judge, extras: tuple[str, ...]
 ) -> Narrowed:
     """Restart with one setting off at a time. Each stays off if the bug is still there.
 
-    `job` gave `result`, a bug. `extras` are the command's own flags for prompts and images.
+    `job` gave `result`, a bug. `extras` are the command's own flags for its requests.
     """
     trials: list[Restart] = []
     for switch in Switch:
@@ -159,7 +261,9 @@ def _narrow(
         smaller = replace(job, flags=turned_off(job.flags, switch))
         change = difference(job.flags, smaller.flags)
         try:
-            restarted = launch(smaller, f"without {switch}")
+            recorded = launch(smaller, f"without {switch}")
+            restarted = EngineResult(recorded.run, judge(recorded, None))
+            shutil.rmtree(recorded.folder, ignore_errors=True)
         except ToyError as error:
             trials.append(Restart(switch, change, Verdict.UNCHECKED, str(error)))
             continue

@@ -29,7 +29,9 @@ _NEUTRAL_SETTINGS: dict[str, object] = {
     **dict.fromkeys(("messages", "max_completion_tokens", "max_new_tokens", "lora_request")),
     "add_special_tokens": True,
 }
-_TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout.
+_TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout and the estimate.
+_TOKENS_IN_A_TIMEOUT = 2048  # What an engine whose pace is not known yet has to manage.
+_QUADRATIC_FROM = 16384  # From about this length, attention takes most of a prefill's time.
 _MAX_NAMED = 3
 
 
@@ -61,6 +63,11 @@ class Request:
     traits: tuple[str, ...] = ()  # The paths that it is meant to take.
     joins_late: bool = False  # It is sent once another of its wave has finished.
     batch_size: int = 1  # How many requests are in flight together with it, itself included.
+
+    @property
+    def rough_length(self) -> int:
+        """About how many tokens the prompt has, with its images."""
+        return len(self.prompt) + _TOKENS_PER_IMAGE * len(self.images)
 
 
 # Requests that are sent together. The next wave waits for them to finish.
@@ -119,14 +126,14 @@ class Watchdog:
 
     def allow(self, requests: Iterable[Request] = ()) -> float:
         """Begin to wait for these requests. Return for how many seconds."""
-        lengths = {
-            x.name: len(x.prompt) + x.max_tokens + _TOKENS_PER_IMAGE * len(x.images)
-            for x in requests
-        }
-        pace = self._seconds_spent / max(1, self._tokens_done)
-        self.wait = Wait(
-            tuple(lengths), self._timeout + 2 * pace * max(lengths.values(), default=0)
-        )
+        lengths = {x.name: x.rough_length + x.max_tokens for x in requests}
+        longest = max(lengths.values(), default=0)
+        work = longest * max(1, longest / _QUADRATIC_FROM)  # In tokens of a short request.
+        if self._tokens_done:
+            seconds = self._timeout + 2 * work * self._seconds_spent / self._tokens_done
+        else:
+            seconds = self._timeout * max(1, work / _TOKENS_IN_A_TIMEOUT)
+        self.wait = Wait(tuple(lengths), seconds)
         self._announce(self.wait)
         return self.wait.seconds
 

@@ -1,10 +1,10 @@
 """Runs an engine in a process of its own, which takes the engine's memory and workers with it.
 
-An `EngineJob` goes in and `EngineMessage`s come out, as lines of JSON over a socket.
+An `EngineJob` goes in and `EngineMessage`s come out, as lines of JSON over a socket. The
+process first sends its plan, and starts its engine only when a blank line has answered that.
 """
 
 import contextlib
-import json
 import math
 import os
 import re
@@ -14,21 +14,22 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
-import msgspec
 import psutil
 
 from vllm_toy.errors import EngineLost, InputError, UnsupportedError
-from vllm_toy.results.report import Report
+from vllm_toy.reference.source import Formats, Source
+from vllm_toy.results.skipped import Reason
+from vllm_toy.trace.engine_runs import EngineRun, from_line
 from vllm_toy.trace.schema import to_line
-from vllm_toy.verification import scratch
+from vllm_toy.verification.estimate import RequestSize
 from vllm_toy.verification.exchange import DEFAULT_TIMEOUT, Progress, Wait
-from vllm_toy.verification.switches import Flags, Switch
+from vllm_toy.verification.stored import stored_gap
+from vllm_toy.verification.switches import Flags
 
-T = TypeVar("T")
 _POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 30
 _TERMINATION_SECONDS = 5  # CI runners follow SIGTERM with SIGKILL within about ten.
@@ -44,15 +45,26 @@ _MAX_CAUSE = 400
 
 @dataclass(frozen=True)
 class EngineJob:
-    """What an engine's process is to start and to check."""
+    """What an engine's process is to start and to ask."""
 
     model: str
     flags: Flags = ()  # vLLM's.
     prompts: tuple[dict[str, object], ...] = ()  # Besides the built-in ones.
     images: tuple[str, ...] = ()  # PNG files in base64, so that none is written to a disk.
-    save: str | None = None  # The folder for the cases of wrong parts.
+    context: int | None = None  # The length of one more prompt.
     check_parts: bool = True
     timeout: float = DEFAULT_TIMEOUT
+    folder: str = ""  # For the ranks' files. The launcher chooses it.
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """What a run will be, as far as is known before its engine starts."""
+
+    source: Source
+    formats: Formats
+    requests: tuple[RequestSize, ...]
+    is_eager: bool
 
 
 @dataclass(frozen=True)
@@ -63,24 +75,17 @@ class ProgressStep:
 
 
 @dataclass(frozen=True)
-class EngineResult:
-    found: Report
-    switches: tuple[Switch, ...] = ()  # Those that were on.
-    why_no_parts: str | None = None
-    is_engine_lost: bool = False
-
-
-@dataclass(frozen=True)
 class EngineMessage:
     """One line from an engine's process. At most one field is set.
 
     A result, a refusal or an error is the last message. Any message ends the previous one's wait.
     """
 
+    planned: PlannedRun | None = None
     step: ProgressStep | None = None
     wait: Wait | None = None
-    unanswered: Report | None = None  # The engine is up. This stands if its process is lost.
-    result: EngineResult | None = None
+    unanswered: EngineRun | None = None  # The engine is up. This stands if its process is lost.
+    result: EngineRun | None = None
     refusal: str | None = None  # One of our own errors, which needs no log to explain it.
     error: str | None = None
 
@@ -89,17 +94,17 @@ class EngineMessage:
         return (self.result, self.refusal, self.error) != (None, None, None)
 
 
-def from_line(line: bytes, kind: type[T]) -> T:
-    """The inverse of `trace.schema.to_line`, which writes infinity as a string."""
-    return msgspec.convert(json.loads(line), kind, strict=False)
-
-
 class EngineFailed(UnsupportedError):
     """vLLM did not start, or stopped before there was a result."""
 
 
-def run_job(job: EngineJob, log: Path, progress: Progress) -> EngineResult:
-    """Run a job, with vLLM's output in `log`. Its prompts reach no disk."""
+def run_job(
+    job: EngineJob, log: Path, progress: Progress, approve: Callable[[PlannedRun], None]
+) -> EngineRun:
+    """Run a job, with vLLM's output in `log`, and end its process. Its prompts reach no disk.
+
+    `approve` is called before the engine starts, and raises to prevent that.
+    """
     # -P: a checkout of vLLM in the working directory must not shadow the installed one.
     command = [sys.executable, "-P", "-m", "vllm_toy.verification.engine_process"]
     ours, theirs = socket.socketpair()  # It ends itself when this closes, even if we are killed.
@@ -116,17 +121,16 @@ def run_job(job: EngineJob, log: Path, progress: Progress) -> EngineResult:
         try:
             with contextlib.suppress(ConnectionError):
                 ours.sendall(to_line(job))
-            last = reader.read_to_end(progress)
-            if not (reader.stall or (last.result and last.result.is_engine_lost)):
+            last = reader.read_to_end(progress, approve)
+            if not (reader.stall or (last.result and _is_lost(last.result))):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_SHUTDOWN_SECONDS)
         finally:
             _end(process)
-            scratch.clear_abandoned()
     if last.refusal is not None:
         raise InputError(last.refusal)
     result = last.result
-    if result is not None and not result.is_engine_lost:
+    if result is not None and not _is_lost(result):
         return result
     if result is None:
         cause = reader.stall or cause_of(
@@ -134,10 +138,12 @@ def run_job(job: EngineJob, log: Path, progress: Progress) -> EngineResult:
         )
         if reader.unanswered is None or reader.wait is None:
             raise EngineFailed(f"vLLM stopped: {cause} (the log is {log})")
-        found = reader.unanswered.with_skipped([reader.wait.ended_by(cause)])
-        result = EngineResult(found, is_engine_lost=True)
-    notes = (*result.found.notes, f"The lost engine's log is {log}")
-    return replace(result, found=replace(result.found, notes=notes))
+        result = replace(reader.unanswered, gaps=(stored_gap(reader.wait.ended_by(cause)),))
+    return replace(result, notes=(*result.notes, f"The lost engine's log is {log}"))
+
+
+def _is_lost(run: EngineRun) -> bool:
+    return any(gap.reason == Reason.ENGINE_LOST for gap in run.gaps)
 
 
 class _MessageReader:
@@ -150,25 +156,32 @@ class _MessageReader:
         self._channel = channel
         self._log = log
         self._silent_start = _TIMEOUTS_FOR_A_SILENT_START * timeout
-        self.unanswered: Report | None = None  # None until the engine is up.
+        self.unanswered: EngineRun | None = None  # None until the engine is up.
         self.wait: Wait | None = None
         self.stall: str | None = None
 
-    def read_to_end(self, progress: Progress) -> EngineMessage:
+    def read_to_end(
+        self, progress: Progress, approve: Callable[[PlannedRun], None]
+    ) -> EngineMessage:
         """The last message, which is empty if the process died or stalled without one."""
-        unread = b""
+        unread = bytearray()
         heard_at = time.monotonic()
         activity = None
         while True:
             has_ended = self._process.poll() is not None
             data = self._receive()
-            *lines, unread = (unread + data).split(b"\n")
+            unread += data
+            *lines, unread = unread.split(b"\n") if b"\n" in data else [unread]
             for line in lines:
-                message = from_line(line, EngineMessage)
+                message = from_line(bytes(line), EngineMessage)
                 if message.is_last:
                     return message
                 self.wait = message.wait
                 self.unanswered = message.unanswered or self.unanswered
+                if message.planned is not None:
+                    approve(message.planned)
+                    with contextlib.suppress(ConnectionError):
+                        self._channel.sendall(b"\n")
                 if message.step is not None:
                     progress(message.step.title, message.step.done, message.step.total)
             if has_ended and not data:
@@ -207,7 +220,7 @@ class _MessageReader:
 
 def _end(process: subprocess.Popen[bytes]) -> None:
     try:
-        process.send_signal(signal.SIGINT)  # It then removes its recordings, and stops its engine.
+        process.send_signal(signal.SIGINT)  # It then stops its engine.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_TERMINATION_SECONDS)
     finally:

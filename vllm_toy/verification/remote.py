@@ -2,20 +2,22 @@
 
 import contextlib
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_toy.errors import InputError
 from vllm_toy.integration.coverage import SAMPLER, TOKENIZER, modalities_of, unchecked_modality
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.quantisation import linear_format
 from vllm_toy.reference.source import Formats, NoReference, Source
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.builder import Prompt, WorkloadBuilder
 from vllm_toy.verification.exchange import NUM_LOGPROBS, Answer, Limits, Progress, Watchdog, ask_all
-from vllm_toy.verification.judging import judge_answers
+from vllm_toy.verification.judging import Judging
+from vllm_toy.verification.machine import all_cores
 from vllm_toy.verification.server_client import MAX_CONNECTIONS, ModelCard, Server, ServerClient
 from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload import PREEMPTION, build_workload
@@ -62,6 +64,7 @@ class ServerJob:
     prompts: Sequence[Prompt]  # Besides the built-in ones.
     asks_prompt_logprobs: bool
     timeout: float
+    reference_device: str = "cpu"
 
 
 def verify_server(job: ServerJob, progress: Progress) -> Report:
@@ -97,22 +100,30 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
     replies = ask_all(client, workload, Watchdog(job.timeout), progress, "Asking the server")
     if not replies.answers:
         return nothing_answered(model, server.address, formats.dtype).with_skipped(replies.gaps)
-    found = _judge(source, formats, server.address, replies.answers, progress)
+
+    def judge(formats: Formats) -> Report:
+        try:
+            with all_cores():
+                reference = ReferenceModel(Checkpoint(source), formats, device=job.reference_device)
+                judging = Judging(reference, server.address, replies.answers, progress)
+                return judging.outputs_only("only the logprobs can be seen from outside")
+        except NoReference as error:
+            return nothing_checked(model, server.address, formats.dtype, str(error))
+
+    found = _in_either_dtype(judge, formats)
 
     notes = [*found.notes, *_assumptions(card, model, flags, formats, cache), _SMALL_FAULTS]
     gaps = [*replies.gaps, *workload.left_out, *_gaps(client, replies.answers, checkpoint)]
     return replace(found, notes=tuple(notes)).with_skipped(gaps)
 
 
-def _judge(
-    source: Source, formats: Formats, address: str, answers: Sequence[Answer], progress: Progress
-) -> Report:
+def _in_either_dtype(judge: Callable[[Formats], Report], formats: Formats) -> Report:
     """Judge the answers, and again as bfloat16 if float32 fails: vllm-gaudi always uses that."""
-    found = judge_answers(source, formats, address, answers, progress)
+    found = judge(formats)
     if formats.dtype != "float32" or found.outputs.verdict != Verdict.BUG or found.outputs.causes:
         return found
     narrow = replace(formats, dtype="bfloat16", rounds_logits=True)
-    coarse = judge_answers(source, narrow, address, answers, progress)
+    coarse = judge(narrow)
     ratios = [ratio for request in coarse.requests for ratio in request.ratios]
     if coarse.outputs.verdict != Verdict.ROUNDING or statistics.median(ratios) < _LEAST_OF_BFLOAT16:
         return found

@@ -36,7 +36,7 @@ def scratch_folder() -> Iterator[Path]:
             _own.discard(folder)
 
 
-def clear_own() -> None:
+def _clear_own() -> None:
     for folder in list(_own):
         _remove(folder)
 
@@ -71,7 +71,7 @@ def _cleared_on_sigterm() -> Iterator[None]:
         return
 
     def terminate(number: int, frame: object) -> None:
-        clear_own()
+        _clear_own()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 

@@ -12,6 +12,8 @@ Flags = tuple[str, ...]
 _FLAG = re.compile(r"--?[A-Za-z]")  # And not a negative number.
 _COMPILATION = ("--compilation-config", "-cc")
 _SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
+# vLLM also takes the start of a flag's name.
+_TOKEN = ("--hf-token", "--hf-toke", "--hf-tok", "--hf-to", "--hf-t")
 
 
 class Switch(enum.StrEnum):
@@ -78,7 +80,7 @@ def command_line(model: str, flags: Flags, extras: Sequence[str]) -> str:
 
 
 def without_secrets(flags: Flags) -> Flags:
-    return _without(flags, "--hf-token")
+    return _without(flags, *_TOKEN)
 
 
 def difference(before: Flags, after: Flags) -> str:

@@ -5,6 +5,7 @@ failure can be tied to the one thing that sets them apart.
 """
 
 import itertools
+import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ from vllm_toy.verification.builder import (
     picture,
     with_trait,
 )
+from vllm_toy.verification.estimate import RequestSize
 from vllm_toy.verification.exchange import Limits, Request, Wave
 from vllm_toy.verification.traits import Trait
 
@@ -37,8 +39,8 @@ Step = list[Request] | Skipped
 _USUAL_BLOCK = 16
 _USUAL_EDGE = 128  # The tile of most attention kernels, and Gaudi's smallest prompt bucket.
 _LARGE_BLOCK = 256  # A hybrid model's blocks are so large that only the shared prefix fills one.
-# The reference makes several passes over every token, on the CPU.
-_MAX_LENGTH = 8500
+_MAX_LENGTH = 8500  # Of a request that the user has not asked for.
+_CONTEXT_ANSWER = 8  # Tokens that are decoded after a long context.
 _MAX_LENGTH_FOR_CHUNKING = 2048
 _OVERSHOOT = 21  # More than a usual block, and no multiple of anything.
 
@@ -49,6 +51,11 @@ class Workload:
     left_out: tuple[Skipped, ...]  # The paths that no request takes.
     vocab_size: int
 
+    @property
+    def sizes(self) -> tuple[RequestSize, ...]:
+        requests = itertools.chain(*self.waves)
+        return tuple(RequestSize(x.rough_length, x.max_tokens) for x in requests)
+
 
 def build_workload(
     checkpoint: "Checkpoint",
@@ -56,11 +63,17 @@ def build_workload(
     prompts: Prompt | Iterable[Prompt] | None = None,
     images: Sequence[Image] = (),
     also_built_in: bool = False,
+    context: int | None = None,
 ) -> Workload:
-    """Plan the requests. `prompts` replace the built-in ones, unless `also_built_in`."""
+    """Plan the requests. `prompts` replace the built-in ones, unless `also_built_in`.
+
+    `context` adds a prompt of that many tokens.
+    """
     builder = WorkloadBuilder(checkpoint, limits)
     listed = [] if prompts is None else as_list(prompts)
     steps = list(_users_steps(builder, listed, images))
+    if context is not None:  # It goes last, when the engine's pace is known and least is at stake.
+        steps.append(_long_context(builder, context))
     if prompts is None or also_built_in:
         steps = [*_built_in_steps(builder), *steps]
     elif not steps:
@@ -228,7 +241,7 @@ def _long_request(builder: WorkloadBuilder) -> Iterator[Step]:
         if threshold + 2 > limits.max_model_len:
             yield _too_long(builder, trait, threshold)
         elif threshold > _MAX_LENGTH:
-            why = f"it needs over {threshold:,} tokens, which is slow to judge; add such a prompt"
+            why = f"it needs over {threshold:,} tokens; --context {threshold + 1} would reach it"
             yield _not_taken(trait, why)
         else:
             within_reach[trait] = threshold
@@ -250,6 +263,19 @@ def _long_request(builder: WorkloadBuilder) -> Iterator[Step]:
         threshold = max(within_reach.values())
         length = max(threshold + 1, min(threshold + _OVERSHOOT, limits.max_model_len - 8))
         yield _alone(builder, f"long, {length} tokens", length, max_tokens=8)
+
+
+def _long_context(builder: WorkloadBuilder, length: int) -> Step:
+    limit = builder.limits.max_model_len
+    if not isinstance(length, numbers.Integral) or isinstance(length, bool) or length < 1:
+        raise InputError(f"the context must be a whole number of tokens above 0, not {length!r}")
+    if length > limit:
+        raise InputError(
+            f"a context of {length:,} tokens is beyond the engine's {limit:,} (--max-model-len)"
+        )
+    if length + 2 > limit:  # The prefill gives the first token, so decoding takes two.
+        length = max(1, limit - _CONTEXT_ANSWER)
+    return _alone(builder, f"context, {length} tokens", int(length), _CONTEXT_ANSWER)
 
 
 def _images(builder: WorkloadBuilder) -> Iterator[Step]:

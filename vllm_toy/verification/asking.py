@@ -1,0 +1,183 @@
+"""Sends the workload to a running engine and records what it does. Nothing is judged here."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_toy.errors import EngineLost, UnsupportedError
+from vllm_toy.integration import verify_calls as calls
+from vllm_toy.integration.checkpoint import formats_of, source_of, why_no_reference
+from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE
+from vllm_toy.integration.coverage import features_on
+from vllm_toy.integration.frontends import Frontend
+from vllm_toy.integration.graphs import calls_every_module
+from vllm_toy.integration.verify_calls import WorkerDescription
+from vllm_toy.plugin import excluded_by_allowlist
+from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.fingerprint import fingerprint
+from vllm_toy.reference.model import ReferenceModel
+from vllm_toy.reference.source import NoReference
+from vllm_toy.results.skipped import Reason, Skipped
+from vllm_toy.trace.engine_runs import EngineRun, StoredCheckpoint
+from vllm_toy.verification.builder import Prompt
+from vllm_toy.verification.collector import Collector, why_no_recording
+from vllm_toy.verification.engine_client import EngineClient, limits_of
+from vllm_toy.verification.exchange import MIN_LOGPROBS, Progress, Replies, Watchdog, ask_all
+from vllm_toy.verification.forecast import require_room, size_of
+from vllm_toy.verification.stored import stored_answer, stored_gap
+from vllm_toy.verification.traits import Trait
+from vllm_toy.verification.workload import PREEMPTION, Workload, build_workload
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_SECONDS_FOR_A_LOST_ENGINE = 1.0
+
+
+def require_the_plugin() -> None:
+    if excluded_by_allowlist():
+        raise UnsupportedError("VLLM_PLUGINS keeps vllm_toy out of the engine's workers")
+
+
+@dataclass
+class EngineAsker:
+    """Asks one running engine."""
+
+    frontend: Frontend
+    watchdog: Watchdog
+    progress: Progress | None = None
+    check_parts: bool = True
+    # The reference's device, if it has to fit beside this engine. Then that is checked first.
+    judged_on: str | None = None
+    replies: Replies = field(default_factory=Replies, init=False)
+
+    def ask(
+        self,
+        folder: Path,
+        prompts: Prompt | Iterable[Prompt] | None,
+        images: Sequence["Image"],
+        also_built_in: bool,
+        context: int | None,
+    ) -> EngineRun:
+        """Plan the requests and send them, while the workers record into `folder`."""
+        self._require_a_usable_engine()
+        config = self.frontend.config
+        model = config.model_config
+        description = WorkerDescription(**self._call(calls.DESCRIBE)[0])
+        run = EngineRun(model.model, description.device, str(model.dtype).removeprefix("torch."))
+        client = EngineClient(self.frontend)
+        why_hidden = why_no_recording(config) if self.check_parts else "they were not asked for"
+        try:
+            reference = self._reference(description)
+            checkpoint = reference.checkpoint
+            stored = StoredCheckpoint(checkpoint.source, reference.formats, fingerprint(checkpoint))
+            limits = limits_of(self.frontend, description)
+            workload = build_workload(checkpoint, limits, prompts, images, also_built_in, context)
+            size = size_of(reference, description.has_path)
+            if self.judged_on is not None:
+                is_eager = calls_every_module(config)
+                disk = None if why_hidden else folder
+                require_room(size, workload.sizes, is_eager, self.judged_on, disk)
+            collector = None if why_hidden else Collector(self._call, folder, size.whole_up_to)
+            self._ask(client, workload, collector)
+            if (why := self._checkpoint_change()) is not None:
+                raise NoReference(why)
+        except NoReference as error:
+            why = self._checkpoint_change() or str(error)
+            gaps = self.replies.gaps
+            return replace(run, gaps=tuple(map(stored_gap, gaps)), why_no_reference=why)
+        not_asked = [*workload.left_out, *self._left_out(client)] if self.replies.answers else []
+        return replace(
+            run,
+            checkpoint=stored,
+            answers=tuple(map(stored_answer, self.replies.answers)),
+            gaps=tuple(map(stored_gap, [*self.replies.gaps, *not_asked])),
+            why_parts_hidden=why_hidden,
+            why_parts_incomplete=None if collector is None else collector.problem,
+        )
+
+    def _require_a_usable_engine(self) -> None:
+        require_the_plugin()
+        if self.frontend.has_unfinished_requests():
+            raise UnsupportedError(
+                "the engine has unfinished requests, whose outputs would be lost"
+            )
+
+    def _reference(self, description: WorkerDescription) -> ReferenceModel:
+        """Build transformers' model of the engine's checkpoint, or raise `NoReference`."""
+        config = self.frontend.config
+        why = _why_nothing(config, description) or self._checkpoint_change()
+        if why is not None:
+            raise NoReference(why)
+        checkpoint = Checkpoint(source_of(config.model_config, config.load_config.download_dir))
+        return ReferenceModel(checkpoint, formats_of(config, description))
+
+    def _ask(self, client: EngineClient, workload: Workload, collector: Collector | None) -> None:
+        """Fill `replies`, while the `collector` records."""
+        with contextlib.nullcontext() if collector is None else self._recording(collector):
+            self.replies = ask_all(
+                client,
+                workload,
+                self.watchdog,
+                self.progress,
+                "Running the engine",
+                after_wave=None if collector is None else collector.collect,
+            )
+
+    @contextlib.contextmanager
+    def _recording(self, collector: Collector) -> Iterator[None]:
+        try:
+            collector.start()
+            yield
+        finally:
+            try:
+                collector.stop()
+            except EngineLost as error:
+                if not self.replies.is_engine_lost:
+                    self.replies.lose_engine(self.watchdog.wait, error)
+
+    def _checkpoint_change(self) -> str | None:
+        """Say how the files changed since the engine read them. A lost engine cannot say."""
+        if not self.replies.is_engine_lost:
+            try:
+                return next(filter(None, self._call(CHECKPOINT_CHANGE)), None)
+            except EngineLost as error:
+                self.replies.lose_engine(self.watchdog.wait, error)
+        return None
+
+    def _call(self, method: str, *args: object) -> list[Any]:
+        # A stalled engine still gets the call, in case it recovers.
+        is_lost = self.replies.is_engine_lost
+        seconds = _SECONDS_FOR_A_LOST_ENGINE if is_lost else self.watchdog.allow()
+        try:
+            return self.frontend.call(method, *args, seconds=seconds)
+        finally:
+            self.watchdog.rest()
+
+    def _left_out(self, client: EngineClient) -> Iterator[Skipped]:
+        config = self.frontend.config
+        if config.lora_config is not None:
+            why = "the reference has only the checkpoint's weights, so no request used one"
+            yield Skipped(Reason.ADAPTERS, "LoRA adapters", why)
+        answers = self.replies.answers
+        if any(Trait.CACHED_PREFIX in x.request.traits and not x.num_cached for x in answers):
+            yield Skipped(
+                Reason.PATH_NOT_TAKEN, Trait.CACHED_PREFIX, "the engine did not use its cache"
+            )
+        if client.idle_replicas:
+            yield Skipped(
+                Reason.PATH_NOT_TAKEN,
+                f"{client.idle_replicas} of the data-parallel ranks",
+                "they got no request",
+            )
+        yield PREEMPTION
+        yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features_on(config))
+
+
+def _why_nothing(vllm_config: Any, description: WorkerDescription) -> str | None:
+    """Why not even this engine's outputs can be judged, if so."""
+    if 0 <= vllm_config.model_config.max_logprobs < MIN_LOGPROBS:
+        return "it gives fewer than five logprobs (--max-logprobs)"
+    return why_no_reference(vllm_config, description.has_new_weights)

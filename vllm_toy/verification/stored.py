@@ -1,0 +1,91 @@
+"""Turns answers and gaps into the plain data of an `EngineRun`, and back."""
+
+import base64
+import enum
+import io
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from PIL import Image
+
+from vllm_toy.reference.images import as_displayed
+from vllm_toy.results.skipped import Reason, Skipped
+from vllm_toy.trace.engine_runs import StoredAnswer, StoredGap
+from vllm_toy.verification.exchange import Answer, Request
+from vllm_toy.verification.traits import Trait
+
+Member = TypeVar("Member", bound=enum.Enum)
+
+
+def codes_of(members: Iterable[enum.Enum]) -> tuple[str, ...]:
+    """Name traits or switches. Their values are words for people, which a release may change."""
+    return tuple(member.name.lower() for member in members)
+
+
+def members_of(kind: type[Member], codes: Sequence[str]) -> tuple[Member, ...]:
+    """The inverse of `codes_of`. Traits and switches only describe, so unknown ones are dropped."""
+    return tuple(kind[code.upper()] for code in codes if code.upper() in kind.__members__)
+
+
+def to_png(image: Image.Image, **options: object) -> str:
+    """Encode a picture as a PNG file in base64."""
+    file = io.BytesIO()
+    image.save(file, "PNG", **options)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def from_png(text: str) -> Image.Image:
+    return Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"])
+
+
+def stored_answer(answer: Answer) -> StoredAnswer:
+    request = answer.request
+    return StoredAnswer(
+        name=request.name,
+        sent=request.prompt,
+        max_tokens=request.max_tokens,
+        prompt=answer.prompt,
+        generated=answer.generated,
+        logprobs=answer.logprobs,
+        request_id=answer.request_id,
+        salt=request.salt,
+        num_cached=answer.num_cached,
+        images=tuple(to_png(as_displayed(image)) for image in request.images),
+        traits=codes_of(map(Trait, request.traits)),
+        scores_prompt=request.scores_prompt,
+        joins_late=request.joins_late,
+        batch_size=request.batch_size,
+    )
+
+
+def answer_of(stored: StoredAnswer) -> Answer:
+    request = Request(
+        name=stored.name,
+        prompt=stored.sent,
+        max_tokens=stored.max_tokens,
+        salt=stored.salt,
+        scores_prompt=stored.scores_prompt,
+        images=tuple(map(from_png, stored.images)),
+        traits=members_of(Trait, stored.traits),
+        joins_late=stored.joins_late,
+        batch_size=stored.batch_size,
+    )
+    return Answer(
+        request,
+        prompt=stored.prompt,
+        generated=stored.generated,
+        logprobs=stored.logprobs,
+        num_cached=stored.num_cached,
+        request_id=stored.request_id,
+    )
+
+
+def stored_gap(gap: Skipped) -> StoredGap:
+    return StoredGap(gap.reason.value, str(gap.what), gap.why, gap.bars_a_pass, gap.count)
+
+
+def gap_of(stored: StoredGap) -> Skipped:
+    reason = Reason.JUDGING_FAILED if stored.bars_a_pass else Reason.UNSUPPORTED
+    if stored.reason in list(Reason):
+        reason = Reason(stored.reason)  # type: ignore[call-arg]
+    return Skipped(reason, stored.what, stored.why, stored.count)
