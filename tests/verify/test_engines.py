@@ -72,16 +72,6 @@ def test_one_rank_of_two(checkpoint):
     assert (in_its_shard.first.name, in_its_shard.first.ranks) == (MLP, (1,))
 
 
-def test_a_compiled_engine_is_judged_by_its_outputs(checkpoint):
-    options = {"enforce_eager": False, "compilation_config": {"mode": 3, "backend": "eager"}}
-    with engine(checkpoint("qwen3"), **options) as llm:
-        sound = vllm_toy.verify(llm, SHORT)
-        faulty = with_fault(llm, "undivided", "logits_processor")
-    assert (sound.verdict, faulty.verdict) == ("rounding", "bug")
-    assert {part.finding.verdict for part in sound.parts} == {"unchecked"}
-    assert "--enforce-eager" in str(sound)
-
-
 def test_the_users_overrides_reach_the_reference(checkpoint):
     overrides = {"rms_norm_eps": 0.3, "num_hidden_layers": 2}
     with engine(checkpoint("qwen3"), hf_overrides=overrides, dtype="float32") as llm:

@@ -263,8 +263,8 @@ def test_parts_without_a_bug_excuse_only_what_they_can_add_up_to(checkpoint, par
     answers = answers_of(load(folder), change=change)
     reference = ReferenceModel(Checkpoint(Source(str(folder))), Formats("bfloat16"))
     batches = [batch_of(*numbered, reference.checkpoint) for numbered in enumerate(answers)]
-    free = EndToEndPass(reference, batches)
-    reference.run([run for runs in free.runs().values() for run in runs])
+    free = EndToEndPass(reference)
+    reference.run([run for runs in free.closer_runs(batches).values() for run in runs])
     alone = free.judge(answers)
     beside = beside_parts(alone, [PartResult(MLP, "mlp", Finding(Verdict(part)))])
     assert (alone.finding.verdict, beside.finding.verdict) == ("bug", verdict)

@@ -11,6 +11,9 @@ from vllm_toy.oracle.finding import Finding, Verdict, worst_of
 from vllm_toy.results.skipped import Effect, Reason, Skipped
 from vllm_toy.trace.schema import FAILURES, Skip, Status
 
+CONFIGURED = "configured"  # The engine with the user's own settings.
+EAGER = "eager"  # A second one, for the parts that the first hid.
+
 
 @dataclass(frozen=True)
 class PartResult:
@@ -25,10 +28,51 @@ class PartResult:
     phases: tuple[str, ...] = ()
     requests: tuple[str, ...] = ()
     case: str | None = None  # The file that `vllm-toy check` replays, if one was saved.
+    engines: tuple[str, ...] = ()  # Those of `verify` that this verdict is about.
 
     @property
     def verdict(self) -> Verdict:
         return self.finding.verdict
+
+    def joined(self, other: "PartResult") -> "PartResult":
+        """Return the result on the rows of both: the worse one, or if they are alike, their sum."""
+        if self.verdict != other.verdict:
+            return max(self, other, key=lambda part: part.verdict.severity)
+        first = self.finding
+        second = other.finding
+        finding = replace(
+            first,
+            rows=first.rows + second.rows,
+            budget_ratio=max(first.budget_ratio, second.budget_ratio),
+            relative_error=max(first.relative_error, second.relative_error),
+            max_abs_error=max(first.max_abs_error, second.max_abs_error),
+        )
+        return replace(
+            self,
+            finding=finding,
+            ranks=tuple(sorted({*self.ranks, *other.ranks})),
+            phases=tuple(x for x in ("prefill", "decode") if x in (*self.phases, *other.phases)),
+            requests=tuple(dict.fromkeys((*self.requests, *other.requests))),
+            case=self.case or other.case,
+            engines=tuple(dict.fromkeys((*self.engines, *other.engines))),
+        )
+
+
+def joined_parts(*lists: Iterable[PartResult]) -> list[PartResult]:
+    """Join the results on each part. Every list is in the order of the forward pass."""
+    order: list[str] = []
+    by_name: dict[str, PartResult] = {}
+    for parts in lists:
+        place = 0
+        for part in parts:
+            if part.name in by_name:
+                by_name[part.name] = by_name[part.name].joined(part)
+                place = order.index(part.name) + 1
+            else:
+                by_name[part.name] = part
+                order.insert(place, part.name)
+                place += 1
+    return [by_name[name] for name in order]
 
 
 @dataclass(frozen=True)

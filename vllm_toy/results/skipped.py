@@ -52,6 +52,7 @@ class Reason(enum.StrEnum):
     PARTS_MERGED = "parts_merged"
     LAYERS_MERGED = "layers_merged", Effect.BARS  # Together they say no more than the outputs.
     RANKS_DIVERGED = "ranks_diverged", Effect.BARS
+    ROWS_SAMPLED = "rows_sampled"
     ROUTER_TIE = "router_tie"
     NOT_FINITE = "not_finite"
     TOO_NOISY = "too_noisy"

@@ -1,6 +1,7 @@
-"""Turns an engine's answers into what the reference is fed."""
+"""Turns an engine's answers into what the reference is fed, in groups that fit in memory."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from vllm_toy.reference.source import NoReference, first_line
 from vllm_toy.verification.exchange import MINUS_INFINITY, NUM_LOGPROBS, Answer
 
 _MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
+TOKENS_IN_A_GROUP = 2560  # They pass each layer together, so memory does not grow beyond them.
+_PROBED_TOKENS = 192
+_LONGEST_PROBE = 512
 
 
 def batch_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Batch:
@@ -19,6 +23,34 @@ def batch_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Batch:
         answer = _before_image_token(answer, checkpoint)
         inputs = _image_inputs(answer, checkpoint) | {"input_ids": torch.tensor([answer.fed])}
     return Batch.of_request(number, inputs, len(answer.prompt), _logprobs(answer))
+
+
+def in_groups(batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+    group: list[Batch] = []
+    for batch in batches:
+        if group and sum(len(x.token_ids) for x in (*group, batch)) > TOKENS_IN_A_GROUP:
+            yield group
+            group = []
+        group.append(batch)
+    if group:
+        yield group
+
+
+def probes_among(batches: Sequence[Batch]) -> set[int]:
+    """Choose the requests that get a noisy run, from which all take their typical noise.
+
+    They are of middling length. One has pictures, if any does, since only those reach a tower.
+    """
+    by_length = sorted(batches, key=lambda batch: len(batch.token_ids))
+    short = [x for x in by_length if len(x.token_ids) <= _LONGEST_PROBE] or by_length[:1]
+    probes = [x for x in by_length if x.inputs.keys() - {"input_ids"}][:1]
+    middle = len(short) // 2
+    num_tokens = 0
+    for batch in [*short[middle:], *reversed(short[:middle])]:
+        if num_tokens < _PROBED_TOKENS:
+            probes.append(batch)
+            num_tokens += len(batch.token_ids)
+    return {batch.number for batch in probes}
 
 
 def _before_image_token(answer: Answer, checkpoint: Checkpoint) -> Answer:

@@ -65,15 +65,21 @@ def case_of(
     return Case(PART, tensors | pack_sizes(errors.size), spec)
 
 
-def save_case(case: Case[PartSpec], folder: Path) -> Path:
-    """Write the case to a new file, which replaces none and which only its owner may read."""
-    folder.mkdir(parents=True, exist_ok=True)
-    prefix = re.sub(r"[^\w.]", "_", case.spec.part) + "-"
-    with tempfile.NamedTemporaryFile(
-        dir=folder, prefix=prefix, suffix=".safetensors", delete=False
-    ) as file:
-        file.write(case_files.to_bytes(case))
-    return Path(file.name)
+def save_case(case: Case, part: str, folder: Path) -> tuple[str | None, list[str]]:
+    """Write the case to a new file that only its owner may read.
+
+    Return the file's path, or else a sentence for the evidence.
+    """
+    prefix = re.sub(r"[^\w.]", "_", part) + "-"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(
+            dir=folder, prefix=prefix, suffix=".safetensors", delete=False
+        ) as file:
+            file.write(case_files.to_bytes(case))
+    except OSError as error:
+        return None, [f"Its case could not be saved: {error.strerror or error}."]
+    return file.name, []
 
 
 def _as_saved(source: Source) -> Source:

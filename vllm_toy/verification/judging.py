@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_toy.errors import is_out_of_memory
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.oracle.modules import boundaries
+from vllm_toy.oracle.modules import boundaries, findings
 from vllm_toy.oracle.modules.batch import Batch
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import PartId, PartKind
@@ -24,15 +24,31 @@ from vllm_toy.reference.source import (
     first_line,
     own_error,
 )
-from vllm_toy.results.report import PartResult, Reach, Report, nothing_checked
+from vllm_toy.results.report import (
+    CONFIGURED,
+    PartResult,
+    Reach,
+    Report,
+    RequestResult,
+    joined_parts,
+    nothing_checked,
+)
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording
-from vllm_toy.verification.batches import batch_of
+from vllm_toy.verification.batches import batch_of, in_groups
 from vllm_toy.verification.exchange import Answer, Progress
 from vllm_toy.verification.outputs import EndToEndPass, JudgedOutputs, beside_parts
 from vllm_toy.verification.parts import PartJudge, TeacherForcedPass
-from vllm_toy.verification.recorded import TokenSource, sources_of
+from vllm_toy.verification.recorded import RecordedRequests, TokenSource
+from vllm_toy.verification.sampled import SampledPass, is_sampled, why_no_path
 from vllm_toy.verification.traits import shared_by_failures
+
+_EAGER_SHOWS = "--enforce-eager shows them"
+_TOO_LONG = "a long prompt is judged on a sample of its rows, with no pass from end to end"
+_BY_PATH = (
+    "Compilation hides the modules, so the parts were judged along each token's path, from one "
+    "attention kernel to the next."
+)
 
 
 def judge_answers(
@@ -63,17 +79,26 @@ class Judging:
     answers: Sequence[Answer]
     progress: Progress | None = None
     skipped: list[Skipped] = field(default_factory=list)
-    _num_batches: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self._free = EndToEndPass(self.reference)
+        self._free_errors: dict[int, Exception] = {}  # By request.
+        self._parts: list[PartResult] = []
+        self._sampled: list[RequestResult] = []  # The requests that had no pass from end to end.
+        self._notes: list[str] = []
+        self._num_excused = 0
 
     def outputs_only(self, why_no_parts: str) -> Report:
         """Judge a run that never set out to check the parts."""
-        outputs = self._outputs_alone(self._batches())
-        return self._report(outputs, self._unchecked_parts(why_no_parts, Reason.PARTS_HIDDEN))
+        self._screen_outputs(self._batches())
+        self._leave_parts(why_no_parts, Reason.PARTS_HIDDEN)
+        return self._report()
 
     def parts_lost(self, why: str) -> Report:
         """Judge a run that set out to check the parts and cannot. It does not pass."""
-        outputs = self._outputs_alone(self._batches())
-        return self._report(outputs, self._unchecked_parts(why))
+        self._screen_outputs(self._batches())
+        self._leave_parts(why)
+        return self._report()
 
     def with_parts(
         self, recordings: Sequence[Recording], save: Path | None, problem: str | None = None
@@ -81,41 +106,123 @@ class Judging:
         """Judge the outputs and every part. `problem` says why recording failed, if it did."""
         if not recordings or len(recordings) < recordings[0].index.world_size:
             return self.parts_lost(problem or "a rank left no recording")
-        if not recordings[0].index.is_eager:
-            return self.outputs_only("compilation skips the taps; --enforce-eager keeps them")
+        index = recordings[0].index
         batches = self._batches()
+        long = [x for x in batches if is_sampled(self.answers[x.number], index)]
+        others = [x for x in batches if x not in long]
+        if index.is_eager:
+            for group in in_groups(others):
+                self._judge_whole(group, recordings, save, problem)
+            self._judge_tokens(long, recordings, save, problem)
+        else:
+            self._screen_outputs(others)
+            self._judge_compiled(batches, recordings, save, problem)
+        if problem is not None and not any(x.reason == Reason.PARTS_LOST for x in self.skipped):
+            self._lose("the rest of the recording", problem)
+        if self._num_excused:
+            why = "within rounding, the router may choose other experts"
+            self.skipped.append(Skipped(Reason.ROUTER_TIE, f"{self._num_excused:,} rows", why))
+        if index.skipping:
+            what = f"the prompts' tokens in the last {len(index.skipping)} layers"
+            why = "--kv-sharing-fast-prefill skips them, so only decoded tokens are judged there"
+            self.skipped.append(Skipped(Reason.UNSUPPORTED, what, why))
+        gaps = [x for x in self.skipped if x.bars_a_pass or x.reason == Reason.PARTS_HIDDEN]
+        return self._report(has_all_parts=not gaps and not index.skipping)
+
+    def _judge_whole(
+        self,
+        batches: Sequence[Batch],
+        recordings: Sequence[Recording],
+        save: Path | None,
+        problem: str | None,
+    ) -> None:
+        """Judge every row of these requests, which an eager engine ran, and their outputs."""
         try:
             requests = self._recorded(batches, recordings)
             forced = TeacherForcedPass(self.reference, recordings, requests)
         except Exception as error:
-            return self._report(self._outputs_alone(batches), self._unchecked_parts(_worded(error)))
+            self._screen_outputs(batches)
+            return self._leave_parts(_worded(error))
 
         # Both replays go through the layers together, so that each layer is read once.
-        free = EndToEndPass(self.reference, batches)
-        free_errors, errors = self._run("Running the reference", free.runs(), forced.runs())
-        outputs = self._outputs(free, free_errors, is_all=not forced.has_compared)
+        free_runs = self._free.screening_runs(batches)
+        free_errors, errors = self._run("Running the reference", free_runs, forced.runs())
+        self._free_errors |= free_errors
         if not forced.has_compared:
             why = next(map(_worded, errors.values()), problem or "no request was recorded")
-            return self._report(outputs, self._unchecked_parts(why))
-        self._lose_unreplayed([x for x in batches if x not in requests], errors, problem)
+            return self._leave_parts(why)
+        self._lose_unrecorded([x for x in batches if x not in requests], problem)
+        self._lose_requests("some parts on ", {n: _worded(error) for n, error in errors.items()})
 
         try:
             forced = self._with_right_boundaries(forced, recordings, requests, set(errors))
             is_off = boundaries.are_mostly_far_off(forced.summaries)
+            is_alike = is_off and self._are_outputs_right()
         except Exception as error:  # Until the boundaries are known, no part can be blamed.
-            return self._report(outputs, self._unchecked_parts(_worded(error)))
-        if is_off and outputs.finding.verdict == Verdict.ROUNDING:
+            return self._leave_parts(_worded(error))
+        if is_alike:
             why = "the engine's layers hold other values than transformers', to the same effect"
-            return self._report(outputs, self._unchecked_parts(why))
+            return self._leave_parts(why)
+        self._add(self._judge_parts(forced, save, is_cut_short=bool(errors)))
 
-        parts = self._judge_parts(forced, save, is_cut_short=bool(errors))
-        if skipping := recordings[0].index.skipping:
-            what = f"the prompts' tokens in the last {len(skipping)} layers"
-            why = "--kv-sharing-fast-prefill skips them, so only decoded tokens are judged there"
-            self.skipped.append(Skipped(Reason.UNSUPPORTED, what, why))
-        elif not any(each.bars_a_pass for each in self.skipped):
-            outputs = self._beside_parts(outputs, parts)
-        return self._report(outputs, parts)
+    def _judge_compiled(
+        self,
+        batches: Sequence[Batch],
+        recordings: Sequence[Recording],
+        save: Path | None,
+        problem: str | None,
+    ) -> None:
+        why = why_no_path(self.reference, recordings[0].index)
+        if why is not None:
+            self._leave_parts(f"{why}; {_EAGER_SHOWS}", Reason.PARTS_HIDDEN)
+            long = [x for x in batches if is_sampled(self.answers[x.number], recordings[0].index)]
+            for batch in long:
+                what = f"the request {self.answers[batch.number].request.name!r}"
+                self.skipped.append(Skipped(Reason.PARTS_LOST, what, _TOO_LONG))
+            return
+        texts = [x for x in batches if not self.answers[x.number].request.images]
+        self._judge_tokens(texts, recordings, save, problem)
+        if len(texts) < len(batches):
+            why = f"compilation hides them; {_EAGER_SHOWS}"
+            self._leave_parts(why, Reason.PARTS_HIDDEN, "the tower, and the parts on images")
+        if any(part.verdict != Verdict.UNCHECKED for part in self._parts):
+            self._notes.append(_BY_PATH)
+
+    def _judge_tokens(
+        self,
+        batches: Sequence[Batch],
+        recordings: Sequence[Recording],
+        save: Path | None,
+        problem: str | None,
+    ) -> None:
+        """Judge these requests token by token, from the device's own keys and values."""
+        if not batches:
+            return
+        index = recordings[0].index
+        try:
+            tokens = SampledPass(self.reference, recordings, self.answers, batches)
+            parts = tokens.judge(save, self.progress)
+        except Exception as error:
+            return self._leave_parts(_worded(error))
+        self._add(parts)
+        self.skipped += tokens.skipped
+        unseen = tokens.unseen()
+        if unseen and problem is None and index.kernels.why_unseen is not None:
+            names = _listed([self.answers[x.number].request.name for x in unseen])
+            what = f"the parts on some tokens of {names}"
+            self._leave_parts(index.kernels.why_unseen, Reason.PARTS_HIDDEN, what)
+        elif unseen:
+            self._lose_unrecorded(unseen, problem)
+        for batch in batches:
+            if is_sampled(answer := self.answers[batch.number], index):
+                self._sampled.append(tokens.request_result(batch, parts))
+                rest = len(answer.fed) - tokens.num_rows(batch)
+                what = f"{rest:,} of the {len(answer.fed):,} tokens of {answer.request.name!r}"
+                reason = Reason.ROWS_SAMPLED if tokens.num_rows(batch) else Reason.PARTS_LOST
+                self.skipped.append(Skipped(reason, what, _TOO_LONG))
+
+    def _add(self, parts: Sequence[PartResult]) -> None:
+        self._parts = joined_parts(self._parts, parts)
 
     def _run(self, title: str, *passes: dict[int, list[Run]]) -> list[dict[int, Exception]]:
         """Make the passes' runs, and return for each pass the errors that ended some requests."""
@@ -125,29 +232,54 @@ class Judging:
         ended = [{number: next(errors) for number in by_request} for by_request in passes]
         return [{number: x for number, x in each.items() if x is not None} for each in ended]
 
-    def _outputs_alone(self, batches: Sequence[Batch]) -> JudgedOutputs:
-        free = EndToEndPass(self.reference, batches)
-        (errors,) = self._run("Running the reference", free.runs())
-        return self._outputs(free, errors, is_all=True)
+    def _screen_outputs(self, batches: Sequence[Batch]) -> None:
+        for group in in_groups(batches):
+            (errors,) = self._run("Running the reference", self._free.screening_runs(group))
+            self._free_errors |= errors
 
-    def _outputs(
-        self, free: EndToEndPass, errors: dict[int, Exception], is_all: bool
-    ) -> JudgedOutputs:
-        """Judge the outputs. With `is_all` nothing else was judged, so an error may be raised."""
-        first = next(iter(errors.values()), None)
-        if first is not None and len(errors) == self._num_batches:
-            if is_all and (is_out_of_memory(first) or not isinstance(first, OwnError)):
-                raise first
-            return self._no_outputs(_worded(first))
-        self._lose_requests("the logprobs of ", {n: _worded(error) for n, error in errors.items()})
+    def _settle_outputs(self, trusts_routers: bool) -> None:
+        """Measure the noise of every request whose outputs the screen does not pass."""
+        while doubtful := self._free.doubtful(trusts_routers):
+            for group in in_groups(doubtful):
+                (errors,) = self._run("Measuring the noise", self._free.closer_runs(group))
+                self._free_errors |= errors
+
+    def _are_outputs_right(self) -> bool:
+        self._settle_outputs(trusts_routers=False)
+        free = self._free
+        return free.has_compared and free.judge(self.answers).finding.verdict == Verdict.ROUNDING
+
+    def _outputs(self, has_all_parts: bool) -> JudgedOutputs:
+        """Judge the outputs. If nothing at all was judged, the reference's error is raised."""
+        verdicts = {part.verdict for part in self._parts}
+        are_parts_right = has_all_parts and verdicts == {Verdict.ROUNDING}
         try:
-            return free.judge(self.answers)
+            self._settle_outputs(trusts_routers=are_parts_right)
+            judged = self._free.judge(self.answers) if self._free.has_compared else None
         except Exception as error:
             return self._no_outputs(_worded(error))
+        errors = self._free_errors
+        if judged is not None:
+            self._lose_requests("the logprobs of ", {n: _worded(x) for n, x in errors.items()})
+            return self._beside_parts(judged, self._parts) if has_all_parts else judged
+        first = next(iter(errors.values()), None)
+        if first is None:
+            return JudgedOutputs(self._from_the_logits(are_parts_right), ())
+        is_all = verdicts <= {Verdict.UNCHECKED}
+        if is_all and (is_out_of_memory(first) or not isinstance(first, OwnError)):
+            raise first
+        return self._no_outputs(_worded(first))
+
+    def _from_the_logits(self, are_parts_right: bool) -> Finding:
+        """Return the verdict on the outputs where no request had a pass from end to end."""
+        if not are_parts_right:
+            return findings.unchecked(_TOO_LONG)
+        evidence = ("Every part is right, and the logprobs follow from the last hidden state.",)
+        return replace(self._parts[-1].finding, evidence=evidence)
 
     def _no_outputs(self, why: str) -> JudgedOutputs:
         self._lose("the logprobs", why)
-        return JudgedOutputs(_unchecked(why), ())
+        return JudgedOutputs(findings.unchecked(why), ())
 
     def _beside_parts(self, outputs: JudgedOutputs, parts: Sequence[PartResult]) -> JudgedOutputs:
         try:
@@ -164,14 +296,9 @@ class Judging:
             names = [self.answers[n].request.name for n, other in reasons.items() if other == why]
             self._lose(prefix + _listed(names), why)
 
-    def _lose_unreplayed(
-        self, unrecorded: Sequence[Batch], errors: dict[int, Exception], problem: str | None
-    ) -> None:
-        if problem is not None:
-            self._lose("the rest of the recording", problem)
+    def _lose_unrecorded(self, batches: Sequence[Batch], problem: str | None) -> None:
         why = problem or "some of its tokens went through no layer that was tapped"
-        self._lose_requests("the parts on ", {batch.number: why for batch in unrecorded})
-        self._lose_requests("some parts on ", {n: _worded(error) for n, error in errors.items()})
+        self._lose_requests("the parts on ", {batch.number: why for batch in batches})
 
     def _batches(self) -> list[Batch]:
         batches = []
@@ -184,20 +311,18 @@ class Judging:
                 self._lose(answer.request.name, _worded(error))
         if not batches:
             raise errors[-1] if errors else NoReference("there is no request to judge")
-        self._num_batches = len(batches)
         return batches
 
     def _recorded(
         self, batches: Sequence[Batch], recordings: Sequence[Recording]
     ) -> dict[Batch, list[TokenSource]]:
         """Return the requests whose tokens are all in every rank's recording."""
-        requests = {}
-        for batch in batches:
-            answer = self.answers[batch.number]
-            by_rank = [sources_of(answer, self.answers, each.index) for each in recordings]
-            if by_rank[0] is not None and None not in by_rank:
-                requests[batch] = by_rank[0]
-        return requests
+        by_rank = [RecordedRequests(self.answers, each.index) for each in recordings]
+        return {
+            batch: by_rank[0].sources_of(self.answers[batch.number])
+            for batch in batches
+            if all(rank.holds_all_of(self.answers[batch.number]) for rank in by_rank)
+        }
 
     def _with_right_boundaries(
         self,
@@ -220,12 +345,13 @@ class Judging:
     def _judge_parts(
         self, forced: TeacherForcedPass, save: Path | None, is_cut_short: bool
     ) -> list[PartResult]:
-        judge = PartJudge(forced, [answer.request.name for answer in self.answers], save)
+        wrong = {part.name for part in self._parts if part.verdict == Verdict.BUG}
+        judge = PartJudge(forced, [x.request.name for x in self.answers], save, len(wrong))
         parts = []
         lost: dict[str, list[str]] = {}
         for done, (part, points) in enumerate(forced.by_part.items(), start=1):
-            try:
-                parts.append(judge.judge(part, points))
+            try:  # An earlier group's bug needs no second diagnosis.
+                parts.append(judge.judge(part, [] if part.name in wrong else points))
             except Exception as error:
                 # The whole model has run, so whatever stops a second look is our doing.
                 why = _worded(own_error(error) if isinstance(error, NoReference) else error)
@@ -236,18 +362,26 @@ class Judging:
         for why, names in lost.items():
             self._lose(_listed(names), why)
         self.skipped += _left_out(forced)
+        self._num_excused += judge.num_excused
         if is_cut_short:
             reached = {part.name for part in parts}
             rest = [x for x in _listed_parts(self.reference.modules) if x.name not in reached]
             parts += [_unchecked_part(x, "an error ended the pass before it") for x in rest]
         return parts
 
-    def _unchecked_parts(self, why: str, reason: Reason = Reason.PARTS_LOST) -> list[PartResult]:
-        self.skipped.append(Skipped(reason, "the parts", why))
-        return [_unchecked_part(part, why) for part in _listed_parts(self.reference.modules)]
+    def _leave_parts(
+        self, why: str, reason: Reason = Reason.PARTS_LOST, what: str = "the parts"
+    ) -> None:
+        """List a gap, and as unchecked every part that has no result yet."""
+        self.skipped.append(Skipped(reason, what, why))
+        self._add([_unchecked_part(part, why) for part in _listed_parts(self.reference.modules)])
 
-    def _report(self, outputs: JudgedOutputs, parts: Sequence[PartResult]) -> Report:
+    def _report(self, has_all_parts: bool = False) -> Report:
         reference = self.reference
+        outputs = self._outputs(has_all_parts)
+        names = [answer.request.name for answer in self.answers]
+        requests = sorted([*outputs.requests, *self._sampled], key=lambda x: names.index(x.name))
+        outputs = outputs._replace(requests=tuple(requests))
         has_images = any(answer.request.images for answer in self.answers)
         if reference.checkpoint.has_vision_tower and not has_images:
             why = "no request had an image"
@@ -258,11 +392,15 @@ class Judging:
             dtype=reference.formats.dtype,
             outputs=outputs.finding,
             requests=outputs.requests,
-            parts=tuple(parts),
-            unchecked=(*self.skipped, *outputs.skipped),
-            notes=shared_by_failures(outputs.requests),
+            parts=tuple(_in_the_engine(part) for part in self._parts),
+            unchecked=tuple(dict.fromkeys([*self.skipped, *outputs.skipped])),
+            notes=(*shared_by_failures(outputs.requests), *self._notes),
             reach=_reach(self.answers, outputs, reference.formats),
         )
+
+
+def _in_the_engine(part: PartResult) -> PartResult:
+    return part if part.verdict == Verdict.UNCHECKED else replace(part, engines=(CONFIGURED,))
 
 
 def _worded(error: Exception) -> str:
@@ -273,12 +411,8 @@ def _listed(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
-def _unchecked(why: str) -> Finding:
-    return Finding(Verdict.UNCHECKED, evidence=(f"Not checked: {why}.",))
-
-
 def _unchecked_part(part: PartId, why: str) -> PartResult:
-    return PartResult(part.name, part.kind, _unchecked(why), part.layer)
+    return PartResult(part.name, part.kind, findings.unchecked(why), part.layer)
 
 
 def _listed_parts(modules: ModuleMap) -> list[PartId]:
@@ -294,10 +428,6 @@ def _left_out(forced: TeacherForcedPass) -> Iterator[Skipped]:
         is_lost = any(name in modules.decoders for name in whole)
         reason = Reason.LAYERS_MERGED if is_lost else Reason.PARTS_MERGED
         yield Skipped(reason, f"the single parts of {_listed(whole)}", why)
-    excused = sum(int(at.suspects.excused.sum()) for x in forced.by_part.values() for at in x)
-    if excused:
-        why = "within rounding, the router may choose other experts"
-        yield Skipped(Reason.ROUTER_TIE, f"{excused:,} rows", why)
     if forced.num_unjudged:
         why = "their inputs are not finite"
         yield Skipped(Reason.NOT_FINITE, f"{forced.num_unjudged:,} rows", why)
@@ -309,7 +439,7 @@ def _left_out(forced: TeacherForcedPass) -> Iterator[Skipped]:
 
 def _reach(answers: Sequence[Answer], outputs: JudgedOutputs, formats: Formats) -> Reach | None:
     """Return how far the requests went whose logprobs were judged."""
-    names = {request.name for request in outputs.requests if request.positions}
+    names = {x.name for x in outputs.requests if x.positions or x.verdict == Verdict.BUG}
     judged = [answer for answer in answers if answer.request.name in names]
     if not judged:
         return None

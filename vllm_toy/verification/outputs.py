@@ -21,6 +21,7 @@ from vllm_toy.reference.noise import FLOAT16, Roundings
 from vllm_toy.reference.run import Run
 from vllm_toy.results.report import PartResult, RequestResult
 from vllm_toy.results.skipped import Reason, Skipped
+from vllm_toy.verification.batches import in_groups, probes_among
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.traits import traits_of
 
@@ -40,33 +41,60 @@ class JudgedOutputs(NamedTuple):
 
 
 class EndToEndPass:
-    """Runs the reference by itself on the engine's tokens, and compares only the outputs."""
+    """Runs the reference by itself on the engine's tokens, and compares only the outputs.
 
-    def __init__(
-        self,
-        reference: ReferenceModel,
-        batches: Sequence[Batch],
-        roundings: Roundings | None = None,
-    ) -> None:
+    Every request gets an exact run, and is screened with the noise of a few probes. Those that do
+    not pass so get noisy runs of their own.
+    """
+
+    def __init__(self, reference: ReferenceModel, roundings: Roundings | None = None) -> None:
         self._reference = reference
-        self._batches = batches
         self._roundings = roundings or reference.roundings
-        self._errors: dict[int, RowErrors] = {}  # By request.
+        self._batches: dict[int, Batch] = {}  # These three are by request.
+        self._errors: dict[int, RowErrors] = {}
+        self._probed: dict[int, RowErrors] = {}
+        self._screened: set[int] = set()
         self._experts: dict[object, Tensor] = {}  # By router, a mask of those that were used.
 
-    def runs(self) -> dict[int, list[Run]]:
-        """Return the forward passes to make, by request."""
-        noisy = [self._roundings] * NOISY_RUNS
-        runs = {}
-        for batch in self._batches:
-            note = functools.partial(self._note, batch.number)
-            replay = Replay(self._reference, batch, Activations(), noisy, on_comparison=note)
-            runs[batch.number] = replay.runs()
-        return runs
+    def screening_runs(self, batches: Sequence[Batch]) -> dict[int, list[Run]]:
+        """Return the first forward passes to make, by request."""
+        probes = probes_among(batches)
+        self._screened.update(batch.number for batch in batches)
+        return {x.number: self._runs(x, num_noisy=int(x.number in probes)) for x in batches}
+
+    def closer_runs(self, batches: Sequence[Batch]) -> dict[int, list[Run]]:
+        """Return the forward passes that measure each request's own noise."""
+        for batch in batches:  # Until these succeed, nothing is known of it.
+            self._screened.discard(batch.number)
+            self._errors.pop(batch.number, None)
+        return {batch.number: self._runs(batch, NOISY_RUNS) for batch in batches}
+
+    def doubtful(self, trusts_routers: bool) -> list[Batch]:
+        """Return the requests that the screen does not pass.
+
+        With `trusts_routers`, a row may move as far as another routing moved the probes' rows.
+        """
+        if not self._screened & self._errors.keys():
+            return []
+        errors = self._joined()
+        if not len(errors):
+            return []
+        suspects = find_suspects(errors, LOGPROBS, self._roundings.of_ops)
+        in_doubt = suspects.wrong if trusts_routers else suspects.wrong | suspects.excused
+        numbers = self._screened.intersection(errors.request[in_doubt].tolist())
+        return [self._batches[number] for number in sorted(numbers)]
+
+    def _runs(self, batch: Batch, num_noisy: int) -> list[Run]:
+        self._batches[batch.number] = batch
+        note = functools.partial(self._note, batch.number)
+        noisy = [self._roundings] * num_noisy
+        return Replay(self._reference, batch, Activations(), noisy, on_comparison=note).runs()
 
     def _note(self, request: int, comparison: Comparison) -> None:
         (errors,) = measure(comparison, self._roundings, request)
         errors = self._errors[request] = errors.judged()
+        if comparison.deviations and request in self._screened:
+            self._probed[request] = errors
         if len(errors):  # Through attention, every earlier token has a say in these outputs.
             tokens = torch.arange(int(errors.position.max()) + 1)
             model = self._reference.model
@@ -74,14 +102,24 @@ class EndToEndPass:
                 self._experts[router] = used | self._experts.get(router, used)
 
     def _joined(self) -> RowErrors:
-        return RowErrors.joined(list(self._errors.values()))
+        by_request = dict(sorted(self._errors.items()))
+        probed = RowErrors.joined(list(self._probed.values())) if self._probed else None
+        if probed is not None and len(probed):
+            for number in self._screened & by_request.keys():
+                by_request[number] = _as_probed(by_request[number], probed)
+        return RowErrors.joined(list(by_request.values()))
 
     def _with_noise(self, roundings: Roundings) -> RowErrors:
         """Measure again under another noise. Scaling is not enough: it changes the ties."""
-        again = EndToEndPass(self._reference, self._batches, roundings)
-        (error,) = self._reference.run_apart([[x for runs in again.runs().values() for x in runs]])
-        # If that fails, the wider noise excuses nothing.
-        return again._joined() if error is None else self._joined()
+        again = EndToEndPass(self._reference, roundings)
+        for group in in_groups([self._batches[number] for number in sorted(self._errors)]):
+            if any(self._reference.run_apart(list(again.closer_runs(group).values()))):
+                return self._joined()  # Then the wider noise excuses nothing.
+        return again._joined()
+
+    @property
+    def has_compared(self) -> bool:
+        return bool(self._errors)
 
     def judge(self, answers: Sequence[Answer]) -> JudgedOutputs:
         """Judge the outputs after the runs. `answers` stand at their batches' numbers."""
@@ -153,6 +191,18 @@ class EndToEndPass:
             return False
         in_tf32 = self._with_noise(self._roundings.in_tf32())
         return not find_suspects(in_tf32, LOGPROBS, FLOAT16).wrong.any()
+
+
+def _as_probed(errors: RowErrors, probed: RowErrors) -> RowErrors:
+    """Give screened rows the probes' typical noise, and their furthest move under a rerouting."""
+    reach = probed.reach.max().expand_as(errors.reach)
+    is_tied = torch.zeros_like(errors.is_tied)
+    return replace(
+        errors.with_noise_of(probed, grows_with_size=False),
+        reach=reach,
+        unexplained=routing.unexplained(errors.error, errors.error, reach, is_tied),
+        is_tied=is_tied,
+    )
 
 
 def beside_parts(outputs: JudgedOutputs, parts: Sequence[PartResult]) -> JudgedOutputs:

@@ -1,5 +1,8 @@
 """Reads from the ranks' recordings what the engine held for one request at each point."""
 
+import itertools
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,9 +16,9 @@ from vllm_toy.oracle.modules.activations import (
     Reading,
     differing_rows,
 )
-from vllm_toy.reference.layout import AttentionTensor, Point, in_turn
+from vllm_toy.reference.layout import AttentionTensor, EngineModules, Point, in_turn
 from vllm_toy.reference.module_map import ModuleMap
-from vllm_toy.trace.recording import Recording, RecordingIndex
+from vllm_toy.trace.recording import Recording, RecordingIndex, Span
 from vllm_toy.verification.exchange import Answer
 
 
@@ -26,10 +29,47 @@ class TokenSource(NamedTuple):
     length: int
 
 
-class _RequestRows(NamedTuple):
+class RequestRows(NamedTuple):
     rows: Tensor  # [rows, width]
     is_own: Tensor  # [rows]
     is_filled: Tensor  # [rows]. The others are zero.
+
+
+def engine_modules(index: RecordingIndex) -> EngineModules:
+    return EngineModules(index.decoder, list(index.stacks), index.norms, index.modules)
+
+
+def read_rows(
+    recording: Recording,
+    sources: Sequence[TokenSource],
+    module: str,
+    slot: str,
+    positions: Sequence[int],
+) -> RequestRows | None:
+    """Read a request's rows at ascending `positions`, or None if the slot has none of its rows.
+
+    If a token ran twice, as after preemption or a rejected draft, the last time counts.
+    """
+    found = None
+    for source in sources:
+        for start, stretch in recording.stretches(module, slot, source.request):
+            if found is None:
+                masks = torch.zeros(2, len(positions), dtype=torch.bool)
+                found = RequestRows(torch.zeros(len(positions), stretch.shape[1]), *masks)
+            if stretch.shape[1] != found.rows.shape[1]:
+                return None
+            stop = min(source.length, start + len(stretch))
+            place = slice(bisect_left(positions, start), bisect_left(positions, stop))
+            wanted = positions[place]
+            if not wanted:
+                continue
+            if wanted[-1] - wanted[0] < len(wanted):
+                found.rows[place] = stretch[wanted[0] - start : wanted[-1] - start + 1]
+            else:
+                found.rows[place] = stretch[torch.tensor(wanted) - start]
+            found.is_filled[place] = True
+            found.is_own[place] = source is sources[-1]
+    return found
 
 
 class _ReadAs(NamedTuple):
@@ -112,7 +152,7 @@ class RecordedActivations(EngineActivations):
                 found[slot] = torch.stack([x.rows for x in by_rank])
         return found
 
-    def _held(self, point: Point, shape: torch.Size) -> tuple[Held, _RequestRows] | None:
+    def _held(self, point: Point, shape: torch.Size) -> tuple[Held, RequestRows] | None:
         """Return the ranks' tensors, and the first rank's rows for their masks."""
         path = self.modules.engine_paths.get(point.module)
         if path is None:
@@ -148,7 +188,7 @@ class RecordedActivations(EngineActivations):
 
     def _read_any_width(
         self, module: str, path: str, slot: str, turn: int, num_rows: int
-    ) -> list[_RequestRows] | None:
+    ) -> list[RequestRows] | None:
         slot = in_turn(slot, turn)
         pieces = self._recordings[0].index.pieces.get(path, {}).get(slot)
         if not pieces:
@@ -157,7 +197,7 @@ class RecordedActivations(EngineActivations):
 
     def _read_all(
         self, module: str, path: str, slot: str, shape: torch.Size
-    ) -> list[_RequestRows] | None:
+    ) -> list[RequestRows] | None:
         """Read a slot of the engine's `path` on every rank. `module` is the reference's name."""
         read = self._read_tokens if self.modules.has_tokens(module) else self._read_patches
         by_rank = []
@@ -170,29 +210,17 @@ class RecordedActivations(EngineActivations):
 
     def _read_tokens(
         self, recording: Recording, module: str, slot: str, shape: torch.Size
-    ) -> _RequestRows | None:
-        """Read a request's rows. If a token ran twice, as after preemption, the last counts."""
-        if slot not in recording.index.pieces.get(module, ()):
+    ) -> RequestRows | None:
+        found = read_rows(recording, self._sources, module, slot, range(shape[0]))
+        if found is None or found.rows.shape != shape:
             return None
-        rows = torch.zeros(shape)
-        is_filled = torch.zeros(len(rows), dtype=torch.bool)
-        is_own = torch.zeros_like(is_filled)
-        for source in self._sources:
-            for start, stretch in recording.stretches(module, slot, source.request):
-                if stretch.shape[1] != rows.shape[1]:
-                    return None
-                kept = stretch[: max(0, min(source.length, len(rows)) - start)]
-                place = slice(start, start + len(kept))
-                rows[place] = kept
-                is_filled[place] = True
-                is_own[place] = source is self._sources[-1]
-        may_skip = bool(recording.index.skipping) and len(rows) == self._sources[-1].length
-        is_usable = is_filled.any() if may_skip else is_filled.all()
-        return _RequestRows(rows, is_own, is_filled) if is_usable else None
+        may_skip = bool(recording.index.skipping) and shape[0] == self._sources[-1].length
+        is_usable = found.is_filled.any() if may_skip else found.is_filled.all()
+        return found if is_usable else None
 
     def _read_patches(
         self, recording: Recording, module: str, slot: str, shape: torch.Size
-    ) -> _RequestRows | None:
+    ) -> RequestRows | None:
         stretches = recording.stretches(module, slot, self._sources[-1].request)
         if not stretches:
             return None
@@ -200,7 +228,7 @@ class RecordedActivations(EngineActivations):
         if rows.shape != shape:
             return None
         everywhere = torch.ones(len(rows), dtype=torch.bool)
-        return _RequestRows(rows, everywhere, everywhere)
+        return RequestRows(rows, everywhere, everywhere)
 
 
 def _common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
@@ -208,21 +236,34 @@ def _common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
     return next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
-def sources_of(
-    answer: Answer, answers: Sequence[Answer], index: RecordingIndex
-) -> list[TokenSource] | None:
-    """Return where the request's tokens were computed, if the recording holds every one."""
-    spans = {span for call in index.calls for span in call}
-    scheduled = {span.request for span in spans}
-    sources = []
-    missing = set(range(len(answer.fed)))
-    donors = [x for x in answers if x.request.salt == answer.request.salt and x is not answer]
-    for other in [*(donors if answer.num_cached else ()), answer]:
+class RecordedRequests:
+    """Says where in a recording the tokens of each answer were computed."""
+
+    def __init__(self, answers: Sequence[Answer], index: RecordingIndex) -> None:
+        self._spans: dict[str, set[Span]] = defaultdict(set)
+        for span in itertools.chain(*index.calls):
+            self._spans[span.request].add(span)
         # The engine adds a suffix to the id that its caller sees.
-        ids = [x for x in scheduled if other.request_id in (x, x.rpartition("-")[0])]
-        length = _common_length(other.fed, answer.fed)
-        sources += [TokenSource(request, length) for request in ids]
-        for span in spans:
-            if span.request in ids:
+        self._ids: dict[str, list[str]] = defaultdict(list)
+        for scheduled in self._spans:
+            for name in {scheduled, scheduled.rpartition("-")[0]}:
+                self._ids[name].append(scheduled)
+        self._by_salt: dict[str, list[Answer]] = defaultdict(list)
+        for answer in answers:
+            self._by_salt[answer.request.salt].append(answer)
+
+    def sources_of(self, answer: Answer) -> list[TokenSource]:
+        """Return the requests whose cached blocks this one may have used, and last itself."""
+        others = self._by_salt[answer.request.salt] if answer.num_cached else ()
+        return [
+            TokenSource(scheduled, _common_length(other.fed, answer.fed))
+            for other in [*(x for x in others if x is not answer), answer]
+            for scheduled in self._ids[other.request_id]
+        ]
+
+    def holds_all_of(self, answer: Answer) -> bool:
+        missing = set(range(len(answer.fed)))
+        for request, length in self.sources_of(answer):
+            for span in self._spans[request]:
                 missing.difference_update(range(span.start, min(length, span.start + span.length)))
-    return None if missing else sources
+        return not missing

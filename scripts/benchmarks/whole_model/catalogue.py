@@ -14,6 +14,8 @@ HELD_OUT = (
     *("granite_scaled", "olmo2", "phi3", "qwen2"),
     *("gpt_neox", "cohere", "opt", "qwen2_moe"),
 )
+# These need an eager engine for their parts: MLA, linear attention and a tower.
+WITHOUT_A_PATH = ("deepseek_v3", "qwen3_next", "llava")
 
 _LAYER = r"(?!vision).*\.layers\.\d+\."
 _TOWER_LAYER = r"vision_tower\..*\.layers\.\d+\."
@@ -51,6 +53,14 @@ _ROLES = (
     Role("multi_modal_projector", (), _ANYWHERE, 2),
     Role(r"(?!vision).*\.layers\.\d+", (), ("stream_too_large",), 1),
 )
+_GAIN = ("weights_too_large",)
+_COMPILED_ROLES = (
+    *[Role(_LAYER + r"\w*norm", (), _GAIN, 1)] * 2,
+    *[Role(_LAYER + r"(self_attn|attention)", (), _GAIN, 1)] * 2,
+    *[Role(_LAYER + r"(mlp|block_sparse_moe|fc2)", (), _GAIN, 1)] * 2,
+    Role(r"(?!.*layers).*\.(norm|final_layer_norm)", _GAIN, (), 0),
+    Role(r".*logits_processor", ("logits_too_large",), (), 0),
+)
 # From the engine's names to transformers'.
 _RENAMED = {
     r".*logits_processor": "logits",
@@ -72,10 +82,10 @@ class Fault(NamedTuple):
         return name
 
 
-def faults_for(paths: Sequence[str], seed: str) -> Iterator[Fault]:
+def faults_for(paths: Sequence[str], seed: str, roles: Sequence[Role] = _ROLES) -> Iterator[Fault]:
     """Some will not apply to the module that is drawn for them."""
     generator = random.Random(seed)
-    for role in _ROLES:
+    for role in roles:
         candidates = [path for path in paths if re.fullmatch(role.paths, path)]
         if not candidates:
             continue
@@ -83,3 +93,10 @@ def faults_for(paths: Sequence[str], seed: str) -> Iterator[Fault]:
             yield Fault(kind, candidates[-1])
         for kind in generator.sample(role.drawn_from, role.num_drawn):
             yield Fault(kind, generator.choice(candidates))
+
+
+def compiled_faults_for(paths: Sequence[str], seed: str) -> list[Fault]:
+    """Gains of 5%, without those that a norm on the branch takes out again."""
+    faults = dict.fromkeys(faults_for(paths, seed, _COMPILED_ROLES))
+    has_norms_on_branches = any(path.endswith("post_feedforward_layernorm") for path in paths)
+    return [x for x in faults if not (has_norms_on_branches and x.path.endswith(("attn", "mlp")))]

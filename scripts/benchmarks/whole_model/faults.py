@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 SMALL = 0.02
+IN_GRAPHS = 0.05
 _LAST_PROJECTIONS = ("down_proj", "o_proj", "out_proj", "dense")
 
 
@@ -137,6 +138,23 @@ def norm_not_loaded(site: Site) -> None:
 
 def projection_not_loaded(site: Site) -> None:
     site.change_matrix(site.inside(*_LAST_PROJECTIONS), lambda x: _normal(x).to(x) * x.std())
+
+
+def weights_too_large(site: Site) -> None:
+    """Enlarge the result through the last weights, which compiled code and graphs read too."""
+    gain = 1 + IN_GRAPHS
+    module = site.module
+    last = (*_LAST_PROJECTIONS, "dense_4h_to_h", "c_proj")
+    owners = [x for path, x in module.named_modules() if path.rpartition(".")[2] in last]
+    weights = [x for name, x in module.named_parameters() if name.endswith("w2_weight")]
+    weights += [x for owner in owners for x in owner.parameters()]
+    one = float("Gemma" in type(module).__name__ and "Norm" in type(module).__name__)
+    for weight in weights or module.parameters():
+        site.change_weight(weight, (weight.float() + one) * gain - one)
+
+
+def logits_too_large(site: Site) -> None:
+    site.change_output(lambda x: x * (1 + IN_GRAPHS))
 
 
 def gate_and_up_swapped(site: Site) -> None:

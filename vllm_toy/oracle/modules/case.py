@@ -89,6 +89,21 @@ def pack_sizes(sizes: Tensor) -> dict[str, Tensor]:
     return {_SIZES: sizes}
 
 
+def join_judged_rows(cases: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Return the tensors of one case, with only the judged rows of cases that share their points.
+
+    That is for a part which computes each row by itself.
+    """
+
+    def joined(name: str, axis: int) -> Tensor:
+        rows = (x[name].movedim(axis, 0)[x[_JUDGED]] for x in cases)
+        return torch.cat([x.float() if x.is_floating_point() else x for x in rows]).movedim(0, axis)
+
+    tensors = {name: joined(name, 0) for name in cases[0] if name.startswith((_HELD, _JUDGED))}
+    tensors |= {name: x[:0] for name, x in cases[0].items() if name.startswith(_SCORES)}
+    return tensors | {f"{_INPUT}input_ids": joined(f"{_INPUT}input_ids", 1)}
+
+
 def inner_in(tensors: Mapping[str, Tensor]) -> dict[AttentionTensor, Tensor]:
     return {slot: tensors[_INNER + slot] for slot in AttentionTensor if _INNER + slot in tensors}
 

@@ -44,6 +44,10 @@ def no_rows(formats: Formats, evidence: Sequence[str] = ()) -> Finding:
     return Finding(Verdict.UNCHECKED, evidence=tuple(evidence), dtype=allowed_noise(formats))
 
 
+def unchecked(why: str) -> Finding:
+    return Finding(Verdict.UNCHECKED, evidence=(f"Not checked: {why}.",))
+
+
 def too_wide(errors: RowErrors) -> str:
     return f"rounding alone moves a row by {errors.typical_noise():.0%}, so no error could show"
 
@@ -54,8 +58,8 @@ def excuses(num_excused: int) -> list[str]:
     return [f"Other experts, within the router's rounding, explain {num_excused:,} of the rows."]
 
 
-def phases_of(errors: RowErrors) -> tuple[str, ...]:
-    return tuple("decode" if flag else "prefill" for flag in errors.is_decode.unique())
+def phases_of(is_decode: Tensor) -> tuple[str, ...]:
+    return tuple("decode" if flag else "prefill" for flag in is_decode.unique())
 
 
 def how_wrong(errors: RowErrors, wrong: Tensor, unit: str = "rows") -> str:
@@ -64,7 +68,7 @@ def how_wrong(errors: RowErrors, wrong: Tensor, unit: str = "rows") -> str:
     size = f"{relative:.1%}" if relative >= 0.001 else f"{100 * relative:.1g}%"
     return (
         f"{len(failed):,} of {len(errors):,} {unit} are wrong, "
-        f"in {' and '.join(phases_of(failed))}: typically by {size}, "
+        f"in {' and '.join(phases_of(failed.is_decode))}: typically by {size}, "
         f"which is {median(errors.ratio(), wrong):.3g} times their noise."
     )
 
@@ -72,11 +76,16 @@ def how_wrong(errors: RowErrors, wrong: Tensor, unit: str = "rows") -> str:
 def where(errors: RowErrors, wrong: Tensor, requests: Sequence[str] = ()) -> list[str]:
     """Say how wrong the rows are, and which. `requests` are the names, by number."""
     failed = errors[wrong]
-    numbers = failed.request.unique().tolist()
+    return [how_wrong(errors, wrong), which_rows(failed.request, failed.position, requests)]
+
+
+def which_rows(request: Tensor, position: Tensor, names: Sequence[str] = ()) -> str:
+    """Word the rows that these two `[rows]` place. `names` are the requests', by number."""
+    numbers = request.unique().tolist()
     places = []
     for number in numbers[:_NAMED_REQUESTS]:
-        positions = spans(failed.position[failed.request == number].unique().tolist())
-        places.append(f"{positions} of {requests[number]}" if requests else positions)
+        positions = spans(position[request == number].unique().tolist())
+        places.append(f"{positions} of {names[number]}" if names else positions)
     if len(numbers) > _NAMED_REQUESTS:
         places.append(f"and others in {len(numbers) - _NAMED_REQUESTS} more requests")
-    return [how_wrong(errors, wrong), f"Rows: {'; '.join(places)}."]
+    return f"Rows: {'; '.join(places)}."

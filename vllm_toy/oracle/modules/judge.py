@@ -6,7 +6,7 @@ common gain is too large. docs/method.md says how the thresholds were set.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ class Thresholds:
 PARTS = Thresholds(row=5.0, median=2.2, large_group=32, large_median=1.7)
 LOGPROBS = Thresholds(row=8.0, median=3.0, large_group=48, large_median=2.0, is_end_to_end=True)
 LIVE = Thresholds(row=8.0, median=2.6, large_group=32, large_median=1.7, latest=(8, 32, 64))
+SAMPLED = replace(LIVE, latest=())  # For single tokens of a recording.
 
 MIN_GROUP = 8
 STILL_OFF = 1.4  # Rows that are suspect only together with others must be this far off themselves.

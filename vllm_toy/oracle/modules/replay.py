@@ -8,8 +8,9 @@ and takes attention's result from the device. Those points alone are enough to f
 through a compiled model.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -24,7 +25,7 @@ from vllm_toy.reference.layout import AttentionTensor, PartId, Point
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import EXACT, Noise, Roundings, Silence
 from vllm_toy.reference.routing import Choice, Role, Routing
-from vllm_toy.reference.run import Attending, Finished, Observer, Run
+from vllm_toy.reference.run import Attended, Attending, Finished, Observer, Run
 
 NOISY_RUNS = 3
 
@@ -73,6 +74,16 @@ class Comparison:
             self.nearest[rank] = distance.fmin(self.nearest.get(rank, distance))
 
 
+def by_point(comparisons: Sequence[Comparison]) -> Iterator[list[int]]:
+    """Yield the places of the comparisons at each point. Q, K and V share one."""
+
+    def point_of(place: int) -> tuple[Point, bool]:
+        return comparisons[place].point, comparisons[place].operand is None
+
+    for _, places in itertools.groupby(range(len(comparisons)), point_of):
+        yield list(places)
+
+
 # The reference's rows at one place: at a module's edge under None, or a kernel's operands.
 _Values = Mapping[AttentionTensor | None, Tensor]
 _Place = tuple[Point, bool]  # And whether it is the kernel inside the part that starts there.
@@ -108,8 +119,10 @@ class Replay:
         self.comparisons: list[Comparison] = []
         self.attribution = Attribution(self.reference, self.batch.token_ids)
         self.uncomputed: set[PartId] = set()  # Parts with state that ran without their history.
-        self._is_routed = bool(self.noisy) and self.reference.modules.has_router
-        self._num_rerouted = self.num_rerouted if self._is_routed else 0
+        # By a part's path, its sinks, `[H]`, for whoever judges the kernel that the replay skipped.
+        self.sinks: dict[str, Tensor] = {}
+        self._is_routed = self.reference.modules.has_router
+        self._num_rerouted = self.num_rerouted if self._is_routed and self.noisy else 0
         self._stops: dict[_Place, _Stop] = {}
         self._choices: list[Choice] = []
         self._is_supplied = False  # The device gave the attention of the part that runs.
@@ -273,17 +286,21 @@ class _Follower(Observer):
         point, self._entered = self._entered, None
         if point is None or self._replay.batch.has_history:
             return None
+        if isinstance(sinks := call.options.get("s_aux"), Tensor):
+            self._replay.sinks[point.module] = sinks.detach().cpu()
         attended = self._replay.pass_by(self._role, self._noise, (point, True), _operands(call))
         return None if attended is None else attended[None].clone()
 
 
+def scale_of(call: Attending | Attended) -> float:
+    scale = call.options.get("scaling")
+    return float(scale) if isinstance(scale, int | float) else call.query.shape[-1] ** -0.5
+
+
 def _operands(call: Attending) -> _Values:
     """Return Q, K and V as `[n, heads, D]`. Q carries the scale, as it does in some models."""
-    scale = call.options.get("scaling")
-    if not isinstance(scale, int | float):
-        scale = call.query.shape[-1] ** -0.5
     operands = {
-        AttentionTensor.QUERY: call.query * scale,
+        AttentionTensor.QUERY: call.query * scale_of(call),
         AttentionTensor.KEY: call.key,
         AttentionTensor.VALUE: call.value,
     }

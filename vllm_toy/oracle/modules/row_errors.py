@@ -14,6 +14,8 @@ from vllm_toy.reference.noise import Roundings, least_noise
 
 _TINY = torch.finfo(torch.float32).tiny
 _WIDEST_NOISE = 0.5  # Of a row's size. With more noise than this, even a row of zeros would pass.
+_MEAN_OVER_MEDIAN = 1.3  # Turns the median size of single normal draws into that of several's.
+_ORIGIN = ("request", "position", "is_decode", "rank")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,29 @@ class RowErrors:
     def _mapped(self, change: Callable[[str, Tensor], Tensor]) -> "RowErrors":
         by_row = {name: change(name, x) for name, x in vars(self).items() if name != "known_noise"}
         return RowErrors(**by_row, known_noise=self.known_noise)
+
+    def with_rows(self, rows: Tensor, new: "RowErrors") -> "RowErrors":
+        """Return these errors with `new` measures in the masked rows, which keep their origin."""
+
+        def change(name: str, x: Tensor) -> Tensor:
+            return x if name in _ORIGIN else x.index_put((rows,), getattr(new, name))
+
+        return self._mapped(change)
+
+    def with_noise_of(self, probed: "RowErrors", grows_with_size: bool) -> "RowErrors":
+        """Give every row the noise of a median row among `probed`, which had a noisy run.
+
+        A row's own noise can only widen its budget, so a row that passes with this needs no run.
+        """
+        if not len(probed):
+            return self
+        typical = probed.typical_noise() * self.size if grows_with_size else median(probed.noise)
+        return replace(
+            self,
+            noise=typical.expand_as(self.noise),
+            gain_noise=(_MEAN_OVER_MEDIAN * median(probed.gain_noise)).expand_as(self.noise),
+            gain_floor=median(probed.gain_floor).expand_as(self.noise),
+        )
 
     def judged(self) -> "RowErrors":
         """Return the rows that are judged, of one point."""
@@ -149,7 +174,7 @@ def measure_all(
     for place, comparison in enumerate(comparisons):
         if not roundings.has_float8 and not comparison.is_forced:
             gain_floor[:, place] = comparison.view.gain_floor(relative_noise[:, place])
-        if comparison.choices:
+        if comparison.nearest:
             rerouted = _rerouted(comparison, rank, error[:, place])
             unexplained[:, place], reach[:, place], is_tied[:, place] = rerouted
 

@@ -13,6 +13,10 @@ POSITIONS = "positions"
 IS_DECODE = "is_decode"
 LOGITS = "logits"  # [n, vocabulary]
 HAS_LOGITS = "has_logits"
+# A recording's tokens have these too, and the last two in place of the logits.
+REQUESTS = "requests"
+LOGPROB_IDS = "logprob_ids"  # [n, k]
+LOGPROBS = "logprobs"
 
 
 def module_key(path: str, slot: str, turn: int = 0) -> str:

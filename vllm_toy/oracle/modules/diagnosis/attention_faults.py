@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.modules.diagnosis.target import Fit, is_about
+from vllm_toy.oracle.modules.replay import scale_of
 from vllm_toy.reference.checkpoint import rope_parameters_of
 from vllm_toy.reference.run import Attended, Attending, Observer
 
@@ -54,11 +55,6 @@ def only_call(
     listener = _Listener()
     part.run(Change(keywords=keywords or {}, observer=listener), seed)
     return listener.calls[0] if len(listener.calls) == 1 else None
-
-
-def scale_of(call: Attended) -> float:
-    scale = call.options.get("scaling")
-    return scale if isinstance(scale, float) else call.query.shape[-1] ** -0.5
 
 
 def visible_in(call: Attended) -> Tensor | None:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
-from vllm_toy.oracle.attention.check import examine
-from vllm_toy.oracle.attention.problem import Tensors
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation, Finding, Numbering, Verdict
 from vllm_toy.oracle.modules.case import inner_in
-from vllm_toy.oracle.modules.diagnosis.attention_faults import only_call, scale_of, visible_in
+from vllm_toy.oracle.modules.diagnosis.attention_faults import only_call, visible_in
 from vllm_toy.oracle.modules.diagnosis.isolated import Isolated
 from vllm_toy.oracle.modules.judge import PARTS
+from vllm_toy.oracle.modules.kernel import judge_kernel, kernel_case
+from vllm_toy.oracle.modules.replay import scale_of
 from vllm_toy.oracle.rope.check import check_rope
 from vllm_toy.reference.checkpoint import rope_parameters_of
 from vllm_toy.reference.layout import AttentionTensor, last_name
@@ -211,21 +211,12 @@ def _judge_kernel(part: Isolated, call: Attended, rank: Rank, rows: Tensor) -> F
         softcap=float(softcap) if isinstance(softcap, int | float) else None,
         sinks=sinks.detach()[heads] if isinstance(sinks, Tensor) else None,
         rows=(rows % length).unique(),
-        dtype="tf32" if formats.uses_tf32 else None,
-        cache_dtype=formats.kv_cache if part.is_in_decoder else None,
-        coarse_by_design=formats.rounds_logits,
     )
+    if not part.is_in_decoder:
+        formats = replace(formats, kv_cache=None)
     dtype = getattr(torch, formats.dtype)
-    slots = (
-        AttentionTensor.QUERY,
-        AttentionTensor.KEY,
-        AttentionTensor.VALUE,
-        AttentionTensor.ATTENDED,
-    )
-    tensors = Tensors(*(rank.got[x].to(dtype).unflatten(0, (batch, length)) for x in slots))
-    finding = examine(tensors, spec, rank.numbering)
-    is_declared = finding.causes == ("kv_quantised",)
-    return Finding(Verdict.ROUNDING) if is_declared else finding
+    tensors = {slot: x.to(dtype).unflatten(0, (batch, length)) for slot, x in rank.got.items()}
+    return judge_kernel(kernel_case(tensors, spec, formats, rank.numbering))
 
 
 def _masking(call: Attended) -> AttentionSpec:

@@ -1,1 +1,1 @@
-"""Single tokens from a serving model, judged without their history and over many passes."""
+"""Single tokens, from a serving model or a recording, judged without their history."""

@@ -5,8 +5,9 @@ and the one that explains the error is named.
 """
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from vllm_toy.oracle.modules import precision
 from vllm_toy.oracle.modules.diagnosis import activation, plain_faults
 from vllm_toy.oracle.modules.diagnosis.explain import broke_off
 from vllm_toy.oracle.modules.judge import LIVE, STILL_OFF
+from vllm_toy.oracle.modules.live.branches import LEAST_GAIN, in_noise
 from vllm_toy.oracle.modules.live.sampled import SampledTokens
 from vllm_toy.oracle.modules.replay import NOISY_RUNS, Comparison, Replay
 from vllm_toy.oracle.modules.row_errors import RowErrors, measure_all, median
@@ -34,6 +36,8 @@ _PROBE = 0.05  # The gain that is tried first.
 _STEPS = 3
 _LEFT_OVER = 0.3  # Of the error, for a cause to explain it.
 _AS_GOOD = 1.02
+_AS_MUCH = 0.2  # Of what the best fit explains, an equal one may miss this share.
+_FITTED_TOKENS = 64
 _SPANS = 2  # A small fault may pass its limit only a layer later.
 CAREFUL_REROUTINGS = 4  # Rerouted runs in any second look at live tokens.
 
@@ -67,6 +71,12 @@ class WrongTokens:
     @property
     def worst(self) -> int:
         return self.places[int(self.ratios.nan_to_num(0.0).argmax())]
+
+    def thinned(self) -> "WrongTokens":
+        """Return only so many of the tokens as a fit needs."""
+        tokens = self.mask.nonzero().flatten()
+        kept = tokens[:: math.ceil(len(tokens) / _FITTED_TOKENS)]
+        return replace(self, mask=torch.zeros_like(self.mask).index_fill(0, kept, True))
 
     def measured_again(self, replay: Replay, roundings: Roundings) -> RowErrors:
         """Run another replay of the same tokens, and return its errors at the worst place."""
@@ -159,17 +169,22 @@ class _GainFit(NamedTuple):
 
 def _fit_gains(wrong: WrongTokens) -> Blame | None:
     """Try a gain on each part that ran since the points before."""
-    error = _in_noise(wrong, [wrong.comparisons[place].got for place in wrong.places])
+    wrong = wrong.thinned()
+    error = _in_noise(wrong, [wrong.comparisons[x].got[wrong.mask] for x in wrong.places])
     if not error.isfinite().all():
         return None
+    before = _typical(error, wrong)
     fits = _fit(wrong, dict.fromkeys(_candidates(wrong), _PROBE), error)
     least = min(fit.misfit for fit in fits)
-    best = [fit for fit in fits if fit.misfit <= _AS_GOOD * least]
+    margin = min((_AS_GOOD - 1) * least, _AS_MUCH * abs(before - least))
+    best = [fit for fit in fits if fit.misfit <= least + margin]
     fit = best[-1]
     # The layers after a part do not pass a large gain on in proportion.
     for _ in range(_STEPS if abs(fit.gain) > 2 * _PROBE else 0):
         (fit,) = _fit(wrong, {fit.part: fit.gain}, error)
-    if not _explains(_typical(error, wrong), fit.misfit):
+    # A clear gain in a small share of the stream takes little of the error away.
+    is_clear = abs(fit.gain) > LEAST_GAIN * wrong.sampled.reference.roundings.of_ops
+    if not _explains(before, fit.misfit) and not (is_clear and fit.misfit < min(before, STILL_OFF)):
         return None
     evidence = f"Cause: its result is {1 + fit.gain:.3g} times the right one."
     where = [f"That was fitted to the error at {wrong.first.point.module}."]
@@ -208,21 +223,14 @@ def _with_gain(wrong: WrongTokens, part: PartId, gain: float) -> Replay:
         if point.is_output and point.module == part.name:
             x.mul_(1 + gain)
 
-    replay = wrong.sampled.replay(before=scale)
+    replay = wrong.sampled.only(wrong.mask).replay(before=scale)
     return replay
 
 
 def _in_noise(wrong: WrongTokens, values: Sequence[Tensor]) -> Tensor:
-    """Return how far the wrong tokens' `values` are from the reference, over their noise.
-
-    There is a tensor for each place, and they stand side by side in the result.
-    """
-    budget = wrong.errors.budget()
-    pieces = [
-        (x - wrong.comparisons[place].expected) / budget[:, place, None]
-        for place, x in zip(wrong.places, values, strict=True)
-    ]
-    return torch.cat(pieces, dim=1)[wrong.mask]
+    """Return how far the wrong tokens' `values`, one for each place, are from the reference."""
+    expected = [wrong.comparisons[place].expected[wrong.mask] for place in wrong.places]
+    return in_noise(values, expected, wrong.errors.budget()[wrong.mask][:, wrong.places])
 
 
 def _typical(error: Tensor, wrong: WrongTokens) -> float:

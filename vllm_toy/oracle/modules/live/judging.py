@@ -1,7 +1,5 @@
 """Judges sample after sample from one engine, at the least cost that is safe."""
 
-import collections
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,9 +20,9 @@ from vllm_toy.oracle.modules.live.blame import (
     blame,
     small_cause,
 )
-from vllm_toy.oracle.modules.live.history import ErrorHistory
+from vllm_toy.oracle.modules.live.evidence import Evidence, LatestTokens
 from vllm_toy.oracle.modules.live.sampled import SampledTokens
-from vllm_toy.oracle.modules.replay import NOISY_RUNS, Comparison, Replay
+from vllm_toy.oracle.modules.replay import NOISY_RUNS, Comparison, Replay, by_point
 from vllm_toy.oracle.modules.row_errors import RowErrors, measure_all, median
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference import routing
@@ -61,6 +59,8 @@ class FailedPart(NamedTuple):
 class PartScore(NamedTuple):
     ratio: float  # The worst token's error over a token's limit.
     rows: int
+    relative_error: float  # Of all those tokens together.
+    max_abs_error: float
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class JudgedSample:
     num_tied: int = 0  # Tokens that were excused somewhere.
     num_hidden: int = 0  # Tokens that a fault kept from later points.
     output_error: float | None = None  # The largest among the judged outputs, if there are any.
+    output_ratios: Tensor | None = None  # [tokens]: error over noise, or NaN if not judged.
     # By part: the experts that the tokens were routed to, and how many there are.
     experts: dict[str, tuple[list[int], int]] = field(default_factory=dict)
 
@@ -86,15 +87,15 @@ class _Pass(NamedTuple):
 
 
 class LiveJudge:
-    def __init__(self, reference: ReferenceModel, engine: EngineModules) -> None:
+    def __init__(
+        self, reference: ReferenceModel, engine: EngineModules, evidence: Evidence | None = None
+    ) -> None:
         self._reference = reference
         self._engine = engine
         self._passes = 0
         self._generator = torch.Generator().manual_seed(0)
         self._maps: dict[tuple[str, ...], ModuleMap] = {}  # By the modules that were tapped.
-        self._histories: dict[tuple[object, ...], ErrorHistory] = collections.defaultdict(
-            lambda: ErrorHistory(reference.roundings)
-        )
+        self._evidence = evidence or LatestTokens(reference.roundings)
         self._blames: dict[Point, tuple[int, Blame]] = {}  # With the pass that made each.
         parts = reference.modules.parts.values()
         self._has_experts = any(part.id.kind == PartKind.EXPERTS for part in parts)
@@ -145,8 +146,10 @@ class LiveJudge:
             self._reference, modules, sample, columns, self.left_out, self.unshared
         )
 
-    def _columns(self, sample: Sample) -> Tensor:
+    def _columns(self, sample: Sample) -> Tensor | None:
         """Pick the device's best logits, and others by chance, in case it lost some tokens."""
+        if keys.LOGPROBS in sample.tensors:
+            return None
         logits = sample.tensors.get(keys.LOGITS)
         if logits is None:
             return torch.zeros(len(sample), 1, dtype=torch.long)
@@ -160,7 +163,7 @@ class LiveJudge:
     def _needs_noise(self) -> bool:
         """Whether to make a noisy run. Most passes can use the typical noise, which errs low."""
         is_due = self._passes % _PASSES_PER_NOISE == 0 or self._has_experts
-        return is_due or not all(history.knows_noise for history in self._histories.values())
+        return is_due or not self._evidence.knows_noise
 
     def _replayed(self, sampled: SampledTokens, effort: _Effort) -> Replay:
         noisy = [self._reference.roundings] * effort.noisy_runs
@@ -174,10 +177,7 @@ class LiveJudge:
     ) -> _Pass:
         if errors is None:
             errors = measure_all(replay.comparisons, self._reference.roundings)
-        history = self._histories[tuple((x.point, x.operand) for x in replay.comparisons)]
-        if replay.noisy:
-            history.learn_noise(errors)
-        errors, suspects = history.judge(errors, replay.batch.token_ids.tolist())
+        errors, suspects = self._evidence.judge(sampled, replay, errors)
         return _Pass(sampled, replay, errors, errors.ratio(), suspects)
 
     def _with_right_boundaries(self, judged: _Pass) -> _Pass:
@@ -211,7 +211,7 @@ class LiveJudge:
         errors = judged.errors.at(wrong.worst)
         size = findings.how_wrong(errors, wrong.mask, "tokens")
         if not judged.suspects.alone[:, wrong.places].any():
-            size += " No single token proves it; the latest ones together do."
+            size += " No single token proves it; several together do."
         diagnosis = Diagnosis(verdict, [explanation])
         failed = errors[wrong.mask].judged()
         formats = self._reference.formats
@@ -251,23 +251,13 @@ def _summaries(judged: _Pass) -> list[PointSummary]:
     return [PointSummary(x.point, x.parts, x.is_forced, *rest) for x, *rest in columns]
 
 
-def _by_point(comparisons: Sequence[Comparison]) -> Iterator[list[int]]:
-    """Yield the places of the comparisons at each point. Q, K and V share one."""
-
-    def point_of(place: int) -> tuple[Point, bool]:
-        return comparisons[place].point, comparisons[place].operand is None
-
-    for _, places in itertools.groupby(range(len(comparisons)), point_of):
-        yield list(places)
-
-
 def _after_a_fault(judged: _Pass) -> Tensor:
     """Mask what an error hides. It stays until the reference goes on from the device's tensor."""
     comparisons = judged.replay.comparisons
     wrong = judged.suspects.wrong
     is_hidden = torch.zeros_like(wrong)
     carried = torch.zeros(len(wrong), dtype=torch.bool)
-    for places in _by_point(comparisons) if wrong.any() else ():
+    for places in by_point(comparisons) if wrong.any() else ():
         comparison = comparisons[places[0]]
         is_hidden[:, places] = carried[:, None]
         if comparison.is_forced:
@@ -280,7 +270,7 @@ def _after_a_fault(judged: _Pass) -> Tensor:
 def _wrong_points(judged: _Pass, is_hidden: Tensor) -> Iterator[WrongTokens]:
     comparisons = judged.replay.comparisons
     wrong = judged.suspects.wrong & ~is_hidden
-    for places in _by_point(comparisons) if wrong.any() else ():
+    for places in by_point(comparisons) if wrong.any() else ():
         mask = wrong[:, places].any(dim=1)
         if mask.any():
             yield WrongTokens(
@@ -294,11 +284,14 @@ def _summed_up(
     replay = judged.replay
     excused = judged.suspects.excused
     ratio = judged.ratio.where(~is_hidden & ~excused & judged.errors.could_fail(), math.nan)
-    by_part = _by_part(replay.comparisons, ratio)
+    by_part = _by_part(replay.comparisons, judged.errors, ratio)
     for wrong in wrong_points:  # Of the parts that ran together, none has passed.
         for part in wrong.first.parts:
             by_part.pop(part, None)
-    by_part |= {x.part: PartScore(x.finding.budget_ratio, len(ratio)) for x in failures}
+    for part, found, _ in failures:
+        by_part[part] = PartScore(
+            found.budget_ratio, len(ratio), found.relative_error, found.max_abs_error
+        )
     has_output = replay.comparisons[-1].point == replay.reference.output_point
     output_errors = judged.errors.max_abs_error[~ratio[:, -1].isnan() & has_output, -1]
     return JudgedSample(
@@ -308,19 +301,30 @@ def _summed_up(
         num_tied=int(excused.any(dim=1).sum()),
         num_hidden=int((is_hidden | judged.ratio.isinf()).any(dim=1).sum()),
         output_error=float(output_errors.max()) if len(output_errors) else None,
+        output_ratios=ratio[:, -1] if has_output else None,
         experts=_experts(replay),
     )
 
 
-def _by_part(comparisons: Sequence[Comparison], ratio: Tensor) -> dict[PartId, PartScore]:
-    """Score each part by its worst token. `ratio` is NaN where a token was not judged."""
-    worst = (ratio.nan_to_num(0.0, math.inf).amax(dim=0) / LIVE.row).tolist()
-    rows = (~ratio.isnan()).sum(dim=0).tolist()
+def _by_part(
+    comparisons: Sequence[Comparison], errors: RowErrors, ratio: Tensor
+) -> dict[PartId, PartScore]:
+    """Score each part by its worst point. `ratio` is NaN where a token was not judged."""
+    is_judged = ~ratio.isnan()
+    error, size, largest = (
+        x.where(is_judged, 0.0) for x in (errors.error, errors.size, errors.max_abs_error)
+    )
+    columns = (
+        ratio.nan_to_num(0.0, math.inf).amax(dim=0) / LIVE.row,
+        is_judged.sum(dim=0),
+        (error.norm(dim=0) / size.norm(dim=0)).nan_to_num(0.0, math.inf),
+        largest.amax(dim=0),
+    )
     scores: dict[PartId, PartScore] = {}
-    for comparison, score in zip(comparisons, map(PartScore, worst, rows), strict=True):
+    at_points = map(PartScore, *(x.tolist() for x in columns))
+    for comparison, score in zip(comparisons, at_points, strict=True):
         for part in comparison.parts if score.rows else ():
-            earlier = scores.get(part, score)
-            scores[part] = PartScore(max(earlier.ratio, score.ratio), max(earlier.rows, score.rows))
+            scores[part] = PartScore(*map(max, scores.get(part, score), score))
     return scores
 
 

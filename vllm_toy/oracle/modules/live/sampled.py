@@ -1,4 +1,4 @@
-"""Feeds the tokens that shadow mode sampled to a replay."""
+"""Feeds single tokens, sampled by shadow mode or cut from a recording, to a replay."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.activations import EngineActivations, Held, Observed
-from vllm_toy.oracle.modules.batch import Batch, SampledLogits
+from vllm_toy.oracle.modules.batch import Batch, Logprobs, Outputs, SampledLogits
 from vllm_toy.oracle.modules.replay import Replay
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference.layout import AttentionTensor, Point, last_name
@@ -30,14 +30,15 @@ class SampledTokens:
     reference: ReferenceModel
     modules: ModuleMap  # Paired with the engine.
     sample: Sample
-    columns: Tensor  # [n, k]: the logits that are compared
+    columns: Tensor | None  # [n, k]: the logits that are compared, unless it has logprobs
     left_out: Collection[AttentionTensor] = ()
     unshared: frozenset[Point] = frozenset()  # The engine's tensor there means something else.
 
     def only(self, tokens: Tensor) -> "SampledTokens":
         tensors = {name: x[tokens] for name, x in self.sample.tensors.items()}
         sample = replace(self.sample, tensors=tensors)
-        return replace(self, sample=sample, columns=self.columns[tokens])
+        columns = None if self.columns is None else self.columns[tokens]
+        return replace(self, sample=sample, columns=columns)
 
     def replay(
         self,
@@ -46,7 +47,7 @@ class SampledTokens:
         before: Callable[[Point, Tensor], None] | None = None,
     ) -> Replay:
         """Return a replay that has not run yet. The reference's head computes only `columns`."""
-        self.reference.weights.columns = self.columns.unique()
+        self.reference.weights.columns = None if self.columns is None else self.columns.unique()
         activations = SampledActivations(self)
         return Replay(
             self.reference,
@@ -65,8 +66,14 @@ class SampledTokens:
         inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
         if "position_ids" in inspect.signature(self.reference.model.forward).parameters:
             inputs["position_ids"] = tensors[keys.POSITIONS][None]
-        outputs = SampledLogits(tensors.get(keys.LOGITS), self.columns)
-        return Batch(0, inputs, tensors[keys.IS_DECODE], outputs, has_history=False)
+        return Batch(0, inputs, tensors[keys.IS_DECODE], self._outputs(), has_history=False)
+
+    def _outputs(self) -> Outputs:
+        tensors = self.sample.tensors
+        if self.columns is not None:
+            return SampledLogits(tensors.get(keys.LOGITS), self.columns)
+        places = torch.arange(len(self.sample))
+        return Logprobs(places, tensors[keys.LOGPROB_IDS], tensors[keys.LOGPROBS])
 
 
 class SampledActivations(EngineActivations):
