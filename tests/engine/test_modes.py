@@ -100,7 +100,7 @@ def test_a_quantised_cache_is_precision_loss_and_hides_no_corruption(checkpoint,
     [
         ({"enable_lora": True}, "LoRA"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2"),
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"distributed_executor_backend": "ray"}, "Ray, unless RAY_ADDRESS"),
         (
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
             "speculative decoding",

@@ -53,6 +53,8 @@ class HostPlatform(Platform):
     device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
+    # vLLM places Ray workers only by an accelerator's name. Ray does not check that one exists.
+    ray_device_key = "GPU"
     # The sampler's few compiled helpers would otherwise need a C++ compiler mid-request.
     simple_compile_backend = "eager"
 
@@ -133,7 +135,7 @@ class HostPlatform(Platform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+        return "vllm_toy.host.communicator.HostCommunicator"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -216,8 +218,10 @@ def _check_config(config: "VllmConfig") -> None:
         "LoRA": config.lora_config,
         "speculative decoding": config.speculative_config,
         "KV transfer": config.kv_transfer_config,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1,
+        # vLLM would start a cluster without GPUs, and wait half an hour for one.
+        "Ray, unless RAY_ADDRESS names a cluster that was started with --num-gpus": (
+            parallel.use_ray and not os.environ.get("RAY_ADDRESS")
+        ),
     }
     refuse(asked_for)
 

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.distributed.pp_transport import create_pp_transport
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
@@ -67,6 +68,8 @@ class HostWorker(CPUWorker):
                 layers.widen_convolutions(self.get_model())
                 if layers.can_pack_weights():
                     layers.pack_weights(self.get_model())
+        runner = self.model_runner
+        self._pp_transport = create_pp_transport(self.vllm_config, runner.intermediate_tensors)
         _keep_freed_memory()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
@@ -76,7 +79,7 @@ class HostWorker(CPUWorker):
         """Size the KV cache from the model, not from a profiling run."""
         if self.compilation_config.mode != CompilationMode.NONE:
             self.model_runner.warming_up_model()
-        free = psutil.virtual_memory().available // self.parallel_config.world_size
+        free = psutil.virtual_memory().available // self.parallel_config.world_size_across_dp
         size = self.cache_config.kv_cache_memory_bytes
         if size is None:
             size = min(self._useful_cache_bytes(), free // 2)
