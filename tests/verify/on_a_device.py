@@ -83,7 +83,7 @@ def _check_noise_and_routing(on_device, on_cpu, inputs):
     got, expected = compared(on_device), compared(on_cpu)
     assert_same(got.expected, expected.expected)
     for one, other in zip(got.deviations, expected.deviations, strict=True):
-        assert 0.7 < (one / other).median() < 1.4
+        assert 1 / 3 < (one / other).median() < 3  # A GPU may order the rows otherwise.
     assert bool(got.choices) == on_cpu.modules.has_router
     for one, other in zip(got.choices, expected.choices, strict=True):
         assert_same(one.scores.nan_to_num(0, 0, 0), other.scores.nan_to_num(0, 0, 0))

@@ -35,7 +35,7 @@ def test_tf32_and_the_random_state_are_left_to_the_caller(checkpoint, monkeypatc
     state = torch.cuda.get_rng_state()
     references = [reference_of(checkpoint("llama"), "float32", x) for x in ("cuda", "cpu")]
     logits = [values_of(x, text(200))[x.output_point] for x in references]
-    on_a_device.assert_same(*logits, most=5e-5)  # TF32 rounds by 2e-4 in each op.
+    on_a_device.assert_same(*logits, most=2e-4)  # TF32 rounds by as much in every op.
     assert torch.backends.cuda.matmul.allow_tf32
     assert torch.equal(torch.cuda.get_rng_state(), state)
 

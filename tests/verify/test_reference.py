@@ -10,7 +10,7 @@ import torch
 import transformers as tf
 from transformers.integrations import hub_kernels
 
-from tests.support import checkpoints
+from tests.support import checkpoints, vision_checkpoints
 from tests.verify import imitated
 from tests.verify.references import (
     Notes,
@@ -72,6 +72,26 @@ def test_the_logits_are_transformers(tmp_path, model_type, settings, takes_turns
     for notes, inputs in requests.items():
         expected = model(**inputs).logits[0].detach()
         torch.testing.assert_close(notes.at[reference.output_point], expected, atol=1e-3, rtol=0)
+
+
+def test_stacks_are_transposed_only_if_they_are_stored_so(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [6, 5, 5]}
+    settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+    config = tf.Qwen3VLMoeConfig(
+        text_config=checkpoints.TEXT | settings | {"rope_parameters": rope},
+        vision_config=dict(vision_checkpoints.QWEN3),
+    )
+    model = checkpoints.randomise(tf.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path)
+
+    def transposed(tensors):
+        return tensors | {name: x.mT.contiguous() for name, x in tensors.items() if x.ndim == 3}
+
+    expected = model(**text()).logits[0].detach()
+    for folder in (tmp_path, rewritten(tmp_path, tmp_path / "transposed", transposed)):
+        reference = reference_of(folder, "float32")
+        assert reference.weights.taking_turns
+        torch.testing.assert_close(logits_of(reference, text()), expected, atol=1e-3, rtol=0)
 
 
 def test_experts_in_float8_are_read_with_their_own_scales(checkpoint, tmp_path):

@@ -38,7 +38,9 @@ class _Recipe:
     @property
     def stacks_experts(self) -> bool:
         """Whether the checkpoint stores each expert apart."""
-        first = None if self.converter is None else self.converter.operations[0]
+        if self.converter is None:
+            return False
+        first = self.converter.operations[0]
         return type(first) is loading.MergeModulelist and first.dim == 0
 
 

@@ -91,7 +91,7 @@ def _moved(value: Any, device: torch.device, pairs: list[tuple[Tensor, Tensor]])
             pairs.append((value, value.to(device)))
         return pairs[-1][1]
     if isinstance(value, Attending | Attended):
-        return value._make(_moved(x, device, pairs) for x in value)
+        return type(value)(*(_moved(x, device, pairs) for x in value))
     if isinstance(value, dict):
         return {name: _moved(x, device, pairs) for name, x in value.items()}
     return value

@@ -72,7 +72,7 @@ class TableParameter(nn.Parameter):
     table: Table
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         func: Callable[..., object],
         types: object,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from vllm_toy.reference.noise import EXACT, mark_float32
 from vllm_toy.reference.run import Expert, current_run, wait_for
 from vllm_toy.reference.source import NoReference
 from vllm_toy.reference.tables import Table, TableParameter, placeholder
+
+_SECONDS_BETWEEN_TRIMS = 2.0  # After each, the activations need fresh pages.
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Weights:
         self._expert_buffers: list[Tensor] = []
         # Fresh memory costs a page fault for every page, which is more than to fill it.
         self._spare: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        self._trimmed_at = time.monotonic()
 
         self._head = self._map_tables()
         self._placeholders = self._empty_model()
@@ -183,6 +187,10 @@ class Weights:
         for name in self._needed[layer].keys() & self._placeholders.keys():
             self._set(name, self._placeholders[name])
         self._give_back(self._loaded.pop(layer))
+        # The heap would grow with each layer, since small results pin its gaps.
+        if time.monotonic() > self._trimmed_at + _SECONDS_BETWEEN_TRIMS:
+            return_freed_memory(self._device)
+            self._trimmed_at = time.monotonic()
 
     def _empty_model(self) -> dict[str, Tensor]:
         """Move the model's buffers to the device, and return its parameters' placeholders."""
