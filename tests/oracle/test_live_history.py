@@ -17,7 +17,7 @@ def history_of(rounding, has_float8=False):
     return ErrorHistory(Roundings(rounding, rounding, torch.float8_e4m3fn if has_float8 else None))
 
 
-def weigh(history, token_ids, ratio, gain=0.0, is_decode=True, left=None):
+def weigh(history, token_ids, ratio, gain=0.0, is_decode=True, left=None, gain_noise=0.0):
     """One point. `gain` is in roundings, and `left` is the ratio under another routing."""
     zeros = torch.zeros(len(token_ids), 1)
     first = torch.zeros(len(token_ids), dtype=torch.long)
@@ -28,7 +28,7 @@ def weigh(history, token_ids, ratio, gain=0.0, is_decode=True, left=None):
         noise=zeros + NOISE,
         size=zeros + 1,
         gain=(gain + 0.1 * torch.randn(zeros.shape)) * BFLOAT16,
-        gain_noise=zeros,
+        gain_noise=zeros + gain_noise * BFLOAT16,
         gain_floor=zeros,
         max_abs_error=zeros,
         is_tied=torch.full(zeros.shape, left is not None),
@@ -74,6 +74,34 @@ def test_a_gain_shows_under_the_noise():
 def test_a_token_that_repeats_counts_once():
     history = history_of(BFLOAT16)
     assert not any(weigh(history, [7] * 8, ratio=3.0, gain=5.0).wrong.any() for _ in range(20))
+
+
+def one_token_in_contexts(count, ratio, **errors):
+    """Whether the last is wrong. The errors differ a little from one context to the next."""
+    history = history_of(BFLOAT16)
+    for number in range(count):
+        suspects = weigh(history, [7], ratio=ratio * (1 + 0.01 * number), **errors)
+    return bool(suspects.wrong.any())
+
+
+@pytest.mark.parametrize(
+    ("errors", "is_wrong"),
+    [
+        ({"ratio": 6.0}, True),
+        ({"ratio": 3.5, "gain": 7.0}, True),
+        ({"ratio": 3.5}, False),  # One token's own bias can be so large.
+        ({"ratio": 3.5, "gain": 7.0, "gain_noise": 2.0}, False),
+        ({"ratio": 6.0, "gain": 12.0, "left": 1.0}, False),
+    ],
+)
+def test_a_model_that_repeats_one_token_still_shows_a_clear_error(errors, is_wrong):
+    assert not one_token_in_contexts(7, **errors)
+    assert one_token_in_contexts(8, **errors) == is_wrong
+
+
+def test_a_request_that_is_sent_again_adds_no_evidence():
+    history = history_of(BFLOAT16)
+    assert not any(weigh(history, [7] * 8, ratio=6.0, gain=12.0).wrong.any() for _ in range(20))
 
 
 def test_sound_prefill_does_not_hide_a_fault_in_decode():
