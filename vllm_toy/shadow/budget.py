@@ -3,22 +3,24 @@
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Literal
 
 from vllm_toy.settings import Budget
 
-Account = Literal["vision", "prefill", "decode", "history", "sweep", "model", "spare"]
+# "overhead" is what runs whether or not anything is checked, such as following the scheduler.
+Account = Literal["vision", "prefill", "decode", "history", "sweep", "model", "spare", "overhead"]
 
 # With one account, frequent decode steps would leave nothing for a rare prefill or image.
 _SHARES: dict[Account, float] = {
-    "sweep": 0.31,
+    "sweep": 0.325,
     "model": 0.31,
     "decode": 0.11,
     "prefill": 0.09,
     "vision": 0.11,
     "history": 0.05,
-    "spare": 0.02,  # Copies tokens for the reference to judge when the server is idle.
+    "spare": 0.005,  # Copies tokens for the reference to judge when the server is idle.
 }
 # An account saves up no more than it earns in this much serving time.
 _SAVING_SECONDS = 10.0
@@ -26,15 +28,31 @@ _SPARE_SECONDS = 3.0  # Of idle time that counts, at the whole budget's rate.
 # A longer gap between steps is idle time.
 _GAP_SECONDS = 0.1
 _IDLE_SECONDS = 0.3
+# The overhead is paid first, from at most this much of the earnings. Checks must never stop.
+_MOST_FOR_OVERHEAD = 0.5
+# If the model has every core, work beside it takes one, and the model's other threads wait for
+# that. A thread of ours also contends for the GIL.
+_THREAD_CONTENTION = 2.5
+_PROCESS_CONTENTION = 1.5
 
 
 class TimeBudget:
-    """Earns a share of serving time, and splits it between the accounts in use."""
+    """Earns a share of serving time, and splits it between the accounts in use.
 
-    def __init__(self, share: Budget, accounts: Collection[Account] = tuple(_SHARES)) -> None:
+    If the model `has_every_core`, work in other threads and processes costs more than its CPU time.
+    """
+
+    def __init__(
+        self,
+        share: Budget,
+        accounts: Collection[Account] = tuple(_SHARES),
+        has_every_core: bool = False,
+    ) -> None:
+        self.spent: defaultdict[Account, float] = defaultdict(float)  # Since the start.
         self._accounts = accounts
+        self._thread_weight = _THREAD_CONTENTION if has_every_core else 1.0
+        self._process_weight = _PROCESS_CONTENTION if has_every_core else 1.0
         self._lock = threading.Lock()
-        self._credit = dict.fromkeys(_SHARES, 0.0)
         self._typical_check = dict.fromkeys(_SHARES, 0.005)
         self._last_served = time.monotonic()  # Infinite during a step.
         self._began = self._last_served
@@ -47,11 +65,11 @@ class TimeBudget:
         with self._lock:
             self.share = share
             self.unlimited = share == "all"
-            self._total = total
+            self.total = total
             self._rates = {x: weight * _SHARES[x] * (x in self._accounts) for x in _SHARES}
             self._limits = {name: rate * _SAVING_SECONDS for name, rate in self._rates.items()}
             self._limits["spare"] = total * _SPARE_SECONDS
-            self._credit = self._limits.copy()
+            self._credit: dict[Account, float] = {**self._limits, "overhead": 0.0}
             # A short job is over before that is repaid, and has its tokens judged afterwards.
             self._credit["model"] *= -0.5
 
@@ -62,7 +80,7 @@ class TimeBudget:
         self._last_served = math.inf
         if pause > _IDLE_SECONDS:
             with self._lock:
-                earned = self._credit["spare"] + self._total * pause
+                earned = self._credit["spare"] + self.total * pause
                 self._credit["spare"] = min(earned, self._limits["spare"])
 
     def end_serving(self) -> None:
@@ -76,13 +94,28 @@ class TimeBudget:
 
     def earn(self, serving_seconds: float) -> None:
         with self._lock:
+            owed = min(-self._credit["overhead"], self.total * _SAVING_SECONDS)
+            repaid = min(owed, _MOST_FOR_OVERHEAD * self.total * serving_seconds)
+            self._credit["overhead"] = repaid - owed
+            seconds_left = serving_seconds - repaid / self.total
             for name, rate in self._rates.items():
-                earned = self._credit[name] + rate * serving_seconds
+                earned = self._credit[name] + rate * seconds_left
                 self._credit[name] = min(earned, self._limits[name])
 
     def spend(self, account: Account, seconds: float) -> None:
         with self._lock:
             self._credit[account] -= seconds
+            self.spent[account] += seconds
+
+    def charge(self, account: Account, in_thread: float, in_process: float = 0.0) -> float:
+        """Pay for CPU seconds that were used beside the model, and return their price.
+
+        Nothing is paid if the server was idle meanwhile.
+        """
+        price = self._thread_weight * in_thread + self._process_weight * in_process
+        if self.idle_seconds() <= in_thread + in_process:
+            self.spend(account, price)
+        return price
 
     def allows(self, account: Account) -> bool:
         return self.unlimited or self._credit[account] > 0
@@ -101,7 +134,7 @@ class TimeBudget:
         return estimate
 
     def settle(self, account: Account, estimate: float, seconds: float) -> None:
-        """Replace a reserved estimate by the real cost, which is nothing on an idle server."""
-        is_free = self.idle_seconds() > seconds
-        self.spend(account, -estimate if is_free else seconds - estimate)
-        self._typical_check[account] += (seconds - self._typical_check[account]) / 8
+        """Replace a reserved estimate by the price of the check's CPU `seconds`."""
+        price = self.charge(account, seconds)
+        self.spend(account, -estimate)
+        self._typical_check[account] += (price - self._typical_check[account]) / 8

@@ -7,7 +7,6 @@ that fails here reaches the server.
 import abc
 import collections
 import contextlib
-import os
 import shlex
 import threading
 import time
@@ -38,8 +37,6 @@ _TICK_SECONDS = 0.5
 _LAST_JOB_SECONDS = 1.0
 _MAX_UNWRITTEN_PLANS = 1024
 _MAX_UNPLANNED = 8192
-# If the model has every core, the checker takes one, and the other threads then wait for that.
-_CPU_CONTENTION = 2.5
 
 
 class JobResult(NamedTuple):
@@ -154,9 +151,6 @@ class Checker:
         self._status_lock = threading.Lock()
         self._written: Status | None = self.status.copy()  # None if the disk lacks it.
         self._written_at = 0.0
-        threads = torch.get_num_threads()
-        is_crowded = device.type == "cpu" and threads >= len(os.sched_getaffinity(0))
-        self._weight = _CPU_CONTENTION if is_crowded else 1
         start_thread("checker", self._work, may_use_all_cores=self._budget.unlimited)
         start_thread("status", self._keep_status)
 
@@ -284,11 +278,13 @@ class Checker:
 
     def _keep_status(self) -> None:
         while not self._is_closed:
+            start = time.thread_time()
             with self.contained():
                 self._write_status(_STATUS_SECONDS)
                 self._tick()
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
+            self._budget.charge("overhead", time.thread_time() - start)
 
     def _tick(self) -> None:
         if time.monotonic() - self._ticked_at < _TICK_SECONDS:
@@ -321,7 +317,7 @@ class Checker:
             self.skip(Skip.ERROR)
         seconds = time.thread_time() - start
         if not entry.job.is_asked:
-            self._budget.settle(entry.job.account, entry.estimate, self._weight * seconds)
+            self._budget.settle(entry.job.account, entry.estimate, seconds)
 
     def _record(self, checked: JobResult) -> None:
         record = checked.record

@@ -28,14 +28,17 @@ class Context:
     is_asked: bool = False  # The step has a request that asked for its checks, and pays nothing.
 
     def run(self, hook: Callable[..., Account | None], *args: object, **kwargs: object) -> None:
-        """Run `hook` in real steps only, contain its errors, and charge the account it returns."""
+        """Run `hook` in real steps only, contain its errors, and charge the account it returns.
+
+        A hook that returns none counts as overhead.
+        """
         if not self.serving:
             return
         start = time.perf_counter()
         try:  # Cheaper than `Checker.contained`, and some hooks run in every layer.
             account = hook(*args, **kwargs)
-            if account is not None and not self.is_asked:
-                self.budget.spend(account, time.perf_counter() - start)
+            if not self.is_asked:
+                self.budget.spend(account or "overhead", time.perf_counter() - start)
         except Exception as error:
             self.checker.count_error(error)
 

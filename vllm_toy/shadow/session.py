@@ -3,8 +3,11 @@
 import atexit
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+
+import torch
 
 from vllm_toy.integration.capture import Replays
 from vllm_toy.integration.coverage import splits_images
@@ -58,7 +61,8 @@ class Session:
         has_reference = builder.discover(self._discovery, self._runner)
 
         _list_layers(writer, self._discovery.layers, device.type)
-        budget = TimeBudget(settings.shadow_budget, _accounts(self._discovery, has_reference))
+        accounts = _accounts(self._discovery, has_reference)
+        budget = TimeBudget(settings.shadow_budget, accounts, _has_every_core(device))
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
         self.planner = Planner(self._discovery.decoder, budget, self.checker.skip)
         self._context = Context(budget, self.checker)
@@ -142,9 +146,11 @@ class Session:
 
     def _begin_step(self, scheduler_output: object) -> None:
         self._context.run(self._plan, scheduler_output)
-        self._context.run(self._sweep.begin_step, self._segments)
+        is_busy = self.planner.is_checking
         if self.model_check is not None:
             self._context.run(self.model_check.begin_step, self._segments, self._in_full)
+            is_busy |= self.model_check.is_copying
+        self._context.run(self._sweep.begin_step, self._segments, is_busy)
 
     def _end_step(self) -> None:
         if self.model_check is not None:
@@ -160,7 +166,7 @@ class Session:
             budget.set_share(self._controls.budget)
             self.planner.forget()
 
-    def _plan(self, scheduler_output: object) -> Account:
+    def _plan(self, scheduler_output: object) -> None:
         """Follow the scheduler, and give each tap its tasks for the step."""
         self._apply_controls()
         self._segments = []
@@ -182,7 +188,6 @@ class Session:
             self._plan_encoders(self.requests.images)
         else:
             self._runner.begin_step(scheduler_output)
-        return "history"
 
     def _choose_segments(self) -> None:
         is_unlimited = self._context.budget.unlimited
@@ -208,7 +213,7 @@ class Session:
         budget = self._context.budget
         plan_encoders(self._discovery.encoders, images, budget, self._splits_images, in_full)
 
-    def _settle(self) -> Account:
+    def _settle(self) -> None:
         """Account for everything that the step was to compute, and that we were to check."""
         for rotary_tap in self._discovery.rotaries:
             rotary_tap.end_step()
@@ -219,7 +224,10 @@ class Session:
             tap.end_step(left_out)
         for encoder_tap in self._discovery.encoders:
             encoder_tap.settle(self.requests.is_step_abandoned)
-        return "history"
+
+
+def _has_every_core(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.get_num_threads() >= len(os.sched_getaffinity(0))
 
 
 def _accounts(discovery: Discovery, has_reference: bool) -> list[Account]:

@@ -54,6 +54,7 @@ class Planner:
     def __init__(
         self, taps: Sequence[DecoderTap], budget: TimeBudget, skip: Callable[[Skip], None]
     ) -> None:
+        self.is_checking = False  # The step under way has a sampled check.
         self._taps = taps
         self._budget = budget
         self._skip = skip
@@ -73,6 +74,7 @@ class Planner:
         hits: collections.deque[SweepHit] | None = None,
     ) -> None:
         """Plan a step. `in_full` are checked in every layer and row, and `hits` come on top."""
+        self.is_checking = False
         for tap in self._taps:
             tap.tasks = {}
         _forget_broken(self._followed, requests)
@@ -92,6 +94,7 @@ class Planner:
 
     def forget(self) -> None:
         """Plan nothing for this step, and give up every history."""
+        self.is_checking = False
         self._followed = {}
         self._followed_in_full = {}
         for tap in self._taps:
@@ -192,6 +195,7 @@ class Planner:
         return sorted(candidates, key=lambda candidate: candidate.turn)
 
     def _check(self, tap: DecoderTap, segment: Segment) -> None:
+        self.is_checking = True
         task = tap.tasks.get(segment.request.id) or LayerTask(segment, self._history(tap, segment))
         tap.tasks[segment.request.id] = task
         turn = tap.turns[segment.phase]

@@ -5,6 +5,7 @@ A sweep gives no verdict. It trusts the cache, and has a plain limit where a che
 
 import collections
 import random
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,9 @@ _LIMITS = {torch.bfloat16: 0.03, torch.float16: 0.004, torch.float32: 0.0005}
 # Each hit raises its layer's limit, so a coarse kernel, or a known bug, soon stops giving more.
 _RAISE = 3.0
 _SWEEPS_PER_RESET = 1000
+# A sweep in decode is spread over steps, so that it adds little to any gap between two tokens.
+_STEP_SHARE = 2.0  # Of a step's time that it may take, in multiples of the time budget.
+_LEAST_LAYERS = 4  # In a step, since each job has a cost of its own.
 
 
 class SweepHit(NamedTuple):
@@ -140,44 +144,81 @@ class _SweepJob(CheckerJob):
 
 
 class Sweep:
-    """Sweeps one request's last token in each step that the budget allows."""
+    """Sweeps one request's last token through the layers, as often as the budget allows."""
 
     def __init__(self, taps: Sequence[DecoderTap], context: Context) -> None:
         self.hits: collections.deque[SweepHit] = collections.deque(maxlen=2 * len(taps))
         self._context = context
         self._probes = [_LayerProbe(tap) for tap in taps if type(tap) is DecoderTap and tap.cache]
         self._turn = 0
-        self._segment: Segment | None = None
+        self._segment: Segment | None = None  # The latest of the sweep under way.
+        self._waiting: list[_LayerProbe] = []  # That sweep's layers that are left for later steps.
+        self._aimed: list[_LayerProbe] = []  # In the step under way.
+        self._num_swept = 0  # Layers, since the start.
+        self._has_rested = False
+        self._step_began = 0.0
+        self._step_seconds = collections.deque([0.0], maxlen=2)
         self._visits: weakref.WeakKeyDictionary[RequestState, int] = weakref.WeakKeyDictionary()
         self._random = random.Random(0)
         for probe in self._probes:
             probe.install(context)
 
-    def begin_step(self, segments: Sequence[Segment]) -> Account:
+    def begin_step(self, segments: Sequence[Segment], is_busy: bool) -> Account | None:
+        """Aim at this step's layers. A step that `is_busy` already copies for other checks."""
+        self._step_began = time.perf_counter()
         budget = self._context.budget
-        if self._probes and not budget.unlimited and budget.allows("sweep"):
-            self._segment = self._choose(segments)
-        if self._segment is not None:
-            self._aim(self._segment)
+        if not self._probes or budget.unlimited or not (self._waiting or budget.allows("sweep")):
+            return None
+        segment = self._continued(segments) or self._choose(segments)
+        if segment is None:
+            return None
+        if not self._waiting:
+            self._begin_sweep(segment)
+        self._segment = segment
+        count = self._layers_for(segment, is_busy)
+        self._aimed = self._waiting[:count]
+        del self._waiting[:count]
+        self._num_swept += len(self._aimed)
+        heads = self._fitting_heads(segment) // len(self._probes)
+        for probe in self._aimed:
+            turn = self._random.getrandbits(16)
+            probe.kv_heads = turn_of(probe.tap.module.num_kv_heads, heads, turn)
+            probe.segment = segment
         return "sweep"
 
-    def _aim(self, segment: Segment) -> None:
+    def _begin_sweep(self, segment: Segment) -> None:
         if self._turn % _SWEEPS_PER_RESET == 0:
             for probe in self._probes:
                 probe.limit = _LIMITS[probe.tap.formula.dtype]
         self._turn += 1
         self._visits[segment.request] = self._visits.get(segment.request, 0) + 1
-        per_head = segment.end * self._probes[0].tap.bytes_per_kv_head
-        fitting = _SWEEP_BYTES // per_head
-        for probe in self._probes[turn_of(len(self._probes), fitting, self._turn)]:
-            num_heads = probe.tap.module.num_kv_heads
-            turn = self._random.getrandbits(16)
-            probe.kv_heads = turn_of(num_heads, fitting // len(self._probes), turn)
-            probe.segment = segment
+        layers = turn_of(len(self._probes), self._fitting_heads(segment), self._turn)
+        self._waiting = self._probes[layers]
+
+    def _fitting_heads(self, segment: Segment) -> int:
+        """How many KV heads, of all layers together, one sweep may copy."""
+        return _SWEEP_BYTES // (segment.end * self._probes[0].tap.bytes_per_kv_head)
+
+    def _layers_for(self, segment: Segment, is_busy: bool) -> int:
+        """How many layers to sweep in this step. A prompt is gone in the next, and gets all."""
+        budget = self._context.budget
+        seconds = _STEP_SHARE * budget.total * min(self._step_seconds)
+        count = int(seconds * self._num_swept / max(budget.spent["sweep"], 1e-6))
+        if segment.phase == "prefill" or count >= len(self._probes):
+            return len(self._probes)
+        self._has_rested = is_busy and not self._has_rested  # Never twice, or it could starve.
+        return 0 if self._has_rested else max(_LEAST_LAYERS, count)
+
+    def _continued(self, segments: Sequence[Segment]) -> Segment | None:
+        """The segment of the request whose sweep is under way, if it can go on."""
+        if not self._waiting or self._segment is None:
+            return None
+        request = self._segment.request
+        return next((x for x in segments if x.request is request and _is_plain(x)), None)
 
     def _choose(self, segments: Sequence[Segment]) -> Segment | None:
         """Choose the least-swept request, since a fault may show in few of them."""
-        plain = [x for x in segments if x.overshoot is None and not _may_look_ahead(x)]
+        plain = filter(_is_plain, segments)
         phase = _PHASES[self._turn % len(_PHASES)]
 
         def order(segment: Segment) -> tuple[bool, int, float]:
@@ -186,14 +227,17 @@ class Sweep:
 
         return min(plain, key=order, default=None)
 
-    def end_step(self) -> Account:
+    def end_step(self) -> Account | None:
+        self._step_seconds.append(time.perf_counter() - self._step_began)
         segment = self._segment
-        if segment is None:
-            return "sweep"
-        self._segment = None
-        copies = [probe.copies for probe in self._probes if probe.copies is not None]
-        for probe in self._probes:
+        if segment is None or not self._aimed:
+            return None
+        copies = [probe.copies for probe in self._aimed if probe.copies is not None]
+        for probe in self._aimed:
             probe.segment = probe.query = probe.copies = None
+        self._aimed = []
+        if not self._waiting:
+            self._segment = None
         job = _SweepJob(
             phase=segment.phase, request_id=segment.request.id, copies=copies, hits=self.hits
         )
@@ -201,6 +245,8 @@ class Sweep:
         return "sweep"
 
 
-def _may_look_ahead(segment: Segment) -> bool:
-    """Whether the segment's last token may be an image's."""
-    return bool(segment.request.placeholders) and segment.end < segment.request.prompt_length
+def _is_plain(segment: Segment) -> bool:
+    """Whether the segment's last token has a known position, and cannot be an image's."""
+    request = segment.request
+    may_look_ahead = bool(request.placeholders) and segment.end < request.prompt_length
+    return segment.overshoot is None and not may_look_ahead

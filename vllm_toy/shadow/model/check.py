@@ -50,16 +50,22 @@ class ModelCheck(abc.ABC):
         self._step = 0
         self._under_way: Iterator[None] = iter(())
 
-    def begin_step(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> Account:
+    @property
+    def is_copying(self) -> bool:
+        """Whether the step under way has tokens to copy."""
+        return self._sink.is_active
+
+    def begin_step(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> Account | None:
         """Begin a step. Call it also for one without segments, so that all ranks count alike."""
         self._step += 1
         self._under_way = self._follow_step(segments, in_full)
         next(self._under_way)
-        return self._sink.account
+        return self._sink.account if self.is_copying else None
 
-    def end_step(self) -> Account:
+    def end_step(self) -> Account | None:
+        account = self._sink.account if self.is_copying else None
         next(self._under_way, None)
-        return self._sink.account
+        return account
 
     def _follow_step(
         self, segments: Sequence[Segment], in_full: Sequence[Segment]

@@ -1,5 +1,6 @@
 """The messages between a worker and the reference's process. Nothing is pickled."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -7,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from vllm_toy.oracle.finding import Finding
@@ -64,11 +66,25 @@ class JudgeReply:
 
 
 def send(connection: Connection, message: object, tensors: Mapping[str, Tensor]) -> None:
-    header = msgspec.msgpack.encode(message)
-    connection.send_bytes(header)
-    connection.send_bytes(safetensors.torch.save(dict(tensors)))
+    """Send a message with its tensors.
+
+    A sample has hundreds of small ones in a few shapes, and safetensors takes about 0.1 ms for
+    each. So those that are alike travel as one stack.
+    """
+    alike = defaultdict(list)
+    for name, x in tensors.items():
+        alike[x.dtype, x.shape].append(name)
+    stacks = {names[0]: torch.stack([tensors[x] for x in names]) for names in alike.values()}
+    connection.send_bytes(msgspec.msgpack.encode(message))
+    connection.send_bytes(msgspec.msgpack.encode(list(alike.values())))
+    connection.send_bytes(safetensors.torch.save(stacks))
 
 
 def receive(connection: Connection, kind: type[Message]) -> tuple[Message, dict[str, Tensor]]:
     message = msgspec.msgpack.decode(connection.recv_bytes(), type=kind)
-    return message, safetensors.torch.load(connection.recv_bytes())
+    alike = msgspec.msgpack.decode(connection.recv_bytes(), type=list[list[str]])
+    stacks = safetensors.torch.load(connection.recv_bytes())
+    tensors: dict[str, Tensor] = {}
+    for names in alike:
+        tensors.update(zip(names, stacks[names[0]].unbind(), strict=True))
+    return message, tensors

@@ -122,8 +122,8 @@ class SampleSink:
 
     def _copy(self, captured: CapturedStep, path: str, tensors: Mapping[str, Tensor]) -> None:
         for slot, x in tensors.items():
-            rows = x.flatten(0, -2)
-            if captured.runs[-1].stop <= len(rows):
+            rows = x if x.ndim == 2 else x.flatten(0, -2)
+            if captured.runs[-1].stop <= rows.shape[0]:
                 key = keys.module_key(path, slot, self._turns[path] - 1)
                 captured.pieces[key] = [to_host(rows[run]) for run in captured.runs]
 
@@ -268,10 +268,14 @@ class TokenBatch(NamedTuple):
     tensors: dict[str, Tensor]
 
 
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
 def batch_of(copies: Sequence[PendingTokens]) -> TokenBatch:
     """Join several calls' tokens, keeping the tensors that all of the calls have."""
     names = [name for name in copies[0].pieces if all(name in x.pieces for x in copies)]
-    tensors = {name: torch.cat([x for each in copies for x in each.pieces[name]]) for name in names}
+    tensors = {name: _joined([x for each in copies for x in each.pieces[name]]) for name in names}
     tokens: list[Token] = []
     parity: dict[int, RowKey] = {}
     logits: dict[int, Tensor] = {}

@@ -72,6 +72,7 @@ class ReferenceProcess:
         with contextlib.suppress(OSError):
             Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")
         self._seconds = 0.0
+        self.watchdog_seconds = 0.0  # CPU time of the threads that have watched it.
         self._is_too_large = False
 
     @property
@@ -95,9 +96,10 @@ class ReferenceProcess:
         would.
         """
         is_answered = threading.Event()
-        threading.Thread(
+        watchdog = threading.Thread(
             target=self._watchdog, args=[is_answered], name="vllm_toy watchdog", daemon=True
-        ).start()
+        )
+        watchdog.start()
         try:
             send(self._connection, message, tensors)
             reply, outputs = receive(self._connection, JudgeReply)
@@ -107,6 +109,7 @@ class ReferenceProcess:
                 raise ProcessDied from error
         finally:
             is_answered.set()
+            watchdog.join()
         if self._is_too_large:
             raise NoReference("its reference needs more than --toy-shadow-max-memory allows")
         if reply.refusal is not None:
@@ -129,7 +132,8 @@ class ReferenceProcess:
                 idle = 0.0 if seconds > before else idle + _WATCHDOG_SECONDS
                 if self._is_too_large or idle > _STALL_SECONDS:
                     self._process.kill()
-                    return
+                    break
+        self.watchdog_seconds += time.thread_time()
 
     def stop(self) -> None:
         with contextlib.suppress(psutil.Error):
@@ -287,11 +291,13 @@ class Sender:
     def _send_next(self) -> None:
         if not self._is_ready:
             self._set_up()
+        start = time.thread_time()
         with self._changed:
             if self._changed.wait_for(self._is_due, _POLL_SECONDS):
                 self._under_way = self._next_copies()
         if not self.process.is_running():
             raise ProcessDied
+        self._budget.charge("overhead", time.thread_time() - start)
         if self._under_way:
             self._judge(self._under_way)
         if self.exchange is not None:
@@ -303,7 +309,7 @@ class Sender:
     def _set_up(self) -> None:
         self._ask(self._setup, {})
         if self._deaths:
-            self._budget.settle("model", 0.0, self.process.cpu_seconds())
+            self._budget.charge("model", 0.0, in_process=self.process.cpu_seconds())
         with self._changed:
             self._is_ready = self._was_ever_ready = True
             self.results.set_running(not self.has_ended)
@@ -331,7 +337,7 @@ class Sender:
         return sorted(copies, key=lambda each: each.call)
 
     def _judge(self, copies: list[PendingTokens]) -> None:
-        before = self.process.cpu_seconds() + time.thread_time()
+        before = self._cpu_seconds()
         for each in list(copies):
             each.wait_for_copies()
             if self.exchange is not None and not self.exchange.join(each):
@@ -347,9 +353,15 @@ class Sender:
             if not self.has_ended:  # Or they have been counted as skipped.
                 self.results.add(batch, reply, outputs, max(self._widths[x] for x in copies))
             if not copies[0].is_urgent:
-                self._last_cost = self.process.cpu_seconds() + time.thread_time() - before
-                self._budget.settle("model", 0.0, self._last_cost)
+                now = self._cpu_seconds()
+                self._last_cost = self._budget.charge(
+                    "model", in_thread=now[0] - before[0], in_process=now[1] - before[1]
+                )
             self._finish()
+
+    def _cpu_seconds(self) -> tuple[float, float]:
+        """The CPU time so far: of this thread with its watchdogs, and of the process."""
+        return time.thread_time() + self.process.watchdog_seconds, self.process.cpu_seconds()
 
     def _finish(self) -> None:
         with self._changed:
