@@ -75,6 +75,7 @@ def test_a_tensor_goes_one_way_through_the_oracle():
             ["vllm", "habana_frameworks"],
         ),
         ("vllm_toy.compare.parity_suite, scripts.benchmarks.cuda", ["vllm", "msgspec", "cpuinfo"]),
+        ("vllm_toy.shadow.model.launcher", ["vllm", "transformers"]),
         # Every process of vLLM imports these, also where the plugin is off.
         (
             "vllm_toy.plugin.config, vllm_toy.plugin.worker",

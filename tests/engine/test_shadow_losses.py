@@ -20,7 +20,7 @@ from vllm_toy import html_report
 from vllm_toy.demo.inputs import house
 from vllm_toy.reference.source import NoReference, OwnError
 from vllm_toy.shadow import session
-from vllm_toy.shadow.model import sender
+from vllm_toy.shadow.model import launcher
 
 ALL = {"shadow_budget": "all"}
 SEEDS = itertools.count(1000)
@@ -221,7 +221,7 @@ def test_a_reference_that_stalls_is_replaced_and_one_that_keeps_dying_bars_a_pas
         stopped = reference_of(llm)
         os.kill(stopped, signal.SIGSTOP)
         with monkeypatch.context() as patch:
-            patch.setattr(sender, "_STALL_SECONDS", 0.5)
+            patch.setattr(launcher, "_STALL_SECONDS", 0.5)
             # More than the pipe holds.
             send(llm, {"prompt_token_ids": random_tokens(250, 3)}, tokens=1)
         for _ in range(2):

@@ -12,6 +12,21 @@ from vllm_toy.integration.protocols import Worker
 _AFTER_LOADING = "vllm_toy_after_loading"
 
 
+def before_worker_imports(callback: Callable[[Any, int], None]) -> None:
+    """Call `callback` with a worker's configuration and rank, before its class is imported.
+
+    That takes seconds. A worker in a spawned process of its own loads plugins too late for this.
+    """
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def init_worker(original: Callable[..., None], wrapper: Any, all_kwargs: list[Any]) -> None:
+        kwargs = all_kwargs[wrapper.rpc_rank]
+        callback(kwargs["vllm_config"], kwargs["rank"])
+        original(wrapper, all_kwargs)
+
+    wrap(WorkerWrapperBase, "init_worker", init_worker, "self", "all_kwargs")
+
+
 def on_worker_start(prepare: Callable[[Worker], None]) -> None:
     """Call `prepare` in every worker, once it has its device and before it builds the model."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase

@@ -53,7 +53,7 @@ def register() -> None:
     has changed, this raises `UnsupportedError` with its name.
     """
     from vllm_toy.integration import engine
-    from vllm_toy.integration.worker import on_worker_start
+    from vllm_toy.integration.worker import before_worker_imports, on_worker_start
     from vllm_toy.plugin import config, worker
 
     engine.declare_variables(VARIABLES)
@@ -61,4 +61,5 @@ def register() -> None:
     engine.on_parser(config.add_flags)
     engine.on_parsed(config.read_flags)
     engine.around_configuration(functools.partial(config.create, enabled))
+    before_worker_imports(worker.start_reference)
     on_worker_start(worker.prepare)

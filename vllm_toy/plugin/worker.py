@@ -6,6 +6,7 @@ from torch import nn
 
 from vllm_toy.integration.checkpoint_watch import watch_checkpoint
 from vllm_toy.integration.coverage import splits_images
+from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.graphs import why_not_in_graphs
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.towers import Tower, find_towers
@@ -22,6 +23,15 @@ from vllm_toy.models.replacements import REPLACEMENTS, replace, why_left
 from vllm_toy.ops.interface import backend_for
 from vllm_toy.plugin import config
 from vllm_toy.settings import Settings
+
+
+def start_reference(vllm_config: VllmConfig, rank: int) -> None:
+    """Give the process of shadow mode's reference a head start, since the engine waits for it."""
+    settings = Settings(**config.overrides(vllm_config))
+    if settings.shadow is not None and settings.shadow_model and rank == 0:
+        from vllm_toy.shadow.model.launcher import start_early
+
+        start_early(settings.shadow_max_memory)
 
 
 def prepare(worker: Worker) -> None:

@@ -21,13 +21,17 @@ Message = TypeVar("Message")
 
 @dataclass(frozen=True)
 class ReferenceSetup:
-    """The first message: what the process needs to build its reference."""
+    """What the process needs to build its reference.
+
+    One without an `engine` may come first. It gets no reply, and only has the weights read early.
+    """
 
     source: Source
     formats: Formats
-    engine: EngineModules
-    scales: dict[int, float]  # By depth, what the model told its attention kernel.
     max_memory: int
+    engine: EngineModules | None = None
+    # By depth, what the model told its attention kernel.
+    scales: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

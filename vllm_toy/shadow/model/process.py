@@ -1,6 +1,7 @@
 """The reference's process, which judges one worker's tokens until that worker hangs up."""
 
 import contextlib
+import dataclasses
 import gc
 import sys
 from multiprocessing.connection import Connection
@@ -34,8 +35,8 @@ _DYNAMIC_ROPE = (
 )
 
 
-def _build(setup: ReferenceSetup) -> LiveJudge:
-    """Load the reference within the memory cap, and warm its judge up."""
+def _build(setup: ReferenceSetup) -> ReferenceModel:
+    """Build the reference within the memory cap. An early setup also reads the layers it keeps."""
     reference = ReferenceModel(Checkpoint(setup.source), setup.formats)
     peak = reference.peak_weight_bytes()
     if peak > setup.max_memory:
@@ -43,19 +44,38 @@ def _build(setup: ReferenceSetup) -> LiveJudge:
             f"one layer takes {peak / 2**30:.2f} GiB in float32, which is more than "
             "--toy-shadow-max-memory allows"
         )
-    judge = LiveJudge(reference, setup.engine)
     decoder = reference.modules.stacks[reference.modules.decoder]
     if 4 * sum(x.numel() for x in decoder.parameters()) <= _KEPT_SHARE * setup.max_memory:
         reference.weights.keep_layers()
-    judge.warm_up()  # A refusal after this counts as a check that was lost.
-    return judge
+        for layer in reference.modules.layers if setup.engine is None else ():
+            with reference.weights.loaded(layer):
+                pass
+    return reference
+
+
+def _set_up(connection: Connection) -> tuple[ReferenceSetup, ReferenceModel]:
+    """Wait for the whole setup, and build the reference meanwhile if a part of it comes first."""
+    first, _ = receive(connection, ReferenceSetup)
+    if first.engine is not None:
+        return first, _build(first)
+    reference = None
+    with contextlib.suppress(Exception):  # Nobody listens yet, and a second try meets it again.
+        reference = _build(first)
+    setup, _ = receive(connection, ReferenceSetup)
+    if reference is None or dataclasses.replace(setup, engine=None, scales={}) != first:
+        del reference
+        gc.collect()  # Two references might not fit.
+        return setup, _build(setup)
+    return setup, reference
 
 
 class _Responder:
     """Judges each batch of tokens, and words the result as a `JudgeReply`."""
 
-    def __init__(self, setup: ReferenceSetup) -> None:
-        self._judge = _build(setup)
+    def __init__(self, setup: ReferenceSetup, reference: ReferenceModel) -> None:
+        assert setup.engine is not None
+        self._judge = LiveJudge(reference, setup.engine)
+        self._judge.warm_up()  # A refusal after this counts as a check that was lost.
         self._scales = setup.scales
         self._ever_judged: set[PartId] = set()
 
@@ -113,9 +133,8 @@ def _outputs(sample: Sample, judged: JudgedSample, kept: list[int]) -> dict[str,
 
 
 def _serve(connection: Connection) -> None:
-    setup, _ = receive(connection, ReferenceSetup)
     try:
-        responder = _Responder(setup)
+        responder = _Responder(*_set_up(connection))
         gc.freeze()  # Or a full collection would cost more than a pass.
         send(connection, JudgeReply(), {})
         while True:
@@ -126,10 +145,8 @@ def _serve(connection: Connection) -> None:
 
 
 def main() -> None:
+    gc.freeze()
+    gc.enable()  # It was off during the imports.
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError, ConnectionError):
         _serve(Connection(int(sys.argv[1])))
-
-
-if __name__ == "__main__":
-    main()

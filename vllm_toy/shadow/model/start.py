@@ -1,5 +1,6 @@
 """Decides whether and how an engine's whole model can be checked, and builds that check."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections import Counter
@@ -31,12 +32,13 @@ from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.decoder.tap import DecoderTap
 from vllm_toy.shadow.discovery import Discovery
 from vllm_toy.shadow.model.check import FollowerCheck, LeaderCheck, ModelCheck, PassSize
+from vllm_toy.shadow.model.launcher import ReferenceProcess, take_started
 from vllm_toy.shadow.model.messages import ReferenceSetup
 from vllm_toy.shadow.model.ranks import RankExchange
 from vllm_toy.shadow.model.results import LiveResults
 from vllm_toy.shadow.model.sample import SampleSink
 from vllm_toy.shadow.model.selection import SAMPLED_TOKENS, TokenSelector
-from vllm_toy.shadow.model.sender import ReferenceProcess, Sender
+from vllm_toy.shadow.model.sender import Sender
 from vllm_toy.trace.parts import Method
 
 _NO_PATH = (
@@ -113,15 +115,21 @@ class ModelDiscovery:
 
     def setup(self, worker: Worker, settings: Settings) -> ReferenceSetup:
         """What the reference's process needs to know of this engine."""
-        config = worker.vllm_config
-        try:
-            source = source_of(config.model_config, config.load_config.download_dir)
-        except ToyError as error:
-            raise NoReference(str(error)) from None
-        # What attention does with its cache is the device's, and checked elsewhere.
-        formats = dataclasses.replace(formats_of(config, describe(worker)), kv_cache=None)
         scales = {tap.layer.index: tap.formula.built.scale or 1.0 for tap in self.kernels}
-        return ReferenceSetup(source, formats, self.engine, scales, settings.shadow_max_memory)
+        setup = _setup_of_weights(worker, settings)
+        return dataclasses.replace(setup, engine=self.engine, scales=scales)
+
+
+def _setup_of_weights(worker: Worker, settings: Settings) -> ReferenceSetup:
+    """The part of the setup that is known once the model has loaded."""
+    config = worker.vllm_config
+    try:
+        source = source_of(config.model_config, config.load_config.download_dir)
+    except ToyError as error:
+        raise NoReference(str(error)) from None
+    # What attention does with its cache is the device's, and checked elsewhere.
+    formats = dataclasses.replace(formats_of(config, describe(worker)), kv_cache=None)
+    return ReferenceSetup(source, formats, settings.shadow_max_memory)
 
 
 def is_first_rank() -> bool:
@@ -142,11 +150,20 @@ class ModelCheckBuilder:
         self._found: ModelDiscovery | None = None
         self._reason = _why_unchecked(worker.vllm_config, settings)
         self._start_error: OSError | None = None
+        started = take_started()
         if self._reason is None and is_first_rank():
             try:
-                self._process = ReferenceProcess(settings.shadow_max_memory)
+                self._process = started or ReferenceProcess(settings.shadow_max_memory)
             except OSError as error:
                 self._start_error = OSError(f"its reference's process cannot start: {error}")
+        elif started is not None:
+            started.stop()
+
+    def preload(self) -> None:
+        """Let the reference read its weights during warm-up. Call it once the model has loaded."""
+        if self._process is not None:
+            with contextlib.suppress(Exception):  # `build` meets it again, and reports it.
+                self._process.preload(_setup_of_weights(self._worker, self._settings))
 
     def discover(self, discovery: Discovery, runner: Runner | None) -> bool:
         """Look at the loaded model, and return whether all of it can be checked."""
