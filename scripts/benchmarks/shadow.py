@@ -1,30 +1,29 @@
-"""What shadow mode costs at its default budget: two servers get the same load in turn."""
+"""What shadow mode costs at its default budget: pairs of servers get the same load in turn."""
 
 import argparse
 import contextlib
 import itertools
 import json
 import random
-import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
-from scripts.benchmarks.measuring import print_hardware, print_table, ratio
+from scripts.benchmarks.measuring import print_hardware, print_table
 from tests.support.checkpoints import SMOLLM, SMOLVLM
 from tests.support.engines import Server, serve
 from tests.support.inputs import messages, noise_images, random_tokens
 from vllm_toy import load_trace
-from vllm_toy.results.summary import summarise
+from vllm_toy.results.summary import Summary, summarise
 
 CLIENTS = 8
-WARM_UP_ROUNDS = 4
 MODELS = {"SmolLM2": SMOLLM, "SmolVLM": SMOLVLM}
 Request = tuple[str, dict[str, Any]]
 
@@ -106,90 +105,124 @@ def frozen(server: Server) -> Iterator[None]:
             process.resume()
 
 
-def interval(off: Sequence[float], on: Sequence[float]) -> str:
-    """The ratio of the total times, and its 95% interval from resampling pairs of rounds."""
+class Round(NamedTuple):
+    off: Turn
+    on: Turn
+
+
+class Pair(NamedTuple):
+    """What one pair of servers showed."""
+
+    rounds: list[Round]
+    summary: Summary
+    memory: list[str]
+
+
+def throughput(rounds: Sequence[Round]) -> float:
+    return sum(x.off.seconds for x in rounds) / sum(x.on.seconds for x in rounds)
+
+
+def slow_gap(rounds: Sequence[Round]) -> float:
+    """The 99th percentile of the time between tokens, on over off."""
+    off = np.percentile([gap for x in rounds for gap in x.off.gaps], 99)
+    return float(np.percentile([gap for x in rounds for gap in x.on.gaps], 99) / off)
+
+
+def pooled(pairs: Sequence[Pair], figure: Callable[[Sequence[Round]], float]) -> str:
+    """The figure over all rounds, a 95% interval, and each pair's own figure.
+
+    Pairs differ by more than their rounds suggest, so both are resampled.
+    """
     chance = random.Random(0)
-    pairs = list(zip(off, on, strict=True))
-    ratios = []
-    for _ in range(4000):
-        drawn_off, drawn_on = zip(*chance.choices(pairs, k=len(pairs)), strict=True)
-        ratios.append(sum(drawn_off) / sum(drawn_on))
-    cuts = statistics.quantiles(ratios, n=40)
-    return f"{sum(off) / sum(on):.3f} ({cuts[0]:.3f} to {cuts[-1]:.3f})"
+    drawn = []
+    for _ in range(2000):
+        chosen = chance.choices(pairs, k=len(pairs))
+        drawn.append(figure([x for p in chosen for x in chance.choices(p.rounds, k=len(p.rounds))]))
+    low, high = np.percentile(drawn, [2.5, 97.5])
+    whole = figure([x for pair in pairs for x in pair.rounds])
+    each = ", ".join(f"{figure(pair.rounds):.3f}" for pair in pairs)
+    return f"{whole:.3f} ({low:.3f} to {high:.3f}); {each}"
 
 
-def measure(model: str, folder: Path, rounds: int, with_memory: bool) -> list[str]:
+@contextlib.contextmanager
+def two_servers(model: str, folder: Path) -> Iterator[tuple[Server, Server]]:
+    """Start one without shadow mode and one with it, at the same time."""
     # In float32, so that tokens do not depend on which requests happen to share a step.
-    flags = [
-        "--plugin",
-        "vllm_toy",
-        "--dtype",
-        "float32",
-        "--max-model-len",
-        512,
-        "--kv-cache-memory-bytes",
-        2**28,
-    ]
+    flags = ["--plugin", "vllm_toy", "--dtype", "float32", "--max-model-len", 512]
+    flags += ["--kv-cache-memory-bytes", 2**28]
     if model == SMOLVLM:
         flags += ["--mm-processor-kwargs", {"do_image_splitting": False}]
+    off = serve(model, folder / "off.log", *flags)
+    on = serve(model, folder / "on.log", *flags, "--toy-shadow", folder / "trace")
+    with contextlib.ExitStack() as running:
+        with ThreadPoolExecutor(2) as pool:
+            starts = [pool.submit(running.enter_context, server) for server in (off, on)]
+        yield starts[0].result(), starts[1].result()
+
+
+def measure(model: str, number: int, num_rounds: int, with_memory: bool) -> Pair:
     per_round = CLIENTS // 2 if model == SMOLVLM else CLIENTS
-    with (
-        serve(model, folder / "off.log", *flags) as off,
-        serve(model, folder / "on.log", *flags, "--toy-shadow", folder / "trace") as on,
-    ):
-        results: dict[Server, list[Turn]] = {off: [], on: []}
-        for server in results:
+    seeds = itertools.count(number * 10**4)
+
+    def play(is_off_first: bool) -> Round:
+        requests = [make_request(model, next(seeds), 24) for _ in range(per_round)]
+        turns = {}
+        for server, other in ((off, on), (on, off))[:: 1 if is_off_first else -1]:
+            with frozen(other):
+                turns[server] = take_turn(server, requests)
+        return Round(turns[off], turns[on])
+
+    with tempfile.TemporaryDirectory() as folder, two_servers(model, Path(folder)) as (off, on):
+        for server in (off, on):
             server.rpc("stop_the_budgets_clock")
-        for index in range(WARM_UP_ROUNDS + rounds):
-            requests = [make_request(model, index * per_round + n, 24) for n in range(per_round)]
-            for server, other in ((off, on), (on, off))[:: -1 if index % 2 else 1]:
-                with frozen(other):
-                    results[server].append(take_turn(server, requests))
+        play(is_off_first=True)  # The first checks belong to the start, which `short_job` times.
+        on.rpc("vllm_toy_flush")
+        on.rpc("clear_the_budgets_accounts")
+        rounds = [play(is_off_first=(number + index) % 2 == 0) for index in range(num_rounds)]
         on.rpc("restart_the_budgets_clock")
-        summary = summarise(load_trace(folder / "trace"))
-        has_memory = with_memory and model == SMOLLM
-        memory = [memory_growth(server) if has_memory else "-" for server in (on, off)]
-    (slow_off, tokens_off, gaps_off), (slow_on, tokens_on, gaps_on) = (
-        zip(*results[server][WARM_UP_ROUNDS:], strict=True) for server in (off, on)
-    )
-    same = [
-        a == b
-        for a, b in zip(itertools.chain(*tokens_off), itertools.chain(*tokens_on), strict=True)
-    ]
-    p99_off, p99_on = (
-        statistics.quantiles(itertools.chain(*gaps), n=100)[-1] for gaps in (gaps_off, gaps_on)
-    )
+        summary = summarise(load_trace(Path(folder, "trace")))
+        memory = [memory_growth(server) if with_memory else "-" for server in (on, off)]
+    return Pair(rounds, summary, memory)
+
+
+def coverage(summary: Summary) -> str:
     covered = defaultdict(list)
     for each in summary.layers:
         phases = 1 if each.layer.kind == "vision" else 2
         covered[each.layer.kind].append(
             len(each.head_ratios) == each.num_heads and len(each.phases) == phases
         )
+    return ", ".join(f"{sum(layers)}/{len(layers)} {kind}" for kind, layers in covered.items())
+
+
+def column(pairs: Sequence[Pair]) -> list[str]:
+    rounds = [x for pair in pairs for x in pair.rounds]
+    same = [a == b for x in rounds for a, b in zip(x.off.answers, x.on.answers, strict=True)]
     return [
-        ratio(slow_off, slow_on),
-        interval(slow_off, slow_on),
-        f"{p99_on / p99_off:.3f}",
+        pooled(pairs, throughput),
+        pooled(pairs, slow_gap),
         f"{sum(same)}/{len(same)}",
-        f"{summary.checks:,} ({summary.verdict})",
-        ", ".join(f"{sum(layers)}/{len(layers)} {kind}" for kind, layers in covered.items()),
-        *memory,
+        "; ".join(f"{pair.summary.checks:,} ({pair.summary.verdict})" for pair in pairs),
+        "; ".join(coverage(pair.summary) for pair in pairs),
+        *pairs[-1].memory,
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=48)
+    parser.add_argument("--pairs", type=int, default=3, help="of servers")
+    parser.add_argument("--rounds", type=int, default=16, help="for each pair")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--memory", action="store_true", help="also serve 2,000 more requests")
     args = parser.parse_args()
     columns = []
-    for name in args.models:
-        with tempfile.TemporaryDirectory() as folder:
-            columns.append(measure(MODELS[name], Path(folder), args.rounds, args.memory))
+    for model in (MODELS[name] for name in args.models):
+        with_memory = args.pairs - 1 if args.memory and model == SMOLLM else None
+        pairs = [measure(model, x, args.rounds, x == with_memory) for x in range(args.pairs)]
+        columns.append(column(pairs))
     names = [
-        "Throughput, on over off: median round (range)",
-        "The same over all rounds (95% interval)",
-        "p99 inter-token latency, on over off",
+        "Throughput, on over off: all pairs (95% interval); each pair",
+        "The same for the 99th percentile of the time between tokens",
         "Requests with identical tokens",
         "Checks made",
         "Layers covered in every head and phase",

@@ -14,6 +14,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BERT = "google-bert/bert-base-uncased"
 VIT = "google/vit-base-patch16-224"
 GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
 
 _SPECIAL = ["<unk>", "<s>", "</s>", "<pad>", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]
 VOCABULARY = 320

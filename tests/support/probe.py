@@ -74,6 +74,11 @@ class Probe:
 
         budget.time.go_on()
 
+    def clear_the_budgets_accounts(self):
+        """No savings and no debts, so that a short measurement shows the lasting cost."""
+        budget = self.vllm_toy_session._context.budget
+        budget._credit = dict.fromkeys(budget._credit, 0.0)
+
     def wait_for_checks(self):
         """Unlike a flush, it leaves the counters unwritten."""
         self.vllm_toy_session.checker._drain(None)

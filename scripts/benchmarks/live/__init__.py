@@ -1,1 +1,1 @@
-"""Shadow mode on SmolLM2 under saturating load: its CPU time, and how soon it reports."""
+"""Shadow mode under saturating load: its CPU time, and how soon it reports."""

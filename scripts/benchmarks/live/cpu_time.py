@@ -15,12 +15,18 @@ def _elsewhere(load: Load) -> list[float]:
     """In its threads, and in the reference's process."""
     ours = {x.native_id for x in threading.enumerate() if x.name.startswith("vllm_toy")}
     threads = [x for x in psutil.Process().threads() if x.id in ours]
-    child = psutil.Process(load.session.model_check.sender.process.pid).cpu_times()
-    return [sum(x.user_time + x.system_time for x in threads), child.user + child.system]
+    process = load.session.model_check.sender.process
+    in_threads = sum(x.user_time + x.system_time for x in threads) + process.watchdog_seconds
+    child = psutil.Process(process.pid).cpu_times()
+    return [in_threads, child.user + child.system]
 
 
 def shares(load: Load, seconds: float) -> list[float]:
-    """Of the serving time: in hooks on the serving thread, in threads, and in the process."""
+    """Of the serving time: in hooks on the serving thread, in threads, and in the process.
+
+    A pass over the whole model spends many seconds' earnings at once, so the window runs from the
+    end of one to the end of another.
+    """
     in_hooks = 0.0
     run = Context.run
 
@@ -30,10 +36,12 @@ def shares(load: Load, seconds: float) -> list[float]:
         run(context, hook, *args, **kwargs)
         in_hooks += time.perf_counter() - start
 
+    load.serve_through_a_pass()
     before = _elsewhere(load)
     began = time.perf_counter()
     with mock.patch.object(Context, "run", timed):
         load.serve_for(seconds)
+        load.serve_through_a_pass()
     served = time.perf_counter() - began
     spent = [in_hooks, *(b - a for a, b in zip(before, _elsewhere(load), strict=True))]
     return [x / served for x in spent]

@@ -1,4 +1,4 @@
-"""Plants a fault in one layer of a serving engine, and counts tokens until it is reported."""
+"""Plants a fault in one layer of a serving engine, and counts tokens and seconds until it is reported."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -6,16 +6,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
-from scripts.benchmarks.live.load import Load
+from scripts.benchmarks.live.load import Load, Wait
 from scripts.benchmarks.whole_model.faults import Site
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.results.summary import summarise
 from vllm_toy.trace.reader import load_trace
 
 Fault = Callable[[Load, int], AbstractContextManager[object]]
-
-
-def _layer(load: Load, depth: int) -> Any:
-    return load.worker.get_model().get_submodule(f"model.layers.{depth}")
 
 
 def decode_scale(factor: float, every: int = 1) -> Fault:
@@ -48,32 +45,51 @@ def mlp_gain(factor: float) -> Fault:
     @contextlib.contextmanager
     def plant(load: Load, depth: int) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            site = Site(_layer(load, depth).mlp, undo, lambda: False)
-            site.change_matrix(site.inside("down_proj"), lambda weight: weight * factor)
+            site = Site(load.layers[depth].mlp, undo, lambda: False)
+            site.change_matrix(site.inside("down_proj", "c_proj"), lambda weight: weight * factor)
             yield
 
     return plant
 
 
-def in_attention(load: Load, fault: Fault, depth: int, limit: int) -> int | None:
+def logits_gain(factor: float) -> Fault:
+    def plant(load: Load, depth: int) -> AbstractContextManager[object]:
+        processor = load.worker.get_model().logits_processor
+        return mock.patch.object(processor, "scale", factor * processor.scale)
+
+    return plant
+
+
+def in_attention(load: Load, fault: Fault, depth: int, limit: int) -> Wait:
     load.serve_for(load.chance.uniform(0.5, 2))
     while load.session.checker._queue:  # The last trial's findings must not count for this one.
         load.step()
     found = load.status.verdicts.get("bug", 0)
     with fault(load, depth):
-        return load.tokens_until(lambda: load.status.verdicts.get("bug", 0) > found, limit)
+        return load.serve_until(lambda: load.status.verdicts.get("bug", 0) > found, limit)
 
 
-def in_a_part(load: Load, fault: Fault, depth: int, limit: int, pass_cost: float) -> int | None:
-    """It begins at a random point between two passes, without the last diagnosis's debt."""
-    sender = load.session.model_check.sender
-    while not sender.is_free:
-        load.step()
-    sender._sampled.clear()
-    load.session._context.budget._credit["model"] = -load.chance.random() * pass_cost
-    found = load.status.part_verdicts.get("bug", 0)
+def sound_pass(load: Load) -> float:
+    """Have a pass over fresh tokens made at once, and return what the budget paid for it."""
+    check = load.session.model_check
+    load.serve_until(lambda: check.sender.is_free and not check._is_gathering)
+    check.sender._sampled.clear()
+    spent = load.budget.spent["model"]
+    load.budget._credit["model"] = 1e-6
+    load.serve_through_a_pass()
+    return load.budget.spent["model"] - spent
+
+
+def in_a_part(load: Load, fault: Fault, depth: int, part: str, limit: int, phase: float) -> Wait:
+    """Wait until `part` is named. `phase` is how much of the time between two passes is left.
+
+    A sound pass comes first, so that the last trial's tokens and debt do not count.
+    """
+    load.budget._credit["model"] = -phase * sound_pass(load)
+    named = load.session.model_check.sender.results._announced
+    named.discard((part, Verdict.BUG))
     with fault(load, depth):
-        return load.tokens_until(lambda: load.status.part_verdicts.get("bug", 0) > found, limit)
+        return load.serve_until(lambda: (part, Verdict.BUG) in named, limit)
 
 
 def blamed_parts(load: Load) -> set[str]:
