@@ -84,6 +84,33 @@ def test_four_minutes_cover_every_layer_head_and_phase_mostly_from_our_own_histo
     assert sum(is_own for *_, is_own in checked) > 0.8 * len(checked)
 
 
+def spent_in_a_long_run(budget, overhead):
+    """Each account's share of the serving time, if every one spends all that it can."""
+    for _ in range(20_000):
+        budget.spend("overhead", overhead * 0.1)
+        for account in ("sweep", "model", "decode", "prefill", "vision", "history", "spare"):
+            if budget.allows(account):
+                budget.spend(account, 0.005)
+        budget.earn(0.1)
+    return {account: seconds / 2000 for account, seconds in budget.spent.items()}
+
+
+@pytest.mark.parametrize(("overhead", "for_checks"), [(0.004, 0.006), (0.05, 0.005)])
+def test_the_overhead_is_paid_first_but_leaves_half_of_the_budget(overhead, for_checks):
+    spent = spent_in_a_long_run(TimeBudget(0.01), overhead)
+    assert sum(spent.values()) - spent["overhead"] == pytest.approx(for_checks, rel=0.03)
+
+
+def test_work_beside_a_model_that_has_every_core_costs_more():
+    free, crowded = TimeBudget(0.03), TimeBudget(0.03, has_every_core=True)
+    for budget in (free, crowded):
+        budget.begin_serving()
+        budget.charge("decode", in_thread=1.0)
+        budget.charge("model", in_thread=0.0, in_process=1.0)
+    assert free.spent == {"decode": 1.0, "model": 1.0}
+    assert crowded.spent["decode"] > crowded.spent["model"] > 1.0
+
+
 def job():
     x = torch.randn(1, 1, 8)
     tensors = dict.fromkeys(("query", "key", "value", "output"), x)

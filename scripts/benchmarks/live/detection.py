@@ -1,4 +1,4 @@
-"""Plants a fault in one layer of a serving engine, and counts tokens and seconds until it is reported."""
+"""Plants a fault in a serving engine, and counts tokens and seconds until it is reported."""
 
 import contextlib
 from collections.abc import Callable, Iterator
