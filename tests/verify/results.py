@@ -1,7 +1,7 @@
 """Results as `verify` gives them, for the tests of what is built on them."""
 
 from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.results.report import PartResult, Report, RequestResult
+from vllm_toy.results.report import CONFIGURED, PartResult, Report, RequestResult
 from vllm_toy.results.skipped import Reason, Skipped
 
 KINDS = {"input_layernorm": "norm", "self_attn": "attention", "mlp": "mlp"}
@@ -16,13 +16,14 @@ def request(name, wrong=(), traits=(), length=20, start=0):
 
 
 def _part(name, kind, layer, verdict):
-    if verdict in (Verdict.ROUNDING, Verdict.UNCHECKED):
+    if verdict == Verdict.UNCHECKED:
         return PartResult(name, kind, Finding(verdict), layer)
+    if verdict == Verdict.ROUNDING:
+        return PartResult(name, kind, Finding(verdict), layer, engines=(CONFIGURED,))
     evidence = ("Its output is 1.05 times the right one.",)
     finding = Finding(verdict, ("gain",), evidence=evidence, rows=90, budget_ratio=6.0)
-    return PartResult(
-        name, kind, finding, layer, (1,), ("decode",), ("first",), "my cases/1.safetensors"
-    )
+    where = (1,), ("decode",), ("first",), "my cases/1.safetensors", (CONFIGURED,)
+    return PartResult(name, kind, finding, layer, *where)
 
 
 def verification(

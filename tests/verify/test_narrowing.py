@@ -19,6 +19,7 @@ from vllm_toy.verification.switches import Switch, command_line, eager_flags, tu
 from vllm_toy.verification.traits import Trait, shared_by_failures
 
 EARLY = (0, 5)
+MLP = "model.layers.0.mlp"
 PATHS = [Trait.BATCHING, Trait.CACHED_PREFIX, Trait.CHUNKING, Trait.IMAGES]
 OFF = {
     Switch.ASYNC_SCHEDULING: {"--no-async-scheduling"},
@@ -175,9 +176,40 @@ def test_a_second_engine_gives_the_parts_and_not_the_outputs():
     device = Device(Switch.GRAPHS)
     found, _ = device.verify(narrows=False)
     assert [job.flags for job in device.jobs] == [(), ("--enforce-eager",)]
-    assert (found.verdict, found.outputs.verdict, found.unchecked) == ("bug", "bug", ())
-    assert {part.finding.verdict for part in found.parts} == {"rounding"}
+    assert (found.verdict, found.outputs.verdict) == ("bug", "bug")
+    assert [gap.reason for gap in found.unchecked] == ["only_eager"]
+    assert {(x.verdict, x.engines) for x in found.parts} == {("rounding", ("eager",))}
     assert "Its outputs are right" in found.notes[-1]
+
+
+def test_a_compiled_engine_that_shows_every_part_starts_once():
+    engine = mock.Mock(return_value=(verification(), (Switch.GRAPHS,), None))
+    assert (verified(engine).found.verdict, engine.call_count) == ("rounding", 1)
+
+
+@pytest.mark.parametrize(
+    ("in_eager_mode", "expected"),
+    [
+        (None, {MLP: ("configured",)}),
+        (MLP, {MLP: ("eager", "configured")}),
+        ("model.layers.0.self_attn", {"model.layers.0.self_attn": ("eager",)}),
+        ("logits", {MLP: ("configured",), "logits": ("eager",)}),
+    ],
+)
+def test_a_bug_of_a_compiled_engine_is_sought_in_an_eager_one_too(in_eager_mode, expected):
+    compiled = verification(parts={MLP: Verdict.BUG}), (Switch.GRAPHS,), None
+    eager = verification(parts={in_eager_mode: Verdict.BUG}), (), None
+    found, _ = verified(mock.Mock(side_effect=[compiled, eager]), narrows=False)
+    assert {x.name: x.engines for x in found.parts if x.verdict == "bug"} == expected
+    assert ("depends on what that turns off" in found.notes[-1]) == (in_eager_mode is None)
+
+
+def test_a_part_that_is_wrong_only_in_graphs_is_narrowed_as_configured():
+    def engine(job):
+        on = tuple(switch for switch, flags in OFF.items() if not flags & set(job.flags))
+        return verification(parts={MLP: Verdict.BUG} if Switch.GRAPHS in on else {}), on, None
+
+    assert cures(verified(engine).narrowed) == ["graphs"]
 
 
 def test_a_sound_eager_engine_starts_once():

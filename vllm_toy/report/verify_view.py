@@ -19,7 +19,15 @@ from vllm_toy.report.view import (
     View,
 )
 from vllm_toy.report.wording import NOTHING_TO_FIX, replay, with_causes
-from vllm_toy.results.report import ExitCode, Outcome, PartResult, Report, RequestResult
+from vllm_toy.results.report import (
+    CONFIGURED,
+    EAGER,
+    ExitCode,
+    Outcome,
+    PartResult,
+    Report,
+    RequestResult,
+)
 from vllm_toy.results.skipped import Reason
 from vllm_toy.text import counted, listed
 from vllm_toy.trace.schema import FAILURES
@@ -27,6 +35,10 @@ from vllm_toy.verification.engines import Narrowed, Restart
 
 _MAX_DETAILED = 3
 _REPLAY = "Replay it with the checkpoint, and without an engine:"
+_ENGINES: dict[tuple[str, ...], str] = {
+    (CONFIGURED,): "the engine as configured",
+    (EAGER,): "the second engine",
+}
 _OPEN_STRIPS = 3
 # The ends of the logarithmic scale of error over noise.
 _FLOOR = 0.25
@@ -96,7 +108,9 @@ class VerifyView(View):
             yield Lines("")
             yield PartGrid(report.parts)
         for part in self._failing[:_MAX_DETAILED]:
-            yield Lines("", f"{part.name} [{part.kind}]: {_found_as(part)}", verdict=part.verdict)
+            yield Lines(
+                "", f"{part.name} [{part.kind}]: {self._found_as(part)}", verdict=part.verdict
+            )
             yield Lines.indented([*_part_lines(part), *_replay(part)])
         if others := [part.name for part in self._failing[_MAX_DETAILED:]]:
             yield Lines("", f"Also beyond rounding (--json has the details): {listed(others)}.")
@@ -171,11 +185,23 @@ class VerifyView(View):
             lines = [f"Not checked: {each.why}." for each in lost] or lines
             message = " ".join(lines)
         elif part.finding.causes:
-            lines.append(f"Found as {_found_as(part)}.")
+            lines.append(f"Found as {self._found_as(part)}.")
             lines.sort(key=lambda line: line not in part.finding.evidence)
         return ResultView(
             part.name, part.verdict, message, lines, part.kind, part.layer, _replay(part)
         )
+
+    def _found_as(self, part: PartResult) -> str:
+        """Word a failure, such as "bug (gain) in decode, on rank 1, in both engines"."""
+        text = with_causes(part.verdict, part.finding.causes)
+        if part.phases:
+            text += f" in {' and '.join(part.phases)}"
+        if part.ranks:
+            ranks = listed([str(rank) for rank in part.ranks])
+            text += f", on {'rank' if len(part.ranks) == 1 else 'ranks'} {ranks}"
+        if any(EAGER in each.engines for each in self.report.parts):
+            text += f", in {_ENGINES.get(part.engines, 'both engines')}"
+        return text
 
     def _restarts(self) -> list[str | Command]:
         narrowed = self._narrowed
@@ -190,10 +216,7 @@ class VerifyView(View):
     def _advice(self) -> str:
         report = self.report
         if report.first is not None:
-            return (
-                f"Start with {report.first.name}. It was given the device's own input, "
-                "so the parts before it are not to blame."
-            )
+            return f"Start with {report.first.name}. The parts before it are not to blame."
         if report.outputs.verdict == Verdict.BUG:
             if self._narrowed is not None:
                 return "Debug with the smallest command that still fails, and put it in a report."
@@ -208,17 +231,6 @@ class VerifyView(View):
         if self.outcome.exit_code == ExitCode.UNCHECKED:
             return "See what was not checked, and why."
         return NOTHING_TO_FIX
-
-
-def _found_as(part: PartResult) -> str:
-    """Word a failure, such as "bug (gain) in decode, on rank 1"."""
-    text = with_causes(part.verdict, part.finding.causes)
-    if part.phases:
-        text += f" in {' and '.join(part.phases)}"
-    if part.ranks:
-        ranks = listed([str(rank) for rank in part.ranks])
-        text += f", on {'rank' if len(part.ranks) == 1 else 'ranks'} {ranks}"
-    return text
 
 
 def _part_lines(part: PartResult) -> list[str]:

@@ -36,6 +36,7 @@ class Reason(enum.StrEnum):
     NO_DEVICE = "no_device"
     NO_REFERENCE = "no_reference"
     PARTS_HIDDEN = "parts_hidden"  # Then the outputs decide, as on a server.
+    ONLY_EAGER = "only_eager", Effect.LISTED, "Checked only in the second engine: {what} ({why})."
     ADAPTERS = "adapters", Effect.WAIVABLE
     PATH_NOT_TAKEN = "path_not_taken"
     NO_LOGPROBS = "no_logprobs"

@@ -1,4 +1,4 @@
-"""The command's engines: one as configured, an eager one if that hid the parts, and restarts."""
+"""The command's engines: one as configured, an eager one if that adds something, and restarts."""
 
 import itertools
 import os
@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_toy.errors import ToyError
-from vllm_toy.oracle.finding import Finding, Verdict
-from vllm_toy.results.report import Report
+from vllm_toy.oracle.finding import Verdict
+from vllm_toy.results.report import CONFIGURED, Report
 from vllm_toy.results.skipped import Effect, Reason, Skipped
+from vllm_toy.results.two_engines import with_eager_report, without_eager_report
 from vllm_toy.trace.engine_runs import EngineRun, RecordedRun, new_run_folder
 from vllm_toy.verification.exchange import Progress
 from vllm_toy.verification.launching import EngineJob, PlannedRun, run_job
-from vllm_toy.verification.stored import gap_of, members_of
+from vllm_toy.verification.stored import answer_of, gap_of, members_of
 from vllm_toy.verification.switches import (
     BYPASS_HOOKS,
     Switch,
@@ -27,7 +28,6 @@ from vllm_toy.verification.switches import (
 )
 from vllm_toy.verification.traits import Trait
 
-_ALIKE = 0.5  # Two engines with the same noise have errors within this ratio.
 # Runs a job in a new engine and ends that, given words for what sets the engine apart.
 Launcher = Callable[[EngineJob, str], RecordedRun]
 # Judges a run, given the folder for the cases of its wrong parts, if they are wanted.
@@ -113,12 +113,16 @@ def verify_in_engines(
 
     `extras` are the command's own flags for its requests.
     """
-    found, configured, eager = judge_engines(ask_engines(job, launch), judge, save)
+    runs = ask_engines(job, launch)
+    found, configured, eager = judge_engines(runs, judge, save)
+    if len(runs) == 1 and _eager_engine_would_add(configured):
+        second = _ask_eager_engine(job, launch)
+        found, configured, eager = _with_eager_engine(configured, second, judge, save)
     if not narrows or found.verdict != Verdict.BUG:
         return Verified(found)
     if found.outputs.verdict == Verdict.BUG:
         job, result = replace(job, check_parts=False), configured
-    elif eager is None:
+    elif eager is None or (found.first is not None and CONFIGURED in found.first.engines):
         result = configured
     else:
         job, result = _in_eager_mode(job), eager
@@ -135,7 +139,9 @@ def ask_engines(job: EngineJob, launch: Launcher) -> list[RecordedRun]:
 
 def needs_eager_engine(configured: RecordedRun) -> bool:
     """Decide, before any judging, whether an eager engine would show parts that this one hid."""
-    from vllm_toy.trace.recording import Recording  # It loads torch.
+    # These load torch.
+    from vllm_toy.trace.recording import Recording
+    from vllm_toy.verification.sampled import shows_every_part
 
     run = configured.run
     if not run.answers or not set(members_of(Switch, run.switches)) & set(BYPASS_HOOKS):
@@ -143,9 +149,20 @@ def needs_eager_engine(configured: RecordedRun) -> bool:
     if run.why_parts_hidden is not None:
         return True
     try:
-        return not all(each.index.is_eager for each in Recording.all_in(configured.folder))
+        index = Recording.all_in(configured.folder)[0].index
     except Exception:  # Judging will say what is wrong with it.
         return False
+    return not shows_every_part(index, list(map(answer_of, run.answers)))
+
+
+def _eager_engine_would_add(configured: EngineResult) -> bool:
+    """Whether judging left parts of a compiled engine open, or found a bug to look into."""
+    found = configured.found
+    is_compiled = set(configured.switches) & set(BYPASS_HOOKS) - {Switch.SPECULATION}
+    if not is_compiled or not found.parts or found.skipped_for(Reason.ENGINE_LOST):
+        return False
+    is_open = found.skipped_for(Reason.PARTS_HIDDEN) or found.parts_checked < len(found.parts)
+    return bool(is_open) or found.verdict == Verdict.BUG
 
 
 def _in_eager_mode(job: EngineJob) -> EngineJob:
@@ -194,57 +211,9 @@ def _with_eager_engine(
         except ToyError as error:
             why = str(error)
         else:
-            return Judged(_merged(configured.found, result.found, change), configured, result)
-    found = _without_parts(configured.found, f"a second engine ({change}) failed: {why}")
-    return Judged(found, configured)
-
-
-def _merged(configured: Report, eager: Report, change: str) -> Report:
-    """Join the outputs of the engine as configured with the parts of the eager one."""
-    if not eager.parts:
-        why = "; ".join(gap.why for gap in eager.unchecked)
-        return _without_parts(configured, f"a second engine ({change}) gave none: {why}")
-    notes = [*configured.notes, f"The parts are those of a second engine ({change})."]
-    gaps = [*_other_gaps(configured), *eager.unchecked]
-    if _says_nothing(configured.outputs, eager.outputs):
-        why = "the logprobs are all that it shows, and this model's are too noisy to judge"
-        gaps.append(Skipped(Reason.ENGINE_TOO_NOISY, "the engine as configured", why))
-        outputs = replace(configured.outputs, verdict=Verdict.UNCHECKED, causes=())
-        requests = tuple(replace(x, verdict=Verdict.UNCHECKED) for x in configured.requests)
-        configured = replace(configured, outputs=outputs, requests=requests)
-    configured_is_wrong = configured.outputs.verdict == Verdict.BUG
-    eager_is_wrong = eager.outputs.verdict == Verdict.BUG
-    if configured_is_wrong and eager_is_wrong:
-        notes.append("Its outputs are wrong too.")
-    elif configured_is_wrong and eager.outputs.verdict == Verdict.ROUNDING:
-        notes.append("Its outputs are right, so the fault depends on what that turns off.")
-    elif eager_is_wrong:
-        notes.append("Its outputs are wrong, unlike those of the engine as configured.")
-        if eager.first is None:
-            why = "its outputs are wrong, and no part explains that"
-            gaps.append(Skipped(Reason.UNEXPLAINED_OUTPUTS, "the second engine", why))
-    return replace(configured, parts=eager.parts, unchecked=(), notes=tuple(notes)).with_skipped(
-        gaps
-    )
-
-
-def _says_nothing(configured: Finding, eager: Finding) -> bool:
-    """Whether the configured engine's logprobs are as noisy as those that right parts give."""
-    if configured.verdict == Verdict.BUG and set(configured.causes) <= {"gain"}:
-        return eager.verdict == Verdict.UNCHECKED and eager.relative_error > (
-            _ALIKE * configured.relative_error
-        )
-    return configured.verdict == Verdict.UNCHECKED
-
-
-def _without_parts(found: Report, why: str) -> Report:
-    gap = Skipped(Reason.PARTS_LOST, "the parts", why)
-    return replace(found, unchecked=()).with_skipped([*_other_gaps(found), gap])
-
-
-def _other_gaps(found: Report) -> list[Skipped]:
-    of_parts = found.skipped_for(Reason.PARTS_HIDDEN, Reason.PARTS_LOST)
-    return [gap for gap in found.unchecked if gap not in of_parts]
+            found = with_eager_report(configured.found, result.found, change)
+            return Judged(found, configured, result)
+    return Judged(without_eager_report(configured.found, change, f"failed: {why}"), configured)
 
 
 def _narrow(

@@ -34,7 +34,7 @@ from vllm_toy.results.report import (
     nothing_checked,
 )
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.trace.recording import Recording
+from vllm_toy.trace.recording import Recording, RecordingIndex
 from vllm_toy.verification.batches import batch_of, in_groups
 from vllm_toy.verification.exchange import Answer, Progress
 from vllm_toy.verification.outputs import EndToEndPass, JudgedOutputs, beside_parts
@@ -108,7 +108,7 @@ class Judging:
             return self.parts_lost(problem or "a rank left no recording")
         index = recordings[0].index
         batches = self._batches()
-        long = [x for x in batches if is_sampled(self.answers[x.number], index)]
+        long = [x for x in batches if self._is_long(x, index)]
         others = [x for x in batches if x not in long]
         if index.is_eager:
             for group in in_groups(others):
@@ -175,8 +175,7 @@ class Judging:
         why = why_no_path(self.reference, recordings[0].index)
         if why is not None:
             self._leave_parts(f"{why}; {_EAGER_SHOWS}", Reason.PARTS_HIDDEN)
-            long = [x for x in batches if is_sampled(self.answers[x.number], recordings[0].index)]
-            for batch in long:
+            for batch in (x for x in batches if self._is_long(x, recordings[0].index)):
                 what = f"the request {self.answers[batch.number].request.name!r}"
                 self.skipped.append(Skipped(Reason.PARTS_LOST, what, _TOO_LONG))
             return
@@ -203,7 +202,11 @@ class Judging:
             tokens = SampledPass(self.reference, recordings, self.answers, batches)
             parts = tokens.judge(save, self.progress)
         except Exception as error:
-            return self._leave_parts(_worded(error))
+            # Then a path does not suit this family, and nothing is lost that it could have shown.
+            is_unsuited = isinstance(error, NoReference) and not index.is_eager
+            is_lost = not is_unsuited or any(self._is_long(x, index) for x in batches)
+            reason = Reason.PARTS_LOST if is_lost else Reason.PARTS_HIDDEN
+            return self._leave_parts(_worded(error), reason)
         self._add(parts)
         self.skipped += tokens.skipped
         unseen = tokens.unseen()
@@ -220,6 +223,9 @@ class Judging:
                 what = f"{rest:,} of the {len(answer.fed):,} tokens of {answer.request.name!r}"
                 reason = Reason.ROWS_SAMPLED if tokens.num_rows(batch) else Reason.PARTS_LOST
                 self.skipped.append(Skipped(reason, what, _TOO_LONG))
+
+    def _is_long(self, batch: Batch, index: RecordingIndex) -> bool:
+        return is_sampled(self.answers[batch.number], index)
 
     def _add(self, parts: Sequence[PartResult]) -> None:
         self._parts = joined_parts(self._parts, parts)

@@ -14,7 +14,7 @@ from torch import Tensor
 from vllm_toy.oracle.attention.layer_options import AttentionOptions
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering, Verdict
-from vllm_toy.oracle.modules.kernel import judge_kernel, kernel_case
+from vllm_toy.oracle.modules.kernel import common_gain, judge_kernel, kernel_case
 from vllm_toy.oracle.op import Case
 from vllm_toy.reference.layout import AttentionTensor, PartId
 from vllm_toy.reference.noise import allowed_noise
@@ -121,7 +121,11 @@ class KernelJudge:
             head_ratios=(),
             worst=None,
         )
-        if found.verdict not in FAILURES:
+        gain = None if found.verdict in (Verdict.BUG, Verdict.UNCHECKED) else common_gain(case)
+        if gain is not None:
+            cause, evidence = gain
+            finding = replace(finding, verdict=Verdict.BUG, causes=(cause,), evidence=(evidence,))
+        if finding.verdict not in FAILURES:
             return PartResult(part.name, part.kind, finding, part.layer)
         file = None
         notes = [f"Those are rows of {request}.", _IN_THE_KERNEL]

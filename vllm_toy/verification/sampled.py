@@ -27,11 +27,11 @@ from vllm_toy.reference.source import NoReference
 from vllm_toy.results.report import PartResult, RequestResult, joined_parts
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import counted
-from vllm_toy.trace.recording import FLOAT8_QUERY, Recording, RecordingIndex
+from vllm_toy.trace.recording import FLOAT8_QUERY, Recording, RecordingIndex, kernel_module
 from vllm_toy.verification.exchange import Answer, Progress
 from vllm_toy.verification.kernels import KernelJudge
 from vllm_toy.verification.recorded import RecordedRequests
-from vllm_toy.verification.tokens import RecordedTokens
+from vllm_toy.verification.tokens import KERNEL_SLOTS, RecordedTokens
 from vllm_toy.verification.traits import traits_of
 
 _WHOLE = 2500
@@ -51,6 +51,18 @@ def is_sampled(answer: Answer, index: RecordingIndex) -> bool:
     """Whether the recording has only a sample of this request's rows."""
     is_long = index.whole_up_to is not None and len(answer.prompt) > index.whole_up_to
     return is_long and not answer.request.images
+
+
+def shows_every_part(index: RecordingIndex, answers: Sequence[Answer]) -> bool:
+    """Whether a recording holds all that its parts are judged by. This needs no reference."""
+    if index.is_eager:
+        return True
+    has_path = index.whole_up_to == _WHOLE
+    kernels = (index.pieces.get(kernel_module(depth), {}) for depth in index.kernels.scales)
+    if not has_path or not all(slots.keys() >= set(KERNEL_SLOTS) for slots in kernels):
+        return False
+    recorded = RecordedRequests(answers, index)
+    return all(not x.request.images and recorded.holds_all_of(x) for x in answers)
 
 
 def why_no_path(reference: ReferenceModel, index: RecordingIndex) -> str | None:

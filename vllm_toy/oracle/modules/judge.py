@@ -38,6 +38,7 @@ LIVE = Thresholds(row=8.0, median=2.6, large_group=32, large_median=1.7, latest=
 SAMPLED = replace(LIVE, latest=())  # For single tokens of a recording.
 
 MIN_GROUP = 8
+LEAST_GAIN = 12.0  # In roundings. For a gain that is sought in errors which are within their noise.
 STILL_OFF = 1.4  # Rows that are suspect only together with others must be this far off themselves.
 
 _GAIN_LIMIT = 4.0  # In roundings. One rounded constant is a gain of up to 2.4.

@@ -18,8 +18,8 @@ from vllm_toy.oracle.finding import NO_KNOWN_FAULT, Explanation
 from vllm_toy.oracle.modules import precision
 from vllm_toy.oracle.modules.diagnosis import activation, plain_faults
 from vllm_toy.oracle.modules.diagnosis.explain import broke_off
-from vllm_toy.oracle.modules.judge import LIVE, STILL_OFF
-from vllm_toy.oracle.modules.live.branches import LEAST_GAIN, in_noise
+from vllm_toy.oracle.modules.judge import LEAST_GAIN, LIVE, STILL_OFF
+from vllm_toy.oracle.modules.live.branches import in_noise
 from vllm_toy.oracle.modules.live.sampled import SampledTokens
 from vllm_toy.oracle.modules.replay import NOISY_RUNS, Comparison, Replay
 from vllm_toy.oracle.modules.row_errors import RowErrors, measure_all, median

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.oracle.modules import sample as keys
-from vllm_toy.oracle.modules.judge import MIN_GROUP
+from vllm_toy.oracle.modules.judge import LEAST_GAIN, MIN_GROUP
 from vllm_toy.oracle.modules.live.sampled import SampledTokens
 from vllm_toy.oracle.modules.replay import by_point
 from vllm_toy.oracle.modules.row_errors import RowErrors, median
 from vllm_toy.reference.layout import PartKind, Point
 from vllm_toy.reference.module_map import ModuleMap
 
-LEAST_GAIN = 12.0  # In roundings.
 # How far the gain must move a row, in its noise. Weights that are rounded once move all rows alike,
 # and a device lists the logprobs that its own errors favour.
 _LEAST_EFFECT = 0.15
