@@ -154,3 +154,7 @@ def miscompiled_scale(runner, layer):
         yield
     finally:
         set_arguments(sound)
+
+
+def miscompiled_scale_of(layer):
+    return miscompiled_scale(None, layer)

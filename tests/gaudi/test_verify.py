@@ -7,6 +7,7 @@ import pytest
 from tests.gaudi import bed
 from tests.support.checkpoints import SMOLLM, SMOLVLM
 from tests.support.traces import toy_json
+from tests.verify import in_graphs
 from tests.verify.engines import assert_found_on_a_bed, bed_script
 
 SMALL = ["--max-model-len", 1024, "--max-num-seqs", 4, "--enforce-eager"]
@@ -33,6 +34,14 @@ def test_a_sound_engine_passes_and_a_wrong_part_is_named(checkpoint, tmp_path, m
     script = bed_script(tmp_path, checkpoint("qwen3"), max_num_batched_tokens=128, **options)
     bed.output_of(*script, GAUDI_BED_CACHE_GIB="0.02", VLLM_MERGED_PREFILL=merged)
     assert_found_on_a_bed(tmp_path)
+
+
+def test_a_kernel_that_is_wrong_only_when_compiled_is_named(checkpoint, tmp_path):
+    options = {"max_model_len": 256, "max_num_seqs": 2, "block_size": bed.BLOCK_SIZE}
+    fault = "tests.gaudi.faults.miscompiled_scale_of"
+    script = in_graphs.script(tmp_path, checkpoint("qwen3"), fault, **options)
+    bed.output_of(*script, GAUDI_BED_CACHE_GIB="0.02")
+    in_graphs.assert_all_is_found(tmp_path)
 
 
 def test_a_sound_server_passes_and_one_with_other_settings_does_not(decoder, checkpoint):

@@ -4,8 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-from vllm import LLM
-
 import vllm_toy
 from scripts.benchmarks.whole_model.planting import PLANTER, planted
 
@@ -20,6 +18,8 @@ def summary(found):
 
 
 def main(result, model, options, faulty_part):
+    from vllm import LLM
+
     llm = LLM(model, enforce_eager=True, worker_extension_cls=PLANTER, **json.loads(options))
     sound = vllm_toy.verify(llm)
     with planted(llm, "too_large", faulty_part):

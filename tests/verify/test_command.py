@@ -208,11 +208,13 @@ def test_a_wrong_part_is_named_saved_and_replayed(checkpoint, tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.usefixtures("_warm_engines")
-def test_a_second_engine_names_the_part_of_a_compiled_one(checkpoint):
+def test_a_second_engine_looks_into_the_bug_of_a_compiled_one(checkpoint):
     flags = [*SMALL, "-cc.mode=3", "-cc.backend=eager"]
     flags += ["--worker-extension-cls", "tests.verify.planted.LargeMlps"]
     code, report = toy_json("verify", checkpoint("qwen3"), *flags)
     assert (code, report["first"]) == (1, "model.layers.0.mlp")
+    first = next(part for part in report["parts"] if part["name"] == report["first"])
+    assert first["engines"] == ["eager", "configured"]
     assert "second engine (--enforce-eager)" in " ".join(report["notes"])
     [case, _] = [part["case"] for part in report["parts"] if part["case"]]
     assert toy("check", case)[0] == 1
@@ -237,8 +239,8 @@ def test_a_fault_under_compilation_is_narrowed_down(checkpoint):
     flags = [*SMALL, "-cc.mode=3", "-cc.backend=eager", "--narrow"]
     flags += ["--worker-extension-cls", "tests.verify.planted.LargeLogitsIfCompiled"]
     code, report = toy_json("verify", checkpoint("llama"), *flags)
-    assert (code, report["first"], report["outputs"]["verdict"]) == (1, None, "bug")
-    assert {part["verdict"] for part in report["parts"]} == {"rounding"}
+    assert (code, report["first"], report["outputs"]["verdict"]) == (1, "logits", "bug")
+    assert [x["engines"] for x in report["parts"] if x["verdict"] == "bug"] == [["configured"]]
     assert report["narrowed"]["cures"] == ["compilation"]
     assert report["narrowed"]["command"].endswith("--no-enable-prefix-caching")
 
