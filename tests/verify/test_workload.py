@@ -9,7 +9,7 @@ from PIL import Image
 from vllm_toy.errors import InputError
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import Source
-from vllm_toy.verification.exchange import Answer, Limits
+from vllm_toy.verification.exchange import Answer, Limits, Request, Watchdog
 from vllm_toy.verification.traits import Trait, traits_of
 from vllm_toy.verification.workload import build_workload
 
@@ -187,3 +187,27 @@ def test_each_of_the_users_images_goes_alone(model):
 def test_bad_prompts_are_refused_by_number(model, prompts, images, message):
     with pytest.raises(InputError, match=message):
         build_workload(model("llama"), USUAL, prompts, images)
+
+
+@pytest.mark.parametrize(
+    ("context", "length", "max_tokens"),
+    [(32768, 32768, 8), (39998, 39998, 2), (39999, 39992, 8), (40000, 39992, 8)],
+)
+def test_a_long_context_goes_last_and_is_followed_by_decoding(model, context, length, max_tokens):
+    [request] = build_workload(model("llama"), Limits(40000), context=context).waves[-1]
+    assert (len(request.prompt), request.max_tokens) == (length, max_tokens)
+    assert not request.scores_prompt
+
+
+@pytest.mark.parametrize("context", [2049, 0, 1.5, True])
+def test_a_context_that_cannot_be_sent_is_refused(model, context):
+    with pytest.raises(InputError, match="context"):
+        build_workload(model("llama"), USUAL, context=context)
+
+
+def test_a_long_prefill_gets_time_for_its_attention_and_also_as_the_first_request():
+    short, long, longer = (Request("a", (1,) * (x - 1), 1, "") for x in (100, 2**15, 2**16))
+    watchdog = Watchdog(timeout=10)
+    assert (watchdog.allow([short]), watchdog.allow([long]) > 100) == (10, True)
+    watchdog.learn([Answer(short, short.prompt, (1,), {})], seconds=1)
+    assert watchdog.allow([longer]) - 10 == pytest.approx(4 * (watchdog.allow([long]) - 10))

@@ -22,6 +22,7 @@ from vllm_toy.report.verify_view import VerifyView
 from vllm_toy.results.report import ExitCode, Report
 from vllm_toy.text import counted, printable
 from vllm_toy.trace.engine_runs import (
+    EngineRun,
     RecordedRun,
     finish_recording,
     new_recording,
@@ -146,7 +147,8 @@ def _record(args: argparse.Namespace, prompts: Sequence[Prompt]) -> int:
     summary = f"Recorded {requests} on {engines} in {args.record}. Nothing has been judged."
     if losses:
         summary += " The recording is incomplete, so it may show a bug, but cannot pass."
-    command = shlex.join(["vllm-toy", "verify", args.model, "--recorded", str(args.record)])
+    words = [args.model, "--recorded", str(args.record), *_location_flags(runs[0].run)]
+    command = shlex.join(["vllm-toy", "verify", *words])
     if args.json:
         fields = {"verdict": None, "exit_code": code, "summary": summary}
         more = {"recording": str(args.record), "next": command}
@@ -157,6 +159,18 @@ def _record(args: argparse.Namespace, prompts: Sequence[Prompt]) -> int:
         lines += ["To judge it, on any machine with the checkpoint:", f"  {command}"]
         print("\n".join(map(printable, lines)))
     return code
+
+
+def _location_flags(run: EngineRun) -> Iterator[str]:
+    """Yield the flags for what `--recorded` takes from its user alone, and never from the files."""
+    if run.checkpoint is None:
+        return
+    source = run.checkpoint.source
+    values = {"hf-config-path": source.config_path, "tokenizer": source.tokenizer}
+    if source.trust_remote_code:
+        yield "--trust-remote-code"
+        values |= {"revision": source.revision, "code-revision": source.code_revision}
+    yield from (f"--{name}={value}" for name, value in values.items() if value is not None)
 
 
 def _judge_a_recording(args: argparse.Namespace) -> int:

@@ -1,7 +1,8 @@
 """What `verify` asked of each engine and what came back, as plain data, and its stored form.
 
-A stored recording is a private folder. `recording.json` lists the other files with their hashes.
-Each `engine-N/` holds one `EngineRun` in `run.json`, beside the ranks' files of `recording.py`.
+A stored recording is a private folder. Each `engine-N/` in it holds one `EngineRun` in `run.json`,
+beside the files of `recording.py`. `recording.json` has the hashes of the runs and of those files'
+seals, and is written last.
 """
 
 import contextlib
@@ -146,7 +147,7 @@ def new_recording(folder: Path) -> Iterator[None]:
 
 
 def finish_recording(folder: Path, runs: Sequence[RecordedRun]) -> None:
-    """Write each run beside its ranks' files, and then the list of all files."""
+    """Write each run beside its ranks' files, and then the header that vouches for them."""
     for number, (run, _) in enumerate(runs, 1):
         _write_new(folder / f"{_ENGINE}{number}" / _RUN, run)
     for path in folder.rglob("*"):
@@ -159,6 +160,8 @@ def finish_recording(folder: Path, runs: Sequence[RecordedRun]) -> None:
 
 def open_recording(folder: Path) -> StoredRecording:
     """Read a stored recording. Every byte is checked, since a damaged one would blame a device."""
+    from vllm_toy.trace.recording import Recording  # It loads torch.
+
     if not folder.is_dir():
         raise InputError(
             f"{folder} is no folder" if folder.exists() else f"{folder} does not exist"
@@ -174,6 +177,8 @@ def open_recording(folder: Path) -> StoredRecording:
         raise InputError(f"the recording in {folder} is damaged: {flaw}")
     names = [f"{_ENGINE}{number}" for number in range(1, header.num_runs + 1)]
     runs = [RecordedRun(_read(folder, f"{x}/{_RUN}", EngineRun), folder / x) for x in names]
+    for recorded in runs:
+        Recording.all_in(recorded.folder)  # It refuses files that do not match their seal.
     return StoredRecording(runs, header.versions)
 
 
@@ -190,8 +195,8 @@ def _flaws(folder: Path, header: _Header) -> Iterator[str]:
 
 
 def _files_in(folder: Path) -> list[str]:
-    """List the engines' files, without the hidden ones that file managers leave."""
-    paths = (path for path in folder.glob(f"{_ENGINE}*/**/[!.]*") if path.is_file())
+    """List the runs and the seals, without the hidden ones that file managers leave."""
+    paths = (path for path in folder.glob(f"{_ENGINE}*/[!.]*.json") if path.is_file())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 

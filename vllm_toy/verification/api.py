@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_toy.integration.frontends import OfflineFrontend
 from vllm_toy.reference.device import device_named
 from vllm_toy.results.report import ExitCode, Report, conclude
-from vllm_toy.trace.engine_runs import RecordedRun, new_run_folder
+from vllm_toy.trace.engine_runs import RecordedRun
 from vllm_toy.verification.asking import EngineAsker
 from vllm_toy.verification.builder import Prompt
 from vllm_toy.verification.exchange import DEFAULT_TIMEOUT, Watchdog
@@ -38,8 +38,7 @@ def verify(
     """
     device = str(device_named(reference_device))
     asker = EngineAsker(OfflineFrontend(llm), Watchdog(timeout), judged_on=device)
-    with scratch_folder() as scratch:
-        folder = new_run_folder(scratch, 1)
+    with scratch_folder() as folder:
         run = asker.ask(folder, prompts, images, also_built_in, context)
         return judge_run(RecordedRun(run, folder), None if save is None else Path(save), device)
 

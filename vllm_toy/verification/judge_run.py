@@ -1,5 +1,6 @@
 """Judges what an engine left, in any process and on any machine. It needs no vLLM."""
 
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from vllm_toy.errors import InputError, ToyError
 from vllm_toy.oracle.modules.case import _private_names
 from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.device import return_freed_memory
 from vllm_toy.reference.fingerprint import fingerprint
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference, Source, own_error
@@ -41,7 +43,8 @@ def judge_run(
             report = nothing_checked(*title, str(error))
         finally:
             if device != "cpu":  # Another engine may follow.
-                torch.cuda.empty_cache()
+                gc.collect()
+                return_freed_memory(torch.device(device))
     report = replace(report, notes=(*report.notes, *run.notes))
     return report.with_skipped(map(gap_of, run.gaps))
 

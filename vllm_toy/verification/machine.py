@@ -18,7 +18,6 @@ import torch
 
 from vllm_toy import _USERS_THREADS
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.reference.device import device_named
 from vllm_toy.trace.engine_runs import from_line
 from vllm_toy.trace.schema import to_line
 
@@ -59,9 +58,11 @@ def num_threads() -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    """Count the bytes that can still be had. The page cache and swap count as free."""
+    """Count the bytes that can still be had. Swap, the page cache and torch's cache count."""
     if device.type != "cpu":
-        return torch.get_device_module(device).mem_get_info(device)[0]
+        module = torch.get_device_module(device)
+        unused = module.memory_reserved(device) - module.memory_allocated(device)
+        return module.mem_get_info(device)[0] + unused
     return min([psutil.virtual_memory().available, *_room_in_cgroups()]) + psutil.swap_memory().free
 
 
@@ -123,4 +124,4 @@ def _cpu_quotas() -> Iterator[int]:
 
 
 if __name__ == "__main__":
-    print(to_line(_measure(device_named(sys.argv[1]))).decode(), end="")
+    print(to_line(_measure(torch.device(sys.argv[1]))).decode(), end="")
