@@ -30,13 +30,17 @@ def test_logprobs_get_the_cpus_verdict(checkpoint, gain, verdict):
         assert judging.outputs_only("there is no engine").outputs.verdict == verdict
 
 
-def test_tf32_and_the_random_state_are_left_to_the_caller(checkpoint, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_tf32_and_the_random_state_are_left_to_the_caller(checkpoint):
+    folder = checkpoint("llama")
     state = torch.cuda.get_rng_state()
-    references = [reference_of(checkpoint("llama"), "float32", x) for x in ("cuda", "cpu")]
-    logits = [values_of(x, text(200))[x.output_point] for x in references]
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        references = [reference_of(folder, "float32", x) for x in ("cuda", "cpu")]
+        logits = [values_of(x, text(200))[x.output_point] for x in references]
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
     on_a_device.assert_same(*logits, most=2e-4)  # TF32 rounds by as much in every op.
-    assert torch.backends.cuda.matmul.allow_tf32
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
