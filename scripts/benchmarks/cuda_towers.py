@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from transformers import AutoModel, PixtralVisionConfig
+from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
+from transformers.models.qwen3_vl import modeling_qwen3_vl
 
 from scripts.benchmarks import peers
 from scripts.benchmarks.measuring import interleave, print_table, ratio
@@ -17,6 +19,11 @@ from tests.support.vision_checkpoints import randomise_vision
 from vllm_toy.models.pixtral import replace_tower
 
 DTYPE = torch.bfloat16
+# AutoModel lacks the first in transformers 5.16.
+QWENS = {
+    "qwen2_5": modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel,
+    "qwen3": modeling_qwen3_vl.Qwen3VLVisionModel,
+}
 Grids = list[tuple[int, int]]
 Rivals = dict[str, Callable[[], Tensor]]
 
@@ -41,7 +48,7 @@ def pixtral(grids: Grids, device: str, attention: str) -> Rivals:
 def qwen(kind: str, grids: Grids, device: str, attention: str) -> Rivals:
     model = replaced(holder(kind, DTYPE, **RELEASED[kind]))
     config = model.config.vision_config
-    theirs = AutoModel.from_config(config, dtype=DTYPE, attn_implementation=attention)
+    theirs = QWENS[kind]._from_config(config, dtype=DTYPE, attn_implementation=attention)
     model.tower.load_weights(randomise_vision(theirs).state_dict().items())
     model.to(device)
     theirs.to(device)
@@ -79,7 +86,7 @@ def main() -> None:
         raise SystemExit("Nothing was measured: torch finds no CUDA device.")
     grids = [(arguments.side, arguments.side)] * 8
     builders = {"Pixtral": pixtral}
-    builders |= {NAMES[kind]: functools.partial(qwen, kind) for kind in ("qwen2_5", "qwen3")}
+    builders |= {NAMES[kind]: functools.partial(qwen, kind) for kind in QWENS}
     rows = []
     with vllm_context(), torch.inference_mode():
         for name, build in builders.items():
