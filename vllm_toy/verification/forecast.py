@@ -76,7 +76,7 @@ def size_of(reference: ReferenceModel, has_path: bool) -> ModelSize:
     """Measure a model. `has_path` says that every layer has one plain attention kernel."""
     config = reference.checkpoint.config.get_text_config()
     modules = reference.modules
-    layers = [layer for stack in modules.decoders for layer in modules.stacks[stack]]
+    layers = [layer for stack in modules.decoders for layer in modules.stacks[stack].children()]
     vocabulary, hidden = reference.model.get_input_embeddings().weight.shape
     heads = _count(config, "num_attention_heads") or 1
     head_size = _count(config, "head_dim") or hidden // heads

@@ -87,5 +87,5 @@ def stored_gap(gap: Skipped) -> StoredGap:
 def gap_of(stored: StoredGap) -> Skipped:
     reason = Reason.JUDGING_FAILED if stored.bars_a_pass else Reason.UNSUPPORTED
     if stored.reason in list(Reason):
-        reason = Reason(stored.reason)  # type: ignore[call-arg]
+        reason = Reason(stored.reason)
     return Skipped(reason, stored.what, stored.why, stored.count)
