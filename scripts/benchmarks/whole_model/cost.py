@@ -40,9 +40,9 @@ from vllm_toy.verification.machine import capacity_of
 
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CONTEXT = 32768
-# Eight query heads to a KV head, as in Llama 3 70B.
+# Four query heads to a KV head, as in Llama 3 8B.
 _GROUPED = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8}
-_GROUPED |= {"num_key_value_heads": 1, "max_position_embeddings": 2 * _CONTEXT}
+_GROUPED |= {"num_key_value_heads": 2, "max_position_embeddings": 2 * _CONTEXT}
 _LIKE_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
 _LIKE_8B |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256}
 # From their published configurations. DeepSeek V3's keys are as MLA expands them.
