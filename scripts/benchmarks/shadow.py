@@ -160,12 +160,16 @@ def two_servers(model: str, folder: Path) -> Iterator[tuple[Server, Server]]:
         yield starts[0].result(), starts[1].result()
 
 
-def measure(model: str, number: int, num_rounds: int, with_memory: bool) -> Pair:
+def measure(model: str, number: int, phase: float, num_rounds: int, with_memory: bool) -> Pair:
+    """Measure one pair. `phase` is how much of the time between two whole-model passes is left."""
     per_round = CLIENTS // 2 if model == SMOLVLM else CLIENTS
     seeds = itertools.count(number * 10**4)
 
+    def fresh_requests() -> list[Request]:
+        return [make_request(model, next(seeds), 24) for _ in range(per_round)]
+
     def play(is_off_first: bool) -> Round:
-        requests = [make_request(model, next(seeds), 24) for _ in range(per_round)]
+        requests = fresh_requests()
         turns = {}
         for server, other in ((off, on), (on, off))[:: 1 if is_off_first else -1]:
             with frozen(other):
@@ -177,7 +181,9 @@ def measure(model: str, number: int, num_rounds: int, with_memory: bool) -> Pair
             server.rpc("stop_the_budgets_clock")
         play(is_off_first=True)  # The first checks belong to the start, which `short_job` times.
         on.rpc("vllm_toy_flush")
-        on.rpc("clear_the_budgets_accounts")
+        on.rpc("forgive_the_budgets_debts", "0")
+        take_turn(on, fresh_requests())  # It has an ordinary pass.
+        on.rpc("forgive_the_budgets_debts", str(phase))
         rounds = [play(is_off_first=(number + index) % 2 == 0) for index in range(num_rounds)]
         on.rpc("restart_the_budgets_clock")
         summary = summarise(load_trace(Path(folder, "trace")))
@@ -218,7 +224,11 @@ def main() -> None:
     columns = []
     for model in (MODELS[name] for name in args.models):
         with_memory = args.pairs - 1 if args.memory and model == SMOLLM else None
-        pairs = [measure(model, x, args.rounds, x == with_memory) for x in range(args.pairs)]
+        # A pair sees only a pass or two, so the pairs begin at evenly spaced points between two.
+        pairs = [
+            measure(model, x, (x + 0.5) / args.pairs, args.rounds, x == with_memory)
+            for x in range(args.pairs)
+        ]
         columns.append(column(pairs))
     names = [
         "Throughput, on over off: all pairs (95% interval); each pair",

@@ -44,9 +44,10 @@ def wrong(report, key="parts"):
 
 
 def serve_until(llm, condition):
-    """With no lull, and no flush."""
+    """With no lull, and no flush. Each round also earns the budget of half a second."""
     for _ in range(600):
         generate(llm)
+        llm.collective_rpc(lambda worker: worker.vllm_toy_session._context.budget.earn(0.5))
         if condition(status(llm)):
             return
     pytest.fail(f"it never happened: {status(llm)}")

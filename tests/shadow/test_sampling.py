@@ -101,14 +101,14 @@ def test_the_overhead_is_paid_first_but_leaves_half_of_the_budget(overhead, for_
     assert sum(spent.values()) - spent["overhead"] == pytest.approx(for_checks, rel=0.03)
 
 
-def test_work_beside_a_model_that_has_every_core_costs_more():
+def test_a_thread_beside_a_model_that_has_every_core_costs_more():
     free, crowded = TimeBudget(0.03), TimeBudget(0.03, has_every_core=True)
     for budget in (free, crowded):
         budget.begin_serving()
         budget.charge("decode", in_thread=1.0)
         budget.charge("model", in_thread=0.0, in_process=1.0)
     assert free.spent == {"decode": 1.0, "model": 1.0}
-    assert crowded.spent["decode"] > crowded.spent["model"] > 1.0
+    assert crowded.spent == {"decode": 2.5, "model": 1.0}
 
 
 def job():

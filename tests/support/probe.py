@@ -74,10 +74,14 @@ class Probe:
 
         budget.time.go_on()
 
-    def clear_the_budgets_accounts(self):
-        """No savings and no debts, so that a short measurement shows the lasting cost."""
-        budget = self.vllm_toy_session._context.budget
-        budget._credit = dict.fromkeys(budget._credit, 0.0)
+    def forgive_the_budgets_debts(self, phase):
+        """Forget what the start cost, and owe `phase` of the last pass over the whole model."""
+        session = self.vllm_toy_session
+        sender = session.model_check.sender
+        while not (sender.is_free or sender.has_ended):
+            time.sleep(0.05)
+        credit = session._context.budget._credit
+        credit.update(prefill=0.0, vision=0.0, model=-float(phase) * sender._last_cost)
 
     def wait_for_checks(self):
         """Unlike a flush, it leaves the counters unwritten."""

@@ -30,16 +30,14 @@ _GAP_SECONDS = 0.1
 _IDLE_SECONDS = 0.3
 # The overhead is paid first, from at most this much of the earnings. Checks must never stop.
 _MOST_FOR_OVERHEAD = 0.5
-# If the model has every core, work beside it takes one, and the model's other threads wait for
-# that. A thread of ours also contends for the GIL.
+# If the model has every core, a thread of ours takes one and the GIL, and the model waits for both.
 _THREAD_CONTENTION = 2.5
-_PROCESS_CONTENTION = 1.5
 
 
 class TimeBudget:
     """Earns a share of serving time, and splits it between the accounts in use.
 
-    If the model `has_every_core`, work in other threads and processes costs more than its CPU time.
+    If the model `has_every_core`, work in another thread costs more than its CPU time.
     """
 
     def __init__(
@@ -51,7 +49,6 @@ class TimeBudget:
         self.spent: defaultdict[Account, float] = defaultdict(float)  # Since the start.
         self._accounts = accounts
         self._thread_weight = _THREAD_CONTENTION if has_every_core else 1.0
-        self._process_weight = _PROCESS_CONTENTION if has_every_core else 1.0
         self._lock = threading.Lock()
         self._typical_check = dict.fromkeys(_SHARES, 0.005)
         self._last_served = time.monotonic()  # Infinite during a step.
@@ -112,7 +109,7 @@ class TimeBudget:
 
         Nothing is paid if the server was idle meanwhile.
         """
-        price = self._thread_weight * in_thread + self._process_weight * in_process
+        price = self._thread_weight * in_thread + in_process
         if self.idle_seconds() <= in_thread + in_process:
             self.spend(account, price)
         return price

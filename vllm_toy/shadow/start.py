@@ -53,7 +53,6 @@ def attach(worker: Worker, settings: Settings) -> None:
         text_config = copy.deepcopy(worker.vllm_config.model_config.hf_text_config)
         builder = ModelCheckBuilder(worker, settings)
         after_loading(worker, tap_graphs)
-        after_loading(worker, builder.preload)
         after_first_warm_up(worker, start_session)
 
 

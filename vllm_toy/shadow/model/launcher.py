@@ -79,7 +79,7 @@ class ReferenceProcess:
         return self._seconds
 
     def preload(self, setup: ReferenceSetup) -> None:
-        """Have the weights read while the engine warms up. Any failure shows again in `ask`."""
+        """Have the weights read while the engine loads. Any failure shows again in `ask`."""
         with contextlib.suppress(OSError):
             send(self._connection, setup, {})
 

@@ -14,7 +14,7 @@ from vllm_toy.oracle.modules import sample as keys
 from vllm_toy.oracle.modules.live.judging import JudgedSample, LiveJudge
 from vllm_toy.oracle.modules.sample import Sample
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.layout import PartId
+from vllm_toy.reference.layout import EngineModules, PartId
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference, OwnError
 from vllm_toy.shadow.model.messages import (
@@ -36,7 +36,7 @@ _DYNAMIC_ROPE = (
 
 
 def _build(setup: ReferenceSetup) -> ReferenceModel:
-    """Build the reference within the memory cap. An early setup also reads the layers it keeps."""
+    """Build the reference within the memory cap, and run one token through it."""
     reference = ReferenceModel(Checkpoint(setup.source), setup.formats)
     peak = reference.peak_weight_bytes()
     if peak > setup.max_memory:
@@ -47,9 +47,8 @@ def _build(setup: ReferenceSetup) -> ReferenceModel:
     decoder = reference.modules.stacks[reference.modules.decoder]
     if 4 * sum(x.numel() for x in decoder.parameters()) <= _KEPT_SHARE * setup.max_memory:
         reference.weights.keep_layers()
-        for layer in reference.modules.layers if setup.engine is None else ():
-            with reference.weights.loaded(layer):
-                pass
+    # A refusal after this counts as a check that was lost.
+    LiveJudge(reference, setup.engine or EngineModules("", [], set(), [])).warm_up()
     return reference
 
 
@@ -75,7 +74,6 @@ class _Responder:
     def __init__(self, setup: ReferenceSetup, reference: ReferenceModel) -> None:
         assert setup.engine is not None
         self._judge = LiveJudge(reference, setup.engine)
-        self._judge.warm_up()  # A refusal after this counts as a check that was lost.
         self._scales = setup.scales
         self._ever_judged: set[PartId] = set()
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import try_to_load_from_cache
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 
 from vllm_toy.errors import ToyError
@@ -26,7 +27,7 @@ from vllm_toy.integration.verify_calls import describe
 from vllm_toy.log import logger
 from vllm_toy.reference.layout import EngineModules
 from vllm_toy.reference.noise import allowed_noise
-from vllm_toy.reference.source import NoReference, OwnError
+from vllm_toy.reference.source import NoReference, OwnError, Source
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.decoder.tap import DecoderTap
@@ -121,7 +122,7 @@ class ModelDiscovery:
 
 
 def _setup_of_weights(worker: Worker, settings: Settings) -> ReferenceSetup:
-    """The part of the setup that is known once the model has loaded."""
+    """The setup without the engine's modules. Until the model is built, its formats are a guess."""
     config = worker.vllm_config
     try:
         source = source_of(config.model_config, config.load_config.download_dir)
@@ -130,6 +131,16 @@ def _setup_of_weights(worker: Worker, settings: Settings) -> ReferenceSetup:
     # What attention does with its cache is the device's, and checked elsewhere.
     formats = dataclasses.replace(formats_of(config, describe(worker)), kv_cache=None)
     return ReferenceSetup(source, formats, settings.shadow_max_memory)
+
+
+def _is_on_disk(source: Source) -> bool:
+    """Whether the checkpoint is a folder, or one file in the Hub's cache."""
+    if Path(source.model).is_dir():
+        return True
+    cached = try_to_load_from_cache(
+        source.model, "model.safetensors", source.download_dir, source.revision
+    )
+    return isinstance(cached, str)
 
 
 def is_first_rank() -> bool:
@@ -156,14 +167,17 @@ class ModelCheckBuilder:
                 self._process = started or ReferenceProcess(settings.shadow_max_memory)
             except OSError as error:
                 self._start_error = OSError(f"its reference's process cannot start: {error}")
+            else:
+                self._preload(self._process)
         elif started is not None:
             started.stop()
 
-    def preload(self) -> None:
-        """Let the reference read its weights during warm-up. Call it once the model has loaded."""
-        if self._process is not None:
-            with contextlib.suppress(Exception):  # `build` meets it again, and reports it.
-                self._process.preload(_setup_of_weights(self._worker, self._settings))
+    def _preload(self, process: ReferenceProcess) -> None:
+        """Let the reference read its weights while the engine does. Downloading is the engine's."""
+        with contextlib.suppress(Exception):  # `build` meets it again, and reports it.
+            setup = _setup_of_weights(self._worker, self._settings)
+            if _is_on_disk(setup.source):
+                process.preload(setup)
 
     def discover(self, discovery: Discovery, runner: Runner | None) -> bool:
         """Look at the loaded model, and return whether all of it can be checked."""
