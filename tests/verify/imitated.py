@@ -15,9 +15,10 @@ from vllm_toy.oracle.modules.live.judging import LiveJudge
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import AttentionTensor, EngineModules
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.source import Formats, Source
+from vllm_toy.reference.source import Formats, NoReference, Source
+from vllm_toy.results.report import nothing_checked
 from vllm_toy.verification.exchange import Answer, Request
-from vllm_toy.verification.judging import judge_answers
+from vllm_toy.verification.judging import Judging
 
 _WITHOUT_HEAD_DIM = {name: x for name, x in checkpoints.TEXT.items() if name != "head_dim"}
 _PHIMOE = _WITHOUT_HEAD_DIM | {"num_local_experts": 8, "attention_bias": True}
@@ -75,7 +76,11 @@ def answers_of(model, lengths=(60, 45, 30), scored=None, seed=0, change=lambda l
 
 
 def judged(folder, answers, dtype="bfloat16", **formats):
-    return judge_answers(Source(str(folder)), Formats(dtype, **formats), "cpu", answers)
+    try:
+        reference = ReferenceModel(Checkpoint(Source(str(folder))), Formats(dtype, **formats))
+        return Judging(reference, "cpu", answers).outputs_only("only logprobs are given")
+    except NoReference as error:
+        return nothing_checked(str(folder), "cpu", dtype, str(error))
 
 
 def garbage_in_every(step):

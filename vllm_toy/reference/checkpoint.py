@@ -39,14 +39,14 @@ class Checkpoint:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._repository = self._at(source.model, source.revision)
-        self._config_repository = self._at(source.config_path or source.model, source.revision)
+        self.repository = self._at(source.model, source.revision)
+        self.config_repository = self._at(source.config_path or source.model, source.revision)
         self._own_classes: Mapping[str, str] = {}  # Remote code, by transformers' Auto classes.
 
         params = self._params_to_follow()
         self.is_mistral_format = params is not None
         self.config = (
-            mistral.config_from_params(_read_json(params)) if params else self._read_config()
+            mistral.config_from_params(read_json(params)) if params else self._read_config()
         )
         try:
             _apply_overrides(self.config, source.overrides)
@@ -58,7 +58,7 @@ class Checkpoint:
     def get(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         """Read one of `weight_names`: in its stored dtype, or in float32 if it was quantised."""
         stored_name = self._stored_names[name]
-        weight = dequantise(self._files, stored_name, self.quantisation, device)
+        weight = dequantise(self.files, stored_name, self.quantisation, device)
         if self.is_mistral_format:
             return mistral.reordered(stored_name, weight, self.config)
         return weight
@@ -69,7 +69,7 @@ class Checkpoint:
 
     def input_limit(self, name: str) -> float | None:
         """The size at which the float8 inputs of a weight saturate, if their scale is fixed."""
-        return input_limit(self._files, self._stored_names[name])
+        return input_limit(self.files, self._stored_names[name])
 
     def new_model(self, **options: object) -> PreTrainedModel:
         """Build transformers' model without loading its weights."""
@@ -102,28 +102,28 @@ class Checkpoint:
             return None
         if self._has_mistral_inputs:
             return mistral.MistralReader.of(self.tokenizer)
-        processor = self._load(transformers.AutoProcessor, self._repository, "processor")
+        processor = self._load(transformers.AutoProcessor, self.repository, "processor")
         return ProcessorReader(processor, self.source.processor_options)
 
     @functools.cached_property
-    def _files(self) -> "TensorFiles":
+    def files(self) -> "TensorFiles":
         return TensorFiles(self._weight_paths())
 
     @functools.cached_property
     def _stored_names(self) -> dict[str, str]:
         """By each tensor's name in transformers' format, the name to give `dequantise`."""
-        names = map(unpacked_name, self._files)
+        names = map(unpacked_name, self.files)
         if self.is_mistral_format:
             return {mistral.renamed(name, self.config): name for name in names}
         return {name: name for name in names}
 
     def _weight_paths(self) -> list[Path]:
         names = _MISTRAL_WEIGHTS if self.is_mistral_format else _WEIGHTS
-        found = self._repository.find(*names)
+        found = self.repository.find(*names)
         if found is not None:
-            return self._repository.shards(found) if found.name.endswith(_INDEX) else [found]
+            return self.repository.shards(found) if found.name.endswith(_INDEX) else [found]
         # vLLM also takes files of other names, without an index.
-        config = self._repository.find("params.json", "config.json")
+        config = self.repository.find("params.json", "config.json")
         pattern = "consolidated*.safetensors" if self.is_mistral_format else "*.safetensors"
         paths = [] if config is None else sorted(config.parent.glob(pattern))
         if not paths:
@@ -139,10 +139,10 @@ class Checkpoint:
 
     def _params_to_follow(self) -> Path | None:
         """params.json, unless the checkpoint is in transformers' format too."""
-        params = self._config_repository.find("params.json")
-        if params is None or self._config_repository.find("config.json") is None:
+        params = self.config_repository.find("params.json")
+        if params is None or self.config_repository.find("config.json") is None:
             return params
-        return None if self._repository.find(*_WEIGHTS) else params
+        return None if self.repository.find(*_WEIGHTS) else params
 
     def _load(self, loader: Any, repository: "Repository", what: str) -> Any:
         try:
@@ -155,7 +155,7 @@ class Checkpoint:
             raise NoReference(f"transformers cannot load its {what}: {first_line(error)}") from None
 
     def _own_class(self, auto_class: str) -> Any:
-        repository = self._config_repository
+        repository = self.config_repository
         return get_class_from_dynamic_module(
             self._own_classes[auto_class],
             repository.name,
@@ -165,7 +165,7 @@ class Checkpoint:
 
     def _read_config(self) -> PreTrainedConfig:
         source = self.source
-        repository = self._config_repository
+        repository = self.config_repository
         try:
             stored, _ = PreTrainedConfig.get_config_dict(repository.name, **repository.keywords)
         except (OSError, ValueError, TypeError) as error:
@@ -289,7 +289,7 @@ class Repository:
 
     def shards(self, index: Path) -> list[Path]:
         """The files of weights that an index lists, downloaded if need be."""
-        files = _read_json(index).get("weight_map")
+        files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(x, str) for x in files.values()):
             raise InputError(f"cannot read {index}: it has no weight_map of file names")
         paths = []
@@ -301,7 +301,7 @@ class Repository:
         return paths
 
 
-def _read_json(path: Path) -> dict:
+def read_json(path: Path) -> dict:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

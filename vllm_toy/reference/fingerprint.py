@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from vllm_toy.reference.checkpoint import Checkpoint, _read_json
+from vllm_toy.reference.checkpoint import Checkpoint, read_json
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _OF_THE_COPY = ("_name_or_path", "transformers_version")
@@ -25,16 +25,16 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _of_configuration(checkpoint: Checkpoint) -> str:
     name = "params.json" if checkpoint.is_mistral_format else "config.json"
-    paths = [checkpoint._config_repository.find(name)]
+    paths = [checkpoint.config_repository.find(name)]
     if checkpoint.has_vision_tower and not checkpoint.is_mistral_format:
-        paths += map(checkpoint._repository.find, _PROCESSOR_FILES)
-    files = [_read_json(path) for path in paths if path is not None]
+        paths += map(checkpoint.repository.find, _PROCESSOR_FILES)
+    files = [read_json(path) for path in paths if path is not None]
     settings = [{key: x for key, x in file.items() if key not in _OF_THE_COPY} for file in files]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 
 def _of_weights(checkpoint: Checkpoint) -> str:
-    tensors = checkpoint._files
+    tensors = checkpoint.files
     names = sorted(tensors)
     digest = hashlib.sha256(json.dumps(names).encode())
     # In the order of their hashes, so that the sample favours no kind of tensor.

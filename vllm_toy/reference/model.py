@@ -234,7 +234,7 @@ class ReferenceModel:
         order = list(self.modules.layers)
         try:
             with full_precision(), plain_kernels(self.device):
-                passes.resume(None, None)
+                passes.resume(None)
                 while layers := passes.awaited(str):
                     layer = min(layers, key=order.index)
                     self._serve(layer, passes)
@@ -248,9 +248,9 @@ class ReferenceModel:
         """Take the runs that wait for this layer through it."""
         try:
             with self.weights.loaded(layer):
-                passes.resume(layer, layer)
+                passes.resume(layer)
                 while experts := passes.awaited(Expert):
-                    passes.resume(min(experts), layer)
+                    passes.resume(min(experts))
         except Exception as error:  # Its weights cannot be read.
             passes.fail_all_at(layer, error)
 
@@ -268,11 +268,11 @@ class _Passes:
     def awaited(self, kind: type[Place]) -> set[Place]:
         return {place for place in self._waiting.values() if isinstance(place, kind)}
 
-    def resume(self, place: str | Expert | None, layer: str | None) -> None:
-        """Let the runs that wait for `place` go on, in their order, while `layer` is loaded."""
+    def resume(self, place: str | Expert | None) -> None:
+        """Let the runs that wait for `place` go on, in their order."""
         for run in self._waiting_for(place):
             try:
-                with run.altered(layer), run.noise:
+                with run.noise:
                     self._waiting[run] = self._passes[run].switch()  # None at its end.
             except Exception as error:  # A model's code raises anything.
                 self._fail(run, error)

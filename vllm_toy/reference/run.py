@@ -1,6 +1,5 @@
 """One forward pass of the reference, which waits for each layer's and each expert's weights."""
 
-import contextlib
 import contextvars
 import sys
 from collections import Counter
@@ -67,10 +66,6 @@ class Run:
     noise: Noise
     observer: Observer
     skipped: frozenset[str] = frozenset()  # Layers that pass their input on.
-    # Entered whenever the run goes on, with the layer that is loaded, to try other weights.
-    altered: Callable[[str | None], contextlib.AbstractContextManager[object]] = field(
-        default=contextlib.nullcontext
-    )
     in_decoder: bool = False
     calls: Counter[str] = field(default_factory=Counter)  # So far, by module.
     route_again: Callable[[], None] | None = None  # From a router's call until its experts'.

@@ -225,7 +225,7 @@ class VerifyView(View):
                     "Run this on the server's machine with its flags and no --url, "
                     "to find the part."
                 )
-            return "Add --narrow, to find the engine's setting that the fault depends on."
+            return "Run the engine with --narrow, to find the setting that the fault depends on."
         if self.outcome.verdict == Verdict.PRECISION_LOSS:
             return "If you did not ask for a coarser format there, look at that kernel's dtypes."
         if self.outcome.exit_code == ExitCode.UNCHECKED:

@@ -9,10 +9,14 @@ from torch import Tensor
 from vllm_toy.oracle.modules.batch import Batch, Logprobs
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import NoReference, first_line
-from vllm_toy.verification.exchange import MINUS_INFINITY, NUM_LOGPROBS, Answer
+from vllm_toy.verification.exchange import (
+    MAX_SCORED,
+    MINUS_INFINITY,
+    NUM_LOGPROBS,
+    TOKENS_IN_A_GROUP,
+    Answer,
+)
 
-_MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
-TOKENS_IN_A_GROUP = 2560  # They pass each layer together, so memory does not grow beyond them.
 _PROBED_TOKENS = 192
 _LONGEST_PROBE = 512
 
@@ -91,8 +95,8 @@ def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def _logprobs(answer: Answer) -> Logprobs:
     positions = sorted(answer.logprobs)
-    if len(positions) > _MAX_SCORED:
-        half = _MAX_SCORED // 2
+    if len(positions) > MAX_SCORED:
+        half = MAX_SCORED // 2
         earlier = positions[:-half]
         positions = earlier[:: math.ceil(len(earlier) / half)] + positions[-half:]
     rows = [_likeliest(answer.logprobs[position]) for position in positions]

@@ -120,7 +120,7 @@ class Collector:
         except EngineLost:
             raise
         except Exception as error:
-            is_temporary = self._folder.parent == Path(tempfile.gettempdir())
+            is_temporary = self._folder.is_relative_to(tempfile.gettempdir())
             where = "TMPDIR" if is_temporary else str(self._folder)
             self.problem = self.problem or calls.recording_problem(error, where)
             self._ask(calls.STOP_RECORDING)  # Or their own disks would fill up too.

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_toy.verification.exchange import MAX_SCORED, TOKENS_IN_A_GROUP
+
 _FLOAT32 = 4
 _PASSES = 3.3  # The cost of judging a whole request, in plain float32 passes.
-_GROUP_TOKENS = 2560  # Judged together, so that they share one read of the weights.
-_MAX_SCORED = 128  # Positions of a request that go through the head.
 _SAMPLED_ROWS = 250
 _SAMPLED_PASSES = 2
 _SHARE_OF_RATE = 0.6  # Of one large product's rate, what a model's pass reaches.
@@ -64,21 +64,21 @@ def estimate(
 
     def forward(rows: int, length: int) -> float:
         attention = 2 * model.layers * model.query_width * length  # A row sees half of the keys.
-        head = 2 * model.hidden * model.vocabulary * min(rows, _MAX_SCORED)
+        head = 2 * model.hidden * model.vocabulary * min(rows, MAX_SCORED)
         return rows * (2 * model.active_parameters + attention) + head
 
     work = _PASSES * sum(forward(length, length) for length in whole)
     work += _SAMPLED_PASSES * sum(forward(rows, length) for rows, length in sampled)
-    groups = math.ceil(sum(whole) / _GROUP_TOKENS) + len(sampled)
+    groups = math.ceil(sum(whole) / TOKENS_IN_A_GROUP) + len(sampled)
     seconds = (
         work / (_SHARE_OF_RATE * flops)
         + groups * model.parameters / _PARAMETERS_READ_A_SECOND
         + _SECONDS_A_LAYER_AND_REQUEST * model.layers * len(requests)
     )
 
-    group = max([min(sum(whole), _GROUP_TOKENS), *whole, *(rows for rows, _ in sampled)])
+    group = max([min(sum(whole), TOKENS_IN_A_GROUP), *whole, *(rows for rows, _ in sampled)])
     history = _FLOAT32 * 2 * model.kv_width * max(map(sum, requests), default=0)  # Of one layer.
-    values = _LIVE_ROWS * group * model.hidden + _LIVE_LOGITS * _MAX_SCORED * model.vocabulary
+    values = _LIVE_ROWS * group * model.hidden + _LIVE_LOGITS * MAX_SCORED * model.vocabulary
     memory = _BASE_MEMORY + model.peak_weight_bytes + 2 * history + _FLOAT32 * values
 
     rows = sum(whole) + sum(rows for rows, _ in sampled)

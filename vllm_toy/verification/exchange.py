@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from vllm_toy.verification.workload import Workload
 
 NUM_LOGPROBS = 20  # The most that vLLM gives by default.
+MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
+TOKENS_IN_A_GROUP = 2560  # They share one read of the weights. Memory does not grow beyond them.
 MIN_LOGPROBS = 5  # Fewer are too few to judge a token by.
 MINUS_INFINITY = -9999.0  # As a server spells that logprob.
 DEFAULT_TIMEOUT = 120.0  # Seconds without a token, after which an engine has stalled.

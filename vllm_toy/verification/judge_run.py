@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from vllm_toy.errors import InputError, ToyError
-from vllm_toy.oracle.modules.case import _private_names
+from vllm_toy.oracle.modules.case import private_names
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.device import return_freed_memory
 from vllm_toy.reference.fingerprint import fingerprint
@@ -122,7 +122,7 @@ def located(recorded: RecordedRun, location: Location) -> RecordedRun:
 
 def _source(stored: Source, location: Location) -> Source:
     """Join the two. A file may not run code, or choose what is downloaded and where that goes."""
-    private = next(_private_names(stored.overrides), None)
+    private = next(private_names(stored.overrides), None)
     if private is not None:
         raise InputError(f"a recording may not set {private} in the model's configuration")
     if any("/" in text for text in _texts(stored.processor_options)):

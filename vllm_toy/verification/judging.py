@@ -9,7 +9,6 @@ from vllm_toy.errors import is_out_of_memory
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.oracle.modules import boundaries, findings
 from vllm_toy.oracle.modules.batch import Batch
-from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.layout import PartId, PartKind
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.module_map import ModuleMap
@@ -19,7 +18,6 @@ from vllm_toy.reference.source import (
     Formats,
     NoReference,
     OwnError,
-    Source,
     attributed,
     first_line,
     own_error,
@@ -31,7 +29,6 @@ from vllm_toy.results.report import (
     Report,
     RequestResult,
     joined_parts,
-    nothing_checked,
 )
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording, RecordingIndex
@@ -49,22 +46,6 @@ _BY_PATH = (
     "Compilation hides the modules, so the parts were judged along each token's path, from one "
     "attention kernel to the next."
 )
-
-
-def judge_answers(
-    source: Source,
-    formats: Formats,
-    device: str,
-    answers: Sequence[Answer],
-    progress: Progress | None = None,
-) -> Report:
-    """Judge the outputs alone, which needs no vLLM."""
-    try:
-        reference = ReferenceModel(Checkpoint(source), formats)
-        judging = Judging(reference, device, answers, progress)
-        return judging.outputs_only("only the logprobs can be seen from outside")
-    except NoReference as error:
-        return nothing_checked(source.model, device, formats.dtype, str(error))
 
 
 @dataclass

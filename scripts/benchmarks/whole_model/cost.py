@@ -45,7 +45,7 @@ _GROUPED = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads":
 _GROUPED |= {"num_key_value_heads": 2, "max_position_embeddings": 2 * _CONTEXT}
 _LIKE_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
 _LIKE_8B |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256}
-# From their published configurations. DeepSeek V3's keys are as MLA expands them.
+# From their published configurations.
 _LARGE = {
     "Llama 3 8B": ModelSize(
         32, 4096, 4096, 1024, 128256, 6_980_000_000, 6_980_000_000, 872_000_000
@@ -54,7 +54,7 @@ _LARGE = {
         80, 8192, 8192, 1024, 128256, 68_450_000_000, 68_450_000_000, 3_423_000_000
     ),
     "DeepSeek V3, 671B": ModelSize(
-        61, 7168, 0, 0, 129280, 669_200_000_000, 35_700_000_000, 2_334_000_000
+        61, 7168, 16384, 576, 129280, 669_200_000_000, 35_700_000_000, 2_334_000_000
     ),
 }
 

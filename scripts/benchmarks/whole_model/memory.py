@@ -17,7 +17,6 @@ from tests.support import checkpoints
 from tests.support.in_process import in_process
 from tests.support.inputs import random_tokens
 
-_PROMPT_LENGTH = 64
 _WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "head_dim": 64}
 _ROUTED = {"hidden_size": 512, "moe_intermediate_size": 1024}
 
@@ -26,12 +25,14 @@ class _Case(NamedTuple):
     family: str
     settings: dict[str, int]
     num_prompts: int = 4
+    prompt_length: int = 64
 
 
 _CASES = {
     "experts": {n: _Case("qwen3_moe", _ROUTED | {"num_experts": n}) for n in (8, 80)},
     "layers": {n: _Case("qwen3", _WIDE | {"num_hidden_layers": n}, 2) for n in (2, 20)},
-    "prompts": {n: _Case("qwen3_moe", _ROUTED, n) for n in (4, 40)},
+    "prompts": {n: _Case("qwen3_moe", _ROUTED, n, 256) for n in (8, 80)},
+    "short-prompts": {n: _Case("qwen3_moe", _ROUTED, n) for n in (4, 40)},
 }
 
 
@@ -45,7 +46,7 @@ def _write(folder: Path, case: _Case) -> float:
 
 def _measure(case: _Case) -> tuple[float, float]:
     """Return the peak of extra MiB, and the model's MiB in float32."""
-    prompts = [random_tokens(_PROMPT_LENGTH, seed=seed) for seed in range(case.num_prompts)]
+    prompts = [random_tokens(case.prompt_length, seed=seed) for seed in range(case.num_prompts)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         size = _write(folder, case)

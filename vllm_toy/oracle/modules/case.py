@@ -39,19 +39,19 @@ def _as(kind: type[Value]) -> Callable[[str, object], Value]:
     return parse
 
 
-def _private_names(overrides: Mapping[str, object]) -> Iterator[str]:
+def private_names(overrides: Mapping[str, object]) -> Iterator[str]:
     for name, value in overrides.items():
         if name.startswith("_"):
             yield name
         if isinstance(value, Mapping):
-            yield from _private_names(value)
+            yield from private_names(value)
 
 
 def _source(name: str, value: object) -> Source:
     """Parse the checkpoint's source. A file may not run code, or choose where downloads go."""
     source = _as(Source)(name, value)
     # Such as `_attn_implementation`, which can name a kernel on the hub.
-    private = next(_private_names(source.overrides), None)
+    private = next(private_names(source.overrides), None)
     if private is not None:
         raise InputError(f"a case may not set {private} in the model's configuration")
     return replace(source, trust_remote_code=False, download_dir=None)
