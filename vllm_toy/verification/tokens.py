@@ -110,9 +110,9 @@ class RecordedTokens:
                 heads = _whole(self.of_kernel(tokens, rank, depth, slot) for rank in holders)
                 if heads:
                     yield keys.kernel_key(depth, slot), torch.cat(heads, dim=1)
-        for path, slot in self._slots:
-            if by_rank := _whole(self._read(tokens, rank, path, slot) for rank in ranks):
-                name, _, turn = slot.partition("#")
+        for path, in_turn in self._slots:
+            if by_rank := _whole(self._read(tokens, rank, path, in_turn) for rank in ranks):
+                name, _, turn = in_turn.partition("#")
                 key = keys.module_key(path, name, int(turn or 0))
                 yield key, by_rank[0]
                 if by_rank[1:]:

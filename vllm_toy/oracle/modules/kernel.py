@@ -59,7 +59,8 @@ def common_gain(case: Case[AttentionSpec]) -> Explanation | None:
     One head's row may be scaled that far by a coarse softmax, so the judge of attention allows it.
     But that scales each head and token its own way. The case is `[N, H, D]`.
     """
-    call = build_call(*case.pick("query", "key", "value"), case.spec, case.numbering)
+    query, key, value = case.pick("query", "key", "value")
+    call = build_call(query, key, value, case.spec, case.numbering)
     cells = Cells(0, torch.arange(call.problem.num_heads), call.rows_to_check())
     expected = exact_output(call.problem, cells).transpose(0, 1).flatten(1)
     error = case.tensors["output"][cells.rows].flatten(1) - expected

@@ -64,7 +64,7 @@ class BranchGains:
         """Yield a point's places, each token's gain, and how many noises a gain of 1 moves it."""
         layers = self.sampled.modules.layers
         for places in by_point(self._exact):
-            ran = [part.layer for part in self._exact[places[0]].parts if part.layer in layers]
+            ran = [x.layer for x in self._exact[places[0]].parts if x.layer and x.layer in layers]
             error = self._in_noise(places, budget, [self._exact[x].got for x in places])
             for (_, parity), probe in self._probes.items():
                 if ran and list(layers).index(ran[0]) % 2 == parity:

@@ -324,7 +324,7 @@ def _by_part(
     at_points = map(PartScore, *(x.tolist() for x in columns))
     for comparison, score in zip(comparisons, at_points, strict=True):
         for part in comparison.parts if score.rows else ():
-            scores[part] = PartScore(*map(max, scores.get(part, score), score))
+            scores[part] = PartScore._make(map(max, scores.get(part, score), score))
     return scores
 
 
