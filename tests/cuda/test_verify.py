@@ -6,6 +6,9 @@ import pytest
 
 from tests.cuda.engines import BLOCK_SIZE, FLEX, STEP_TOKENS, TRITON, on_the_bed, thorough
 from tests.verify.engines import assert_found_on_a_bed, bed_script
+from tests.verify.split_faults import AT_THE_START, EXTENSION
+
+SECOND_MLP = "model.layers.1.mlp"
 
 
 @pytest.mark.parametrize(
@@ -28,11 +31,29 @@ def test_a_sound_engine_passes_and_a_wrong_part_is_named(checkpoint, tmp_path, b
 
 
 @pytest.mark.thorough
-def test_two_data_parallel_ranks(checkpoint, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "fault", "wrong"),
+    [
+        (["-dp=2", "--enforce-eager"], ["too_large", SECOND_MLP, 1, [0]], SECOND_MLP),
+        (["-pp=2"], None, None),
+        (["-pp=2"], ["undivided", SECOND_MLP, 0, [1]], SECOND_MLP),
+        (["-pp=2"], ["handover", "", 0, [0]], "model.layers."),
+    ],
+    ids=["replicas", "pipeline in graphs", "a stage in graphs", "handover in graphs"],
+)
+def test_two_devices(checkpoint, monkeypatch, flags, fault, wrong):
     monkeypatch.setenv("CUDA_BED_DEVICES", "2")
-    flags = ["-dp=2", "--enforce-eager", f"--attention-backend={FLEX}", "--dtype=bfloat16"]
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    monkeypatch.setenv(AT_THE_START, json.dumps([fault] if fault else []))
+    backend = FLEX if "--enforce-eager" in flags else TRITON
+    flags = [*flags, f"--attention-backend={backend}", f"--worker-extension-cls={EXTENSION}"]
     flags += ["--max-model-len=64", "--max-num-seqs=3", "--num-gpu-blocks-override=16"]
+    flags += [f"--max-num-batched-tokens={STEP_TOKENS}", "--dtype=bfloat16"]
     result = on_the_bed("vllm-toy", "verify", checkpoint("qwen3"), *flags, "--json")
     report = json.loads(result.stdout)
-    assert (result.returncode, report["verdict"]) == (0, "rounding"), report["summary"]
+    assert result.returncode == bool(fault), report
     assert not any("data-parallel ranks" in gap["what"] for gap in report["unchecked"])
+    if fault:
+        assert report["first"].startswith(wrong), report["summary"]
+    else:
+        assert {part["verdict"] for part in report["parts"]} == {"rounding"}, report["summary"]

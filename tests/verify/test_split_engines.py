@@ -26,6 +26,7 @@ def parts_that_are_not_rounding(report):
     return {x["name"]: x["verdict"] for x in report["parts"] if x["verdict"] != "rounding"}
 
 
+@pytest.mark.thorough
 def test_a_pipeline_on_ray_whose_workers_cannot_see_the_drivers_folder(checkpoint, tmp_path):
     if subprocess.run(["env", *OFFLINE, "--mount", "true"], check=False).returncode:
         pytest.skip("unshare cannot make namespaces here")
@@ -50,11 +51,9 @@ SPLITS = {
             SECOND_MLP: ["projection_not_loaded", SECOND_MLP, 0, [3]],
         },
     ),
-    "pipeline on the transformers back end": (
-        "llama",
-        ["-pp=2", "--model-impl=transformers"],
-        {SECOND_MLP: ["too_large", SECOND_MLP, 0, [1]]},
-    ),
+    # It calls the placeholders of the other stage's layers.
+    "pipeline on the transformers back end": ("llama", ["-pp=2", "--model-impl=transformers"], {}),
+    "pipeline with a tower": ("mistral3", ["-pp=2"], {}),
     "data and pipeline": (
         "qwen3",
         ["-dp=2", "-pp=2"],
@@ -76,18 +75,24 @@ SPLITS = {
     # Between the attention layers, each rank holds half of the tokens.
     "experts, data and tensor": (
         "deepseek_v3",
-        ["-dp=2", "-tp=2", EXPERTS],
+        ["-dp=2", "-tp=2", EXPERTS, "--all2all-backend=allgather_reducescatter"],
         {SECOND_MLP: ["experts_swapped", SECOND_MLP, 1, [1]]},
     ),
 }
 
 
-@pytest.mark.thorough
+ROUTINE = ("data and pipeline", "faulty")
+CASES = [(x, "sound") for x in SPLITS] + [(x, "faulty") for x in SPLITS if SPLITS[x][-1]]
+
+
 @pytest.mark.usefixtures("_warm_engines")
-@pytest.mark.parametrize("is_faulty", [False, True], ids=["sound", "faulty"])
-@pytest.mark.parametrize("split", SPLITS)
-def test_a_fault_in_one_worker_is_named(checkpoint, split, is_faulty, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("split", "state"),
+    [x if x == ROUTINE else pytest.param(*x, marks=pytest.mark.thorough) for x in CASES],
+)
+def test_a_fault_in_one_worker_is_named(checkpoint, split, state, monkeypatch, tmp_path):
     family, flags, faults = SPLITS[split]
+    is_faulty = state == "faulty"
     faults = faults if is_faulty else {}
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv(AT_THE_START, json.dumps(list(faults.values())))

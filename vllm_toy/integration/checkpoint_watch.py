@@ -1,12 +1,14 @@
 """Notices that a checkpoint's files are no longer the ones that a worker loaded.
 
-A reference reads those files later than the engine did, so a change would look like a bug. Every
-worker imports this module, so it must not import the reference, as `checkpoint.py` does.
+A reference reads those files later than the engine did, and perhaps on another machine, so a
+difference would look like a bug. Every worker imports this module, so it must not import the
+reference, as `checkpoint.py` does.
 """
 
 import contextlib
 import hashlib
 import os
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,23 +30,46 @@ _BLOCK_BYTES = 2**14
 def watch_checkpoint(worker: Worker) -> None:
     """Begin to watch the files. Call before the model loads, so that a change meanwhile counts."""
     config = worker.vllm_config
-    model = config.model_config
-    patterns = _READ_BY_A_REFERENCE + (("*.py",) if model.trust_remote_code else ())
-    names = {model.model, model.hf_config_path or model.model}
-    on_the_hub = {name for name in names if not os.path.isdir(name)}
-    places: list[_Folder | _HubSnapshot] = [_Folder(name, patterns) for name in names - on_the_hub]
+    places = _places(config, on_the_hub=False)
 
     def add_downloads() -> None:
-        places.extend(_HubSnapshot(name, config, patterns) for name in on_the_hub)
+        places.update(_places(config, on_the_hub=True) | places)
 
-    def change() -> str | None:
-        changed = [path.name for place in places for path in place.changed()]
-        if not changed:
-            return None
-        return f"the checkpoint changed on disk after the engine loaded it ({min(changed)})"
+    def change(of_driver: Mapping[str, str] | None = None) -> str | None:
+        if changed := [path.name for place in places.values() for path in place.changed()]:
+            return f"the checkpoint changed on disk after the engine loaded it ({min(changed)})"
+        theirs = of_driver or {}
+        if unlike := [x for x, ours in _digests(places).items() if theirs.get(x, ours) != ours]:
+            file = Path(min(unlike)).name
+            return f"a worker loaded another copy of the checkpoint than this machine has ({file})"
+        return None
 
     after_loading(worker, add_downloads)
     expose(worker, CHECKPOINT_CHANGE, change)
+
+
+def checkpoint_digests(config: Any) -> dict[str, str]:
+    """Hash this machine's files. Given the result, a worker also says if it loaded others."""
+    return _digests(_places(config, on_the_hub=False) | _places(config, on_the_hub=True))
+
+
+def _places(config: Any, on_the_hub: bool) -> "dict[str, _Folder | _HubSnapshot]":
+    model = config.model_config
+    patterns = _READ_BY_A_REFERENCE + (("*.py",) if model.trust_remote_code else ())
+    return {
+        name: _HubSnapshot(name, config, patterns) if on_the_hub else _Folder(name, patterns)
+        for name in {model.model, model.hf_config_path or model.model}
+        if os.path.isdir(name) != on_the_hub
+    }
+
+
+def _digests(places: "Mapping[str, _Folder | _HubSnapshot]") -> dict[str, str]:
+    return {
+        f"{name}/{path.name}": digest.hex()
+        for name, place in places.items()
+        for path, digest in place.loaded.digests.items()
+        if digest is not None
+    }
 
 
 def checkpoint_change(worker: Worker) -> str | None:
@@ -91,7 +116,7 @@ class _Loaded:
 
     def __init__(self, stamps: Stamps) -> None:
         self.stamps = stamps
-        self._digests = {path: _digest(path, x.written[1]) for path, x in stamps.items()}
+        self.digests = {path: _digest(path, x.written[1]) for path, x in stamps.items()}
 
     def differs(self, path: Path, now: _Stamp | None) -> bool:
         before = self.stamps.get(path)
@@ -99,7 +124,7 @@ class _Loaded:
             return True
         if now != before:
             digest = _digest(path, now.written[1])
-            if digest is None or digest != self._digests[path]:
+            if digest is None or digest != self.digests[path]:
                 return True
             self.stamps[path] = now  # So that it is not read again.
         return False
@@ -111,11 +136,11 @@ class _Folder:
     def __init__(self, name: str, patterns: tuple[str, ...]) -> None:
         self._path = Path(name).absolute()
         self._patterns = patterns
-        self._loaded = _Loaded(_stamps(self._path, patterns))
+        self.loaded = _Loaded(_stamps(self._path, patterns))
 
     def changed(self) -> list[Path]:
         now = _stamps(self._path, self._patterns)
-        return [x for x in self._loaded.stamps | now if self._loaded.differs(x, now.get(x))]
+        return [x for x in self.loaded.stamps | now if self.loaded.differs(x, now.get(x))]
 
 
 class _HubSnapshot:
@@ -127,7 +152,7 @@ class _HubSnapshot:
         self._revision = getattr(revision, "resolved", revision)
         self._cache = config.load_config.download_dir
         self._patterns = patterns
-        self._loaded = _Loaded(self._now())
+        self.loaded = _Loaded(self._now())
 
     def _now(self) -> Stamps:
         from huggingface_hub import try_to_load_from_cache
@@ -141,4 +166,4 @@ class _HubSnapshot:
 
     def changed(self) -> list[Path]:
         now = self._now()
-        return [x for x in self._loaded.stamps if self._loaded.differs(x, now.get(x))]
+        return [x for x in self.loaded.stamps if self.loaded.differs(x, now.get(x))]

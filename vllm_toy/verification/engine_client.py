@@ -1,7 +1,9 @@
 """Asks an engine that this process has started."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from vllm import SamplingParams
 
@@ -10,6 +12,7 @@ from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.verify_calls import WorkerDescription, why_image_is_fatal
 from vllm_toy.reference.images import as_displayed
 from vllm_toy.results.skipped import Skipped
+from vllm_toy.verification.builder import WorkloadBuilder
 from vllm_toy.verification.exchange import (
     NUM_LOGPROBS,
     Answer,
@@ -19,6 +22,11 @@ from vllm_toy.verification.exchange import (
     Wave,
     unanswered,
 )
+from vllm_toy.verification.workload import Workload
+
+# Of the request that each data-parallel rank gets, in tokens.
+_SHORTEST_BESIDE = 33
+_DECODED_BESIDE = 12
 
 
 def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
@@ -44,17 +52,48 @@ class EngineClient:
         self._frontend = frontend
         allowed = frontend.config.model_config.max_logprobs
         self._num_logprobs = NUM_LOGPROBS if allowed == -1 else min(allowed, NUM_LOGPROBS)
-        self._replicas: dict[str, int] = {}  # By a wave's first salt.
+        self._turns = itertools.cycle(range(frontend.num_replicas))
+        self._replicas: dict[str, int] = {}  # By salt.
+        self._asked: set[int] = set()
 
     @property
     def idle_replicas(self) -> int:
         """The data-parallel ranks that got no request."""
-        return self._frontend.num_replicas - len(set(self._replicas.values()))
+        return self._frontend.num_replicas - len(self._asked)
+
+    def for_replicas(self, workload: Workload, builder: WorkloadBuilder) -> Workload:
+        """Add a request for each data-parallel rank, and put the rank into every request's name.
+
+        The new ones run at once and differ in length, since ranks that share experts exchange rows.
+        """
+        if self._frontend.num_replicas == 1:
+            return workload
+        together = []
+        for replica in range(self._frontend.num_replicas):
+            length = min(_SHORTEST_BESIDE + 3 * (replica % 8), builder.limits.max_model_len // 2)
+            tokens = builder.tokens(length, seed=f"replica {replica}")
+            request = builder.request("beside the other ranks", tokens, _DECODED_BESIDE)
+            if request is not None:
+                self._replicas[request.salt] = replica
+                together.append(request)
+        waves = [
+            tuple(
+                replace(request, name=f"{request.name}, on data-parallel rank {replica}")
+                for request, replica in self._replicas_of(wave).items()
+            )
+            for wave in (together, *workload.waves)
+            if wave
+        ]
+        return replace(workload, waves=tuple(waves))
+
+    def _replicas_of(self, wave: Wave) -> dict[Request, int]:
+        """Waves take turns, but one that shares a prefix goes where that prefix is cached."""
+        known = self._replicas.get(wave[0].salt)
+        turn = next(self._turns) if known is None else known
+        return {request: self._replicas.setdefault(request.salt, turn) for request in wave}
 
     def ask(self, wave: Wave, watchdog: Watchdog) -> Iterator[Answer | Skipped]:
-        # Waves take turns, but one that shares a prefix goes where that prefix is cached.
-        turn = len(self._replicas) % self._frontend.num_replicas
-        replica = self._replicas.setdefault(wave[0].salt, turn)
+        replicas = self._replicas_of(wave)
         late = [request for request in wave if request.joins_late]
         due = [request for request in wave if not request.joins_late]
         running: dict[str, Request] = {}  # By the scheduler's id.
@@ -63,7 +102,7 @@ class EngineClient:
                 for request in due:
                     watchdog.allow([request])
                     try:
-                        running[self._send(request, replica)] = request
+                        running[self._send(request, replicas[request])] = request
                     except RequestRefused as refusal:
                         yield unanswered(request, refusal)
                 outputs = self._frontend.step(watchdog.allow(running.values())) if running else []
@@ -90,7 +129,9 @@ class EngineClient:
             logprobs=self._num_logprobs,
             prompt_logprobs=self._num_logprobs if request.scores_prompt else None,
         )
-        return self._frontend.add(_prompt(request), parameters, replica)
+        request_id = self._frontend.add(_prompt(request), parameters, replica)
+        self._asked.add(replica)
+        return request_id
 
 
 def _prompt(request: Request) -> dict[str, object]:

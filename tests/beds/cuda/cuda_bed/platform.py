@@ -1,5 +1,7 @@
 """vLLM's CUDA platform, with the choices that a CPU forces."""
 
+import os
+
 import torch
 from vllm.platforms.cuda import NonNvmlCudaPlatform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -10,6 +12,9 @@ _BACKENDS = (AttentionBackendEnum.TRITON_ATTN, AttentionBackendEnum.FLEX_ATTENTI
 # Warm-up fills a whole batch, which at a GPU's defaults takes the interpreter many minutes.
 _DEFAULT_BATCH_TOKENS = 2048
 _DEFAULT_BATCH_REQUESTS = 4
+
+# Stages of a pipeline then talk through torch's process groups, which are Gloo's here.
+os.environ |= {"VLLM_DISABLE_PYNCCL": "1", "VLLM_PP_TRANSPORT": "nccl"}
 
 for part in (device, tensors, kernels, flex, arithmetic, interpreter, graphs):
     part.install()
