@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_toy.errors import EngineLost, UnsupportedError
 from vllm_toy.integration import verify_calls as calls
 from vllm_toy.integration.checkpoint import formats_of, source_of, why_no_reference
-from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE
+from vllm_toy.integration.checkpoint_watch import CHECKPOINT_CHANGE, checkpoint_digests
 from vllm_toy.integration.coverage import features_on
 from vllm_toy.integration.frontends import Frontend
 from vllm_toy.integration.graphs import calls_every_module
@@ -21,7 +21,7 @@ from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.engine_runs import EngineRun, StoredCheckpoint
-from vllm_toy.verification.builder import Prompt
+from vllm_toy.verification.builder import Prompt, WorkloadBuilder
 from vllm_toy.verification.collector import Collector, why_no_recording
 from vllm_toy.verification.engine_client import EngineClient, limits_of
 from vllm_toy.verification.exchange import MIN_LOGPROBS, Progress, Replies, Watchdog, ask_all
@@ -75,6 +75,7 @@ class EngineAsker:
             stored = StoredCheckpoint(checkpoint.source, reference.formats, fingerprint(checkpoint))
             limits = limits_of(self.frontend, description)
             workload = build_workload(checkpoint, limits, prompts, images, also_built_in, context)
+            workload = client.for_replicas(workload, WorkloadBuilder(checkpoint, limits))
             size = size_of(reference, description.has_path)
             if self.judged_on is not None:
                 is_eager = calls_every_module(config)
@@ -141,8 +142,9 @@ class EngineAsker:
     def _checkpoint_change(self) -> str | None:
         """Say how the files changed since the engine read them. A lost engine cannot say."""
         if not self.replies.is_engine_lost:
+            digests = checkpoint_digests(self.frontend.config)
             try:
-                return next(filter(None, self._call(CHECKPOINT_CHANGE)), None)
+                return next(filter(None, self._call(CHECKPOINT_CHANGE, digests)), None)
             except EngineLost as error:
                 self.replies.lose_engine(self.watchdog.wait, error)
         return None
