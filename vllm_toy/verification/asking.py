@@ -65,7 +65,7 @@ class EngineAsker:
         self._require_a_usable_engine()
         config = self.frontend.config
         model = config.model_config
-        description = WorkerDescription(**self._call(calls.DESCRIBE)[0])
+        description = self._description()
         run = EngineRun(model.model, description.device, str(model.dtype).removeprefix("torch."))
         client = EngineClient(self.frontend)
         why_hidden = why_no_recording(config) if self.check_parts else "they were not asked for"
@@ -105,6 +105,15 @@ class EngineAsker:
             raise UnsupportedError(
                 "the engine has unfinished requests, whose outputs would be lost"
             )
+
+    def _description(self) -> WorkerDescription:
+        """Describe the first worker. Each stage of a pipeline knows only its own layers."""
+        workers = [WorkerDescription(**fields) for fields in self._call(calls.DESCRIBE)]
+        return replace(
+            workers[0],
+            has_path=all(worker.has_path for worker in workers),
+            has_new_weights=any(worker.has_new_weights for worker in workers),
+        )
 
     def _reference(self, description: WorkerDescription) -> ReferenceModel:
         """Build transformers' model of the engine's checkpoint, or raise `NoReference`."""
