@@ -22,7 +22,7 @@ def test_graphs_that_cannot_hold_the_taps_are_named(monkeypatch, device, is_lazy
     habana = SimpleNamespace(is_lazy=lambda: is_lazy)
     monkeypatch.setitem(sys.modules, "habana_frameworks.torch.utils.internal", habana)
     monkeypatch.setattr(graphs, "current_platform", SimpleNamespace(device_type=device))
-    monkeypatch.setattr(graphs, "_buffer_bytes", lambda config, keeps_all: 0)
+    monkeypatch.setattr(graphs, "_bytes_per_token", lambda config: 1)
     config = mock.Mock(**{"model_config.use_mla": False, "cache_config.cache_dtype": cache})
     found = graphs.why_not_in_graphs(config, keeps_all=False)
     assert found is None if reason is None else reason in found

@@ -92,9 +92,11 @@ def test_shadow_alone_replaces_nothing(settings_of, tmp_path):
 def test_flags_and_arguments_override_the_environment(settings_of, monkeypatch, tmp_path):
     for name, value in (("", "1"), ("_SHADOW", str(tmp_path)), ("_SHADOW_BUDGET", "all")):
         monkeypatch.setenv(f"VLLM_TOY{name}", value)
-    assert settings_of("--toy-shadow-budget", 0.1) == Settings(True, str(tmp_path), 0.1)
+    assert settings_of("--toy-shadow-budget", 0.1) == Settings(
+        replace=True, shadow=str(tmp_path), shadow_budget=0.1
+    )
     vllm_toy.enable(replace=False)
-    assert settings_of() == Settings(False, str(tmp_path), "all")
+    assert settings_of() == Settings(replace=False, shadow=str(tmp_path), shadow_budget="all")
     vllm_toy.enable(shadow_budget=0.03)
     assert settings_of().shadow_budget == 0.03
 

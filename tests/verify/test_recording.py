@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from vllm_toy.errors import EngineLost, InputError
 from vllm_toy.integration import verify_calls as calls
 from vllm_toy.trace import recording
+from vllm_toy.trace.engine_runs import new_run_folder
 from vllm_toy.trace.recording import (
     FolderWriter,
     Header,
@@ -33,6 +34,7 @@ from vllm_toy.trace.recording import (
 from vllm_toy.trace.spool import Spool
 from vllm_toy.verification import collector as collector_module
 from vllm_toy.verification.collector import Collector
+from vllm_toy.verification.scratch import scratch_folder
 
 FILES = ("rows", "index.jsonl", "seal.json")
 steps = st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(1, 9), min_size=1), max_size=6)
@@ -214,6 +216,16 @@ def test_an_engine_that_dies_keeps_the_waves_before(tmp_path, calls_left):
     with pytest.raises(EngineLost):
         collector.stop()
     assert requests_in(Recording.all_in(tmp_path)[0]) == {"a"}
+
+
+def test_a_full_scratch_folder_is_named_by_its_setting():
+    engine = Engine()
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with scratch_folder() as scratch, engine.recording(new_run_folder(scratch, 1)) as collector:
+        engine.step([Span("a", 0, 3)], numbered)
+        with mock.patch.object(FolderWriter, "add_lines", side_effect=full):
+            collector.collect()
+    assert collector.problem == "TMPDIR cannot hold the recording: No space left on device"
 
 
 def test_a_full_folder_is_named_and_keeps_the_waves_before(tmp_path):

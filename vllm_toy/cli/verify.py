@@ -19,7 +19,7 @@ from vllm_toy.errors import InputError, ToyError
 from vllm_toy.reference.source import own_error
 from vllm_toy.report.json_output import skipped_fields
 from vllm_toy.report.verify_view import VerifyView
-from vllm_toy.results.report import ExitCode, Report
+from vllm_toy.results.report import Outcome, Report, conclude_recording
 from vllm_toy.text import counted, printable
 from vllm_toy.trace.engine_runs import (
     EngineRun,
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     prompts: list[Prompt] = [{"prompt": text} for text in args.prompt]
     prompts += [prompt for path in args.prompts for prompt in read_prompts(path)]
     if args.record is not None:
-        return _record(args, prompts)
+        return _record(args, prompts).exit_code
     if args.html is not None:
         _require_folder(args.html.parent, args.html)
         if args.html.is_dir():
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
         _require_folder(args.save, args.save)
     args.reference_device = _present_device(args.reference_device)
     if args.recorded is not None:
-        return _judge_a_recording(args)
+        return _judge_a_recording(args).exit_code
     check = _in_engines if args.url is None else _at_a_server
     report, narrowed = check(args, prompts)
     return present(VerifyView(report, outcome_of(report, args), narrowed), args).exit_code
@@ -135,13 +135,13 @@ def _in_engines(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verified
         return Verified(found if args.save else _with_cases_in(lambda: logs, found), narrowed)
 
 
-def _record(args: argparse.Namespace, prompts: Sequence[Prompt]) -> int:
+def _record(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Outcome:
     job = _job(args, prompts)
     with new_recording(args.record), steps() as progress:
         runs = ask_engines(job, _launcher(args, _new_logs(), args.record, progress))
         finish_recording(args.record, runs)
     losses = [loss for run, _ in runs for loss in losses_of(run)]
-    code = ExitCode.UNCHECKED if losses else ExitCode.PASSED
+    outcome = conclude_recording(losses)
     requests = counted(len(runs[0].run.answers), "request")
     engines = "one engine" if len(runs) == 1 else "two engines"
     summary = f"Recorded {requests} on {engines} in {args.record}. Nothing has been judged."
@@ -150,7 +150,7 @@ def _record(args: argparse.Namespace, prompts: Sequence[Prompt]) -> int:
     words = [args.model, "--recorded", str(args.record), *_location_flags(runs[0].run)]
     command = shlex.join(["vllm-toy", "verify", *words])
     if args.json:
-        fields = {"verdict": None, "exit_code": code, "summary": summary}
+        fields = {"verdict": None, "exit_code": outcome.exit_code, "summary": summary}
         more = {"recording": str(args.record), "next": command}
         gaps = {"unchecked": list(map(skipped_fields, losses))}
         print_json(fields | more | gaps | run_json(args))
@@ -158,7 +158,7 @@ def _record(args: argparse.Namespace, prompts: Sequence[Prompt]) -> int:
         lines = [summary, *(f"Lost: {loss}" for loss in losses), *runs[0].run.notes]
         lines += ["To judge it, on any machine with the checkpoint:", f"  {command}"]
         print("\n".join(map(printable, lines)))
-    return code
+    return outcome
 
 
 def _location_flags(run: EngineRun) -> Iterator[str]:
@@ -173,7 +173,7 @@ def _location_flags(run: EngineRun) -> Iterator[str]:
     yield from (f"--{name}={value}" for name, value in values.items() if value is not None)
 
 
-def _judge_a_recording(args: argparse.Namespace) -> int:
+def _judge_a_recording(args: argparse.Namespace) -> Outcome:
     stored = open_recording(args.recorded)
     from vllm_toy.verification.forecast import Forecast
     from vllm_toy.verification.judge_run import located
@@ -195,7 +195,7 @@ def _judge_a_recording(args: argparse.Namespace) -> int:
     note = f"It was recorded with vLLM {stored.versions.get('vllm', 'of no known version')}{how}."
     found = replace(found, notes=(*found.notes, note))
     more = {"versions": stored.versions, "engine_flags": flags, "judged_with": installed_versions()}
-    return present(VerifyView(found, outcome_of(found, args)), args, **more).exit_code
+    return present(VerifyView(found, outcome_of(found, args)), args, **more)
 
 
 def _job(args: argparse.Namespace, prompts: Sequence[Prompt]) -> EngineJob:

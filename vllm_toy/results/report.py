@@ -258,6 +258,11 @@ def conclude(
     return Outcome(verdict, ExitCode.UNCHECKED, shortfalls, failing)
 
 
+def conclude_recording(losses: Sequence[Skipped]) -> Outcome:
+    """End a run that only records. It succeeds if nothing keeps its recording from passing."""
+    return Outcome(Verdict.UNCHECKED, ExitCode.UNCHECKED if losses else ExitCode.PASSED)
+
+
 def _shortfalls(report: Report, demands: Demands) -> Iterator[str]:
     if report.newest is None:
         yield from _too_few_checks(report, demands)

@@ -5,7 +5,6 @@ Everything travels as plain bytes through `collective_rpc`, so no worker needs t
 
 import contextlib
 import itertools
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from vllm_toy.integration import verify_calls as calls
 from vllm_toy.integration.coverage import first_reason, why_positions_unknown
 from vllm_toy.trace.recording import ByteRange, FolderWriter, Header, Place, Step, in_blocks
 from vllm_toy.trace.spool import SpooledStep
+from vllm_toy.verification.scratch import is_scratch
 
 # vLLM's queue from a worker has ten slots in shared memory, and each keeps the pages that it used.
 _MESSAGE_BYTES = 2**22
@@ -120,8 +120,7 @@ class Collector:
         except EngineLost:
             raise
         except Exception as error:
-            is_temporary = self._folder.is_relative_to(tempfile.gettempdir())
-            where = "TMPDIR" if is_temporary else str(self._folder)
+            where = "TMPDIR" if is_scratch(self._folder) else str(self._folder)
             self.problem = self.problem or calls.recording_problem(error, where)
             self._ask(calls.STOP_RECORDING)  # Or their own disks would fill up too.
 

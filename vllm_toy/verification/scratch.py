@@ -36,6 +36,11 @@ def scratch_folder() -> Iterator[Path]:
             _own.discard(folder)
 
 
+def is_scratch(folder: Path) -> bool:
+    """Whether this lies in a scratch folder, of any process."""
+    return any(name.startswith(_PREFIX) for name in folder.parts)
+
+
 def _clear_own() -> None:
     for folder in list(_own):
         _remove(folder)
