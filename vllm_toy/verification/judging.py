@@ -37,7 +37,7 @@ from vllm_toy.verification.exchange import Answer, Progress
 from vllm_toy.verification.outputs import EndToEndPass, JudgedOutputs, beside_parts
 from vllm_toy.verification.parts import PartJudge, TeacherForcedPass
 from vllm_toy.verification.recorded import RecordedRequests, TokenSource
-from vllm_toy.verification.sampled import SampledPass, is_sampled, why_no_path
+from vllm_toy.verification.sampled import SampledPass, is_sampled, unchecked_part, why_no_path
 from vllm_toy.verification.traits import shared_by_failures
 
 _EAGER_SHOWS = "--enforce-eager shows them"
@@ -343,7 +343,7 @@ class Judging:
                 # The whole model has run, so whatever stops a second look is our doing.
                 why = _worded(own_error(error) if isinstance(error, NoReference) else error)
                 lost.setdefault(why, []).append(part.name)
-                parts.append(_unchecked_part(part, why))
+                parts.append(unchecked_part(part, why))
             if self.progress is not None:
                 self.progress("Judging the parts", done, len(forced.by_part))
         for why, names in lost.items():
@@ -353,7 +353,7 @@ class Judging:
         if is_cut_short:
             reached = {part.name for part in parts}
             rest = [x for x in _listed_parts(self.reference.modules) if x.name not in reached]
-            parts += [_unchecked_part(x, "an error ended the pass before it") for x in rest]
+            parts += [unchecked_part(x, "an error ended the pass before it") for x in rest]
         return parts
 
     def _leave_parts(
@@ -361,7 +361,7 @@ class Judging:
     ) -> None:
         """List a gap, and as unchecked every part that has no result yet."""
         self.skipped.append(Skipped(reason, what, why))
-        self._add([_unchecked_part(part, why) for part in _listed_parts(self.reference.modules)])
+        self._add([unchecked_part(part, why) for part in _listed_parts(self.reference.modules)])
 
     def _report(self, has_all_parts: bool = False) -> Report:
         reference = self.reference
@@ -396,10 +396,6 @@ def _worded(error: Exception) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-
-
-def _unchecked_part(part: PartId, why: str) -> PartResult:
-    return PartResult(part.name, part.kind, findings.unchecked(why), part.layer)
 
 
 def _listed_parts(modules: ModuleMap) -> list[PartId]:

@@ -177,7 +177,7 @@ class SampledPass:
                 yield self._failure(sample, failures[part])
             elif score is None:
                 why = "a fault before it hides it" if failures else "no token could be judged there"
-                yield _unchecked(part, why)
+                yield unchecked_part(part, why)
             else:
                 finding = Finding(
                     Verdict.ROUNDING,
@@ -226,7 +226,9 @@ class SampledPass:
                 depth = _depth(part)
                 sinks = self._sinks.get(part.name)
                 found = list(judge.judge(part, depth, self._options[depth], sinks, requests))
-            kernel = functools.reduce(PartResult.joined, found, _unchecked(part, why or "no rows"))
+            kernel = functools.reduce(
+                PartResult.joined, found, unchecked_part(part, why or "no rows")
+            )
             results.append(_both(kernel, result))
             if why is not None:
                 unjudged[why] = unjudged.get(why, 0) + 1
@@ -262,7 +264,7 @@ def _depth(part: PartId) -> int:
     return int(last_name(part.layer or ""))
 
 
-def _unchecked(part: PartId, why: str) -> PartResult:
+def unchecked_part(part: PartId, why: str) -> PartResult:
     return PartResult(part.name, part.kind, findings.unchecked(why), part.layer)
 
 
