@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.in_process import in_process
 from tests.support.inputs import random_tokens
 from tests.support.traces import toy, toy_json
 from vllm_toy.shadow.model import start
+from vllm_toy.shadow.model.launcher import ReferenceProcess
 
 OPTIONS = {"dtype": "bfloat16", "worker_extension_cls": PLANTER}
 SEEDS = itertools.count()
@@ -237,3 +239,15 @@ def test_one_wrong_token_is_a_bug_after_the_deciding_runs(checkpoint, tmp_path):
         with planted(llm, "one_row_in_fifty", "model.layers.1.mlp"):
             generate(llm, 20, seeds=[next(SEEDS)])
     assert list(wrong(toy_json("report", tmp_path)[1])) == ["model.layers.1.mlp"]
+
+
+def test_the_reference_reads_its_weights_before_the_engine_has_a_model(checkpoint, tmp_path):
+    folder = checkpoint("qwen3")
+    with (
+        mock.patch.object(
+            ReferenceProcess, "preload", autospec=True, side_effect=ReferenceProcess.preload
+        ) as preload,
+        shadowed(folder, tmp_path),
+    ):
+        preload.assert_called_once()
+        assert preload.call_args.args[1].source.model == str(folder)

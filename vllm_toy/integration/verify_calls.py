@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 DESCRIBE = "vllm_toy_describe"
+HAS_PATH = "vllm_toy_has_path"
 START_RECORDING = "vllm_toy_start_recording"
 TAKE_STEPS = "vllm_toy_take_steps"
 READ_RECORDING = "vllm_toy_read_recording"
@@ -43,7 +44,6 @@ class WorkerDescription:
     uses_tf32: bool
     quantization: str | None  # vLLM's name of the method.
     why_no_prompt_logprobs: str | None
-    has_path: bool  # Every layer has one plain attention kernel.
 
 
 def has_new_weights(worker: Worker) -> bool:
@@ -51,11 +51,11 @@ def has_new_weights(worker: Worker) -> bool:
 
 
 def describe(worker: Worker) -> WorkerDescription:
+    """Shadow mode also calls this before the worker has a model."""
     import torch
     from vllm.platforms import current_platform
 
     from vllm_toy.integration.attention import decoder_layers, design_of_decoder
-    from vllm_toy.integration.decoder_layers import find_decoder_layers, why_off_the_path
 
     config = worker.vllm_config
     dtype = config.model_config.dtype
@@ -66,7 +66,6 @@ def describe(worker: Worker) -> WorkerDescription:
     has_tf32_kernel = any(design.dtype == "tf32" for design in designs)
     # On Gaudi, this variable alone turns Intel Neural Compressor's float8 on.
     has_inc = device == "hpu" and "QUANT_CONFIG" in os.environ
-    why_off = why_off_the_path(find_decoder_layers(worker.get_model(), config))
     return WorkerDescription(
         device=describe_device(device),
         has_new_weights=has_new_weights(worker),
@@ -74,8 +73,15 @@ def describe(worker: Worker) -> WorkerDescription:
         uses_tf32=dtype == torch.float32 and (allows_tf32 or has_tf32_kernel),
         quantization="inc" if has_inc else config.model_config.quantization,
         why_no_prompt_logprobs=why_no_prompt_logprobs(worker, device),
-        has_path=not any(why_off.values()),
     )
+
+
+def _has_path(worker: Worker) -> bool:
+    """Whether each of this worker's layers has one plain attention kernel."""
+    from vllm_toy.integration.decoder_layers import find_decoder_layers, why_off_the_path
+
+    layers = find_decoder_layers(worker.get_model(), worker.vllm_config)
+    return not any(why_off_the_path(layers).values())
 
 
 class _VerifyMethods:
@@ -141,6 +147,7 @@ def answer_verify(worker: Worker) -> None:
     answers = _VerifyMethods(worker)
     after_loading(worker, answers.watch_weights)
     expose(worker, DESCRIBE, lambda: vars(describe(worker)))
+    expose(worker, HAS_PATH, lambda: _has_path(worker))
     expose(worker, START_RECORDING, answers.start_recording)
     expose(worker, TAKE_STEPS, answers.take_steps)
     expose(worker, READ_RECORDING, answers.read_recording)

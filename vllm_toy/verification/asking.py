@@ -66,6 +66,7 @@ class EngineAsker:
         config = self.frontend.config
         model = config.model_config
         description = self._description()
+        has_path = all(self._call(calls.HAS_PATH))  # A pipeline's stage knows only its layers.
         run = EngineRun(model.model, description.device, str(model.dtype).removeprefix("torch."))
         client = EngineClient(self.frontend)
         why_hidden = why_no_recording(config) if self.check_parts else "they were not asked for"
@@ -76,7 +77,7 @@ class EngineAsker:
             limits = limits_of(self.frontend, description)
             workload = build_workload(checkpoint, limits, prompts, images, also_built_in, context)
             workload = client.for_replicas(workload, WorkloadBuilder(checkpoint, limits))
-            size = size_of(reference, description.has_path)
+            size = size_of(reference, has_path)
             if self.judged_on is not None:
                 is_eager = calls_every_module(config)
                 disk = None if why_hidden else folder
@@ -107,13 +108,9 @@ class EngineAsker:
             )
 
     def _description(self) -> WorkerDescription:
-        """Describe the first worker. Each stage of a pipeline knows only its own layers."""
+        """Describe the first worker, with new weights if any has them."""
         workers = [WorkerDescription(**fields) for fields in self._call(calls.DESCRIBE)]
-        return replace(
-            workers[0],
-            has_path=all(worker.has_path for worker in workers),
-            has_new_weights=any(worker.has_new_weights for worker in workers),
-        )
+        return replace(workers[0], has_new_weights=any(x.has_new_weights for x in workers))
 
     def _reference(self, description: WorkerDescription) -> ReferenceModel:
         """Build transformers' model of the engine's checkpoint, or raise `NoReference`."""
