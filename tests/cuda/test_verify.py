@@ -48,7 +48,7 @@ def test_two_devices(checkpoint, monkeypatch, flags, fault, wrong):
     backend = FLEX if "--enforce-eager" in flags else TRITON
     flags = [*flags, f"--attention-backend={backend}", f"--worker-extension-cls={EXTENSION}"]
     flags += ["--max-model-len=64", "--max-num-seqs=3", "--num-gpu-blocks-override=16"]
-    flags += [f"--max-num-batched-tokens={STEP_TOKENS}", "--dtype=bfloat16"]
+    flags += [f"--max-num-batched-tokens={STEP_TOKENS}", "--dtype=bfloat16", "--quick"]
     result = on_the_bed("vllm-toy", "verify", checkpoint("qwen3"), *flags, "--json")
     report = json.loads(result.stdout)
     assert result.returncode == bool(fault), report

@@ -85,7 +85,7 @@ def test_the_stock_tower_is_checked_in_full(runs):
 @pytest.mark.parametrize("family", VISION_MODELS)
 def test_verify_passes_the_whole_model_with_our_tower(checkpoint, family):
     with in_process(checkpoint(family), {}, dtype="bfloat16", enforce_eager=True) as llm:
-        found = vllm_toy.verify(llm)
+        found = vllm_toy.verify(llm, quick=True)
         assert llm.collective_rpc("vision_op_calls") != [{}]
     assert found.verdict == "rounding", str(found)
     in_tower = [part for part in found.parts if "vis" in part.name and part.kind == "attention"]

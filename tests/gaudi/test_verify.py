@@ -10,7 +10,7 @@ from tests.support.traces import toy_json
 from tests.verify import in_graphs
 from tests.verify.engines import assert_found_on_a_bed, bed_script
 
-SMALL = ["--max-model-len", 1024, "--max-num-seqs", 4, "--enforce-eager"]
+SMALL = ["--quick", "--max-model-len", 1024, "--max-num-seqs", 4, "--enforce-eager"]
 
 
 def verify(model, *flags, **variables):

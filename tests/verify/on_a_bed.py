@@ -21,7 +21,7 @@ def main(result, model, options, faulty_part):
     from vllm import LLM
 
     llm = LLM(model, enforce_eager=True, worker_extension_cls=PLANTER, **json.loads(options))
-    sound = vllm_toy.verify(llm)
+    sound = vllm_toy.verify(llm, quick=True)
     with planted(llm, "too_large", faulty_part):
         faulty = vllm_toy.verify(llm, [list(range(10, 40))])
     Path(result).write_text(json.dumps([summary(sound), summary(faulty)]))

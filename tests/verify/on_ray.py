@@ -88,7 +88,7 @@ def main(model, folder):
             worker_extension_cls=EXTENSION,
         )
         found = {"workers_see_it": llm.collective_rpc("sees", args=(str(private / "mark"),))}
-        found["sound"] = summary(vllm_toy.verify(llm))
+        found["sound"] = summary(vllm_toy.verify(llm, quick=True))
         llm.collective_rpc("plant", args=("too_large", "model.layers.0.mlp", 0, [0]))
         llm.collective_rpc("plant", args=("handover", "", 0, [0]))
         llm.collective_rpc("plant", args=("too_large", "model.layers.1.self_attn", 0, [1]))

@@ -17,7 +17,7 @@ from vllm_toy.cli.arguments import parse
 from vllm_toy.cli.request_files import read_prompts
 from vllm_toy.verification.launching import cause_of
 
-SMALL = ["--max-model-len", 256, "--max-num-seqs", 4, "--gpu-memory-utilization", 0.1]
+SMALL = ["--quick", "--max-model-len", 256, "--max-num-seqs", 4, "--gpu-memory-utilization", 0.1]
 # Stands in for vLLM: it starts a worker that it never stops, and hangs.
 HANGING = """
 import os, pathlib, subprocess, time

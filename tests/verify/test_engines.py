@@ -65,7 +65,7 @@ def test_where_a_fault_strikes_is_said(checkpoint, tmp_path):
 @pytest.mark.thorough
 def test_one_rank_of_two(checkpoint):
     with offline(checkpoint("qwen3"), tensor_parallel_size=2, **OPTIONS) as llm:
-        assert_all_is_rounding(vllm_toy.verify(llm))
+        assert_all_is_rounding(vllm_toy.verify(llm, quick=True))
         in_its_result = with_fault(llm, "too_large", MLP, rank=1)
         in_its_shard = with_fault(llm, "projection_not_loaded", MLP, rank=1)
     assert (in_its_result.first.name, in_its_result.first.ranks) == (MLP, (1,))
@@ -91,7 +91,7 @@ def test_an_engine_that_raises_is_judged_up_to_there_and_left_without_taps(check
     with engine(checkpoint("qwen3")) as llm:
         llm.apply_model(lambda model: model.get_submodule(MLP).register_forward_pre_hook(fail))
         hooks = llm.apply_model(hooks_of)
-        found = vllm_toy.verify(llm)
+        found = vllm_toy.verify(llm, quick=True)
         assert llm.apply_model(hooks_of) == hooks
     assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
     assert "memory access, while it ran 'a full bucket, 128 tokens'" in str(found)
@@ -125,7 +125,7 @@ def test_a_checkpoint_that_is_replaced_is_unchecked(tmp_path):
 
 def test_dummy_weights_are_unchecked(checkpoint):
     with engine(checkpoint("qwen3"), load_format="dummy") as llm:
-        assert vllm_toy.verify(llm).verdict == "unchecked"
+        assert vllm_toy.verify(llm, quick=True).verdict == "unchecked"
         with pytest.raises(AssertionError, match="dummies"):
             vllm_toy.assert_model_close(llm)
 

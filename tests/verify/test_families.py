@@ -62,7 +62,7 @@ FAMILIES = {
 def test_a_decoder(checkpoint, family):
     kinds, faults = FAMILIES[family]
     with engine(checkpoint(family)) as llm:
-        sound = vllm_toy.verify(llm)
+        sound = vllm_toy.verify(llm, quick=True)
         blamed = [wrong_parts(with_fault(llm, fault, path)) for fault, path, _ in faults]
     assert_all_is_rounding(sound)
     assert {part.kind for part in sound.parts} == IN_EVERY_MODEL | kinds
@@ -80,7 +80,7 @@ def test_a_logit_scale_that_changes_no_token(checkpoint):
 def test_a_tower_and_its_projector(checkpoint, tmp_path):
     tower_mlp = "vision_tower.transformer.layers.1.feed_forward"
     with engine(checkpoint("llava")) as llm:
-        sound = vllm_toy.verify(llm)
+        sound = vllm_toy.verify(llm, quick=True)
         in_tower = with_fault(llm, "too_large", tower_mlp, prompts=None, save=tmp_path)
         in_projector = with_fault(llm, "zeroed", "multi_modal_projector", prompts=None)
         without_images = vllm_toy.verify(llm, SHORT)
@@ -96,7 +96,7 @@ def test_a_tower_and_its_projector(checkpoint, tmp_path):
 )
 def test_pixtral_in_mistrals_format(checkpoint, toy):
     with engine(checkpoint("pixtral"), toy=toy) as llm:
-        found = vllm_toy.verify(llm)
+        found = vllm_toy.verify(llm, quick=True)
     assert_all_is_rounding(found)
     assert any("vision" in part.name and part.kind == "attention" for part in found.parts)
 
@@ -113,7 +113,7 @@ def test_pixtral_in_mistrals_format(checkpoint, toy):
 def test_other_settings_of_mistrals_format(checkpoint, tmp_path, params, tower):
     folder = mistral_format.write_variant(tmp_path, checkpoint("pixtral"), params, tower)
     with engine(folder, max_model_len=512) as llm:
-        assert_all_is_rounding(vllm_toy.verify(llm))
+        assert_all_is_rounding(vllm_toy.verify(llm, quick=True))
 
 
 @pytest.mark.thorough
@@ -127,7 +127,7 @@ def test_other_settings_of_mistrals_format(checkpoint, tmp_path, params, tower):
 )
 def test_a_trained_model(model, mlp):
     with offline(model, **OPTIONS) as llm:
-        assert_all_is_rounding(vllm_toy.verify(llm))
+        assert_all_is_rounding(vllm_toy.verify(llm, quick=True))
         paths = llm.collective_rpc("module_paths")[0]
         ending = ".".join(mlp.split(".")[-3:])
         (path,) = [x for x in paths if x.endswith(ending)]

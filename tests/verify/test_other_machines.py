@@ -13,10 +13,10 @@ from vllm_toy.integration.checkpoint_watch import (
 )
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import Source
-from vllm_toy.verification.builder import WorkloadBuilder
 from vllm_toy.verification.engine_client import EngineClient
 from vllm_toy.verification.exchange import Limits, Watchdog
-from vllm_toy.verification.workload import build_workload
+from vllm_toy.verification.workload.builder import WorkloadBuilder
+from vllm_toy.verification.workload.plan import build_workload
 
 
 @pytest.mark.parametrize("num_replicas", [2, 16])

@@ -16,7 +16,7 @@ from tests.support.checkpoints import TEXT
 from tests.support.traces import toy
 from tests.verify.engines import assert_all_is_rounding, engine
 from vllm_toy.errors import InputError
-from vllm_toy.verification.builder import picture
+from vllm_toy.verification.workload.media import picture
 
 UPSIDE_DOWN = 3
 
@@ -76,7 +76,7 @@ def write_paligemma(folder):
 def test_a_model_that_takes_one_image_and_places_it_itself(tmp_path):
     write_paligemma(tmp_path)
     with engine(tmp_path) as llm:
-        found = vllm_toy.verify(llm)
+        found = vllm_toy.verify(llm, quick=True)
     [request] = [request for request in found.requests if request.name == "images"]
     assert len(request.positions) == request.prompt_length + 7
     assert not any(gap.bars_a_pass for gap in found.unchecked), str(found)

@@ -52,7 +52,7 @@ class TestCompiled:
             yield llm
 
     def test_every_part_of_a_sound_engine_passes(self, llm):
-        found = vllm_toy.verify(llm)
+        found = vllm_toy.verify(llm, quick=True)
         assert_all_is_rounding(found)
         assert {part.engines for part in found.parts} == {("configured",)}
         assert not found.skipped_for(Reason.PARTS_HIDDEN)

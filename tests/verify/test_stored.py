@@ -126,7 +126,7 @@ def test_a_recording_is_private_and_judges_as_the_command_does(checkpoint, tmp_p
     moved = shutil.copytree(checkpoint("qwen3"), tmp_path / "elsewhere")
     code, report = toy_json("verify", moved, *shlex.split(said["next"])[3:])
     assert (code, report["first"], report["model"]) == (1, "model.layers.0.mlp", str(moved))
-    assert report["engine_flags"] == list(map(str, flags))
+    assert report["engine_flags"] == [str(x) for x in flags if x != "--quick"]
     assert report["requests"][-1]["prompt_length"] == 248
     assert "preemption" in str(report["unchecked"])
 

@@ -11,7 +11,7 @@ from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import Source
 from vllm_toy.verification.exchange import Answer, Limits, Request, Watchdog
 from vllm_toy.verification.traits import Trait, traits_of
-from vllm_toy.verification.workload import build_workload
+from vllm_toy.verification.workload.plan import build_workload
 
 USUAL = Limits(2048, max_num_batched_tokens=8192)
 WITH_IMAGES = Limits(2048, max_images=4)

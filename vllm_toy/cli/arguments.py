@@ -257,6 +257,11 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
         help="an engine that gives no token for so long has stalled (default: %(default)g)",
     )
     verify.add_argument(
+        "--quick",
+        action="store_true",
+        help="send only a few short built-in requests, which miss many faults",
+    )
+    verify.add_argument(
         "--narrow", action="store_true", help="on a bug, restart with one setting off at a time"
     )
     verify.add_argument(

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from vllm_toy.verification.judge_run import Location
     from vllm_toy.verification.remote import ServerFlags
 
-_ASKS = ("prompt", "prompts", "image", "context", "prompt_logprobs", "timeout")
+_ASKS = ("prompt", "prompts", "image", "context", "quick", "prompt_logprobs", "timeout")
 _JUDGES = ("narrow", "save", "reference_device", "html", "junit", "fail_on")
 _DEMANDS = ("min_coverage", "max_errors", "allow_incomplete")
 # For each way to run, the options that make no sense with it, and why.
@@ -201,7 +201,15 @@ def _judge_a_recording(args: argparse.Namespace) -> Outcome:
 def _job(args: argparse.Namespace, prompts: Sequence[Prompt]) -> EngineJob:
     images = tuple(to_png(x, exif=x.info["exif"]) for x in map(read_picture, args.image))
     flags = tuple(args.engine_flags)
-    return EngineJob(args.model, flags, tuple(prompts), images, args.context, timeout=args.timeout)
+    return EngineJob(
+        args.model,
+        flags,
+        tuple(prompts),
+        images,
+        args.context,
+        quick=args.quick,
+        timeout=args.timeout,
+    )
 
 
 def _new_folder() -> Path:
@@ -248,6 +256,8 @@ def _own_flags(args: argparse.Namespace) -> Iterator[str]:
         yield from (f"--{name}={value}" for value in getattr(args, name))
     if args.context is not None:
         yield f"--context={args.context}"
+    if args.quick:
+        yield "--quick"
 
 
 def _at_a_server(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verified:

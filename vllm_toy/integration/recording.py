@@ -146,7 +146,9 @@ class Recorder:
         self._requests.update(scheduler_output)
         self._runner.begin_step(scheduler_output)
         segments = self._requests.segments.values()
-        self._step = {segment: self._spans_of(segment) for segment in segments}
+        self._step = {
+            segment: self._spans_of(segment) for segment in segments if segment.request.is_recorded
+        }
 
     def _spans_of(self, segment: Segment) -> tuple[Span, Sequence[Span] | None]:
         """Return the segment's true positions, and those to keep if they are not all."""

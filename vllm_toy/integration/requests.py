@@ -20,6 +20,7 @@ DecoderPhase = Literal["prefill", "decode"]
 _REMEMBERED_IMAGES = 4096
 _MAX_ID_LENGTH = 200  # Clients can choose a request's id.
 _CHECK_ARGUMENT = "vllm_toy_check"
+UNRECORDED_ARGUMENT = "vllm_toy_unrecorded"  # `verify` wants none of this request's activations.
 
 
 class RejectedDrafts(NamedTuple):
@@ -119,6 +120,7 @@ class RequestState:
     tokens: list[int] = field(default_factory=list)  # Only for parity.
     placeholders: list[Placeholder] = field(default_factory=list)
     asks_for_check: bool = False
+    is_recorded: bool = True
     uses_lora: bool = False
     has_prompt_embeds: bool = False
     # After a failed step, the runner and the scheduler may disagree on its positions and blocks.
@@ -196,10 +198,10 @@ def _placeholder(feature: Any) -> Placeholder:
     return Placeholder(place.offset, _grid(feature), place.length, is_visual, place.is_embed)
 
 
-def _asks_for_check(sampling_params: Any) -> bool:
-    """Whether the client's `vllm_xargs` ask for a full check. A pooling request has none."""
+def _has_flag(sampling_params: Any, name: str) -> bool:
+    """Whether the client's `vllm_xargs` set this flag. A pooling request has none."""
     extra_args = getattr(sampling_params, "extra_args", None) or {}
-    return extra_args.get(_CHECK_ARGUMENT) in (True, "1", "true", "True")
+    return extra_args.get(name) in (True, "1", "true", "True")
 
 
 class Requests:
@@ -291,7 +293,8 @@ class Requests:
             num_cut + len(prompt),
             blocks,
             images=[],
-            asks_for_check=_asks_for_check(new.sampling_params),
+            asks_for_check=_has_flag(new.sampling_params, _CHECK_ARGUMENT),
+            is_recorded=not _has_flag(new.sampling_params, UNRECORDED_ARGUMENT),
             uses_lora=new.lora_request is not None,
             has_prompt_embeds=new.prompt_embeds is not None,
         )

@@ -13,6 +13,9 @@ from vllm_toy.trace.schema import FAILURES, Skip, Status
 
 CONFIGURED = "configured"  # The engine with the user's own settings.
 EAGER = "eager"  # A second one, for the parts that the first hid.
+# The parts that are no piece of the model's forward pass. Each one's name is also its kind.
+BEFORE_THE_MODEL = (TOKENIZER, PREPROCESSING) = ("tokenizer", "preprocessing")
+AFTER_THE_MODEL = (SAMPLER, DETOKENIZER) = ("sampler", "detokenizer")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class PartResult:
     @property
     def verdict(self) -> Verdict:
         return self.finding.verdict
+
+    @property
+    def is_in_the_model(self) -> bool:
+        return self.kind not in (*BEFORE_THE_MODEL, *AFTER_THE_MODEL)
 
     def joined(self, other: "PartResult") -> "PartResult":
         """Return the result on the rows of both: the worse one, or if they are alike, their sum."""
@@ -73,6 +80,15 @@ def joined_parts(*lists: Iterable[PartResult]) -> list[PartResult]:
                 order.insert(place, part.name)
                 place += 1
     return [by_name[name] for name in order]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """What one judge of the parts around the model adds to a report."""
+
+    parts: Sequence[PartResult] = ()
+    skipped: Sequence[Skipped] = ()
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -191,6 +207,14 @@ class Report:
         unique = dict.fromkeys([*self.unchecked, *more])
         return replace(self, unchecked=tuple(sorted(unique, key=lambda x: not x.bars_a_pass)))
 
+    def with_judgement(self, more: Judgement) -> "Report":
+        """Add parts around the model, each where a request passes it."""
+        order = (*BEFORE_THE_MODEL, None, *AFTER_THE_MODEL)
+        parts = joined_parts(self.parts, more.parts)
+        parts.sort(key=lambda part: order.index(None if part.is_in_the_model else part.kind))
+        report = replace(self, parts=tuple(parts), notes=(*self.notes, *more.notes))
+        return report.with_skipped(more.skipped)
+
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.model} on {self.device}, in {self.dtype}."]
         if self.first is not None:
@@ -284,8 +308,11 @@ def _losses(report: Report) -> list[str]:
 def _too_few_checks(report: Report, demands: Demands) -> Iterator[str]:
     required = _to_cover(report)
     checked = sum(verdict != Verdict.UNCHECKED for verdict in required)
-    if not checked and not report.parts_checked:
-        yield "Nothing was checked."
+    in_the_model = [part.verdict for part in report.parts if part.is_in_the_model]
+    if not checked and set(in_the_model) <= {Verdict.UNCHECKED}:
+        yield (
+            "Nothing of the model was checked." if report.parts_checked else "Nothing was checked."
+        )
     elif checked / max(1, len(required)) < demands.min_coverage:
         unit = "parts" if report.layers is None else "layers"
         yield (
@@ -304,7 +331,7 @@ def _to_cover(report: Report) -> list[Verdict]:
     """The verdicts that coverage is taken over. Outputs that were judged count as one part."""
     if report.layers is not None:
         return [layer.verdict for layer in report.layers]
-    parts = [part.verdict for part in report.parts]
+    parts = [part.verdict for part in report.parts if part.is_in_the_model]
     if report.skipped_for(Reason.PARTS_HIDDEN):
         parts = [verdict for verdict in parts if verdict != Verdict.UNCHECKED]
     outputs = report.outputs.verdict

@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -30,7 +30,7 @@ _ENGINE = "engine-"
 
 @dataclass(frozen=True)
 class StoredAnswer:
-    """One greedy request, and the engine's answer."""
+    """One request, and the engine's answer."""
 
     name: str
     sent: tuple[int, ...] | str  # Token ids, or a text with the places of its images.
@@ -46,6 +46,8 @@ class StoredAnswer:
     scores_prompt: bool = True
     joins_late: bool = False
     batch_size: int = 1
+    depth: str = "parts"
+    sampling: dict[str, Any] = field(default_factory=dict)  # Without any, it was greedy.
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from vllm_toy.reference.device import device_named
 from vllm_toy.results.report import ExitCode, Report, conclude
 from vllm_toy.trace.engine_runs import RecordedRun
 from vllm_toy.verification.asking import EngineAsker
-from vllm_toy.verification.builder import Prompt
 from vllm_toy.verification.exchange import DEFAULT_TIMEOUT, Watchdog
 from vllm_toy.verification.judge_run import judge_run
 from vllm_toy.verification.scratch import scratch_folder
+from vllm_toy.verification.workload.users import Prompt
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,6 +26,7 @@ def verify(
     images: Sequence["Image"] = (),
     also_built_in: bool = False,
     context: int | None = None,
+    quick: bool = False,
     reference_device: str = "cpu",
     save: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -39,7 +40,7 @@ def verify(
     device = str(device_named(reference_device))
     asker = EngineAsker(OfflineFrontend(llm), Watchdog(timeout), judged_on=device)
     with scratch_folder() as folder:
-        run = asker.ask(folder, prompts, images, also_built_in, context)
+        run = asker.ask(folder, prompts, images, also_built_in, context, quick)
         return judge_run(RecordedRun(run, folder), None if save is None else Path(save), device)
 
 

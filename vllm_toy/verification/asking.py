@@ -21,14 +21,15 @@ from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.engine_runs import EngineRun, StoredCheckpoint
-from vllm_toy.verification.builder import Prompt, WorkloadBuilder
 from vllm_toy.verification.collector import Collector, why_no_recording
 from vllm_toy.verification.engine_client import EngineClient, limits_of
 from vllm_toy.verification.exchange import MIN_LOGPROBS, Progress, Replies, Watchdog, ask_all
 from vllm_toy.verification.forecast import require_room, size_of
 from vllm_toy.verification.stored import stored_answer, stored_gap
 from vllm_toy.verification.traits import Trait
-from vllm_toy.verification.workload import PREEMPTION, Workload, build_workload
+from vllm_toy.verification.workload.builder import WorkloadBuilder
+from vllm_toy.verification.workload.plan import PREEMPTION, Workload, build_workload
+from vllm_toy.verification.workload.users import Prompt
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -60,6 +61,7 @@ class EngineAsker:
         images: Sequence["Image"],
         also_built_in: bool,
         context: int | None,
+        quick: bool,
     ) -> EngineRun:
         """Plan the requests and send them, while the workers record into `folder`."""
         self._require_a_usable_engine()
@@ -75,7 +77,9 @@ class EngineAsker:
             checkpoint = reference.checkpoint
             stored = StoredCheckpoint(checkpoint.source, reference.formats, fingerprint(checkpoint))
             limits = limits_of(self.frontend, description)
-            workload = build_workload(checkpoint, limits, prompts, images, also_built_in, context)
+            workload = build_workload(
+                checkpoint, limits, prompts, images, also_built_in, context, quick
+            )
             workload = client.for_replicas(workload, WorkloadBuilder(checkpoint, limits))
             size = size_of(reference, has_path)
             if self.judged_on is not None:

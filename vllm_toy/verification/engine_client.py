@@ -4,25 +4,28 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from vllm import SamplingParams
 
 from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
+from vllm_toy.integration.requests import UNRECORDED_ARGUMENT
 from vllm_toy.integration.verify_calls import WorkerDescription, why_image_is_fatal
 from vllm_toy.reference.images import as_displayed
 from vllm_toy.results.skipped import Skipped
-from vllm_toy.verification.builder import WorkloadBuilder
 from vllm_toy.verification.exchange import (
     NUM_LOGPROBS,
     Answer,
+    Depth,
     Limits,
     Request,
     Watchdog,
     Wave,
     unanswered,
 )
-from vllm_toy.verification.workload import Workload
+from vllm_toy.verification.workload.builder import WorkloadBuilder
+from vllm_toy.verification.workload.plan import Workload
 
 # Of the request that each data-parallel rank gets, in tokens.
 _SHORTEST_BESIDE = 33
@@ -121,17 +124,18 @@ class EngineClient:
             why = why_image_is_fatal(self._frontend.media_info, as_displayed(image))
             if why is not None:
                 raise RequestRefused(f"it was not sent: {why}")
-        parameters = SamplingParams(
-            temperature=0,
-            max_tokens=request.max_tokens,
-            ignore_eos=True,
-            detokenize=False,
-            logprobs=self._num_logprobs,
-            prompt_logprobs=self._num_logprobs if request.scores_prompt else None,
-        )
-        request_id = self._frontend.add(_prompt(request), parameters, replica)
+        request_id = self._frontend.add(_prompt(request), self._parameters(request), replica)
         self._asked.add(replica)
         return request_id
+
+    def _parameters(self, request: Request) -> SamplingParams:
+        keywords: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        if request.depth == Depth.NONE:
+            keywords["extra_args"] = {UNRECORDED_ARGUMENT: True}
+        else:
+            keywords["logprobs"] = self._num_logprobs
+            keywords["prompt_logprobs"] = self._num_logprobs if request.scores_prompt else None
+        return SamplingParams(max_tokens=request.max_tokens, **{**keywords, **request.sampling})
 
 
 def _prompt(request: Request) -> dict[str, object]:

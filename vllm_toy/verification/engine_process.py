@@ -54,7 +54,7 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
     from vllm_toy.reference.checkpoint import Checkpoint
     from vllm_toy.verification.asking import EngineAsker, require_the_plugin
     from vllm_toy.verification.exchange import Limits, Watchdog
-    from vllm_toy.verification.workload import build_workload
+    from vllm_toy.verification.workload.plan import build_workload
 
     require_the_plugin()
     engine_args = _engine_arguments(job)
@@ -71,7 +71,9 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
             max_images=2,
         )
         checkpoint = Checkpoint(source_of(model_config, engine_args.download_dir))
-        workload = build_workload(checkpoint, limits, job.prompts, images, True, job.context)
+        workload = build_workload(
+            checkpoint, limits, job.prompts, images, True, job.context, job.quick
+        )
     except NoReference as error:
         return dataclasses.replace(unanswered, why_no_reference=str(error))
     if engine_args.load_format != "dummy":  # Those are never judged, so none need be downloaded.
@@ -94,7 +96,7 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
         check_parts=job.check_parts,
     )
     try:
-        run = asker.ask(Path(job.folder), job.prompts, images, True, job.context)
+        run = asker.ask(Path(job.folder), job.prompts, images, True, job.context, job.quick)
     except ToyError:
         raise
     except Exception as error:  # The frontend has turned vLLM's errors into ours.

@@ -1,9 +1,10 @@
 """Requests and answers, and the sending of a workload that accounts for every missing answer."""
 
+import enum
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from vllm_toy.errors import EngineLost, InputError, RequestRefused
 from vllm_toy.results.skipped import Reason, Skipped
@@ -11,7 +12,9 @@ from vllm_toy.results.skipped import Reason, Skipped
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from vllm_toy.verification.workload import Workload
+    from vllm_toy.reference.checkpoint import Checkpoint
+    from vllm_toy.trace.engine_runs import RecordedRun
+    from vllm_toy.verification.workload.plan import Workload
 
 NUM_LOGPROBS = 20  # The most that vLLM gives by default.
 MAX_SCORED = 128  # Positions of one request. Each costs a row of the whole vocabulary.
@@ -35,6 +38,7 @@ _TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout and the estim
 _TOKENS_IN_A_TIMEOUT = 2048  # What an engine whose pace is not known yet has to manage.
 _QUADRATIC_FROM = 16384  # From about this length, attention takes most of a prefill's time.
 _MAX_NAMED = 3
+_STOPS = ("stop", "stop_token_ids", "structured_outputs")
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,20 @@ class Limits:
     max_images: int = 0  # In one request.
     why_no_prompt_logprobs: str | None = None  # If no request may ask for them.
     edges: tuple[int, ...] = ()  # The numbers of tokens that a step is padded to.
+    is_gentle: bool = False  # It may be in production, and gets only a few short texts at a time.
+
+
+class Depth(enum.StrEnum):
+    """How much of a request the reference model judges."""
+
+    PARTS = "parts"  # Its logprobs, and every part.
+    OUTPUTS = "outputs"  # Its logprobs, and its parts only if those are in doubt.
+    NONE = "none"  # It needs no logprobs, and the model's activations are not recorded.
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One greedy request of the workload."""
+    """One request of the workload."""
 
     name: str  # Unique, and fit to show.
     prompt: tuple[int, ...] | str  # Text, with the processor's placeholders, only with images.
@@ -65,6 +78,15 @@ class Request:
     traits: tuple[str, ...] = ()  # The paths that it is meant to take.
     joins_late: bool = False  # It is sent once another of its wave has finished.
     batch_size: int = 1  # How many requests are in flight together with it, itself included.
+    depth: Depth = Depth.PARTS
+    # Keywords of vLLM's `SamplingParams`, as JSON values. By default it is greedy and ignores EOS.
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether something may end it before its `max_tokens`."""
+        has_stops = any(self.sampling.get(name) for name in _STOPS)
+        return has_stops or not self.sampling.get("ignore_eos", True)
 
     @property
     def rough_length(self) -> int:
@@ -82,7 +104,7 @@ class Answer:
 
     request: Request
     prompt: tuple[int, ...]  # As the engine ran it, with each image's tokens.
-    generated: tuple[int, ...]  # Greedily.
+    generated: tuple[int, ...]
     # The likeliest successors of the token at each position, as {token id: logprob}.
     logprobs: dict[int, dict[int, float]]
     num_cached: int = 0  # Prompt tokens that came from the prefix cache.
@@ -92,6 +114,15 @@ class Answer:
     def fed(self) -> tuple[int, ...]:
         """The tokens that went through the model."""
         return self.prompt + self.generated[:-1]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """All that the parts around the model are judged by."""
+
+    checkpoint: "Checkpoint"
+    answers: Sequence[Answer]
+    recorded: "RecordedRun | None" = None  # A server leaves none.
 
 
 @dataclass(frozen=True)
@@ -220,15 +251,15 @@ def _account_for(answer: Answer, vocab_size: int, replies: Replies) -> None:
     if not all(0 <= token < vocab_size for token in tokens):
         why = "the reply has tokens outside the checkpoint's vocabulary"
         usable = {}
-    elif len(answer.generated) < request.max_tokens:
+    elif len(answer.generated) < request.max_tokens and not request.may_stop:
         why = "the reply has fewer tokens than were asked for"
-    elif not usable.keys() >= set(range(first, len(answer.fed))):
+    elif request.depth != Depth.NONE and not usable.keys() >= set(range(first, len(answer.fed))):
         why = "the reply lacks logprobs that were asked for"
     if why is not None:
         replies.gaps.append(
             Skipped(Reason.INCOMPLETE_REPLY, f"the whole reply to {request.name!r}", why)
         )
-    if usable and answer.generated:
+    if answer.generated and (usable or request.depth == Depth.NONE):
         replies.answers.append(replace(answer, logprobs=usable))
 
 

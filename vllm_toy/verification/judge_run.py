@@ -1,7 +1,7 @@
 """Judges what an engine left, in any process and on any machine. It needs no vLLM."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from vllm_toy.reference.source import NoReference, Source, own_error
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.trace.engine_runs import RecordedRun, StoredCheckpoint
 from vllm_toy.trace.recording import Recording
-from vllm_toy.verification.exchange import Progress
+from vllm_toy.verification.around import with_parts_around
+from vllm_toy.verification.exchange import Answer, Exchange, Progress
 from vllm_toy.verification.judging import Judging
 from vllm_toy.verification.machine import all_cores
 from vllm_toy.verification.stored import answer_of, gap_of
@@ -56,21 +57,33 @@ def _judge(
     device: str,
     progress: Progress | None,
 ) -> Report:
-    run = recorded.run
     checkpoint = _unchanged(stored)
     try:
         reference = ReferenceModel(checkpoint, stored.formats, device=device)
-        judging = Judging(reference, run.device, list(map(answer_of, run.answers)), progress)
-        if run.why_parts_hidden is not None:
-            return judging.outputs_only(run.why_parts_hidden)
-        try:
-            recordings = Recording.all_in(recorded.folder)
-        except Exception as error:
-            why = error if isinstance(error, ToyError) else own_error(error)
-            return judging.parts_lost(run.why_parts_incomplete or str(why))
-        return judging.with_parts(recordings, save, run.why_parts_incomplete)
+        answers = list(map(answer_of, recorded.run.answers))
+        report = _judge_the_model(recorded, reference, answers, save, progress)
+        return with_parts_around(report, Exchange(checkpoint, answers, recorded))
     finally:
         _unchanged(stored)  # The reference reads the files all along.
+
+
+def _judge_the_model(
+    recorded: RecordedRun,
+    reference: ReferenceModel,
+    answers: Sequence[Answer],
+    save: Path | None,
+    progress: Progress | None,
+) -> Report:
+    run = recorded.run
+    judging = Judging(reference, run.device, answers, progress)
+    if run.why_parts_hidden is not None:
+        return judging.outputs_only(run.why_parts_hidden)
+    try:
+        recordings = Recording.all_in(recorded.folder)
+    except Exception as error:
+        why = error if isinstance(error, ToyError) else own_error(error)
+        return judging.parts_lost(run.why_parts_incomplete or str(why))
+    return judging.with_parts(recordings, save, run.why_parts_incomplete)
 
 
 def _unchanged(stored: StoredCheckpoint) -> Checkpoint:

@@ -33,7 +33,7 @@ from vllm_toy.results.report import (
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording, RecordingIndex
 from vllm_toy.verification.batches import batch_of, in_groups
-from vllm_toy.verification.exchange import Answer, Progress
+from vllm_toy.verification.exchange import Answer, Depth, Progress
 from vllm_toy.verification.outputs import EndToEndPass, JudgedOutputs, beside_parts
 from vllm_toy.verification.parts import PartJudge, TeacherForcedPass
 from vllm_toy.verification.recorded import RecordedRequests, TokenSource
@@ -291,6 +291,8 @@ class Judging:
         batches = []
         errors = []
         for number, answer in enumerate(self.answers):
+            if answer.request.depth == Depth.NONE:
+                continue
             try:
                 batches.append(batch_of(number, answer, self.reference.checkpoint))
             except Exception as error:

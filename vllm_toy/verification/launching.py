@@ -53,6 +53,7 @@ class EngineJob:
     images: tuple[str, ...] = ()  # PNG files in base64, so that none is written to a disk.
     context: int | None = None  # The length of one more prompt.
     check_parts: bool = True
+    quick: bool = False
     timeout: float = DEFAULT_TIMEOUT
     folder: str = ""  # For the ranks' files. The launcher chooses it.
 

@@ -14,13 +14,23 @@ from vllm_toy.reference.quantisation import linear_format
 from vllm_toy.reference.source import Formats, NoReference, Source
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification.builder import Prompt, WorkloadBuilder
-from vllm_toy.verification.exchange import NUM_LOGPROBS, Answer, Limits, Progress, Watchdog, ask_all
+from vllm_toy.verification.around import with_parts_around
+from vllm_toy.verification.exchange import (
+    NUM_LOGPROBS,
+    Answer,
+    Exchange,
+    Limits,
+    Progress,
+    Watchdog,
+    ask_all,
+)
 from vllm_toy.verification.judging import Judging
 from vllm_toy.verification.machine import all_cores
 from vllm_toy.verification.server_client import MAX_CONNECTIONS, ModelCard, Server, ServerClient
 from vllm_toy.verification.traits import Trait
-from vllm_toy.verification.workload import PREEMPTION, build_workload
+from vllm_toy.verification.workload.builder import WorkloadBuilder
+from vllm_toy.verification.workload.plan import PREEMPTION, build_workload
+from vllm_toy.verification.workload.users import Prompt
 
 DTYPES = {
     **{name: name for name in ("bfloat16", "float16", "float32")},
@@ -95,7 +105,7 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
     )
     why_not = client.why_no_prompt_logprobs() if job.asks_prompt_logprobs else _NOT_ASKED
     limits = replace(limits, why_no_prompt_logprobs=why_not)
-    workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True)
+    workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True, quick=True)
 
     replies = ask_all(client, workload, Watchdog(job.timeout), progress, "Asking the server")
     if not replies.answers:
@@ -111,6 +121,7 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
             return nothing_checked(model, server.address, formats.dtype, str(error))
 
     found = _in_either_dtype(judge, formats)
+    found = with_parts_around(found, Exchange(checkpoint, replies.answers))
 
     notes = [*found.notes, *_assumptions(card, model, flags, formats, cache), _SMALL_FAULTS]
     gaps = [*replies.gaps, *workload.left_out, *_gaps(client, replies.answers, checkpoint)]

@@ -28,7 +28,7 @@ from vllm_toy.results.report import PartResult, RequestResult, joined_parts
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import counted
 from vllm_toy.trace.recording import FLOAT8_QUERY, Recording, RecordingIndex, kernel_module
-from vllm_toy.verification.exchange import Answer, Progress
+from vllm_toy.verification.exchange import Answer, Depth, Progress
 from vllm_toy.verification.kernels import KernelJudge
 from vllm_toy.verification.recorded import RecordedRequests
 from vllm_toy.verification.tokens import KERNEL_SLOTS, RecordedTokens
@@ -62,7 +62,11 @@ def shows_every_part(index: RecordingIndex, answers: Sequence[Answer]) -> bool:
     if not has_path or not all(slots.keys() >= set(KERNEL_SLOTS) for slots in kernels):
         return False
     recorded = RecordedRequests(answers, index)
-    return all(not x.request.images and recorded.holds_all_of(x) for x in answers)
+    return all(
+        not x.request.images and recorded.holds_all_of(x)
+        for x in answers
+        if x.request.depth != Depth.NONE
+    )
 
 
 def why_no_path(reference: ReferenceModel, index: RecordingIndex) -> str | None:

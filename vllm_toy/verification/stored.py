@@ -11,7 +11,7 @@ from PIL import Image
 from vllm_toy.reference.images import as_displayed
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.engine_runs import StoredAnswer, StoredGap
-from vllm_toy.verification.exchange import Answer, Request
+from vllm_toy.verification.exchange import Answer, Depth, Request
 from vllm_toy.verification.traits import Trait
 
 Member = TypeVar("Member", bound=enum.Enum)
@@ -55,6 +55,8 @@ def stored_answer(answer: Answer) -> StoredAnswer:
         scores_prompt=request.scores_prompt,
         joins_late=request.joins_late,
         batch_size=request.batch_size,
+        depth=request.depth.value,
+        sampling=dict(request.sampling),
     )
 
 
@@ -69,6 +71,8 @@ def answer_of(stored: StoredAnswer) -> Answer:
         traits=members_of(Trait, stored.traits),
         joins_late=stored.joins_late,
         batch_size=stored.batch_size,
+        depth=Depth(stored.depth),
+        sampling=stored.sampling,
     )
     return Answer(
         request,

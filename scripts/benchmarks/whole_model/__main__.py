@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
 
 
 def _try(llm: Any, family: str, fault: Fault | None, peer: TopFive) -> Outcome:
-    outcome = Outcome(family, fault, vllm_toy.verify(llm), peer.passes(llm))
+    outcome = Outcome(family, fault, vllm_toy.verify(llm, quick=True), peer.passes(llm))
     print(outcome, flush=True)
     return outcome
 

@@ -31,12 +31,12 @@ from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.results.report import Report
 from vllm_toy.trace.engine_runs import RecordedRun, new_run_folder
 from vllm_toy.verification.asking import EngineAsker
-from vllm_toy.verification.builder import prose
 from vllm_toy.verification.estimate import ModelSize, RequestSize, estimate
 from vllm_toy.verification.exchange import Watchdog
 from vllm_toy.verification.forecast import size_of
 from vllm_toy.verification.judge_run import judge_run
 from vllm_toy.verification.machine import capacity_of
+from vllm_toy.verification.workload.builder import prose
 
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CONTEXT = 32768

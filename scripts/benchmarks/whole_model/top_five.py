@@ -7,7 +7,8 @@ import torch
 import transformers as tf
 from vllm import SamplingParams
 
-from vllm_toy.verification.builder import PICTURE_SIZES, picture, prose
+from vllm_toy.verification.workload.builder import prose
+from vllm_toy.verification.workload.media import PICTURE_SIZES, picture
 
 # As in those tests.
 _NUM_PROMPTS = 8

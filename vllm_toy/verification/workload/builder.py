@@ -3,20 +3,17 @@
 The built-in text and pictures are the same in every run.
 """
 
-import numbers
 import random
-import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-from PIL.Image import Image, Resampling, blend, fromarray
+from PIL.Image import Image
 
 from vllm_toy.errors import InputError
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification.exchange import Limits, Request, max_tokens_of
+from vllm_toy.verification.exchange import Limits, Request
 from vllm_toy.verification.traits import Trait
 
 if TYPE_CHECKING:
@@ -28,10 +25,8 @@ _PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "audio
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 # Scoring a prompt takes the engine a row of logits for each token, which it has not reserved.
 _MAX_SCORED_PROMPT = 1100
-# Text, token ids, or one of vLLM's prompt dictionaries.
-Prompt = str | Sequence[int] | Mapping[str, object]
-_MAX_TOKENS = 16
-_SURROGATE = re.compile(r"[\ud800-\udfff]")  # What Python makes of bytes that are not text.
+# A wave, or the reason why there is none.
+Step = list[Request] | Skipped
 _SENTENCES = (
     "The ferry left at seven, although the fog had not yet lifted from the harbour.",
     "Marta counted 43 crates of pears and wrote the number on the back of her hand.",
@@ -59,16 +54,15 @@ _SENTENCES = (
 )
 _MIN_WORDS = min(len(sentence.split()) for sentence in _SENTENCES)
 QUESTION = "What do you see here, and which colours stand out?"
-# Width and height. Thin pictures are cheap for a model that cuts the long side into tiles.
-PICTURE_SIZES = ((232, 56), (42, 174))
 
 
 class WorkloadBuilder:
     """Makes requests that fit an engine's limits, and knows which paths each will take."""
 
-    def __init__(self, checkpoint: "Checkpoint", limits: Limits) -> None:
+    def __init__(self, checkpoint: "Checkpoint", limits: Limits, is_quick: bool = False) -> None:
         self.checkpoint = checkpoint
         self.limits = limits
+        self.is_quick = is_quick
         text_config = checkpoint.config.get_text_config()
         self.vocab_size: int = text_config.vocab_size
         # For each trait that comes with length, the greatest length without it.
@@ -135,6 +129,21 @@ class WorkloadBuilder:
             traits=tuple(found),
         )
 
+    def text(self, name: str, length: int, max_tokens: int) -> Request | None:
+        return self.request(name, self.tokens(length, seed=name), max_tokens)
+
+    def alone(self, name: str, length: int, max_tokens: int) -> Step:
+        request = self.text(name, length, max_tokens)
+        return self.too_long(name, length) if request is None else [request]
+
+    def too_long(self, what: str, length: int) -> Skipped:
+        limit = self.limits.max_model_len
+        return not_taken(what, f"it needs over {length:,} tokens, and --max-model-len is {limit:,}")
+
+
+def not_taken(path: str, why: str) -> Skipped:
+    return Skipped(Reason.PATH_NOT_TAKEN, path, why)
+
 
 def with_trait(request: Request, trait: Trait) -> Request:
     return replace(request, traits=(*request.traits, trait))
@@ -169,94 +178,6 @@ def _original_contexts(parameters: Mapping[str, object]) -> Iterator[int]:
             yield value
 
 
-def as_list(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
-    """Like `LLM.generate`, take one prompt or several."""
-    if isinstance(prompts, str | Mapping):
-        return [prompts]
-    listed: list = list(prompts)
-    is_one = bool(listed) and isinstance(listed[0], numbers.Integral)
-    return [listed] if is_one else listed
-
-
-def from_prompt(builder: WorkloadBuilder, name: str, prompt: Prompt) -> Request | Skipped:
-    """Make a user's prompt a request, or say why the reference cannot follow it."""
-    if not isinstance(prompt, Mapping):
-        return _request(builder, name, prompt, [])
-    if prompt.get("prompt_embeds") is not None:
-        return Skipped(Reason.UNSUPPORTED, name, "the reference cannot be given prompt embeddings")
-    if prompt.get("mm_processor_kwargs"):
-        return Skipped(
-            Reason.UNSUPPORTED,
-            name,
-            "the reference knows only the engine's own mm_processor_kwargs",
-        )
-    data = prompt.get("multi_modal_data") or {}
-    if not isinstance(data, Mapping):
-        raise InputError(f"the multi_modal_data of {name} is not a dictionary")
-    given = data.get("image", [])
-    images = list(given) if isinstance(given, list | tuple) else [given]
-    if set(data) - {"image"} or not all(isinstance(image, Image) for image in images):
-        return Skipped(Reason.UNSUPPORTED, name, "the reference reads only text and PIL images")
-    token_ids = prompt.get("prompt_token_ids")
-    content = prompt.get("prompt") if token_ids is None else token_ids
-    return _request(builder, name, content, images, max_tokens_of(prompt, name))
-
-
-def from_image(builder: WorkloadBuilder, name: str, image: Image) -> Request:
-    if not isinstance(image, Image):
-        raise InputError(f"{name} is a {type(image).__name__}, not a PIL image")
-    _require_room(builder, name, [image])
-    return _request(builder, name, builder.question_about([image]), [image])
-
-
-def _request(
-    builder: WorkloadBuilder,
-    name: str,
-    content: object,
-    images: Sequence[Image],
-    max_tokens: int | None = None,
-) -> Request:
-    _require_room(builder, name, images)
-    prompt = content if images and isinstance(content, str) else _token_ids(builder, name, content)
-    request = builder.request(name, prompt, max_tokens or _MAX_TOKENS, images)
-    if request is None or request.max_tokens < (max_tokens or 1):
-        wanted = f"for its max_tokens of {max_tokens:,} " if max_tokens else ""
-        raise InputError(
-            f"{name} has {builder.length_of(prompt, images):,} tokens, which leaves no room "
-            f"{wanted}under the engine's {builder.limits.max_model_len:,} (--max-model-len)"
-        )
-    return request
-
-
-def _require_room(builder: WorkloadBuilder, name: str, images: Sequence[Image]) -> None:
-    if images and not builder.reads_images:
-        raise InputError(f"{name} cannot be used: this model reads no images")
-    if len(images) > builder.limits.max_images:
-        raise InputError(
-            f"{name} cannot be used: the engine takes {builder.limits.max_images} images "
-            "in a request (--limit-mm-per-prompt)"
-        )
-
-
-def _token_ids(builder: WorkloadBuilder, name: str, content: object) -> tuple[int, ...]:
-    if isinstance(content, str):
-        if _SURROGATE.search(content):
-            raise InputError(f"{name} is not valid Unicode")
-        content = builder.encode(content)
-    given = list(content) if isinstance(content, Iterable) else [content]
-    tokens = tuple(int(token) for token in given if isinstance(token, numbers.Integral))
-    if len(tokens) < len(given):
-        raise InputError(f"{name} is neither text nor a list of token ids")
-    if not tokens:
-        raise InputError(f"{name} is empty")
-    for token in tokens:
-        if not 0 <= token < builder.vocab_size:
-            raise InputError(
-                f"{name} has the token {token}, outside the vocabulary of {builder.vocab_size:,}"
-            )
-    return tokens
-
-
 def prose(num_words: int, seed: str) -> str:
     """Write at least that many words. With one seed, a shorter text starts a longer one."""
     generator = random.Random(seed)
@@ -264,12 +185,3 @@ def prose(num_words: int, seed: str) -> str:
     while len(sentences) * _MIN_WORDS < num_words:
         sentences += generator.sample(_SENTENCES, len(_SENTENCES))
     return " ".join(sentences)
-
-
-def picture(width: int, height: int) -> Image:
-    """Smooth patches of colour under fine grain, so that no two patches look alike."""
-    generator = np.random.default_rng([width, height])
-    coarse = generator.integers(0, 256, (height // 12, width // 12, 3), dtype=np.uint8)
-    patches = fromarray(coarse).resize((width, height), Resampling.BICUBIC)
-    grain = fromarray(generator.integers(0, 256, (height, width, 3), dtype=np.uint8))
-    return blend(patches, grain, 0.2)

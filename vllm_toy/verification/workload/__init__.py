@@ -1,0 +1,1 @@
+"""What `verify` asks of an engine. `plan.py` joins the requests that the other files make."""
