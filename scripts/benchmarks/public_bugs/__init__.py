@@ -1,0 +1,1 @@
+"""Wrong-output bugs from public trackers, under `verify` and under vLLM's own rules."""

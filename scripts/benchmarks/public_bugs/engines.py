@@ -1,0 +1,45 @@
+"""Starts a `Setup`'s engine in this process."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+from scripts.benchmarks.public_bugs.case import Setup
+from scripts.benchmarks.public_bugs.checkpoints import folder_of
+from tests.support.in_process import in_process
+
+# The batch's width and the chunks' size stay vLLM's own for the platform.
+DEFAULT_FLAGS = {
+    "dtype": "bfloat16",
+    "enforce_eager": True,
+    "max_model_len": None,
+    "max_num_seqs": None,
+    "worker_extension_cls": "",
+}
+
+
+@contextlib.contextmanager
+def started(setup: Setup) -> Iterator[Any]:
+    model = folder_of(setup.checkpoint)
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, setup.environment):
+        flags = _with_folders(DEFAULT_FLAGS | dict(setup.flags), str(model), scratch)
+        with in_process(model, **flags) as llm:
+            yield llm
+
+
+def forget(llm: Any) -> None:
+    """Empty the caches, in which one run would leave its results for the next."""
+    llm.reset_prefix_cache()
+    llm.reset_mm_cache()
+    llm.llm_engine.reset_encoder_cache()
+
+
+def _with_folders(value: Any, model: str, scratch: str) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _with_folders(each, model, scratch) for name, each in value.items()}
+    if isinstance(value, str):
+        return value.replace("{model}", model).replace("{scratch}", scratch)
+    return value
