@@ -1,0 +1,1 @@
+"""Public wrong-output bugs of the ports of vLLM to other devices."""
