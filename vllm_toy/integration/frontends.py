@@ -10,12 +10,13 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
 from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.patching import require
+from vllm_toy.integration.rendering import render
 
 RequestOutput = Any  # vLLM's.
 
@@ -30,6 +31,7 @@ class Frontend(abc.ABC):
         self.config = engine.vllm_config
         processor = engine.renderer.mm_processor
         self.media_info = None if processor is None else processor.info
+        self._chat_template: str | None = None
 
     @property
     def num_replicas(self) -> int:
@@ -38,6 +40,11 @@ class Frontend(abc.ABC):
 
     def has_unfinished_requests(self) -> bool:
         return self._engine.output_processor.has_unfinished_requests()
+
+    def render(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Make a prompt for `add` of an OpenAI request body, as vLLM's server would."""
+        with _as_refused():
+            return render(self._engine, self._chat_template, body)
 
     @abc.abstractmethod
     def call(self, method: str, *args: object, seconds: float) -> list[Any]:
@@ -49,7 +56,7 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def step(self, seconds: float) -> list[RequestOutput]:
-        """Wait for the next tokens, and return the outputs of the requests that have finished."""
+        """Wait for the next tokens, and return the outputs that came. Some may be unfinished."""
 
     @abc.abstractmethod
     def abort(self, request_ids: Sequence[str]) -> None: ...
@@ -76,6 +83,7 @@ class OfflineFrontend(Frontend):
     def __init__(self, llm: Any) -> None:
         super().__init__(llm.llm_engine)
         self._llm = llm
+        self._chat_template = llm.chat_template
         # None if the engine runs in this process.
         self._outputs = getattr(self._engine.engine_core, "outputs_queue", None)
 
@@ -97,6 +105,10 @@ class OfflineFrontend(Frontend):
 
     def add(self, prompt: dict[str, object], params: Any, replica: int) -> str:
         with _as_refused():
+            if "type" in prompt:  # It is rendered, which `enqueue` would do again.
+                return self._engine.add_request(
+                    str(next(self._llm.request_counter)), prompt, params
+                )
             [request_id] = self._llm.enqueue([prompt], params, use_tqdm=False)
         return request_id
 
@@ -108,9 +120,9 @@ class OfflineFrontend(Frontend):
             if self._outputs is not None:
                 self._wait(self._outputs.qsize, seconds, time.sleep, start)
             with _as_lost():
-                finished = [output for output in self._engine.step() if output.finished]
-            if finished or self._num_generated() != num_tokens:
-                return finished
+                outputs = self._engine.step()
+            if outputs or self._num_generated() != num_tokens:
+                return outputs
             if time.monotonic() - start > seconds:
                 raise EngineLost.after(seconds)
 
@@ -170,11 +182,11 @@ class DataParallelFrontend(Frontend):
         streams = self._streams
         self._wait(lambda: any(x.ready.is_set() for x in streams.values()), seconds, self._run_for)
         with _as_lost():
-            outputs = [stream.get_nowait() for stream in streams.values()]
-        finished = [output for output in outputs if output is not None and output.finished]
-        for output in finished:
-            del streams[output.request_id]
-        return finished
+            outputs = list(filter(None, (stream.get_nowait() for stream in streams.values())))
+        for output in outputs:
+            if output.finished:
+                del streams[output.request_id]
+        return outputs
 
     def abort(self, request_ids: Sequence[str]) -> None:
         with _as_lost():
@@ -211,6 +223,8 @@ def _as_lost() -> Iterator[None]:
 def _as_refused() -> Iterator[None]:
     try:
         yield
+    except RequestRefused:
+        raise
     except Exception as error:  # Each processor has its own errors.
         if _is_death(error):
             raise EngineLost("the engine died") from error

@@ -48,6 +48,10 @@ class StoredAnswer:
     batch_size: int = 1
     depth: str = "parts"
     sampling: dict[str, Any] = field(default_factory=dict)  # Without any, it was greedy.
+    body: dict[str, Any] | None = None  # An OpenAI request, which was sent in place of `sent`.
+    streams: bool = False
+    pieces: tuple[str, ...] | None = None  # The answer's text, as it came.
+    finish_reason: str | None = None
 
 
 @dataclass(frozen=True)

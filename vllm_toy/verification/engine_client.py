@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind
 
 from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
@@ -100,6 +101,7 @@ class EngineClient:
         late = [request for request in wave if request.joins_late]
         due = [request for request in wave if not request.joins_late]
         running: dict[str, Request] = {}  # By the scheduler's id.
+        received: dict[Request, list[RequestOutput]] = {request: [] for request in wave}
         try:
             while due or running:
                 for request in due:
@@ -112,8 +114,13 @@ class EngineClient:
                 for output in outputs:
                     # The scheduler's id is the output's, with or without a suffix.
                     [ours] = [x for x in running if x.partition("-")[0] == output.request_id]
-                    yield _answer(running.pop(ours), output)
-                due, late = (late, []) if outputs or not running else ([], late)
+                    request = running[ours]
+                    if request.streams or output.finished:
+                        received[request].append(output)
+                    if output.finished:
+                        yield _answer(running.pop(ours), received[request])
+                has_room = any(output.finished for output in outputs) or not running
+                due, late = (late, []) if has_room else ([], late)
         except BaseException:
             with contextlib.suppress(EngineLost):
                 self._frontend.abort(list(running))
@@ -124,12 +131,20 @@ class EngineClient:
             why = why_image_is_fatal(self._frontend.media_info, as_displayed(image))
             if why is not None:
                 raise RequestRefused(f"it was not sent: {why}")
-        request_id = self._frontend.add(_prompt(request), self._parameters(request), replica)
+        if request.body is None:
+            prompt = _prompt(request)
+        else:
+            salted = {**request.body, "cache_salt": request.salt, "max_tokens": request.max_tokens}
+            prompt = self._frontend.render(salted)
+        request_id = self._frontend.add(prompt, self._parameters(request), replica)
         self._asked.add(replica)
         return request_id
 
     def _parameters(self, request: Request) -> SamplingParams:
-        keywords: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        keywords: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+        keywords["detokenize"] = request.body is not None or bool(request.sampling.get("stop"))
+        if request.streams:
+            keywords["output_kind"] = RequestOutputKind.DELTA
         if request.depth == Depth.NONE:
             keywords["extra_args"] = {UNRECORDED_ARGUMENT: True}
         else:
@@ -152,12 +167,14 @@ def _prompt(request: Request) -> dict[str, object]:
     return prompt
 
 
-def _answer(request: Request, output: RequestOutput) -> Answer:
-    [completion] = output.outputs
+def _answer(request: Request, outputs: Sequence[RequestOutput]) -> Answer:
+    """Join a request's outputs. Only one that streams has more than one."""
+    output = outputs[0]
+    completions = [x.outputs[0] for x in outputs]
     prompt = tuple(output.prompt_token_ids)
     # vLLM files logprobs under the token that they predict; the first token has none.
     rows = dict(enumerate(output.prompt_logprobs or (), -1))
-    rows |= dict(enumerate(completion.logprobs or (), len(prompt) - 1))
+    rows |= dict(enumerate((row for x in completions for row in x.logprobs or ()), len(prompt) - 1))
     logprobs = {
         position: {token: entry.logprob for token, entry in row.items()}
         for position, row in rows.items()
@@ -166,8 +183,10 @@ def _answer(request: Request, output: RequestOutput) -> Answer:
     return Answer(
         request,
         prompt,
-        tuple(completion.token_ids),
+        tuple(token for x in completions for token in x.token_ids),
         logprobs,
         num_cached=output.num_cached_tokens or 0,
         request_id=output.request_id,
+        pieces=None if request.body is None else tuple(x.text for x in completions),
+        finish_reason=completions[-1].finish_reason,
     )

@@ -81,6 +81,11 @@ class Request:
     depth: Depth = Depth.PARTS
     # Keywords of vLLM's `SamplingParams`, as JSON values. By default it is greedy and ignores EOS.
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    # The fields of an OpenAI request that decide its prompt, as JSON values: `messages` with
+    # `tools` and the like, or a `prompt`. Media are data URLs. If it is given, the engine gets it
+    # as a server would, and `prompt` and `images` are only what transformers makes of it.
+    body: Mapping[str, Any] | None = None
+    streams: bool = False  # Its text comes in pieces. Only with a `body`.
 
     @property
     def may_stop(self) -> bool:
@@ -109,6 +114,8 @@ class Answer:
     logprobs: dict[int, dict[int, float]]
     num_cached: int = 0  # Prompt tokens that came from the prefix cache.
     request_id: str = ""  # The scheduler's id starts with it, and may have a suffix.
+    pieces: tuple[str, ...] | None = None  # Its text, if it has a `body`. Several if it streams.
+    finish_reason: str | None = None  # "stop" or "length", if it is known.
 
     @property
     def fed(self) -> tuple[int, ...]:

@@ -57,6 +57,10 @@ def stored_answer(answer: Answer) -> StoredAnswer:
         batch_size=request.batch_size,
         depth=request.depth.value,
         sampling=dict(request.sampling),
+        body=None if request.body is None else dict(request.body),
+        streams=request.streams,
+        pieces=answer.pieces,
+        finish_reason=answer.finish_reason,
     )
 
 
@@ -73,6 +77,8 @@ def answer_of(stored: StoredAnswer) -> Answer:
         batch_size=stored.batch_size,
         depth=Depth(stored.depth),
         sampling=stored.sampling,
+        body=stored.body,
+        streams=stored.streams,
     )
     return Answer(
         request,
@@ -81,6 +87,8 @@ def answer_of(stored: StoredAnswer) -> Answer:
         logprobs=stored.logprobs,
         num_cached=stored.num_cached,
         request_id=stored.request_id,
+        pieces=stored.pieces,
+        finish_reason=stored.finish_reason,
     )
 
 
