@@ -20,6 +20,7 @@ from tests.verify.references import (
 from vllm_toy.oracle.modules.activations import Activations
 from vllm_toy.oracle.modules.replay import Replay
 from vllm_toy.reference.layout import PartKind, Point
+from vllm_toy.reference.media_files import Media
 
 _EXAMINED = (PartKind.ATTENTION, PartKind.MLA, PartKind.LINEAR_ATTENTION, PartKind.EXPERTS)
 
@@ -29,7 +30,7 @@ def _inputs(reference):
     if reader is None:
         return text()
     pixels = torch.randint(256, (56, 84, 3), generator=torch.Generator().manual_seed(0))
-    images = [Image.fromarray(pixels.byte().numpy())]
+    images = [Media.from_image(Image.fromarray(pixels.byte().numpy()))]
     question = "What does this picture show?"
     if reference.checkpoint.config.model_type.startswith("qwen"):
         return reader.inputs(f"<|vision_start|><|image_pad|><|vision_end|>{question}", images)

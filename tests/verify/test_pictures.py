@@ -1,6 +1,5 @@
 """Pictures as users bring them, and models that take them in their own way."""
 
-import base64
 import copy
 import io
 from unittest import mock
@@ -16,6 +15,7 @@ from tests.support.checkpoints import TEXT
 from tests.support.traces import toy
 from tests.verify.engines import assert_all_is_rounding, engine
 from vllm_toy.errors import InputError
+from vllm_toy.reference.media_files import Media
 from vllm_toy.verification.workload.media import picture
 
 UPSIDE_DOWN = 3
@@ -52,7 +52,7 @@ def test_the_command_leaves_turning_and_flattening_to_the_engine(tmp_path):
     with mock.patch("vllm_toy.verification.engines.run_job", side_effect=InputError) as run_job:
         toy("verify", "model", "--image", tmp_path / "a.jpg", "--image", tmp_path / "b.png")
     sent = run_job.call_args.args[0].images
-    turned, transparent = (Image.open(io.BytesIO(base64.b64decode(png))) for png in sent)
+    turned, transparent = (Media.from_url(url).open_image() for url in sent)
     assert turned.getexif()[ExifTags.Base.Orientation] == UPSIDE_DOWN
     assert np.array_equal(turned, Image.open(tmp_path / "a.jpg"))
     assert np.array_equal(transparent, half_transparent())

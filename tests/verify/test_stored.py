@@ -22,6 +22,7 @@ from tests.support.traces import toy, toy_json
 from tests.verify.stored_fixture import WRONG, weights, write_checkpoint
 from tests.verify.test_command import SMALL
 from vllm_toy.reference.images import as_displayed
+from vllm_toy.reference.media_files import Media
 from vllm_toy.reference.source import Source
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.engine_runs import (
@@ -299,9 +300,10 @@ def test_an_answer_comes_back_as_it_was(sent, prompt, logprobs, traits):
 @pytest.mark.parametrize("mode", ["CMYK", "RGBA", "L"])
 def test_a_picture_comes_back_as_it_is_displayed(mode):
     picture = Image.effect_mandelbrot((9, 5), (-2, -1, 1, 1), 20).convert(mode)
-    answer = Answer(Request("a", "text", 1, "", images=(picture,)), (1,), (2,), {0: {2: -math.inf}})
-    [found] = answer_of(stored_answer(answer)).request.images
-    assert as_displayed(found).tobytes() == as_displayed(picture).tobytes()
+    media = (Media.from_image(picture),)
+    answer = Answer(Request("a", "text", 1, "", media=media), (1,), (2,), {0: {2: -math.inf}})
+    [found] = answer_of(stored_answer(answer)).request.media
+    assert as_displayed(found.open_image()).tobytes() == as_displayed(picture).tobytes()
 
 
 def test_a_gap_keeps_its_effect_even_if_its_code_is_unknown():

@@ -14,7 +14,7 @@ from vllm_toy.verification.traits import Trait, traits_of
 from vllm_toy.verification.workload.plan import build_workload
 
 USUAL = Limits(2048, max_num_batched_tokens=8192)
-WITH_IMAGES = Limits(2048, max_images=4)
+WITH_IMAGES = Limits(2048, max_media={"image": 4})
 PICTURE = Image.new("RGB", (60, 30), "red")
 
 
@@ -129,7 +129,7 @@ def test_a_prefix_counts_as_cached_only_if_it_was(model):
 def test_a_vision_model_gets_two_unequal_images_alone(model):
     workload = build_workload(model("llava"), WITH_IMAGES)
     [request] = workload.waves[-1]
-    assert request.prompt.count("[IMG]") == len({image.size for image in request.images}) == 2
+    assert request.prompt.count("[IMG]") == len({x.open_image().size for x in request.media}) == 2
     placeholder = model("llava").config.image_token_id
     assert not any(placeholder in text.prompt for text in requests_of(workload)[:-1])
 
@@ -138,8 +138,8 @@ def test_a_vision_model_gets_two_unequal_images_alone(model):
     ("limits", "what"),
     [
         (Limits(2048), Trait.IMAGES),
-        (Limits(100, max_images=2), Trait.IMAGES),
-        (Limits(2048, max_images=1), "unequal images in one request"),
+        (Limits(100, max_media={"image": 2}), Trait.IMAGES),
+        (Limits(2048, max_media={"image": 1}), "unequal images in one request"),
     ],
 )
 def test_images_that_do_not_fit_are_listed(model, limits, what):
@@ -166,7 +166,7 @@ def test_one_prompt_needs_no_list(model, prompt):
 def test_each_of_the_users_images_goes_alone(model):
     prompt = {"prompt": "[IMG]What?", "multi_modal_data": {"image": PICTURE}}
     workload = build_workload(model("llava"), WITH_IMAGES, [prompt, "Hi"], [PICTURE])
-    assert [[len(request.images) for request in wave] for wave in workload.waves] == [[1], [0], [1]]
+    assert [[len(request.media) for request in wave] for wave in workload.waves] == [[1], [0], [1]]
 
 
 @pytest.mark.parametrize(

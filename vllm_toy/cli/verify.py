@@ -16,6 +16,7 @@ from vllm_toy.cli.arguments import parse, run_json
 from vllm_toy.cli.output import outcome_of, present, print_json, steps
 from vllm_toy.cli.request_files import Prompt, read_picture, read_prompts
 from vllm_toy.errors import InputError, ToyError
+from vllm_toy.reference.media_files import Media
 from vllm_toy.reference.source import own_error
 from vllm_toy.report.json_output import skipped_fields
 from vllm_toy.report.verify_view import VerifyView
@@ -43,7 +44,6 @@ from vllm_toy.verification.estimate import RequestSize
 from vllm_toy.verification.exchange import Progress
 from vllm_toy.verification.launching import EngineJob, PlannedRun
 from vllm_toy.verification.scratch import scratch_folder
-from vllm_toy.verification.stored import to_png
 
 if TYPE_CHECKING:
     from vllm_toy.verification.judge_run import Location
@@ -199,7 +199,7 @@ def _judge_a_recording(args: argparse.Namespace) -> Outcome:
 
 
 def _job(args: argparse.Namespace, prompts: Sequence[Prompt]) -> EngineJob:
-    images = tuple(to_png(x, exif=x.info["exif"]) for x in map(read_picture, args.image))
+    images = tuple(Media.from_image(read_picture(path)).url for path in args.image)
     flags = tuple(args.engine_flags)
     return EngineJob(
         args.model,

@@ -40,6 +40,7 @@ def source_of(model_config: Any, download_dir: str | None = None) -> Source:
         tokenizer_revision=_revision(model_config.tokenizer_revision),
         code_revision=_revision(model_config.code_revision, pins=False),
         has_mistral_images="PixtralForConditionalGeneration" in model_config.architectures,
+        media_options=dict(getattr(multimodal, "media_io_kwargs", None) or {}),
     )
     if callable(overrides):
         before = Checkpoint(source).config

@@ -101,9 +101,9 @@ class Checkpoint:
         if not self.has_vision_tower:
             return None
         if self._has_mistral_inputs:
-            return mistral.MistralReader.of(self.tokenizer)
+            return mistral.MistralReader.of(self.tokenizer, self.source.media_options)
         processor = self._load(transformers.AutoProcessor, self.repository, "processor")
-        return ProcessorReader(processor, self.source.processor_options)
+        return ProcessorReader(processor, self.source.processor_options, self.source.media_options)
 
     @functools.cached_property
     def files(self) -> "TensorFiles":

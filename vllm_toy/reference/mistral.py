@@ -13,12 +13,12 @@ import msgspec
 import torch
 import torch.nn.functional as F
 import transformers
-from PIL.Image import Image
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from vllm_toy.errors import InputError
-from vllm_toy.reference.images import Prompt, as_displayed
+from vllm_toy.reference.images import MediaOptions, Options, Prompt, picture_of
+from vllm_toy.reference.media_files import Media
 from vllm_toy.reference.source import NoReference, first_line
 
 if TYPE_CHECKING:
@@ -275,31 +275,34 @@ class MistralReader:
     """An `ImageReader` on mistral_common's tokenizer, which also makes the pixel values."""
 
     tokenizer: "MistralTokenizer"
+    media_options: MediaOptions
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase) -> "MistralReader":
+    def of(cls, tokenizer: PreTrainedTokenizerBase, media_options: MediaOptions) -> "MistralReader":
         is_mistral = isinstance(tokenizer, transformers.MistralCommonBackend)
         if not is_mistral or tokenizer.tokenizer.instruct_tokenizer.image_encoder is None:
             raise NoReference("it has no tokenizer of Mistral's that reads images")
-        return cls(tokenizer.tokenizer)
+        return cls(tokenizer.tokenizer, media_options)
 
-    def question(self, text: str, images: Sequence[Image]) -> tuple[int, ...]:
+    def question(self, text: str, media: Sequence[Media]) -> tuple[int, ...]:
         from mistral_common.protocol.instruct.chunk import TextChunk
         from mistral_common.protocol.instruct.messages import UserMessage
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
-        content = [*map(_chunk, images), TextChunk(text=text)]
+        content = [*map(self._chunk, media), TextChunk(text=text)]
         request = ChatCompletionRequest(messages=[UserMessage(content=content)])
         return tuple(self.tokenizer.encode_chat_completion(request).tokens)
 
-    def inputs(self, prompt: Prompt, images: Sequence[Image]) -> dict[str, Tensor]:
+    def inputs(
+        self, prompt: Prompt, media: Sequence[Media], options: Options | None = None
+    ) -> dict[str, Tensor]:
         if isinstance(prompt, str):
             raise InputError(
                 "in the Mistral format, text cannot place images. Give prompt_token_ids from "
                 "mistral_common's encode_chat_completion, or the images alone"
             )
         encoder = self.tokenizer.instruct_tokenizer.image_encoder
-        pictures = [torch.tensor(encoder(_chunk(image)).image) for image in images]
+        pictures = [torch.tensor(encoder(self._chunk(item)).image) for item in media]
         sizes = torch.tensor([picture.shape[1:] for picture in pictures])  # Heights and widths.
         height, width = sizes.amax(dim=0).tolist()
         padded = [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in pictures]
@@ -309,8 +312,7 @@ class MistralReader:
             "image_sizes": sizes,
         }
 
+    def _chunk(self, item: Media) -> "ImageChunk":
+        from mistral_common.protocol.instruct.chunk import ImageChunk
 
-def _chunk(image: Image) -> "ImageChunk":
-    from mistral_common.protocol.instruct.chunk import ImageChunk
-
-    return ImageChunk(image=as_displayed(image))
+        return ImageChunk(image=picture_of(item, self.media_options))

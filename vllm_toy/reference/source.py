@@ -26,6 +26,7 @@ class Source:
     tokenizer_revision: str | None = None
     code_revision: str | None = None
     has_mistral_images: bool = False  # The engine takes its pixels from mistral_common.
+    media_options: dict[str, dict[str, object]] = field(default_factory=dict)  # --media-io-kwargs
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,14 @@ _ENGINE = "engine-"
 
 
 @dataclass(frozen=True)
+class StoredMedia:
+    """A picture, a video or sound, as it was sent."""
+
+    url: str  # A data URL.
+    is_decoded: bool = False  # The engine got a PIL image, and not this file.
+
+
+@dataclass(frozen=True)
 class StoredAnswer:
     """One request, and the engine's answer."""
 
@@ -41,7 +49,10 @@ class StoredAnswer:
     request_id: str = ""  # The ids in the ranks' files start with it.
     salt: str = ""  # Requests with the same one may share a prefix.
     num_cached: int = 0
-    images: tuple[str, ...] = ()  # PNG files in base64, upright and on white.
+    images: tuple[str, ...] = ()  # In earlier recordings: PNG files in base64, as displayed.
+    media: tuple[StoredMedia, ...] = ()
+    processor_options: dict[str, Any] = field(default_factory=dict)  # The request's own.
+    media_options: dict[str, Any] = field(default_factory=dict)
     traits: tuple[str, ...] = ()  # Codes, such as "cached_prefix".
     scores_prompt: bool = True
     joins_late: bool = False

@@ -23,7 +23,7 @@ _LONGEST_PROBE = 512
 
 def batch_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Batch:
     inputs = {"input_ids": torch.tensor([answer.fed])}
-    if answer.request.images:
+    if answer.request.media:
         answer = _before_image_token(answer, checkpoint)
         inputs = _image_inputs(answer, checkpoint) | {"input_ids": torch.tensor([answer.fed])}
     return Batch.of_request(number, inputs, len(answer.prompt), _logprobs(answer))
@@ -70,11 +70,11 @@ def _before_image_token(answer: Answer, checkpoint: Checkpoint) -> Answer:
 
 def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Process the pictures themselves, so that the engine's preprocessing is checked too."""
-    reader = checkpoint.image_reader
+    reader, request = checkpoint.image_reader, answer.request
     if reader is None:
         raise NoReference("it has no vision tower in transformers")
     try:
-        inputs = reader.inputs(answer.request.prompt, answer.request.images)
+        inputs = reader.inputs(request.prompt, request.media, request.processor_options)
     except Exception as error:  # Each processor has its own errors.
         raise NoReference(f"transformers cannot process the images: {first_line(error)}") from None
     token_ids = inputs.pop("input_ids")

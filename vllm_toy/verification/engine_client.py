@@ -45,7 +45,7 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
         has_chunked_prefill=scheduler.enable_chunked_prefill,
         max_num_seqs=scheduler.max_num_seqs,
         has_prefix_cache=config.cache_config.enable_prefix_caching,
-        max_images=0 if media is None else media.allowed_mm_limits.get("image", 0),
+        max_media={} if media is None else dict(media.allowed_mm_limits),
         why_no_prompt_logprobs=description.why_no_prompt_logprobs,
         edges=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
     )
@@ -127,7 +127,7 @@ class EngineClient:
             raise
 
     def _send(self, request: Request, replica: int) -> str:
-        for image in request.images:
+        for image in (x.open_image() for x in request.media if x.modality == "image"):
             why = why_image_is_fatal(self._frontend.media_info, as_displayed(image))
             if why is not None:
                 raise RequestRefused(f"it was not sent: {why}")
@@ -159,10 +159,10 @@ def _prompt(request: Request) -> dict[str, object]:
         prompt["prompt"] = request.prompt
     else:
         prompt["prompt_token_ids"] = list(request.prompt)
-    if request.images:
-        prompt["multi_modal_data"] = {"image": list(request.images)}
+    if request.media:
+        prompt["multi_modal_data"] = {"image": [item.open_image() for item in request.media]}
         # Under a name that it has seen, the engine would reuse the tower's output.
-        names = [f"{request.salt}-{index}" for index in range(len(request.images))]
+        names = [f"{request.salt}-{index}" for index in range(len(request.media))]
         prompt["multi_modal_uuids"] = {"image": names}
     return prompt
 

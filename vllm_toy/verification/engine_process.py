@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm_toy.errors import InputError, ToyError
+from vllm_toy.reference.media_files import Media
 from vllm_toy.reference.source import Formats, NoReference, own_error
 from vllm_toy.trace.engine_runs import EngineRun, from_line
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification import scratch
 from vllm_toy.verification.launching import EngineJob, EngineMessage, PlannedRun, ProgressStep
-from vllm_toy.verification.stored import codes_of, from_png
+from vllm_toy.verification.stored import codes_of
 from vllm_toy.verification.switches import switches_on, without_secrets
 
 Send = Callable[[EngineMessage], None]
@@ -58,7 +59,7 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
 
     require_the_plugin()
     engine_args = _engine_arguments(job)
-    images = list(map(from_png, job.images))
+    images = [Media.from_url(url).open_image() for url in job.images]
     model_config = _model_config(engine_args)
     device = current_platform.device_type
     dtype = str(model_config.dtype).removeprefix("torch.")
@@ -68,7 +69,7 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
         limits = Limits(
             model_config.max_model_len,
             max_num_batched_tokens=engine_args.max_num_batched_tokens,
-            max_images=2,
+            max_media={"image": 2},
         )
         checkpoint = Checkpoint(source_of(model_config, engine_args.download_dir))
         workload = build_workload(

@@ -10,9 +10,8 @@ from vllm_toy.errors import EngineLost, InputError, RequestRefused
 from vllm_toy.results.skipped import Reason, Skipped
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from vllm_toy.reference.checkpoint import Checkpoint
+    from vllm_toy.reference.media_files import Media
     from vllm_toy.trace.engine_runs import RecordedRun
     from vllm_toy.verification.workload.plan import Workload
 
@@ -51,7 +50,7 @@ class Limits:
     has_chunked_prefill: bool = True
     max_num_seqs: int = 256
     has_prefix_cache: bool = True
-    max_images: int = 0  # In one request.
+    max_media: Mapping[str, int] = field(default_factory=dict)  # In one request, by modality.
     why_no_prompt_logprobs: str | None = None  # If no request may ask for them.
     edges: tuple[int, ...] = ()  # The numbers of tokens that a step is padded to.
     is_gentle: bool = False  # It may be in production, and gets only a few short texts at a time.
@@ -70,11 +69,11 @@ class Request:
     """One request of the workload."""
 
     name: str  # Unique, and fit to show.
-    prompt: tuple[int, ...] | str  # Text, with the processor's placeholders, only with images.
+    prompt: tuple[int, ...] | str  # Text, with the processor's placeholders, only with media.
     max_tokens: int
     salt: str  # Requests with the same `cache_salt` may share a prefix.
     scores_prompt: bool = True  # Asking for `prompt_logprobs` skips the prefix cache.
-    images: tuple["Image", ...] = ()
+    media: tuple["Media", ...] = ()  # In the order of their placeholders.
     traits: tuple[str, ...] = ()  # The paths that it is meant to take.
     joins_late: bool = False  # It is sent once another of its wave has finished.
     batch_size: int = 1  # How many requests are in flight together with it, itself included.
@@ -83,9 +82,11 @@ class Request:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     # The fields of an OpenAI request that decide its prompt, as JSON values: `messages` with
     # `tools` and the like, or a `prompt`. Media are data URLs. If it is given, the engine gets it
-    # as a server would, and `prompt` and `images` are only what transformers makes of it.
+    # as a server would, and `prompt` and `media` are only what transformers makes of it.
     body: Mapping[str, Any] | None = None
     streams: bool = False  # Its text comes in pieces. Only with a `body`.
+    processor_options: Mapping[str, Any] = field(default_factory=dict)  # Its `mm_processor_kwargs`.
+    media_options: Mapping[str, Any] = field(default_factory=dict)  # Its `media_io_kwargs`.
 
     @property
     def may_stop(self) -> bool:
@@ -95,8 +96,8 @@ class Request:
 
     @property
     def rough_length(self) -> int:
-        """About how many tokens the prompt has, with its images."""
-        return len(self.prompt) + _TOKENS_PER_IMAGE * len(self.images)
+        """About how many tokens the prompt has, with its media."""
+        return len(self.prompt) + _TOKENS_PER_IMAGE * len(self.media)
 
 
 # Requests that are sent together. The next wave waits for them to finish.

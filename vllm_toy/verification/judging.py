@@ -160,7 +160,7 @@ class Judging:
                 what = f"the request {self.answers[batch.number].request.name!r}"
                 self.skipped.append(Skipped(Reason.PARTS_LOST, what, _TOO_LONG))
             return
-        texts = [x for x in batches if not self.answers[x.number].request.images]
+        texts = [x for x in batches if not self.answers[x.number].request.media]
         self._judge_tokens(texts, recordings, save, problem)
         if len(texts) < len(batches):
             why = f"compilation hides them; {_EAGER_SHOWS}"
@@ -371,7 +371,7 @@ class Judging:
         names = [answer.request.name for answer in self.answers]
         requests = sorted([*outputs.requests, *self._sampled], key=lambda x: names.index(x.name))
         outputs = outputs._replace(requests=tuple(requests))
-        has_images = any(answer.request.images for answer in self.answers)
+        has_images = any(answer.request.media for answer in self.answers)
         if reference.checkpoint.has_vision_tower and not has_images:
             why = "no request had an image"
             self.skipped.append(Skipped(Reason.PATH_NOT_TAKEN, "the vision tower", why))

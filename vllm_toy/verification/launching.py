@@ -50,7 +50,7 @@ class EngineJob:
     model: str
     flags: Flags = ()  # vLLM's.
     prompts: tuple[dict[str, object], ...] = ()  # Besides the built-in ones.
-    images: tuple[str, ...] = ()  # PNG files in base64, so that none is written to a disk.
+    images: tuple[str, ...] = ()  # Data URLs, so that none is written to a disk.
     context: int | None = None  # The length of one more prompt.
     check_parts: bool = True
     quick: bool = False

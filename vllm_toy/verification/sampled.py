@@ -50,7 +50,7 @@ def whole_up_to(reference: ReferenceModel, has_path: bool) -> int:
 def is_sampled(answer: Answer, index: RecordingIndex) -> bool:
     """Whether the recording has only a sample of this request's rows."""
     is_long = index.whole_up_to is not None and len(answer.prompt) > index.whole_up_to
-    return is_long and not answer.request.images
+    return is_long and not answer.request.media
 
 
 def shows_every_part(index: RecordingIndex, answers: Sequence[Answer]) -> bool:
@@ -63,7 +63,7 @@ def shows_every_part(index: RecordingIndex, answers: Sequence[Answer]) -> bool:
         return False
     recorded = RecordedRequests(answers, index)
     return all(
-        not x.request.images and recorded.holds_all_of(x)
+        not x.request.media and recorded.holds_all_of(x)
         for x in answers
         if x.request.depth != Depth.NONE
     )

@@ -2,15 +2,13 @@
 
 import base64
 import enum
-import io
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
-from PIL import Image
-
-from vllm_toy.reference.images import as_displayed
+from vllm_toy.reference.media_files import Media
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.trace.engine_runs import StoredAnswer, StoredGap
+from vllm_toy.trace.engine_runs import StoredAnswer, StoredGap, StoredMedia
 from vllm_toy.verification.exchange import Answer, Depth, Request
 from vllm_toy.verification.traits import Trait
 
@@ -27,17 +25,6 @@ def members_of(kind: type[Member], codes: Sequence[str]) -> tuple[Member, ...]:
     return tuple(kind[code.upper()] for code in codes if code.upper() in kind.__members__)
 
 
-def to_png(image: Image.Image, **options: object) -> str:
-    """Encode a picture as a PNG file in base64."""
-    file = io.BytesIO()
-    image.save(file, "PNG", **options)
-    return base64.b64encode(file.getvalue()).decode()
-
-
-def from_png(text: str) -> Image.Image:
-    return Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"])
-
-
 def stored_answer(answer: Answer) -> StoredAnswer:
     request = answer.request
     return StoredAnswer(
@@ -50,7 +37,9 @@ def stored_answer(answer: Answer) -> StoredAnswer:
         request_id=answer.request_id,
         salt=request.salt,
         num_cached=answer.num_cached,
-        images=tuple(to_png(as_displayed(image)) for image in request.images),
+        media=tuple(StoredMedia(item.url, item.is_decoded) for item in request.media),
+        processor_options=dict(request.processor_options),
+        media_options=dict(request.media_options),
         traits=codes_of(map(Trait, request.traits)),
         scores_prompt=request.scores_prompt,
         joins_late=request.joins_late,
@@ -71,7 +60,12 @@ def answer_of(stored: StoredAnswer) -> Answer:
         max_tokens=stored.max_tokens,
         salt=stored.salt,
         scores_prompt=stored.scores_prompt,
-        images=tuple(map(from_png, stored.images)),
+        media=(
+            *(Media("image/png", base64.b64decode(png), is_decoded=True) for png in stored.images),
+            *(replace(Media.from_url(x.url), is_decoded=x.is_decoded) for x in stored.media),
+        ),
+        processor_options=stored.processor_options,
+        media_options=stored.media_options,
         traits=members_of(Trait, stored.traits),
         joins_late=stored.joins_late,
         batch_size=stored.batch_size,

@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from PIL.Image import Image
-
 from vllm_toy.errors import InputError
+from vllm_toy.reference.media_files import Media
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import Limits, Request
 from vllm_toy.verification.traits import Trait
@@ -87,32 +86,32 @@ class WorkloadBuilder:
             )
         return tuple(usable[:length])
 
-    def question_about(self, images: Sequence[Image]) -> tuple[int, ...] | str:
+    def question_about(self, media: Sequence[Media]) -> tuple[int, ...] | str:
         reader = self.checkpoint.image_reader
         assert reader is not None
-        return reader.question(QUESTION, images)
+        return reader.question(QUESTION, media)
 
-    def length_of(self, prompt: tuple[int, ...] | str, images: Sequence[Image]) -> int:
+    def length_of(self, prompt: tuple[int, ...] | str, media: Sequence[Media]) -> int:
         """Count a prompt's tokens, with each image's."""
-        if not images:
+        if not media:
             return len(prompt)
         reader = self.checkpoint.image_reader
         assert reader is not None
-        return reader.inputs(prompt, images)["input_ids"].shape[1]
+        return reader.inputs(prompt, media)["input_ids"].shape[1]
 
     def request(
         self,
         name: str,
         prompt: tuple[int, ...] | str,
         max_tokens: int,
-        images: Sequence[Image] = (),
+        media: Sequence[Media] = (),
     ) -> Request | None:
         """Make a request, or return None if the prompt leaves no room for a token."""
-        length = self.length_of(prompt, images)
+        length = self.length_of(prompt, media)
         max_tokens = min(max_tokens, self.limits.max_model_len - length)
         if max_tokens < 1:
             return None
-        found = [Trait.IMAGES] if images else []
+        found = [Trait.IMAGES] if media else []
         if length == 1:
             found.append(Trait.ONE_TOKEN)
         for trait, threshold in self.thresholds.items():
@@ -125,7 +124,7 @@ class WorkloadBuilder:
             max_tokens,
             salt=secrets.token_hex(16),
             scores_prompt=length <= _MAX_SCORED_PROMPT and not self.limits.why_no_prompt_logprobs,
-            images=tuple(images),
+            media=tuple(media),
             traits=tuple(found),
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL.Image import Image, Resampling, blend, fromarray
 
+from vllm_toy.reference.media_files import Media
 from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload.builder import Step, WorkloadBuilder, not_taken
 
@@ -15,7 +16,7 @@ PICTURE_SIZES = ((232, 56), (42, 174))
 def media_steps(builder: WorkloadBuilder) -> Iterator[Step]:
     if not builder.reads_images:
         return
-    max_images = builder.limits.max_images
+    max_images = builder.limits.max_media.get("image", 0)
     if max_images == 0:
         yield not_taken(Trait.IMAGES, "none can be sent to this engine")
         return
@@ -24,7 +25,7 @@ def media_steps(builder: WorkloadBuilder) -> Iterator[Step]:
             "unequal images in one request",
             "the model or --limit-mm-per-prompt allows one",
         )
-    images = [picture(*size) for size in PICTURE_SIZES[:max_images]]
+    images = [Media.from_image(picture(*size)) for size in PICTURE_SIZES[:max_images]]
     prompt = builder.question_about(images)
     request = builder.request("images", prompt, 8, images)
     if request is None:

@@ -2,11 +2,13 @@
 
 import numbers
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from PIL.Image import Image
 
 from vllm_toy.errors import InputError
+from vllm_toy.reference.media_files import Media
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import Request, max_tokens_of
 from vllm_toy.verification.workload.builder import Step, WorkloadBuilder
@@ -26,7 +28,7 @@ def users_steps(
         request = from_prompt(builder, f"prompt {number}", prompt)
         if isinstance(request, Skipped):
             yield request
-        elif request.images:
+        elif request.media:
             yield [request]
         else:
             texts.append(request)
@@ -66,43 +68,47 @@ def from_prompt(builder: WorkloadBuilder, name: str, prompt: Prompt) -> Request 
         return Skipped(Reason.UNSUPPORTED, name, "the reference reads only text and PIL images")
     token_ids = prompt.get("prompt_token_ids")
     content = prompt.get("prompt") if token_ids is None else token_ids
-    return _request(builder, name, content, images, max_tokens_of(prompt, name))
+    media = [Media.from_image(image) for image in images]
+    return _request(builder, name, content, media, max_tokens_of(prompt, name))
 
 
 def from_image(builder: WorkloadBuilder, name: str, image: Image) -> Request:
     if not isinstance(image, Image):
         raise InputError(f"{name} is a {type(image).__name__}, not a PIL image")
-    _require_room(builder, name, [image])
-    return _request(builder, name, builder.question_about([image]), [image])
+    media = [Media.from_image(image)]
+    _require_room(builder, name, media)
+    return _request(builder, name, builder.question_about(media), media)
 
 
 def _request(
     builder: WorkloadBuilder,
     name: str,
     content: object,
-    images: Sequence[Image],
+    media: Sequence[Media],
     max_tokens: int | None = None,
 ) -> Request:
-    _require_room(builder, name, images)
-    prompt = content if images and isinstance(content, str) else _token_ids(builder, name, content)
-    request = builder.request(name, prompt, max_tokens or _MAX_TOKENS, images)
+    _require_room(builder, name, media)
+    prompt = content if media and isinstance(content, str) else _token_ids(builder, name, content)
+    request = builder.request(name, prompt, max_tokens or _MAX_TOKENS, media)
     if request is None or request.max_tokens < (max_tokens or 1):
         wanted = f"for its max_tokens of {max_tokens:,} " if max_tokens else ""
         raise InputError(
-            f"{name} has {builder.length_of(prompt, images):,} tokens, which leaves no room "
+            f"{name} has {builder.length_of(prompt, media):,} tokens, which leaves no room "
             f"{wanted}under the engine's {builder.limits.max_model_len:,} (--max-model-len)"
         )
     return request
 
 
-def _require_room(builder: WorkloadBuilder, name: str, images: Sequence[Image]) -> None:
-    if images and not builder.reads_images:
+def _require_room(builder: WorkloadBuilder, name: str, media: Sequence[Media]) -> None:
+    if media and not builder.reads_images:
         raise InputError(f"{name} cannot be used: this model reads no images")
-    if len(images) > builder.limits.max_images:
-        raise InputError(
-            f"{name} cannot be used: the engine takes {builder.limits.max_images} images "
-            "in a request (--limit-mm-per-prompt)"
-        )
+    for modality, count in Counter(item.modality for item in media).items():
+        limit = builder.limits.max_media.get(modality, 0)
+        if count > limit:
+            raise InputError(
+                f"{name} cannot be used: the engine takes {limit} {modality}s "
+                "in a request (--limit-mm-per-prompt)"
+            )
 
 
 def _token_ids(builder: WorkloadBuilder, name: str, content: object) -> tuple[int, ...]:
