@@ -1,0 +1,1 @@
+"""The bugs from the tracker of vllm-project/vllm."""
