@@ -58,6 +58,7 @@ class StoredAnswer:
     joins_late: bool = False
     batch_size: int = 1
     depth: str = "parts"
+    twin_of: str | None = None  # The name of the request whose tokens it ran again.
     sampling: dict[str, Any] = field(default_factory=dict)  # Without any, it was greedy.
     body: dict[str, Any] | None = None  # An OpenAI request, which was sent in place of `sent`.
     streams: bool = False

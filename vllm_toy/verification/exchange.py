@@ -78,6 +78,7 @@ class Request:
     joins_late: bool = False  # It is sent once another of its wave has finished.
     batch_size: int = 1  # How many requests are in flight together with it, itself included.
     depth: Depth = Depth.PARTS
+    twin_of: str | None = None  # Without a reference: the request whose tokens it runs again.
     # Keywords of vLLM's `SamplingParams`, as JSON values. By default it is greedy and ignores EOS.
     sampling: Mapping[str, Any] = field(default_factory=dict)
     # The fields of an OpenAI request that decide its prompt, as JSON values: `messages` with
