@@ -1,9 +1,10 @@
 """The generated checkpoints of the cases."""
 
-import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+import torch
 
 from tests.support import checkpoints, vision_checkpoints
 
@@ -19,12 +20,15 @@ def write(folder: Path, family: str, seed: int = 0) -> None:
         checkpoints.write_pixtral_hf(folder, family, seed)
 
 
-@functools.cache
 def folder_of(checkpoint: str | Callable[[Path], None]) -> Path:
-    """Write a `Setup`'s checkpoint, once for each process."""
-    folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
+    """Write a `Setup`'s checkpoint, once for this process and all that it forks."""
+    folder = Path(_FOLDER.name, checkpoint if isinstance(checkpoint, str) else str(id(checkpoint)))
+    if folder.exists():
+        return folder
+    unfinished = Path(tempfile.mkdtemp(dir=_FOLDER.name))
+    torch.manual_seed(0)  # A run that resumes must get the same weights.
     if isinstance(checkpoint, str):
-        write(folder, checkpoint)
+        write(unfinished, checkpoint)
     else:
-        checkpoint(folder)
-    return folder
+        checkpoint(unfinished)
+    return unfinished.rename(folder)

@@ -1,15 +1,18 @@
 """Starts a `Setup`'s engine in this process."""
 
 import contextlib
+import gc
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from scripts.benchmarks.public_bugs.case import Setup
+from scripts.benchmarks.public_bugs.case import Bed, Setup
 from scripts.benchmarks.public_bugs.checkpoints import folder_of
-from tests.support.in_process import in_process
+from tests.support.engines import offline
+from tests.support.in_process import in_process, load_model_class
 
 # The batch's width and the chunks' size stay vLLM's own for the platform.
 DEFAULT_FLAGS = {
@@ -26,8 +29,23 @@ def started(setup: Setup) -> Iterator[Any]:
     model = folder_of(setup.checkpoint)
     with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, setup.environment):
         flags = _with_folders(DEFAULT_FLAGS | dict(setup.flags), str(model), scratch)
-        with in_process(model, **flags) as llm:
+        # Full graphs show their kernels only if they were built with taps.
+        has_graphs = setup.bed == Bed.CUDA and not flags["enforce_eager"]
+        toy = {"replace": False, "capture": True} if has_graphs else None
+        start = in_process if setup.bed == Bed.HOST else _on_a_bed
+        with start(model, toy, **flags) as llm:
             yield llm
+
+
+@contextlib.contextmanager
+def _on_a_bed(model: Path, toy: Any, **flags: Any) -> Iterator[Any]:
+    load_model_class(model)
+    gc.freeze()  # As `in_process` does, for a quick start.
+    with (
+        mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        offline(model, toy, **flags) as llm,
+    ):
+        yield llm
 
 
 def forget(llm: Any) -> None:

@@ -5,12 +5,20 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+from PIL import Image
+
 # Ordinary tokens in every generated checkpoint.
 _TOKENS = range(16, 256)
 
 
 def tokens(length: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(_TOKENS, k=length)
+
+
+def picture(width: int, height: int, seed: int = 0) -> Image.Image:
+    """Patches of random colour."""
+    coarse = Image.frombytes("RGB", (8, 8), random.Random(seed).randbytes(8 * 8 * 3))
+    return coarse.resize((width, height))
 
 
 def answers(llm: Any, prompts: Sequence[Any], **sampling: Any) -> list[Any]:

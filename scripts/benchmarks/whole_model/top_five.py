@@ -50,7 +50,7 @@ class TopFive:
         for output, expected in zip(outputs, self._expected, strict=True):
             [answer] = output.outputs
             pairs = zip(answer.token_ids, answer.logprobs, strict=True)
-            if not _agree([Choice(token, set(best)) for token, best in pairs], expected):
+            if not agree([Choice(token, set(best)) for token, best in pairs], expected):
                 return False
         return True
 
@@ -68,7 +68,7 @@ def _generate(model: Any, inputs: Any) -> list[Choice]:
     return [Choice(int(row.argmax()), set(row.topk(_TOP).indices.tolist())) for row in rows]
 
 
-def _agree(got: list[Choice], expected: list[Choice]) -> bool:
+def agree(got: list[Choice], expected: list[Choice]) -> bool:
     for ours, theirs in zip(got, expected, strict=True):
         if ours.token != theirs.token:
             return ours.token in theirs.best and theirs.token in ours.best
