@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 GREEDY_BELOW = 1e-5  # vLLM takes a lower temperature for zero.
 
@@ -31,7 +32,7 @@ class SamplerSettings:
     def is_greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW
 
-    @property
+    @cached_property
     def in_use(self) -> tuple[str, ...]:
         """The names of those of `SETTINGS` that can change which token is chosen."""
         is_on = {
@@ -86,8 +87,9 @@ class Evidence:
     violations: tuple[tuple[str, str], ...] = ()
     # The logarithm of an e-value for each fault that the token bears on. See `bets.py`.
     log_e_values: Mapping[str, float] = field(default_factory=dict)
-    # The variance of the logprob under the right distribution, which measures the test's power,
-    # and by how much the token's logprob exceeds its mean. Together they fit a temperature.
+    # The variance of the logprob under the right distribution, and by how much the token's logprob
+    # exceeds its mean. Together they fit a temperature.
     variance: float = 0.0
     score: float = 0.0
+    power: float = 0.0  # The log e-value to expect if the temperature were a fifth too high.
     shown: ShownLogprobs | None = None  # If the request asked for logprobs.
