@@ -22,7 +22,23 @@ PART_CAUSES = (
     "routing",
     "stale_state",
     "state_lost",
+)
+
+# The causes that only the check of the sampler can give.
+SAMPLER_CAUSES = (
     "sampling",
+    "always_likeliest",
+    "temperature",
+    "truncation",
+    "penalty",
+    "logit_bias",
+    "token_mask",
+    "other_settings",
+    "shared_noise",
+    "seed_ignored",
+    "draft_acceptance",
+    "stop",
+    "logprobs",
 )
 
 CAUSES = (
@@ -63,6 +79,7 @@ CAUSES = (
     "tokens_dropped",
     "unexplained",
     *PART_CAUSES,
+    *SAMPLER_CAUSES,
 )
 
 

@@ -24,7 +24,7 @@ _NO_TAIL = Bet("truncation", "the least likely of the tokens that should be kept
 # By what factor the temperature would be off.
 TEMPERATURES = {"hotter": 1.2, "much hotter": 2.0, "colder": 1 / 1.2, "much colder": 0.5}
 # What share of the distribution, from its least likely end, would be cut off.
-TAILS = {"no tail": 0.05, "no long tail": 0.25}
+TAILS = {"no last": 1e-9, "no tail": 0.05, "no long tail": 0.25}
 LIKELIEST = "likeliest"
 _ON_RANKS = {
     **{name: _HOTTER if factor > 1 else _COLDER for name, factor in TEMPERATURES.items()},

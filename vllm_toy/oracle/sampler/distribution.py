@@ -148,6 +148,8 @@ def _masks(row: Row, settings: SamplerSettings) -> dict[str, np.ndarray]:
     masks = {}
     if row.grammar is not None:
         masks["grammar"] = ~row.grammar
+    if settings.masked_token_ids:
+        masks["masked_token_ids"] = as_mask(settings.masked_token_ids, vocab_size)
     if settings.allowed_token_ids:
         masks["allowed_token_ids"] = ~as_mask(settings.allowed_token_ids, vocab_size)
     if settings.bad_words_token_ids:

@@ -176,8 +176,13 @@ def _shown(right: Distribution, token: int) -> ShownLogprobs | None:
     if settings.logprobs is None:
         return None
     tolerance = _LOGPROB_TOLERANCE
-    if settings.logprobs_mode.startswith("raw"):  # vLLM applies a grammar before it takes them.
-        values = row.logits if row.grammar is None else np.where(row.grammar, row.logits, -np.inf)
+    if settings.logprobs_mode.startswith("raw"):
+        values = row.logits
+        for name in right.masks.keys() & {
+            "grammar",
+            "masked_token_ids",
+        }:  # vLLM applies these first.
+            values = np.where(right.masks[name], -np.inf, values)
         chosen = float(values[token])
         certain = possible = values
     else:

@@ -2,8 +2,9 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from typing import Any
 
 GREEDY_BELOW = 1e-5  # vLLM takes a lower temperature for zero.
 
@@ -26,7 +27,16 @@ class SamplerSettings:
     all_stop_token_ids: Sequence[int] = ()  # What `min_tokens` holds back, with every EOS.
     seed: int | None = None
     logprobs: int | None = None  # The length of the top list that the answer shows.
-    logprobs_mode: str = "raw_logprobs"  # The engine's.
+    # The engine's own settings.
+    logprobs_mode: str = "raw_logprobs"
+    masked_token_ids: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, parameters: object, **others: Any) -> "SamplerSettings":
+        """Copy the settings from vLLM's `SamplingParams`. `others` add to them or replace them."""
+        given = {each.name: getattr(parameters, each.name, None) for each in fields(cls)}
+        given["all_stop_token_ids"] = tuple(given["all_stop_token_ids"] or ())
+        return cls(**{name: x for name, x in given.items() if x is not None} | others)
 
     @property
     def is_greedy(self) -> bool:
@@ -52,6 +62,14 @@ PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 CUT_OFFS = ("min_p", "top_k", "top_p")
 MASKS = ("allowed_token_ids", "bad_words", "min_tokens", "grammar")
 SETTINGS = ("temperature", *CUT_OFFS, *PENALTIES, "logit_bias", *MASKS, "seed")
+
+
+def why_not_judged(parameters: object) -> str | None:
+    """Name what in vLLM's `SamplingParams` chooses tokens in a way that is not known here."""
+    for name in ("thinking_token_budget", "trace_decode_token_ids", "logits_processors"):
+        if getattr(parameters, name, None) not in (None, []):
+            return f"their requests set {name}"
+    return None
 
 
 class Phase(enum.StrEnum):
