@@ -45,7 +45,7 @@ def pytest_runtest_setup(item):
 def checkpoint(tmp_path_factory):
     """Gives the folder of a generated model, by family."""
     # Not at the top: the tests for a GPU do without vLLM's dependencies.
-    from tests.support import checkpoints, vision_checkpoints
+    from tests.support import audio_checkpoints, checkpoints, vision_checkpoints
     from vllm_toy.demo.inputs import write_pixtral
 
     @functools.cache
@@ -57,6 +57,8 @@ def checkpoint(tmp_path_factory):
             checkpoints.write_pixtral_hf(folder, family)
         elif family in vision_checkpoints.VISION_MODELS:
             vision_checkpoints.write_vision_model(folder, family)
+        elif family in audio_checkpoints.AUDIO_MODELS:
+            audio_checkpoints.write_audio_model(folder, family)
         else:
             checkpoints.write_decoder(folder, family)
         return folder

@@ -31,6 +31,7 @@ PLACEHOLDERS = {
     "qwen2_5_vl": "<|vision_start|><|image_pad|><|vision_end|>",
     "qwen3_vl": "<|vision_start|><|image_pad|><|vision_end|>",
 }
+VIDEO_PLACEHOLDER = "<|vision_start|><|video_pad|><|vision_end|>"  # Only the Qwens read video.
 
 _WIDTHS = {"hidden_size": 128, "intermediate_size": 192}
 # 12 x 12 patches, which Gemma pools to 36 tokens: more than its decoder's window of 24.
@@ -72,11 +73,15 @@ def byte_tokenizer(named, words=()):
     return tf.PreTrainedTokenizerFast(tokenizer_object=core, extra_special_tokens=named, **_COMMON)
 
 
-def _chat_template(family):
+def chat_template(placeholder):
     return (
         "{% for message in messages %}{% if message.content is string %}{{ message.content }}"
         "{% else %}{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}"
-        "{% else %}" + PLACEHOLDERS[family] + "{% endif %}{% endfor %}{% endif %}{% endfor %}"
+        "{% elif part.type == 'video' %}"
+        + VIDEO_PLACEHOLDER
+        + "{% else %}"
+        + placeholder
+        + "{% endif %}{% endfor %}{% endif %}{% endfor %}"
     )
 
 
@@ -164,5 +169,5 @@ def save_vision_model(folder, config, processor, seed=0):
 def write_vision_model(folder, family, seed=0):
     """Write one of `VISION_MODELS`."""
     config, processor = VISION_MODELS[family]()
-    processor.chat_template = _chat_template(family)
+    processor.chat_template = chat_template(PLACEHOLDERS[family])
     save_vision_model(folder, config, processor, seed)

@@ -26,7 +26,7 @@ _EXAMINED = (PartKind.ATTENTION, PartKind.MLA, PartKind.LINEAR_ATTENTION, PartKi
 
 
 def _inputs(reference):
-    reader = reference.checkpoint.image_reader
+    reader = reference.checkpoint.media_reader
     if reader is None:
         return text()
     pixels = torch.randint(256, (56, 84, 3), generator=torch.Generator().manual_seed(0))

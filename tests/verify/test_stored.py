@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from tests.support.traces import toy, toy_json
 from tests.verify.stored_fixture import WRONG, weights, write_checkpoint
 from tests.verify.test_command import SMALL
-from vllm_toy.reference.images import as_displayed
+from vllm_toy.reference.decoding import as_displayed
 from vllm_toy.reference.media_files import Media
 from vllm_toy.reference.source import Source
 from vllm_toy.results.skipped import Reason, Skipped

@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import ExifTags, Image
 
 from vllm_toy.errors import InputError
-from vllm_toy.reference.images import as_displayed
+from vllm_toy.reference.decoding import as_displayed
 from vllm_toy.text import printable
 from vllm_toy.verification.exchange import max_tokens_of
 

@@ -21,7 +21,8 @@ from transformers.utils import cached_file
 
 from vllm_toy.errors import InputError
 from vllm_toy.reference import mistral
-from vllm_toy.reference.images import ImageReader, ProcessorReader
+from vllm_toy.reference.media import MediaReader, ProcessorReader, audio_processor_of
+from vllm_toy.reference.media_files import MODALITIES
 from vllm_toy.reference.quantisation import dequantise, input_limit, quantisation_of, unpacked_name
 from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.source import NoReference, Source, first_line
@@ -76,14 +77,33 @@ class Checkpoint:
         builder = transformers.AutoModelForCausalLM
         if self.has_vision_tower:
             builder = transformers.AutoModelForImageTextToText
+        elif self.has_audio_tower and not self._own_classes:
+            # No one Auto class has all the models that hear.
+            model_class = getattr(transformers, self.config.architectures[0])
+            return model_class._from_config(self.config, **options)
         if builder.__name__ in self._own_classes:
             return self._own_class(builder.__name__)._from_config(self.config, **options)
         return builder.from_config(self.config, trust_remote_code=False, **options)
 
     @property
     def has_vision_tower(self) -> bool:
-        """Whether the model reads images. Other encoders, such as one for audio, do not count."""
         return getattr(self.config, "vision_config", None) is not None
+
+    @property
+    def has_audio_tower(self) -> bool:
+        towers = (getattr(self.config, name, None) for name in ("audio_config", "encoder_config"))
+        return "audio" in self.placeholder_ids and any(x is not None for x in towers)
+
+    @property
+    def placeholder_ids(self) -> dict[str, int]:
+        """The token that holds the place of each of a tower's results in a prompt."""
+        ids = {x: getattr(self.config, f"{x}_token_id", None) for x in MODALITIES}
+        return {modality: x for modality, x in ids.items() if x is not None}
+
+    @property
+    def modalities(self) -> frozenset[str]:
+        """The media that transformers can give this model."""
+        return frozenset() if self.media_reader is None else self.media_reader.modalities
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -97,13 +117,22 @@ class Checkpoint:
         return self._load(transformers.AutoTokenizer, repository, "tokenizer")
 
     @functools.cached_property
-    def image_reader(self) -> ImageReader | None:
-        if not self.has_vision_tower:
+    def media_reader(self) -> MediaReader | None:
+        if not self.has_vision_tower and not self.has_audio_tower:
             return None
+        source = self.source
         if self._has_mistral_inputs:
-            return mistral.MistralReader.of(self.tokenizer, self.source.media_options)
+            return mistral.MistralReader.of(self.tokenizer, source.media_options)
         processor = self._load(transformers.AutoProcessor, self.repository, "processor")
-        return ProcessorReader(processor, self.source.processor_options, self.source.media_options)
+        reads = {
+            "image": self.has_vision_tower,
+            "video": self.has_vision_tower and hasattr(processor, "video_processor"),
+            "audio": self.has_audio_tower and audio_processor_of(processor) is not None,
+        }
+        modalities = frozenset(modality for modality, is_read in reads.items() if is_read)
+        return ProcessorReader(
+            processor, modalities, source.processor_options, source.media_options
+        )
 
     @functools.cached_property
     def files(self) -> "TensorFiles":

@@ -17,7 +17,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from vllm_toy.errors import InputError
-from vllm_toy.reference.images import MediaOptions, Options, Prompt, picture_of
+from vllm_toy.reference.decoding import MediaOptions, Options, merged, picture_of
+from vllm_toy.reference.media import Prompt
 from vllm_toy.reference.media_files import Media
 from vllm_toy.reference.source import NoReference, first_line
 
@@ -272,10 +273,11 @@ def load_tokenizer(path: Path) -> PreTrainedTokenizerBase:
 
 @dataclass(frozen=True)
 class MistralReader:
-    """An `ImageReader` on mistral_common's tokenizer, which also makes the pixel values."""
+    """A `MediaReader` on mistral_common's tokenizer, which also makes the pixel values."""
 
     tokenizer: "MistralTokenizer"
     media_options: MediaOptions
+    modalities: frozenset[str] = frozenset({"image"})
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, media_options: MediaOptions) -> "MistralReader":
@@ -294,7 +296,11 @@ class MistralReader:
         return tuple(self.tokenizer.encode_chat_completion(request).tokens)
 
     def inputs(
-        self, prompt: Prompt, media: Sequence[Media], options: Options | None = None
+        self,
+        prompt: Prompt,
+        media: Sequence[Media],
+        options: Options | None = None,
+        media_options: MediaOptions | None = None,
     ) -> dict[str, Tensor]:
         if isinstance(prompt, str):
             raise InputError(
@@ -302,7 +308,7 @@ class MistralReader:
                 "mistral_common's encode_chat_completion, or the images alone"
             )
         encoder = self.tokenizer.instruct_tokenizer.image_encoder
-        pictures = [torch.tensor(encoder(self._chunk(item)).image) for item in media]
+        pictures = [torch.tensor(encoder(self._chunk(x, media_options)).image) for x in media]
         sizes = torch.tensor([picture.shape[1:] for picture in pictures])  # Heights and widths.
         height, width = sizes.amax(dim=0).tolist()
         padded = [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in pictures]
@@ -312,7 +318,7 @@ class MistralReader:
             "image_sizes": sizes,
         }
 
-    def _chunk(self, item: Media) -> "ImageChunk":
+    def _chunk(self, item: Media, media_options: MediaOptions | None = None) -> "ImageChunk":
         from mistral_common.protocol.instruct.chunk import ImageChunk
 
-        return ImageChunk(image=picture_of(item, self.media_options))
+        return ImageChunk(image=picture_of(item, merged(self.media_options, media_options)))

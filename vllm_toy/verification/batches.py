@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from vllm_toy.oracle.modules.batch import Batch, Logprobs
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.source import NoReference, first_line
+from vllm_toy.reference.source import NoReference
 from vllm_toy.verification.exchange import (
     MAX_SCORED,
     MINUS_INFINITY,
@@ -19,13 +20,14 @@ from vllm_toy.verification.exchange import (
 
 _PROBED_TOKENS = 192
 _LONGEST_PROBE = 512
+_PLURALS = {"image": "images", "video": "videos", "audio": "sounds"}
 
 
 def batch_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Batch:
     inputs = {"input_ids": torch.tensor([answer.fed])}
     if answer.request.media:
-        answer = _before_image_token(answer, checkpoint)
-        inputs = _image_inputs(answer, checkpoint) | {"input_ids": torch.tensor([answer.fed])}
+        answer = _before_placeholder(answer, checkpoint)
+        inputs = _media_inputs(answer, checkpoint)
     return Batch.of_request(number, inputs, len(answer.prompt), _logprobs(answer))
 
 
@@ -57,39 +59,44 @@ def probes_among(batches: Sequence[Batch]) -> set[int]:
     return {batch.number for batch in probes}
 
 
-def _before_image_token(answer: Answer, checkpoint: Checkpoint) -> Answer:
-    """Cut an answer at a generated placeholder, which transformers would take for an image."""
-    placeholder = getattr(checkpoint.config, "image_token_id", None)
-    if placeholder not in answer.generated:
+def _before_placeholder(answer: Answer, checkpoint: Checkpoint) -> Answer:
+    """Cut an answer at a generated placeholder, which transformers would take for a tower's."""
+    placeholders = checkpoint.placeholder_ids.values()
+    index = next((i for i, token in enumerate(answer.generated) if token in placeholders), None)
+    if index is None:
         return answer
-    generated = answer.generated[: answer.generated.index(placeholder) + 1]
-    length = len(answer.prompt) + len(generated) - 1
+    length = len(answer.prompt) + index
     logprobs = {position: x for position, x in answer.logprobs.items() if position < length}
-    return Answer(answer.request, answer.prompt, generated, logprobs, answer.num_cached)
+    return replace(answer, generated=answer.generated[: index + 1], logprobs=logprobs)
 
 
-def _image_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Process the pictures themselves, so that the engine's preprocessing is checked too."""
-    reader, request = checkpoint.image_reader, answer.request
+def _media_inputs(answer: Answer, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Process the files themselves, so that nothing of the engine's enters the reference."""
+    reader, request = checkpoint.media_reader, answer.request
     if reader is None:
-        raise NoReference("it has no vision tower in transformers")
-    try:
-        inputs = reader.inputs(request.prompt, request.media, request.processor_options)
-    except Exception as error:  # Each processor has its own errors.
-        raise NoReference(f"transformers cannot process the images: {first_line(error)}") from None
-    token_ids = inputs.pop("input_ids")
-    placeholder = getattr(checkpoint.config, "image_token_id", -1)
-    is_image = torch.tensor([answer.fed]) == placeholder
-    if is_image.sum() != (token_ids == placeholder).sum():
-        raise NoReference(
-            f"the engine made {int(is_image.sum())} tokens of the images, and transformers "
-            f"makes {int((token_ids == placeholder).sum())}"
-        )
-    is_generated = torch.arange(len(answer.fed))[None] >= len(answer.prompt)
+        raise NoReference("it has no tower in transformers")
+    inputs = reader.inputs(
+        request.prompt, request.media, request.processor_options, request.media_options
+    )
+    token_ids = inputs["input_ids"]
+    fed = inputs["input_ids"] = torch.tensor([answer.fed])
+    placeholders = checkpoint.placeholder_ids
+    for modality, token in placeholders.items():
+        made, expected = int((fed == token).sum()), int((token_ids == token).sum())
+        if made != expected:
+            raise NoReference(
+                f"the engine made {made} tokens of the {_PLURALS[modality]}, and transformers "
+                f"makes {expected}"
+            )
     for name, types in inputs.items():
-        if name.endswith("token_type_ids"):
-            # They mark the images' tokens, or else, as in PaliGemma, what follows the prompt.
-            inputs[name] = (is_image if types.any() else is_generated).to(types.dtype)
+        if not name.endswith("token_type_ids"):
+            continue
+        # They mark each modality's tokens, or else, as in PaliGemma, what follows the prompt.
+        inputs[name] = torch.zeros_like(fed, dtype=types.dtype)
+        if not types.any():
+            inputs[name][:, len(answer.prompt) :] = 1
+        for token in placeholders.values():
+            inputs[name][fed == token] = types[token_ids == token]
     return inputs
 
 

@@ -13,7 +13,7 @@ from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.requests import UNRECORDED_ARGUMENT
 from vllm_toy.integration.verify_calls import WorkerDescription, why_image_is_fatal
-from vllm_toy.reference.images import as_displayed
+from vllm_toy.reference.decoding import as_displayed
 from vllm_toy.results.skipped import Skipped
 from vllm_toy.verification.exchange import (
     NUM_LOGPROBS,

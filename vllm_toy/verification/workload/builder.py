@@ -70,7 +70,7 @@ class WorkloadBuilder:
 
     @property
     def reads_images(self) -> bool:
-        return self.checkpoint.image_reader is not None
+        return "image" in self.checkpoint.modalities
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.checkpoint.tokenizer.encode(text, verbose=False))
@@ -87,7 +87,7 @@ class WorkloadBuilder:
         return tuple(usable[:length])
 
     def question_about(self, media: Sequence[Media]) -> tuple[int, ...] | str:
-        reader = self.checkpoint.image_reader
+        reader = self.checkpoint.media_reader
         assert reader is not None
         return reader.question(QUESTION, media)
 
@@ -95,7 +95,7 @@ class WorkloadBuilder:
         """Count a prompt's tokens, with each image's."""
         if not media:
             return len(prompt)
-        reader = self.checkpoint.image_reader
+        reader = self.checkpoint.media_reader
         assert reader is not None
         return reader.inputs(prompt, media)["input_ids"].shape[1]
 
