@@ -23,7 +23,13 @@ from vllm_toy.errors import InputError
 from vllm_toy.reference import mistral
 from vllm_toy.reference.media import MediaReader, ProcessorReader, audio_processor_of
 from vllm_toy.reference.media_files import MODALITIES
-from vllm_toy.reference.quantisation import dequantise, input_limit, quantisation_of, unpacked_name
+from vllm_toy.reference.quantisation import (
+    Quantisation,
+    dequantise,
+    input_limit,
+    quantisation_of,
+    unpacked_name,
+)
 from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.source import NoReference, Source, first_line
 
@@ -44,17 +50,15 @@ class Checkpoint:
         self.config_repository = self._at(source.config_path or source.model, source.revision)
         self._own_classes: Mapping[str, str] = {}  # Remote code, by transformers' Auto classes.
 
-        params = self._params_to_follow()
-        self.is_mistral_format = params is not None
-        self.config = (
-            mistral.config_from_params(read_json(params)) if params else self._read_config()
-        )
+        self._params = self._params_to_follow()
+        self.is_mistral_format = self._params is not None
+        self.config = self._read_config()
         try:
             _apply_overrides(self.config, source.overrides)
         except Exception as error:  # Each field has its own validator.
             raise InputError(f"transformers refuses --hf-overrides: {_one_line(error)}") from None
         _fix_longrope(self.config.get_text_config(), source.max_model_len)
-        self.quantisation = quantisation_of(self.config)
+        self.quantisation = self._read_quantisation()
 
     def get(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         """Read one of `weight_names`: in its stored dtype, or in float32 if it was quantised."""
@@ -192,7 +196,12 @@ class Checkpoint:
             **repository.keywords,
         )
 
+    def _read_quantisation(self) -> Quantisation | None:
+        return quantisation_of(self.config)
+
     def _read_config(self) -> PreTrainedConfig:
+        if self._params is not None:
+            return mistral.config_from_params(read_json(self._params))
         source = self.source
         repository = self.config_repository
         try:
