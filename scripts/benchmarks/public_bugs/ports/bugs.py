@@ -223,7 +223,7 @@ BUGS = (
     Bug(
         "metal-348",
         _METAL + "348",
-        "A greedy batch ignores allowed tokens, bad words and the minimum length.",
+        "The sampler ignores allowed tokens and bad words.",
     ),
     Bug(
         "metal-292",
