@@ -79,10 +79,10 @@ def _as_released(name):
 
 
 @torch.no_grad()
-def write(folder, name):
+def write(folder, name, **overrides):
     model_type, settings = MODELS[name]
     # Not through AutoConfig, where vLLM registers classes of its own.
-    config = getattr(tf, CONFIG_MAPPING_NAMES[model_type])(**copy.deepcopy(settings))
+    config = getattr(tf, CONFIG_MAPPING_NAMES[model_type])(**copy.deepcopy(settings | overrides))
     model = checkpoints.randomise(tf.AutoModelForCausalLM.from_config(config))
     for path, weight in model.named_parameters():
         if path.endswith("q_norm.weight"):  # Gemma 4 does not scale its attention's logits.

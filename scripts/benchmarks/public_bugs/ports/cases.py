@@ -122,7 +122,12 @@ CASES = {
         fault=faults.bytes_decoded_as_sentencepiece,
     ),
     "gaudi-1229": Case(
-        Method.UNDONE, _ATTENTION, "decode", proofs.prompts(8), _GAUDI, faults.first_element_for_cache
+        Method.UNDONE,
+        _ATTENTION,
+        "decode",
+        proofs.prompts(8),
+        _GAUDI,
+        faults.first_element_for_cache,
     ),
     "gaudi-1200": Case(
         Method.UNDONE,
@@ -158,7 +163,11 @@ CASES = {
         faults.padding_token_goes_to_a_prefill,
     ),
     "gaudi-524": Case(
-        Method.IMITATED, _INPUT, "preempt", proofs.preempted, fault=faults.resumed_with_doubled_tokens
+        Method.IMITATED,
+        _INPUT,
+        "preempt",
+        proofs.preempted,
+        fault=faults.resumed_with_doubled_tokens,
     ),
     "gaudi-411": Case(
         Method.IMITATED,

@@ -38,8 +38,6 @@ def _next_power_of_two(count: int) -> int:
 # vllm-gaudi's fixes, undone.
 
 
-
-
 def context_fetched_by_slice(llm: Any) -> Planted:
     from vllm_gaudi.attention.backends import hpu_attn
 
@@ -70,7 +68,9 @@ def grammar_masks_other_rows(llm: Any) -> Planted:
 
     def apply(sound: Any, runner: Any, step: Any, grammars: Any, logits: Tensor) -> None:
         sound(runner, step, grammars, logits)
-        own = [runner.input_batch.req_id_to_index[x] for x in grammars.structured_output_request_ids]
+        own = [
+            runner.input_batch.req_id_to_index[x] for x in grammars.structured_output_request_ids
+        ]
         for row in set(range(len(logits))) - set(own):
             logits[row] = -torch.inf
 
@@ -405,7 +405,9 @@ def token_masks_ignored(llm: Any) -> Iterator[None]:
 def bytes_decoded_as_sentencepiece(llm: Any) -> Iterator[None]:
     """The fault was transformers' own, so a tokenizer that is loaded meanwhile has it too."""
     decoders = tokenizers.decoders
-    wrong = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    wrong = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
 
     def load(sound: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
         sound(tokenizer, *args, **kwargs)

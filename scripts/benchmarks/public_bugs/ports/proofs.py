@@ -74,7 +74,9 @@ def _add(llm: Any, name: str, prompt: list[int]) -> None:
 
 
 def preempted(llm: Any) -> Any:
-    return _interrupted(llm, [tokens(8)], lambda: llm.reset_prefix_cache(reset_running_requests=True))
+    return _interrupted(
+        llm, [tokens(8)], lambda: llm.reset_prefix_cache(reset_running_requests=True)
+    )
 
 
 def joining_three_decodes(llm: Any) -> Any:
