@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import stat
@@ -21,6 +22,7 @@ from vllm_toy.integration import verify_calls as calls
 from vllm_toy.trace import recording
 from vllm_toy.trace.engine_runs import new_run_folder
 from vllm_toy.trace.recording import (
+    Draws,
     FolderWriter,
     Header,
     Kernels,
@@ -31,12 +33,13 @@ from vllm_toy.trace.recording import (
     Step,
     StoredRows,
 )
+from vllm_toy.trace.schema import to_line
 from vllm_toy.trace.spool import Spool
 from vllm_toy.verification import collector as collector_module
 from vllm_toy.verification.collector import Collector
 from vllm_toy.verification.scratch import scratch_folder
 
-FILES = ("rows", "index.jsonl", "seal.json")
+FILES = ("rows", "index.jsonl", "draws.jsonl", "seal.json")
 steps = st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(1, 9), min_size=1), max_size=6)
 
 
@@ -56,7 +59,11 @@ class Engine:
             )
             spool = Spool(place)
             self.recorders[place] = SimpleNamespace(
-                header=Header(place, stages, index), spool=spool, problem=None, stop=spool.close
+                header=Header(place, stages, index),
+                spool=spool,
+                problem=None,
+                stop=spool.close,
+                take_draws=functools.partial(next, iter([to_line(Draws(place.replica))]), None),
             )
             self._methods[place] = calls._VerifyMethods(None)
 

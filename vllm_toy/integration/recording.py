@@ -1,14 +1,15 @@
 """What `verify` records in a worker: the tensors of each module, or of each attention kernel.
 
 An eager model shows every layer and part. A compiled one shows only its kernels. Of a long prompt
-only a sample of the rows is kept, with the keys and values that those attend to.
+only a sample of the rows is kept, with the keys and values that those attend to. Of the sampler,
+every token leaves its evidence, and no logits are kept.
 """
 
 import contextlib
 import functools
 import math
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,17 +22,20 @@ from vllm_toy.integration.attention import built_options, kv_head_copies
 from vllm_toy.integration.capture import KernelCall, capture_for, room_in_graphs
 from vllm_toy.integration.copies import fence
 from vllm_toy.integration.decoder_layers import FoundLayer, find_decoder_layers, why_off_the_path
+from vllm_toy.integration.draws import DrawTap, StepDraws, returns_tokens, why_draws_unseen
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Requests, Segment
 from vllm_toy.integration.runners import runner_for
-from vllm_toy.integration.taps import EngineLayout, ModuleTap, tap_kernel
+from vllm_toy.integration.taps import EngineLayout, ModuleTap, follow_logits, tap_kernel
 from vllm_toy.integration.verify_calls import recording_problem
 from vllm_toy.integration.worker import device_of, follow_steps
+from vllm_toy.oracle.sampler.records import Evidence
 from vllm_toy.reference import layout
 from vllm_toy.reference.layout import AttentionTensor
 from vllm_toy.trace.recording import (
     FLOAT8_QUERY,
+    Draws,
     Header,
     Kernels,
     Place,
@@ -39,10 +43,12 @@ from vllm_toy.trace.recording import (
     Span,
     kernel_module,
 )
+from vllm_toy.trace.schema import to_line
 from vllm_toy.trace.spool import Spool
 
 _SAMPLED_STRETCHES = 32
 _ALL_HEADS = slice(None)
+_DRAWS_AT_ONCE = 1024
 
 
 class _Placed(NamedTuple):
@@ -69,7 +75,8 @@ class _Placed(NamedTuple):
 class Recorder:
     """Records a model's calls until `stop`, which leaves the worker as it was."""
 
-    def __init__(self, worker: Worker, whole_up_to: int) -> None:
+    def __init__(self, worker: Worker, whole_up_to: int | None) -> None:
+        """Longer prompts than `whole_up_to` are sampled. With None, only the sampler is tapped."""
         self._requests = Requests(parity=False)
         runner = runner_for(worker.model_runner, self._requests)
         if runner is None:
@@ -79,8 +86,10 @@ class Recorder:
         self._whole_up_to = whole_up_to
         config = worker.vllm_config
         model = worker.get_model()
-        why_off = why_off_the_path(find_decoder_layers(model, config))
-        self._layout = EngineLayout(model, config) if graphs.calls_every_module(config) else None
+        has_parts = whole_up_to is not None
+        why_off = why_off_the_path(find_decoder_layers(model, config)) if has_parts else {}
+        is_eager = has_parts and graphs.calls_every_module(config)
+        self._layout = EngineLayout(model, config) if is_eager else None
         index = _index_of(worker, self._layout, _kernels_of(worker, why_off), whole_up_to)
         parallel = config.parallel_config
         self.header = Header(_place_of(worker), parallel.pipeline_parallel_size, index)
@@ -92,12 +101,18 @@ class Recorder:
         self._turns: Counter[tuple[object, ...]] = Counter()
         self._encoder_layers: set[str] = set()
         self._real_rows: Tensor | None = None
+        self._is_in_step = False
+        self._draw_tap: DrawTap | None = None
+        self._evidence: deque[Evidence] = deque()
+        self._draws: Draws | None = None  # Not handed over yet. The first has no evidence.
 
         with contextlib.ExitStack() as undo:
             self.spool = undo.enter_context(contextlib.closing(Spool(self.header.place)))
             with undone_by(undo):
-                runner.follow_calls(self.guard)
+                runner.follow_calls(self._in_steps)
                 self._requests.rejections.follow(worker, self.guard)
+                if returns_tokens(worker):
+                    self._tap_sampler(worker)
                 begin = self._contained(self._begin_step)
                 end = self._contained(self._end_step)
                 # Rows of a step that broke off belong to no answer, so nothing reads them.
@@ -108,6 +123,28 @@ class Recorder:
             if self._layout is not None:
                 self._tap_modules(self._layout, undo)
             self._undo = undo.pop_all()
+
+    def _tap_sampler(self, worker: Worker) -> None:
+        config = worker.vllm_config
+        self._draws = Draws(self.header.place.replica, why_unseen=why_draws_unseen(config))
+        if self._draws.why_unseen is not None:
+            return
+
+        def keep(draws: StepDraws) -> None:
+            self._evidence.extend(draws.evidence(config.model_config.logprobs_mode))
+
+        self._draw_tap = DrawTap(worker, self._requests, self._runner)
+        self._draw_tap.follow(self._in_steps, self._contained, keep)
+        follow_logits(worker.model_runner, self._in_steps(self._draw_tap.on_logits))
+
+    def take_draws(self) -> bytes | None:
+        """Hand over the next evidence on the sampler, as a line of JSON. None if there is none."""
+        count = min(len(self._evidence), _DRAWS_AT_ONCE)
+        if count:
+            evidence = [self._evidence.popleft() for _ in range(count)]
+            self._draws = Draws(self.header.place.replica, evidence)
+        draws, self._draws = self._draws, None
+        return None if draws is None else to_line(draws)
 
     def _tap_modules(self, engine: EngineLayout, undo: contextlib.ExitStack) -> None:
         encoders = [stack for stack in engine.stacks if stack not in engine.decoders]
@@ -125,8 +162,12 @@ class Recorder:
         self._undo.close()
 
     def guard(self, hook: Callable[..., Any]) -> Callable[..., None]:
-        """Contain a hook, and skip it between steps, where an idle replica runs dummy batches."""
+        """Contain a hook, and run it only in steps with a request whose rows are recorded."""
         return self._contained(lambda *args, **kwargs: self._step and hook(*args, **kwargs))
+
+    def _in_steps(self, hook: Callable[..., Any]) -> Callable[..., None]:
+        """Contain a hook, and skip it between steps, where an idle replica runs dummy batches."""
+        return self._contained(lambda *args, **kwargs: self._is_in_step and hook(*args, **kwargs))
 
     def _contained(self, hook: Callable[..., Any]) -> Callable[..., None]:
         """Make the first error in a hook end the recording, and not the engine."""
@@ -146,11 +187,14 @@ class Recorder:
         self._requests.update(scheduler_output)
         self._runner.begin_step(scheduler_output)
         segments = self._requests.segments.values()
-        self._step = {
-            segment: self._spans_of(segment) for segment in segments if segment.request.is_recorded
-        }
+        self._is_in_step = bool(segments)
+        if self._draw_tap is not None:
+            self._draw_tap.begin_step(segments)
+        if self._whole_up_to is not None:
+            recorded = (segment for segment in segments if segment.request.is_recorded)
+            self._step = {x: self._spans_of(x, self._whole_up_to) for x in recorded}
 
-    def _spans_of(self, segment: Segment) -> tuple[Span, Sequence[Span] | None]:
+    def _spans_of(self, segment: Segment, whole_up_to: int) -> tuple[Span, Sequence[Span] | None]:
         """Return the segment's true positions, and those to keep if they are not all."""
         request = segment.request
         start = segment.start
@@ -158,7 +202,7 @@ class Recorder:
             fence(self._device)()
             start -= segment.overshoot.tokens()
         span = Span(request.id, start, segment.length)
-        if request.prompt_length <= self._whole_up_to or request.placeholders:
+        if request.prompt_length <= whole_up_to or request.placeholders:
             return span, None
         stop = start + segment.length
         runs = [*_sampled_runs(request.prompt_length), range(request.prompt_length, stop)]
@@ -170,6 +214,7 @@ class Recorder:
         self.spool.end_step()
         self._turns.clear()
         self._step = {}
+        self._is_in_step = False
         self._has_skipped = False
 
     def on_input(self, tap: ModuleTap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -321,7 +366,7 @@ def _place_of(worker: Worker) -> Place:
 
 
 def _index_of(
-    worker: Worker, engine: EngineLayout | None, kernels: Kernels, whole_up_to: int
+    worker: Worker, engine: EngineLayout | None, kernels: Kernels, whole_up_to: int | None
 ) -> RecordingIndex:
     index = RecordingIndex(
         rank=_place_of(worker).rank,

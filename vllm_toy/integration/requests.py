@@ -3,16 +3,17 @@
 import collections
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from vllm_toy.integration.copies import to_host
-from vllm_toy.integration.coverage import is_scheduled_ahead, why_positions_unknown
+from vllm_toy.integration.coverage import first_reason, is_scheduled_ahead, why_positions_unknown
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Guard, Worker
+from vllm_toy.oracle.sampler.records import SamplerSettings
 from vllm_toy.trace.parity import image_key, token_rows
 from vllm_toy.trace.schema import RowKey
 
@@ -125,6 +126,10 @@ class RequestState:
     has_prompt_embeds: bool = False
     # After a failed step, the runner and the scheduler may disagree on its positions and blocks.
     had_failed_step: bool = False
+    sampling: SamplerSettings | None = None  # A pooling request has none.
+    why_no_draws: str | None = None  # Why the sampler cannot be judged on its tokens, if so.
+    prompt: Sequence[int] = ()  # Token ids. Empty if the prompt came as embeddings.
+    output: list[int] = field(default_factory=list)  # Those generated, which a `DrawTap` adds.
 
     @property
     def label(self) -> str:
@@ -152,6 +157,11 @@ class Segment(NamedTuple):
         has_one_known_token = self.length - self.num_drafts == 1
         is_decode = has_one_known_token and self.start >= self.request.prompt_length
         return "decode" if is_decode else "prefill"
+
+    @property
+    def may_sample(self) -> bool:
+        """Whether the step may give the request a token, which a prompt's early chunks do not."""
+        return self.request.sampling is not None and self.end >= self.request.prompt_length
 
     def after(self, last: "Segment", verdict: RejectedDrafts | None) -> "Segment":
         """This segment, corrected by its request's `last` one and the sampler's verdict on it."""
@@ -202,6 +212,39 @@ def _has_flag(sampling_params: Any, name: str) -> bool:
     """Whether the client's `vllm_xargs` set this flag. A pooling request has none."""
     extra_args = getattr(sampling_params, "extra_args", None) or {}
     return extra_args.get(name) in (True, "1", "true", "True")
+
+
+def _sampler_settings(params: Any) -> SamplerSettings:
+    """Copy a request's `SamplingParams`, before the runner has seen them."""
+    return SamplerSettings(
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        logit_bias=dict(params.logit_bias or {}),
+        allowed_token_ids=tuple(params.allowed_token_ids or ()),
+        bad_words_token_ids=tuple(map(tuple, params.bad_words_token_ids or ())),
+        min_tokens=params.min_tokens,
+        all_stop_token_ids=tuple(params.all_stop_token_ids),
+        seed=params.seed,
+        logprobs=None if getattr(params, "logprob_token_ids", None) else params.logprobs,
+    )
+
+
+def _why_no_draws(params: Any, has_prompt_embeds: bool) -> str | None:
+    reasons = {
+        "a thinking budget forces some of their request's tokens": (
+            getattr(params, "thinking_token_budget", None) is not None
+        ),
+        "their request replays given tokens": getattr(params, "trace_decode_token_ids", None),
+        "a repetition penalty needs the prompt's ids, and it came as embeddings": (
+            has_prompt_embeds and params.repetition_penalty != 1
+        ),
+    }
+    return first_reason(reasons)
 
 
 class Requests:
@@ -280,6 +323,8 @@ class Requests:
             if request_id in resumed:
                 request.blocks = [[] for _ in request.blocks]
                 request.had_failed_step = False
+                if request_id in cached.all_token_ids:
+                    request.output = cached.all_token_ids[request_id][request.prompt_length :]
             for table, added in zip(request.blocks, new_blocks or (), strict=False):
                 table.extend(added)
 
@@ -298,6 +343,12 @@ class Requests:
             uses_lora=new.lora_request is not None,
             has_prompt_embeds=new.prompt_embeds is not None,
         )
+        if new.sampling_params is not None:
+            request.sampling = _sampler_settings(new.sampling_params)
+            request.why_no_draws = _why_no_draws(new.sampling_params, request.has_prompt_embeds)
+            request.prompt = new.prompt_token_ids or ()
+            # After a preemption, the V2 runner gets the request anew, with its tokens so far.
+            request.output = list((new.prefill_token_ids or ())[request.prompt_length :])
         for feature in new.mm_features:
             crops = [Crop(request.label, key) for key in self._keys(feature)]
             request.images.append(EncoderInput(feature.identifier, crops))

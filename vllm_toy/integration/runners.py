@@ -6,6 +6,7 @@ a subclass of `Runner`, and has a line in `RUNNERS`.
 """
 
 import abc
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -106,10 +107,16 @@ class Runner(abc.ABC):
         """How many flattened tokens the call under way has, with its padding."""
         return get_forward_context().batch_descriptor.num_tokens
 
-    def logits_row(self, segment: Segment) -> int | None:
-        """The row of the call's logits for the segment's last token, if nothing is drafted."""
-        placement = self.placement(segment)
-        return None if placement is None else placement.batch_row
+    def logits_rows(self, num_rows: int) -> dict[str, range]:
+        """Each request's rows of the call's logits: one before each draft, and one after the last.
+
+        Empty if the logits, which have `num_rows`, are not laid out as the scheduler implies.
+        """
+        counts = (self._requests.segments[name].num_drafts + 1 for name in self._placements)
+        edges = list(itertools.accumulate(counts, initial=0))
+        if edges[-1] != num_rows:
+            return {}
+        return dict(zip(self._placements, map(range, edges, edges[1:]), strict=True))
 
     @property
     def stalls_for_metadata(self) -> bool:
@@ -234,6 +241,7 @@ class _GaudiCall(NamedTuple):
     token_ids: Tensor  # [rows, width], or [width] in a pooling model. It identifies the call.
     request_ids: Sequence[str]
     sampled_ids: Sequence[str] = ()  # Those that get logits. A prompt's early chunks do not.
+    is_decode: bool = False
 
 
 class GaudiRunner(Runner):
@@ -271,7 +279,7 @@ class GaudiRunner(Runner):
         )
         if decode.num_decodes:
             request_ids = self._runner.input_batch.req_ids[: decode.num_decodes]
-            calls.append(_GaudiCall(decode.token_ids, request_ids, request_ids))
+            calls.append(_GaudiCall(decode.token_ids, request_ids, request_ids, is_decode=True))
         # These keep data-parallel ranks in step.
         if dummy_prefills is not None:
             calls += [_GaudiCall(token_ids, ()) for token_ids in dummy_prefills.token_ids]
@@ -314,10 +322,16 @@ class GaudiRunner(Runner):
     def num_rows(self) -> int:
         return self._call.token_ids.numel()
 
-    def logits_row(self, segment: Segment) -> int | None:
-        if self.placement(segment) is None or segment.request.id not in self._call.sampled_ids:
-            return None
-        return self._call.sampled_ids.index(segment.request.id)
+    def logits_rows(self, num_rows: int) -> dict[str, range]:
+        rows = {}
+        for row, name in enumerate(self._call.sampled_ids if self._placements else ()):
+            segment = self._requests.segments[name]
+            # Decode has logits for every token, padding too. Prefill lists a request for each row.
+            stop = self._placements[name].offset + segment.length
+            stop = stop if self._call.is_decode else row + 1
+            if segment.num_drafts < stop <= num_rows:
+                rows[name] = range(stop - segment.num_drafts - 1, stop)
+        return rows
 
     @property
     def stalls_for_metadata(self) -> bool:

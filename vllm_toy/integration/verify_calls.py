@@ -27,6 +27,7 @@ DESCRIBE = "vllm_toy_describe"
 HAS_PATH = "vllm_toy_has_path"
 START_RECORDING = "vllm_toy_start_recording"
 TAKE_STEPS = "vllm_toy_take_steps"
+TAKE_DRAWS = "vllm_toy_take_draws"
 READ_RECORDING = "vllm_toy_read_recording"
 STOP_RECORDING = "vllm_toy_stop_recording"
 _HAS_NEW_WEIGHTS = "vllm_toy_has_new_weights"
@@ -99,7 +100,7 @@ class _VerifyMethods:
                 if hasattr(owner, name):
                     wrap(owner, name, update)
 
-    def start_recording(self, whole_up_to: int) -> _Answer:
+    def start_recording(self, whole_up_to: int | None) -> _Answer:
         """Start to record, and give this worker's `Header` as JSON."""
         from vllm_toy.integration.recording import Recorder
 
@@ -112,6 +113,9 @@ class _VerifyMethods:
 
     def take_steps(self, count: int) -> _Answer:
         return self._ask_recorder(lambda recorder: recorder.spool.take(count))
+
+    def take_draws(self) -> _Answer:
+        return self._ask_recorder(lambda recorder: recorder.take_draws())
 
     def read_recording(self, place: Sequence[int], ranges: Sequence[tuple[int, int]]) -> _Answer:
         """Give these bytes of the spool, if this is the worker at `place`."""
@@ -150,6 +154,7 @@ def answer_verify(worker: Worker) -> None:
     expose(worker, HAS_PATH, lambda: _has_path(worker))
     expose(worker, START_RECORDING, answers.start_recording)
     expose(worker, TAKE_STEPS, answers.take_steps)
+    expose(worker, TAKE_DRAWS, answers.take_draws)
     expose(worker, READ_RECORDING, answers.read_recording)
     expose(worker, STOP_RECORDING, answers.stop_recording)
 

@@ -1,9 +1,9 @@
-"""What each module of a running model got and returned, as a folder of three files.
+"""What each module of a running model got and returned, as a folder of four files.
 
-`rows` holds the tensors' bytes, and `index.jsonl` a line for each worker and each of its steps.
-Both only grow. `seal.json` gives the length and checksum of what is complete in them, so a
-recording outlives an engine that dies, and a damaged copy is never taken for a faulty device. No
-file names another.
+`rows` holds the tensors' bytes, `index.jsonl` a line for each worker and each of its steps, and
+`draws.jsonl` the evidence on the sampler. They only grow. `seal.json` gives the length and checksum
+of what is complete in them, so a recording outlives an engine that dies, and a damaged copy is
+never taken for a faulty device. No file names another.
 """
 
 import bisect
@@ -24,11 +24,13 @@ import torch
 from torch import Tensor
 
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.sampler.records import Evidence
 
 FLOAT8_QUERY = "float8_query"  # A kernel's slot in place of "query", if that was quantised.
 _KERNEL = "kernel/"
 _ROWS = "rows"
 _INDEX = "index.jsonl"
+_DRAWS = "draws.jsonl"
 _SEAL = "seal.json"
 _BLOCK_BYTES = 2**20
 _NO_REQUEST = ""
@@ -140,6 +142,15 @@ class Step(msgspec.Struct, tag=True):
     pieces: list[tuple[str, str, StoredRows]]  # With module and slot.
 
 
+@dataclass(frozen=True)
+class Draws:
+    """Some of the tokens that one data-parallel replica sampled, in the order drawn."""
+
+    replica: int
+    evidence: Sequence[Evidence] = ()
+    why_unseen: str | None = None  # Why the replica's sampler was not tapped, if so.
+
+
 class _Written(NamedTuple):
     size: _Count = 0
     crc32: _Count = 0
@@ -181,7 +192,7 @@ class FolderWriter:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._written = dict.fromkeys((_ROWS, _INDEX), _Written())
+        self._written = dict.fromkeys((_ROWS, _INDEX, _DRAWS), _Written())
         for name in self._written:
             self._write(name, 0, b"", os.O_TRUNC)
         self.seal()
@@ -196,6 +207,10 @@ class FolderWriter:
 
     def add_lines(self, lines: Sequence[Header] | Sequence[Step]) -> None:
         self._append(_INDEX, msgspec.json.Encoder().encode_lines(lines))
+
+    def add_draws(self, line: bytes) -> None:
+        """Add one `Draws`, as a line of JSON."""
+        self._append(_DRAWS, line)
 
     def seal(self) -> None:
         draft = f"{_SEAL}.draft"
@@ -273,6 +288,29 @@ class _File:
         if written is None or crc32 != written.crc32:
             raise self.damaged(f"does not match its checksum in {_SEAL}")
         return written.size
+
+
+def _read_seal(folder: Path) -> dict[str, _Written] | None:
+    """What is complete in each file. None if nothing was recorded into the folder."""
+    if not any(os.path.lexists(folder / name) for name in (_SEAL, _INDEX, _ROWS)):
+        return None
+    seal = _File(folder, _SEAL)
+    with seal.decoding():
+        written = msgspec.json.decode(seal.start(), type=dict[str, _Written])
+    if _DRAWS not in written and os.path.lexists(folder / _DRAWS):
+        raise seal.damaged(f"does not list {_DRAWS}")
+    return written
+
+
+def read_draws(folder: Path) -> list[Draws]:
+    """The folder's evidence on the sampler. Raises `InputError` if a file is damaged."""
+    written = _read_seal(folder) or {}
+    if _DRAWS not in written:  # Earlier releases did not record it.
+        return []
+    file = _File(folder, _DRAWS)
+    decoder = msgspec.json.Decoder(Draws, strict=False)  # So that "inf" is a number.
+    with file.decoding():
+        return [decoder.decode(line) for line in file.lines(file.require(written[_DRAWS]))]
 
 
 class _Merger:
@@ -420,11 +458,12 @@ class Recording:
 
         Raises `InputError` if a file is damaged.
         """
-        if not any(os.path.lexists(folder / name) for name in (_SEAL, _INDEX, _ROWS)):
+        written = _read_seal(folder)
+        if written is None:
             return []
-        seal, lines, rows = (_File(folder, name) for name in (_SEAL, _INDEX, _ROWS))
-        with seal.decoding():
-            written = msgspec.json.decode(seal.start(), type=dict[str, _Written])
+        lines, rows = (_File(folder, name) for name in (_INDEX, _ROWS))
+        if _DRAWS in written:
+            _File(folder, _DRAWS).require(written[_DRAWS])
         merger = _Merger(rows.require(written.get(_ROWS)))
         decoder = msgspec.json.Decoder(Header | Step)
         with lines.decoding():

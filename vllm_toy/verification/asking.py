@@ -86,7 +86,7 @@ class EngineAsker:
                 is_eager = calls_every_module(config)
                 disk = None if why_hidden else folder
                 require_room(size, workload.sizes, is_eager, self.judged_on, disk)
-            collector = None if why_hidden else Collector(self._call, folder, size.whole_up_to)
+            collector = Collector(self._call, folder, None if why_hidden else size.whole_up_to)
             self._ask(client, workload, collector)
             if (why := self._checkpoint_change()) is not None:
                 raise NoReference(why)
@@ -101,7 +101,7 @@ class EngineAsker:
             answers=tuple(map(stored_answer, self.replies.answers)),
             gaps=tuple(map(stored_gap, [*self.replies.gaps, *not_asked])),
             why_parts_hidden=why_hidden,
-            why_parts_incomplete=None if collector is None else collector.problem,
+            why_parts_incomplete=None if why_hidden else collector.problem,
         )
 
     def _require_a_usable_engine(self) -> None:
@@ -125,16 +125,16 @@ class EngineAsker:
         checkpoint = Checkpoint(source_of(config.model_config, config.load_config.download_dir))
         return ReferenceModel(checkpoint, formats_of(config, description))
 
-    def _ask(self, client: EngineClient, workload: Workload, collector: Collector | None) -> None:
+    def _ask(self, client: EngineClient, workload: Workload, collector: Collector) -> None:
         """Fill `replies`, while the `collector` records."""
-        with contextlib.nullcontext() if collector is None else self._recording(collector):
+        with self._recording(collector):
             self.replies = ask_all(
                 client,
                 workload,
                 self.watchdog,
                 self.progress,
                 "Running the engine",
-                after_wave=None if collector is None else collector.collect,
+                after_wave=collector.collect,
             )
 
     @contextlib.contextmanager

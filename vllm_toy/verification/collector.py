@@ -28,8 +28,13 @@ _LARGE_BYTES = 2**17
 class Collector:
     """Records one workload. Each method may raise `EngineLost`."""
 
-    def __init__(self, call: Callable[..., list[Any]], folder: Path, whole_up_to: int) -> None:
-        """`call` calls a method of every worker. Longer prompts than `whole_up_to` are sampled."""
+    def __init__(
+        self, call: Callable[..., list[Any]], folder: Path, whole_up_to: int | None
+    ) -> None:
+        """`call` calls a method of every worker. Longer prompts than `whole_up_to` are sampled.
+
+        With None, no part of the model is recorded, and only the sampler is.
+        """
         self._call = call
         self._folder = folder
         self._whole_up_to = whole_up_to
@@ -65,6 +70,9 @@ class Collector:
                 ]
                 # Step by step, so that the ranks' shares of a call stay together.
                 writer.add_lines([x for each in itertools.zip_longest(*steps) for x in each if x])
+                writer.seal()
+            while any(by_worker := self._ask(calls.TAKE_DRAWS)):
+                writer.add_draws(b"".join(filter(None, by_worker)))
                 writer.seal()
             self._writer = writer
 

@@ -138,12 +138,13 @@ class SampleSink:
         if captured is None or captured.logits is not None or self._has_drafts:
             return None
         captured.logits = {}
+        logits = logits.flatten(0, -2)
+        rows_of_logits = self._runner.logits_rows(len(logits))
         place = -1
         for segment, rows in captured.selections:
             place += len(rows)
-            row = self._runner.logits_row(segment)
-            if row is not None and rows.stop == segment.length:
-                captured.logits[place] = to_host(logits.flatten(0, -2)[row])
+            if segment.request.id in rows_of_logits and rows.stop == segment.length:
+                captured.logits[place] = to_host(logits[rows_of_logits[segment.request.id][-1]])
         return self.account
 
 
