@@ -62,7 +62,7 @@ def test_every_token_leaves_evidence_through_chunks_and_preemption(
     assert not found.skipped
     (drawn,) = found.by_replica
     assert len(drawn) == len(MIXED) * TOKENS
-    assert [x for x in drawn if x.skipped or x.violations] == []
+    assert [x for _, x in drawn if x.skipped or x.violations] == []
     for settings, by_index in zip(MIXED, found.by_answer.values(), strict=True):
         assert list(by_index) == list(range(TOKENS))
         assert ("grammar" in by_index[0].settings) == ("structured_outputs" in settings)
@@ -73,7 +73,7 @@ def test_every_token_leaves_evidence_through_chunks_and_preemption(
 def test_logits_are_copied_before_the_sampler_changes_them(llm, tmp_path, monkeypatch):
     distort(monkeypatch, llm, lambda logits: logits.neg_())
     (drawn,) = record(llm, tmp_path, [PENALISED]).by_replica
-    assert all(x.violations for x in drawn)
+    assert all(x.violations for _, x in drawn)
 
 
 @pytest.mark.engine

@@ -104,13 +104,14 @@ class StepDraws:
     def evidence(self, logprobs_mode: str | None = None) -> Iterator[Evidence]:
         """Judge each token. With the engine's `logprobs_mode`, also say what an answer shows."""
         self.wait_for_copies()
-        batch = [x.request.sampling for x in self.segments.values() if x.request.sampling]
         drawn: list[tuple[int | None, int]] = []  # Each random token so far, after its seed.
         for each in self.requests:
             settings = each.segment.request.sampling
             assert settings is not None
-            neighbours = [other for other in batch if other is not settings]
+            others = (x.request for x in self.segments.values() if x is not each.segment)
+            neighbours = [request.sampling for request in others if request.sampling]
             peers = [token for seed, token in drawn if seed is None or seed != settings.seed]
+            settings = replace(settings, masked_token_ids=self.masked_token_ids)
             if logprobs_mode is None:
                 settings = replace(settings, logprobs=None)
             else:
@@ -131,13 +132,10 @@ class StepDraws:
             why = draws.skipped or _NO_LOGITS
             yield from (Evidence(request.label, index, skipped=why) for index in draws.new)
             return
-        logits = draws.logits
-        if self.masked_token_ids:
-            logits = logits.index_fill(-1, torch.tensor(self.masked_token_ids), -torch.inf)
         drafts = [] if draws.drafts is None else draws.drafts.tolist()
         for row, index in enumerate(draws.new):
             yield evidence_of(
-                logits[row],
+                draws.logits[row],
                 settings,
                 draws.output[index],
                 request=request.label,
@@ -242,13 +240,12 @@ class DrawTap:
         outputs = {name: segment.request.output for name, segment in segments.items()}
         wait_for_copies = fence(self._device) if chosen else lambda: None
 
-        @contain
         def receive(result: Any) -> None:
             if requests := self._add_tokens(_tokens_by_request(result), outputs, chosen):
                 on_draws(StepDraws(requests, segments, self._masked_token_ids, wait_for_copies))
 
         if hasattr(output, "get_output"):
-            _after_get_output(output, receive)
+            _after_get_output(output, contain(receive))
         elif output is not None:
             receive(output)
 

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from vllm_toy.integration.copies import to_host
-from vllm_toy.integration.coverage import first_reason, is_scheduled_ahead, why_positions_unknown
+from vllm_toy.integration.coverage import is_scheduled_ahead, why_positions_unknown
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Guard, Worker
-from vllm_toy.oracle.sampler.records import SamplerSettings
+from vllm_toy.oracle.sampler.records import SamplerSettings, why_not_judged
 from vllm_toy.trace.parity import image_key, token_rows
 from vllm_toy.trace.schema import RowKey
 
@@ -214,37 +214,10 @@ def _has_flag(sampling_params: Any, name: str) -> bool:
     return extra_args.get(name) in (True, "1", "true", "True")
 
 
-def _sampler_settings(params: Any) -> SamplerSettings:
-    """Copy a request's `SamplingParams`, before the runner has seen them."""
-    return SamplerSettings(
-        temperature=params.temperature,
-        top_k=params.top_k,
-        top_p=params.top_p,
-        min_p=params.min_p,
-        repetition_penalty=params.repetition_penalty,
-        frequency_penalty=params.frequency_penalty,
-        presence_penalty=params.presence_penalty,
-        logit_bias=dict(params.logit_bias or {}),
-        allowed_token_ids=tuple(params.allowed_token_ids or ()),
-        bad_words_token_ids=tuple(map(tuple, params.bad_words_token_ids or ())),
-        min_tokens=params.min_tokens,
-        all_stop_token_ids=tuple(params.all_stop_token_ids),
-        seed=params.seed,
-        logprobs=None if getattr(params, "logprob_token_ids", None) else params.logprobs,
-    )
-
-
 def _why_no_draws(params: Any, has_prompt_embeds: bool) -> str | None:
-    reasons = {
-        "a thinking budget forces some of their request's tokens": (
-            getattr(params, "thinking_token_budget", None) is not None
-        ),
-        "their request replays given tokens": getattr(params, "trace_decode_token_ids", None),
-        "a repetition penalty needs the prompt's ids, and it came as embeddings": (
-            has_prompt_embeds and params.repetition_penalty != 1
-        ),
-    }
-    return first_reason(reasons)
+    if has_prompt_embeds and params.repetition_penalty != 1:
+        return "their repetition penalty needs the prompt's ids, and it came as embeddings"
+    return why_not_judged(params)
 
 
 class Requests:
@@ -344,7 +317,7 @@ class Requests:
             has_prompt_embeds=new.prompt_embeds is not None,
         )
         if new.sampling_params is not None:
-            request.sampling = _sampler_settings(new.sampling_params)
+            request.sampling = SamplerSettings.of(new.sampling_params)
             request.why_no_draws = _why_no_draws(new.sampling_params, request.has_prompt_embeds)
             request.prompt = new.prompt_token_ids or ()
             # After a preemption, the V2 runner gets the request anew, with its tokens so far.

@@ -16,7 +16,7 @@ class RecordedDraws(NamedTuple):
     """The evidence on an engine's sampler."""
 
     # In the order drawn. Data-parallel replicas may share random numbers, so they stand apart.
-    by_replica: Sequence[Sequence[Evidence]]
+    by_replica: Sequence[Sequence[tuple[Answer, Evidence]]]
     by_answer: Mapping[Answer, Mapping[int, Evidence]]  # By the index in `Answer.generated`.
     skipped: Sequence[Skipped]  # The tokens without any evidence.
 
@@ -29,19 +29,18 @@ def draws_of(recorded: RecordedRun, answers: Sequence[Answer]) -> RecordedDraws:
         why = why_unseen or recorded.run.why_parts_incomplete or "the workers did not record it"
         return RecordedDraws((), {}, [Skipped(Reason.UNSUPPORTED, "the sampler", why)])
 
-    by_replica: dict[int, list[Evidence]] = defaultdict(list)
-    by_id: dict[str, dict[int, Evidence]] = defaultdict(dict)
+    by_id = {answer.request_id: answer for answer in answers}
+    by_replica: dict[int, list[tuple[Answer, Evidence]]] = defaultdict(list)
+    by_answer: dict[Answer, dict[int, Evidence]] = {answer: {} for answer in answers}
     for line in lines:
-        by_replica[line.replica] += line.evidence
         for evidence in line.evidence:
-            # The engine adds a suffix to the id that its caller sees.
-            for name in (evidence.request, evidence.request.rpartition("-")[0]):
-                by_id[name][evidence.index] = evidence
-    # With async scheduling, an engine draws one more token for a request that has stopped.
-    by_answer = {
-        answer: {i: x for i, x in by_id[answer.request_id].items() if i < len(answer.generated)}
-        for answer in answers
-    }
+            # The engine adds a suffix to the id that its caller sees, and "0_" to the first of n.
+            name = evidence.request.removeprefix("0_")
+            answer = by_id.get(name) or by_id.get(name.rpartition("-")[0])
+            # With async scheduling, it draws one more token for a request that has stopped.
+            if answer is not None and evidence.index < len(answer.generated):
+                by_replica[line.replica].append((answer, evidence))
+                by_answer[answer][evidence.index] = evidence
     skipped = []
     if missing := sum(len(x.generated) - len(found) for x, found in by_answer.items()):
         why = recorded.run.why_parts_incomplete or "the recording lacks them"
