@@ -11,6 +11,7 @@ from vllm_toy.oracle.sampler.records import SETTINGS, Evidence, Phase
 
 FALSE_ALARMS = 1e-6  # The chance that a sound sampler fails, within `HORIZON` tokens.
 HORIZON = 1_000_000
+SURE_POWER = 2.0  # See `Tally.power`.
 # The tokens that are tested apart as well, so that the others do not dilute a fault of theirs.
 _GROUPS = {
     "all": "",
@@ -142,7 +143,7 @@ class Tally:
         allowed = f"The settings allow each of the {self.judged:,} chosen tokens"
         if not self.tested:
             return f"{allowed}. None was drawn at random from several."
-        enough = "enough" if self.power >= 2 else "too few"
+        enough = "enough" if self.power >= SURE_POWER else "too few"
         return (
             f"{allowed}, and the {self.tested:,} independent draws fit their distributions. "
             f"They are {enough} to be sure of catching a temperature that is a fifth too high."
