@@ -177,6 +177,24 @@ def why_no_prompt_logprobs(worker: Worker, device: str) -> str | None:
     return setting and f"with {setting}, asking for them kills vllm-gaudi's engine"
 
 
+def unusable_settings(config: Any) -> dict[str, str]:
+    """The keywords of `SamplingParams` that this engine refuses or dies on, with the reasons."""
+    from vllm import SamplingParams
+    from vllm.platforms import current_platform
+
+    unusable = {}
+    if config.model_config.skip_tokenizer_init:
+        why = "the engine has no tokenizer"
+        unusable |= dict.fromkeys(("bad_words", "structured_outputs"), why)
+    if config.speculative_config is not None:
+        if hasattr(SamplingParams, "_validate_spec_decode"):
+            why = "this release of vLLM refuses it with speculative decoding"
+            unusable |= dict.fromkeys(("min_p", "logit_bias"), why)
+        if current_platform.device_type == "hpu":
+            unusable["allowed_token_ids"] = "with drafts, it kills vllm-gaudi's engine"
+    return unusable
+
+
 def why_image_is_fatal(media_info: Any, image: "Image") -> str | None:
     """Why this image would kill the engine, if so. `media_info` is its `BaseProcessingInfo`.
 

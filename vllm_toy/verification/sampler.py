@@ -75,7 +75,10 @@ def judge_sampler(exchange: Exchange) -> Judgement:
         tallies[0].add_violation(answer.request.name, *violation)
 
     parts = joined_parts(
-        *([PartResult(SAMPLER, SAMPLER, x.finding(), requests=tuple(x.failing_requests))] for x in tallies)
+        *(
+            [PartResult(SAMPLER, SAMPLER, x.finding(), requests=tuple(x.failing_requests))]
+            for x in tallies
+        )
     )
     if parts[0].verdict != Verdict.BUG:
         skipped += _gaps(tallies, answers, is_a_server=exchange.recorded is None)
@@ -107,7 +110,7 @@ def _from_logprobs(
     """Make evidence of a server's answers, one answer after the other."""
     vocab_size = checkpoint.config.get_text_config().vocab_size
     are_raw = _shows_raw_logprobs(answers)
-    # The longest list has the top tokens and one more, unless no chosen token fell outside them.
+    # A row also holds the chosen token, which in the shortest rows is one of the top tokens.
     num_listed = min((len(row) for x in answers for row in x.logprobs.values()), default=0)
     earlier: dict[tuple[tuple[int, ...], int], list[int]] = defaultdict(list)
     for answer in answers:
@@ -195,10 +198,10 @@ def _stops(answer: Answer, checkpoint: Checkpoint) -> Iterator[_Violation]:
         yield _Violation(first, "stop", "it is a stop token, and the answer goes on")
     elif first is not None and first < sampling.get("min_tokens", 0) and not has_grammar:
         yield _Violation(first, "token_mask", "min_tokens rules it out")
-    elif stops and first is None and len(generated) < request.max_tokens:
-        # Otherwise the checkpoint's further EOS tokens, a stop string or a grammar may end it.
-        if ignores_eos and not sampling.get("stop") and not has_grammar:
-            yield _Violation(len(generated) - 1, "stop", "it is no stop token, and ends the answer")
+    # Otherwise the checkpoint's further EOS tokens, a stop string or a grammar may end it.
+    has_no_other_end = ignores_eos and not sampling.get("stop") and not has_grammar
+    if stops and first is None and has_no_other_end and len(generated) < request.max_tokens:
+        yield _Violation(len(generated) - 1, "stop", "it is no stop token, and ends the answer")
 
 
 def _against_the_grammar(answer: Answer, checkpoint: Checkpoint) -> Iterator[_Violation]:
@@ -228,7 +231,9 @@ def _copies(answer: Answer) -> Iterator[_Violation]:
     rows = [_row(answer, index) for index in range(len(answer.generated))]
     # Under --logprobs-mode raw_logits, only the distance from the top says anything.
     bound = sum(
-        row[token] - max(row.values()) - math.log(sum(math.exp(x - max(row.values())) for x in row.values()))
+        row[token]
+        - max(row.values())
+        - math.log(sum(math.exp(x - max(row.values())) for x in row.values()))
         for row, token in zip(rows, answer.generated, strict=True)
         if token in row
     )
@@ -237,9 +242,7 @@ def _copies(answer: Answer) -> Iterator[_Violation]:
         yield _Violation(0, "shared_noise", clause)
 
 
-def _ignored_seeds(
-    answers: Iterable[Answer], has_drafts: bool
-) -> list[tuple[Answer, _Violation]]:
+def _ignored_seeds(answers: Iterable[Answer], has_drafts: bool) -> list[tuple[Answer, _Violation]]:
     """Find twins, with one prompt and one seed, that drew different tokens from equal logprobs.
 
     Drafts use up random numbers, so with those only the first token counts. vLLM does not promise

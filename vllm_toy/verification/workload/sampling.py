@@ -58,7 +58,9 @@ def sampling_steps(builder: WorkloadBuilder) -> Iterator[Step]:
         yield not_taken("the sampler's settings", "--quick sends only greedy requests")
         return
     requests = _SamplingRequests(builder)
-    waves = [requests.gentle()] if builder.limits.is_gentle else [requests.mixed(), requests.plain()]
+    waves = (
+        [requests.gentle()] if builder.limits.is_gentle else [requests.mixed(), requests.plain()]
+    )
     for wave in waves:
         if fitting := [request for request in wave if request is not None]:
             yield fitting
@@ -95,7 +97,7 @@ class _SamplingRequests:
         yield from self._masked()
         yield from self._stopping()
         yield from self._with_grammars()
-        if self._builder.limits.has_drafts:
+        if self._builder.limits.num_drafts:
             yield from self._repetitive()
 
     def plain(self) -> Iterator[Request | None]:
@@ -131,7 +133,9 @@ class _SamplingRequests:
     def _masked(self) -> Iterator[Request | None]:
         few = self._pool[:4]
         yield self._request({"allowed_token_ids": few}, 8)
-        yield self._request({"allowed_token_ids": self._pool[4:9], "temperature": 0}, 6, joins_late=True)
+        yield self._request(
+            {"allowed_token_ids": self._pool[4:9], "temperature": 0}, 6, joins_late=True
+        )
         # The bias comes before the penalties, which show in their counts among so few tokens.
         bias = {token: 30.0 + index for index, token in enumerate(few)}
         yield self._request({"logit_bias": bias, "temperature": 0, **_ALL_PENALTIES}, 16)
