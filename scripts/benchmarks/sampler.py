@@ -75,7 +75,7 @@ class Sampler:
             scores[probabilities < settings.min_p * probabilities.max()] = -torch.inf
         if settings.top_k:
             top_k = settings.top_k + {"top_k + 1": 1, "top_k - 1": -1}.get(self.fault, 0)
-            scores[scores < scores.topk(top_k).values[-1]] = -torch.inf
+            scores[scores < scores.topk(min(top_k, len(scores))).values[-1]] = -torch.inf
         if settings.top_p < 1:
             rising, order = scores.float().sort()
             scores[
@@ -109,7 +109,7 @@ FAULTS = {
     "same noise in all rows": (PLAIN, "shared_noise"),
     "same noise in all steps": (PLAIN, "shared_noise"),
     "top_k + 1": (MIXED, "truncation"),
-    "top_k - 1": (MIXED[1:2], "truncation"),
+    "top_k - 1": ((SamplerSettings(top_k=3),), "truncation"),
     "no top_p": (MIXED, "truncation"),
     "no min_p": (MIXED, "truncation"),
     "no logit_bias": (MIXED, "logit_bias"),
