@@ -295,7 +295,7 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="text with a prompt on each line, a JSON list, or JSON Lines",
+        help="a prompt on each line; or JSON with OpenAI requests, batch lines or ShareGPT",
     )
     own.add_argument(
         "--image", type=Path, action="append", default=[], metavar="FILE", help="a picture"

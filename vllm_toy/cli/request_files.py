@@ -3,27 +3,55 @@
 import json
 import re
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import ExifTags, Image
 
 from vllm_toy.errors import InputError
 from vllm_toy.reference.decoding import as_displayed
 from vllm_toy.text import printable
-from vllm_toy.verification.exchange import max_tokens_of
+from vllm_toy.verification.workload.bodies import MAX_REQUESTS, read_request
 
-Prompt = dict[str, object]  # With "prompt" or "prompt_token_ids", and perhaps "max_tokens".
-_READ_FIELDS = ("prompt", "prompt_token_ids", "max_tokens")
+Prompt = dict[str, object]  # As `read_request` returns it.
+_MAX_MEGABYTES = 256
+_REQUEST_FIELDS = ("body", "request", "messages", "conversations", "prompt", "prompt_token_ids")
 _STARTS_LIKE_JSON = re.compile(r"""\s*(\[\s*)?\{\s*"[^"\n]*"\s*:""")
-_FORMS = 'a string, a list of token ids, or an object with "prompt" or "prompt_token_ids"'
+_FORMS = (
+    "a string, a list of token ids, or an object with prompt, prompt_token_ids, messages, "
+    "conversations or body"
+)
 # As plain text, their headers, quotes and other columns would become prompts.
 _OTHER_FORMATS = (".csv", ".tsv", ".yaml", ".yml")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ORIENTATION = ExifTags.Base.Orientation
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """Read a JSON list, JSON Lines, or text with a prompt on each line.
+def read_prompts(*paths: Path) -> list[Prompt]:
+    """Read files of prompts and requests. A batch's outputs join its inputs in any of them."""
+    entries = [entry for path in paths for entry in _entries(path).items()]
+    prompts = []
+    unused: dict[str, None] = {}
+    for place, entry in _with_outputs(entries):
+        if not isinstance(entry, dict):
+            entry = {"prompt_token_ids" if isinstance(entry, list) else "prompt": entry}
+        fields, others = read_request(entry, place)
+        prompts += _prompts(fields, place)
+        unused |= dict.fromkeys(others)
+        if len(prompts) > MAX_REQUESTS:
+            raise InputError(
+                f"--prompts takes at most {MAX_REQUESTS:,} requests, and {place} is past that; "
+                "keep those that went wrong"
+            )
+    if unused:
+        files = ", ".join(map(str, paths))
+        print(printable(f"Not used from {files}: {', '.join(unused)}."), file=sys.stderr)
+    return prompts
+
+
+def _entries(path: Path) -> dict[str, object]:
+    """Read JSON, JSON Lines, or text with a prompt on each line. Return each entry by its place.
 
     The suffix decides. Where it names no JSON, as with a pipe or a .txt, the contents do.
     """
@@ -37,20 +65,53 @@ def read_prompts(path: Path) -> list[Prompt]:
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     if suffix not in _JSON_SUFFIXES:
         suffix = _suffix_by_contents(text, lines)
-    entries: dict[str, object]  # By their places.
+    entries: dict[str, object]
     if suffix == ".json":
-        entries = _from_list(text, path)
+        entries = _from_json(text, lines, path)
     elif suffix in _JSON_SUFFIXES:
         entries = _from_json_lines(text, path)
     else:
         entries = {f"line {number} of {path}": line for number, line in enumerate(lines, 1)}
     if not entries:
         raise InputError(f"{path} holds no prompts")
-    prompts = [_prompt(entry, place) for place, entry in entries.items()]
-    fields = {field for entry in entries.values() if isinstance(entry, dict) for field in entry}
-    if ignored := sorted(fields - set(_READ_FIELDS)):
-        print(printable(f"Not used from {path}: {', '.join(ignored)}."), file=sys.stderr)
-    return prompts
+    return entries
+
+
+def _is_output(entry: Any) -> bool:
+    """Whether it is a line of a batch's output, which has no request of its own."""
+    if not isinstance(entry, dict) or entry.get("custom_id") is None:
+        return False
+    has_request = any(entry.get(name) for name in _REQUEST_FIELDS)
+    return not has_request and bool(entry.keys() & {"response", "error"})
+
+
+def _with_outputs(entries: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, object]]:
+    """Give each line of a batch's input the response with its `custom_id`."""
+    outputs: dict[str, tuple[str, Any]] = {}
+    for place, entry in entries:
+        if _is_output(entry):
+            first, _ = outputs.setdefault(str(entry["custom_id"]), (place, entry))
+            if first != place:
+                raise InputError(f"{first} and {place} have the same custom_id")
+    joined: dict[str, str] = {}
+    for place, entry in entries:
+        if _is_output(entry):
+            continue
+        key = str(entry.get("custom_id")) if isinstance(entry, dict) else None
+        if key is not None and key in outputs:
+            if joined.setdefault(key, place) != place:
+                raise InputError(f"{joined[key]} and {place} have the same custom_id")
+            where, output = outputs[key]
+            if output.get("error") or not output.get("response"):
+                print(printable(f"No answer to score: {where} is an error."), file=sys.stderr)
+            else:
+                entry = entry | {"response": output["response"]}
+        yield place, entry
+    for key in sorted(outputs.keys() - joined.keys())[:1]:
+        raise InputError(
+            f"{outputs[key][0]} answers {key[:80]!r}, and no request has that custom_id; "
+            "give the batch's input with another --prompts"
+        )
 
 
 def _parsed(text: str) -> object:
@@ -62,7 +123,7 @@ def _parsed(text: str) -> object:
 
 def _suffix_by_contents(text: str, lines: list[str]) -> str:
     whole = _parsed(text)
-    if isinstance(whole, list) and not all(type(x) is int for x in whole):
+    if isinstance(whole, dict) or (isinstance(whole, list) and {*map(type, whole)} - {int}):
         return ".json"
     if _STARTS_LIKE_JSON.match(text):  # Even if it is broken further on.
         return ".json" if lines[0].startswith("[") else ".jsonl"
@@ -71,21 +132,27 @@ def _suffix_by_contents(text: str, lines: list[str]) -> str:
 
 def _text(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_MEGABYTES * 2**20 + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:  # UTF-16 without a byte-order mark decodes, with NULs.
         raise InputError(f"{path} is not UTF-8 text; save it as that")
+    if len(text) > _MAX_MEGABYTES * 2**20:
+        raise InputError(f"{path} is over {_MAX_MEGABYTES} MB; keep the requests that went wrong")
     return text
 
 
-def _from_list(text: str, path: Path) -> dict[str, object]:
-    entries = _json(text, str(path)) if text.lstrip().startswith("[") else None
+def _from_json(text: str, lines: Sequence[str], path: Path) -> dict[str, object]:
+    has_lines = len(lines) > 1 and _parsed(lines[0]) is not None
+    entries = None if has_lines or not lines else _json(text, str(path))
+    if isinstance(entries, dict):
+        return {str(path): entries}
     if not isinstance(entries, list):
         raise InputError(
-            f"{path} must hold a list of prompts; if it has one on each line, name it .jsonl"
+            f"{path} must hold one request or a list; if it has one on each line, name it .jsonl"
         )
     return {f"entry {number} of {path}": x for number, x in enumerate(entries, 1)}
 
@@ -93,8 +160,8 @@ def _from_list(text: str, path: Path) -> dict[str, object]:
 def _from_json_lines(text: str, path: Path) -> dict[str, object]:
     entries = {}
     for number, line in enumerate(text.split("\n"), 1):
-        if line.strip() == "[":
-            raise InputError(f"{path} holds one list over several lines; name it .json")
+        if line.strip() in ("[", "{"):
+            raise InputError(f"{path} holds one value over several lines; name it .json")
         if line.strip():
             place = f"line {number} of {path}"
             entries[place] = _json(line, place)
@@ -113,19 +180,31 @@ def _json(text: str, place: str) -> object:
         raise InputError(f"{place} is not JSON: {error}") from None
 
 
-def _prompt(entry: object, place: str) -> Prompt:
-    max_tokens = None
-    if isinstance(entry, dict):
-        max_tokens = max_tokens_of(entry, place)
-        # A table that is exported to JSON has null in the columns that a row does not use.
-        if entry.get("multi_modal_data"):
-            raise InputError(f"{place} has multi_modal_data; give pictures with --image")
-        entry = entry.get("prompt_token_ids") or entry.get("prompt")
-    if isinstance(entry, str) and entry:
-        return {"prompt": entry, "max_tokens": max_tokens}
-    if isinstance(entry, list) and entry and all(type(token) is int for token in entry):
-        return {"prompt_token_ids": entry, "max_tokens": max_tokens}
-    hint = "; token ids are whole numbers, without quotes" if isinstance(entry, list) else ""
+def _prompts(fields: Prompt, place: str) -> list[Prompt]:
+    """Check the prompt of a request. One for completions may hold several."""
+    if fields.get("multi_modal_data") or fields.get("prompt_embeds"):
+        raise InputError(
+            f"{place} has multi_modal_data or prompt_embeds; give pictures with --image, "
+            "or in messages as data URLs"
+        )
+    if "messages" in fields:
+        return [fields]
+    given = fields.pop("prompt", None)
+    if "prompt_token_ids" in fields:
+        given = fields.pop("prompt_token_ids")
+    elif isinstance(given, list) and all(isinstance(x, str | list) for x in given):
+        if "response" in fields and len(given) > 1:
+            raise InputError(f"{place} has several prompts and a response; give each its own line")
+        return [fields | _prompt(x, place) for x in given]
+    return [fields | _prompt(given, place)]
+
+
+def _prompt(given: object, place: str) -> Prompt:
+    if isinstance(given, str) and given:
+        return {"prompt": given}
+    if isinstance(given, list) and given and all(type(token) is int for token in given):
+        return {"prompt_token_ids": given}
+    hint = "; token ids are whole numbers, without quotes" if isinstance(given, list) else ""
     raise InputError(f"{place} is not a prompt: expected {_FORMS}{hint}")
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import shlex
 import shutil
 import sys
@@ -30,6 +29,7 @@ from vllm_toy.trace.engine_runs import (
     open_recording,
 )
 from vllm_toy.trace.schema import installed_versions
+from vllm_toy.verification.chat_flags import add_chat_flags, chat_options_in, json_object
 from vllm_toy.verification.engines import (
     Judge,
     Launcher,
@@ -72,7 +72,7 @@ _CONFLICTS = {
 def run(args: argparse.Namespace) -> int:
     _refuse_conflicts(args)
     prompts: list[Prompt] = [{"prompt": text} for text in args.prompt]
-    prompts += [prompt for path in args.prompts for prompt in read_prompts(path)]
+    prompts += read_prompts(*args.prompts)
     if args.record is not None:
         return _record(args, prompts).exit_code
     if args.html is not None:
@@ -294,9 +294,18 @@ def _server_flags(flags: Sequence[str]) -> "ServerFlags":
         parser.add_argument("--max-num-batched-tokens", type=positive),
         parser.add_argument("--block-size", type=positive),
         parser.add_argument("--masked-token-ids", type=int, nargs="+"),
+        parser.add_argument("--tokenizer-mode", default="auto"),
+        parser.add_argument("--allowed-local-media-path", default=""),
+        *add_chat_flags(parser),
     ]
     why = "has no effect on a running server. With --url, these say how it was started"
-    return ServerFlags(**vars(parser.only(known, flags, why)))
+    args = parser.only(known, flags, why)
+    text = replace(
+        chat_options_in(args),
+        tokenizer_mode=args.tokenizer_mode,
+        allowed_local_media_path=args.allowed_local_media_path,
+    )
+    return ServerFlags(**{k: x for k, x in vars(args).items() if not hasattr(text, k)}, text=text)
 
 
 def _location(model: str, flags: Sequence[str]) -> "Location":
@@ -338,10 +347,3 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
-
-
-def json_object(text: str) -> dict[str, object]:
-    value = json.loads(text)
-    if not isinstance(value, dict):
-        raise ValueError(text)
-    return value

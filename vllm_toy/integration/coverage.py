@@ -136,7 +136,6 @@ def features_on(vllm_config: Any) -> list[Feature]:
         ),
     }
     features = [SAMPLER] if model.runner_type == "generate" else []
-    features.append(TOKENIZER)
     if multimodal is not None:
         modalities = modalities_of(model.hf_config)
         features += [

@@ -12,11 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent import futures
+from dataclasses import replace
 from typing import Any
 
 from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.patching import require
-from vllm_toy.integration.rendering import render
+from vllm_toy.integration.rendering import chat_options_of, render, with_engine_options
+from vllm_toy.reference.text import TextOptions
 
 RequestOutput = Any  # vLLM's.
 
@@ -26,12 +28,12 @@ _POLL_SECONDS = 0.002
 class Frontend(abc.ABC):
     """Drives an engine. Every `seconds` is how long it may be silent before `EngineLost`."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Any, chat_options: TextOptions) -> None:
         self._engine = engine
         self.config = engine.vllm_config
         processor = engine.renderer.mm_processor
         self.media_info = None if processor is None else processor.info
-        self._chat_template: str | None = None
+        self.text_options = with_engine_options(chat_options, self.config.model_config)
 
     @property
     def num_replicas(self) -> int:
@@ -43,8 +45,13 @@ class Frontend(abc.ABC):
 
     def render(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """Make a prompt for `add` of an OpenAI request body, as vLLM's server would."""
+        assert self.text_options is not None
         with _as_refused():
-            return render(self._engine, self._chat_template, body)
+            return render(self._engine, self.text_options, body)
+
+    def add_chat(self, messages: list[dict[str, Any]], params: Any) -> str:
+        """As `add`, through `LLM.chat`. Only an engine whose `text_options` say so has that."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def call(self, method: str, *args: object, seconds: float) -> list[Any]:
@@ -80,10 +87,10 @@ class Frontend(abc.ABC):
 class OfflineFrontend(Frontend):
     """Drives a `vllm.LLM`. An engine in this very process cannot be interrupted if it stalls."""
 
-    def __init__(self, llm: Any) -> None:
-        super().__init__(llm.llm_engine)
+    def __init__(self, llm: Any, chat_options: TextOptions | None = None) -> None:
+        options = chat_options or chat_options_of(llm)
+        super().__init__(llm.llm_engine, replace(options, is_offline=True))
         self._llm = llm
-        self._chat_template = llm.chat_template
         # None if the engine runs in this process.
         self._outputs = getattr(self._engine.engine_core, "outputs_queue", None)
 
@@ -112,6 +119,20 @@ class OfflineFrontend(Frontend):
             [request_id] = self._llm.enqueue([prompt], params, use_tqdm=False)
         return request_id
 
+    def add_chat(self, messages: list[dict[str, Any]], params: Any) -> str:
+        options = self.text_options
+        assert options is not None
+        with _as_refused():
+            [request_id] = self._llm.enqueue_chat(
+                messages,
+                params,
+                use_tqdm=False,
+                chat_template=options.chat_template,
+                chat_template_content_format=options.chat_template_content_format,
+                chat_template_kwargs=dict(options.default_chat_template_kwargs),
+            )
+        return request_id
+
     def step(self, seconds: float) -> list[RequestOutput]:
         # An engine also steps, and sends statistics, while it schedules nothing.
         start = time.monotonic()
@@ -138,7 +159,7 @@ class OfflineFrontend(Frontend):
 class DataParallelFrontend(Frontend):
     """Starts vLLM's `AsyncLLM`, since `LLM` refuses to drive several data-parallel ranks."""
 
-    def __init__(self, engine_args: Any) -> None:
+    def __init__(self, engine_args: Any, chat_options: TextOptions) -> None:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -146,7 +167,7 @@ class DataParallelFrontend(Frontend):
             return AsyncLLM.from_engine_args(engine_args, usage_context=UsageContext.LLM_CLASS)
 
         self._loop = asyncio.new_event_loop()
-        super().__init__(self._loop.run_until_complete(start()))
+        super().__init__(self._loop.run_until_complete(start()), chat_options)
         require(self._engine.engine_core, "_call_utility_async", "core_engines")
         self._numbers = itertools.count()
         self._streams: dict[str, Any] = {}  # vLLM's `RequestOutputCollector`s, by request id.

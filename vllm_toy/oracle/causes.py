@@ -41,6 +41,17 @@ SAMPLER_CAUSES = (
     "logprobs",
 )
 
+# Those of the tokenizer and the detokenizer.
+TEXT_CAUSES = (
+    "double_bos",
+    "special_tokens",
+    "chat_template",
+    "tokenization",
+    "stop_cut",
+    "split_character",
+    "whitespace",
+)
+
 CAUSES = (
     "mask_dropped",
     "mask_inverted",
@@ -79,6 +90,7 @@ CAUSES = (
     "tokens_dropped",
     "unexplained",
     *PART_CAUSES,
+    *TEXT_CAUSES,
     *SAMPLER_CAUSES,
 )
 

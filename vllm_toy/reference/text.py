@@ -79,6 +79,12 @@ class TextReference:
             return f"transformers does not write chats as --tokenizer-mode {mode} does"
         return None
 
+    def is_comparable(self, body: Body) -> bool:
+        """Whether the engine is meant to write this chat as transformers does."""
+        # In a string, vLLM places media by a rule of each model's own.
+        is_string = self._options.chat_template_content_format == "string"
+        return self.why_chats_differ is None and not (is_string and _has_media(body["messages"]))
+
     @property
     def has_template(self) -> bool:
         return self.is_mistral or self._template(tools=None) is not None
@@ -145,7 +151,7 @@ class TextReference:
 
     @property
     def _processor(self) -> Any:
-        return getattr(self._checkpoint.image_reader, "processor", None)
+        return getattr(self._checkpoint.media_reader, "processor", None)
 
     def _template(self, tools: object) -> str | None:
         override = self._options.chat_template
@@ -173,7 +179,7 @@ class TextReference:
         forms = {"openai": [True], "string": [False]}.get(
             self._options.chat_template_content_format, [False, True]
         )
-        if any(part["type"] in MEDIA_PARTS for x in messages for part in parts_of(x)):
+        if _has_media(messages):
             forms = [True]
         conversations = [_conversation(messages, x, has_developer) for x in forms]
         tools = body.get("tools")
@@ -210,7 +216,13 @@ def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-def _conversation(messages: Sequence[Message], as_parts: bool, has_developer: bool) -> list[Message]:
+def _has_media(messages: Sequence[Message]) -> bool:
+    return any(part["type"] in MEDIA_PARTS for x in messages for part in parts_of(x))
+
+
+def _conversation(
+    messages: Sequence[Message], as_parts: bool, has_developer: bool
+) -> list[Message]:
     """Turn OpenAI's messages into transformers'."""
     conversation = []
     for given in messages:
@@ -255,7 +267,9 @@ def _by_schema(tool: Mapping[str, Any]) -> dict[str, Any]:
 def _is_faithful(rendering: str, messages: Sequence[Message]) -> bool:
     """Whether a template understood the content. In the wrong form, it drops or prints that."""
     texts = [part["text"] for x in messages for part in parts_of(x) if part["type"] == "text"]
-    if rendering.count(_PRINTED_PART + "'text', 'text'") > sum(x.count(_PRINTED_PART) for x in texts):
+    if rendering.count(_PRINTED_PART + "'text', 'text'") > sum(
+        x.count(_PRINTED_PART) for x in texts
+    ):
         return False
     asked = [part for x in messages if x["role"] == "user" for part in parts_of(x)]
     return all(part["text"].strip() in rendering for part in asked[-1:] if part["type"] == "text")

@@ -35,6 +35,10 @@ from vllm_toy.verification.engines import Narrowed, Restart
 
 _MAX_DETAILED = 3
 _REPLAY = "Replay it with the checkpoint, and without an engine:"
+_SERVED = (
+    "That has no part in the verdict: sampling, another prompt or another model also give "
+    "unlikely tokens."
+)
 _ENGINES: dict[tuple[str, ...], str] = {
     (CONFIGURED,): "the engine as configured",
     (EAGER,): "the second engine",
@@ -116,6 +120,8 @@ class VerifyView(View):
             yield Lines("", f"Also beyond rounding (--json has the details): {listed(others)}.")
         if report.notes:
             yield Lines("", *report.notes)
+        if report.served:
+            yield Lines("", *self._served_lines())
         if self._narrowed is not None:
             yield Lines("", "Restarts:")
             yield Lines.indented(self._restarts())
@@ -135,6 +141,7 @@ class VerifyView(View):
             "narrowed": None if narrowed is None else _narrowed_fields(narrowed),
             "parts": [_part_fields(part) for part in report.parts],
             "requests": report.requests,
+            "served": report.served,
         }
 
     def results(self) -> Iterator[ResultView]:
@@ -175,6 +182,14 @@ class VerifyView(View):
         if 0 < len(wrong) < len(requests):
             lines.append(f"Wrong: {listed(wrong)}.")
         return lines
+
+    def _served_lines(self) -> list[str]:
+        """Describe the least likely of the served answers."""
+        answers = sorted(self.report.served, key=lambda answer: answer.mean_logprob)
+        lines = [line for answer in answers[:_MAX_DETAILED] for line in answer.lines()]
+        if others := answers[_MAX_DETAILED:]:
+            lines.append(f"--json has {counted(len(others), 'likelier answer')} too.")
+        return [*lines, _SERVED]
 
     def _part_view(self, part: PartResult) -> ResultView:
         message = ", ".join(part.finding.causes)

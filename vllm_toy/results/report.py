@@ -83,12 +83,50 @@ def joined_parts(*lists: Iterable[PartResult]) -> list[PartResult]:
 
 
 @dataclass(frozen=True)
+class ServedToken:
+    """One token of a served answer, as the reference sees it."""
+
+    position: int  # In the answer, from 0.
+    after: str  # The text just before it.
+    text: str
+    logprob: float
+    rank: int  # 1 if it is the likeliest.
+    likeliest: str
+    likeliest_logprob: float
+
+
+@dataclass(frozen=True)
+class ServedAnswer:
+    """How likely the reference finds an answer that was served earlier. It has no verdict."""
+
+    request: str
+    num_tokens: int
+    mean_logprob: float
+    num_likeliest: int  # Tokens that greedy decoding would have chosen too.
+    least_likely: tuple[ServedToken, ...]
+
+    def lines(self) -> list[str]:
+        summary = (
+            f"The served answer to {self.request!r} has a mean logprob of {self.mean_logprob:.2f} "
+            f"in the reference. Of its tokens, {self.num_likeliest:,} in {self.num_tokens:,} are "
+            "the likeliest."
+        )
+        return [summary] + [
+            f"  Token {x.position:,}, {x.text!r} after {x.after!r}: logprob {x.logprob:.2f}, rank "
+            f"{x.rank:,}. The likeliest is {x.likeliest!r}, at {x.likeliest_logprob:.2f}."
+            for x in self.least_likely
+            if x.rank > 1
+        ]
+
+
+@dataclass(frozen=True)
 class Judgement:
     """What one judge of the parts around the model adds to a report."""
 
     parts: Sequence[PartResult] = ()
     skipped: Sequence[Skipped] = ()
     notes: Sequence[str] = ()
+    served: Sequence[ServedAnswer] = ()
 
 
 @dataclass(frozen=True)
@@ -179,6 +217,7 @@ class Report:
     requests: tuple[RequestResult, ...] = ()
     unchecked: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = ()  # Such as what the failing requests share.
+    served: tuple[ServedAnswer, ...] = ()  # For the requests that came with their answers.
     reach: Reach | None = None  # None if nothing was judged.
     counters: Counters = Counters()
     # Of a trace's newest start alone, if it has several. A failure of any start counts, but this
@@ -213,7 +252,7 @@ class Report:
         parts = joined_parts(self.parts, more.parts)
         parts.sort(key=lambda part: order.index(None if part.is_in_the_model else part.kind))
         report = replace(self, parts=tuple(parts), notes=(*self.notes, *more.notes))
-        return report.with_skipped(more.skipped)
+        return replace(report, served=(*self.served, *more.served)).with_skipped(more.skipped)
 
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.model} on {self.device}, in {self.dtype}."]
@@ -223,6 +262,7 @@ class Report:
         lines.append(f"Checked {self.parts_checked} of {len(self.parts)} parts.")
         lines += [str(self.reach)] if self.reach else []
         lines += self.notes
+        lines += [line for answer in self.served for line in answer.lines()]
         lines += [f"Left out, {each}" for each in self.unchecked]
         return "\n".join(lines)
 

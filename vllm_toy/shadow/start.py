@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from vllm.platforms import current_platform
 
 from vllm_toy.integration.capture import Replays, prepare_graphs
-from vllm_toy.integration.coverage import Feature, features_on
+from vllm_toy.integration.coverage import TOKENIZER, Feature, features_on
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.worker import after_first_warm_up, after_loading, describe_device, expose
@@ -97,7 +97,7 @@ def _manifest(worker: Worker, settings: Settings) -> Manifest:
     recorded = {name: x for name, x in settings.to_dict().items() if name != "shadow"}
     recorded["tensor_parallel_size"] = config.parallel_config.tensor_parallel_size
     recorded["world_size"] = config.parallel_config.world_size
-    features = features_on(config) + ([_LORA] if config.lora_config else [])
+    features = [*features_on(config), TOKENIZER] + ([_LORA] if config.lora_config else [])
     return Manifest(
         model=config.model_config.served_model_name,
         device=describe_device(current_platform.device_type),

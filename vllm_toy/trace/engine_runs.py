@@ -62,6 +62,8 @@ class StoredAnswer:
     sampling: dict[str, Any] = field(default_factory=dict)  # Without any, it was greedy.
     body: dict[str, Any] | None = None  # An OpenAI request, which was sent in place of `sent`.
     streams: bool = False
+    expected: tuple[tuple[int, ...], ...] = ()  # What transformers made of `body`. Any is right.
+    served: tuple[int, ...] = ()  # An earlier answer, from the user's file.
     pieces: tuple[str, ...] | None = None  # The answer's text, as it came.
     finish_reason: str | None = None
 

@@ -1,19 +1,21 @@
 """Asks an engine that this process has started."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from vllm import SamplingParams
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.requests import UNRECORDED_ARGUMENT
 from vllm_toy.integration.verify_calls import WorkerDescription, why_image_is_fatal
 from vllm_toy.reference.decoding import as_displayed
+from vllm_toy.reference.source import first_line
 from vllm_toy.results.skipped import Skipped
 from vllm_toy.verification.exchange import (
     NUM_LOGPROBS,
@@ -48,6 +50,8 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
         max_media={} if media is None else dict(media.allowed_mm_limits),
         why_no_prompt_logprobs=description.why_no_prompt_logprobs,
         edges=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
+        text=frontend.text_options,
+        takes_logit_bias=config.speculative_config is None,
     )
 
 
@@ -131,14 +135,22 @@ class EngineClient:
             why = why_image_is_fatal(self._frontend.media_info, as_displayed(image))
             if why is not None:
                 raise RequestRefused(f"it was not sent: {why}")
-        if request.body is None:
-            prompt = _prompt(request)
-        else:
-            salted = {**request.body, "cache_salt": request.salt, "max_tokens": request.max_tokens}
-            prompt = self._frontend.render(salted)
-        request_id = self._frontend.add(prompt, self._parameters(request), replica)
+        request_id = self._add(request, self._parameters(request), replica)
         self._asked.add(replica)
         return request_id
+
+    def _add(self, request: Request, params: SamplingParams, replica: int) -> str:
+        body = request.body
+        if body is None:
+            prompt = _prompt(request)
+        elif not request.is_offline:
+            salted = {**body, "cache_salt": request.salt, "max_tokens": request.max_tokens}
+            prompt = self._frontend.render(salted)
+        elif "messages" in body:
+            return self._frontend.add_chat(body["messages"], params)
+        else:
+            prompt = {"prompt": body["prompt"], "cache_salt": request.salt}
+        return self._frontend.add(prompt, params, replica)
 
     def _parameters(self, request: Request) -> SamplingParams:
         keywords: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
@@ -150,7 +162,15 @@ class EngineClient:
         else:
             keywords["logprobs"] = self._num_logprobs
             keywords["prompt_logprobs"] = self._num_logprobs if request.scores_prompt else None
-        return SamplingParams(max_tokens=request.max_tokens, **{**keywords, **request.sampling})
+        keywords |= copy.deepcopy(dict(request.sampling))
+        try:
+            if bias := keywords.get("logit_bias"):  # JSON's keys are strings.
+                keywords["logit_bias"] = {int(token): x for token, x in bias.items()}
+            if grammar := keywords.get("structured_outputs"):
+                keywords["structured_outputs"] = StructuredOutputsParams(**grammar)
+            return SamplingParams(max_tokens=request.max_tokens, **keywords)
+        except Exception as error:  # Not every release's errors are a `ValueError`.
+            raise RequestRefused(f"vLLM refused its settings: {first_line(error)}") from error
 
 
 def _prompt(request: Request) -> dict[str, object]:

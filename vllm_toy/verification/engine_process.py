@@ -15,9 +15,11 @@ from typing import Any, NoReturn
 from vllm_toy.errors import InputError, ToyError
 from vllm_toy.reference.media_files import Media
 from vllm_toy.reference.source import Formats, NoReference, own_error
+from vllm_toy.reference.text import TextOptions
 from vllm_toy.trace.engine_runs import EngineRun, from_line
 from vllm_toy.trace.schema import to_line
 from vllm_toy.verification import scratch
+from vllm_toy.verification.chat_flags import add_chat_flags, chat_options_in
 from vllm_toy.verification.launching import EngineJob, EngineMessage, PlannedRun, ProgressStep
 from vllm_toy.verification.stored import codes_of
 from vllm_toy.verification.switches import switches_on, without_secrets
@@ -52,13 +54,14 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
 
     from vllm_toy.integration.checkpoint import source_of
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
+    from vllm_toy.integration.rendering import with_engine_options
     from vllm_toy.reference.checkpoint import Checkpoint
     from vllm_toy.verification.asking import EngineAsker, require_the_plugin
     from vllm_toy.verification.exchange import Limits, Watchdog
     from vllm_toy.verification.workload.plan import build_workload
 
     require_the_plugin()
-    engine_args = _engine_arguments(job)
+    engine_args, chat_options = _engine_arguments(job)
     images = [Media.from_url(url).open_image() for url in job.images]
     model_config = _model_config(engine_args)
     device = current_platform.device_type
@@ -69,6 +72,7 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
         limits = Limits(
             model_config.max_model_len,
             max_num_batched_tokens=engine_args.max_num_batched_tokens,
+            text=with_engine_options(chat_options, model_config),
             max_media={"image": 2},
         )
         checkpoint = Checkpoint(source_of(model_config, engine_args.download_dir))
@@ -83,9 +87,9 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
         send(EngineMessage(planned=planned))
 
     frontend = (
-        DataParallelFrontend(engine_args)
+        DataParallelFrontend(engine_args, chat_options)
         if engine_args.data_parallel_size > 1
-        else OfflineFrontend(LLM(**_keywords(engine_args)))
+        else OfflineFrontend(LLM(**_keywords(engine_args)), chat_options)
     )
     send(EngineMessage(unanswered=unanswered))
     asker = EngineAsker(
@@ -113,7 +117,7 @@ def _seems_eager(engine_args: Any, device: str) -> bool:
     return bool(engine_args.enforce_eager) or (device == "cpu" if mode is None else not mode)
 
 
-def _engine_arguments(job: EngineJob) -> Any:
+def _engine_arguments(job: EngineJob) -> tuple[Any, TextOptions]:
     from vllm import AsyncEngineArgs, EngineArgs
     from vllm.plugins import load_general_plugins
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -124,11 +128,14 @@ def _engine_arguments(job: EngineJob) -> Any:
 
     load_general_plugins()  # They may add flags, as ours does.
     parser: argparse.ArgumentParser = EngineArgs.add_cli_args(Parser())
+    add_chat_flags(parser)
     args = parser.parse_args([f"--model={job.model}", "--toy-capture", *job.flags])
     if args.model != job.model:
         raise InputError("--model names another model than MODEL; leave it out")
     is_data_parallel = args.data_parallel_size > 1
-    return (AsyncEngineArgs if is_data_parallel else EngineArgs).from_cli_args(args)
+    return (AsyncEngineArgs if is_data_parallel else EngineArgs).from_cli_args(
+        args
+    ), chat_options_in(args)
 
 
 def _model_config(engine_args: Any) -> Any:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from vllm_toy.errors import EngineLost, InputError, RequestRefused
+from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.results.skipped import Reason, Skipped
 
 if TYPE_CHECKING:
     from vllm_toy.reference.checkpoint import Checkpoint
     from vllm_toy.reference.media_files import Media
+    from vllm_toy.reference.model import ReferenceModel
+    from vllm_toy.reference.text import TextOptions
     from vllm_toy.trace.engine_runs import RecordedRun
     from vllm_toy.verification.workload.plan import Workload
 
@@ -23,16 +25,6 @@ MINUS_INFINITY = -9999.0  # As a server spells that logprob.
 DEFAULT_TIMEOUT = 120.0  # Seconds without a token, after which an engine has stalled.
 # Is told the step's title, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]
-# Fields of an OpenAI request that change its answer, each with the value at which it does not.
-_NEUTRAL_SETTINGS: dict[str, object] = {
-    **dict.fromkeys(("temperature", "min_p", "presence_penalty", "frequency_penalty"), 0),
-    **dict.fromkeys(("top_p", "repetition_penalty", "length_penalty", "n", "best_of"), 1),
-    **dict.fromkeys(("top_k", "stop", "stop_token_ids", "min_tokens", "logit_bias", "bad_words")),
-    **dict.fromkeys(("allowed_token_ids", "response_format", "structured_outputs", "suffix")),
-    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens", "sampling_params", "tools")),
-    **dict.fromkeys(("messages", "max_completion_tokens", "max_new_tokens", "lora_request")),
-    "add_special_tokens": True,
-}
 _TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout and the estimate.
 _TOKENS_IN_A_TIMEOUT = 2048  # What an engine whose pace is not known yet has to manage.
 _QUADRATIC_FROM = 16384  # From about this length, attention takes most of a prefill's time.
@@ -54,6 +46,8 @@ class Limits:
     why_no_prompt_logprobs: str | None = None  # If no request may ask for them.
     edges: tuple[int, ...] = ()  # The numbers of tokens that a step is padded to.
     is_gentle: bool = False  # It may be in production, and gets only a few short texts at a time.
+    text: "TextOptions | None" = None  # How it reads text and chats. None if it takes only ids.
+    takes_logit_bias: bool = True
 
 
 class Depth(enum.StrEnum):
@@ -86,6 +80,11 @@ class Request:
     # as a server would, and `prompt` and `media` are only what transformers makes of it.
     body: Mapping[str, Any] | None = None
     streams: bool = False  # Its text comes in pieces. Only with a `body`.
+    is_optional: bool = False  # A server may refuse it, as one without chats, tools or biases does.
+    is_offline: bool = False  # Its `body` goes through `LLM.generate` or `LLM.chat` instead.
+    # The prompts that are right for its `body`, with each image's tokens. Empty if none is known.
+    expected: tuple[tuple[int, ...], ...] = ()
+    served: tuple[int, ...] = ()  # An answer that it got earlier, by the user's file.
     processor_options: Mapping[str, Any] = field(default_factory=dict)  # Its `mm_processor_kwargs`.
     media_options: Mapping[str, Any] = field(default_factory=dict)  # Its `media_io_kwargs`.
 
@@ -132,6 +131,7 @@ class Exchange:
     checkpoint: "Checkpoint"
     answers: Sequence[Answer]
     recorded: "RecordedRun | None" = None  # A server leaves none.
+    reference: "ReferenceModel | None" = None
 
 
 @dataclass(frozen=True)
@@ -270,21 +270,3 @@ def _account_for(answer: Answer, vocab_size: int, replies: Replies) -> None:
         )
     if answer.generated and (usable or request.depth == Depth.NONE):
         replies.answers.append(replace(answer, logprobs=usable))
-
-
-def max_tokens_of(fields: Mapping[str, object], name: str) -> int | None:
-    """Read a user's `max_tokens`, and refuse any other setting that would change the answer."""
-    settings = [
-        field
-        for field, neutral in _NEUTRAL_SETTINGS.items()
-        if fields.get(field) not in (None, [], {}, neutral)
-    ]
-    if settings:
-        raise InputError(
-            f"{name} sets {', '.join(settings)}, which verify cannot apply: it sends the prompt "
-            "as it is, and decodes greedily. Leave that out"
-        )
-    max_tokens = fields.get("max_tokens")
-    if max_tokens is None or (type(max_tokens) is int and max_tokens > 0):
-        return max_tokens
-    raise InputError(f"the max_tokens of {name} must be a whole number above 0")

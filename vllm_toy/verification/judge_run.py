@@ -62,7 +62,7 @@ def _judge(
         reference = ReferenceModel(checkpoint, stored.formats, device=device)
         answers = list(map(answer_of, recorded.run.answers))
         report = _judge_the_model(recorded, reference, answers, save, progress)
-        return with_parts_around(report, Exchange(checkpoint, answers, recorded))
+        return with_parts_around(report, Exchange(checkpoint, answers, recorded, reference))
     finally:
         _unchanged(stored)  # The reference reads the files all along.
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_toy.errors import InputError
-from vllm_toy.integration.coverage import SAMPLER, TOKENIZER, modalities_of, unchecked_modality
+from vllm_toy.integration.coverage import SAMPLER, modalities_of, unchecked_modality
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.quantisation import linear_format
 from vllm_toy.reference.source import Formats, NoReference, Source
+from vllm_toy.reference.text import TextOptions
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.around import with_parts_around
@@ -64,6 +65,7 @@ class ServerFlags:
     max_num_batched_tokens: int | None = None
     block_size: int | None = None
     masked_token_ids: Sequence[int] = ()
+    text: TextOptions = field(default_factory=TextOptions)
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
         server, card.id, probe=WorkloadBuilder(checkpoint, limits).tokens(3, "probe")
     )
     why_not = client.why_no_prompt_logprobs() if job.asks_prompt_logprobs else _NOT_ASKED
-    limits = replace(limits, why_no_prompt_logprobs=why_not)
+    text = flags.text if client.returns_token_ids else None
+    limits = replace(limits, why_no_prompt_logprobs=why_not, text=text)
     workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True, quick=True)
 
     replies = ask_all(client, workload, Watchdog(job.timeout), progress, "Asking the server")
@@ -121,7 +124,9 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
             return nothing_checked(model, server.address, formats.dtype, str(error))
 
     found = _in_either_dtype(judge, formats)
-    found = with_parts_around(found, Exchange(checkpoint, replies.answers))
+    has_served = any(answer.request.served for answer in replies.answers)
+    exact = ReferenceModel(checkpoint, formats, device=job.reference_device) if has_served else None
+    found = with_parts_around(found, Exchange(checkpoint, replies.answers, reference=exact))
 
     notes = [*found.notes, *_assumptions(card, model, flags, formats, cache), _SMALL_FAULTS]
     gaps = [*replies.gaps, *workload.left_out, *_gaps(client, replies.answers, checkpoint)]
@@ -233,7 +238,7 @@ def _gaps(
             why = "the server says so only under --enable-prompt-tokens-details"
             yield Skipped(Reason.UNSUPPORTED, "whether the shared prefix came from the cache", why)
     yield PREEMPTION
-    features = [SAMPLER, TOKENIZER, *map(unchecked_modality, modalities_of(checkpoint.config))]
+    features = [SAMPLER, *map(unchecked_modality, modalities_of(checkpoint.config))]
     yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features)
     yield Skipped(
         Reason.UNSUPPORTED,

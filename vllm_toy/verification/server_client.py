@@ -1,12 +1,12 @@
-"""Asks a running server, through vLLM's completions API."""
+"""Asks a running server, through vLLM's APIs for completions and chats."""
 
 import math
 import os
 import queue
 import re
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
@@ -14,12 +14,13 @@ import httpx
 import msgspec
 
 from vllm_toy.errors import EngineLost, InputError, RequestRefused, UnsupportedError
-from vllm_toy.results.skipped import Skipped
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import (
     MIN_LOGPROBS,
     MINUS_INFINITY,
     NUM_LOGPROBS,
     Answer,
+    Depth,
     Request,
     Watchdog,
     Wave,
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 MAX_CONNECTIONS = 32
+GENTLE_CONNECTIONS = 4  # For a server that may be in production.
 _CAP = re.compile(r"logprobs.*max allowed: (\d+)")
 _CACHE_INFO = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 # A server fills in whatever is left out from the model's generation_config.json.
@@ -42,6 +44,7 @@ _GREEDY = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "ignore_eos": True,
+    "skip_special_tokens": True,
 }
 
 
@@ -63,16 +66,37 @@ class _Logprob:
     logprob: float | None  # JSON has no NaN.
 
 
+_PromptLogprobs = list[dict[int, _Logprob] | None]
+
+
+@dataclass(frozen=True)
+class _ChatToken:
+    token: str
+    logprob: float | None
+    top_logprobs: tuple["_ChatToken", ...] = ()
+
+
 @dataclass(frozen=True)
 class _Logprobs:
-    tokens: list[str]
+    tokens: tuple[str, ...] = ()
     top_logprobs: list[dict[str, float | None] | None] | None = None
+    content: list[_ChatToken] | None = None  # A chat has this in place of both.
+
+    @property
+    def rows(self) -> list[dict[str, float | None] | None]:
+        if self.content is None:
+            return self.top_logprobs or []
+        return [{x.token: x.logprob for x in (*row.top_logprobs, row)} for row in self.content]
 
 
 @dataclass(frozen=True)
 class _Choice:
+    text: str | None = None
+    finish_reason: str | None = None
+    token_ids: tuple[int, ...] | None = None
+    prompt_token_ids: tuple[int, ...] | None = None
     logprobs: _Logprobs | None = None
-    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
+    prompt_logprobs: _PromptLogprobs | None = None
 
 
 @dataclass(frozen=True)
@@ -88,8 +112,11 @@ class _Usage:
 
 @dataclass(frozen=True)
 class _Completion:
-    choices: tuple[_Choice]
+    choices: list[_Choice]
     usage: _Usage | None = None
+    # A chat has these here, and not in its choice.
+    prompt_token_ids: tuple[int, ...] | None = None
+    prompt_logprobs: _PromptLogprobs | None = None
 
 
 class Server:
@@ -127,6 +154,17 @@ class Server:
         self, path: str, kind: type[T], body: dict[str, object] | None = None, seconds: float = 0
     ) -> T:
         """Send a request and decode the reply. `seconds` replaces the timeout."""
+        return self._decoded(path, kind, self._accepted(path, body, seconds))
+
+    def stream(self, path: str, kind: type[T], body: dict[str, object], seconds: float) -> list[T]:
+        """As `call`, for a reply of server-sent events. It returns once all have come."""
+        lines = self._accepted(path, body, seconds).splitlines()
+        events = [
+            line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")
+        ]
+        return [self._decoded(path, kind, event) for event in events if event != b"[DONE]"]
+
+    def _accepted(self, path: str, body: dict[str, object] | None, seconds: float) -> bytes:
         response = self._send(path, body, seconds)
         if response.status_code in (401, 403):
             advice = "it refused OPENAI_API_KEY" if self._key else "set OPENAI_API_KEY"
@@ -140,8 +178,11 @@ class Server:
             text = " ".join(response.text.split())[:400]
             kind_of_error = EngineLost if response.is_server_error else RequestRefused
             raise kind_of_error(f"{self.address}{path} answered {response.status_code}: {text}")
+        return response.content
+
+    def _decoded(self, path: str, kind: type[T], content: bytes) -> T:
         try:
-            return msgspec.json.decode(response.content, type=kind)
+            return msgspec.json.decode(content, type=kind)
         except msgspec.DecodeError as error:
             raise RequestRefused(
                 f"{self.address}{path} does not answer as vLLM does: {error}"
@@ -164,12 +205,16 @@ class Server:
 class ServerClient:
     """Asks a server for completions, once small probes have shown what logprobs it gives."""
 
-    def __init__(self, server: Server, model: str, probe: tuple[int, ...]) -> None:
+    def __init__(
+        self, server: Server, model: str, probe: tuple[int, ...], is_gentle: bool = True
+    ) -> None:
+        self._max_in_flight = GENTLE_CONNECTIONS if is_gentle else MAX_CONNECTIONS
         self._server = server
         self._model = model
         self._probe = probe
         self.num_logprobs = NUM_LOGPROBS
         self.tells_cache_hits = False
+        self.returns_token_ids = False  # Without them, it cannot be sent text.
         try:
             answer = self._send_probe(scores_prompt=False)
         except RequestRefused as refusal:
@@ -215,13 +260,13 @@ class ServerClient:
                 pool.apply_async(complete, (request, watchdog.allow([request])))
 
         # Unlike an executor's threads, these do not keep an interrupted command waiting.
-        with ThreadPool(min(len(wave), MAX_CONNECTIONS)) as pool:
+        with ThreadPool(min(len(wave), self._max_in_flight)) as pool:
             send([request for request in wave if not request.joins_late])
             for count in range(len(wave)):
                 request, reply = done.get()
                 watchdog.allow([request])  # So that a loss is told with this request's name.
                 if isinstance(reply, RequestRefused):
-                    yield unanswered(request, reply)
+                    yield _left_out(request, reply)
                 elif isinstance(reply, Exception):
                     raise reply
                 else:
@@ -230,28 +275,57 @@ class ServerClient:
                     send([request for request in wave if request.joins_late])
 
     def _complete(self, request: Request, seconds: float = 0) -> Answer:
-        if isinstance(request.prompt, str):
+        if request.body is None and isinstance(request.prompt, str):
             raise UnsupportedError("the completions API takes no images")
-        body: dict[str, object] = {
-            **_GREEDY,
-            "model": self._model,
-            "prompt": request.prompt,
-            "max_tokens": request.max_tokens,
-            "cache_salt": request.salt,
-            "logprobs": self.num_logprobs,
-            "return_tokens_as_token_ids": True,
-        }
-        if request.scores_prompt:
-            body["prompt_logprobs"] = self.num_logprobs
-        completion = self._server.call("/v1/completions", _Completion, body, seconds)
-        usage = completion.usage or _Usage()
-        if usage.prompt_tokens not in (None, len(request.prompt)):
+        body = self._body(request)
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        if body.get("stream"):
+            chunks = self._server.stream(path, _Completion, body, seconds)
+        else:
+            chunks = [self._server.call(path, _Completion, body, seconds)]
+        answer = _answer(request, chunks)
+        usage = chunks[-1].usage or _Usage()
+        if usage.prompt_tokens not in (None, len(answer.prompt)):
             raise RequestRefused(
-                f"the server ran {usage.prompt_tokens} tokens for a prompt of {len(request.prompt)}"
+                f"the server ran {usage.prompt_tokens} tokens for a prompt of {len(answer.prompt)}"
             )
         cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
         self.tells_cache_hits |= cached is not None
-        return _answer(request, request.prompt, completion.choices[0], cached or 0)
+        self.returns_token_ids |= chunks[0].choices[0].prompt_token_ids is not None
+        return replace(answer, num_cached=cached or 0)
+
+    def _body(self, request: Request) -> dict[str, object]:
+        body: dict[str, object] = {
+            **_GREEDY,
+            **(request.body or {"prompt": request.prompt}),
+            "model": self._model,
+            "max_tokens": request.max_tokens,
+            "cache_salt": request.salt,
+            "return_tokens_as_token_ids": True,
+            "return_token_ids": True,
+        }
+        if "messages" not in body and request.streams:
+            body["stream"] = True
+        if _has_logprobs(request):
+            count = self.num_logprobs
+            is_chat = "messages" in body
+            body |= {"logprobs": True, "top_logprobs": count} if is_chat else {"logprobs": count}
+            if request.scores_prompt and request.depth != Depth.NONE:
+                body["prompt_logprobs"] = count
+                body.pop("stream", None)  # vLLM does not stream them.
+        return body | dict(request.sampling)
+
+
+def _has_logprobs(request: Request) -> bool:
+    """Without a body they are always asked for, since older servers give ids in no other way."""
+    return request.body is None or request.depth != Depth.NONE
+
+
+def _left_out(request: Request, refusal: RequestRefused) -> Skipped:
+    """List a refused request. Only if the server had to take it does that bar a pass."""
+    if request.is_optional:
+        return Skipped(Reason.UNSUPPORTED, request.name, str(refusal))
+    return unanswered(request, refusal)
 
 
 def _enough(num_logprobs: int) -> int:
@@ -278,16 +352,35 @@ def _number(logprob: float | None) -> float:
     return -math.inf if logprob == MINUS_INFINITY else logprob
 
 
-def _answer(request: Request, prompt: tuple[int, ...], choice: _Choice, num_cached: int) -> Answer:
-    if choice.logprobs is None or not choice.logprobs.top_logprobs:
+def _answer(request: Request, chunks: Sequence[_Completion]) -> Answer:
+    """Join a reply's chunks. Only a streamed one has several."""
+    choices = [choice for chunk in chunks for choice in chunk.choices[:1]]
+    if not choices or not chunks[0].choices:
+        raise RequestRefused("the server's reply has no choices")
+    listed = [choice.logprobs for choice in choices if choice.logprobs is not None]
+    tops = [row for logprobs in listed for row in logprobs.rows]
+    if _has_logprobs(request) and not tops:
         raise RequestRefused("the server returns no logprobs, so there is nothing to judge")
+    if request.body is None:
+        prompt = request.prompt
+        generated = tuple(_token(text) for logprobs in listed for text in logprobs.tokens)
+    else:
+        prompt = chunks[0].prompt_token_ids or choices[0].prompt_token_ids or ""
+        generated = tuple(token for choice in choices for token in choice.token_ids or ())
+    if isinstance(prompt, str):
+        raise RequestRefused("the server ignores return_token_ids, so its prompt is not known")
     rows: dict[int, dict[int, float]] = {}
     # The API files logprobs under the token that they predict; the first token has none.
-    for position, scored in enumerate(choice.prompt_logprobs or (), -1):
+    for position, scored in enumerate(
+        chunks[0].prompt_logprobs or choices[0].prompt_logprobs or (), -1
+    ):
         if scored:
             rows[position] = {token: _number(entry.logprob) for token, entry in scored.items()}
-    for position, top in enumerate(choice.logprobs.top_logprobs, len(prompt) - 1):
+    for position, top in enumerate(tops, len(prompt) - 1):
         if top:
             rows[position] = {_token(text): _number(value) for text, value in top.items()}
-    generated = tuple(_token(text) for text in choice.logprobs.tokens)
-    return Answer(request, prompt, generated, rows, num_cached)
+    # A chat's text has been through the server's parsers of tools and reasoning.
+    has_text = request.body is not None and "messages" not in request.body
+    pieces = tuple(choice.text or "" for choice in choices) if has_text else None
+    finish_reason = choices[-1].finish_reason
+    return Answer(request, prompt, generated, rows, pieces=pieces, finish_reason=finish_reason)

@@ -49,6 +49,8 @@ def stored_answer(answer: Answer) -> StoredAnswer:
         sampling=dict(request.sampling),
         body=None if request.body is None else dict(request.body),
         streams=request.streams,
+        expected=request.expected,
+        served=request.served,
         pieces=answer.pieces,
         finish_reason=answer.finish_reason,
     )
@@ -75,6 +77,8 @@ def answer_of(stored: StoredAnswer) -> Answer:
         sampling=stored.sampling,
         body=stored.body,
         streams=stored.streams,
+        expected=stored.expected,
+        served=stored.served,
     )
     return Answer(
         request,

@@ -1,6 +1,5 @@
 """Judges the tokenizer and the detokenizer: each must give exactly what transformers gives."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -82,7 +81,8 @@ def _part(
 
 
 def _common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return len(os.path.commonprefix([first, second]))
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (x, y) in pairs if x != y), min(len(first), len(second)))
 
 
 def _wrong_prompt(answer: Answer, checkpoint: Checkpoint) -> Explanation | None:
@@ -264,7 +264,9 @@ def _wrong_text(answer: Answer, text: str, wanted: str, tokenizer: Any) -> Expla
     if len(answer.generated) <= _SHOWN_TOKENS:
         evidence += f" for the tokens {list(answer.generated)}"
     stops = _stops(answer) or sampling.get("stop_token_ids")
-    either_way = (decoded_after(tokenizer, answer.prompt, answer.generated, x) for x in (False, True))
+    either_way = (
+        decoded_after(tokenizer, answer.prompt, answer.generated, x) for x in (False, True)
+    )
     if stops and at == min(len(text), len(wanted)):
         return Explanation("stop_cut", f"{evidence}, when it is to stop at {stops[:4]!r}.")
     if text in either_way:
@@ -272,7 +274,9 @@ def _wrong_text(answer: Answer, text: str, wanted: str, tokenizer: Any) -> Expla
         return Explanation("special_tokens", f"{evidence}, with skip_special_tokens={skips}.")
     if _REPLACEMENT in text or not wanted[at : at + 1].isascii():
         return Explanation("split_character", f"{evidence}.")
-    return Explanation("whitespace" if _same_letters(text, wanted) else "unexplained", f"{evidence}.")
+    return Explanation(
+        "whitespace" if _same_letters(text, wanted) else "unexplained", f"{evidence}."
+    )
 
 
 def _not_reached(answers: Sequence[Answer], tokenizer: Any) -> Iterator[Skipped]:

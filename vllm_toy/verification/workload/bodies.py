@@ -15,6 +15,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.reference.text import MEDIA_PARTS, parts_of
 
 Fields = dict[str, Any]
+MAX_REQUESTS = 1000  # The reference judges every part of each.
 
 # The fields that decide the prompt, with their types. They make a `Request.body`.
 PROMPT_FIELDS: dict[str, Any] = {
@@ -41,6 +42,12 @@ SAMPLING_FIELDS: dict[str, Any] = {
 }
 _OTHER_FIELDS: dict[str, Any] = {"stream": bool, "custom_id": str | int}
 _AS_GIVEN = ("prompt", "prompt_token_ids", "prompt_embeds", "multi_modal_data")
+OF_NO_BEARING = {
+    *("model", "user", "id", "request_id", "metadata", "store", "priority", "service_tier"),
+    *("logprobs", "top_logprobs", "prompt_logprobs", "echo", "stream_options", "cache_salt"),
+    *("return_token_ids", "return_tokens_as_token_ids", "multi_modal_uuids", "error"),
+    *("parallel_tool_calls", "include_reasoning"),  # They act on the finished text.
+}
 # Those that change the answer and cannot be applied, each with the value at which it does not.
 _REFUSED: dict[str, object] = {
     **dict.fromkeys(("n", "best_of", "length_penalty"), 1),
@@ -109,6 +116,8 @@ def read_request(entry: Mapping[str, Any], place: str) -> tuple[Fields, list[str
     """
     given = _flattened(entry, place)
     _refuse_what_cannot_be_applied(given, place)
+    if "tools" not in given:
+        given.pop("tool_choice", None)
     if "conversations" in given:
         given |= _from_sharegpt(given.pop("conversations"), place)
     if (grammar := _grammar(given.pop("response_format", None), place)) is not None:
@@ -287,6 +296,8 @@ def _served(response: Any, place: str) -> Fields:
         raise InputError(f"{what} has no answer: expected choices, a message or a text")
     message = {"role": "assistant", **choice.message}
     _checked(message, _Message, what)
-    if not all(x.get("type") == "text" and isinstance(x.get("text"), str) for x in parts_of(message)):
+    if not all(
+        x.get("type") == "text" and isinstance(x.get("text"), str) for x in parts_of(message)
+    ):
         raise InputError(f"{what} has parts that are not text")
     return {"message": message}

@@ -19,6 +19,7 @@ from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload.builder import Step, WorkloadBuilder, not_taken, with_trait
 from vllm_toy.verification.workload.media import media_steps
 from vllm_toy.verification.workload.paths import long_context, path_steps
+from vllm_toy.verification.workload.text import text_steps
 from vllm_toy.verification.workload.users import Prompt, as_list, users_steps
 
 if TYPE_CHECKING:
@@ -105,4 +106,5 @@ def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped
 
 def _built_in_steps(builder: WorkloadBuilder) -> Iterator[Step]:
     yield from path_steps(builder)
+    yield from text_steps(builder)
     yield from media_steps(builder)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_toy.reference.media_files import Media
-from vllm_toy.reference.source import NoReference, first_line
+from vllm_toy.reference.source import NoReference
 from vllm_toy.reference.text import Body, TextReference, Tokens, decoded_after, parts_of
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import Depth, Request
@@ -154,14 +154,11 @@ def _with_media(
 ) -> Tokens:
     if not isinstance(rendering, str):
         return rendering
-    reader = builder.checkpoint.image_reader
+    reader = builder.checkpoint.media_reader
     assert reader is not None
     options = {"add_special_tokens": body.get("add_special_tokens", False)}
     options |= body.get("mm_processor_kwargs", {})
-    try:
-        inputs = reader.inputs(rendering, media, options, body.get("media_io_kwargs", {}))
-    except Exception as error:  # Each processor has its own errors.
-        raise NoReference(f"transformers cannot process its media: {first_line(error)}") from None
+    inputs = reader.inputs(rendering, media, options, body.get("media_io_kwargs", {}))
     return tuple(inputs["input_ids"][0].tolist())
 
 
@@ -176,7 +173,7 @@ def _built_in(
         return builder.too_long(name, builder.limits.max_model_len)
     if max(request.expected[0]) >= builder.vocab_size:
         return not_taken(name, "the tokenizer makes tokens of it that the model lacks")
-    return [replace(request, is_offline=is_offline)]
+    return [replace(request, is_optional=True, is_offline=is_offline)]
 
 
 def _texts(reference: TextReference) -> dict[str, str]:
@@ -199,7 +196,7 @@ def _forced_requests(builder: WorkloadBuilder, reference: TextReference) -> Iter
         sampling = {"allowed_token_ids": list(tokens), "repetition_penalty": _PENALTY, **settings}
         if builder.limits.takes_logit_bias:
             sampling["logit_bias"] = dict(zip(map(str, tokens), _BIASES, strict=False))
-        yield replace(request, sampling=sampling, streams=streams)
+        yield replace(request, sampling=sampling, streams=streams, is_optional=True)
 
 
 def _awkward_answers(
