@@ -91,7 +91,8 @@ def test_json_lines_from_a_pipe_keep_their_max_tokens_and_name_other_columns(cap
     os.close(writer)
     prompts = read_prompts(Path(f"/dev/fd/{reader}"))
     os.close(reader)
-    assert prompts == [{"prompt": "a", "max_tokens": 3}, {"prompt": "b", "max_tokens": None}]
+    first = {"prompt": "a", "max_tokens": 3, "temperature": 0}
+    assert prompts == [first, {"prompt": "b", "max_tokens": None}]
     assert ": id" in capsys.readouterr().err
 
 
@@ -113,14 +114,14 @@ def test_an_error_is_one_json_object_too(arguments):
         ("a.txt", "Hello".encode("utf-16"), "not UTF-8"),
         ("a.txt", "Hello".encode("utf-16-le"), "not UTF-8"),
         ("a.txt", b'{"prompt": "a"}\n{"prompt": "b', "line 2 of"),
-        ("a.jsonl", b'{"prompt": "a", "temperature": 0.7, "stop": ["x"]}', "temperature, stop"),
+        ("a.jsonl", b'{"prompt": "a", "n": 2, "suffix": "x"}', "sets n, suffix"),
         ("a.jsonl", b'{"prompt": "a", "max_tokens": "9"}', "max_tokens of line 1"),
         ("a.csv", b"prompt,id\nHello,1", "save the prompts as .txt"),
         ("a.json", b'{"prompt": "a"}\n{"prompt": "b"}', "name it .jsonl"),
         ("a.jsonl", b'[\n  "a"\n]', "name it .json"),
         ("a.jsonl", b'"a"\n\n{"messages": []}', "line 3 of"),
         ("a.jsonl", b"plain text", "is not JSON"),
-        ("a.json", b'{"prompt": "a"}', "must hold a list"),
+        ("a.json", b'"a"', "must hold one request or a list"),
     ],
 )
 def test_bad_prompt_files(tmp_path, name, contents, words):

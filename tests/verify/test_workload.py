@@ -180,7 +180,7 @@ def test_each_of_the_users_images_goes_alone(model):
         ([{"text": "Hello"}], [], "neither text nor"),
         ([[5] * 2048], [], "2,048 tokens.*--max-model-len"),
         ([{"prompt": "a", "max_tokens": 2048}], [], "its max_tokens of 2,048"),
-        ([{"prompt": "a", "top_p": 0.9}], [], "prompt 1 sets top_p"),
+        ([{"prompt": "a", "best_of": 2}], [], "prompt 1 sets best_of"),
         (None, [PICTURE], "reads no images"),
     ],
 )

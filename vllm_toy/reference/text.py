@@ -181,7 +181,10 @@ class TextReference:
         )
         if _has_media(messages):
             forms = [True]
-        conversations = [_conversation(messages, x, has_developer) for x in forms]
+        spellings = [messages]
+        if any(message.get("tool_calls") for message in messages):
+            spellings.append(list(map(_calls_by_schema, messages)))
+        conversations = [_conversation(x, y, has_developer) for x in spellings for y in forms]
         tools = body.get("tools")
         # A template may print the date, which can be another one where or when the engine runs.
         days = (0, -1, 1) if "strftime_now" in template else (0,)
@@ -262,6 +265,19 @@ def _by_schema(tool: Mapping[str, Any]) -> dict[str, Any]:
     fields = {name: function.get(name) for name in ("name", "description", "parameters")}
     strict = {} if function.get("strict") is None else {"strict": function["strict"]}
     return {"type": "function", "function": fields | strict}
+
+
+def _calls_by_schema(message: Message) -> Message:
+    """A message whose tool calls have the fields that the API declares, in their order."""
+    calls = [
+        {
+            "id": call["id"],
+            "function": {name: call["function"].get(name) for name in ("arguments", "name")},
+            "type": "function",
+        }
+        for call in message.get("tool_calls") or ()
+    ]
+    return message | {"tool_calls": calls}
 
 
 def _is_faithful(rendering: str, messages: Sequence[Message]) -> bool:

@@ -13,7 +13,11 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
 from vllm_toy.integration.requests import UNRECORDED_ARGUMENT
-from vllm_toy.integration.verify_calls import WorkerDescription, why_image_is_fatal
+from vllm_toy.integration.verify_calls import (
+    WorkerDescription,
+    unusable_settings,
+    why_image_is_fatal,
+)
 from vllm_toy.reference.decoding import as_displayed
 from vllm_toy.reference.source import first_line
 from vllm_toy.results.skipped import Skipped
@@ -51,7 +55,7 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
         why_no_prompt_logprobs=description.why_no_prompt_logprobs,
         edges=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
         text=frontend.text_options,
-        takes_logit_bias=config.speculative_config is None,
+        unusable_settings=unusable_settings(config),
     )
 
 

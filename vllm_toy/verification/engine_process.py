@@ -6,6 +6,7 @@ import dataclasses
 import os
 import signal
 import socket
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm_toy.errors import InputError, ToyError
-from vllm_toy.reference.media_files import Media
+from vllm_toy.reference.media_files import MODALITIES, Media
 from vllm_toy.reference.source import Formats, NoReference, own_error
 from vllm_toy.reference.text import TextOptions
 from vllm_toy.trace.engine_runs import EngineRun, from_line
@@ -73,7 +74,7 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
             model_config.max_model_len,
             max_num_batched_tokens=engine_args.max_num_batched_tokens,
             text=with_engine_options(chat_options, model_config),
-            max_media={"image": 2},
+            max_media=dict.fromkeys(MODALITIES, sys.maxsize),
         )
         checkpoint = Checkpoint(source_of(model_config, engine_args.download_dir))
         workload = build_workload(

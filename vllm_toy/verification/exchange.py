@@ -30,6 +30,7 @@ _TOKENS_IN_A_TIMEOUT = 2048  # What an engine whose pace is not known yet has to
 _QUADRATIC_FROM = 16384  # From about this length, attention takes most of a prefill's time.
 _MAX_NAMED = 3
 _STOPS = ("stop", "stop_token_ids", "structured_outputs")
+_AFTER_THE_CHOICE = ("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "seed")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Limits:
     edges: tuple[int, ...] = ()  # The numbers of tokens that a step is padded to.
     is_gentle: bool = False  # It may be in production, and gets only a few short texts at a time.
     text: "TextOptions | None" = None  # How it reads text and chats. None if it takes only ids.
-    takes_logit_bias: bool = True
+    # The keywords of `SamplingParams` that it refuses or dies on, with the reasons.
+    unusable_settings: Mapping[str, str] = field(default_factory=dict)
 
 
 class Depth(enum.StrEnum):
@@ -87,6 +89,11 @@ class Request:
     served: tuple[int, ...] = ()  # An answer that it got earlier, by the user's file.
     processor_options: Mapping[str, Any] = field(default_factory=dict)  # Its `mm_processor_kwargs`.
     media_options: Mapping[str, Any] = field(default_factory=dict)  # Its `media_io_kwargs`.
+
+    @property
+    def is_plainly_greedy(self) -> bool:
+        """Whether each token must be the one with the highest raw logprob."""
+        return not any(x for name, x in self.sampling.items() if name not in _AFTER_THE_CHOICE)
 
     @property
     def may_stop(self) -> bool:
@@ -268,5 +275,8 @@ def _account_for(answer: Answer, vocab_size: int, replies: Replies) -> None:
         replies.gaps.append(
             Skipped(Reason.INCOMPLETE_REPLY, f"the whole reply to {request.name!r}", why)
         )
+    if request.depth != Depth.NONE and request.sampling.get("structured_outputs"):
+        # vLLM applies a grammar's mask before it takes even the raw logprobs.
+        usable = {at: row for at, row in usable.items() if at < len(answer.prompt) - 1}
     if answer.generated and (usable or request.depth == Depth.NONE):
         replies.answers.append(replace(answer, logprobs=usable))

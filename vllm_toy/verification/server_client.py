@@ -304,6 +304,7 @@ class ServerClient:
             "return_tokens_as_token_ids": True,
             "return_token_ids": True,
         }
+        body |= request.sampling
         if "messages" not in body and request.streams:
             body["stream"] = True
         if _has_logprobs(request):
@@ -313,12 +314,12 @@ class ServerClient:
             if request.scores_prompt and request.depth != Depth.NONE:
                 body["prompt_logprobs"] = count
                 body.pop("stream", None)  # vLLM does not stream them.
-        return body | dict(request.sampling)
+        return body
 
 
 def _has_logprobs(request: Request) -> bool:
     """Without a body they are always asked for, since older servers give ids in no other way."""
-    return request.body is None or request.depth != Depth.NONE
+    return request.body is None or request.depth != Depth.NONE or "logprobs" in request.sampling
 
 
 def _left_out(request: Request, refusal: RequestRefused) -> Skipped:

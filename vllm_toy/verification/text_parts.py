@@ -126,7 +126,7 @@ def _differs_in_media(made: Tokens, wanted: Tokens, checkpoint: Checkpoint) -> b
     ours, theirs = places
     if len(ours) != len(theirs):
         return True
-    if not ours or [x - ours[0] for x in ours] == [x - theirs[0] for x in theirs]:
+    if not ours:
         return False
     return (made[: ours[0]], made[ours[-1] :]) == (wanted[: theirs[0]], wanted[theirs[-1] :])
 

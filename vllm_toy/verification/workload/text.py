@@ -56,10 +56,10 @@ _CHATS: dict[str, Body] = {
         "continue_final_message": True,
         "add_generation_prompt": False,
     },
-    "a chat with the template's options": {
-        "messages": [_ASKED],
-        "chat_template_kwargs": {"enable_thinking": False, "thinking": True},
-    },
+}
+_WITH_OPTIONS = {
+    "messages": [_ASKED],
+    "chat_template_kwargs": {"enable_thinking": False, "thinking": True},
 }
 _TEXTS = {
     "text with whitespace": "  Don't\tSTOP ,\r\n\n\n    at 1234567.5 \u00a0x ",
@@ -81,6 +81,8 @@ def text_steps(builder: WorkloadBuilder) -> Iterator[Step]:
     bodies = {name: {"prompt": text} for name, text in _texts(reference).items()}
     if (why := why_no_chats(builder)) is None:
         bodies |= _CHATS
+        if not reference.is_mistral:  # Which has no template.
+            bodies["a chat with the template's options"] = _WITH_OPTIONS
         yield _built_in(builder, "a chat", {"messages": [_ASKED]}, _DECODED_IN_A_CHAT)
     else:
         yield not_taken("chats", why)
@@ -193,9 +195,15 @@ def _forced_requests(builder: WorkloadBuilder, reference: TextReference) -> Iter
         request = tokens and from_body(builder, name, {"prompt": list(prompt)}, len(tokens))
         if not request:
             continue
-        sampling = {"allowed_token_ids": list(tokens), "repetition_penalty": _PENALTY, **settings}
-        if builder.limits.takes_logit_bias:
-            sampling["logit_bias"] = dict(zip(map(str, tokens), _BIASES, strict=False))
+        means = {
+            "allowed_token_ids": list(tokens),
+            "logit_bias": dict(zip(map(str, tokens), _BIASES, strict=False)),
+            "repetition_penalty": _PENALTY,
+        }
+        unusable = builder.limits.unusable_settings
+        sampling = {
+            keyword: x for keyword, x in means.items() if keyword not in unusable
+        } | settings
         yield replace(request, sampling=sampling, streams=streams, is_optional=True)
 
 

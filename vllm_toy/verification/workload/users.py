@@ -17,7 +17,7 @@ from vllm_toy.reference.source import NoReference, first_line
 from vllm_toy.reference.text import MEDIA_PARTS, TextOptions, TextReference, Tokens, parts_of
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import printable
-from vllm_toy.verification.exchange import Request
+from vllm_toy.verification.exchange import Depth, Request
 from vllm_toy.verification.workload.bodies import (
     MAX_REQUESTS,
     OF_NO_BEARING,
@@ -91,6 +91,13 @@ def from_prompt(builder: WorkloadBuilder, name: str, prompt: Prompt) -> Iterator
     sampling = {x: fields[x] for x in SAMPLING_FIELDS if x in fields}
     if "messages" in fields or sampling.keys() - {"temperature"} or sampling.get("temperature"):
         sampling.setdefault("ignore_eos", False)  # As a server would answer it.
+    if unusable := sorted(x for x in builder.limits.unusable_settings if sampling.get(x)):
+        why = builder.limits.unusable_settings[unusable[0]]
+        raise InputError(f"{name} sets {unusable[0]}, which verify cannot apply: {why}")
+    if "structured_outputs" in sampling:
+        why = "its grammar masks them, so only those of its prompt can be judged"
+        yield Skipped(Reason.NO_LOGPROBS, f"the logprobs of the answer to {name!r}", why)
+        request = request if request.scores_prompt else replace(request, depth=Depth.NONE)
     streams = request.body is not None and fields.get("stream", False)
     request = replace(request, sampling=sampling, streams=streams)
     try:
