@@ -123,6 +123,9 @@ class OnCpu(Observer):
         with _on_cpu(x) as shown:
             self._observer.visit(point, shown)
 
+    def padded(self, is_real: Tensor | None) -> None:
+        self._observer.padded(is_real)
+
     def supplied(self, call: Attending) -> Tensor | None:
         if not self._looks_at("supplied"):
             return None

@@ -21,6 +21,7 @@ class PartKind(enum.StrEnum):
     GLUE = "glue"  # What a layer does between its parts.
     LAYER = "layer"  # A layer, or a stack of them, that could not be taken apart.
     VISION = "vision"  # A tower's patch embedding, or a tower that could not be taken apart.
+    AUDIO = "audio"  # The same for sound: the convolutions before the layers, or the whole tower.
     PROJECTOR = "projector"
     LOGITS = "logits"
 

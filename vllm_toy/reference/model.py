@@ -20,8 +20,10 @@ from vllm_toy.reference import attention, layout, routing
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.device import OnCpu, device_named, full_precision, plain_kernels
 from vllm_toy.reference.layout import LOGITS, PartId, Point
-from vllm_toy.reference.module_map import ModuleMap
+from vllm_toy.reference.module_map import ModuleMap, Stream
 from vllm_toy.reference.noise import ANGLE_ROUNDING, Roundings
+from vllm_toy.reference.positions import resume_text_after_videos
+from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.run import (
     AFTER_EXPERTS,
     CURRENT,
@@ -87,6 +89,8 @@ def _build(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
     if attention.fits(model):
         attention.register()
         model.set_attn_implementation(attention.NAME)
+    if checkpoint.has_vision_tower and quirks_of(model.config.model_type).resumes_after_video:
+        resume_text_after_videos(model)
     return model.eval()
 
 
@@ -106,6 +110,17 @@ def _visit(point: Point, values: Iterable[object]) -> None:
         # A module that reads only ids, such as an embedding, still gets its turn at its output.
         if x is not None:
             run.observer.visit(point, x)
+
+
+def _real_frames(arguments: Sequence[object]) -> Tensor | None:
+    """`[sounds, frames]` on the CPU: those that a layer's mask lets any frame see, if it has one."""
+    hidden = first_tensor(arguments)
+    rows = None if hidden is None else hidden.shape[:-1]
+    for x in arguments:
+        if isinstance(x, Tensor) and x.ndim == 4 and (len(x), x.shape[-1]) == rows:
+            visible = x if x.dtype == torch.bool else x > torch.finfo(torch.float16).min / 2
+            return visible.any(dim=(1, 2)).cpu()
+    return None
 
 
 class ReferenceModel:
@@ -193,6 +208,9 @@ class ReferenceModel:
         if path in run.skipped and stack in self._tuple_lengths:
             return self._skip(path, first_tensor([*args, *kwargs.values()]))
         run.in_decoder = stack in self.modules.decoders
+        if self.modules.stream_of(path) == Stream.AUDIO:
+            with torch._C.DisableTorchFunction():
+                run.observer.padded(_real_frames([*args, *kwargs.values()]))
         shared = [x for x in (*args, *kwargs.values()) if isinstance(x, MutableMapping)]
         before = [dict(x) for x in shared]
         result = _run_like_a_layer(forward, path, *args, **kwargs)

@@ -25,6 +25,8 @@ class Stream(enum.StrEnum):
     OTHER = "other"
 
 
+# In the order in which transformers gives them to a tower.
+MODALITIES_OF = {Stream.IMAGE: ("image", "video"), Stream.AUDIO: ("audio",)}
 _WORDS_IN_PATHS = {Stream.IMAGE: ("vision", "visual", "image"), Stream.AUDIO: ("audio", "speech")}
 _WITH_STATE = (PartKind.ATTENTION, PartKind.MLA, PartKind.LINEAR_ATTENTION)
 
@@ -52,6 +54,7 @@ class ModuleMap:
     embedding: PartId
     output: PartId  # All that follows the final norm.
     has_router: bool
+    only_hears: bool = False  # Its one tower is for sound, whatever that is named.
     engine: EngineModules | None = None
     engine_paths: Mapping[str, str] = field(default_factory=dict)  # Of layers and parts.
 
@@ -76,7 +79,11 @@ class ModuleMap:
         table_path = next(path for path, module in model.named_modules() if module is table)
         embedding = PartId(table_path, PartKind.EMBEDDING)
         has_router = routing.has_router(model)
-        return cls(stacks, decoders, layers, outside, parts, embedding, output, has_router)
+        config = model.config
+        only_hears = hasattr(config, "audio_token_id") and not hasattr(config, "vision_config")
+        return cls(
+            stacks, decoders, layers, outside, parts, embedding, output, has_router, only_hears
+        )
 
     @property
     def decoder(self) -> str:
@@ -92,6 +99,8 @@ class ModuleMap:
         is_output = path == self.output.name or (part is not None and part.id == self.output)
         if is_output or path.startswith(f"{self._text_model}."):
             return Stream.TEXT
+        if self.only_hears:
+            return Stream.AUDIO
         # A projector's path may name no stream. It then serves the model's only tower.
         named = _streams_named_in([path]) or _streams_named_in(self.stacks)
         return named.pop() if len(named) == 1 else Stream.OTHER

@@ -33,6 +33,8 @@ class Quirks:
     interleaves_mrope: bool = False
     # Under M-RoPE an image's tokens share one time, and text resumes after the grid's longer side.
     places_images_on_grid: bool = False
+    # Text resumes after a video's last time too, which transformers 5 leaves out.
+    resumes_after_video: bool = False
 
     # The family calls no attention function, so its scale is read from this module.
     inline_attention: InlineAttention | None = None
@@ -52,6 +54,7 @@ class Quirks:
 
 _HALVES = Quirks(rope_pairing="halves")
 _ADJACENT = Quirks(rope_pairing="adjacent")
+_QWEN2_VL = Quirks(rope_pairing="halves", places_images_on_grid=True, resumes_after_video=True)
 
 # By `model_type`. A text configuration, NAME_text, shares the row of NAME unless it has its own.
 QUIRKS: Mapping[str, Quirks] = {
@@ -137,9 +140,9 @@ QUIRKS: Mapping[str, Quirks] = {
     "phimoe": _HALVES,
     "pixtral": Quirks(packs_images=True),
     "qwen2": _HALVES,
-    "qwen2_5_vl": Quirks(rope_pairing="halves", places_images_on_grid=True),
+    "qwen2_5_vl": _QWEN2_VL,
     "qwen2_moe": _HALVES,
-    "qwen2_vl": Quirks(rope_pairing="halves", places_images_on_grid=True),
+    "qwen2_vl": _QWEN2_VL,
     "qwen3": _HALVES,
     "qwen3_5": Quirks(
         rope_pairing="halves",

@@ -45,6 +45,9 @@ class Observer:
     def visit(self, point: Point, x: Tensor) -> None:
         """See the tensor at `point`, `[..., width]`. The run goes on with any change in place."""
 
+    def padded(self, is_real: Tensor | None) -> None:
+        """Hear which frames of an audio tower's next layer are no padding: `[sounds, frames]`."""
+
     def supplied(self, call: Attending) -> Tensor | None:
         """Return attention's result, `[B, L, H, D]`, if it is not to be computed."""
         return None

@@ -17,9 +17,10 @@ from vllm_toy.oracle.modules.activations import (
     differing_rows,
 )
 from vllm_toy.reference.layout import AttentionTensor, EngineModules, Point, in_turn
-from vllm_toy.reference.module_map import ModuleMap
+from vllm_toy.reference.module_map import ModuleMap, Stream
 from vllm_toy.trace.recording import Recording, RecordingIndex, Span
 from vllm_toy.verification.exchange import Answer
+from vllm_toy.verification.tower_rows import Site, TowerRows
 
 
 class TokenSource(NamedTuple):
@@ -100,6 +101,11 @@ class RecordedActivations(EngineActivations):
         self._is_filled: Tensor | None = None  # [tokens], at the latest point.
         self._num_rows = 0  # At that point.
         self._first_skipping: str | None = None
+        self._tower_rows = TowerRows(recordings[0].index, sources[-1].request)
+        self._real_frames: Tensor | None = None  # [sounds, frames], in the audio tower's layers.
+
+    def padded(self, is_real: Tensor | None) -> None:
+        self._real_frames = is_real
 
     def judged_outputs(self, positions: Tensor) -> Tensor:
         is_scored = self._before_parting(positions, has_tokens=True)
@@ -111,6 +117,9 @@ class RecordedActivations(EngineActivations):
 
     def observed(self, point: Point, expected: Tensor) -> Observed | None:
         has_tokens = self.modules.has_tokens(point.module)
+        real_rows = self._real_rows(point, len(expected))
+        if not has_tokens:
+            self._locate(point, expected, real_rows)
         found = self._held(point, expected.shape)
         if found is None:
             return None
@@ -123,14 +132,36 @@ class RecordedActivations(EngineActivations):
         filler = None
         if not first.is_filled.all():
             by_rank = [x.where(first.is_filled[:, None], expected) for x in by_rank]
+        if has_tokens and not first.is_filled.all():
             # The first layer that skips tokens may still cache their keys, so a case needs them.
             layer = self.modules.layer_of(point.module)
             self._first_skipping = self._first_skipping or layer
             filler = expected.clone() if layer == self._first_skipping else None
         self._read_as[point] = _ReadAs(expected.shape, reading, filler)
         is_judged = first.is_own & self._before_parting(torch.arange(len(expected)), has_tokens)
+        if real_rows:  # Nothing reads padding, so an engine may hold anything there.
+            is_judged &= real_rows[0]
         self._note_parting(point, by_rank, has_tokens)
         return Observed(dict(enumerate(by_rank)), is_judged)
+
+    def _real_rows(self, point: Point, num_rows: int) -> list[Tensor]:
+        """Masks of an audio tower's rows: those with some real frame, and those with no other.
+
+        They differ after pooling, if a sound ends inside a group of frames.
+        """
+        frames = self._real_frames
+        if frames is None or self.modules.stream_of(point.module) != Stream.AUDIO:
+            return []
+        if num_rows % len(frames) or frames.numel() % num_rows:
+            return []
+        groups = frames.reshape(num_rows, -1)
+        return [groups.any(dim=1), groups.all(dim=1)]
+
+    def _locate(self, point: Point, expected: Tensor, real_rows: Sequence[Tensor]) -> None:
+        path = self.modules.engine_paths.get(point.module)
+        if path is not None:
+            site = Site(self.modules.stream_of(point.module), point.turn, path, point.side)
+            self._tower_rows.locate(self._recordings[0], site, expected, real_rows)
 
     def held(self, point: Point, rank: int = 0) -> Tensor:
         """Read again what `observed` found at `point`."""
@@ -157,12 +188,12 @@ class RecordedActivations(EngineActivations):
         path = self.modules.engine_paths.get(point.module)
         if path is None:
             return None
-        hidden = self._read_all(point.module, path, in_turn(point.side, point.turn), shape)
+        hidden = self._read_all(point.module, path, point.side, point.turn, shape)
         if hidden is None:
             return None
         held = Held([x.rows for x in hidden], None)
-        slot = in_turn(f"{point.side}_residual", point.turn)
-        if (residual := self._read_all(point.module, path, slot, shape)) is not None:
+        slot = f"{point.side}_residual"
+        if (residual := self._read_all(point.module, path, slot, point.turn, shape)) is not None:
             dtype = getattr(torch, self._recordings[0].index.pieces[path][slot][0].dtype)
             held = Held(held.hidden, [x.rows for x in residual], dtype)
         return held, hidden[0]
@@ -189,20 +220,22 @@ class RecordedActivations(EngineActivations):
     def _read_any_width(
         self, module: str, path: str, slot: str, turn: int, num_rows: int
     ) -> list[RequestRows] | None:
-        slot = in_turn(slot, turn)
         pieces = self._recordings[0].index.pieces.get(path, {}).get(slot)
         if not pieces:
             return None
-        return self._read_all(module, path, slot, torch.Size([num_rows, pieces[0].width]))
+        return self._read_all(module, path, slot, turn, torch.Size([num_rows, pieces[0].width]))
 
     def _read_all(
-        self, module: str, path: str, slot: str, shape: torch.Size
+        self, module: str, path: str, slot: str, turn: int, shape: torch.Size
     ) -> list[RequestRows] | None:
         """Read a slot of the engine's `path` on every rank. `module` is the reference's name."""
-        read = self._read_tokens if self.modules.has_tokens(module) else self._read_patches
+        stream = self.modules.stream_of(module)
         by_rank = []
         for recording in self._recordings:
-            rows = read(recording, path, slot, shape)
+            if stream == Stream.TEXT:
+                rows = self._read_tokens(recording, path, in_turn(slot, turn), shape)
+            else:
+                rows = self._read_tower(recording, Site(stream, turn, path, slot), shape)
             if rows is None:
                 return None
             by_rank.append(rows)
@@ -218,17 +251,14 @@ class RecordedActivations(EngineActivations):
         is_usable = found.is_filled.any() if may_skip else found.is_filled.all()
         return found if is_usable else None
 
-    def _read_patches(
-        self, recording: Recording, module: str, slot: str, shape: torch.Size
+    def _read_tower(
+        self, recording: Recording, site: Site, shape: torch.Size
     ) -> RequestRows | None:
-        stretches = recording.stretches(module, slot, self._sources[-1].request)
-        if not stretches:
+        found = self._tower_rows.read(recording, site, shape)
+        if found is None:
             return None
-        rows = torch.cat([stretch.rows for stretch in stretches])
-        if rows.shape != shape:
-            return None
-        everywhere = torch.ones(len(rows), dtype=torch.bool)
-        return RequestRows(rows, everywhere, everywhere)
+        rows, is_filled = found
+        return RequestRows(rows, is_filled, is_filled)
 
 
 def _common_length(tokens: Sequence[int], others: Sequence[int]) -> int:

@@ -45,6 +45,9 @@ class Activations:
         """Return the device's tensor at `point`, where the reference has `[rows, width]`."""
         return None
 
+    def padded(self, is_real: Tensor | None) -> None:
+        """Hear which frames of the reference's audio tower are no padding: `[sounds, frames]`."""
+
     def judged_outputs(self, positions: Tensor) -> Tensor:
         """Return a mask of the `positions` whose outputs are judged."""
         return torch.ones_like(positions, dtype=torch.bool)

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from vllm_toy.reference.layout import PartId, PartKind, Point, parent_of
 from vllm_toy.reference.model import ReferenceModel
-from vllm_toy.reference.module_map import Stream
+from vllm_toy.reference.module_map import MODALITIES_OF, Stream
+
+_TOWER_KINDS = {Stream.IMAGE: PartKind.VISION, Stream.AUDIO: PartKind.AUDIO}
 
 
 class Charge(NamedTuple):
@@ -23,7 +25,7 @@ class Attribution:
     def __init__(self, reference: ReferenceModel, token_ids: Tensor) -> None:
         self.parts: dict[PartId, None] = {}  # All that have run, in order.
         self._modules = reference.modules
-        self._image_token = getattr(reference.model.config, "image_token_id", None)
+        self._placeholders = reference.checkpoint.placeholder_ids
         self._token_ids = token_ids
         self._pending: dict[PartId, None] = {}  # In order. A layer that has ended is one too.
         self._entered: PartId | None = None  # The part that runs, or ran last.
@@ -110,23 +112,28 @@ class Attribution:
         return [Charge(PartId(layer, PartKind.LAYER, layer) if ended else _glue(layer))]
 
     def _labelled(self, path: str, otherwise: PartKind) -> PartId:
-        has_patches = self._modules.stream_of(path) == Stream.IMAGE
-        return PartId(path, PartKind.VISION if has_patches else otherwise)
+        return PartId(path, _TOWER_KINDS.get(self._modules.stream_of(path), otherwise))
 
     def _into_decoder(self, whole: list[str], outside: list[PartId]) -> list[Charge]:
-        """Text rows come from the embedding, and an image's rows from its tower."""
+        """Text rows come from the embedding, and a placeholder's row from its modality's tower."""
         modules = self._modules
         projectors = [part.name for part in outside if not modules.has_tokens(part.name)]
-        is_image = torch.zeros_like(self._token_ids, dtype=torch.bool)
-        if self._image_token is not None:
-            is_image = self._token_ids == self._image_token
-        if not is_image.any() or not (projectors or whole):
-            return [Charge(modules.embedding)]
-        if whole:
-            features = self._labelled(whole[0], PartKind.LAYER)
-        else:
-            features = PartId(projectors[-1], PartKind.PROJECTOR)
-        return [Charge(features, is_image), Charge(modules.embedding, ~is_image)]
+        charges = []
+        is_text = torch.ones_like(self._token_ids, dtype=torch.bool)
+        for stream, modalities in MODALITIES_OF.items():
+            tokens = [self._placeholders[x] for x in modalities if x in self._placeholders]
+            rows = torch.isin(self._token_ids, self._token_ids.new_tensor(tokens))
+            streams = (stream, Stream.OTHER)
+            towers = [x for x in whole if modules.stream_of(x) in streams]
+            own = [x for x in projectors if modules.stream_of(x) in streams]
+            if not rows.any() or not (towers or own):
+                continue
+            if towers:
+                charges.append(Charge(self._labelled(towers[0], PartKind.LAYER), rows))
+            else:
+                charges.append(Charge(PartId(own[-1], PartKind.PROJECTOR), rows))
+            is_text &= ~rows
+        return [*charges, Charge(modules.embedding, is_text if charges else None)]
 
 
 def _glue(layer: str) -> PartId:

@@ -282,6 +282,10 @@ class _Follower(Observer):
         if forced is not None:
             x.copy_(forced.view(x.shape))  # In place, it also reaches a residual that is `x`.
 
+    def padded(self, is_real: Tensor | None) -> None:
+        if self._role == Role.EXACT:
+            self._replay.activations.padded(is_real)
+
     def supplied(self, call: Attending) -> Tensor | None:
         point, self._entered = self._entered, None
         if point is None or self._replay.batch.has_history:

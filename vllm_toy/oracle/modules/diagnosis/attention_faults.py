@@ -6,13 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_toy.oracle.modules.case import inputs_in
 from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.modules.diagnosis.target import Fit, is_about
 from vllm_toy.oracle.modules.replay import scale_of
 from vllm_toy.reference.checkpoint import rope_parameters_of
+from vllm_toy.reference.positions import rope_table
 from vllm_toy.reference.run import Attended, Attending, Observer
 
 _TABLE = "position_embeddings"  # transformers' name for RoPE's cosines and sines.
+_SECONDS = "second_per_grid_ts"  # From one pair of a video's frames to the next.
 
 
 class _Listener(Observer):
@@ -148,8 +151,29 @@ def _other_rotations(
         yield "rope_pairing", "RoPE pairs the wrong channels", other
 
 
+def _other_video_times(part: Isolated) -> Iterator[_Table]:
+    """Under M-RoPE, frames stand at their times, which follow from the video's rate."""
+    inputs = inputs_in(part.failure.tensors)
+    if _SECONDS not in inputs or not part.is_in_decoder:
+        return
+    model = part.failure.reference.model
+    seconds = inputs[_SECONDS]
+    right = " and ".join(f"{x:.4g}" for x in seconds.tolist())
+    wrong_seconds = {
+        "counts as one second": torch.ones_like(seconds),
+        "counts whole seconds only": seconds.floor(),
+        "lasts its time rounded to bfloat16": seconds.bfloat16().float(),
+    }
+    for words, wrong in wrong_seconds.items():
+        if not torch.equal(wrong, seconds):
+            cos, sin = rope_table(model, inputs | {_SECONDS: wrong}, part.hidden)
+            condition = f"each pair of a video's frames {words}, where it spans {right} seconds"
+            yield _Table("rope_grid", condition, cos, sin)
+
+
 def _other_tables(part: Isolated, cos: Tensor, sin: Tensor) -> Iterator[_Table]:
     yield _Table("rope_missing", "nothing is rotated", torch.ones_like(cos), torch.zeros_like(sin))
+    yield from _other_video_times(part)
     factor = float(torch.hypot(cos, sin).median())
     if not is_about(factor, 1):
         words = f"RoPE's attention factor of {factor:.4g}"
