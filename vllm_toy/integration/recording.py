@@ -10,7 +10,7 @@ import functools
 import math
 import random
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from vllm_toy.integration.decoder_layers import FoundLayer, find_decoder_layers,
 from vllm_toy.integration.draws import DrawTap, StepDraws, returns_tokens, why_draws_unseen
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
-from vllm_toy.integration.requests import Requests, Segment
+from vllm_toy.integration.requests import Requests, RequestState, Segment
 from vllm_toy.integration.runners import runner_for
 from vllm_toy.integration.taps import EngineLayout, ModuleTap, follow_logits, tap_kernel
 from vllm_toy.integration.verify_calls import recording_problem
@@ -38,6 +38,7 @@ from vllm_toy.trace.recording import (
     Draws,
     Header,
     Kernels,
+    MediaItem,
     Place,
     RecordingIndex,
     Span,
@@ -193,6 +194,17 @@ class Recorder:
         if self._whole_up_to is not None:
             recorded = (segment for segment in segments if segment.request.is_recorded)
             self._step = {x: self._spans_of(x, self._whole_up_to) for x in recorded}
+            self._note_media(scheduler_output.scheduled_encoder_inputs)
+
+    def _note_media(self, to_encode: Mapping[str, Sequence[int]]) -> None:
+        prefills = (x.request for x in self._step if x.phase == "prefill")
+        media = {request.id: _media_of(request) for request in prefills if request.placeholders}
+        encoded = [
+            _media_of(self._requests[name])[index]
+            for name, indices in to_encode.items()
+            for index in indices
+        ]
+        self.spool.note_media(media, encoded)
 
     def _spans_of(self, segment: Segment, whole_up_to: int) -> tuple[Span, Sequence[Span] | None]:
         """Return the segment's true positions, and those to keep if they are not all."""
@@ -252,12 +264,11 @@ class Recorder:
             self._write_encoder_rows(path, slot, rows)
 
     def _write_encoder_rows(self, path: str, slot: str, rows: Tensor) -> None:
-        """Write rows that have no position. `verify` gives a request with media its step alone."""
-        segments = self._requests.segments
+        """Write rows that have no position. They are of all the media that the step encodes."""
         if self._real_rows is not None and len(self._real_rows) == len(rows):
             rows = rows[self._real_rows]
-        if len(segments) == 1:
-            self.spool.write([Span(next(iter(segments)), 0, 0)], path, slot, rows)
+        if self._requests.images:
+            self.spool.write([Span(next(iter(self._step)).request.id, 0, 0)], path, slot, rows)
 
     def _write_token_rows(self, path: str, slot: str, rows: Tensor, is_inner: bool) -> None:
         """Write each request's rows of the call under way, without the runner's padding."""
@@ -356,6 +367,19 @@ def _sampled_runs(length: int) -> list[range]:
         start = runs.pop().start if runs and runs[-1].stop == position else position
         runs.append(range(start, position + 1))
     return runs
+
+
+def _media_of(request: RequestState) -> list[MediaItem]:
+    return [
+        MediaItem(
+            request.id,
+            item.identifier,
+            place.modality,
+            stop=place.offset + place.length,
+            num_tokens=sum(map(len, place.runs())),
+        )
+        for item, place in zip(request.images, request.placeholders, strict=True)
+    ]
 
 
 def _place_of(worker: Worker) -> Place:

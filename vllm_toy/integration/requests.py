@@ -94,8 +94,12 @@ class Placeholder(NamedTuple):
     offset: int
     grid: tuple[int, int] | None  # Their rows and columns, if they form one grid.
     length: int = 0
-    is_visual: bool = True
+    modality: str = "image"
     is_embedded: Tensor | None = None  # [length]: False for markers and line breaks. None: all.
+
+    @property
+    def is_visual(self) -> bool:
+        return self.modality in ("image", "video")
 
     def runs(self) -> list[range]:
         """The positions of each unbroken run of its embedded tokens."""
@@ -204,8 +208,7 @@ def _grid(feature: Any) -> tuple[int, int] | None:
 
 def _placeholder(feature: Any) -> Placeholder:
     place = feature.mm_position
-    is_visual = feature.modality in ("image", "video")
-    return Placeholder(place.offset, _grid(feature), place.length, is_visual, place.is_embed)
+    return Placeholder(place.offset, _grid(feature), place.length, feature.modality, place.is_embed)
 
 
 def _has_flag(sampling_params: Any, name: str) -> bool:

@@ -50,7 +50,17 @@ class Span(NamedTuple):
 
     request: str
     start: _Tokens  # An encoder's rows have no positions, and follow each other.
-    length: _Tokens  # 0 for all of an encoder's rows.
+    length: _Tokens  # 0 for all of the encoders' rows in a step, whatever their requests.
+
+
+class MediaItem(NamedTuple):
+    """One picture, video or sound of a request, as the scheduler describes it."""
+
+    request: str
+    identifier: str  # Its key in the encoder cache.
+    modality: str
+    stop: _Tokens  # The position after its placeholders.
+    num_tokens: _Tokens  # How many of those get a tower's result.
 
 
 class StoredRows(msgspec.Struct, array_like=True, gc=False):
@@ -108,6 +118,8 @@ class RecordingIndex:
     calls: list[list[Span]] = field(default_factory=list)
     # By module, in the order of the forward pass, then by slot, and then in the order of `calls`.
     pieces: dict[str, dict[str, list[StoredRows]]] = field(default_factory=dict)
+    media: dict[str, list[MediaItem]] = field(default_factory=dict)  # By request, in its order.
+    encoded: dict[int, list[MediaItem]] = field(default_factory=dict)  # By a call of the encoders.
 
     @property
     def modules(self) -> list[str]:
@@ -140,6 +152,8 @@ class Step(msgspec.Struct, tag=True):
     place: Place
     calls: list[list[Span]]
     pieces: list[tuple[str, str, StoredRows]]  # With module and slot.
+    media: dict[str, list[MediaItem]] = {}  # Of the requests whose prompts it works on.
+    encoded: list[MediaItem] | None = None  # What the encoders' rows are of, in the order asked.
 
 
 @dataclass(frozen=True)
@@ -326,6 +340,8 @@ class _Merger:
         self._pieces: dict[tuple[str, str], dict[int | None, list[StoredRows]]] = {}
         # By request and worker, a bit for each position that was recorded.
         self._positions: dict[str, dict[Place, int]] = defaultdict(lambda: defaultdict(int))
+        self._media: dict[str, list[MediaItem]] = {}
+        self._encoded: dict[int, list[MediaItem]] = {}
 
     def add(self, line: Header | Step) -> None:
         if isinstance(line, Header):
@@ -339,6 +355,10 @@ class _Merger:
         lengths = [sum(span.length for span in spans) for spans in line.calls]
         for span in (span for spans in line.calls for span in spans):
             self._positions[span.request][line.place] |= ((1 << span.length) - 1) << span.start
+        self._media |= line.media
+        for call, spans, length in zip(calls, line.calls, lengths, strict=True):
+            if spans and not length and call not in self._encoded:
+                self._encoded[call] = line.encoded or self._unlisted(spans[0].request, call)
         for module, slot, piece in line.pieces:
             fits_call = piece.call < len(calls) and lengths[piece.call] in (0, piece.num_rows)
             if not fits_call or piece.offset + piece.num_bytes > self._rows_bytes:
@@ -347,6 +367,12 @@ class _Merger:
             self._stages.setdefault(module, line.place.stage)
             by_rank = self._pieces.setdefault((module, slot), {})
             by_rank.setdefault(None if piece.is_shard else line.place.rank, []).append(piece)
+
+    def _unlisted(self, request: str, call: int) -> list[MediaItem]:
+        """Earlier releases listed no media, and recorded only pictures that had a step alone."""
+        item = MediaItem(request, f"call {call}", "image", stop=2**26, num_tokens=1)
+        self._media.setdefault(request, []).append(item)
+        return [item]
 
     def indexes(self) -> list[RecordingIndex]:
         """Return the index of each rank that has every stage."""
@@ -367,7 +393,13 @@ class _Merger:
         for place, header in sorted(self._headers.items()):
             by_rank[place.rank].setdefault(place.stage, header.index)
         return [
-            replace(_of_all_stages(stages), calls=calls, pieces=self._pieces_of(rank))
+            replace(
+                _of_all_stages(stages),
+                calls=calls,
+                pieces=self._pieces_of(rank),
+                media=self._media,
+                encoded=self._encoded,
+            )
             for rank, stages in sorted(by_rank.items())
             if len(stages) == first.num_stages
         ]
@@ -477,6 +509,18 @@ class Recording:
                 by_request[span.request].setdefault(call, []).append((first, span))
                 first += span.length
         return [cls(rows, index, by_request) for index in indexes]
+
+    def encoder_pieces(self, module: str, slot: str, call: int) -> list[StoredRows]:
+        """Where a slot's rows of one of `index.encoded` are. A step may run a tower many times."""
+        return [x for x in self.index.pieces.get(module, {}).get(slot, ()) if x.call == call]
+
+    def encoder_rows(self, module: str, slot: str, call: int) -> Tensor:
+        """Those rows, one piece after the other: `[n, width]`, in float32."""
+        extents = (
+            _Extent(0, x.dtype, x.width, x.num_rows, [(x.offset, x.num_bytes)])
+            for x in self.encoder_pieces(module, slot, call)
+        )
+        return torch.cat([extent.read(self._rows).rows for extent in extents])
 
     def stretches(self, module: str, slot: str, request: str) -> list[TokenRows]:
         """A request's rows in one slot, in the order computed. Consecutive ones are joined."""

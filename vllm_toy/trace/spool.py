@@ -13,7 +13,16 @@ import msgspec
 import torch
 from torch import Tensor
 
-from vllm_toy.trace.recording import ByteRange, Dtype, Place, Span, Step, StoredRows, write_at
+from vllm_toy.trace.recording import (
+    ByteRange,
+    Dtype,
+    MediaItem,
+    Place,
+    Span,
+    Step,
+    StoredRows,
+    write_at,
+)
 
 _DIGEST_BYTES = 16
 
@@ -39,7 +48,14 @@ class Spool:
         self._calls: dict[tuple[Span, ...], int] = {}
         self._pieces: list[tuple[str, str, StoredRows]] = []
         self._digests: list[bytes] = []
+        self._media: dict[str, list[MediaItem]] = {}
+        self._encoded: list[MediaItem] = []
         self._offsets: dict[bytes, int] = {}  # One module's output is the next one's input.
+
+    def note_media(self, media: dict[str, list[MediaItem]], encoded: list[MediaItem]) -> None:
+        """Say which media the step's requests have, and which of them it encodes."""
+        self._media = media
+        self._encoded = encoded
 
     def write(
         self, spans: Sequence[Span], module: str, slot: str, rows: Tensor, is_shard: bool = False
@@ -58,7 +74,8 @@ class Spool:
 
     def end_step(self) -> None:
         if self._pieces:
-            step = Step(self._place, [list(spans) for spans in self._calls], self._pieces)
+            calls = [list(spans) for spans in self._calls]
+            step = Step(self._place, calls, self._pieces, self._media, self._encoded)
             line = msgspec.json.encode(SpooledStep(step, self._digests)) + b"\n"
             self._finished.append(self._append(line))
             self._begin_step()
