@@ -113,7 +113,7 @@ def _visit(point: Point, values: Iterable[object]) -> None:
 
 
 def _real_frames(arguments: Sequence[object]) -> Tensor | None:
-    """`[sounds, frames]` on the CPU: those that a layer's mask lets any frame see, if it has one."""
+    """`[sounds, frames]` on the CPU: those that are visible under a layer's mask, if any."""
     hidden = first_tensor(arguments)
     rows = None if hidden is None else hidden.shape[:-1]
     for x in arguments:

@@ -129,7 +129,7 @@ class TowerRows:
         return [] if None in found else [x for x in found if x is not None]
 
     def _sizes(self, recording: Recording, site: Site, width: int) -> dict[int, int]:
-        """How many rows each call with the request's media has in this slot. Empty unless each has some."""
+        """How many rows each call with the request's media has there. Empty if one has none."""
         calls = [source.call for source in self._sources_for(site)]
         by_call = {call: recording.encoder_pieces(site.module, site.slot, call) for call in calls}
         if not all(x and {piece.width for piece in x} == {width} for x in by_call.values()):
