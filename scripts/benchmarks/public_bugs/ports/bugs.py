@@ -25,6 +25,7 @@ BUGS = (
         "After conversion to float8, experts are chosen from the hidden states.",
         _QUANTISED,
     ),
+    # It has no case: vllm-gaudi 0.26 lacks this fix, and still answers rightly on the bed.
     Bug(
         "gaudi-1715",
         _GAUDI + "1715",

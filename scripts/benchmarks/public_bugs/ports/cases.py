@@ -12,10 +12,6 @@ def _long_llama(folder: Path) -> None:
     write_decoder(folder, "llama", max_position_embeddings=4096)
 
 
-def _wide_window_gemma3(folder: Path) -> None:
-    write_decoder(folder, "gemma3", sliding_window=1024, max_position_embeddings=1024)
-
-
 def _gemma4_shared(folder: Path) -> None:
     boundary_models.write(folder, "gemma4_shared")
 
@@ -35,17 +31,18 @@ _GAUDI_CONTIGUOUS = Setup(
 )
 _GAUDI_QWEN2_5_VL = Setup("qwen2_5_vl", _SYNC, Bed.GAUDI, {"VLLM_PROMPT_BS_BUCKET_MAX": "4"})
 
-_TRITON = {"attention_backend": "TRITON_ATTN"}
+_SHORT = {"max_model_len": 256}  # Triton's interpreter is slow.
 _NGRAM = {
     "method": "ngram",
     "num_speculative_tokens": 3,
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 3,
 }
-_DRAFTS = Setup("llama", _TRITON | {"speculative_config": _NGRAM}, Bed.CUDA)
+_DRAFTS = Setup("llama", _SHORT | {"speculative_config": _NGRAM}, Bed.CUDA)
 _STORE = {
     "kv_connector": "ExampleConnector",
     "kv_role": "kv_both",
+    "kv_load_failure_policy": "recompute",
     "kv_connector_extra_config": {"shared_storage_path": "{scratch}"},
 }
 
@@ -65,15 +62,6 @@ _INPUT = ("*embed_tokens", "model.layers.0", "*language_model.layers.0")
 _PICTURES = "picture|image"
 
 CASES = {
-    "gaudi-1715": Case(
-        Method.REAL,
-        _ATTENTION,
-        "window",
-        proofs.prompts(300, 20, 150, max_tokens=8),
-        Setup(_wide_window_gemma3, _SYNC, Bed.GAUDI, _CONTIGUOUS),
-        twin=Setup(_wide_window_gemma3, _SYNC, Bed.GAUDI),
-        tolerance=0.2,
-    ),
     "gaudi-1636": Case(
         Method.IMITATED,
         _TOWER_ATTENTION,
@@ -174,7 +162,7 @@ CASES = {
         _ATTENTION,
         "connector",
         proofs.reloaded,
-        Setup("llama", _TRITON | {"kv_transfer_config": _STORE}, Bed.CUDA),
+        Setup("llama", _SHORT | {"kv_transfer_config": _STORE}, Bed.CUDA),
         faults.connector_copies_slots_for_blocks,
     ),
     "gaudi-393": Case(
@@ -204,7 +192,7 @@ CASES = {
         Method.IMITATED,
         ("*.self_attention",),
         "decode",
-        proofs.prompts(40),
+        proofs.prompts(40, temperature=1, max_tokens=16),
         Setup("bloom"),
         faults.decode_without_alibi,
     ),

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from scripts.benchmarks.public_bugs.proofs import answers, summary, tokens
-from tests.support.inputs import noise_images
+from scripts.benchmarks.public_bugs.proofs import answers, picture, summary, tokens
 from tests.support.vision_checkpoints import PLACEHOLDERS
 
 Proof = Callable[[Any], Any]
@@ -19,11 +18,13 @@ def pictures(family: str, *counts: int) -> Proof:
     """One batch, with a request for each count of pictures."""
 
     def prompt(seed: int, count: int) -> dict[str, Any]:
-        images = noise_images(seed, [(196, 168)] * count)
+        images = [picture(196, 168, 100 * seed + index) for index in range(count)]
         text = "Look. " * (seed + 1) + f"{PLACEHOLDERS[family]} and " * count
         return {"prompt": text, "multi_modal_data": {"image": images}}
 
-    return lambda llm: answers(llm, [prompt(*each) for each in enumerate(counts)])
+    # A greedy answer of a generated Gemma repeats one token, whatever it has seen.
+    sampling = {"temperature": 2, "max_tokens": 8}
+    return lambda llm: answers(llm, [prompt(*each) for each in enumerate(counts)], **sampling)
 
 
 def split_prompt(llm: Any) -> Any:
