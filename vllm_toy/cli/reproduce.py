@@ -65,6 +65,11 @@ def _first_case(trace: Trace, request: str | None = None) -> Path:
             f"{subject} has a {verdict} in parts of the model, and none in attention or RoPE; "
             "vllm-toy verify saves the case of a part"
         )
+    if summary.parts_with(verdict) and not summary.layers_with(verdict):
+        raise InputError(
+            f"{subject} has a {verdict} only in the sampler, of which no case is saved, since a "
+            "trace holds no token id"
+        )
     raise InputError(
         f"no {verdict} of {subject} has a saved case of attention or RoPE; vllm-toy report has "
         "what is known of it"

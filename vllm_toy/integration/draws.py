@@ -96,10 +96,15 @@ class StepDraws:
     segments: Mapping[str, Segment]  # The whole batch.
     masked_token_ids: Sequence[int]  # The engine never samples these.
     wait_for_copies: Callable[[], None]
+    is_sample: bool  # As `DrawTap.begin_step` was told.
 
     @property
     def nbytes(self) -> int:
         return sum(each.logits.nbytes for each in self.requests if each.logits is not None)
+
+    @property
+    def request_labels(self) -> list[str]:
+        return [each.segment.request.label for each in self.requests]
 
     def evidence(self, logprobs_mode: str | None = None) -> Iterator[Evidence]:
         """Judge each token. With the engine's `logprobs_mode`, also say what an answer shows."""
@@ -169,6 +174,7 @@ class DrawTap:
         if is_scheduled_ahead(config):
             self._max_overshoot = drafts.num_speculative_tokens * config.max_concurrent_batches
         self._chosen: dict[str, _RequestDraws] = {}
+        self._is_sample = False
 
     def follow(self, guard: Guard, contain: Guard, on_draws: Callable[[StepDraws], None]) -> None:
         """From now on, give `on_draws` the tokens of each step in which requests were chosen.
@@ -188,8 +194,9 @@ class DrawTap:
 
         wrap(self._model_runner, "sample_tokens", sample_tokens, "grammar_output")
 
-    def begin_step(self, chosen: Iterable[Segment]) -> None:
+    def begin_step(self, chosen: Iterable[Segment], is_sample: bool = False) -> None:
         """Choose the requests to judge, before anything is known of their tokens."""
+        self._is_sample = is_sample
         self._chosen = {
             segment.request.id: _RequestDraws(segment, skipped=segment.request.why_no_draws)
             for segment in chosen
@@ -239,10 +246,12 @@ class DrawTap:
         # A request that is resumed meanwhile gets a new list, with what the scheduler kept.
         outputs = {name: segment.request.output for name, segment in segments.items()}
         wait_for_copies = fence(self._device) if chosen else lambda: None
+        draws = StepDraws([], segments, self._masked_token_ids, wait_for_copies, self._is_sample)
 
         def receive(result: Any) -> None:
-            if requests := self._add_tokens(_tokens_by_request(result), outputs, chosen):
-                on_draws(StepDraws(requests, segments, self._masked_token_ids, wait_for_copies))
+            draws.requests = self._add_tokens(_tokens_by_request(result), outputs, chosen)
+            if draws.requests:
+                on_draws(draws)
 
         if hasattr(output, "get_output"):
             _after_get_output(output, contain(receive))

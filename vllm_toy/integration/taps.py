@@ -321,15 +321,15 @@ class _KernelTaps:
             self._write(slot.value, x.reshape(self._num_rows, -1))
 
 
-def follow_logits(model_runner: Any, on_logits: Callable[[Tensor], None]) -> None:
-    """Give `on_logits` the logits, `[rows, vocabulary]`, before the sampler changes them.
+def follow_logits(model_runner: Any, *listeners: Callable[[Tensor], None]) -> None:
+    """Give each listener the logits, `[rows, vocabulary]`, before the sampler changes them.
 
     The first logits that follow a call of the model are those to sample from.
     """
 
     def compute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         logits = original(*args, **kwargs)
-        if logits is not None:
+        for on_logits in listeners if logits is not None else ():
             on_logits(logits)
         return logits
 

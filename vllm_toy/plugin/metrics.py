@@ -1,6 +1,7 @@
 """Adds shadow mode's counters to the API server's own `/metrics`."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -60,16 +61,24 @@ def _families(status: Status) -> Iterator[Metric]:
     text = "The largest error of any row, over its rounding budget."
     yield _gauge("worst_budget_ratio", text, status.worst_ratio)
     yield from _whole_model_families(status)
+    yield _counter(
+        "sampler_tokens", "Tokens on which the sampler was checked.", status.sampler_tokens
+    )
+    text = "Tokens that were chosen for the sampler's check, and could not be judged."
+    yield _counter("sampler_skipped", text, sum(status.sampler_skipped.values()))
     text = "Requests that asked to be checked in full, by what became of them."
     yield _by_label("asked", text, "outcome", Ask, status.asked)
     yield _gauge("paused_workers", "Workers whose checks are paused.", status.paused)
 
 
 def _whole_model_families(status: Status) -> Iterator[Metric]:
-    text = "Checks of the whole model's parts, by verdict."
-    yield _by_label("part_checks", text, "verdict", Verdict, status.part_verdicts)
+    # The sampler's passes stay out of these, or they would hide that the model is unchecked.
+    text = "Checks of the whole model's parts, and failed checks of the sampler, by verdict."
+    verdicts = Counter(status.part_verdicts) + Counter(status.sampler_bugs)
+    yield _by_label("part_checks", text, "verdict", Verdict, verdicts)
     text = "Failed checks of parts, by likeliest cause."
-    yield _by_label("part_causes", text, "cause", CAUSES, status.part_causes)
+    causes = Counter(status.part_causes) + Counter(status.sampler_causes)
+    yield _by_label("part_causes", text, "cause", CAUSES, causes)
     yield _counter("part_tokens", "Tokens checked through the whole model.", status.part_tokens)
     text = "Sampled tokens that were left out of some parts or all, by reason."
     yield _by_label("part_skipped", text, "reason", RowSkip, status.part_skipped)

@@ -21,7 +21,7 @@ from vllm_toy.report.view import (
     TerminalBlock,
     View,
 )
-from vllm_toy.results.report import ExitCode, Outcome, conclude
+from vllm_toy.results.report import SAMPLER, ExitCode, Outcome, conclude
 from vllm_toy.results.summary import Summary, summarise
 from vllm_toy.results.totals import FailureGroup, LayerSummary, PartSummary
 from vllm_toy.results.trace_report import HOW_TO_ASK
@@ -73,12 +73,18 @@ class TraceView(View):
             text = f"Over all starts. {text} The newest start alone. {_covered(newest)}"
         return f"{text} {self.report.reach}".rstrip()
 
+    @property
+    def _shown_parts(self) -> list[PartSummary]:
+        """The parts of the table and the picture. A model without any check is left out."""
+        summary = self._summary
+        return summary.sampler.parts if summary.whole_model.unchecked else summary.parts
+
     def blocks(self) -> Iterator[TerminalBlock]:
         summary = self._summary
         for model in self._models:
             yield Lines(*wording.titles(x for x in summary.manifests if x.model == model), "")
             yield Table(_COLUMNS, [_layer_row(x) for x in summary.layers if x.model == model])
-            parts = [part for part in summary.parts if part.model == model]
+            parts = [part for part in self._shown_parts if part.model == model]
             if any(part.checks for part in parts):
                 yield Lines("")
                 yield Table(_PART_COLUMNS, _part_rows(parts))
@@ -104,12 +110,14 @@ class TraceView(View):
     def page(self) -> PageContent:
         summary = self._summary
         advice, commands = self._advice()
+        whole = summary.whole_model
+        title = f"The whole {whole.subject}, {_methods(whole)}"
         values = {
             "advice": advice,
             "commands": commands,
-            "picture": ModelPicture([self._part_view(part) for part in summary.parts]),
-            "subject": summary.whole_model.subject,
-            "method": _methods(summary.whole_model),
+            "picture": ModelPicture([self._part_view(part) for part in self._shown_parts]),
+            "picture_title": "The sampler" if whole.unchecked else title,
+            "has_model": not whole.unchecked,
             "data": heatmap(summary, self._tokens),
         }
         titles = wording.titles(summary.manifests)
@@ -130,7 +138,7 @@ class TraceView(View):
         if example.requests:
             noun = "request" if len(example.requests) == 1 else "requests"
             words.append(f"{noun} {listed(example.requests)}")
-        place = f"{', '.join(words)} ({group.count:,} of {counted(part.checks, 'check')})"
+        place = f"{', '.join(dict.fromkeys(words))} ({group.count:,} of {counted(part.checks, 'check')})"
         return ResultView(place, group.verdict, lines=self._failure_lines(part, group))
 
     def _failure_lines(
@@ -157,6 +165,8 @@ class TraceView(View):
         checks = counted(part.checks, "check")
         if part.unchecked:
             lines.append(f"Not checked, because {part.unchecked}.")
+        elif part.kind == SAMPLER:
+            lines.append(f"Judged {counted(part.rows, 'token')} by the device's own logits.")
         else:
             rows = counted(part.rows, "row")
             lines.append(f"Worst of {rows} in {checks}: {part.budget_ratio:.3g} times its budget.")
@@ -175,10 +185,12 @@ class TraceView(View):
                 record = layer.failures[0].example
                 text = " ".join([f"Start with {layer.name}.", *record.finding.evidence[:1]])
                 return text, wording.reproductions(record)
-        for part in summary.whole_model.parts_with(verdict):
+        for part in summary.parts_with(verdict):
             if part.failures:
                 evidence = part.failures[0].example.finding.evidence[:1]
                 verify = "vllm-toy verify, with the server's flags, examines it and saves a case."
+                if part.kind == SAMPLER:
+                    verify = "vllm-toy verify, with the server's flags, tries each of its settings."
                 return " ".join([f"Start with {part.name}.", *evidence, verify]), ()
         if wording.unknown_op_headline(summary.unknown_ops, verdict):
             return wording.UNKNOWN_OP_ADVICE, ()
@@ -195,11 +207,12 @@ def _finding(summary: Summary, verdict: Verdict) -> str:
         return unknown or ""
     what = wording.failure_in_words(verdict)
     failing = summary.layers_with(verdict)
-    parts = _first_wrong_part(summary.whole_model, verdict)
+    parts = _first_wrong_part(summary, verdict)
     first_part = f" The first wrong part is {parts}." if parts else ""
     if not failing:
         if parts:
-            return f"{what} in the whole model.{first_part}"
+            place = "the whole model" if summary.whole_model.parts_with(verdict) else "the sampler"
+            return f"{what} in {place}.{first_part}"
         lost = f"{what}: counted, but its record did not reach the disk. See the server's log."
         return unknown or lost
     first, *others = failing
@@ -209,14 +222,14 @@ def _finding(summary: Summary, verdict: Verdict) -> str:
     return f"{text}.{first_part}"
 
 
-def _first_wrong_part(whole: WholeModel, verdict: Verdict) -> str | None:
-    failing = whole.parts_with(verdict)
+def _first_wrong_part(summary: Summary, verdict: Verdict) -> str | None:
+    failing = summary.parts_with(verdict)
     if not failing:
         return None
     first = failing[0]
     text = f"{first.name} ({first.causes[0]})"
     if len(failing) > 1:
-        text += f"; in all, {len(failing):,} of {len(whole.parts):,} parts are wrong"
+        text += f"; in all, {len(failing):,} of {len(summary.parts):,} parts are wrong"
     return text
 
 
@@ -231,7 +244,8 @@ def _passing_headline(summary: Summary, has_gaps: bool) -> str:
     if unhealthy is not None:
         text += f", but the model looks unhealthy from {unhealthy.name} on"
     if whole.unchecked:
-        text += ". Only attention was checked"
+        sampler = " and the sampler were" if summary.sampler.tokens else " was"
+        text += f". Only attention{sampler} checked"
     else:
         subject = whole.subject
         parts = f"{whole.parts_checked:,} of the {subject}'s {len(whole.parts):,} parts"
@@ -262,11 +276,13 @@ def _covered(summary: Summary) -> str:
     inner_ops = [f"with {op.label}" for op in OPS.values() if op.name in covered.inner_ops]
     if "rope" not in covered.inner_ops:
         inner_ops.insert(0, "without RoPE")
+    tokens = summary.sampler.tokens
+    sampler = f" The sampler, on {counted(tokens, 'token')}." if tokens else ""
     return (
         f"Checked: {covered.layers_checked} of {covered.layers} layers "
         f"and {covered.heads_checked:,} of {covered.heads:,} heads, "
         f"in {counted(summary.checks, 'check')} ({phases}; {', '.join(inner_ops)}). "
-        f"{_parts_covered(summary.whole_model)}"
+        f"{_parts_covered(summary.whole_model)}{sampler}"
     )
 
 

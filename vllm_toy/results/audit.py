@@ -15,7 +15,7 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.registry import OPS
 from vllm_toy.results.request_ids import RequestFilter, prompt_id
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.trace.parts import PARTS, ROW_SKIP_REASONS, ListedPart, Pass, RowSkip
+from vllm_toy.trace.parts import PARTS, ROW_SKIP_REASONS, ListedPart, Pass, RowSkip, SampledStep
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.run import WorkerRun, launches
 from vllm_toy.trace.schema import FAILURES, REFUSALS, STATUS, Plan, Record, Status, add_plan
@@ -58,6 +58,12 @@ class Audit:
             listed = ListedPass(made, parts if len(parts) == len(made.ratios) else ())
             of_run.add_pass(listed)
             yield listed
+
+    def sampled_steps(self, run: WorkerRun) -> Iterator[SampledStep]:
+        of_run = self._of(run)
+        for step in run.sampled_steps(of_run.note_unfinished_line):
+            of_run.sampler_tokens += sum(step.tokens.values())
+            yield step
 
     @property
     def gaps(self) -> list[Skipped]:
@@ -103,6 +109,7 @@ class _RunAudit:
         self._tokens = 0
         self._part_failures = 0
         self._passes_without_list = 0
+        self.sampler_tokens = 0
 
     def note_unfinished_line(self) -> None:
         self._is_cut_short = True
@@ -156,6 +163,9 @@ class _RunAudit:
         if lost > 0:
             yield Skipped.missing(f"{lost:,} of the {counted:,} records that {path} counted")
         yield from self._gaps_in_passes()
+        if status.sampler_tokens > self.sampler_tokens and not status.sampler_unrecorded:
+            lost = status.sampler_tokens - self.sampler_tokens
+            yield Skipped.missing(f"the sampler's checks of {lost:,} tokens that {path} counted")
         if self._is_cut_short:
             yield Skipped.missing(f"the end of the last record of {path}")
         if self._run.has_lost_its_status:

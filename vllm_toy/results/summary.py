@@ -17,6 +17,7 @@ from vllm_toy.results.audit import (
 )
 from vllm_toy.results.report import Report
 from vllm_toy.results.request_ids import RequestFilter
+from vllm_toy.results.sampler import SamplerTotals
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.results.totals import (
     FailureGroup,
@@ -71,6 +72,7 @@ class Summary:
     gaps: list[Skipped]
     copies: tuple[str, ...]
     whole_model: WholeModel
+    sampler: SamplerTotals
     reach: ReachTotals
     losses: list[Skipped]  # What was to be checked and was lost.
     request: OneRequest | None = None
@@ -96,8 +98,8 @@ class Summary:
 
     @property
     def parts(self) -> list[PartSummary]:
-        """The whole model's parts in the order of the forward pass, model by model."""
-        return self.whole_model.parts
+        """The whole model's parts in the order of the forward pass, and then the sampler."""
+        return self.whole_model.parts + self.sampler.parts
 
     @property
     def layers_that_ran(self) -> list[LayerSummary]:
@@ -145,6 +147,9 @@ class Summary:
     def layers_with(self, verdict: Verdict) -> list[LayerSummary]:
         return [layer for layer in self.layers if layer.verdict == verdict]
 
+    def parts_with(self, verdict: Verdict) -> list[PartSummary]:
+        return [part for part in self.parts if part.verdict == verdict]
+
 
 def summarise(trace: Trace, by_head: bool = False, request: str | None = None) -> Summary:
     """Sum up a trace. `by_head` also fills each layer's `heads`, which takes longer.
@@ -181,6 +186,7 @@ def _of_runs(
     of_request = None if ids is None else RequestAudit(ids)
     audit = Audit(trace)
     whole_model = WholeModel.of(trace, audit, ids)
+    sampler = SamplerTotals.of(trace, audit, ids)
     layers = _listed_layers(trace.runs)
     unknown_ops: dict[Stage, UnknownOp] = defaultdict(UnknownOp)
     with_checks: dict[Path, WorkerRun] = {}
@@ -220,6 +226,7 @@ def _of_runs(
         gaps=[*gaps, *audit.gaps],
         copies=trace.copies,
         whole_model=whole_model,
+        sampler=sampler,
         reach=whole_model.reach,
         losses=list(dict.fromkeys(lost)),
     )
@@ -280,7 +287,8 @@ def _of_one_request(summary: Summary, ids: RequestFilter) -> Summary:
     ids.require_one_request()
     server = summary.status
     gaps = list(summary.gaps)
-    if server.failures and (gaps or server.unrecorded or server.part_unrecorded):
+    unrecorded = server.unrecorded + server.part_unrecorded + server.sampler_unrecorded
+    if server.failures and (gaps or unrecorded):
         description = "some of the trace, in which a failure of this request may have been"
         gaps.append(Skipped.missing(description, may_hide_a_failure=True))
     return replace(summary, status=Status(), gaps=gaps, request=OneRequest(ids, server))

@@ -37,6 +37,7 @@ def report_of(summary: "Summary") -> Report:
         *summary.losses,
         *_without_checks(summary),
         *_not_exercised(summary.current),
+        *summary.current.sampler.not_exercised(is_of_all_requests=summary.request is None),
         *skipped_by_workers(status, whole.tokens_skipped(status)),
         *skipped_ops(summary.unknown_ops),
     ]
@@ -68,6 +69,12 @@ def skipped_by_workers(status: Status, tokens: Mapping[str, int]) -> list[Skippe
             ROW_SKIP_REASONS,
         ),
         (
+            Reason.TOKENS_SKIPPED,
+            "Tokens left out of the sampler's checks",
+            status.sampler_skipped,
+            {},
+        ),
+        (
             Reason.ASK_REFUSED,
             "Requests that asked for a full check and were refused",
             refused,
@@ -94,6 +101,7 @@ def skipped_by_workers(status: Status, tokens: Mapping[str, int]) -> list[Skippe
             "Passes over the whole model lost to the size cap or a disk error": (
                 status.part_unrecorded
             ),
+            "Checks of the sampler lost to the size cap or a disk error": status.sampler_unrecorded,
         },
         Reason.ERRORS: {
             "Errors in shadow mode itself, which the server's log describes": status.errors
@@ -124,6 +132,7 @@ def _without_checks(summary: "Summary") -> Iterator[Skipped]:
         for why in whole.reasons:
             yield Skipped(Reason.MODEL_PARTLY_CHECKED, "the whole model", why)
         yield from _grouped_by_why(whole.parts, "part")
+    yield from _grouped_by_why(summary.sampler.parts, "part")
 
 
 def _grouped_by_why(totals: Iterable[LayerSummary | PartSummary], noun: str) -> Iterator[Skipped]:

@@ -10,7 +10,9 @@ from typing import Literal
 from vllm_toy.settings import Budget
 
 # "overhead" is what runs whether or not anything is checked, such as following the scheduler.
-Account = Literal["vision", "prefill", "decode", "history", "sweep", "model", "spare", "overhead"]
+Account = Literal[
+    "vision", "prefill", "decode", "history", "sweep", "model", "sampler", "spare", "overhead"
+]
 
 # With one account, frequent decode steps would leave nothing for a rare prefill or image.
 _SHARES: dict[Account, float] = {
@@ -19,6 +21,7 @@ _SHARES: dict[Account, float] = {
     "decode": 0.11,
     "prefill": 0.09,
     "vision": 0.11,
+    "sampler": 0.1,
     "history": 0.05,
     "spare": 0.005,  # Copies tokens for the reference to judge when the server is idle.
 }

@@ -196,13 +196,16 @@ class Checker:
             self.status.dropped += 1
         return fits
 
-    def submit(self, job: CheckerJob) -> bool:
-        """Queue the job, and return whether it fitted. With no budget limit, wait for it too."""
+    def submit(self, job: CheckerJob, wait_for_copies: Callable[[], None] | None = None) -> bool:
+        """Queue the job, and return whether it fitted. With no budget limit, wait for it too.
+
+        Any thread but the serving one has to bring the `fence` of the job's copies.
+        """
         nbytes = job.nbytes
         if not self.admits(nbytes):
             return False
         estimate = 0.0 if job.is_asked else self._budget.reserve(job.account)
-        entry = _Queued(job, nbytes, fence(self._device), estimate, self.step)
+        entry = _Queued(job, nbytes, wait_for_copies or fence(self._device), estimate, self.step)
         with self._changed:
             self._queue.append(entry)
             self._queued_bytes += nbytes

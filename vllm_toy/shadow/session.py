@@ -10,10 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from vllm_toy.integration.capture import Replays
-from vllm_toy.integration.coverage import splits_images
+from vllm_toy.integration.coverage import Feature, splits_images
+from vllm_toy.integration.draws import DrawTap, returns_tokens, why_draws_unseen
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import EncoderInput, Requests, RequestState, Segment
 from vllm_toy.integration.runners import runner_for
+from vllm_toy.integration.taps import follow_logits
 from vllm_toy.integration.worker import (
     before_shutdown,
     describe_device,
@@ -30,7 +32,9 @@ from vllm_toy.shadow.decoder.planner import Planner
 from vllm_toy.shadow.decoder.sweep import Sweep
 from vllm_toy.shadow.discovery import Discovery
 from vllm_toy.shadow.encoder import plan_encoders
+from vllm_toy.shadow.model.check import LeaderCheck
 from vllm_toy.shadow.model.start import ModelCheckBuilder, is_first_rank
+from vllm_toy.shadow.sampler import SamplerCheck
 from vllm_toy.shadow.steps import StepTracker
 from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import Ask, Layer, Plan
@@ -60,8 +64,9 @@ class Session:
         self._discovery = Discovery.of(model, config, self._runner, text_config)
         has_reference = builder.discover(self._discovery, self._runner)
 
+        draw_tap = self._tap_sampler(worker, writer)
         _list_layers(writer, self._discovery.layers, device.type)
-        accounts = _accounts(self._discovery, has_reference)
+        accounts = _accounts(self._discovery, has_reference, has_sampler=draw_tap is not None)
         budget = TimeBudget(settings.shadow_budget, accounts, _has_every_core(device))
         self.checker = Checker(Recorder(writer), settings, budget, device, worker.rank)
         self.planner = Planner(self._discovery.decoder, budget, self.checker.skip)
@@ -82,12 +87,32 @@ class Session:
         self._discovery.install(self._context)
         self._sweep = Sweep(self._discovery.decoder, self._context)
         self.model_check = builder.build(self._runner, self._context, self._controls.pauses)
+        self._sampler_check = SamplerCheck(draw_tap, self._context) if draw_tap else None
         self._follow(worker, replays)
+
+    def _tap_sampler(self, worker: Worker, writer: TraceWriter) -> DrawTap | None:
+        """Return the tap, if the sampler is this worker's to check. The manifest says which."""
+        if not returns_tokens(worker):
+            return None
+        why = why_draws_unseen(worker.vllm_config)
+        manifest = writer.manifest
+        if why is None and self._runner is not None:
+            writer.manifest = dataclasses.replace(manifest, checks_sampler=True)
+            return DrawTap(worker, self.requests, self._runner)
+        unseen = Feature("the sampler", why or "this model runner's layout of a step is unknown")
+        logger.warning("Shadow mode leaves the sampler unchecked: %s.", unseen.why)
+        writer.manifest = dataclasses.replace(manifest, features=(*manifest.features, unseen))
+        return None
 
     def _follow(self, worker: Worker, replays: Replays | None) -> None:
         """Hook into the runner, its graphs and its steps."""
         guard = self._context.guard
-        if self._runner is not None and (self._discovery.decoder or self.model_check):
+        listeners = [self._sampler_check.on_logits] if self._sampler_check else []
+        if isinstance(self.model_check, LeaderCheck):
+            listeners.append(self.model_check.on_logits)
+        if listeners:
+            follow_logits(worker.model_runner, *listeners)
+        if self._runner is not None and (self._discovery.decoder or self.model_check or listeners):
             self._runner.follow_calls(guard)
             self.requests.rejections.follow(worker, guard)
             if replays is not None:  # Only once the runner follows calls.
@@ -150,6 +175,8 @@ class Session:
         if self.model_check is not None:
             self._context.run(self.model_check.begin_step, self._segments, self._in_full)
             is_busy |= self.model_check.is_copying
+        if self._sampler_check is not None:
+            self._context.run(self._sampler_check.begin_step, self._segments, self._in_full)
         self._context.run(self._sweep.begin_step, self._segments, is_busy)
 
     def _end_step(self) -> None:
@@ -230,7 +257,7 @@ def _has_every_core(device: torch.device) -> bool:
     return device.type == "cpu" and torch.get_num_threads() >= len(os.sched_getaffinity(0))
 
 
-def _accounts(discovery: Discovery, has_reference: bool) -> list[Account]:
+def _accounts(discovery: Discovery, has_reference: bool, has_sampler: bool) -> list[Account]:
     accounts: list[Account] = ["history"]
     if discovery.encoders:
         accounts.append("vision")
@@ -238,6 +265,8 @@ def _accounts(discovery: Discovery, has_reference: bool) -> list[Account]:
         accounts += ["prefill", "decode", "sweep"]
     if has_reference:
         accounts += ["model", "spare"]
+    if has_sampler:
+        accounts.append("sampler")
     return accounts
 
 

@@ -1,4 +1,7 @@
-"""What a run stores of its checks of the whole model. Older readers pass these files by."""
+"""What a run stores of its checks of parts: the model's, and the sampler.
+
+Older readers pass these files by.
+"""
 
 import enum
 from dataclasses import dataclass, field
@@ -9,6 +12,7 @@ from vllm_toy.trace.schema import Phase, RowKey
 
 PARTS = "parts.json"
 PASSES = "passes.jsonl"
+SAMPLED_STEPS = "sampler.jsonl"
 # In a parity file, the device's logits for the same spread of the vocabulary on every machine.
 PARITY_LOGITS = "logits"
 
@@ -114,3 +118,16 @@ class Pass:
         if index < len(self.rows):
             return self.rows[index]
         return max(0, len(self.tokens) - self.tokens_left_out)
+
+
+@dataclass(frozen=True)
+class SampledStep:
+    """A line of `sampler.jsonl`: the tokens of one step on which the sampler was judged."""
+
+    tokens: dict[str, int]  # How many, by request.
+    # These two are of all random draws since the worker's start, or since they last failed.
+    ratio: float = 0.0  # The evidence against the sampler, over what a failure takes.
+    power: float = 0.0  # The ratio to expect if the temperature were a fifth too high.
+    settings: tuple[str, ...] = ()  # The names of those that were in force, such as "top_k".
+    failures: tuple[PartFailure, ...] = ()
+    time: float = 0.0

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.finding import Finding
-from vllm_toy.trace.parts import PARTS, PASSES
+from vllm_toy.trace.parts import PARTS, PASSES, SAMPLED_STEPS
 from vllm_toy.trace.run import WorkerRun
 from vllm_toy.trace.schema import MANIFEST, PLANS, RECORDS, Manifest, Record, Status, to_line
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from vllm_toy.oracle.op import Case
 
 _CHUNK_BYTES = 2**20
-_LOGS = (RECORDS, PASSES, PLANS)
+_LOGS = (RECORDS, PASSES, PLANS, SAMPLED_STEPS)
 
 
 class UnreadFolder(NamedTuple):
@@ -219,7 +219,7 @@ def _is_within(part: WorkerRun, whole: WorkerRun) -> bool:
 def _counters(status: Status) -> Counter[str]:
     counters = Counter(dropped=status.dropped, unrecorded=status.unrecorded, errors=status.errors)
     counters.update(part_tokens=status.part_tokens, part_unrecorded=status.part_unrecorded)
-    counters.update(references_lost=status.references_lost)
+    counters.update(references_lost=status.references_lost, sampler_tokens=status.sampler_tokens)
     for name in ("verdicts", "skipped", "part_verdicts", "part_skipped", "asked"):
         counters.update({f"{name} {key}": count for key, count in getattr(status, name).items()})
     return counters

@@ -14,7 +14,7 @@ import msgspec
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.registry import OPS
-from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
+from vllm_toy.trace.parts import PARTS, PASSES, SAMPLED_STEPS, PartList, Pass, SampledStep
 from vllm_toy.trace.schema import (
     LOCK,
     MANIFEST,
@@ -37,6 +37,7 @@ _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 # Not strict, here and below, so that "inf" reads as a number.
 _RECORD_DECODER = msgspec.json.Decoder(Record, strict=False)
 _PASS_DECODER = msgspec.json.Decoder(Pass, strict=False)
+_SAMPLED_STEP_DECODER = msgspec.json.Decoder(SampledStep, strict=False)
 _PLAN_DECODER = msgspec.json.Decoder(Plan)
 _FRESH_SECONDS = 2.0
 _PATIENCE_SECONDS = 10.0
@@ -96,6 +97,11 @@ class WorkerRun:
     def passes(self, on_unfinished_line: Callable[[], None] = lambda: None) -> Iterator[Pass]:
         """The checks of the whole model."""
         return _read_lines(self.path / PASSES, _PASS_DECODER.decode, on_unfinished_line)
+
+    def sampled_steps(self, on_unfinished_line: Callable[[], None]) -> Iterator[SampledStep]:
+        """The checks of the sampler."""
+        path = self.path / SAMPLED_STEPS
+        return _read_lines(path, _SAMPLED_STEP_DECODER.decode, on_unfinished_line)
 
     def plans(self) -> Iterator[Plan]:
         return _read_lines(self.path / PLANS, _PLAN_DECODER.decode, lambda: None)

@@ -132,6 +132,7 @@ class Manifest:
     is_starting: bool = False  # The layers have not been found yet, so `layers` is empty.
     features: tuple[tuple[str, str], ...] = ()  # What is on and is never checked, and why.
     paths: tuple[str, ...] = ()  # By `EnginePath`, those that are on.
+    checks_sampler: bool = False  # Only the worker that gives the scheduler its tokens does.
 
     @property
     def title(self) -> str:
@@ -256,11 +257,20 @@ class Status:
     part_pending: int = 0  # Tokens that wait for the reference.
     # The requests that those are of, and the ones whose checks a shutdown dropped.
     pending_requests: tuple[str, ...] = ()
+    sampler_tokens: int = 0
+    sampler_causes: dict[str, int] = field(default_factory=dict)  # Its bugs.
+    sampler_skipped: dict[str, int] = field(default_factory=dict)  # Tokens, by the reason's words.
+    sampler_unrecorded: int = 0  # Steps.
+
+    @property
+    def sampler_bugs(self) -> dict[str, int]:
+        """The sampler's failures by verdict, as the other counters have theirs."""
+        return {Verdict.BUG.value: sum(self.sampler_causes.values())}
 
     @property
     def failures(self) -> list[Verdict]:
         """The failing verdicts that were counted, in attention or in a part."""
-        counters = (self.verdicts, self.part_verdicts)
+        counters = (self.verdicts, self.part_verdicts, self.sampler_bugs)
         return [verdict for verdict in FAILURES if any(each.get(verdict) for each in counters)]
 
     def count(self, finding: Finding) -> None:
@@ -280,6 +290,8 @@ class Status:
             part_causes=self.part_causes.copy(),
             part_skipped=self.part_skipped.copy(),
             asked=self.asked.copy(),
+            sampler_causes=self.sampler_causes.copy(),
+            sampler_skipped=self.sampler_skipped.copy(),
         )
 
     @classmethod
@@ -308,6 +320,10 @@ class Status:
             pending=sum(part.pending for part in parts),
             part_pending=sum(part.part_pending for part in parts),
             pending_requests=tuple(name for part in parts for name in part.pending_requests),
+            sampler_tokens=sum(part.sampler_tokens for part in parts),
+            sampler_causes=_added(part.sampler_causes for part in parts),
+            sampler_skipped=_added(part.sampler_skipped for part in parts),
+            sampler_unrecorded=sum(part.sampler_unrecorded for part in parts),
         )
 
 

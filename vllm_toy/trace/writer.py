@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from vllm_toy.errors import InputError
-from vllm_toy.trace.parts import PARTS, PASSES, PartList, Pass
+from vllm_toy.trace.parts import PARTS, PASSES, SAMPLED_STEPS, PartList, Pass, SampledStep
 from vllm_toy.trace.schema import (
     LOCK,
     MANIFEST,
@@ -158,11 +158,15 @@ class TraceWriter:
         """Append a pass. Return whether there was room for it."""
         return self._add_line(PASSES, made, priority)
 
+    def add_sampled_step(self, step: SampledStep, priority: Priority) -> bool:
+        """Append a check of the sampler. Return whether there was room for it."""
+        return self._add_line(SAMPLED_STEPS, step, priority)
+
     def add_plan(self, plan: Plan, priority: Priority) -> bool:
         """Append a plan. Return whether there was room for it."""
         return self._add_line(PLANS, plan, priority)
 
-    def _add_line(self, name: str, value: Record | Pass | Plan, priority: Priority) -> bool:
+    def _add_line(self, name: str, value: object, priority: Priority) -> bool:
         line = to_line(value)
         if not self.has_room(len(line), priority):
             return False

@@ -163,6 +163,7 @@ class LeaderCheck(ModelCheck):
     ) -> None:
         super().__init__(worker, context, sink, selector)
         self.sender = sender
+        self.on_logits = sink.on_logits
         self._pass_size = pass_size
         self._is_gathering = False  # Tokens for a pass that the budget pays for.
         self._gathered = PassSize(0, 0)

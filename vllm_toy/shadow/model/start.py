@@ -21,7 +21,7 @@ from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.runners import Runner
-from vllm_toy.integration.taps import EngineLayout, ModuleTap, follow_logits
+from vllm_toy.integration.taps import EngineLayout, ModuleTap
 from vllm_toy.integration.towers import vision_config_in
 from vllm_toy.integration.verify_calls import describe
 from vllm_toy.log import logger
@@ -232,7 +232,6 @@ class ModelCheckBuilder:
             assert exchange is not None
             return FollowerCheck(worker, context, sink, selector, exchange)
 
-        follow_logits(worker.model_runner, sink.on_logits)
         results = LiveResults(
             context.checker, worker.rank, found.method, found.notes, allowed_noise(setup.formats)
         )
