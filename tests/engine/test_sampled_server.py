@@ -45,7 +45,7 @@ def test_one_request_gets_every_layer_checked(served):
     kinds = [layer["kind"] for layer in report["layers"] if layer["checks"]]
     assert kinds == ["vision"] * 12 + ["decoder"] * 30
     assert any("decode" in layer["phases"] for layer in report["layers"])
-    assert [part["verdict"] for part in report["parts"]] == ["rounding"] * (30 * 5 + 3)
+    assert [part["verdict"] for part in report["parts"]] == ["rounding"] * (30 * 5 + 4)
 
 
 def test_the_runbook_works_as_shown(served):

@@ -83,7 +83,7 @@ class TestOneEngine:
         llm.collective_rpc("vllm_toy_flush")
         code, report = toy_json("report", trace)
         assert (code, report["errors"]) == (0, 0)
-        assert [part["verdict"] for part in report["parts"]] == ["rounding"] * 13
+        assert [part["verdict"] for part in report["parts"]] == ["rounding"] * 14
         assert report["parts"][0]["name"] == "model.embed_tokens"
 
     def test_a_pause_stops_all_checks_and_checks_change_no_token(self, llm, trace):
@@ -229,7 +229,7 @@ def test_without_a_reference_the_report_says_why(checkpoint, tmp_path, shadow, o
     with shadowed(checkpoint("qwen3"), tmp_path, shadow, **options) as llm:
         generate(llm)
     code, text, _ = toy("report", tmp_path)
-    assert (code, toy_json("report", tmp_path)[1]["parts"]) == (0, [])
+    assert (code, [x["name"] for x in toy_json("report", tmp_path)[1]["parts"]]) == (0, ["sampler"])
     assert why in " ".join(text.split())
 
 

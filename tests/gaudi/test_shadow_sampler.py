@@ -1,6 +1,7 @@
 """Shadow mode's check of the sampler, on unmodified vllm-gaudi."""
 
 import json
+import re
 
 import pytest
 
@@ -25,7 +26,7 @@ def serve(running, lengths, **sampling):
 
 @pytest.mark.parametrize("is_async", [True, False], ids=["async", "sync"])
 def test_penalties_miss_tokens_only_under_async_scheduling(checkpoint, tmp_path, is_async):
-    flags = ["--max-num-batched-tokens", 128, "--no-toy-corrections"]
+    flags = ["--max-num-batched-tokens", 128]
     flags += [] if is_async else ["--no-async-scheduling"]
     with bed.shadowed(checkpoint("mistral"), tmp_path, *flags) as running:
         serve(running, (5, 150, 20))
@@ -35,3 +36,12 @@ def test_penalties_miss_tokens_only_under_async_scheduling(checkpoint, tmp_path,
         serve(running, (11,), max_tokens=24, allowed_token_ids=list(range(30, 38)), **PENALTIES)
     code, report = toy_json("report", running.trace)
     assert (code, report["parts"][-1]["causes"][:1]) == ((1, ["penalty"]) if is_async else (0, []))
+
+
+def test_greedy_drafts_are_found_among_the_padded_rows(checkpoint, tmp_path):
+    flags = ["--speculative-config", json.dumps(NGRAM), "--no-async-scheduling"]
+    with bed.shadowed(checkpoint("mistral"), tmp_path, *flags) as running:
+        status = serve(running, (200, 9, 120), max_tokens=12)
+        metrics = running.server.http.get("/metrics").text
+    assert float(re.search(r"^vllm:spec_decode_num_drafts_total\S* (.*)", metrics, re.M)[1]) > 0
+    assert (status["sampler_tokens"] >= 3 * 12, status["sampler_causes"]) == (True, {})

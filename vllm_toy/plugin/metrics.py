@@ -61,9 +61,8 @@ def _families(status: Status) -> Iterator[Metric]:
     text = "The largest error of any row, over its rounding budget."
     yield _gauge("worst_budget_ratio", text, status.worst_ratio)
     yield from _whole_model_families(status)
-    yield _counter(
-        "sampler_tokens", "Tokens on which the sampler was checked.", status.sampler_tokens
-    )
+    text = "Tokens on which the sampler was checked."
+    yield _counter("sampler_tokens", text, status.sampler_tokens)
     text = "Tokens that were chosen for the sampler's check, and could not be judged."
     yield _counter("sampler_skipped", text, sum(status.sampler_skipped.values()))
     text = "Requests that asked to be checked in full, by what became of them."

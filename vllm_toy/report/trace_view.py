@@ -135,10 +135,11 @@ class TraceView(View):
     def _part_failure(self, part: PartSummary, group: FailureGroup[PartFailure]) -> ResultView:
         example = group.example
         words = [part.name, " ".join([" and ".join(example.phases), part.kind]).strip()]
+        words = list(dict.fromkeys(words))  # The sampler's name is also its kind.
         if example.requests:
             noun = "request" if len(example.requests) == 1 else "requests"
             words.append(f"{noun} {listed(example.requests)}")
-        place = f"{', '.join(dict.fromkeys(words))} ({group.count:,} of {counted(part.checks, 'check')})"
+        place = f"{', '.join(words)} ({group.count:,} of {counted(part.checks, 'check')})"
         return ResultView(place, group.verdict, lines=self._failure_lines(part, group))
 
     def _failure_lines(

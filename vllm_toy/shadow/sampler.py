@@ -39,7 +39,7 @@ class SamplerCheck:
         self._random = random.Random(0)
         self._is_copying = False
         self.on_logits = context.guard(self._copy_logits)
-        tap.follow(context.guard, self._after_the_step)
+        tap.follow(context.guard, self._after_the_step, self._submit)
 
     def begin_step(self, segments: Sequence[Segment], in_full: Sequence[Segment]) -> None:
         """Judge every token of `in_full`. Without any, sample the step if the budget allows."""
@@ -48,7 +48,7 @@ class SamplerCheck:
             drawing = [segment for segment in segments if segment.may_sample]
             chosen = self._random.sample(drawing, min(len(drawing), _REQUESTS_IN_A_SAMPLE))
         self._is_copying = bool(chosen)
-        self._tap.begin_step(chosen, lambda draws: self._submit(draws, is_asked=bool(in_full)))
+        self._tap.begin_step(chosen, is_sample=not in_full)
 
     def _copy_logits(self, logits: Tensor) -> Account | None:
         self._tap.on_logits(logits)
@@ -65,12 +65,11 @@ class SamplerCheck:
 
         return contained
 
-    def _submit(self, draws: StepDraws, is_asked: bool) -> None:
+    def _submit(self, draws: StepDraws) -> None:
         first, *others = draws.request_labels
-        job = _SamplerJob(
-            draws, self._results, is_asked=is_asked, request=None if others else first
-        )
-        if not self._checker.submit(job, draws.wait_for_copies) and is_asked:
+        request = None if others else first
+        job = _SamplerJob(draws, self._results, is_asked=not draws.is_sample, request=request)
+        if not self._checker.submit(job, draws.wait_for_copies) and job.is_asked:
             self._checker.abandon(draws.request_labels)
 
 
