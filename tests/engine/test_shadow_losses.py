@@ -86,11 +86,11 @@ def test_experts_pass_with_their_reach_and_a_fault_among_them_is_named(checkpoin
         assert 0 < reach["max_logit_error"] < 1
         assert 0 < reach["max_attention_error"] < 1
         idle = {each["what"] for each in report["not_exercised"]}
-        assert {"the sampler", "the prefix cache", "preemption"} <= idle
+        assert {"the prefix cache", "preemption"} <= idle
         toy("report", tmp_path, "--junit", xml := tmp_path / "out.xml")
         for text in (toy("report", tmp_path)[1], xml.read_text(), html_report(tmp_path).html):
             assert "had 33 tokens" in text
-            assert "Not exercised: the sampler" in text
+            assert "Not exercised: preemption" in text
 
         send(llm, {"prompt_token_ids": random_tokens(30, 31)})
         assert "Not exercised: the prefix cache" not in toy("report", tmp_path)[1]

@@ -75,8 +75,11 @@ def test_a_sound_server_with_mixed_settings_and_shared_seeds_passes(checkpoint, 
 
 @pytest.mark.parametrize(
     ("change", "at_most"),
-    [(lambda x: 1000 * x, 100), (torch.zeros_like, 200), (lambda x: x / 1.2, 4000)],
-    ids=["always the likeliest", "uniform", "a fifth too hot"],
+    [
+        pytest.param(lambda x: 1000 * x, 100, id="always the likeliest"),
+        pytest.param(torch.zeros_like, 200, id="uniform"),
+        pytest.param(lambda x: x / 1.2, 4000, id="a fifth too hot", marks=pytest.mark.thorough),
+    ],
 )
 def test_wrong_probabilities_are_caught(checkpoint, tmp_path, monkeypatch, change, at_most):
     with shadowed(checkpoint("llama"), tmp_path) as llm:

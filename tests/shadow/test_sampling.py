@@ -19,7 +19,7 @@ from vllm_toy.integration.requests import RequestState, Segment
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.finding import Numbering
 from vllm_toy.shadow import checker
-from vllm_toy.shadow.budget import TimeBudget
+from vllm_toy.shadow.budget import _SHARES, TimeBudget
 from vllm_toy.shadow.decoder import planner
 from vllm_toy.shadow.encoder import EncoderJob
 from vllm_toy.shadow.model.sender import Sender
@@ -88,7 +88,7 @@ def spent_in_a_long_run(budget, overhead):
     """Each account's share of the serving time, if every one spends all that it can."""
     for _ in range(20_000):
         budget.spend("overhead", overhead * 0.1)
-        for account in ("sweep", "model", "decode", "prefill", "vision", "history", "spare"):
+        for account in _SHARES:
             if budget.allows(account):
                 budget.spend(account, 0.005)
         budget.earn(0.1)

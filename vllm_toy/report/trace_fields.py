@@ -30,6 +30,7 @@ def summary_fields(summary: Summary) -> JsonObject:
         "runs": [_run(manifest) for manifest in summary.manifests],
         "layers": [_layer(layer, summary) for layer in summary.layers],
         "whole_model": _whole_model(summary),
+        "first": _first(summary),
         "parts": [_part(part, summary) for part in summary.parts],
         "not_exercised": [{"what": each.what, "why": each.why} for each in idle],
         "newest_start": {"verdict": current.verdict, "checks": current.checks},
@@ -97,14 +98,17 @@ def _failure(failure: FailureGroup[Record]) -> JsonObject:
     }
 
 
+def _first(summary: Summary) -> str | None:
+    return next((part.name for part in summary.parts_with(Verdict.BUG)), None)
+
+
 def _whole_model(summary: Summary) -> JsonObject:
     whole = summary.whole_model
-    wrong = whole.parts_with(Verdict.BUG)
     return {
         "of": whole.subject,
         "methods": whole.methods,
         "unchecked": whole.unchecked,
-        "first": wrong[0].name if wrong else None,
+        "first": _first(summary),
         "tokens": whole.tokens,
         "phases": whole.phases,
         "skipped": whole.tokens_skipped(summary.status),
