@@ -109,6 +109,11 @@ class Checkpoint:
         """The media that transformers can give this model."""
         return frozenset() if self.media_reader is None else self.media_reader.modalities
 
+    @property
+    def why_no_processor(self) -> str | None:
+        """Why the processor that the model has is not used. Here its failure is an error."""
+        return None
+
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         source = self.source

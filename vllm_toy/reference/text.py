@@ -77,7 +77,7 @@ class TextReference:
             return "vLLM's server writes this model's chats with Harmony, and not with a template"
         if mode not in ("auto", "mistral") and (self.is_mistral or mode not in ("hf", "slow")):
             return f"transformers does not write chats as --tokenizer-mode {mode} does"
-        return None
+        return self._checkpoint.why_no_processor  # It may hold the template.
 
     def is_comparable(self, body: Body) -> bool:
         """Whether the engine is meant to write this chat as transformers does."""

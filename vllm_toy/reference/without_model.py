@@ -13,6 +13,7 @@ from vllm_toy.reference.source import NoReference
 
 # Where multimodal families keep their language model's settings.
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "chat_template.json")
 _NAMES = ("model_type", "architectures")
 
 
@@ -44,6 +45,12 @@ class CheckpointWithoutModel(Checkpoint):
             return super().media_reader
         except NoReference:
             return None
+
+    @functools.cached_property
+    def why_no_processor(self) -> str | None:
+        if self.media_reader is not None or self.repository.find(*_PROCESSOR_FILES) is None:
+            return None
+        return "transformers has no processor for this model's media"
 
 
 def _plain_config(stored: Mapping[str, Any]) -> PreTrainedConfig:

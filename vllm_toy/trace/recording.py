@@ -316,6 +316,20 @@ def _read_seal(folder: Path) -> dict[str, _Written] | None:
     return written
 
 
+def read_indexes(folder: Path) -> list[RecordingIndex]:
+    """What each rank recorded. The rows, which may fill gigabytes, are neither read nor checked."""
+    written = _read_seal(folder)
+    if written is None:
+        return []
+    lines = _File(folder, _INDEX)
+    merger = _Merger(written[_ROWS].size if _ROWS in written else 0)
+    decoder = msgspec.json.Decoder(Header | Step)
+    with lines.decoding():
+        for line in lines.lines(lines.require(written.get(_INDEX))):
+            merger.add(decoder.decode(line))
+    return merger.indexes()
+
+
 def read_draws(folder: Path) -> list[Draws]:
     """The folder's evidence on the sampler. Raises `InputError` if a file is damaged."""
     written = _read_seal(folder) or {}
@@ -493,15 +507,11 @@ class Recording:
         written = _read_seal(folder)
         if written is None:
             return []
-        lines, rows = (_File(folder, name) for name in (_INDEX, _ROWS))
+        rows = _File(folder, _ROWS)
         if _DRAWS in written:
             _File(folder, _DRAWS).require(written[_DRAWS])
-        merger = _Merger(rows.require(written.get(_ROWS)))
-        decoder = msgspec.json.Decoder(Header | Step)
-        with lines.decoding():
-            for line in lines.lines(lines.require(written.get(_INDEX))):
-                merger.add(decoder.decode(line))
-        indexes = merger.indexes()
+        rows.require(written.get(_ROWS))
+        indexes = read_indexes(folder)
         by_request: _SpansByRequest = defaultdict(dict)
         for call, spans in enumerate(indexes[0].calls if indexes else ()):
             first = 0

@@ -140,7 +140,7 @@ def ask_engines(job: EngineJob, launch: Launcher) -> list[RecordedRun]:
 def needs_eager_engine(configured: RecordedRun) -> bool:
     """Decide, before any judging, whether an eager engine would show parts that this one hid."""
     # These load torch.
-    from vllm_toy.trace.recording import Recording
+    from vllm_toy.trace.recording import read_indexes
     from vllm_toy.verification.sampled import shows_every_part
 
     run = configured.run
@@ -149,7 +149,7 @@ def needs_eager_engine(configured: RecordedRun) -> bool:
     if run.why_parts_hidden is not None:
         return True
     try:
-        index = Recording.all_in(configured.folder)[0].index
+        index = read_indexes(configured.folder)[0]
     except Exception:  # Judging will say what is wrong with it.
         return False
     return not shows_every_part(index, list(map(answer_of, run.answers)))

@@ -77,6 +77,9 @@ def score_served_answers(exchange: Exchange) -> Judgement:
         if not served:
             continue
         what = f"the served answer to {answer.request.name!r}"
+        if reference is None:
+            skipped.append(Skipped(Reason.UNSUPPORTED, what, "there is no reference to score it"))
+            continue
         tokens = served[: max(0, min(MAX_SERVED, MAX_WITH_PROMPT - len(answer.prompt)))]
         if len(tokens) < len(served):
             why = f"at most {MAX_SERVED:,} are scored, and {MAX_WITH_PROMPT:,} with their prompt"
@@ -89,7 +92,6 @@ def score_served_answers(exchange: Exchange) -> Judgement:
             except NoReference as error:
                 skipped.append(Skipped(Reason.UNSUPPORTED, what, str(error)))
                 continue
-            assert reference is not None
             scorers[batch] = _Scorer(reference, as_served)
     for group in in_groups(list(scorers)):
         assert reference is not None

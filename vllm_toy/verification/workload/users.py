@@ -250,7 +250,8 @@ def _require_room(builder: WorkloadBuilder, name: str, media: Sequence[Media]) -
     for modality, count in Counter(item.modality for item in media).items():
         if modality not in builder.checkpoint.modalities:
             kind = "images" if modality == "image" else modality
-            raise InputError(f"{name} cannot be used: this model reads no {kind}")
+            why = builder.checkpoint.why_no_processor or f"this model reads no {kind}"
+            raise InputError(f"{name} cannot be used: {why}")
         limit = builder.limits.max_media.get(modality, 0)
         if count > limit:
             raise InputError(
