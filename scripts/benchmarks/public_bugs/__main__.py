@@ -7,6 +7,7 @@ error or a fault was not live. What `verify` misses does not change it.
 """
 
 import argparse
+import importlib
 import os
 import subprocess
 import sys
@@ -19,6 +20,19 @@ from scripts.benchmarks.public_bugs.catalogue import ENTRIES
 from scripts.benchmarks.public_bugs.sound import sound_trials
 
 _SCRIPTS = Path(__file__).parents[2]
+# Each engine's process inherits these imports, which would take longer than its start.
+_IMPORTED_ONCE = (
+    "vllm.entrypoints.llm",
+    "vllm.v1.engine.core",
+    "transformers.modeling_utils",
+    "vllm_toy.verification.api",
+    f"{__package__}.peers",
+)
+_WORKERS = {
+    Bed.HOST: ("vllm_toy.host.worker", "vllm.model_executor.models.llama"),
+    Bed.CUDA: ("cuda_bed.worker", "vllm.v1.worker.gpu.model_runner"),
+    Bed.GAUDI: (),
+}
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -63,10 +77,10 @@ def _chosen(args: argparse.Namespace) -> tuple[list[str], list[trials.Trial]]:
     return names, [trial for trial in chosen if trial.setup in setups[args.shard]]
 
 
-def _run_here(chosen: list[trials.Trial], path: Path, only_proofs: bool) -> None:
+def _run_here(chosen: list[trials.Trial], bed: Bed, path: Path, only_proofs: bool) -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from vllm import LLM  # noqa: F401  Each engine's process inherits the import.
-
+    for module in (*_IMPORTED_ONCE, *_WORKERS[bed]):
+        importlib.import_module(module)
     trials.run(chosen, path, only_proofs)
 
 
@@ -74,7 +88,8 @@ def main(arguments: list[str]) -> int:
     args = _parse(arguments)
     names, chosen = _chosen(args)
     if args.inside:
-        _run_here([x for x in chosen if x.setup.bed == args.inside], args.results, args.proofs)
+        here = [trial for trial in chosen if trial.setup.bed == args.inside]
+        _run_here(here, args.inside, args.results, args.proofs)
         return 0
     has_run = True
     with tempfile.TemporaryDirectory() as folder:
@@ -82,7 +97,7 @@ def main(arguments: list[str]) -> int:
         for bed in [] if args.tables else [args.bed] if args.bed else Bed:
             here = trials.pending([x for x in chosen if x.setup.bed == bed], path, args.proofs)
             if here and bed == Bed.HOST:
-                _run_here(here, path, args.proofs)
+                _run_here(here, bed, path, args.proofs)
             elif here:
                 command = [_SCRIPTS / f"{bed}_bed.sh", "python", "-m", __package__, *arguments]
                 inside = ["--inside", bed, "--results", path]

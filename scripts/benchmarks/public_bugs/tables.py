@@ -65,7 +65,7 @@ def print_cases(names: Sequence[str], results: Mapping[str, Result]) -> bool:
     )
     counted = [row for row in rows if row.outcome not in (Outcome.NOT_LIVE, Outcome.LIVE)]
     judgeable = [row for row in counted if not row.entry.bug.waits_for]
-    if counted:
+    if any(row.faulty.verdict for row in counted):
         _print_totals(
             {
                 "All": judgeable,

@@ -187,7 +187,7 @@ BUGS = (
     Bug(
         "phimoe-expert-weights",
         f"{_TRACKER}/pull/8293",
-        "Phi-3.5-MoE loads its experts' weights into the wrong tensors.",
+        "Phi-3.5-MoE does not load its experts' weights.",
     ),
     Bug(
         "mla-empty-context",
