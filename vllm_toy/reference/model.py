@@ -22,7 +22,7 @@ from vllm_toy.reference.device import OnCpu, device_named, full_precision, plain
 from vllm_toy.reference.layout import LOGITS, PartId, Point
 from vllm_toy.reference.module_map import ModuleMap, Stream
 from vllm_toy.reference.noise import ANGLE_ROUNDING, Roundings
-from vllm_toy.reference.positions import resume_text_after_videos
+from vllm_toy.reference.positions import place_videos_as_vllm
 from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.run import (
     AFTER_EXPERTS,
@@ -89,8 +89,6 @@ def _build(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
     if attention.fits(model):
         attention.register()
         model.set_attn_implementation(attention.NAME)
-    if checkpoint.has_vision_tower and quirks_of(model.config.model_type).resumes_after_video:
-        resume_text_after_videos(model)
     return model.eval()
 
 
@@ -148,6 +146,8 @@ class ReferenceModel:
 
         self.modules = ModuleMap.of(self.model, task.head(self.model), task.part)
         dtype = getattr(torch, formats.dtype)
+        if checkpoint.has_vision_tower and quirks_of(checkpoint.config.model_type).has_video_times:
+            place_videos_as_vllm(self.model, dtype)
         try:
             self.weights = Weights(self.model, checkpoint, self.modules.layers, dtype, self.device)
         except RuntimeError as error:  # Such as a GPU that is full.

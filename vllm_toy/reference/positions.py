@@ -2,37 +2,39 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
+SECONDS = "second_per_grid_ts"  # For each video, the time from one pair of its frames to the next.
 
-def resume_text_after_videos(model: Any) -> None:
-    """Make what follows a video start after its greatest position, on any axis.
 
-    That is the rule of the Qwen2-VL paper, of vLLM and of transformers 4. transformers 5 counts
-    only a frame's height and width, so its text overlaps the times of a longer video.
+def place_videos_as_vllm(model: Any, dtype: torch.dtype) -> None:
+    """Make a Qwen2-VL follow vLLM in two rules, for which no device is to blame.
+
+    What follows a video starts after its greatest position on any axis. That is also the rule of
+    the model's paper and of transformers 4. transformers 5 counts only a frame's height and width,
+    so its text overlaps the times of a longer video.
+
+    The seconds from one pair of frames to the next are rounded to the engine's `dtype`, like every
+    output of the processor. A position is a whole number, so that can move a frame by one.
     """
     owner = _owner_of_positions(model)
-    owner.get_rope_index = functools.update_wrapper(
-        functools.partial(_without_overlap, owner.get_rope_index, model.config.video_token_id),
-        owner.get_rope_index,
-    )
+    original = owner.get_rope_index
 
+    @functools.wraps(original)
+    def get_rope_index(input_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if kwargs.get(SECONDS) is not None:
+            kwargs[SECONDS] = kwargs[SECONDS].to(dtype).double()
+        positions, deltas = original(input_ids, *args, **kwargs)  # [3, 1, tokens] and [1, 1]
+        is_video = input_ids[0] == model.config.video_token_id
+        for last in (is_video[:-1] & ~is_video[1:]).nonzero().flatten().tolist():
+            positions[..., last + 1 :] += positions[..., last].max() + 1 - positions[0, 0, last + 1]
+        return positions, deltas
 
-def _without_overlap(
-    get_rope_index: Callable[..., tuple[Tensor, Tensor]],
-    video_token: int,
-    input_ids: Tensor,
-    *args: object,
-    **kwargs: object,
-) -> tuple[Tensor, Tensor]:
-    positions, deltas = get_rope_index(input_ids, *args, **kwargs)  # [3, 1, tokens] and [1, 1]
-    is_video = input_ids[0] == video_token
-    for last in (is_video[:-1] & ~is_video[1:]).nonzero().flatten().tolist():
-        positions[..., last + 1 :] += positions[..., last].max() + 1 - positions[0, 0, last + 1]
-    return positions, deltas
+    owner.get_rope_index = get_rope_index
 
 
 def rope_table(model: Any, inputs: Mapping[str, Tensor], hidden: Tensor) -> tuple[Tensor, ...]:

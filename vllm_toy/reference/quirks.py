@@ -33,8 +33,8 @@ class Quirks:
     interleaves_mrope: bool = False
     # Under M-RoPE an image's tokens share one time, and text resumes after the grid's longer side.
     places_images_on_grid: bool = False
-    # Text resumes after a video's last time too, which transformers 5 leaves out.
-    resumes_after_video: bool = False
+    # Under M-RoPE a video is one run of tokens, which vLLM and transformers place differently.
+    has_video_times: bool = False
 
     # The family calls no attention function, so its scale is read from this module.
     inline_attention: InlineAttention | None = None
@@ -54,7 +54,7 @@ class Quirks:
 
 _HALVES = Quirks(rope_pairing="halves")
 _ADJACENT = Quirks(rope_pairing="adjacent")
-_QWEN2_VL = Quirks(rope_pairing="halves", places_images_on_grid=True, resumes_after_video=True)
+_QWEN2_VL = Quirks(rope_pairing="halves", places_images_on_grid=True, has_video_times=True)
 
 # By `model_type`. A text configuration, NAME_text, shares the row of NAME unless it has its own.
 QUIRKS: Mapping[str, Quirks] = {

@@ -40,6 +40,8 @@ def case_of(
     earlier = list(compared[: compared.index(point)])
     needed = _needed(modules, earlier, part, point)
     layers = _layers_to_run(modules, part, [*needed, point])
+    if part.kind == PartKind.PROJECTOR:
+        layers = _with_unseen_towers(modules, layers, earlier)
     feeding = _feeding(reference, layers)
     needed += [x for x in earlier if modules.layer_of(x.module) in feeding and not x.is_output]
     held = {x: recorded.held(x) for x in needed}
@@ -113,6 +115,15 @@ def _layers_to_run(modules: ModuleMap, part: PartId, points: Sequence[Point]) ->
     inside = [x for x in before if not (x.is_output and x.module in modules.layers)]
     named = {part.layer, *(modules.layer_of(x.module) for x in (*inside, last))}
     return [x for x in modules.layers if x in named or parent_of(x) == part.name]
+
+
+def _with_unseen_towers(
+    modules: ModuleMap, layers: Sequence[str], compared: Sequence[Point]
+) -> list[str]:
+    """Add the towers' layers whose result the device did not show, so that it must be computed."""
+    unseen = {x for x in modules.layers if not modules.has_tokens(x)}
+    unseen -= {x.module for x in compared if x.is_output}
+    return [x for x in modules.layers if x in layers or x in unseen]
 
 
 def _feeding(reference: ReferenceModel, layers: Sequence[str]) -> set[str]:

@@ -11,11 +11,10 @@ from vllm_toy.oracle.modules.diagnosis.isolated import Change, Isolated
 from vllm_toy.oracle.modules.diagnosis.target import Fit, is_about
 from vllm_toy.oracle.modules.replay import scale_of
 from vllm_toy.reference.checkpoint import rope_parameters_of
-from vllm_toy.reference.positions import rope_table
+from vllm_toy.reference.positions import SECONDS, rope_table
 from vllm_toy.reference.run import Attended, Attending, Observer
 
 _TABLE = "position_embeddings"  # transformers' name for RoPE's cosines and sines.
-_SECONDS = "second_per_grid_ts"  # From one pair of a video's frames to the next.
 
 
 class _Listener(Observer):
@@ -154,19 +153,18 @@ def _other_rotations(
 def _other_video_times(part: Isolated) -> Iterator[_Table]:
     """Under M-RoPE, frames stand at their times, which follow from the video's rate."""
     inputs = inputs_in(part.failure.tensors)
-    if _SECONDS not in inputs or not part.is_in_decoder:
+    if SECONDS not in inputs or not part.is_in_decoder:
         return
     model = part.failure.reference.model
-    seconds = inputs[_SECONDS]
+    seconds = inputs[SECONDS]
     right = " and ".join(f"{x:.4g}" for x in seconds.tolist())
     wrong_seconds = {
         "counts as one second": torch.ones_like(seconds),
         "counts whole seconds only": seconds.floor(),
-        "lasts its time rounded to bfloat16": seconds.bfloat16().float(),
     }
     for words, wrong in wrong_seconds.items():
         if not torch.equal(wrong, seconds):
-            cos, sin = rope_table(model, inputs | {_SECONDS: wrong}, part.hidden)
+            cos, sin = rope_table(model, inputs | {SECONDS: wrong}, part.hidden)
             condition = f"each pair of a video's frames {words}, where it spans {right} seconds"
             yield _Table("rope_grid", condition, cos, sin)
 
