@@ -125,7 +125,9 @@ def _qwen(config_class, processor_class, video_class, vision, rope):
     # From 4 to 1,024 patches.
     size = {"shortest_edge": (2 * patch_size) ** 2, "longest_edge": (32 * patch_size) ** 2}
     images = tf.Qwen2VLImageProcessor(size=dict(size), patch_size=patch_size)
-    videos = video_class(size=dict(size), patch_size=patch_size)
+    # As released. vLLM normalises a video with the figures for images.
+    figures = {"image_mean": images.image_mean, "image_std": images.image_std}
+    videos = video_class(size=dict(size), patch_size=patch_size, **figures)
     return config, processor_class(images, tokenizer, videos)
 
 
