@@ -38,7 +38,7 @@ def one_after_another(llm: Any) -> Any:
 
 
 def reloaded(llm: Any) -> Any:
-    prompt = tokens(40)
+    prompt = tokens(70)  # A block holds 64.
     answers(llm, [prompt], max_tokens=1)
     llm.reset_prefix_cache()
     return answers(llm, [prompt], max_tokens=1)
