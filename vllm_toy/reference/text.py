@@ -8,6 +8,7 @@ import copy
 import datetime
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,8 @@ MEDIA_PARTS = {
 }
 _TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents")
 _PRINTED_PART = "{'type': "  # What a template for strings makes of a list of parts.
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_TIME_OF_DAY = re.compile(r"%-?[HIMSTRXcfpr]")
 _MISTRAL_ID_LENGTH = 9
 _CONTEXT = 8  # Tokens that decide how the next ones are spelled.
 
@@ -77,6 +80,9 @@ class TextReference:
             return "vLLM's server writes this model's chats with Harmony, and not with a template"
         if mode not in ("auto", "mistral") and (self.is_mistral or mode not in ("hf", "slow")):
             return f"transformers does not write chats as --tokenizer-mode {mode} does"
+        formats = [] if self.is_mistral else _CLOCK.findall(self._template(tools=None) or "")
+        if any(_TIME_OF_DAY.search(format) for _, format in formats):
+            return "its chat template prints the time of day"
         return self._checkpoint.why_no_processor  # It may hold the template.
 
     def is_comparable(self, body: Body) -> bool:
@@ -107,11 +113,7 @@ class TextReference:
         errors = []
         for keywords in self._ways_to_render(body, template):
             try:
-                texts.append(
-                    self.tokenizer.apply_chat_template(
-                        chat_template=template, tokenize=False, **keywords
-                    )
-                )
+                texts.append(self.tokenizer.apply_chat_template(tokenize=False, **keywords))
             except Exception as error:  # A template raises what it likes.
                 errors.append(error)
         if not texts:
@@ -132,7 +134,7 @@ class TextReference:
 
     def continuation(self, prompt: Sequence[int], text: str) -> Tokens:
         """Tokenize a text that follows these tokens, and so starts no new sentence piece."""
-        context = self.tokenizer.decode(list(prompt[-_CONTEXT:]))
+        context = spelled(self.tokenizer, prompt[-_CONTEXT:])
         before = self.encode(context, add_special_tokens=False)
         both = self.encode(context + text, add_special_tokens=False)
         if both[: len(before)] == before:
@@ -187,12 +189,10 @@ class TextReference:
         conversations = [_conversation(x, y, has_developer) for x in spellings for y in forms]
         tools = body.get("tools")
         # A template may print the date, which can be another one where or when the engine runs.
-        days = (0, -1, 1) if "strftime_now" in template else (0,)
-        for day in days:
-            clock = (datetime.datetime.now() + datetime.timedelta(days=day)).strftime
+        for dated in dict.fromkeys([template, _on_day(template, -1), _on_day(template, 1)]):
             for conversation in conversations:
-                for spelled in [tools, list(map(_by_schema, tools))] if tools else [None]:
-                    given = {"conversation": conversation, "tools": spelled, "strftime_now": clock}
+                for listed in [tools, list(map(_by_schema, tools))] if tools else [None]:
+                    given = {"conversation": conversation, "tools": listed, "chat_template": dated}
                     yield self._keywords(body) | given
 
     def _mistral_tokens(self, body: Body) -> Tokens:
@@ -217,6 +217,12 @@ def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
     """A message's content as a list of parts."""
     content = message.get("content")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def _on_day(template: str, days_from_now: int) -> str:
+    """Put a date in the place of a template's looks at the clock."""
+    day = datetime.datetime.now() + datetime.timedelta(days=days_from_now)
+    return _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), template)
 
 
 def _has_media(messages: Sequence[Message]) -> bool:
@@ -300,19 +306,19 @@ def uses_mistral_common(checkpoint: "Checkpoint") -> bool:
     return _is_mistral(checkpoint.tokenizer) or bool(checkpoint.repository.find("tekken.json"))
 
 
+def spelled(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+    size = len(tokenizer)  # A model's vocabulary may be padded beyond it.
+    return tokenizer.decode(
+        [token for token in tokens if token < size],
+        skip_special_tokens=skip_special_tokens,
+        clean_up_tokenization_spaces=False,
+    )
+
+
 def decoded_after(
     tokenizer: Any, prompt: Sequence[int], tokens: Sequence[int], skip_special_tokens: bool
 ) -> str | None:
     """The text that tokens add to a prompt, or None if the prompt ends inside a character."""
-    size = len(tokenizer)  # A model's vocabulary may be padded beyond it.
-
-    def decode(ids: Sequence[int]) -> str:
-        return tokenizer.decode(
-            [token for token in ids if token < size],
-            skip_special_tokens=skip_special_tokens,
-            clean_up_tokenization_spaces=False,
-        )
-
-    before = decode(prompt)
-    both = decode([*prompt, *tokens])
+    before = spelled(tokenizer, prompt, skip_special_tokens)
+    both = spelled(tokenizer, [*prompt, *tokens], skip_special_tokens)
     return both[len(before) :] if both.startswith(before) and before[-1:] != "\ufffd" else None

@@ -12,7 +12,7 @@ from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.noise import EXACT, Noise
 from vllm_toy.reference.run import Observer, Run
 from vllm_toy.reference.source import NoReference, first_line
-from vllm_toy.reference.text import decoded_after
+from vllm_toy.reference.text import decoded_after, spelled
 from vllm_toy.results.report import Judgement, ServedAnswer, ServedToken
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.batches import batch_of, in_groups
@@ -50,7 +50,7 @@ class _Scorer(Observer):
             least_likely=tuple(
                 ServedToken(
                     position=at,
-                    after=self._text(0, self.answer.generated[max(0, at - _CONTEXT) : at]),
+                    after=spelled(self._tokenizer, self._before(at)),
                     text=self._text(at, [int(tokens[at])]),
                     logprob=float(own[at] - total[at]),
                     rank=1 + int((logits[at] > own[at]).sum()),
@@ -61,10 +61,12 @@ class _Scorer(Observer):
             ),
         )
 
+    def _before(self, at: int) -> tuple[int, ...]:
+        return (self.answer.prompt + self.answer.generated[:at])[-_CONTEXT:]
+
     def _text(self, at: int, tokens: Sequence[int]) -> str:
-        before = (self.answer.prompt + self.answer.generated[:at])[-_CONTEXT:]
-        text = decoded_after(self._tokenizer, before, tokens, skip_special_tokens=False)
-        return self._tokenizer.decode(list(tokens)) if text is None else text
+        text = decoded_after(self._tokenizer, self._before(at), tokens, skip_special_tokens=False)
+        return spelled(self._tokenizer, tokens) if text is None else text
 
 
 def score_served_answers(exchange: Exchange) -> Judgement:

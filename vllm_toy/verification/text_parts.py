@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from vllm_toy.oracle.finding import Explanation, Finding, Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
-from vllm_toy.reference.text import Tokens, decoded_after, uses_mistral_common
+from vllm_toy.reference.text import Tokens, decoded_after, spelled, uses_mistral_common
 from vllm_toy.results.report import CONFIGURED, DETOKENIZER, TOKENIZER, Judgement, PartResult
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import counted, listed
@@ -107,9 +107,9 @@ def _wrong_prompt(answer: Answer, checkpoint: Checkpoint) -> Explanation | None:
         return Explanation("special_tokens", f"the prompt lacks BOS ({tokenizer.bos_token!r}).")
     wanted = max(accepted, key=lambda tokens: _common_start(made, tokens))
     at = _common_start(made, wanted)
-    is_same_text = _text(tokenizer, made) == _text(tokenizer, wanted)
+    is_same_text = spelled(tokenizer, made) == spelled(tokenizer, wanted)
     is_template = "messages" in (answer.request.body or ()) and not is_same_text
-    before = f", after {_text(tokenizer, made[max(0, at - _SHOWN_TOKENS) : at])!r}" if at else ""
+    before = f", after {spelled(tokenizer, made[max(0, at - _SHOWN_TOKENS) : at])!r}" if at else ""
     evidence = (
         f"the prompts first differ at token {at:,}{before}: the engine has "
         f"{_shown(tokenizer, made[at:])}, and transformers has {_shown(tokenizer, wanted[at:])}. "
@@ -131,13 +131,9 @@ def _differs_in_media(made: Tokens, wanted: Tokens, checkpoint: Checkpoint) -> b
     return (made[: ours[0]], made[ours[-1] :]) == (wanted[: theirs[0]], wanted[theirs[-1] :])
 
 
-def _text(tokenizer: Any, tokens: Tokens) -> str:
-    return decoded_after(tokenizer, (), tokens, skip_special_tokens=False) or ""
-
-
 def _shown(tokenizer: Any, tokens: Tokens) -> str:
     first = tokens[:_SHOWN_TOKENS]
-    return f"{_text(tokenizer, first)!r} {list(first)}" if first else "nothing more"
+    return f"{spelled(tokenizer, first)!r} {list(first)}" if first else "nothing more"
 
 
 def _doubled_starts(answers: Sequence[Answer], tokenizer: Any) -> Iterator[str]:
@@ -287,8 +283,8 @@ def _not_reached(answers: Sequence[Answer], tokenizer: Any) -> Iterator[Skipped]
     def has_split_character(answer: Answer) -> bool:
         tokens = answer.generated
         return any(
-            _REPLACEMENT in _text(tokenizer, tokens[at : at + 1])
-            and _REPLACEMENT not in _text(tokenizer, tokens[at : at + length])
+            _REPLACEMENT in spelled(tokenizer, tokens[at : at + 1])
+            and _REPLACEMENT not in spelled(tokenizer, tokens[at : at + length])
             for at in range(len(tokens))
             for length in range(2, _MAX_CHARACTER_BYTES + 1)
         )

@@ -213,20 +213,20 @@ def _awkward_answers(
     """Yield a name, the tokens to force, keywords of `SamplingParams`, and whether it streams."""
     tokenizer = reference.tokenizer
 
-    def spelled(text: str) -> Tokens:
+    def tokens_of(text: str) -> Tokens:
         return reference.continuation(prompt, text)
 
-    split = [x for x in map(spelled, _RARE_CHARACTERS) if 1 < len(x) == len(set(x))]
+    split = [x for x in map(tokens_of, _RARE_CHARACTERS) if 1 < len(x) == len(set(x))]
     if split:
-        yield "a character split over tokens", split[0] + spelled("!"), {}, False
-        yield "a streamed character", min(split, key=len) + spelled(" a"), {}, True
-    words = spelled(" we go .\n")
+        yield "a character split over tokens", split[0] + tokens_of("!"), {}, False
+        yield "a streamed character", min(split, key=len) + tokens_of(" a"), {}, True
+    words = tokens_of(" we go .\n")
     yield "leading spaces", words, {}, True
     if tokenizer.eos_token_id is not None:
-        around = (*spelled("x")[-1:], tokenizer.eos_token_id, *spelled(" y"))
+        around = (*tokens_of("x")[-1:], tokenizer.eos_token_id, *tokens_of(" y"))
         yield "a special token to skip", around, {}, False
         yield "a special token to keep", around, {"skip_special_tokens": False}, True
-    words = tuple(dict.fromkeys(spelled(" we go up by car")))[: len(_BIASES)]
+    words = tuple(dict.fromkeys(tokens_of(" we go up by car")))[: len(_BIASES)]
     if len(words) < len(_BIASES):
         return
     yield "a stop token", words, {"stop_token_ids": [words[2]]}, False
