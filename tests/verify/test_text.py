@@ -11,40 +11,13 @@ import transformers
 import vllm_toy
 from tests.support.chats import chat, picture_part, with_chats
 from tests.verify.engines import engine, wrong_parts
+from tests.verify.text_only import text_parts
 from vllm_toy.errors import InputError
-from vllm_toy.integration.frontends import OfflineFrontend
-from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.media_files import Media
-from vllm_toy.reference.source import Source
 from vllm_toy.reference.text import TextOptions
-from vllm_toy.results.report import Report
-from vllm_toy.results.skipped import Skipped
-from vllm_toy.verification.engine_client import EngineClient
-from vllm_toy.verification.exchange import Exchange, Limits, Watchdog, ask_all
-from vllm_toy.verification.stored import answer_of, stored_answer
-from vllm_toy.verification.text_parts import judge_detokenizer, judge_tokenizer
-from vllm_toy.verification.workload.builder import WorkloadBuilder
 from vllm_toy.verification.workload.media import picture
-from vllm_toy.verification.workload.plan import Workload
-from vllm_toy.verification.workload.text import text_steps
 
 pytestmark = pytest.mark.engine
-
-
-def text_parts(llm, options=None):
-    """Send only the built-in requests for the two parts, and judge only those."""
-    frontend = OfflineFrontend(llm, options)
-    checkpoint = Checkpoint(Source(frontend.config.model_config.model))
-    builder = WorkloadBuilder(checkpoint, Limits(1024, text=frontend.text_options))
-    steps = list(text_steps(builder))
-    waves = tuple(step for step in steps if isinstance(step, list))
-    workload = Workload(waves, (), builder.vocab_size)
-    replies = ask_all(EngineClient(frontend), workload, Watchdog(), None, "")
-    exchange = Exchange(checkpoint, [answer_of(stored_answer(x)) for x in replies.answers])
-    report = Report().with_skipped([*replies.gaps, *(x for x in steps if isinstance(x, Skipped))])
-    return report.with_judgement(judge_tokenizer(exchange)).with_judgement(
-        judge_detokenizer(exchange)
-    )
 
 
 def assert_both_are_right(found):

@@ -147,7 +147,7 @@ def _text(path: Path) -> str:
 
 def _from_json(text: str, lines: Sequence[str], path: Path) -> dict[str, object]:
     has_lines = len(lines) > 1 and _parsed(lines[0]) is not None
-    entries = None if has_lines or not lines else _json(text, str(path))
+    entries = None if has_lines else _json(text if lines else "[]", str(path))
     if isinstance(entries, dict):
         return {str(path): entries}
     if not isinstance(entries, list):
