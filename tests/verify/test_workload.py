@@ -1,8 +1,9 @@
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -35,8 +36,8 @@ def gaps_of(workload):
     return {gap.what: gap.why for gap in workload.left_out}
 
 
-def test_it_reaches_the_edges_with_few_tokens(model):
-    requests = requests_of(build_workload(model("llama"), USUAL))
+def test_the_quick_one_reaches_the_edges_with_few_tokens(model):
+    requests = requests_of(build_workload(model("llama"), USUAL, quick=True))
     assert {1, 15, 16, 17, 128, 129} <= {len(request.prompt) for request in requests}
     assert sum(request.max_tokens for request in requests) >= 80
     assert sum(len(request.prompt) + request.max_tokens for request in requests) < 900
@@ -48,7 +49,7 @@ def test_two_runs_have_the_same_tokens_and_no_salt_in_common(model):
     assert not {request.salt for request in first} & {request.salt for request in second}
 
 
-@settings(max_examples=40)
+@settings(max_examples=40, phases=[Phase.generate])
 @given(
     limits=st.builds(
         Limits,
@@ -56,7 +57,12 @@ def test_two_runs_have_the_same_tokens_and_no_salt_in_common(model):
         block_size=st.sampled_from([1, 8, 16, 64, 128, 272]),
         max_num_batched_tokens=st.none() | st.integers(8, 800),
         has_chunked_prefill=st.booleans(),
-        max_num_seqs=st.integers(1, 4),
+        max_num_seqs=st.sampled_from([1, 2, 3, 4, 9, 300]),
+        is_gentle=st.booleans(),
+        can_interrupt=st.booleans(),
+        num_drafts=st.sampled_from([0, 3, 12]),
+        has_connector=st.booleans(),
+        takes_embeddings=st.booleans(),
         has_prefix_cache=st.booleans(),
         edges=st.sampled_from([(), (1, 2, 4, 8), (8, 24, 512)]),
     ),
@@ -74,30 +80,53 @@ def test_under_any_limits_a_path_is_taken_or_listed(model, limits, family):
             <= limits.max_model_len
         )
     by_length = Trait.PAST_THE_WINDOW if family == "gemma3" else Trait.PAST_THE_ORIGINAL_CONTEXT
-    for trait in (Trait.CACHED_PREFIX, Trait.CHUNKING, Trait.ONE_TOKEN, by_length):
+    paths = [Trait.CACHED_PREFIX, Trait.CHUNKING, Trait.ONE_TOKEN, Trait.PREEMPTION, by_length]
+    paths += [Trait.CONNECTOR] * limits.has_connector + [Trait.EMBEDDINGS] * limits.takes_embeddings
+    for trait in paths:
         assert bool(having(workload, trait)) != (trait in gaps_of(workload)), trait
     for request in having(workload, by_length):
         assert len(request.prompt) + request.max_tokens - 1 > (24 if family == "gemma3" else 256)
-    for request in having(workload, Trait.CHUNKING):
-        assert len(request.prompt) > limits.max_num_batched_tokens
-
-    sharing = having(workload, Trait.CACHED_PREFIX)
-    assert len({request.salt for request in requests}) == len(requests) - len(sharing)
-    for second in sharing:
-        [first], wave = workload.waves[:2]
-        assert (wave, second.salt, second.scores_prompt) == ((second,), first.salt, False)
+    for wave in workload.waves:
+        before = 0  # Tokens of the first step.
+        for place, request in enumerate(wave):
+            room = (limits.max_num_batched_tokens or 0) - before
+            if Trait.CHUNKING in request.traits and len(request.prompt) <= before + room:
+                assert (place < limits.max_num_seqs, 0 < room < len(request.prompt)) == (True, True)
+            before += len(request.prompt)
+    for second in having(workload, Trait.CACHED_PREFIX):
+        first = next(x for x in requests if x.salt == second.salt)
+        assert (first is not second, second.scores_prompt) == (True, False)
         assert first.prompt[: limits.block_size] == second.prompt[: limits.block_size]
-        assert first.prompt != second.prompt[: len(first.prompt)]
+    if limits.is_gentle:
+        assert max(len(request.prompt) for request in requests) < 256
 
 
-def test_large_chunks_are_left_out_with_the_flag_that_reaches_them(model):
-    workload = build_workload(model("llama"), Limits(32768, max_num_batched_tokens=8192))
+def test_a_full_step_has_the_widest_batch_and_ends_inside_a_prompt(model):
+    limits = Limits(32768, max_num_batched_tokens=8192, samples_long_prompts=True)
+    workload = build_workload(model("llama"), limits)
+    wave = having(workload, Trait.WIDE_BATCH)
+    [chunked] = having(workload, Trait.CHUNKING)
+    assert wave.index(chunked) == limits.max_num_seqs - 1
+    assert 0 < 8192 - sum(len(x.prompt) for x in wave[:255]) < len(chunked.prompt)
+    assert len(wave[0].prompt) > 2048
+    assert any(what.startswith("requests of over 2,6") for what in gaps_of(workload))
+
+
+def test_a_step_that_is_too_large_to_fill_is_listed_with_the_flag_that_reaches_it(model):
+    workload = build_workload(model("llama"), Limits(2**17, max_num_batched_tokens=2**16))
     assert "--max-num-batched-tokens" in gaps_of(workload)[Trait.CHUNKING]
-    assert max(len(request.prompt) for request in requests_of(workload)) < 200
+
+
+def test_with_a_connector_no_block_is_that_of_an_earlier_run(model):
+    limits = replace(USUAL, has_connector=True)
+    runs = [having(build_workload(model("llama"), limits), Trait.CONNECTOR) for _ in range(3)]
+    assert len({request.prompt[:16] for [request] in runs}) > 1
 
 
 def test_one_long_request_passes_every_threshold(model):
-    workload = build_workload(model("mistral"), Limits(2048, max_num_batched_tokens=300))
+    workload = build_workload(
+        model("mistral"), Limits(2048, max_num_batched_tokens=300), quick=True
+    )
     [long] = having(workload, Trait.CHUNKING)
     assert having(workload, Trait.PAST_THE_ORIGINAL_CONTEXT) == [long]
 
@@ -120,14 +149,14 @@ def test_a_prompts_max_tokens_is_used(model):
 
 
 def test_a_prefix_counts_as_cached_only_if_it_was(model):
-    [request] = having(build_workload(model("llama"), USUAL), Trait.CACHED_PREFIX)
+    [request] = having(build_workload(model("llama"), USUAL, quick=True), Trait.CACHED_PREFIX)
     missed, hit = (Answer(request, request.prompt, (5,), {}, cached) for cached in (0, 32))
     assert Trait.CACHED_PREFIX not in traits_of(missed)
     assert Trait.CACHED_PREFIX in traits_of(hit)
 
 
 def test_a_vision_model_gets_two_unequal_images_alone(model):
-    workload = build_workload(model("llava"), WITH_IMAGES)
+    workload = build_workload(model("llava"), WITH_IMAGES, quick=True)
     [request] = workload.waves[-1]
     assert request.prompt.count("[IMG]") == len({x.open_image().size for x in request.media}) == 2
     placeholder = model("llava").config.image_token_id

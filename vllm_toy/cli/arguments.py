@@ -245,6 +245,11 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
         "--url", help="judge the outputs of this running server instead of starting an engine"
     )
     verify.add_argument(
+        "--stress",
+        action="store_true",
+        help="with --url, also send wide batches, long prompts and media; not for production",
+    )
+    verify.add_argument(
         "--prompt-logprobs",
         action="store_true",
         help="with --url, also judge the prompts' logprobs; asking for them kills some servers",

@@ -96,6 +96,8 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
         for name, reason in reasons.items():
             if {mode, name} <= given:
                 raise InputError(f"--{name.replace('_', '-')} does not go with --{mode}: {reason}")
+    if args.stress and args.url is None:
+        raise InputError("--stress needs --url; an engine that verify starts gets all requests")
     if args.prompt_logprobs and args.url is None:
         raise InputError("--prompt-logprobs needs --url; an engine is asked wherever that is safe")
 
@@ -183,7 +185,9 @@ def _judge_a_recording(args: argparse.Namespace) -> Outcome:
     forecast = Forecast(args.reference_device, _tell)
     for run, _ in runs:
         if run.checkpoint is not None and run.answers:
-            sizes = tuple(RequestSize(len(x.prompt), len(x.generated)) for x in run.answers)
+            sizes = tuple(
+                RequestSize(len(x.prompt), len(x.generated), x.depth) for x in run.answers
+            )
             planned = PlannedRun(run.checkpoint.source, run.checkpoint.formats, sizes, True)
             forecast.announce(planned, folder=None)
     with scratch_folder() as scratch, steps() as progress:
@@ -272,6 +276,8 @@ def _at_a_server(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verifie
         args.prompt_logprobs,
         args.timeout,
         args.reference_device,
+        args.stress,
+        args.quick,
     )
     with steps() as progress:
         return Verified(verify_server(job, progress))

@@ -68,6 +68,32 @@ class Frontend(abc.ABC):
     @abc.abstractmethod
     def abort(self, request_ids: Sequence[str]) -> None: ...
 
+    @contextlib.contextmanager
+    def paused(self, seconds: float) -> Iterator[None]:
+        """Keep the scheduler from starting a step, so that all it is told arrives at once."""
+        self._control("sleep", 0, "keep", seconds=seconds)
+        try:
+            yield
+        except EngineLost:
+            raise
+        except BaseException:
+            self._control("wake_up", ["scheduling"], seconds=seconds)
+            raise
+        self._control("wake_up", ["scheduling"], seconds=seconds)
+
+    def reset_prefix_cache(self, seconds: float) -> None:
+        """Empty the engine's own prefix cache, which preempts every running request."""
+        try:
+            self._control("reset_prefix_cache", True, seconds=seconds)
+        except EngineLost as error:
+            # A connector still holds blocks. The requests were preempted all the same.
+            if "Failed to reset KV cache" not in str(error.__cause__):
+                raise
+
+    @abc.abstractmethod
+    def _control(self, method: str, *args: object, seconds: float) -> None:
+        """Call a method of the engine's core, in every replica."""
+
     def _wait(
         self,
         is_ready: Callable[[], bool],
@@ -95,13 +121,20 @@ class OfflineFrontend(Frontend):
         self._outputs = getattr(self._engine.engine_core, "outputs_queue", None)
 
     def call(self, method: str, *args: object, seconds: float) -> list[Any]:
+        return self._within(seconds, lambda: self._llm.collective_rpc(method, args=args))
+
+    def _control(self, method: str, *args: object, seconds: float) -> None:
+        with _as_lost() if self._outputs is None else contextlib.nullcontext():
+            self._within(seconds, lambda: getattr(self._engine.engine_core, method)(*args))
+
+    def _within(self, seconds: float, call: Callable[[], Any]) -> Any:
         if self._outputs is None:
-            return self._llm.collective_rpc(method, args=args)
-        result: futures.Future[list[Any]] = futures.Future()
+            return call()
+        result: futures.Future[Any] = futures.Future()
 
         def ask() -> None:
             try:
-                result.set_result(self._llm.collective_rpc(method, args=args))
+                result.set_result(call())
             except Exception as error:
                 result.set_exception(error)
 
@@ -177,7 +210,13 @@ class DataParallelFrontend(Frontend):
         return self.config.parallel_config.data_parallel_size
 
     def call(self, method: str, *args: object, seconds: float) -> list[Any]:
-        task = self._loop.create_task(self._call_replicas(method, args))
+        return self._within(seconds, self._call_replicas(method, args))
+
+    def _control(self, method: str, *args: object, seconds: float) -> None:
+        self._within(seconds, getattr(self._engine.engine_core, f"{method}_async")(*args))
+
+    def _within(self, seconds: float, call: Coroutine[Any, Any, Any]) -> Any:
+        task = self._loop.create_task(call)
         self._wait(task.done, seconds, lambda x: self._run(asyncio.wait([task], timeout=x)))
         with _as_lost():
             return task.result()
@@ -212,6 +251,8 @@ class DataParallelFrontend(Frontend):
     def abort(self, request_ids: Sequence[str]) -> None:
         with _as_lost():
             self._run(self._engine.abort(request_ids))
+        for request_id in request_ids:
+            self._streams.pop(request_id, None)
 
     def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return self._loop.run_until_complete(coroutine)

@@ -22,6 +22,7 @@ PART_CAUSES = (
     "routing",
     "stale_state",
     "state_lost",
+    "false_hit",
 )
 
 # The causes that only the check of the sampler can give.

@@ -169,7 +169,7 @@ class ReferenceModel:
 
     def active_parameters(self) -> int:
         """Count the parameters that one token is multiplied with in the decoder's layers."""
-        per_token = routing.experts_per_token(self.model)
+        per_token = routing.experts_per_token(self.model.config.get_text_config())
         total = 0
         for stack in self.modules.decoders:
             for module in self.modules.stacks[stack].modules():
@@ -236,6 +236,12 @@ class ReferenceModel:
         scored = run.scored.to(self.device)
         with contextlib.suppress(Finished):
             _visit(self.output_point, [self.task.output(self.model, inputs, scored)])
+
+    @torch.no_grad()
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """Return the embeddings of `[n]` ids, `[n, hidden]`, as a client computes them."""
+        embedding = self.model.get_input_embeddings()
+        return type(embedding).forward(embedding, token_ids)  # Outside any run, so without hooks.
 
     def run(self, runs: Sequence[Run], progress: Progress | None = None) -> None:
         """Make these forward passes together. Each layer sees them in the order given."""

@@ -35,8 +35,8 @@ def has_router(model: nn.Module) -> bool:
     return any(word in name for name in names for word in ("expert", "router", "moe"))
 
 
-def experts_per_token(model: PreTrainedModel) -> int:
-    config = model.config.get_text_config()
+def experts_per_token(config: object) -> int:
+    """Read it from a text model's configuration."""
     stated = next(filter(None, (getattr(config, name, None) for name in _TOP_K)), 1)
     return max(stated) if isinstance(stated, list) else stated  # Some state it for each layer.
 
@@ -231,7 +231,7 @@ def used_experts(
     model: PreTrainedModel, choices: Sequence[Choice], rows: Tensor
 ) -> dict[object, Tensor]:
     """By router, a mask of the experts that these rows went to."""
-    k = experts_per_token(model)  # Cuts a sort.
+    k = experts_per_token(model.config.get_text_config())  # Cuts a sort.
     used: dict[object, Tensor] = {}
     for choice in choices:
         picked = choice.watched[:, :k] if choice.name in _SORTS else choice.picked

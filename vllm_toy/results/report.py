@@ -14,8 +14,13 @@ from vllm_toy.trace.schema import FAILURES, Skip, Status
 CONFIGURED = "configured"  # The engine with the user's own settings.
 EAGER = "eager"  # A second one, for the parts that the first hid.
 # The parts that are no piece of the model's forward pass. Each one's name is also its kind.
-BEFORE_THE_MODEL = (TOKENIZER, PREPROCESSING) = ("tokenizer", "preprocessing")
-AFTER_THE_MODEL = (SAMPLER, DETOKENIZER) = ("sampler", "detokenizer")
+TOKENIZER = "tokenizer"
+PREPROCESSING = "preprocessing"
+PREFIX_CACHE = "prefix_cache"  # Listed only if it is to blame.
+SAMPLER = "sampler"
+DETOKENIZER = "detokenizer"
+BEFORE_THE_MODEL = (TOKENIZER, PREPROCESSING, PREFIX_CACHE)
+AFTER_THE_MODEL = (SAMPLER, DETOKENIZER)
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,11 @@ from vllm_toy.verification.collector import Collector, why_no_recording
 from vllm_toy.verification.engine_client import EngineClient, limits_of
 from vllm_toy.verification.exchange import MIN_LOGPROBS, Progress, Replies, Watchdog, ask_all
 from vllm_toy.verification.forecast import require_room, size_of
+from vllm_toy.verification.sampled import WHOLE_UP_TO
 from vllm_toy.verification.stored import stored_answer, stored_gap
 from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload.builder import WorkloadBuilder
-from vllm_toy.verification.workload.plan import PREEMPTION, Workload, build_workload
+from vllm_toy.verification.workload.plan import Workload, build_workload
 from vllm_toy.verification.workload.users import Prompt
 
 if TYPE_CHECKING:
@@ -70,18 +71,19 @@ class EngineAsker:
         description = self._description()
         has_path = all(self._call(calls.HAS_PATH))  # A pipeline's stage knows only its layers.
         run = EngineRun(model.model, description.device, str(model.dtype).removeprefix("torch."))
-        client = EngineClient(self.frontend)
         why_hidden = why_no_recording(config) if self.check_parts else "they were not asked for"
         try:
             reference = self._reference(description)
             checkpoint = reference.checkpoint
             stored = StoredCheckpoint(checkpoint.source, reference.formats, fingerprint(checkpoint))
-            limits = limits_of(self.frontend, description)
+            client = EngineClient(self.frontend, reference.embed)
+            size = size_of(reference, has_path)
+            samples = why_hidden is None and size.whole_up_to == WHOLE_UP_TO
+            limits = replace(limits_of(self.frontend, description), samples_long_prompts=samples)
             workload = build_workload(
                 checkpoint, limits, prompts, images, also_built_in, context, quick
             )
             workload = client.for_replicas(workload, WorkloadBuilder(checkpoint, limits))
-            size = size_of(reference, has_path)
             if self.judged_on is not None:
                 is_eager = calls_every_module(config)
                 disk = None if why_hidden else folder
@@ -178,14 +180,17 @@ class EngineAsker:
             yield Skipped(
                 Reason.PATH_NOT_TAKEN, Trait.CACHED_PREFIX, "the engine did not use its cache"
             )
+        if any(Trait.CONNECTOR in x.request.traits and not x.num_cached for x in answers):
+            yield Skipped(Reason.PATH_NOT_TAKEN, Trait.CONNECTOR, "it loaded no blocks")
         if client.idle_replicas:
             yield Skipped(
                 Reason.PATH_NOT_TAKEN,
                 f"{client.idle_replicas} of the data-parallel ranks",
                 "they got no request",
             )
-        yield PREEMPTION
-        yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features_on(config))
+        planned = (Trait.CONNECTOR, Trait.EMBEDDINGS)  # The workload takes or lists these.
+        features = [x for x in features_on(config) if x.what not in planned]
+        yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features)
 
 
 def _why_nothing(vllm_config: Any, description: WorkerDescription) -> str | None:

@@ -42,6 +42,21 @@ def in_groups(batches: Sequence[Batch]) -> Iterator[list[Batch]]:
         yield group
 
 
+def with_equal_tokens(batches: Sequence[Batch]) -> list[list[Batch]]:
+    """Gather the texts that one run of the reference can judge: the longest, and its starts."""
+    twins: dict[object, list[Batch]] = {}
+    for batch in sorted(batches, key=lambda x: -len(x.token_ids)):
+        ids = batch.token_ids
+        assert isinstance(batch.outputs, Logprobs)
+        key: object = batch.number
+        if batch.inputs.keys() == {"input_ids"}:
+            key = (tuple(ids[: batch.prompt_length].tolist()), batch.outputs.ids.shape[1])
+        if key in twins and not twins[key][0].token_ids[: len(ids)].equal(ids):
+            key = (key, tuple(ids.tolist()))
+        twins.setdefault(key, []).append(batch)
+    return sorted(twins.values(), key=lambda each: each[0].number)
+
+
 def probes_among(batches: Sequence[Batch]) -> set[int]:
     """Choose the requests that get a noisy run, from which all take their typical noise.
 

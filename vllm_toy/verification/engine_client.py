@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
@@ -31,12 +33,14 @@ from vllm_toy.verification.exchange import (
     Wave,
     unanswered,
 )
+from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload.builder import WorkloadBuilder
 from vllm_toy.verification.workload.plan import Workload
 
 # Of the request that each data-parallel rank gets, in tokens.
 _SHORTEST_BESIDE = 33
 _DECODED_BESIDE = 12
+_STEPS_BEFORE_INTERRUPTING = 3
 
 
 def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
@@ -56,12 +60,19 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
         edges=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
         text=frontend.text_options,
         unusable_settings=unusable_settings(config),
+        can_interrupt=True,
+        num_drafts=getattr(config.speculative_config, "num_speculative_tokens", None) or 0,
+        has_raw_logprobs=config.model_config.logprobs_mode.startswith("raw"),
+        has_connector=getattr(config.kv_transfer_config, "kv_connector", None) is not None,
+        takes_embeddings=config.model_config.enable_prompt_embeds,
     )
 
 
 class EngineClient:
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, embed: Callable[[Tensor], Tensor] | None = None) -> None:
+        """`embed` maps `[n]` ids to `[n, hidden]`, for requests that are sent as embeddings."""
         self._frontend = frontend
+        self._embed = embed
         allowed = frontend.config.model_config.max_logprobs
         self._num_logprobs = NUM_LOGPROBS if allowed == -1 else min(allowed, NUM_LOGPROBS)
         self._turns = itertools.cycle(range(frontend.num_replicas))
@@ -110,14 +121,17 @@ class EngineClient:
         due = [request for request in wave if not request.joins_late]
         running: dict[str, Request] = {}  # By the scheduler's id.
         received: dict[Request, list[RequestOutput]] = {request: [] for request in wave}
+        traits = {trait for request in wave for trait in request.traits}
         try:
-            while due or running:
-                for request in due:
-                    watchdog.allow([request])
-                    try:
-                        running[self._send(request, replicas[request])] = request
-                    except RequestRefused as refusal:
-                        yield unanswered(request, refusal)
+            if Trait.CONNECTOR in traits:  # Or the engine's own cache would serve it.
+                self._frontend.reset_prefix_cache(watchdog.allow())
+            for step in itertools.count():
+                if not due and not running:
+                    break
+                if due:
+                    yield from self._send_together(due, replicas, running, watchdog)
+                if step == _STEPS_BEFORE_INTERRUPTING and Trait.PREEMPTION in traits:
+                    self._interrupt(running, watchdog)
                 outputs = self._frontend.step(watchdog.allow(running.values())) if running else []
                 for output in outputs:
                     # The scheduler's id is the output's, with or without a suffix.
@@ -134,6 +148,47 @@ class EngineClient:
                 self._frontend.abort(list(running))
             raise
 
+    def _send_together(
+        self,
+        requests: Sequence[Request],
+        replicas: Mapping[Request, int],
+        running: dict[str, Request],
+        watchdog: Watchdog,
+    ) -> list[Skipped]:
+        """Add these to `running`, in time for one step, and return the refusals."""
+        refusals = []
+        is_one_step = len(requests) > 1 and len({replicas[x] for x in requests}) == 1
+        with self._frontend.paused(watchdog.allow()) if is_one_step else contextlib.nullcontext():
+            for request in requests:
+                watchdog.allow([request])
+                try:
+                    running[self._send(request, replicas[request])] = request
+                except RequestRefused as refusal:
+                    refusals.append(unanswered(request, refusal))
+        return refusals
+
+    def _interrupt(self, running: dict[str, Request], watchdog: Watchdog) -> None:
+        """Cancel the requests that are there for that, and preempt the others."""
+        cancelled = [x for x, request in running.items() if Trait.CANCELLED in request.traits]
+        seconds = watchdog.allow(running.values())
+        self._frontend.abort(cancelled)
+        for request_id in cancelled:
+            del running[request_id]
+        with self._frontend.paused(seconds):
+            self._frontend.reset_prefix_cache(seconds)
+
+    def _embedded_prompt(self, request: Request) -> dict[str, object]:
+        assert self._embed is not None
+        ids = torch.tensor(request.prompt)
+        is_id = torch.ones_like(ids, dtype=torch.bool)
+        is_id[request.embedded] = False
+        rows = self._embed(ids).to(self._frontend.config.model_config.dtype)
+        prompt: dict[str, object] = {"cache_salt": request.salt}
+        if is_id.any():
+            prompt["prompt_token_ids"] = (ids * is_id).tolist()
+            prompt["prompt_is_token_ids"] = is_id.tolist()
+        return prompt | {"prompt_embeds": rows * ~is_id[:, None]}
+
     def _send(self, request: Request, replica: int) -> str:
         for image in (x.open_image() for x in request.media if x.modality == "image"):
             why = why_image_is_fatal(self._frontend.media_info, as_displayed(image))
@@ -145,7 +200,9 @@ class EngineClient:
 
     def _add(self, request: Request, params: SamplingParams, replica: int) -> str:
         body = request.body
-        if body is None:
+        if request.embedded:
+            prompt = self._embedded_prompt(request)
+        elif body is None:
             prompt = _prompt(request)
         elif not request.is_offline:
             salted = {**body, "cache_salt": request.salt, "max_tokens": request.max_tokens}
@@ -195,7 +252,7 @@ def _answer(request: Request, outputs: Sequence[RequestOutput]) -> Answer:
     """Join a request's outputs. Only one that streams has more than one."""
     output = outputs[0]
     completions = [x.outputs[0] for x in outputs]
-    prompt = tuple(output.prompt_token_ids)
+    prompt = tuple(request.prompt if request.embedded else output.prompt_token_ids)
     # vLLM files logprobs under the token that they predict; the first token has none.
     rows = dict(enumerate(output.prompt_logprobs or (), -1))
     rows |= dict(enumerate((row for x in completions for row in x.logprobs or ()), len(prompt) - 1))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_toy.verification.exchange import MAX_SCORED, TOKENS_IN_A_GROUP
+from vllm_toy.verification.exchange import MAX_SCORED, TOKENS_IN_A_GROUP, Depth
 
 _FLOAT32 = 4
 _PASSES = 3.3  # The cost of judging a whole request, in plain float32 passes.
@@ -39,6 +39,11 @@ class ModelSize:
 class RequestSize(NamedTuple):
     prompt: int  # In tokens.
     generated: int
+    depth: str = Depth.PARTS
+
+    @property
+    def length(self) -> int:
+        return self.prompt + self.generated
 
 
 @dataclass(frozen=True)
@@ -57,33 +62,35 @@ def estimate(
     model: ModelSize, requests: Sequence[RequestSize], is_eager: bool, flops: float
 ) -> Estimate:
     """Estimate a run. `flops` is the reference device's rate in float32 products, a second."""
-    whole = [sum(x) for x in requests if x.prompt <= model.whole_up_to]
-    sampled = [
-        (_SAMPLED_ROWS + x.generated, sum(x)) for x in requests if x.prompt > model.whole_up_to
-    ]
+    requests = [x for x in requests if x.depth != Depth.NONE]
+    lengths = [x.length for x in requests]
+    short = [x for x in requests if x.prompt <= model.whole_up_to]
+    whole = [x.length for x in short]
+    sampled = [(_SAMPLED_ROWS + x.generated, x.length) for x in requests if x not in short]
 
     def forward(rows: int, length: int) -> float:
         attention = 2 * model.layers * model.query_width * length  # A row sees half of the keys.
         head = 2 * model.hidden * model.vocabulary * min(rows, MAX_SCORED)
         return rows * (2 * model.active_parameters + attention) + head
 
-    work = _PASSES * sum(forward(length, length) for length in whole)
+    passes = [_PASSES if x.depth == Depth.PARTS else 1 for x in short]
+    work = sum(count * forward(x, x) for count, x in zip(passes, whole, strict=True))
     work += _SAMPLED_PASSES * sum(forward(rows, length) for rows, length in sampled)
     groups = math.ceil(sum(whole) / TOKENS_IN_A_GROUP) + len(sampled)
     seconds = (
         work / (_SHARE_OF_RATE * flops)
         + groups * model.parameters / _PARAMETERS_READ_A_SECOND
-        + _SECONDS_A_LAYER_AND_REQUEST * model.layers * len(requests)
+        + _SECONDS_A_LAYER_AND_REQUEST * model.layers * (sum(passes) / _PASSES + len(sampled))
     )
 
     group = max([min(sum(whole), TOKENS_IN_A_GROUP), *whole, *(rows for rows, _ in sampled)])
-    history = _FLOAT32 * 2 * model.kv_width * max(map(sum, requests), default=0)  # Of one layer.
+    history = _FLOAT32 * 2 * model.kv_width * max(lengths, default=0)  # Of one layer.
     values = _LIVE_ROWS * group * model.hidden + _LIVE_LOGITS * MAX_SCORED * model.vocabulary
     memory = _BASE_MEMORY + model.peak_weight_bytes + 2 * history + _FLOAT32 * values
 
     rows = sum(whole) + sum(rows for rows, _ in sampled)
     row_width = 2 * model.query_width + (_HIDDEN_ROWS * model.hidden if is_eager else 0)
-    in_a_layer = rows * row_width + 2 * model.kv_width * sum(map(sum, requests))
+    in_a_layer = rows * row_width + 2 * model.kv_width * sum(lengths)
     disk = model.layers * model.value_bytes * in_a_layer
     # Some families have fewer or narrower keys than their widths say, and equal rows share a file.
     return Estimate(seconds, memory, disk, model.peak_weight_bytes, disk // 4)

@@ -28,6 +28,7 @@ Progress = Callable[[str, int, int], None]
 _TOKENS_PER_IMAGE = 1000  # Roughly, and only to scale the timeout and the estimate.
 _TOKENS_IN_A_TIMEOUT = 2048  # What an engine whose pace is not known yet has to manage.
 _QUADRATIC_FROM = 16384  # From about this length, attention takes most of a prefill's time.
+LARGEST_STEP = 2**15  # In tokens. The workload fills no larger one.
 _MAX_NAMED = 3
 _STOPS = ("stop", "stop_token_ids", "structured_outputs")
 _AFTER_THE_CHOICE = ("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "seed")
@@ -50,6 +51,12 @@ class Limits:
     text: "TextOptions | None" = None  # How it reads text and chats. None if it takes only ids.
     # The keywords of `SamplingParams` that it refuses or dies on, with the reasons.
     unusable_settings: Mapping[str, str] = field(default_factory=dict)
+    can_interrupt: bool = False  # Whether its requests may be preempted, and its caches reset.
+    num_drafts: int = 0  # In each step of speculation.
+    has_raw_logprobs: bool = True  # No penalty changes them.
+    has_connector: bool = False  # A KV connector.
+    takes_embeddings: bool = False  # In place of a prompt's tokens.
+    samples_long_prompts: bool = False  # Their parts can be judged on a sample of the rows.
 
 
 class Depth(enum.StrEnum):
@@ -74,6 +81,7 @@ class Request:
     joins_late: bool = False  # It is sent once another of its wave has finished.
     batch_size: int = 1  # How many requests are in flight together with it, itself included.
     depth: Depth = Depth.PARTS
+    embedded: range = range(0)  # These tokens of the prompt are sent as their embeddings.
     twin_of: str | None = None  # Without a reference: the request whose tokens it runs again.
     # Keywords of vLLM's `SamplingParams`, as JSON values. By default it is greedy and ignores EOS.
     sampling: Mapping[str, Any] = field(default_factory=dict)
@@ -177,7 +185,9 @@ class Watchdog:
         """Begin to wait for these requests. Return for how many seconds."""
         lengths = {x.name: x.rough_length + x.max_tokens for x in requests}
         longest = max(lengths.values(), default=0)
-        work = longest * max(1, longest / _QUADRATIC_FROM)  # In tokens of a short request.
+        # In tokens of a short request. One step may hold many prompts.
+        in_a_step = max(longest, min(sum(lengths.values()), LARGEST_STEP))
+        work = in_a_step * max(1, longest / _QUADRATIC_FROM)
         if self._tokens_done:
             seconds = self._timeout + 2 * work * self._seconds_spent / self._tokens_done
         else:

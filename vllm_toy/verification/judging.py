@@ -1,6 +1,7 @@
 """Turns an engine's answers, and its recordings if there are any, into a `Report`."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,13 +34,15 @@ from vllm_toy.results.report import (
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.recording import Recording, RecordingIndex
 from vllm_toy.verification.batches import batch_of, in_groups
-from vllm_toy.verification.exchange import Answer, Depth, Progress
+from vllm_toy.verification.exchange import Answer, Depth, Progress, Request
 from vllm_toy.verification.outputs import EndToEndPass, JudgedOutputs, beside_parts
 from vllm_toy.verification.parts import PartJudge, TeacherForcedPass
 from vllm_toy.verification.recorded import RecordedRequests, TokenSource
 from vllm_toy.verification.sampled import SampledPass, is_sampled, unchecked_part, why_no_path
-from vllm_toy.verification.traits import shared_by_failures
+from vllm_toy.verification.scheduler import false_hits, untaken_paths
+from vllm_toy.verification.traits import Trait, shared_by_failures
 
+_LOOKED_INTO = 8
 _EAGER_SHOWS = "--enforce-eager shows them"
 _TOO_LONG = "a long prompt is judged on a sample of its rows, with no pass from end to end"
 _BY_PATH = (
@@ -68,6 +71,11 @@ class Judging:
         self._sampled: list[RequestResult] = []  # The requests that had no pass from end to end.
         self._notes: list[str] = []
         self._num_excused = 0
+        # Wrong logprobs stand in a request whose parts cannot be seen, so no part excuses them.
+        self._is_doubt_left = False
+        self._recordings: Sequence[Recording] = ()
+        self._save: Path | None = None  # The folder for the cases of wrong parts.
+        self._problem: str | None = None  # Why recording failed, if it did.
 
     def outputs_only(self, why_no_parts: str) -> Report:
         """Judge a run that never set out to check the parts."""
@@ -89,15 +97,19 @@ class Judging:
             return self.parts_lost(problem or "a rank left no recording")
         index = recordings[0].index
         batches = self._batches()
-        long = [x for x in batches if self._is_long(x, index)]
-        others = [x for x in batches if x not in long]
+        self._recordings = recordings
+        self._save = save
+        self._problem = problem
+        deep = [x for x in batches if self._request(x).depth == Depth.PARTS]
+        shallow = [x for x in batches if x not in deep]
         if index.is_eager:
-            for group in in_groups(others):
-                self._judge_whole(group, recordings, save, problem)
-            self._judge_tokens(long, recordings, save, problem)
+            self._judge_eager(deep)
         else:
-            self._screen_outputs(others)
-            self._judge_compiled(batches, recordings, save, problem)
+            self._screen_outputs([x for x in deep if not self._is_long(x)])
+            self._judge_compiled(deep)
+        self._screen_outputs(shallow, needs_probes=False)
+        self._look_into(shallow)
+        self.skipped += untaken_paths(self.answers, index)
         if problem is not None and not any(x.reason == Reason.PARTS_LOST for x in self.skipped):
             self._lose("the rest of the recording", problem)
         if self._num_excused:
@@ -110,33 +122,67 @@ class Judging:
         gaps = [x for x in self.skipped if x.bars_a_pass or x.reason == Reason.PARTS_HIDDEN]
         return self._report(has_all_parts=not gaps and not index.skipping)
 
+    def _judge_eager(self, batches: Sequence[Batch]) -> None:
+        for group in in_groups([x for x in batches if not self._is_long(x)]):
+            self._judge_whole(group)
+        self._judge_tokens([x for x in batches if self._is_long(x)])
+
+    def _look_into(self, batches: Sequence[Batch]) -> None:
+        """Judge the parts on some of these requests, whose logprobs alone do not pass."""
+        verdicts = {part.verdict for part in self._parts}
+        if not batches or Verdict.BUG in verdicts or verdicts <= {Verdict.UNCHECKED}:
+            return
+        try:
+            self._settle_outputs(trusts_routers=verdicts == {Verdict.ROUNDING})
+            results = self._free.judge(self.answers).requests if self._free.has_compared else ()
+        except Exception:  # Judging the outputs meets it again, and reports it.
+            return
+        by_name = {x.name: x for x in results if x.verdict != Verdict.ROUNDING}
+        recorded = RecordedRequests(self.answers, self._index)
+        doubtful = [
+            batch
+            for batch in batches
+            if self._request(batch).name in by_name
+            and Trait.EMBEDDINGS not in self._request(batch).traits  # No module made its input.
+            and recorded.holds_all_of(self.answers[batch.number])
+        ]
+        doubtful.sort(key=lambda x: -len(by_name[self._request(x).name].wrong_positions))
+        chosen = doubtful[:_LOOKED_INTO]
+        self._is_doubt_left = any(
+            by_name[name].verdict == Verdict.BUG
+            for name in by_name.keys()
+            & {self._request(x).name for x in batches if x not in doubtful}
+        )
+        if self._index.is_eager:
+            self._judge_eager(chosen)
+        else:
+            self._judge_tokens([x for x in chosen if not self._request(x).media])
+
     def _judge_whole(
         self,
         batches: Sequence[Batch],
-        recordings: Sequence[Recording],
-        save: Path | None,
-        problem: str | None,
     ) -> None:
         """Judge every row of these requests, which an eager engine ran, and their outputs."""
+        unscreened = [x for x in batches if self._request(x).depth == Depth.PARTS]
         try:
-            requests = self._recorded(batches, recordings)
-            forced = TeacherForcedPass(self.reference, recordings, requests)
+            requests = self._recorded(batches)
+            forced = TeacherForcedPass(self.reference, self._recordings, requests)
         except Exception as error:
-            self._screen_outputs(batches)
+            self._screen_outputs(unscreened)
             return self._leave_parts(_worded(error))
 
         # Both replays go through the layers together, so that each layer is read once.
-        free_runs = self._free.screening_runs(batches)
+        free_runs = self._free.screening_runs(unscreened)
         free_errors, errors = self._run("Running the reference", free_runs, forced.runs())
         self._free_errors |= free_errors
         if not forced.has_compared:
-            why = next(map(_worded, errors.values()), problem or "no request was recorded")
+            why = next(map(_worded, errors.values()), self._problem or "no request was recorded")
             return self._leave_parts(why)
-        self._lose_unrecorded([x for x in batches if x not in requests], problem)
+        self._lose_unrecorded([x for x in batches if x not in requests])
         self._lose_requests("some parts on ", {n: _worded(error) for n, error in errors.items()})
 
         try:
-            forced = self._with_right_boundaries(forced, recordings, requests, set(errors))
+            forced = self._with_right_boundaries(forced, requests, set(errors))
             is_off = boundaries.are_mostly_far_off(forced.summaries)
             is_alike = is_off and self._are_outputs_right()
         except Exception as error:  # Until the boundaries are known, no part can be blamed.
@@ -144,24 +190,21 @@ class Judging:
         if is_alike:
             why = "the engine's layers hold other values than transformers', to the same effect"
             return self._leave_parts(why)
-        self._add(self._judge_parts(forced, save, is_cut_short=bool(errors)))
+        self._add(self._judge_parts(forced, is_cut_short=bool(errors)))
 
     def _judge_compiled(
         self,
         batches: Sequence[Batch],
-        recordings: Sequence[Recording],
-        save: Path | None,
-        problem: str | None,
     ) -> None:
-        why = why_no_path(self.reference, recordings[0].index)
+        why = why_no_path(self.reference, self._index)
         if why is not None:
             self._leave_parts(f"{why}; {_EAGER_SHOWS}", Reason.PARTS_HIDDEN)
-            for batch in (x for x in batches if self._is_long(x, recordings[0].index)):
-                what = f"the request {self.answers[batch.number].request.name!r}"
+            for batch in (x for x in batches if self._is_long(x)):
+                what = f"the request {self._request(batch).name!r}"
                 self.skipped.append(Skipped(Reason.PARTS_LOST, what, _TOO_LONG))
             return
-        texts = [x for x in batches if not self.answers[x.number].request.media]
-        self._judge_tokens(texts, recordings, save, problem)
+        texts = [x for x in batches if not self._request(x).media]
+        self._judge_tokens(texts)
         if len(texts) < len(batches):
             why = f"compilation hides them; {_EAGER_SHOWS}"
             self._leave_parts(why, Reason.PARTS_HIDDEN, "the tower, and the parts on images")
@@ -171,32 +214,29 @@ class Judging:
     def _judge_tokens(
         self,
         batches: Sequence[Batch],
-        recordings: Sequence[Recording],
-        save: Path | None,
-        problem: str | None,
     ) -> None:
         """Judge these requests token by token, from the device's own keys and values."""
         if not batches:
             return
-        index = recordings[0].index
+        index = self._index
         try:
-            tokens = SampledPass(self.reference, recordings, self.answers, batches)
-            parts = tokens.judge(save, self.progress)
+            tokens = SampledPass(self.reference, self._recordings, self.answers, batches)
+            parts = tokens.judge(self._save, self.progress)
         except Exception as error:
             # Then a path does not suit this family, and nothing is lost that it could have shown.
             is_unsuited = isinstance(error, NoReference) and not index.is_eager
-            is_lost = not is_unsuited or any(self._is_long(x, index) for x in batches)
+            is_lost = not is_unsuited or any(self._is_long(x) for x in batches)
             reason = Reason.PARTS_LOST if is_lost else Reason.PARTS_HIDDEN
             return self._leave_parts(_worded(error), reason)
         self._add(parts)
         self.skipped += tokens.skipped
         unseen = tokens.unseen()
-        if unseen and problem is None and index.kernels.why_unseen is not None:
-            names = _listed([self.answers[x.number].request.name for x in unseen])
+        if unseen and self._problem is None and index.kernels.why_unseen is not None:
+            names = _listed([self._request(x).name for x in unseen])
             what = f"the parts on some tokens of {names}"
             self._leave_parts(index.kernels.why_unseen, Reason.PARTS_HIDDEN, what)
         elif unseen:
-            self._lose_unrecorded(unseen, problem)
+            self._lose_unrecorded(unseen)
         for batch in batches:
             if is_sampled(answer := self.answers[batch.number], index):
                 self._sampled.append(tokens.request_result(batch, parts))
@@ -205,8 +245,15 @@ class Judging:
                 reason = Reason.ROWS_SAMPLED if tokens.num_rows(batch) else Reason.PARTS_LOST
                 self.skipped.append(Skipped(reason, what, _TOO_LONG))
 
-    def _is_long(self, batch: Batch, index: RecordingIndex) -> bool:
-        return is_sampled(self.answers[batch.number], index)
+    def _is_long(self, batch: Batch) -> bool:
+        return is_sampled(self.answers[batch.number], self._index)
+
+    def _request(self, batch: Batch) -> Request:
+        return self.answers[batch.number].request
+
+    @property
+    def _index(self) -> RecordingIndex:
+        return self._recordings[0].index
 
     def _add(self, parts: Sequence[PartResult]) -> None:
         self._parts = joined_parts(self._parts, parts)
@@ -219,9 +266,10 @@ class Judging:
         ended = [{number: next(errors) for number in by_request} for by_request in passes]
         return [{number: x for number, x in each.items() if x is not None} for each in ended]
 
-    def _screen_outputs(self, batches: Sequence[Batch]) -> None:
+    def _screen_outputs(self, batches: Sequence[Batch], needs_probes: bool = True) -> None:
         for group in in_groups(batches):
-            (errors,) = self._run("Running the reference", self._free.screening_runs(group))
+            runs = self._free.screening_runs(group, needs_probes)
+            (errors,) = self._run("Running the reference", runs)
             self._free_errors |= errors
 
     def _settle_outputs(self, trusts_routers: bool) -> None:
@@ -248,7 +296,11 @@ class Judging:
         errors = self._free_errors
         if judged is not None:
             self._lose_requests("the logprobs of ", {n: _worded(x) for n, x in errors.items()})
-            return self._beside_parts(judged, self._parts) if has_all_parts else judged
+            return (
+                self._beside_parts(judged, self._parts)
+                if has_all_parts and not self._is_doubt_left
+                else judged
+            )
         first = next(iter(errors.values()), None)
         if first is None:
             return JudgedOutputs(self._from_the_logits(are_parts_right), ())
@@ -283,8 +335,8 @@ class Judging:
             names = [self.answers[n].request.name for n, other in reasons.items() if other == why]
             self._lose(prefix + _listed(names), why)
 
-    def _lose_unrecorded(self, batches: Sequence[Batch], problem: str | None) -> None:
-        why = problem or "some of its tokens went through no layer that was tapped"
+    def _lose_unrecorded(self, batches: Sequence[Batch]) -> None:
+        why = self._problem or "some of its tokens went through no layer that was tapped"
         self._lose_requests("the parts on ", {batch.number: why for batch in batches})
 
     def _batches(self) -> list[Batch]:
@@ -302,11 +354,9 @@ class Judging:
             raise errors[-1] if errors else NoReference("there is no request to judge")
         return batches
 
-    def _recorded(
-        self, batches: Sequence[Batch], recordings: Sequence[Recording]
-    ) -> dict[Batch, list[TokenSource]]:
+    def _recorded(self, batches: Sequence[Batch]) -> dict[Batch, list[TokenSource]]:
         """Return the requests whose tokens are all in every rank's recording."""
-        by_rank = [RecordedRequests(self.answers, each.index) for each in recordings]
+        by_rank = [RecordedRequests(self.answers, each.index) for each in self._recordings]
         return {
             batch: by_rank[0].sources_of(self.answers[batch.number])
             for batch in batches
@@ -316,7 +366,6 @@ class Judging:
     def _with_right_boundaries(
         self,
         forced: TeacherForcedPass,
-        recordings: Sequence[Recording],
         requests: dict[Batch, list[TokenSource]],
         failed: set[int],
     ) -> TeacherForcedPass:
@@ -325,17 +374,15 @@ class Judging:
         points = doubts.insides | doubts.outer
         if not points:
             return forced
-        again = TeacherForcedPass(self.reference, recordings, requests, unshared=points)
+        again = TeacherForcedPass(self.reference, self._recordings, requests, unshared=points)
         (errors,) = self._run("Comparing whole layers", again.runs())
         for number in errors.keys() - failed:
             raise errors[number]
         return again if boundaries.are_right_together(again.summaries, points) else forced
 
-    def _judge_parts(
-        self, forced: TeacherForcedPass, save: Path | None, is_cut_short: bool
-    ) -> list[PartResult]:
+    def _judge_parts(self, forced: TeacherForcedPass, is_cut_short: bool) -> list[PartResult]:
         wrong = {part.name for part in self._parts if part.verdict == Verdict.BUG}
-        judge = PartJudge(forced, [x.request.name for x in self.answers], save, len(wrong))
+        judge = PartJudge(forced, [x.request.name for x in self.answers], self._save, len(wrong))
         parts = []
         lost: dict[str, list[str]] = {}
         for done, (part, points) in enumerate(forced.by_part.items(), start=1):
@@ -375,13 +422,17 @@ class Judging:
         if reference.checkpoint.has_vision_tower and not has_images:
             why = "no request had an image"
             self.skipped.append(Skipped(Reason.PATH_NOT_TAKEN, "the vision tower", why))
+        if outputs.experts_used is not None and outputs.experts_used < 1:
+            what = f"{math.ceil(100 * (1 - outputs.experts_used))}% of the experts"
+            self.skipped.append(Skipped(Reason.PATH_NOT_TAKEN, what, "no judged token chose them"))
+        cache = false_hits(self.answers, outputs.requests)
         return Report(
             model=reference.checkpoint.source.model,
             device=self.device,
             dtype=reference.formats.dtype,
             outputs=outputs.finding,
             requests=outputs.requests,
-            parts=tuple(_in_the_engine(part) for part in self._parts),
+            parts=tuple(_in_the_engine(part) for part in (*cache, *self._parts)),
             unchecked=tuple(dict.fromkeys([*self.skipped, *outputs.skipped])),
             notes=(*shared_by_failures(outputs.requests), *self._notes),
             reach=_reach(self.answers, outputs, reference.formats),

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_toy.oracle.finding import JUST_ROUNDING, Diagnosis, Explanation, Finding, Verdict
 from vllm_toy.oracle.modules import findings, precision
 from vllm_toy.oracle.modules.activations import Activations
-from vllm_toy.oracle.modules.batch import Batch
+from vllm_toy.oracle.modules.batch import Batch, Logprobs
 from vllm_toy.oracle.modules.judge import LOGPROBS, find_suspects, has_gain
 from vllm_toy.oracle.modules.replay import NOISY_RUNS, Comparison, Replay
 from vllm_toy.oracle.modules.row_errors import RowErrors, measure, median
@@ -21,7 +21,8 @@ from vllm_toy.reference.noise import FLOAT16, Roundings
 from vllm_toy.reference.run import Run
 from vllm_toy.results.report import PartResult, RequestResult
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification.batches import in_groups, probes_among
+from vllm_toy.text import listed
+from vllm_toy.verification.batches import in_groups, probes_among, with_equal_tokens
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.traits import traits_of
 
@@ -56,18 +57,24 @@ class EndToEndPass:
         self._screened: set[int] = set()
         self._experts: dict[object, Tensor] = {}  # By router, a mask of those that were used.
 
-    def screening_runs(self, batches: Sequence[Batch]) -> dict[int, list[Run]]:
-        """Return the first forward passes to make, by request."""
-        probes = probes_among(batches)
+    def screening_runs(
+        self, batches: Sequence[Batch], needs_probes: bool = True
+    ) -> dict[int, list[Run]]:
+        """Return the first forward passes to make, by request. Twins share those of the first."""
+        has_noise = bool(self._probed) and not needs_probes
+        probes = set() if has_noise else probes_among(batches)
         self._screened.update(batch.number for batch in batches)
-        return {x.number: self._runs(x, num_noisy=int(x.number in probes)) for x in batches}
+        return {
+            twins[0].number: self._runs(twins, int(any(x.number in probes for x in twins)))
+            for twins in with_equal_tokens(batches)
+        }
 
     def closer_runs(self, batches: Sequence[Batch]) -> dict[int, list[Run]]:
         """Return the forward passes that measure each request's own noise."""
         for batch in batches:  # Until these succeed, nothing is known of it.
             self._screened.discard(batch.number)
             self._errors.pop(batch.number, None)
-        return {batch.number: self._runs(batch, NOISY_RUNS) for batch in batches}
+        return {x[0].number: self._runs(x, NOISY_RUNS) for x in with_equal_tokens(batches)}
 
     def doubtful(self, trusts_routers: bool) -> list[Batch]:
         """Return the requests that the screen does not pass.
@@ -84,17 +91,24 @@ class EndToEndPass:
         numbers = self._screened.intersection(errors.request[in_doubt].tolist())
         return [self._batches[number] for number in sorted(numbers)]
 
-    def _runs(self, batch: Batch, num_noisy: int) -> list[Run]:
-        self._batches[batch.number] = batch
-        note = functools.partial(self._note, batch.number)
+    def _runs(self, twins: Sequence[Batch], num_noisy: int) -> list[Run]:
+        self._batches |= {batch.number: batch for batch in twins}
+        outputs = Logprobs(
+            *map(torch.cat, zip(*(cast(Logprobs, x.outputs) for x in twins), strict=True))
+        )
+        batch = replace(twins[0], outputs=outputs)
+        note = functools.partial(self._note, twins)
         noisy = [self._roundings] * num_noisy
         return Replay(self._reference, batch, Activations(), noisy, on_comparison=note).runs()
 
-    def _note(self, request: int, comparison: Comparison) -> None:
-        (errors,) = measure(comparison, self._roundings, request)
-        errors = self._errors[request] = errors.judged()
-        if comparison.deviations and request in self._screened:
-            self._probed[request] = errors
+    def _note(self, twins: Sequence[Batch], comparison: Comparison) -> None:
+        (errors,) = measure(comparison, self._roundings)
+        numbers = [torch.full_like(x.outputs.positions, x.number) for x in twins]
+        errors = replace(errors, request=torch.cat(numbers)).judged()
+        for request in (x.number for x in twins):
+            self._errors[request] = errors[errors.request == request]
+            if comparison.deviations and request in self._screened:
+                self._probed[request] = self._errors[request]
         if len(errors):  # Through attention, every earlier token has a say in these outputs.
             tokens = torch.arange(int(errors.position.max()) + 1)
             model = self._reference.model
@@ -244,16 +258,12 @@ def _skipped(
         yield Skipped(
             Reason.ROUTER_TIE, f"{num_excused:,} of {len(errors):,} rows of logprobs", why
         )
+    names = [x.name for x in requests if x.verdict == Verdict.UNCHECKED and x.positions]
     if finding.verdict == Verdict.UNCHECKED:
         yield Skipped(Reason.TOO_NOISY, _OUTPUTS, findings.too_wide(errors))
-        return
-    for request in requests:
-        if request.verdict == Verdict.UNCHECKED and request.positions:
-            yield Skipped(
-                Reason.TOO_NOISY,
-                f"{_OUTPUTS} of {request.name}",
-                "their noise is so wide that no error shows",
-            )
+    elif names:
+        why = "their noise is so wide that no error shows"
+        yield Skipped(Reason.TOO_NOISY, f"{_OUTPUTS} of {listed(names)}", why)
 
 
 def _not_greedy(errors: RowErrors, answers: Sequence[Answer]) -> Tensor:
@@ -264,7 +274,11 @@ def _not_greedy(errors: RowErrors, answers: Sequence[Answer]) -> Tensor:
         step = position + 1 - len(answer.prompt)
         logprobs = answer.logprobs[position]
         best = max(logprobs.values())
-        flags.append(step >= 0 and logprobs.get(answer.generated[step], -torch.inf) < best)
+        flags.append(
+            answer.request.is_plainly_greedy
+            and step >= 0
+            and logprobs.get(answer.generated[step], -torch.inf) < best
+        )
     return torch.tensor(flags)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from vllm_toy.reference.module_map import ModuleMap, Stream
 from vllm_toy.trace.recording import Recording, RecordingIndex, Span
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.tower_rows import Site, TowerRows
+from vllm_toy.verification.traits import Trait
 
 
 class TokenSource(NamedTuple):
@@ -28,6 +29,9 @@ class TokenSource(NamedTuple):
 
     request: str  # The scheduler's id.
     length: int
+    # It was preempted, and computed the rows before this position again. Their logprobs stem from
+    # the first time, so they do not follow from the rows on record.
+    recomputed_until: int = 0
 
 
 class RequestRows(NamedTuple):
@@ -109,6 +113,7 @@ class RecordedActivations(EngineActivations):
 
     def judged_outputs(self, positions: Tensor) -> Tensor:
         is_scored = self._before_parting(positions, has_tokens=True)
+        is_scored &= positions >= self._sources[-1].recomputed_until
         return is_scored if self._is_filled is None else is_scored & self._is_filled[positions]
 
     @property
@@ -261,9 +266,23 @@ class RecordedActivations(EngineActivations):
         return RequestRows(rows, is_filled, is_filled)
 
 
-def _common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
+def common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
     pairs = list(zip(tokens, others, strict=False))
     return next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))
+
+
+def _recomputed_until(index: RecordingIndex) -> Counter[str]:
+    """Return by request how far it had come when it last went back. Drafts never go back."""
+    slots = (pieces for by_slot in index.pieces.values() for pieces in by_slot.values())
+    latest: dict[str, Span] = {}
+    until: Counter[str] = Counter()
+    for piece in max(slots, key=len, default=()):
+        for span in (x for x in index.calls[piece.call] if x.length):
+            last = latest.get(span.request)
+            if last is not None and span.start <= last.start:
+                until[span.request] = max(until[span.request], last.start + last.length)
+            latest[span.request] = span
+    return until
 
 
 class RecordedRequests:
@@ -273,6 +292,7 @@ class RecordedRequests:
         self._spans: dict[str, set[Span]] = defaultdict(set)
         for span in itertools.chain(*index.calls):
             self._spans[span.request].add(span)
+        self._recomputed = _recomputed_until(index)
         # The engine adds a suffix to the id that its caller sees.
         self._ids: dict[str, list[str]] = defaultdict(list)
         for scheduled in self._spans:
@@ -286,14 +306,27 @@ class RecordedRequests:
         """Return the requests whose cached blocks this one may have used, and last itself."""
         others = self._by_salt[answer.request.salt] if answer.num_cached else ()
         return [
-            TokenSource(scheduled, _common_length(other.fed, answer.fed))
+            TokenSource(
+                scheduled, common_length(other.fed, answer.fed), self._recomputed[scheduled]
+            )
             for other in [*(x for x in others if x is not answer), answer]
             for scheduled in self._ids[other.request_id]
         ]
 
+    def paths_of(self, answer: Answer) -> set[Trait]:
+        """Return which of the paths that only the scheduler decides this request took."""
+        spans = [span for name in self._ids[answer.request_id] for span in self._spans[name]]
+        length = len(answer.prompt)
+        took = {
+            Trait.CHUNKING: any(answer.num_cached < x.start < length for x in spans),
+            Trait.SPECULATION: any(x.start >= length and x.length > 1 for x in spans),
+            Trait.PREEMPTION: any(self._recomputed[x] for x in self._ids[answer.request_id]),
+        }
+        return {trait for trait, was_taken in took.items() if was_taken}
+
     def holds_all_of(self, answer: Answer) -> bool:
         missing = set(range(len(answer.fed)))
-        for request, length in self.sources_of(answer):
+        for request, length, _ in self.sources_of(answer):
             for span in self._spans[request]:
                 missing.difference_update(range(span.start, min(length, span.start + span.length)))
         return not missing

@@ -30,7 +30,7 @@ from vllm_toy.verification.machine import all_cores
 from vllm_toy.verification.server_client import MAX_CONNECTIONS, ModelCard, Server, ServerClient
 from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload.builder import WorkloadBuilder
-from vllm_toy.verification.workload.plan import PREEMPTION, build_workload
+from vllm_toy.verification.workload.plan import build_workload
 from vllm_toy.verification.workload.users import Prompt
 
 DTYPES = {
@@ -77,6 +77,8 @@ class ServerJob:
     asks_prompt_logprobs: bool
     timeout: float
     reference_device: str = "cpu"
+    stress: bool = False  # Whether it may get wide batches, long prompts and media.
+    quick: bool = False
 
 
 def verify_server(job: ServerJob, progress: Progress) -> Report:
@@ -102,13 +104,17 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
     cache = server.cache_settings()
     formats = _formats(checkpoint, flags, cache)
     limits = _limits(max_model_len or _ASSUMED_MAX_MODEL_LEN, flags, cache)
+    limits = replace(limits, is_gentle=not job.stress)
     client = ServerClient(
-        server, card.id, probe=WorkloadBuilder(checkpoint, limits).tokens(3, "probe")
+        server,
+        card.id,
+        probe=WorkloadBuilder(checkpoint, limits).tokens(3, "probe"),
+        is_gentle=limits.is_gentle,
     )
     why_not = client.why_no_prompt_logprobs() if job.asks_prompt_logprobs else _NOT_ASKED
     text = flags.text if client.returns_token_ids else None
     limits = replace(limits, why_no_prompt_logprobs=why_not, text=text)
-    workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True, quick=True)
+    workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True, quick=job.quick)
 
     replies = ask_all(client, workload, Watchdog(job.timeout), progress, "Asking the server")
     if not replies.answers:
@@ -237,7 +243,6 @@ def _gaps(
         else:
             why = "the server says so only under --enable-prompt-tokens-details"
             yield Skipped(Reason.UNSUPPORTED, "whether the shared prefix came from the cache", why)
-    yield PREEMPTION
     features = [SAMPLER, *map(unchecked_modality, modalities_of(checkpoint.config))]
     yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features)
     yield Skipped(

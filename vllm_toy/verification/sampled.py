@@ -34,7 +34,7 @@ from vllm_toy.verification.recorded import RecordedRequests
 from vllm_toy.verification.tokens import KERNEL_SLOTS, RecordedTokens
 from vllm_toy.verification.traits import traits_of
 
-_WHOLE = 2500
+WHOLE_UP_TO = 2500
 # Without a path, a sample says nothing of the parts with state, so it has to save more.
 _WHOLE_WITHOUT_A_PATH = 8600
 _NO_SINGLE_TOKENS = "transformers' model of this family cannot take attention's result from outside"
@@ -44,7 +44,11 @@ def whole_up_to(reference: ReferenceModel, has_path: bool) -> int:
     """Return the length beyond which only a sample of a prompt's rows is recorded and judged."""
     layer_types = getattr(reference.model.config.get_text_config(), "layer_types", None) or ()
     is_plain = has_path and attention.fits(reference.model)
-    return _WHOLE if is_plain and "chunked_attention" not in layer_types else _WHOLE_WITHOUT_A_PATH
+    return (
+        WHOLE_UP_TO
+        if is_plain and "chunked_attention" not in layer_types
+        else _WHOLE_WITHOUT_A_PATH
+    )
 
 
 def is_sampled(answer: Answer, index: RecordingIndex) -> bool:
@@ -57,7 +61,7 @@ def shows_every_part(index: RecordingIndex, answers: Sequence[Answer]) -> bool:
     """Whether a recording holds all that its parts are judged by. This needs no reference."""
     if index.is_eager:
         return True
-    has_path = index.whole_up_to == _WHOLE
+    has_path = index.whole_up_to == WHOLE_UP_TO
     kernels = (index.pieces.get(kernel_module(depth), {}) for depth in index.kernels.scales)
     if not has_path or not all(slots.keys() >= set(KERNEL_SLOTS) for slots in kernels):
         return False

@@ -143,12 +143,13 @@ def _described(tokens: Tokens) -> dict[str, Tensor]:
     assert isinstance(outputs, Logprobs)
     positions = torch.tensor(tokens.positions)
     nearest = torch.searchsorted(outputs.positions, positions).clamp(max=len(outputs.ids) - 1)
+    is_first_time = positions >= tokens.sources[-1].recomputed_until
     return {
         keys.TOKEN_IDS: batch.token_ids[positions],
         keys.POSITIONS: positions,
         keys.IS_DECODE: batch.is_decode[positions],
         keys.REQUESTS: torch.full_like(positions, batch.number),
-        keys.HAS_LOGITS: outputs.positions[nearest] == positions,
+        keys.HAS_LOGITS: (outputs.positions[nearest] == positions) & is_first_time,
         keys.LOGPROB_IDS: outputs.ids[nearest],
         keys.LOGPROBS: outputs.logprobs[nearest],
     }

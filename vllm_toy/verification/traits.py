@@ -7,6 +7,8 @@ from vllm_toy.oracle.finding import Verdict
 from vllm_toy.results.report import RequestResult
 from vllm_toy.verification.exchange import Answer
 
+_MAX_NAMED = 6
+
 
 class Trait(enum.StrEnum):
     """A path through the engine. Its value completes "the failing requests share ..."."""
@@ -19,6 +21,14 @@ class Trait(enum.StrEnum):
     ONE_TOKEN = "a prompt of one token"
     PAST_THE_WINDOW = "a length past the sliding window"
     PAST_THE_ORIGINAL_CONTEXT = "a length past the original context"
+    WIDE_BATCH = "a wide batch"
+    PREEMPTION = "preemption and cancelled requests"
+    CANCELLED = "being cancelled"
+    SPECULATION = "drafts"
+    LOOK_ALIKE = "a prefix that resembles a cached one"
+    CONNECTOR = "the KV connector"
+    EMBEDDINGS = "prompt embeddings"
+    SPECIAL_TOKENS = "the special tokens"
     IMAGES = "images"
 
 
@@ -56,7 +66,8 @@ def _by_request(
     if marks:
         yield f"{opening}. What sets {_them(failing)} apart: {'; '.join(marks)}."
         return
-    names = "; ".join(request.name for request in failing)
+    names = "; ".join(request.name for request in failing[:_MAX_NAMED])
+    names += "; ..." if len(failing) > _MAX_NAMED else ""
     yield f"{opening} ({names}), and no path or length sets {_them(failing)} apart."
     # A fault that strikes now and then spares some of the requests on its path.
     for trait in shared:

@@ -139,7 +139,7 @@ def _large(num_layers: int) -> None:
         stored = run.run.checkpoint
         assert stored is not None
         size = size_of(ReferenceModel(Checkpoint(stored.source), stored.formats), has_path=True)
-    requests = [RequestSize(len(x.prompt), len(x.generated)) for x in run.run.answers]
+    requests = [RequestSize(len(x.prompt), len(x.generated), x.depth) for x in run.run.answers]
     rate = capacity_of(torch.device("cpu")).flops
     name = f"{num_layers} layers of an 8B model"
     rows = [[f"{name}, measured", f"{seconds / 60:.1f}", f"{extra[0] / 1024:.1f}", _gib(disk)]]

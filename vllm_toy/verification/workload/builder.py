@@ -23,9 +23,13 @@ if TYPE_CHECKING:
 _PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "audio_token_id")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 # Scoring a prompt takes the engine a row of logits for each token, which it has not reserved.
-_MAX_SCORED_PROMPT = 1100
+MAX_SCORED_PROMPT = 1100
 # A wave, or the reason why there is none.
 Step = list[Request] | Skipped
+_LONGEST = 8500
+_LONGEST_IF_GENTLE = 200
+_QUICK = "--quick leaves that out"
+_GENTLE = "a server gets only a few short requests, unless you pass --stress"
 _SENTENCES = (
     "The ferry left at seven, although the fog had not yet lifted from the harbour.",
     "Marta counted 43 crates of pears and wrote the number on the back of her hand.",
@@ -62,6 +66,12 @@ class WorkloadBuilder:
         self.checkpoint = checkpoint
         self.limits = limits
         self.is_quick = is_quick
+        # Why only a few short requests are sent, if so.
+        self.why_small = _QUICK if is_quick else _GENTLE if limits.is_gentle else None
+        # Of a request that the user has not asked for.
+        self.longest = _LONGEST_IF_GENTLE if limits.is_gentle else _LONGEST
+        # A connector may keep blocks from run to run, and some ignore the salt.
+        self._run = secrets.token_hex(8) if limits.has_connector else ""
         text_config = checkpoint.config.get_text_config()
         self.vocab_size: int = text_config.vocab_size
         # For each trait that comes with length, the greatest length without it.
@@ -84,7 +94,12 @@ class WorkloadBuilder:
                 "the checkpoint's tokenizer makes too few tokens of plain text. "
                 "Are its files missing?"
             )
+        if self._run:  # Many texts start with the same sentence.
+            usable[1:3] = random.Random(self.seed_of(seed)).choices(usable[1:], k=2)
         return tuple(usable[:length])
+
+    def seed_of(self, name: str) -> str:
+        return name + self._run
 
     def question_about(self, media: Sequence[Media]) -> tuple[int, ...] | str:
         reader = self.checkpoint.media_reader
@@ -123,7 +138,7 @@ class WorkloadBuilder:
             prompt,
             max_tokens,
             salt=secrets.token_hex(16),
-            scores_prompt=length <= _MAX_SCORED_PROMPT and not self.limits.why_no_prompt_logprobs,
+            scores_prompt=length <= MAX_SCORED_PROMPT and not self.limits.why_no_prompt_logprobs,
             media=tuple(media),
             traits=tuple(found),
         )
@@ -136,16 +151,24 @@ class WorkloadBuilder:
         return self.too_long(name, length) if request is None else [request]
 
     def too_long(self, what: str, length: int) -> Skipped:
+        return not_taken(what, self.why_not_as_long(length))
+
+    def why_not_as_long(self, length: int) -> str:
+        """Say why no built-in request has a prompt of so many tokens, and what would have."""
         limit = self.limits.max_model_len
-        return not_taken(what, f"it needs over {length:,} tokens, and --max-model-len is {limit:,}")
+        if length >= limit:
+            return f"it needs over {length:,} tokens, and --max-model-len is {limit:,}"
+        if self.limits.is_gentle:
+            return _GENTLE
+        return f"it needs over {length - 1:,} tokens; --context {length} would reach it"
 
 
 def not_taken(path: str, why: str) -> Skipped:
     return Skipped(Reason.PATH_NOT_TAKEN, path, why)
 
 
-def with_trait(request: Request, trait: Trait) -> Request:
-    return replace(request, traits=(*request.traits, trait))
+def with_trait(request: Request, *traits: Trait) -> Request:
+    return replace(request, traits=tuple(dict.fromkeys((*request.traits, *traits))))
 
 
 def _thresholds(config: "PretrainedConfig", limits: Limits) -> dict[Trait, int]:

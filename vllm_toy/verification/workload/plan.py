@@ -1,7 +1,7 @@
 """What `verify` asks of an engine: the built-in requests, and the user's.
 
-The built-in ones send few tokens along the paths where ports break. Most run alone, so that a
-failure can be tied to the one thing that sets them apart.
+The built-in ones take the paths where ports break. Many run alone, so that a failure can be tied to
+the one thing that sets them apart.
 """
 
 import itertools
@@ -16,18 +16,22 @@ from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.estimate import RequestSize
 from vllm_toy.verification.exchange import Depth, Limits, Wave
 from vllm_toy.verification.traits import Trait
-from vllm_toy.verification.workload.builder import Step, WorkloadBuilder, not_taken, with_trait
+from vllm_toy.verification.workload.builder import (
+    MAX_SCORED_PROMPT,
+    Step,
+    WorkloadBuilder,
+    not_taken,
+    with_trait,
+)
+from vllm_toy.verification.workload.caches import cache_steps, connector_steps, embedding_steps
+from vllm_toy.verification.workload.lengths import length_steps, long_context
 from vllm_toy.verification.workload.media import media_steps
-from vllm_toy.verification.workload.paths import long_context, path_steps
+from vllm_toy.verification.workload.scheduling import scheduling_steps
 from vllm_toy.verification.workload.text import text_steps
 from vllm_toy.verification.workload.users import Prompt, as_list, users_steps
 
 if TYPE_CHECKING:
     from vllm_toy.reference.checkpoint import Checkpoint
-
-PREEMPTION = Skipped(
-    Reason.PATH_NOT_TAKEN, "preemption and cancelled requests", "the workload causes neither"
-)
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Workload:
     @property
     def sizes(self) -> tuple[RequestSize, ...]:
         requests = itertools.chain(*self.waves)
-        return tuple(RequestSize(x.rough_length, x.max_tokens) for x in requests)
+        return tuple(RequestSize(x.rough_length, x.max_tokens, x.depth) for x in requests)
 
 
 def build_workload(
@@ -80,15 +84,32 @@ def build_workload(
         waves.append(tuple(wave))
     taken = {trait for wave in waves for request in wave for trait in request.traits}
     gaps = [step for step in steps if isinstance(step, Skipped) and step.what not in taken]
-    return Workload(tuple(waves), (*gaps, *_unscored_prompts(waves, limits)), builder.vocab_size)
+    gaps += _beyond_the_longest(waves, limits)
+    return Workload(
+        tuple(waves), (*dict.fromkeys(gaps), *_unscored_prompts(waves, limits)), builder.vocab_size
+    )
 
 
 def _left_to_the_user(builder: WorkloadBuilder) -> Iterator[Skipped]:
     """List the paths that the built-in requests would have taken."""
-    paths = [Trait.BATCHING, *builder.thresholds]
-    if builder.limits.has_prefix_cache:
-        paths.append(Trait.CACHED_PREFIX)
+    limits = builder.limits
+    optional = {
+        Trait.CACHED_PREFIX: limits.has_prefix_cache,
+        Trait.CONNECTOR: limits.has_connector,
+        Trait.EMBEDDINGS: limits.takes_embeddings,
+    }
+    paths = [Trait.BATCHING, Trait.PREEMPTION, *builder.thresholds]
+    paths += [path for path, is_on in optional.items() if is_on]
     return (not_taken(path, "none of the given prompts took that path") for path in paths)
+
+
+def _beyond_the_longest(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped]:
+    judged = [x for x in itertools.chain(*waves) if x.depth != Depth.NONE and not x.media]
+    longest = max((len(x.prompt) + x.max_tokens for x in judged), default=0)
+    if 0 < longest < limits.max_model_len - 1:
+        way_out = "--context" if limits.can_interrupt else "--prompts"
+        why = f"the engine takes {limits.max_model_len:,}; {way_out} can send them"
+        yield not_taken(f"requests of over {longest:,} tokens", why)
 
 
 def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped]:
@@ -97,14 +118,20 @@ def _unscored_prompts(waves: Sequence[Wave], limits: Limits) -> Iterator[Skipped
         return
     why = "for so many tokens they could exhaust the engine's memory; those of its answer count"
     for request in itertools.chain(*waves):
-        is_meant = request.depth == Depth.PARTS and Trait.CACHED_PREFIX not in request.traits
-        if is_meant and not request.scores_prompt:
+        if request.depth == Depth.PARTS and len(request.prompt) > MAX_SCORED_PROMPT:
             yield Skipped(
                 Reason.NO_LOGPROBS, f"the logprobs within the prompt of {request.name!r}", why
             )
 
 
 def _built_in_steps(builder: WorkloadBuilder) -> Iterator[Step]:
-    yield from path_steps(builder)
+    """Yield the plainest first, so that most is known if a harder one kills the engine."""
+    storing, loading = connector_steps(builder)
+    yield from cache_steps(builder)
+    yield from storing
+    yield from length_steps(builder)
     yield from text_steps(builder)
+    yield from embedding_steps(builder)
+    yield from loading
+    yield from scheduling_steps(builder)
     yield from media_steps(builder)
