@@ -251,3 +251,14 @@ def test_the_reference_reads_its_weights_before_the_engine_has_a_model(checkpoin
     ):
         preload.assert_called_once()
         assert preload.call_args.args[1].source.model == str(folder)
+
+
+@pytest.mark.thorough
+def test_an_error_in_reading_early_is_logged_and_costs_no_check(checkpoint, tmp_path):
+    with (
+        mock.patch.object(ReferenceProcess, "preload", side_effect=ZeroDivisionError),
+        mock.patch("vllm_toy.log.logger.exception") as logged,
+        shadowed(checkpoint("qwen3"), tmp_path) as llm,
+    ):
+        logged.assert_called_once()
+        assert llm.collective_rpc(lambda x: x.vllm_toy_session.model_check is not None) == [True]

@@ -254,7 +254,7 @@ def why_unchecked(layer: Any) -> str | None:
     reasons = {
         f"its attention type is {layer.attn_type}": layer.attn_type != "decoder",
         "it reads another layer's KV cache": layer.kv_sharing_target_layer_name,
-        "fast prefill hands its queries to another layer's kernel": _borrows_a_kernel(layer),
+        "fast prefill hands its queries to another layer's kernel": is_kv_only(layer),
         "it gives FlexAttention a mask of its own": getattr(layer, "logical_mask_mod", None),
         "its ALiBi uses square roots": given.get("use_alibi_sqrt"),
         "its queries arrive quantised": given.get("query_pre_quantized"),
@@ -262,9 +262,13 @@ def why_unchecked(layer: Any) -> str | None:
     return coverage.first_reason(reasons) or _why_backend_unchecked(layer, _KNOWN_EXTRAS)
 
 
-def _borrows_a_kernel(layer: Any) -> bool:
-    """Whether Gemma 4 has rerouted this layer's kernel, as it does from vLLM 0.36 on."""
-    bound = getattr(layer.impl.forward, "func", None)
+def is_kv_only(layer: Any) -> bool:
+    """Whether this attention layer only caches most tokens, and borrows another's kernel.
+
+    Under fast prefill, Gemma 4's last layer with a cache of its own does so, from vLLM 0.36 on.
+    """
+    forward = getattr(getattr(layer, "impl", None), "forward", None)
+    bound = getattr(inspect.unwrap(forward), "func", None)  # Our taps may have wrapped it.
     return getattr(bound, "__name__", None) == "_forward_with_kv_reader"
 
 

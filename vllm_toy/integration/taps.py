@@ -17,7 +17,7 @@ from typing import Any, Literal, Protocol
 from torch import Tensor, nn
 
 from vllm_toy.errors import UnsupportedError
-from vllm_toy.integration.attention import decoder_layers
+from vllm_toy.integration.attention import decoder_layers, is_kv_only
 from vllm_toy.integration.patching import undone_by, wrap
 from vllm_toy.integration.protocols import Guard
 from vllm_toy.integration.rotary import rotary_site
@@ -211,7 +211,6 @@ class EngineLayout:
         Those layers get only the tokens that have logits. From vLLM 0.36 on, so may the layer
         before them, whose keys and values are then computed apart.
         """
-        kv_only = {getattr(module, "kv_only_layer", None) for module in self._model.modules()}
         skipping = set()
         layers = self.layers(self.decoder) if self._has_fast_prefill else {}
         for path, layer in reversed(layers.items()):
@@ -219,7 +218,7 @@ class EngineLayout:
                 continue
             kernels = self._attending.intersection(layer.modules())
             is_shared = all(getattr(x, "kv_sharing_target_layer_name", None) for x in kernels)
-            if not is_shared and layer not in kv_only:
+            if not is_shared and not any(map(is_kv_only, kernels)):
                 break
             skipping.add(path)
         return skipping

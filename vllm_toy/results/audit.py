@@ -4,6 +4,7 @@
 a start set out to check and did not, and `RequestAudit` does so for one request.
 """
 
+import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -242,6 +243,28 @@ def of_an_idle_reference(runs: Sequence[WorkerRun]) -> Iterator[Skipped]:
         yield Skipped(Reason.REFERENCE_IDLE, _MODEL, why)
 
 
+def lost_to_a_cache(plan: Plan) -> Skipped | None:
+    """Say what of a prompt came from a cache, if anything, and how to send it so that none does."""
+    cached = []
+    if plan.first_position:
+        cached.append(f"{plan.first_position:,} of {plan.prompt_tokens:,} prompt tokens")
+    if plan.images_encoded < plan.images:
+        cached.append(f"{plan.images - plan.images_encoded:,} of {plan.images:,} images")
+    if not cached:
+        return None
+    # Each request gets another value, since one that was used before would hit the cache again.
+    new = hashlib.sha256(prompt_id(plan.request).encode(errors="replace")).hexdigest()[:16]
+    fields = f'"cache_salt": "{new}" and "vllm_xargs": {{"vllm_toy_check": 1}}'
+    recipe = f"Send the prompt again by itself, under a new request id, with {fields} in the body."
+    # By now the caches hold all of it, so both fields are needed, whichever cache it hit.
+    if plan.images:
+        recipe += (
+            f' Beside each "image_url" or "video_url", add a "uuid": "{new}-1" for the first, '
+            "and count on."
+        )
+    return Skipped(Reason.FROM_CACHE, " and ".join(cached), recipe)
+
+
 @dataclass
 class RequestAudit:
     """Holds one request's checks against its plans."""
@@ -293,7 +316,7 @@ class RequestAudit:
             why = REFUSALS.get(refusal, refusal)
             yield Skipped(Reason.FULL_CHECK_REFUSED, "the request", why)
         for run in runs:
-            yield from self._cached(run)
+            yield from filter(None, map(lost_to_a_cache, self._by_prompt(run).values()))
         if self.is_pending:
             yield Skipped(Reason.CHECKS_WAITING, "some of its checks")
         missing = sum(self._missing_checks(run) for run in runs)
@@ -314,16 +337,6 @@ class RequestAudit:
             add_plan(prompts, prompt_id(name), plan)
         return prompts
 
-    def _cached(self, run: WorkerRun) -> Iterator[Skipped]:
-        for plan in self._by_prompt(run).values():
-            cached = []
-            if plan.first_position:
-                cached.append(f"{plan.first_position:,} of {plan.prompt_tokens:,} prompt tokens")
-            if plan.images_encoded < plan.images:
-                cached.append(f"{plan.images - plan.images_encoded:,} of {plan.images:,} images")
-            if cached:
-                yield Skipped(Reason.FROM_CACHE, " and ".join(cached))
-
     def _missing_checks(self, run: WorkerRun) -> int:
         missing = 0
         for name, plan in self.plans.get(run.path, {}).items():
@@ -334,7 +347,7 @@ class RequestAudit:
                     made = self._checks[str(run.path), name, layer.name]
                     at_least = planned.get(layer.kind, 0)
                     missing += max(0, at_least - made)
-                    if layer.kind == "vision":
+                    if layer.kind != "decoder":
                         owed_in_tower -= max(made, at_least)
             missing += max(0, owed_in_tower)
         return missing

@@ -142,8 +142,7 @@ class Reason(enum.StrEnum):
     FROM_CACHE = (
         "from_cache",
         Effect.BARS,
-        "{what} came from a cache, and so were not checked. Send it with a cache_salt of its own, "
-        "and give each image a new uuid.",
+        "{what} came from a cache, and so were not checked. {why}",
     )
     CHECKS_WAITING = (
         "checks_waiting",

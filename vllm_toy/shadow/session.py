@@ -23,6 +23,7 @@ from vllm_toy.integration.worker import (
     follow_steps,
 )
 from vllm_toy.log import logger
+from vllm_toy.results.request_ids import client_id
 from vllm_toy.settings import Settings
 from vllm_toy.shadow.budget import Account, TimeBudget
 from vllm_toy.shadow.checker import Checker
@@ -36,6 +37,7 @@ from vllm_toy.shadow.model.check import LeaderCheck
 from vllm_toy.shadow.model.start import ModelCheckBuilder, is_first_rank
 from vllm_toy.shadow.sampler import SamplerCheck
 from vllm_toy.shadow.steps import StepTracker
+from vllm_toy.text import printable
 from vllm_toy.trace.recorder import Recorder
 from vllm_toy.trace.schema import Ask, Layer, Plan
 from vllm_toy.trace.writer import TraceWriter
@@ -146,7 +148,7 @@ class Session:
 
     def _announce(self, writer: TraceWriter, settings: Settings) -> None:
         logger.info(
-            "Shadow mode checks %d vision and %d decoder layers, with a budget of %s, into %s.",
+            "Shadow mode checks %d encoder and %d decoder layers, with a budget of %s, into %s.",
             len(self._discovery.encoders),
             len(self._discovery.decoder),
             settings.shadow_budget,
@@ -228,8 +230,15 @@ class Session:
         checks_all = self._context.budget.unlimited and not self._is_paused
         for segment in self.requests.segments.values():
             is_asked = segment.request in self._asks
-            if is_asked or checks_all:
-                self.checker.plan(self._steps.plan(segment), is_asked)
+            if not is_asked and not checks_all:
+                continue
+            plan = self._steps.plan(segment)
+            self.checker.plan(plan, is_asked)
+            if segment.request.asks_for_check and is_first_rank():
+                loss = self._steps.cache_loss(segment, plan)
+                if loss is not None:
+                    name = printable(client_id(plan.request))
+                    logger.warning("Request %s asked for a full check. %s", name, loss.sentence)
         for request, why in () if checks_all else refused.items():
             self.checker.plan(Plan(request.label, refusal=why.value), is_asked=False)
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from vllm_toy.integration.engine import VllmConfig
 from vllm_toy.integration.requests import Requests, RequestState, Segment
+from vllm_toy.results.audit import lost_to_a_cache
+from vllm_toy.results.skipped import Skipped
 from vllm_toy.trace.schema import EnginePath, Plan, Record
 
 
@@ -56,6 +58,10 @@ class StepTracker:
         self._requests = requests
         self._seen: weakref.WeakSet[RequestState] = weakref.WeakSet()
         self._cached: weakref.WeakKeyDictionary[RequestState, int] = weakref.WeakKeyDictionary()
+        # The plans of a prompt so far, and None once it has been told of.
+        self._prompts: weakref.WeakKeyDictionary[RequestState, Plan | None] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def next(self) -> StepInfo:
         """Describe the new step. Call it in every step, once the requests are updated."""
@@ -66,6 +72,16 @@ class StepTracker:
                 self._cached[segment.request] = segment.start
             self._seen.add(segment.request)
         return StepInfo(segments, self._cached)
+
+    def cache_loss(self, segment: Segment, plan: Plan) -> Skipped | None:
+        """Add up a request's plans. With its prompt's last, say what came from a cache."""
+        request = segment.request
+        earlier = self._prompts.get(request, Plan(request.label))
+        if earlier is None:
+            return None
+        is_last = segment.end >= request.prompt_length
+        self._prompts[request] = None if is_last else earlier + plan
+        return lost_to_a_cache(earlier + plan) if is_last else None
 
     def plan(self, segment: Segment) -> Plan:
         """What a full check of this segment covers in attention."""

@@ -1,6 +1,5 @@
 """Decides whether and how an engine's whole model can be checked, and builds that check."""
 
-import contextlib
 import dataclasses
 import tempfile
 from collections import Counter
@@ -174,10 +173,14 @@ class ModelCheckBuilder:
 
     def _preload(self, process: ReferenceProcess) -> None:
         """Let the reference read its weights while the engine does. Downloading is the engine's."""
-        with contextlib.suppress(Exception):  # `build` meets it again, and reports it.
+        try:
             setup = _setup_of_weights(self._worker, self._settings)
             if _is_on_disk(setup.source):
                 process.preload(setup)
+        except ToyError:  # `build` meets it again, and reports it.
+            pass
+        except Exception:  # It costs only time, and must not keep the server from starting.
+            logger.exception("Shadow mode's reference cannot read its weights early.")
 
     def discover(self, discovery: Discovery, runner: Runner | None) -> bool:
         """Look at the loaded model, and return whether all of it can be checked."""
