@@ -39,7 +39,7 @@ from vllm_toy.verification import collector as collector_module
 from vllm_toy.verification.collector import Collector
 from vllm_toy.verification.scratch import scratch_folder
 
-FILES = ("rows", "index.jsonl", "draws.jsonl", "seal.json")
+FILES = ("rows", "index.jsonl", "draws.jsonl", "media.jsonl", "seal.json")
 steps = st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(1, 9), min_size=1), max_size=6)
 
 
@@ -64,6 +64,7 @@ class Engine:
                 problem=None,
                 stop=spool.close,
                 take_draws=functools.partial(next, iter([to_line(Draws(place.replica))]), None),
+                take_media=lambda: None,
             )
             self._methods[place] = calls._VerifyMethods(None)
 

@@ -13,6 +13,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from vllm_toy.integration.capture import KernelCall, capture_for, room_in_graphs
 from vllm_toy.integration.copies import fence
 from vllm_toy.integration.decoder_layers import FoundLayer, find_decoder_layers, why_off_the_path
 from vllm_toy.integration.draws import DrawTap, StepDraws, returns_tokens, why_draws_unseen
+from vllm_toy.integration.media import scheduled_media
 from vllm_toy.integration.patching import undone_by
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.requests import Requests, RequestState, Segment
@@ -106,6 +108,8 @@ class Recorder:
         self._draw_tap: DrawTap | None = None
         self._evidence: deque[Evidence] = deque()
         self._draws: Draws | None = None  # Not handed over yet. The first has no evidence.
+        self._config = config
+        self._media: deque[bytes] = deque()  # Not handed over yet, as lines of JSON.
 
         with contextlib.ExitStack() as undo:
             self.spool = undo.enter_context(contextlib.closing(Spool(self.header.place)))
@@ -146,6 +150,10 @@ class Recorder:
             self._draws = Draws(self.header.place.replica, evidence)
         draws, self._draws = self._draws, None
         return None if draws is None else to_line(draws)
+
+    def take_media(self) -> bytes | None:
+        """Hand over the next `RecordedMedia`, as a line of JSON. None if there is none."""
+        return self._media.popleft() if self._media else None
 
     def _tap_modules(self, engine: EngineLayout, undo: contextlib.ExitStack) -> None:
         encoders = [stack for stack in engine.stacks if stack not in engine.decoders]
@@ -189,6 +197,9 @@ class Recorder:
         self._runner.begin_step(scheduler_output)
         segments = self._requests.segments.values()
         self._is_in_step = bool(segments)
+        if self.header.place.stage == self.header.place.rank == 0:  # The others get the same.
+            media = scheduled_media(scheduler_output, self._config)
+            self._media.extend(msgspec.json.encode(item) + b"\n" for item in media)
         if self._draw_tap is not None:
             self._draw_tap.begin_step(segments)
         if self._whole_up_to is not None:

@@ -206,7 +206,7 @@ def _grid(feature: Any) -> tuple[int, int] | None:
     return (rows, columns) if rows * columns == length else None
 
 
-def _placeholder(feature: Any) -> Placeholder:
+def placeholder_of(feature: Any) -> Placeholder:
     place = feature.mm_position
     return Placeholder(place.offset, _grid(feature), place.length, feature.modality, place.is_embed)
 
@@ -328,7 +328,7 @@ class Requests:
         for feature in new.mm_features:
             crops = [Crop(request.label, key) for key in self._keys(feature)]
             request.images.append(EncoderInput(feature.identifier, crops))
-            request.placeholders.append(_placeholder(feature))
+            request.placeholders.append(placeholder_of(feature))
         if self._parity and new.prompt_token_ids is not None:
             request.tokens = list(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)
         return request

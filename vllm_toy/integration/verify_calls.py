@@ -28,6 +28,7 @@ HAS_PATH = "vllm_toy_has_path"
 START_RECORDING = "vllm_toy_start_recording"
 TAKE_STEPS = "vllm_toy_take_steps"
 TAKE_DRAWS = "vllm_toy_take_draws"
+TAKE_MEDIA = "vllm_toy_take_media"
 READ_RECORDING = "vllm_toy_read_recording"
 STOP_RECORDING = "vllm_toy_stop_recording"
 _HAS_NEW_WEIGHTS = "vllm_toy_has_new_weights"
@@ -117,6 +118,9 @@ class _VerifyMethods:
     def take_draws(self) -> _Answer:
         return self._ask_recorder(lambda recorder: recorder.take_draws())
 
+    def take_media(self) -> _Answer:
+        return self._ask_recorder(lambda recorder: recorder.take_media())
+
     def read_recording(self, place: Sequence[int], ranges: Sequence[tuple[int, int]]) -> _Answer:
         """Give these bytes of the spool, if this is the worker at `place`."""
         return self._ask_recorder(
@@ -155,6 +159,7 @@ def answer_verify(worker: Worker) -> None:
     expose(worker, START_RECORDING, answers.start_recording)
     expose(worker, TAKE_STEPS, answers.take_steps)
     expose(worker, TAKE_DRAWS, answers.take_draws)
+    expose(worker, TAKE_MEDIA, answers.take_media)
     expose(worker, READ_RECORDING, answers.read_recording)
     expose(worker, STOP_RECORDING, answers.stop_recording)
 

@@ -1,9 +1,10 @@
-"""What each module of a running model got and returned, as a folder of four files.
+"""What each module of a running model got and returned, as a folder of five files.
 
-`rows` holds the tensors' bytes, `index.jsonl` a line for each worker and each of its steps, and
-`draws.jsonl` the evidence on the sampler. They only grow. `seal.json` gives the length and checksum
-of what is complete in them, so a recording outlives an engine that dies, and a damaged copy is
-never taken for a faulty device. No file names another.
+`rows` holds the tensors' bytes, `index.jsonl` a line for each worker and each of its steps,
+`draws.jsonl` the evidence on the sampler, and `media.jsonl` what the engine made of each picture,
+video and sound. They only grow. `seal.json` gives the length and checksum of what is complete in
+them, so a recording outlives an engine that dies, and a damaged copy is never taken for a faulty
+device. No file names another.
 """
 
 import bisect
@@ -17,7 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal, NamedTuple, get_args
+from typing import Annotated, BinaryIO, Literal, NamedTuple, TypeVar, get_args
 
 import msgspec
 import torch
@@ -25,12 +26,16 @@ from torch import Tensor
 
 from vllm_toy.errors import InputError
 from vllm_toy.oracle.sampler.records import Evidence
+from vllm_toy.trace.media import RecordedMedia
 
+T = TypeVar("T")
 FLOAT8_QUERY = "float8_query"  # A kernel's slot in place of "query", if that was quantised.
 _KERNEL = "kernel/"
 _ROWS = "rows"
 _INDEX = "index.jsonl"
 _DRAWS = "draws.jsonl"
+_MEDIA = "media.jsonl"
+_OPTIONAL = (_DRAWS, _MEDIA)  # Earlier releases did not record them.
 _SEAL = "seal.json"
 _BLOCK_BYTES = 2**20
 _NO_REQUEST = ""
@@ -206,7 +211,7 @@ class FolderWriter:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._written = dict.fromkeys((_ROWS, _INDEX, _DRAWS), _Written())
+        self._written = dict.fromkeys((_ROWS, _INDEX, *_OPTIONAL), _Written())
         for name in self._written:
             self._write(name, 0, b"", os.O_TRUNC)
         self.seal()
@@ -225,6 +230,10 @@ class FolderWriter:
     def add_draws(self, line: bytes) -> None:
         """Add one `Draws`, as a line of JSON."""
         self._append(_DRAWS, line)
+
+    def add_media(self, line: bytes) -> None:
+        """Add one `RecordedMedia`, as a line of JSON."""
+        self._append(_MEDIA, line)
 
     def seal(self) -> None:
         draft = f"{_SEAL}.draft"
@@ -311,8 +320,9 @@ def _read_seal(folder: Path) -> dict[str, _Written] | None:
     seal = _File(folder, _SEAL)
     with seal.decoding():
         written = msgspec.json.decode(seal.start(), type=dict[str, _Written])
-    if _DRAWS not in written and os.path.lexists(folder / _DRAWS):
-        raise seal.damaged(f"does not list {_DRAWS}")
+    for name in _OPTIONAL:
+        if name not in written and os.path.lexists(folder / name):
+            raise seal.damaged(f"does not list {name}")
     return written
 
 
@@ -332,13 +342,22 @@ def read_indexes(folder: Path) -> list[RecordingIndex]:
 
 def read_draws(folder: Path) -> list[Draws]:
     """The folder's evidence on the sampler. Raises `InputError` if a file is damaged."""
+    return _read_lines(folder, _DRAWS, Draws)
+
+
+def read_media(folder: Path) -> list[RecordedMedia]:
+    """The media that the workers got. Raises `InputError` if a file is damaged."""
+    return _read_lines(folder, _MEDIA, RecordedMedia)
+
+
+def _read_lines(folder: Path, name: str, kind: type[T]) -> list[T]:
     written = _read_seal(folder) or {}
-    if _DRAWS not in written:  # Earlier releases did not record it.
+    if name not in written:
         return []
-    file = _File(folder, _DRAWS)
-    decoder = msgspec.json.Decoder(Draws, strict=False)  # So that "inf" is a number.
+    file = _File(folder, name)
+    decoder = msgspec.json.Decoder(kind, strict=False)  # So that "inf" is a number.
     with file.decoding():
-        return [decoder.decode(line) for line in file.lines(file.require(written[_DRAWS]))]
+        return [decoder.decode(line) for line in file.lines(file.require(written[name]))]
 
 
 class _Merger:
@@ -508,8 +527,8 @@ class Recording:
         if written is None:
             return []
         rows = _File(folder, _ROWS)
-        if _DRAWS in written:
-            _File(folder, _DRAWS).require(written[_DRAWS])
+        for name in (x for x in _OPTIONAL if x in written):
+            _File(folder, name).require(written[name])
         rows.require(written.get(_ROWS))
         indexes = read_indexes(folder)
         by_request: _SpansByRequest = defaultdict(dict)

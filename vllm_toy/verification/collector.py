@@ -71,9 +71,11 @@ class Collector:
                 # Step by step, so that the ranks' shares of a call stay together.
                 writer.add_lines([x for each in itertools.zip_longest(*steps) for x in each if x])
                 writer.seal()
-            while any(by_worker := self._ask(calls.TAKE_DRAWS)):
-                writer.add_draws(b"".join(filter(None, by_worker)))
-                writer.seal()
+            adders = {calls.TAKE_DRAWS: writer.add_draws, calls.TAKE_MEDIA: writer.add_media}
+            for method, add in adders.items():
+                while any(by_worker := self._ask(method)):
+                    add(b"".join(filter(None, by_worker)))
+                    writer.seal()
             self._writer = writer
 
     def stop(self) -> None:
