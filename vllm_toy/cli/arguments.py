@@ -267,6 +267,11 @@ def _add_verify_arguments(verify: argparse.ArgumentParser) -> None:
         help="send only a few short built-in requests, which miss many faults",
     )
     verify.add_argument(
+        "--no-reference",
+        action="store_true",
+        help="only compare the engine with itself, as for a model that transformers lacks",
+    )
+    verify.add_argument(
         "--narrow", action="store_true", help="on a bug, restart with one setting off at a time"
     )
     verify.add_argument(

@@ -65,7 +65,7 @@ _CONFLICTS = {
         "recorded": "without either, verify does both",
         **dict.fromkeys((*_JUDGES, *_DEMANDS), "it judges nothing"),
     },
-    "recorded": dict.fromkeys((*_ASKS, "narrow"), "it asks no engine"),
+    "recorded": dict.fromkeys((*_ASKS, "narrow", "no_reference"), "it asks no engine"),
 }
 
 
@@ -184,7 +184,7 @@ def _judge_a_recording(args: argparse.Namespace) -> Outcome:
     runs = [located(recorded, location) for recorded in stored.runs]
     forecast = Forecast(args.reference_device, _tell)
     for run, _ in runs:
-        if run.checkpoint is not None and run.answers:
+        if run.checkpoint is not None and run.answers and run.why_no_reference is None:
             sizes = tuple(
                 RequestSize(len(x.prompt), len(x.generated), x.depth) for x in run.answers
             )
@@ -212,8 +212,13 @@ def _job(args: argparse.Namespace, prompts: Sequence[Prompt]) -> EngineJob:
         images,
         args.context,
         quick=args.quick,
+        why_no_reference=_why_no_reference(args),
         timeout=args.timeout,
     )
+
+
+def _why_no_reference(args: argparse.Namespace) -> str | None:
+    return "--no-reference leaves it out" if args.no_reference else None
 
 
 def _new_folder() -> Path:
@@ -262,6 +267,8 @@ def _own_flags(args: argparse.Namespace) -> Iterator[str]:
         yield f"--context={args.context}"
     if args.quick:
         yield "--quick"
+    if args.no_reference:
+        yield "--no-reference"
 
 
 def _at_a_server(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verified:
@@ -278,6 +285,7 @@ def _at_a_server(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Verifie
         args.reference_device,
         args.stress,
         args.quick,
+        why_no_reference=_why_no_reference(args),
     )
     with steps() as progress:
         return Verified(verify_server(job, progress))

@@ -10,6 +10,7 @@ from vllm_toy.integration.verify_calls import WorkerDescription
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.quantisation import linear_format, quantisation_of
 from vllm_toy.reference.source import Formats, NoReference, Source
+from vllm_toy.reference.without_model import CheckpointWithoutModel
 
 NEW_WEIGHTS = "its weights were updated after they were loaded"
 # With these, kernels for quantised weights round their inputs too.
@@ -23,11 +24,9 @@ def _revision(revision: str | None, pins: bool = True) -> str | None:
     return str(getattr(revision, "resolved", revision) if pins else revision)
 
 
-def source_of(model_config: Any, download_dir: str | None = None) -> Source:
-    """Where a reference finds the engine's checkpoint, with the user's overrides."""
+def _location_of(model_config: Any, download_dir: str | None) -> Source:
     multimodal = model_config.multimodal_config
-    overrides = model_config.hf_overrides
-    source = Source(
+    return Source(
         model=model_config.model,
         # A configuration from another repository has the same branch, but not the same commit.
         revision=_revision(model_config.revision, pins=model_config.hf_config_path is None),
@@ -42,6 +41,12 @@ def source_of(model_config: Any, download_dir: str | None = None) -> Source:
         has_mistral_images="PixtralForConditionalGeneration" in model_config.architectures,
         media_options=dict(getattr(multimodal, "media_io_kwargs", None) or {}),
     )
+
+
+def source_of(model_config: Any, download_dir: str | None = None) -> Source:
+    """Where a reference finds the engine's checkpoint, with the user's overrides."""
+    source = _location_of(model_config, download_dir)
+    overrides = model_config.hf_overrides
     if callable(overrides):
         before = Checkpoint(source).config
         after = overrides(copy.deepcopy(before))
@@ -52,6 +57,16 @@ def source_of(model_config: Any, download_dir: str | None = None) -> Source:
             Checkpoint(source).config.get_text_config(), model_config.hf_text_config
         )
     return source
+
+
+def checkpoint_without_model(model_config: Any, download_dir: str | None) -> Checkpoint:
+    """Open the checkpoint of an engine that has no reference. vLLM states the vocabulary's size."""
+    source = _location_of(model_config, download_dir)
+    if not callable(model_config.hf_overrides):
+        source.overrides.update(model_config.hf_overrides or {})
+    checkpoint = CheckpointWithoutModel(source)
+    checkpoint.config.get_text_config().vocab_size = model_config.get_vocab_size()
+    return checkpoint
 
 
 def _require_same_theta(asked: Any, running: Any) -> None:
@@ -96,6 +111,18 @@ def formats_of(vllm_config: Any, description: WorkerDescription) -> Formats:
         uses_tf32=description.uses_tf32,
         masked_token_ids=tuple(getattr(model, "masked_token_ids", None) or ()),
     )
+
+
+def can_compare_with_itself(model_config: Any, load_format: str, scheduler_cls: object) -> bool:
+    """Whether its answers, sent again as prompts, have to give the same logprobs.
+
+    Dummy weights are so small that all their logprobs are equal.
+    """
+    generates = model_config.runner_type == "generate" and not model_config.is_encoder_decoder
+    is_causal = coverage.is_causal(model_config.hf_text_config)
+    is_causal = is_causal and "PrefixLM" not in str(scheduler_cls)
+    is_diffusion = getattr(model_config, "is_diffusion", False)
+    return generates and is_causal and not is_diffusion and load_format != "dummy"
 
 
 def why_no_reference(vllm_config: Any, has_new_weights: bool) -> str | None:

@@ -9,7 +9,8 @@ FLOAT8_CACHES = {
     "fp8_inc": "float8_e4m3fn",
     "fp8_e5m2": "float8_e5m2",
 }
-KNOWN_CACHES = ("auto", "float16", "bfloat16", "float32", *FLOAT8_CACHES)
+PLAIN_CACHES = ("auto", "float16", "bfloat16", "float32")
+KNOWN_CACHES = (*PLAIN_CACHES, *FLOAT8_CACHES)
 
 SPARSE_MLA = "sparse MLA attends to the keys that its indexer picks"
 STATE_SPACE = "a state-space layer computes no attention"
@@ -50,6 +51,19 @@ def why_decoder_unchecked(config: Any) -> str | None:
         f"its KV cache is {cache.cache_dtype}": has_odd_cache,
     }
     return first_reason(reasons) or why_positions_unknown(config)
+
+
+def quantised_cache(cache_dtype: str) -> str | None:
+    """vLLM's name for a KV cache's format, or None if it is not quantised."""
+    return None if cache_dtype in PLAIN_CACHES else cache_dtype
+
+
+def is_causal(text_config: Any) -> bool:
+    """Whether no token of a text sees a later one. In a prefix language model, a prompt's do."""
+    model_type = getattr(text_config, "model_type", None) or ""
+    is_prefix_lm = getattr(text_config, "prefix_lm", model_type == "hrm_text")
+    denies_it = getattr(text_config, "is_causal", True) is False
+    return not (is_prefix_lm or denies_it or "diffusion" in model_type)
 
 
 def is_scheduled_ahead(config: Any) -> bool:

@@ -89,6 +89,7 @@ CAUSES = (
     "wrong_keys",
     "wrong_slot",
     "tokens_dropped",
+    "inconsistent",
     "unexplained",
     *PART_CAUSES,
     *TEXT_CAUSES,

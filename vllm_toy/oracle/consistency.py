@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 Row = Mapping[int, float]  # The logprobs of the likeliest next tokens, by id.
 
+_FLAT = 1e-3  # Rows within this of level are made of float32's steps.
 _GROSS = 0.25  # The least distance that is ever gross.
 _OVER_SENSITIVITY = 1.5
 _MAX_LIMIT = 0.8  # Unrelated rows are 0.85 to 1 apart, so a higher limit tells nothing.
@@ -50,7 +51,7 @@ def distance(first: Row, second: Row) -> float | None:
     )
     size = math.hypot(*ours.values(), *theirs.values())
     apart = math.hypot(*(ours.get(x, 0.0) - theirs.get(x, 0.0) for x in ours.keys() | theirs))
-    return apart / size if size else None
+    return apart / size if size > _FLAT else None
 
 
 def distances(first: Mapping[int, Row], second: Mapping[int, Row]) -> dict[int, float]:

@@ -7,6 +7,7 @@ import math
 import torch
 
 from vllm_toy.reference.checkpoint import Checkpoint, read_json
+from vllm_toy.reference.source import NoReference
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _OF_THE_COPY = ("_name_or_path", "transformers_version")
@@ -34,7 +35,10 @@ def _of_configuration(checkpoint: Checkpoint) -> str:
 
 
 def _of_weights(checkpoint: Checkpoint) -> str:
-    tensors = checkpoint.files
+    try:
+        tensors = checkpoint.files
+    except NoReference:  # Only vLLM can read them, so nothing is judged by them.
+        return ""
     names = sorted(tensors)
     digest = hashlib.sha256(json.dumps(names).encode())
     # In the order of their hashes, so that the sample favours no kind of tensor.

@@ -243,6 +243,16 @@ class Report:
     def parts_checked(self) -> int:
         return sum(part.verdict != Verdict.UNCHECKED for part in self.parts)
 
+    @property
+    def why_no_reference(self) -> str | None:
+        return next((each.why for each in self.skipped_for(Reason.NO_REFERENCE)), None)
+
+    @property
+    def lacks_twins(self) -> bool:
+        """Whether asking the engine again, to compare it with itself, could still show a bug."""
+        is_over = self.verdict == Verdict.BUG or self.skipped_for(Reason.ENGINE_LOST)
+        return bool(self.skipped_for(Reason.NO_TWINS)) and not is_over
+
     def skipped_for(self, *reasons: Reason) -> list[Skipped]:
         return [each for each in self.unchecked if each.reason in reasons]
 

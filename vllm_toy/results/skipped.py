@@ -35,6 +35,9 @@ class Reason(enum.StrEnum):
     UNSUPPORTED = "unsupported"
     NO_DEVICE = "no_device"
     NO_REFERENCE = "no_reference"
+    NO_TWINS = (
+        "no_twins"  # The reference failed too late for the engine to be compared with itself.
+    )
     PARTS_HIDDEN = "parts_hidden"  # Then the outputs decide, as on a server.
     ONLY_EAGER = "only_eager", Effect.LISTED, "Checked only in the second engine: {what} ({why})."
     ADAPTERS = "adapters", Effect.WAIVABLE

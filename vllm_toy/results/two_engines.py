@@ -15,7 +15,7 @@ def with_eager_report(configured: Report, eager: Report, change: str) -> Report:
 
     `change` says how the second engine's flags differ.
     """
-    if not eager.parts:
+    if not any(part.is_in_the_model for part in eager.parts):
         why = "; ".join(gap.why for gap in eager.unchecked)
         return without_eager_report(configured, change, f"gave none: {why}")
     second = [replace(part, engines=part.engines and (EAGER,)) for part in eager.parts]

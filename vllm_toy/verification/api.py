@@ -13,7 +13,7 @@ from vllm_toy.verification.asking import EngineAsker
 from vllm_toy.verification.exchange import DEFAULT_TIMEOUT, Watchdog
 from vllm_toy.verification.judge_run import judge_run
 from vllm_toy.verification.scratch import scratch_folder
-from vllm_toy.verification.workload.users import Prompt
+from vllm_toy.verification.workload.users import Prompt, as_list
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,6 +27,7 @@ def verify(
     also_built_in: bool = False,
     context: int | None = None,
     quick: bool = False,
+    reference: bool = True,
     reference_device: str = "cpu",
     save: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -36,12 +37,26 @@ def verify(
     `prompts` replace the built-in workload, unless `also_built_in`. `context` adds a prompt of that
     many tokens. `save` is a folder for the cases of wrong parts. An engine that gives no token for
     `timeout` seconds has stalled. The engine is left as it was.
+
+    Without a `reference`, or if transformers cannot be one, the engine is compared with itself.
+    That can show a bug, and never passes.
     """
     device = str(device_named(reference_device))
-    asker = EngineAsker(OfflineFrontend(llm), Watchdog(timeout), judged_on=device)
-    with scratch_folder() as folder:
-        run = asker.ask(folder, prompts, images, also_built_in, context, quick)
-        return judge_run(RecordedRun(run, folder), None if save is None else Path(save), device)
+
+    def ask_and_judge(why_no_reference: str | None) -> Report:
+        asker = EngineAsker(
+            OfflineFrontend(llm),
+            Watchdog(timeout),
+            judged_on=device,
+            why_no_reference=why_no_reference,
+        )
+        with scratch_folder() as folder:
+            run = asker.ask(folder, prompts, images, also_built_in, context, quick)
+            return judge_run(RecordedRun(run, folder), None if save is None else Path(save), device)
+
+    prompts = None if prompts is None else as_list(prompts)  # They may be needed twice.
+    found = ask_and_judge(None if reference else "reference=False leaves it out")
+    return ask_and_judge(found.why_no_reference) if found.lacks_twins else found
 
 
 def assert_model_close(llm: Any, prompts: Prompt | Iterable[Prompt] | None = None) -> None:

@@ -53,13 +53,17 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
     from vllm import LLM
     from vllm.platforms import current_platform
 
-    from vllm_toy.integration.checkpoint import source_of
+    from vllm_toy.integration.checkpoint import (
+        can_compare_with_itself,
+        checkpoint_without_model,
+        source_of,
+    )
     from vllm_toy.integration.frontends import DataParallelFrontend, OfflineFrontend
     from vllm_toy.integration.rendering import with_engine_options
     from vllm_toy.reference.checkpoint import Checkpoint
     from vllm_toy.verification.asking import EngineAsker, require_the_plugin
     from vllm_toy.verification.exchange import Limits, Watchdog
-    from vllm_toy.verification.workload.plan import build_workload
+    from vllm_toy.verification.workload.plan import Workload, build_workload
 
     require_the_plugin()
     engine_args, chat_options = _engine_arguments(job)
@@ -68,21 +72,34 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
     device = current_platform.device_type
     dtype = str(model_config.dtype).removeprefix("torch.")
     unanswered = EngineRun(job.model, device, dtype, without_secrets(job.flags))
+    limits = Limits(
+        model_config.max_model_len,
+        max_num_batched_tokens=engine_args.max_num_batched_tokens,
+        text=with_engine_options(chat_options, model_config),
+        max_media=dict.fromkeys(MODALITIES, sys.maxsize),
+    )
+
+    def plan(checkpoint: Checkpoint) -> Workload:
+        return build_workload(checkpoint, limits, job.prompts, images, True, job.context, job.quick)
+
+    why = job.why_no_reference
+    # An engine can take minutes to start, so whatever can be refused is refused before.
     try:
-        # An engine can take minutes to start, so whatever can be refused is refused before.
-        limits = Limits(
-            model_config.max_model_len,
-            max_num_batched_tokens=engine_args.max_num_batched_tokens,
-            text=with_engine_options(chat_options, model_config),
-            max_media=dict.fromkeys(MODALITIES, sys.maxsize),
-        )
+        if why is not None:
+            raise NoReference(why)
         checkpoint = Checkpoint(source_of(model_config, engine_args.download_dir))
-        workload = build_workload(
-            checkpoint, limits, job.prompts, images, True, job.context, job.quick
-        )
+        workload = plan(checkpoint)
     except NoReference as error:
-        return dataclasses.replace(unanswered, why_no_reference=str(error))
-    if engine_args.load_format != "dummy":  # Those are never judged, so none need be downloaded.
+        why = str(error)
+        load_format = engine_args.load_format
+        if not can_compare_with_itself(model_config, load_format, engine_args.scheduler_cls):
+            return dataclasses.replace(unanswered, why_no_reference=why)
+        try:
+            plan(checkpoint_without_model(model_config, engine_args.download_dir))
+        except NoReference as error:
+            return dataclasses.replace(unanswered, why_no_reference=str(error))
+    # Dummy weights are never judged, so none need be downloaded.
+    if why is None and engine_args.load_format != "dummy":
         is_eager = _seems_eager(engine_args, device)
         planned = PlannedRun(checkpoint.source, Formats(dtype), workload.sizes, is_eager)
         send(EngineMessage(planned=planned))
@@ -100,6 +117,7 @@ def _run(job: EngineJob, send: Send) -> EngineRun:
             EngineMessage(step=ProgressStep(title, done, total))
         ),
         check_parts=job.check_parts,
+        why_no_reference=why,
     )
     try:
         run = asker.ask(Path(job.folder), job.prompts, images, True, job.context, job.quick)

@@ -115,6 +115,13 @@ def verify_in_engines(
     """
     runs = ask_engines(job, launch)
     found, configured, eager = judge_engines(runs, judge, save)
+    if found.lacks_twins:
+        job = replace(job, why_no_reference=found.why_no_reference)
+        try:
+            runs = [launch(job, "again, to compare it with itself")]
+        except ToyError as error:
+            return Verified(replace(found, notes=(*found.notes, f"A restart failed: {error}")))
+        found, configured, eager = judge_engines(runs, judge, save)
     if len(runs) == 1 and _eager_engine_would_add(configured):
         second = _ask_eager_engine(job, launch)
         found, configured, eager = _with_eager_engine(configured, second, judge, save)
@@ -146,6 +153,8 @@ def needs_eager_engine(configured: RecordedRun) -> bool:
     run = configured.run
     if not run.answers or not set(members_of(Switch, run.switches)) & set(BYPASS_HOOKS):
         return False
+    if run.why_no_reference is not None:
+        return False
     if run.why_parts_hidden is not None:
         return True
     try:
@@ -159,10 +168,15 @@ def _eager_engine_would_add(configured: EngineResult) -> bool:
     """Whether judging left parts of a compiled engine open, or found a bug to look into."""
     found = configured.found
     is_compiled = set(configured.switches) & set(BYPASS_HOOKS) - {Switch.SPECULATION}
-    if not is_compiled or not found.parts or found.skipped_for(Reason.ENGINE_LOST):
+    if not is_compiled or not _lists_the_model(found) or found.skipped_for(Reason.ENGINE_LOST):
         return False
     is_open = found.skipped_for(Reason.PARTS_HIDDEN) or found.parts_checked < len(found.parts)
     return bool(is_open) or found.verdict == Verdict.BUG
+
+
+def _lists_the_model(found: Report) -> bool:
+    """False if there was no reference, or no answer."""
+    return any(part.is_in_the_model for part in found.parts)
 
 
 def _in_eager_mode(job: EngineJob) -> EngineJob:
@@ -201,7 +215,7 @@ def judge_engines(runs: Sequence[RecordedRun], judge: Judge, save: Path | None) 
 def _with_eager_engine(
     configured: EngineResult, eager: RecordedRun, judge: Judge, save: Path | None
 ) -> Judged:
-    if not configured.found.parts:  # There is no reference.
+    if not _lists_the_model(configured.found):
         return Judged(configured.found, configured)
     change = difference(configured.run.flags, eager.run.flags)
     why = eager.run.why_not_started
@@ -251,6 +265,12 @@ def _is_at_work(switch: Switch, result: EngineResult) -> bool:
     return switch in result.switches
 
 
+def _agrees_with_itself(found: Report) -> bool:
+    """Whether a run without a reference and without a bug compared all that it set out to."""
+    is_whole = not any(gap.reason.effect == Effect.BARS for gap in found.unchecked)
+    return found.why_no_reference is not None and bool(found.requests) and is_whole
+
+
 def _restart_result(
     switch: Switch, change: str, before: EngineResult, after: EngineResult, by_outputs: bool
 ) -> Restart:
@@ -258,6 +278,8 @@ def _restart_result(
         return Restart(switch, change, Verdict.UNCHECKED, "these flags did not turn it off")
     verdict = after.found.outputs.verdict if by_outputs else after.found.verdict
     failed = {request.name for request in before.found.requests if request.verdict == Verdict.BUG}
+    if verdict == Verdict.UNCHECKED and _agrees_with_itself(after.found):
+        verdict = Verdict.ROUNDING
     sent = {request.name for request in after.found.requests}
     if verdict != Verdict.BUG and failed and not failed & sent:
         remark = "it passes, but the requests that failed are then no part of the workload"

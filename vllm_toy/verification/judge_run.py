@@ -8,22 +8,31 @@ from pathlib import Path
 import torch
 
 from vllm_toy.errors import InputError, ToyError
+from vllm_toy.integration.coverage import is_causal
 from vllm_toy.oracle.modules.case import private_names
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.device import return_freed_memory
 from vllm_toy.reference.fingerprint import fingerprint
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference, Source, own_error
+from vllm_toy.reference.without_model import CheckpointWithoutModel
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
+from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.engine_runs import RecordedRun, StoredCheckpoint
 from vllm_toy.trace.recording import Recording
 from vllm_toy.verification.around import with_parts_around
 from vllm_toy.verification.exchange import Answer, Exchange, Progress
 from vllm_toy.verification.judging import Judging
 from vllm_toy.verification.machine import all_cores
+from vllm_toy.verification.self_comparison import ITSELF, with_self_comparison
 from vllm_toy.verification.stored import answer_of, gap_of
 
 _CHANGED = "the checkpoint changed on disk after the engine loaded it"
+_NO_TWINS = Skipped(
+    Reason.NO_TWINS,
+    ITSELF,
+    "the reference failed only after the engine had been asked; run it with --no-reference",
+)
 
 
 def judge_run(
@@ -31,17 +40,16 @@ def judge_run(
 ) -> Report:
     """Judge one engine with a reference on `device`. `save` is a folder for wrong parts' cases."""
     run = recorded.run
-    title = (run.model, run.device, run.dtype)
     if run.why_no_reference is not None:
-        report = nothing_checked(*title, run.why_no_reference)
+        report = _judge_without_reference(recorded, run.why_no_reference)
     elif run.checkpoint is None or not run.answers:
-        report = nothing_answered(*title)
+        report = nothing_answered(run.model, run.device, run.dtype)
     else:
         try:
             with all_cores():
                 report = _judge(recorded, run.checkpoint, save, device, progress)
         except NoReference as error:
-            report = nothing_checked(*title, str(error))
+            report = _judge_without_reference(recorded, str(error))
         finally:
             if device != "cpu":  # Another engine may follow.
                 gc.collect()
@@ -67,6 +75,24 @@ def _judge(
         _unchanged(stored)  # The reference reads the files all along.
 
 
+def _judge_without_reference(recorded: RecordedRun, why: str) -> Report:
+    """Compare the engine with itself, and judge the parts around the model."""
+    run = recorded.run
+    report = nothing_checked(run.model, run.device, run.dtype, why)
+    if run.checkpoint is None or not run.answers:
+        return report
+    try:
+        checkpoint = _unchanged(run.checkpoint, CheckpointWithoutModel)
+    except NoReference:
+        return report
+    answers = list(map(answer_of, run.answers))
+    config = checkpoint.config.get_text_config()
+    report = with_self_comparison(report, answers, config, run.checkpoint.formats.kv_cache)
+    if run.why_no_reference is None and is_causal(config):
+        report = report.with_skipped([_NO_TWINS])
+    return with_parts_around(report, Exchange(checkpoint, answers, recorded))
+
+
 def _judge_the_model(
     recorded: RecordedRun,
     reference: ReferenceModel,
@@ -86,10 +112,10 @@ def _judge_the_model(
     return judging.with_parts(recordings, save, run.why_parts_incomplete)
 
 
-def _unchanged(stored: StoredCheckpoint) -> Checkpoint:
+def _unchanged(stored: StoredCheckpoint, kind: type[Checkpoint] = Checkpoint) -> Checkpoint:
     """Open the checkpoint, or raise `NoReference` if it is no longer the engine's."""
     try:
-        checkpoint = Checkpoint(stored.source)
+        checkpoint = kind(stored.source)
         what = _difference(checkpoint, stored)
     except ToyError as error:
         raise NoReference(f"{_CHANGED} ({error})") from None
@@ -122,7 +148,8 @@ def located(recorded: RecordedRun, location: Location) -> RecordedRun:
     if run.checkpoint is None:
         return recorded
     stored = replace(run.checkpoint, source=_source(run.checkpoint.source, location))
-    what = _difference(Checkpoint(stored.source), stored)
+    kind = Checkpoint if run.why_no_reference is None else CheckpointWithoutModel
+    what = _difference(kind(stored.source), stored)
     if what is not None:
         had_own_config = what == "configuration" and run.checkpoint.source.config_path is not None
         hint = ", with --hf-config-path" if had_own_config else ""

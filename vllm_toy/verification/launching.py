@@ -54,6 +54,7 @@ class EngineJob:
     context: int | None = None  # The length of one more prompt.
     check_parts: bool = True
     quick: bool = False
+    why_no_reference: str | None = None  # If the engine is only to be compared with itself.
     timeout: float = DEFAULT_TIMEOUT
     folder: str = ""  # For the ranks' files. The launcher chooses it.
 

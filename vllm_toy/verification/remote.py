@@ -6,13 +6,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_toy.errors import InputError
-from vllm_toy.integration.coverage import SAMPLER, modalities_of, unchecked_modality
+from vllm_toy.integration.coverage import (
+    SAMPLER,
+    is_causal,
+    modalities_of,
+    quantised_cache,
+    unchecked_modality,
+)
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.quantisation import linear_format
 from vllm_toy.reference.source import Formats, NoReference, Source
 from vllm_toy.reference.text import TextOptions
+from vllm_toy.reference.without_model import CheckpointWithoutModel
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.around import with_parts_around
@@ -27,10 +34,12 @@ from vllm_toy.verification.exchange import (
 )
 from vllm_toy.verification.judging import Judging
 from vllm_toy.verification.machine import all_cores
+from vllm_toy.verification.self_comparison import with_self_comparison
 from vllm_toy.verification.server_client import MAX_CONNECTIONS, ModelCard, Server, ServerClient
 from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload.builder import WorkloadBuilder
 from vllm_toy.verification.workload.plan import build_workload
+from vllm_toy.verification.workload.twins import with_longer_answers, with_twins
 from vllm_toy.verification.workload.users import Prompt
 
 DTYPES = {
@@ -79,6 +88,7 @@ class ServerJob:
     reference_device: str = "cpu"
     stress: bool = False  # Whether it may get wide batches, long prompts and media.
     quick: bool = False
+    why_no_reference: str | None = None  # If the server is only to be compared with itself.
 
 
 def verify_server(job: ServerJob, progress: Progress) -> Report:
@@ -94,15 +104,24 @@ def verify_server(job: ServerJob, progress: Progress) -> Report:
 def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress) -> Report:
     model = job.model
     flags = job.flags
+    why_no_reference = job.why_no_reference
     if card.parent is not None:
-        raise NoReference(f"{card.id} is a LoRA adapter, whose weights the reference lacks")
+        why_no_reference = f"{card.id} is a LoRA adapter, whose weights the reference lacks"
     max_model_len = card.max_model_len or flags.max_model_len
     source = Source(
         model, flags.revision, flags.hf_overrides, flags.trust_remote_code, max_model_len
     )
-    checkpoint = Checkpoint(source)
     cache = server.cache_settings()
-    formats = _formats(checkpoint, flags, cache)
+    try:
+        if why_no_reference is not None:
+            raise NoReference(why_no_reference)
+        checkpoint = Checkpoint(source)
+        formats = _formats(checkpoint, flags, cache)
+    except NoReference as error:
+        why_no_reference = str(error)
+        checkpoint = CheckpointWithoutModel(source)
+        kv_cache = quantised_cache(_cache_dtype(flags, cache))
+        formats = Formats(_dtype(checkpoint, flags.dtype), kv_cache)
     limits = _limits(max_model_len or _ASSUMED_MAX_MODEL_LEN, flags, cache)
     limits = replace(limits, is_gentle=not job.stress)
     client = ServerClient(
@@ -116,7 +135,10 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
     limits = replace(limits, why_no_prompt_logprobs=why_not, text=text)
     workload = build_workload(checkpoint, limits, job.prompts, also_built_in=True, quick=job.quick)
 
-    replies = ask_all(client, workload, Watchdog(job.timeout), progress, "Asking the server")
+    if why_no_reference is not None:
+        workload = with_longer_answers(workload, limits)
+    watchdog = Watchdog(job.timeout)
+    replies = ask_all(client, workload, watchdog, progress, "Asking the server")
     if not replies.answers:
         return nothing_answered(model, server.address, formats.dtype).with_skipped(replies.gaps)
 
@@ -129,12 +151,24 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
         except NoReference as error:
             return nothing_checked(model, server.address, formats.dtype, str(error))
 
-    found = _in_either_dtype(judge, formats)
+    if why_no_reference is None:
+        found = _in_either_dtype(judge, formats)
+    else:
+        found = nothing_checked(model, server.address, formats.dtype, why_no_reference)
+    text_config = checkpoint.config.get_text_config()
+    if found.why_no_reference is not None and is_causal(text_config):
+        builder = WorkloadBuilder(checkpoint, limits)
+        replies = with_twins(replies, client, builder, watchdog, progress)
+        found = with_self_comparison(found, replies.answers, text_config, formats.kv_cache)
     has_served = any(answer.request.served for answer in replies.answers)
-    exact = ReferenceModel(checkpoint, formats, device=job.reference_device) if has_served else None
+    exact = None
+    if has_served and found.why_no_reference is None:
+        exact = ReferenceModel(checkpoint, formats, device=job.reference_device)
     found = with_parts_around(found, Exchange(checkpoint, replies.answers, reference=exact))
 
-    notes = [*found.notes, *_assumptions(card, model, flags, formats, cache), _SMALL_FAULTS]
+    notes = [*found.notes, *_assumptions(card, model, flags, formats, cache)]
+    if found.why_no_reference is None:
+        notes.append(_SMALL_FAULTS)
     gaps = [*replies.gaps, *workload.left_out, *_gaps(client, replies.answers, checkpoint)]
     return replace(found, notes=tuple(notes)).with_skipped(gaps)
 
@@ -183,8 +217,12 @@ def _dtype(checkpoint: Checkpoint, stated: str) -> str:
     return "float16" if str(stored).endswith(".float16") else "bfloat16"
 
 
+def _cache_dtype(flags: ServerFlags, cache: Mapping[str, str]) -> str:
+    return flags.kv_cache_dtype or cache.get("cache_dtype", "auto")
+
+
 def _formats(checkpoint: Checkpoint, flags: ServerFlags, cache: Mapping[str, str]) -> Formats:
-    cache_dtype = flags.kv_cache_dtype or cache.get("cache_dtype", "auto")
+    cache_dtype = _cache_dtype(flags, cache)
     if cache_dtype not in ("auto", *DTYPES, *_FLOAT8_CACHES):
         raise NoReference(f"its KV cache is {cache_dtype}, whose rounding we cannot imitate")
     declared = checkpoint.quantisation

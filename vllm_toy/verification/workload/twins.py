@@ -4,10 +4,19 @@ A twin sends an answer's tokens again in the plainest way: as one prompt, alone,
 its own. So it is the same for a request that was decoded, cached, batched, chunked or preempted.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from vllm_toy.verification.exchange import Answer, Depth, Request
+from vllm_toy.verification.exchange import (
+    Client,
+    Depth,
+    Limits,
+    Progress,
+    Replies,
+    Request,
+    Watchdog,
+    ask_all,
+)
 from vllm_toy.verification.workload.builder import WorkloadBuilder
 from vllm_toy.verification.workload.plan import Workload
 
@@ -19,22 +28,44 @@ _CONTROL_LENGTH = 128
 _MAX_CUTS = 6
 _MAX_CUTS_IF_LONG = 4
 _LONG = 512
+_MORE_TOKENS = 8
 
 
-def can_have_a_twin(answer: Answer) -> bool:
+def with_longer_answers(workload: Workload, limits: Limits) -> Workload:
+    """Decode more, since only a stretch of positions counts. Requests still end in their order."""
+
+    def longer(request: Request) -> Request:
+        if not _can_have_a_twin(request, limits) or request.body is not None:
+            return request
+        room = limits.max_model_len - len(request.prompt)
+        return replace(request, max_tokens=min(request.max_tokens + _MORE_TOKENS, room))
+
+    return replace(workload, waves=tuple(tuple(map(longer, wave)) for wave in workload.waves))
+
+
+def _can_have_a_twin(request: Request, limits: Limits) -> bool:
     """Whether token ids alone repeat it, and its logprobs are the model's own."""
-    request = answer.request
-    is_plain = not request.media and not request.sampling and request.twin_of is None
-    return is_plain and request.depth != Depth.NONE and bool(answer.logprobs)
+    is_raw = limits.has_raw_logprobs and "structured_outputs" not in request.sampling
+    return request.depth != Depth.NONE and not request.media and (is_raw or not request.sampling)
 
 
-def twin_workload(builder: WorkloadBuilder, answers: Sequence[Answer]) -> Workload:
-    """Plan the twins of these answers, and the two controls. Each is a wave by itself."""
+def with_twins(
+    replies: Replies,
+    client: Client,
+    builder: WorkloadBuilder,
+    watchdog: Watchdog,
+    progress: Progress | None,
+) -> Replies:
+    """Send the two controls and the answers' twins, one at a time, and add what comes back."""
+    if replies.is_engine_lost or not replies.answers:
+        return replies
     twins = list(_controls(builder))
-    for answer in filter(can_have_a_twin, answers):
+    for answer in (x for x in replies.answers if _can_have_a_twin(x.request, builder.limits)):
         name = answer.request.name
         twins += _prompts(builder, f"{name}, as a prompt", name, answer.fed, len(answer.prompt))
-    return Workload(tuple((twin,) for twin in twins), (), builder.vocab_size)
+    workload = Workload(tuple((twin,) for twin in twins), (), builder.vocab_size)
+    more = ask_all(client, workload, watchdog, progress, "Sending the answers back as prompts")
+    return Replies(replies.answers + more.answers, replies.gaps + more.gaps, more.is_engine_lost)
 
 
 def _controls(builder: WorkloadBuilder) -> Iterator[Request]:
