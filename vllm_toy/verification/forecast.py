@@ -54,7 +54,7 @@ class Forecast:
         if folder is not None:
             free = _require_disk(cost, folder, "TMPDIR" if self.is_judged_here else "--record")
             costs.append(f"{size_in_words(cost.disk)} of disk ({size_in_words(free)} free)")
-        tokens = sum(map(sum, planned.requests))
+        tokens = sum(x.prompt + x.generated for x in planned.requests)
         self.say(f"Expected for {tokens:,} tokens: about {', '.join(costs)}.")
 
 
