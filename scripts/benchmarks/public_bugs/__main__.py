@@ -18,6 +18,7 @@ from scripts.benchmarks.public_bugs import tables, trials
 from scripts.benchmarks.public_bugs.case import Bed
 from scripts.benchmarks.public_bugs.catalogue import ENTRIES
 from scripts.benchmarks.public_bugs.sound import sound_trials
+from vllm_toy.ops import native
 
 _SCRIPTS = Path(__file__).parents[2]
 # Each engine's process inherits these imports, which would take longer than its start.
@@ -81,6 +82,8 @@ def _run_here(chosen: list[trials.Trial], bed: Bed, path: Path, only_proofs: boo
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     for module in (*_IMPORTED_ONCE, *_WORKERS[bed]):
         importlib.import_module(module)
+    if bed == Bed.HOST:
+        native.library()  # Else each engine compiles it.
     trials.run(chosen, path, only_proofs)
 
 

@@ -22,6 +22,7 @@ _SENTENCE = "A ferry leaves the harbour at dawn, and the gulls follow it as far 
 _NUM_PROMPTS = 8
 _NUM_TOKENS = 32
 _TOP = 5
+_SLOW_SIZES = (4, 8)  # Prompts and tokens, where a step takes half a second.
 # The limits of `accuracy_utils.py`, on the error of teacher-forced logprobs.
 _MAX_ERROR = 0.5
 _MAX_MEAN_ERROR = 0.1
@@ -49,12 +50,17 @@ def noting_batches(llm: Any) -> Iterator[list[Batch]]:
         yield batches
 
 
-def failed_rules(llm: Any, batches: Sequence[Batch] | None = None) -> list[str]:
+def failed_rules(
+    llm: Any, batches: Sequence[Batch] | None = None, is_slow: bool = False
+) -> list[str]:
     """Name the rules that the engine fails on `batches`, or else on the ordinary prompts."""
     reference = _reference(Path(llm.model_config.model))
     engines.forget(llm)
+    if batches is None:
+        sizes = _SLOW_SIZES if is_slow else (_NUM_PROMPTS, _NUM_TOKENS)
+        batches = [reference.ordinary_batch(*sizes)]
     failed = set()
-    for prompts, num_tokens in [reference.ordinary_batch()] if batches is None else batches:
+    for prompts, num_tokens in batches:
         greedy = SamplingParams(
             temperature=0, max_tokens=num_tokens, logprobs=_TOP, ignore_eos=True
         )
@@ -94,15 +100,15 @@ class _Reference:
         self._model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         self._processor = tf.AutoProcessor.from_pretrained(folder)
 
-    def ordinary_batch(self) -> Batch:
+    def ordinary_batch(self, num_prompts: int, num_tokens: int) -> Batch:
         prompts: list[dict[str, Any]] = [
-            {"prompt": _SENTENCE[3 * index : 40 + 6 * index]} for index in range(_NUM_PROMPTS)
+            {"prompt": _SENTENCE[3 * index : 40 + 6 * index]} for index in range(num_prompts)
         ]
         if self._has_vision:
             for seed, prompt in enumerate(prompts):
                 prompt["prompt"] = self._placeholder() + prompt["prompt"]
                 prompt["multi_modal_data"] = {"image": proofs.picture(112, 84, seed)}
-        return Batch(prompts, _NUM_TOKENS)
+        return Batch(prompts, num_tokens)
 
     def _placeholder(self) -> str:
         if not self._processor.chat_template:

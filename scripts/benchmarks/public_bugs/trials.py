@@ -12,7 +12,7 @@ from typing import Any
 
 import vllm_toy
 from scripts.benchmarks.public_bugs import engines, proofs
-from scripts.benchmarks.public_bugs.case import Case, Patch, Setup, unchanged
+from scripts.benchmarks.public_bugs.case import Bed, Case, Patch, Setup, unchanged
 from scripts.benchmarks.public_bugs.catalogue import ENTRIES
 
 
@@ -84,7 +84,7 @@ def run(trials: Sequence[Trial], path: Path, only_proofs: bool) -> None:
     """Run the trials that `path` has no result for. All are for the bed of this process."""
     while left := pending(trials, path, only_proofs):
         together = [trial for trial in left if trial.engine == left[0].engine]
-        together.sort(key=lambda trial: trial.patch is not unchanged)
+        together.sort(key=lambda trial: trial.same_as is None)  # The twins go first.
         process = multiprocessing.get_context("fork").Process(
             target=_on_one_engine, args=(together, path, only_proofs)
         )
@@ -139,7 +139,9 @@ def _is_cured(llm: Any, trial: Trial, results: dict[str, Result]) -> bool:
     if case is None or case.fault is unchanged or trial.patch is not case.fault:
         return True
     twin = results.get(twin_name(trial.name))
-    return twin is not None and not proofs.differ(_prove(llm, case), twin.proof, case.tolerance)
+    if twin is None or trial.is_patched_at_start:
+        return False
+    return not proofs.differ(_prove(llm, case), twin.proof, case.tolerance)
 
 
 def _measure(
@@ -166,7 +168,7 @@ def _measure(
     if trial.case is not None:
         try:
             if result.failed_rules is None:
-                result.failed_rules = peers.failed_rules(llm)
+                result.failed_rules = peers.failed_rules(llm, is_slow=trial.setup.bed == Bed.CUDA)
             result.failed_rules_on_proof = peers.failed_rules(llm, batches)
         except Exception:  # The tables count the cases on which the rules could not run.
             traceback.print_exc()

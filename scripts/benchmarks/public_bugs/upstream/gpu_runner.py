@@ -31,7 +31,9 @@ Sound = Callable[..., Any]
 
 _SHORT = {"max_model_len": 256}
 _GRAPHS = _SHORT | {"enforce_eager": False}
-_DRAFTS = _SHORT | {
+# The bed runs FlexAttention far faster than Triton's kernels, but not in graphs.
+_EAGER = _SHORT | {"attention_backend": "FLEX_ATTENTION"}
+_DRAFTS = _EAGER | {
     "speculative_config": {
         "method": "ngram",
         "num_speculative_tokens": 3,
@@ -39,13 +41,14 @@ _DRAFTS = _SHORT | {
         "prompt_lookup_max": 3,
     }
 }
-_CONNECTOR = _SHORT | {
+_CONNECTOR = _EAGER | {
+    "async_scheduling": False,  # The report has the fault with and without.
     "kv_transfer_config": {
         "kv_connector": "ExampleConnector",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": {"shared_storage_path": "{scratch}"},
-    }
+    },
 }
 _LLAMA_IN_GRAPHS = Setup("llama", _GRAPHS, Bed.CUDA)
 _ATTENTION = ["*.self_attn"]
@@ -130,7 +133,7 @@ def _offsets_without_discarded_tokens(llm: Any) -> Planted:
 def _chunks_in_a_freed_place(llm: Any) -> list[Any]:
     from vllm import SamplingParams
 
-    shapes = [(5, 2), (5, 16), (5, 16), (5, 16), (150, 1)]  # A prompt's length, and its answer's.
+    shapes = [(5, 2), (5, 12), (5, 12), (5, 12), (150, 1)]  # A prompt's length, and its answer's.
     prompts = [{"prompt_token_ids": tokens(x, seed)} for seed, (x, _) in enumerate(shapes)]
     parameters = [
         SamplingParams(temperature=0, max_tokens=x, logprobs=1, allowed_token_ids=_FEW_TOKENS)
@@ -151,7 +154,7 @@ def _penalties_without_the_answer(llm: Any) -> Planted:
 
 @contextlib.contextmanager
 def _reject_loads(llm: Any) -> Iterator[None]:
-    """This is only the trigger, which the policy `recompute` is there to survive."""
+    """Make every load fail, as the report's connector does. A sound engine then recomputes."""
     from vllm.distributed.kv_transfer.kv_connector.v1.example_connector import ExampleConnector
 
     rejected: set[int] = set()
@@ -169,6 +172,24 @@ def _reject_loads(llm: Any) -> Iterator[None]:
     with mock.patch.multiple(
         ExampleConnector, start_load_kv=load, get_block_ids_with_load_errors=take
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _rewind_after_rejected_loads(llm: Any) -> Iterator[None]:
+    """The scheduler rewinds the request in place of preempting it. The runner does not follow."""
+
+    def handle(sound: Sound, scheduler: Any, blocks: set[int]) -> Any:
+        def rewind(request: Any, *args: Any, **options: Any) -> None:
+            [own] = scheduler.kv_cache_manager.get_block_ids(request.request_id)
+            first = next(index for index, block in enumerate(own) if block in blocks)
+            request.num_computed_tokens = first * scheduler.block_size
+            scheduler.running.append(request)
+
+        with mock.patch.object(scheduler, "_preempt_request", rewind):
+            return sound(scheduler, blocks)
+
+    with _reject_loads(llm), around(type(core_of(llm).scheduler), "_handle_invalid_blocks", handle):
         yield
 
 
@@ -248,7 +269,9 @@ CASES = {
         blame=["sampler", "logits"],
         gap=r"speculation|drafts|chunked prefill",
         proof=_chunks_in_a_freed_place,
-        setup=Setup("llama", _DRAFTS | {"max_num_batched_tokens": 64}, Bed.CUDA),
+        setup=Setup(
+            "llama", _DRAFTS | {"max_num_batched_tokens": 64, "async_scheduling": False}, Bed.CUDA
+        ),
         fault=_offsets_without_discarded_tokens,
     ),
     "async-penalties": Case(
@@ -262,13 +285,13 @@ CASES = {
         fault=_penalties_without_the_answer,
     ),
     "recompute-after-failed-load": Case(
-        Method.REAL,
+        Method.UNDONE,
         blame=["*.embed_tokens", "*.self_attn"],
         gap=r"connector",
         proof=_reload,
         setup=Setup("llama", _CONNECTOR, Bed.CUDA),
-        fault=_reject_loads,
-        tolerance=0.1,
+        fault=_rewind_after_rejected_loads,
+        fix=_reject_loads,
     ),
     "graphs-past-128k": Case(
         Method.IMITATED,

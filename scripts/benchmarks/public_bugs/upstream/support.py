@@ -65,7 +65,7 @@ def tekken_mistral(folder: Path) -> None:
 
 
 def phimoe(folder: Path) -> None:
-    other_decoder("phimoe", num_local_experts=4)(folder)
+    other_decoder("phimoe", num_local_experts=4, attention_bias=True, lm_head_bias=True)(folder)
     path = folder / "config.json"
     released = {"architectures": ["PhiMoEForCausalLM"]}  # transformers now spells it otherwise.
     path.write_text(json.dumps(json.loads(path.read_text()) | released))
