@@ -1,17 +1,11 @@
 """The bugs of all trackers, each with its case and its side of the split."""
 
 import importlib
-import importlib.util
 from typing import NamedTuple
 
 from scripts.benchmarks.public_bugs.case import Bug, Case, is_held_out
 
-_TRACKERS = [
-    f"{__package__}.{name}"
-    for name in ("upstream", "ports")
-    if importlib.util.find_spec(f"{__package__}.{name}")
-    and importlib.util.find_spec(f"{__package__}.{name}.cases")
-]
+_TRACKERS = (f"{__package__}.upstream", f"{__package__}.ports")
 
 
 class Entry(NamedTuple):

@@ -31,6 +31,8 @@ def started(setup: Setup) -> Iterator[Any]:
         flags = _with_folders(DEFAULT_FLAGS | dict(setup.flags), str(model), scratch)
         # Full graphs show their kernels only if they were built with taps.
         has_graphs = setup.bed == Bed.CUDA and not flags["enforce_eager"]
+        if setup.bed == Bed.CUDA and not has_graphs:  # The bed runs it far faster than Triton.
+            flags.setdefault("attention_backend", "FLEX_ATTENTION")
         toy = {"replace": False, "capture": True} if has_graphs else None
         start = in_process if setup.bed == Bed.HOST else _on_a_bed
         with start(model, toy, **flags) as llm:

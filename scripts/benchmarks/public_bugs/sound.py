@@ -24,11 +24,7 @@ def sound_trials(count: int) -> list[Trial]:
         if (seed + 1) % _ON_THE_CUDA_BED == 0:
             bed = Bed.CUDA
             is_async = (seed + 1) // _ON_THE_CUDA_BED % 2 == 1
-            flags |= {
-                "async_scheduling": is_async,
-                "max_model_len": 256,
-                "attention_backend": "FLEX_ATTENTION",
-            }
+            flags |= {"async_scheduling": is_async, "max_model_len": 256}
             name += f", CUDA bed, {'async' if is_async else 'sync'}"
         checkpoint = functools.partial(checkpoints.write, family=family, seed=seed)
         trials.append(Trial(name, Setup(checkpoint, flags, bed)))

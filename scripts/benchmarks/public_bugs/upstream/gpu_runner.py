@@ -31,9 +31,7 @@ Sound = Callable[..., Any]
 
 _SHORT = {"max_model_len": 256}
 _GRAPHS = _SHORT | {"enforce_eager": False}
-# The bed runs FlexAttention far faster than Triton's kernels, but not in graphs.
-_EAGER = _SHORT | {"attention_backend": "FLEX_ATTENTION"}
-_DRAFTS = _EAGER | {
+_DRAFTS = _SHORT | {
     "speculative_config": {
         "method": "ngram",
         "num_speculative_tokens": 3,
@@ -41,7 +39,7 @@ _DRAFTS = _EAGER | {
         "prompt_lookup_max": 3,
     }
 }
-_CONNECTOR = _EAGER | {
+_CONNECTOR = _SHORT | {
     "async_scheduling": False,  # The report has the fault with and without.
     "kv_transfer_config": {
         "kv_connector": "ExampleConnector",
@@ -196,9 +194,9 @@ def _rewind_after_rejected_loads(llm: Any) -> Iterator[None]:
 def _reload(llm: Any) -> list[Any]:
     """Send a prompt twice, and leave the connector's store empty for the next run."""
     settings = llm.llm_engine.vllm_config.kv_transfer_config.kv_connector_extra_config
-    answers(llm, [tokens(40)], max_tokens=1)
+    answers(llm, [tokens(70)], max_tokens=1)
     llm.reset_prefix_cache()
-    reloaded = answers(llm, [tokens(40)])
+    reloaded = answers(llm, [tokens(70)])
     for entry in Path(settings["shared_storage_path"]).iterdir():
         shutil.rmtree(entry)
     return reloaded

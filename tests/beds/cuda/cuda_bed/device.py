@@ -81,6 +81,8 @@ def install() -> None:
         "_set_stream_by_id": _nothing,  # vLLM holds on to `set_stream`, which calls this.
         "current_device": _always(0),
         "set_device": _nothing,
+        "_exchange_device": _always(0),  # These two are `with torch.cuda.device(...)`.
+        "_maybe_exchange_device": _always(0),
         "get_device_name": _always(NAME),
         "get_device_capability": _always(CAPABILITY),
         "get_device_properties": _always(properties),
