@@ -5,7 +5,14 @@ import contextlib
 import pytest
 import torch
 
+from vllm_toy.verification.workload import plan
+
 ATTENTION = "model.layers.1.self_attn"
+
+
+def only(monkeypatch, *steps):
+    """Leave out the rest of the workload, to save time."""
+    monkeypatch.setattr(plan, "_built_in_steps", lambda x: [y for f in steps for y in f(x)])
 
 
 def core_of(llm):

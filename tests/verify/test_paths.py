@@ -5,6 +5,7 @@ import pytest
 import vllm_toy
 from tests.verify import path_faults
 from tests.verify.engines import assert_all_is_rounding, engine
+from tests.verify.path_faults import only
 from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload import plan
 
@@ -25,7 +26,6 @@ def gaps_of(found):
 
 def test_a_sound_engine_takes_every_path_and_passes(llm):
     found = vllm_toy.verify(llm)
-    print(found)
     assert_all_is_rounding(found)
     taken = {trait for request in found.requests for trait in request.traits}
     paths = {Trait.WIDE_BATCH, Trait.CHUNKING, Trait.PREEMPTION, Trait.CACHED_PREFIX}
@@ -35,11 +35,6 @@ def test_a_sound_engine_takes_every_path_and_passes(llm):
     assert (found.reach.widest_batch, found.reach.longest_request > 2048) == (100, True)
     assert not llm.llm_engine.has_unfinished_requests()
     assert not llm.llm_engine.is_sleeping()
-
-
-def only(monkeypatch, *steps):
-    """Leave out the rest of the workload, to save time."""
-    monkeypatch.setattr(plan, "_built_in_steps", lambda x: [y for f in steps for y in f(x)])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +52,6 @@ def test_a_fault_on_one_path_is_named(llm, monkeypatch, fault, steps):
     only(monkeypatch, steps)
     with path_faults.zeroed_attention(llm, path_faults.STRIKES[fault]):
         found = vllm_toy.verify(llm)
-    print(found)
     assert found.first.name == path_faults.ATTENTION, str(found)
 
 
@@ -73,5 +67,4 @@ def test_a_look_alike_that_hits_blames_the_cache(llm, monkeypatch, forgotten):
     only(monkeypatch, plan.cache_steps)
     with path_faults.hashed_without(forgotten):
         found = vllm_toy.verify(llm)
-    print(found)
     assert (found.first.name, found.first.finding.causes) == ("prefix_cache", ("false_hit",))

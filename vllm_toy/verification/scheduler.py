@@ -28,21 +28,22 @@ def untaken_paths(answers: Sequence[Answer], index: RecordingIndex) -> Iterator[
 
 
 def false_hits(answers: Sequence[Answer], results: Sequence[RequestResult]) -> list[PartResult]:
-    """Blame the prefix cache if a wrong request reused more tokens than it shares with any other.
+    """Blame the prefix cache if a request reused more tokens than it shares with an earlier one.
 
-    With right outputs that is no fault, since a connector may keep blocks from an earlier run.
+    A connector may keep blocks from an earlier run, so the request must be a look-alike, which no
+    such run has sent, or have wrong logprobs. Media are left to the judge of preprocessing.
     """
     wrong = {result.name for result in results if result.verdict == Verdict.BUG}
     evidence = {}
-    for answer in (x for x in answers if x.num_cached and x.request.name in wrong):
-        if answer.request.media:  # The judge of preprocessing knows which are the same.
+    for place, answer in enumerate(answers):
+        request = answer.request
+        if request.media or not (request.name in wrong or Trait.LOOK_ALIKE in request.traits):
             continue
-        others = answers[: answers.index(answer)]
-        shared = max((common_length(answer.prompt, x.fed) for x in others), default=0)
+        shared = max((common_length(answer.prompt, x.fed) for x in answers[:place]), default=0)
         if answer.num_cached > shared:
-            evidence[answer.request.name] = (
-                f"{answer.request.name!r} took {answer.num_cached:,} tokens from a cache, and "
-                f"shares only {shared:,} with an earlier request. Its logprobs are wrong."
+            evidence[request.name] = (
+                f"{request.name!r} took {answer.num_cached:,} tokens from a cache, and shares only "
+                f"{shared:,} with an earlier request."
             )
     if not evidence:
         return []

@@ -61,7 +61,11 @@ def _by_request(
     shared = [trait for trait in failing[0].traits if all(trait in r.traits for r in failing)]
     marks = [trait for trait in shared if not any(trait in r.traits for r in passing)]
     if not marks and len(shared) > 1 and not any(set(shared) <= set(r.traits) for r in passing):
-        marks = [" together with ".join(shared)]
+        needed = list(shared)
+        for trait in shared:
+            if not any(set(needed) - {trait} <= set(r.traits) for r in passing):
+                needed.remove(trait)
+        marks = [" together with ".join(needed)]
     marks += _lengths(failing, passing)
     if marks:
         yield f"{opening}. What sets {_them(failing)} apart: {'; '.join(marks)}."

@@ -16,7 +16,7 @@ def cache_steps(builder: WorkloadBuilder) -> Iterator[Step]:
     """Send two prompts with one prefix, even without a prefix cache, so that runs compare."""
     limits = builder.limits
     length = _prefix_length(builder)
-    max_tokens = 12 if builder.is_quick else 4 + 2 * limits.num_drafts
+    max_tokens = 12 if builder.is_quick else 3 + limits.num_drafts
     if length + _OTHER_END > min(builder.longest, limits.max_model_len - 1):
         yield not_taken(Trait.CACHED_PREFIX, builder.why_not_as_long(length + _OTHER_END))
         yield builder.alone("plain", min(37, limits.max_model_len // 2), max_tokens=24)
@@ -81,7 +81,7 @@ def connector_steps(builder: WorkloadBuilder) -> tuple[list[Step], list[Step]]:
         why = builder.why_small or builder.why_not_as_long(length)
         return [], [not_taken(Trait.CONNECTOR, why)]
     prompt = builder.tokens(length, seed="connector")
-    stored = builder.request("stored by the connector", prompt, 4 + 2 * builder.limits.num_drafts)
+    stored = builder.request("stored by the connector", prompt, 3 + builder.limits.num_drafts)
     assert stored is not None
     loaded = _beside(builder, stored, "loaded by the connector", prompt, Depth.PARTS)
     return [[unscored(stored)]], [[with_trait(loaded, Trait.CONNECTOR)]]

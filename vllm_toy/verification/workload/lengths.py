@@ -66,7 +66,7 @@ def short_lengths(builder: WorkloadBuilder) -> list[int]:
 
 
 def short_request(builder: WorkloadBuilder, length: int) -> Request:
-    request = builder.text(f"short, {length} tokens", length, 3 + 2 * builder.limits.num_drafts)
+    request = builder.text(f"short, {length} tokens", length, 3 + builder.limits.num_drafts)
     assert request is not None
     return request
 

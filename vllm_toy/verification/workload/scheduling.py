@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from vllm_toy.text import counted
 from vllm_toy.verification.exchange import LARGEST_STEP, Depth, Request
 from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload.builder import Step, WorkloadBuilder, not_taken, with_trait
@@ -69,7 +70,7 @@ def _interruption(builder: WorkloadBuilder) -> Iterator[Step]:
         why = "verify interrupts only an engine that it has to itself"
         yield not_taken(Trait.PREEMPTION, why)
         return
-    max_tokens = 8 + 4 * limits.num_drafts  # They must outlast a few steps.
+    max_tokens = 7 + 3 * limits.num_drafts  # They must outlast a few steps.
     lengths = [x for x in _INTERRUPTED if x + max_tokens <= limits.max_model_len]
     if not lengths:
         yield builder.too_long(Trait.PREEMPTION, _INTERRUPTED[0] + max_tokens)
@@ -153,7 +154,7 @@ def _judged_in_the_batch(builder: WorkloadBuilder) -> Iterator[Request]:
             length = lengths[(number + number // len(lengths)) % len(lengths)]
             request = short_request(builder, length)
         max_tokens = max(1, request.max_tokens - number % 3)
-        name = f"request {number + 1} of a wide batch, {len(request.prompt)} tokens"
+        name = f"request {number + 1} of a wide batch, {counted(len(request.prompt), 'token')}"
         yield replace(unscored(drafted(builder, request)), name=name, max_tokens=max_tokens)
 
 
