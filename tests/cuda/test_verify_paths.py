@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from tests.cuda.engines import BLOCK_SIZE, TRITON, on_the_bed
+from tests.cuda.engines import BLOCK_SIZE, FLEX, on_the_bed
 from tests.cuda.test_speculation import NGRAM
 from vllm_toy.verification.traits import Trait
 
 OPTIONS = {
     "dtype": "bfloat16",
     "enforce_eager": True,
-    "attention_backend": TRITON,
+    "attention_backend": FLEX,
     "block_size": BLOCK_SIZE,
     "num_gpu_blocks_override": 40,
     "max_model_len": 64,
@@ -35,7 +35,6 @@ def found(checkpoint, tmp_path_factory):
     program = ["-m", "tests.cuda.programs.paths", folder / "found.json", checkpoint("qwen3")]
     command = ["env", "VLLM_ENABLE_V1_MULTIPROCESSING=0", "python", *program]
     result = on_the_bed(*command, *map(json.dumps, engines))
-    open("/tmp/lead2.log","w").write(result.stdout+result.stderr)
     assert result.returncode == 0, result.stderr[-4000:]
     names = ("connector", "wrong connector", "embeddings", "wrong hash")
     return dict(zip(names, json.loads((folder / "found.json").read_text()), strict=True))

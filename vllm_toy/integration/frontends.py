@@ -23,6 +23,8 @@ from vllm_toy.reference.text import TextOptions
 RequestOutput = Any  # vLLM's.
 
 _POLL_SECONDS = 0.002
+_RESETS = 20
+_SECONDS_BETWEEN_RESETS = 0.1
 
 
 class Frontend(abc.ABC):
@@ -81,14 +83,26 @@ class Frontend(abc.ABC):
             raise
         self._control("wake_up", ["scheduling"], seconds=seconds)
 
-    def reset_prefix_cache(self, seconds: float) -> None:
-        """Empty the engine's own prefix cache, which preempts every running request."""
+    def preempt_all(self, seconds: float) -> bool:
+        """Preempt every running request. Return whether that also emptied the prefix cache."""
         try:
             self._control("reset_prefix_cache", True, seconds=seconds)
         except EngineLost as error:
-            # A connector still holds blocks. The requests were preempted all the same.
             if "Failed to reset KV cache" not in str(error.__cause__):
                 raise
+            return False
+        return True
+
+    def empty_prefix_cache(self, seconds: float) -> bool:
+        """Empty an idle engine's own cache. Its last step or a connector may still hold blocks."""
+        for _ in range(_RESETS):
+            if self.preempt_all(seconds):
+                return True
+            self._let_it_settle()
+        return False
+
+    def _let_it_settle(self) -> None:
+        time.sleep(_SECONDS_BETWEEN_RESETS)
 
     @abc.abstractmethod
     def _control(self, method: str, *args: object, seconds: float) -> None:
@@ -126,6 +140,12 @@ class OfflineFrontend(Frontend):
     def _control(self, method: str, *args: object, seconds: float) -> None:
         with _as_lost() if self._outputs is None else contextlib.nullcontext():
             self._within(seconds, lambda: getattr(self._engine.engine_core, method)(*args))
+
+    def _let_it_settle(self) -> None:
+        if self._outputs is None:  # Such an engine steps only when it is told to.
+            with _as_lost():
+                self._engine.step()
+        super()._let_it_settle()
 
     def _within(self, seconds: float, call: Callable[[], Any]) -> Any:
         if self._outputs is None:

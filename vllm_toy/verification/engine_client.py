@@ -34,7 +34,7 @@ from vllm_toy.verification.exchange import (
     unanswered,
 )
 from vllm_toy.verification.traits import Trait
-from vllm_toy.verification.workload.builder import WorkloadBuilder
+from vllm_toy.verification.workload.builder import WorkloadBuilder, not_taken
 from vllm_toy.verification.workload.plan import Workload
 
 # Of the request that each data-parallel rank gets, in tokens.
@@ -123,8 +123,11 @@ class EngineClient:
         received: dict[Request, list[RequestOutput]] = {request: [] for request in wave}
         traits = {trait for request in wave for trait in request.traits}
         try:
-            if Trait.CONNECTOR in traits:  # Or the engine's own cache would serve it.
-                self._frontend.reset_prefix_cache(watchdog.allow())
+            if Trait.CONNECTOR in traits and not self._frontend.empty_prefix_cache(
+                watchdog.allow()
+            ):
+                yield not_taken(Trait.CONNECTOR, "the engine's own cache could not be emptied")
+                return
             for step in itertools.count():
                 if not due and not running:
                     break
@@ -175,7 +178,7 @@ class EngineClient:
         for request_id in cancelled:
             del running[request_id]
         with self._frontend.paused(seconds):
-            self._frontend.reset_prefix_cache(seconds)
+            self._frontend.preempt_all(seconds)
 
     def _embedded_prompt(self, request: Request) -> dict[str, object]:
         assert self._embed is not None

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -15,9 +14,7 @@ from vllm_toy.verification.workload import plan
 
 
 def summary(llm):
-    t = time.time()
     found = vllm_toy.verify(llm)
-    print("FOUND", time.time() - t, found, flush=True)
     return {
         "verdict": found.verdict,
         "text": str(found),

@@ -116,10 +116,14 @@ def _wide_batch(builder: WorkloadBuilder) -> Iterator[Step]:
     count = min(len(judged), slots // 2)
     if step_size:
         room = step_size - _CHUNKS[0] - sum(len(x.prompt) for x in first)
-        while count and sum(len(x.prompt) for x in judged[:count]) > room // 2:
+        free = slots - len(first) - 1
+        while count and (
+            sum(len(x.prompt) for x in judged[:count]) > room // 2
+            or (free - count) * (limits.max_model_len - 2) < room
+        ):
             count -= 1
         room -= sum(len(x.prompt) for x in judged[:count])
-        num_fillers = min(slots - len(first) - count - 1, room)
+        num_fillers = min(free - count, room)
     else:
         room = num_fillers = slots - count
     running = _spread(judged[:count], list(_fillers(builder, num_fillers, room)))
@@ -136,8 +140,12 @@ def _why_no_full_step(builder: WorkloadBuilder, slots: int) -> str | None:
         return _NO_CHUNKS
     if step_size is None:
         return "a server does not tell its --max-num-batched-tokens; pass it"
-    if step_size > min(LARGEST_STEP, (slots - 1 - slots // 2) * (limits.max_model_len - 2)):
-        return f"a step holds {step_size:,} tokens; --max-num-batched-tokens 256 would reach it"
+    if step_size > LARGEST_STEP or step_size - _CHUNKS[0] > (slots - 1) * (
+        limits.max_model_len - 2
+    ):
+        return (
+            f"a step holds {step_size:,} tokens; a smaller --max-num-batched-tokens would reach it"
+        )
     return "a step is too small to share" if step_size <= _CHUNKS[0] else None
 
 
