@@ -56,6 +56,7 @@ def test_accepted_recovered_and_bonus_tokens_are_sound(engine, sampling):
     assert (tokens >= len(PROMPTS) * TOKENS, failures) == (True, 0)
 
 
+@pytest.mark.thorough
 def test_drafts_that_are_accepted_against_the_penalties_are_caught(engine):
     with engine.planted(f"{__name__}:drafts_always_pass", "model"):
         assert judged(engine, **PENALISED)[1] > 0
