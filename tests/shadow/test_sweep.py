@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from vllm_toy.integration.requests import RequestState, Segment
-from vllm_toy.shadow.budget import TimeBudget
+from vllm_toy.shadow.budget import _SHARES, TimeBudget
 from vllm_toy.shadow.context import Context
 from vllm_toy.shadow.decoder import sweep
 from vllm_toy.shadow.decoder.tap import DecoderTap
@@ -54,7 +54,8 @@ def test_short_steps_share_a_sweep_that_stays_with_its_request(swept, is_busy):
     log = swept(0.1, 1000, is_busy=is_busy)
     assert max(map(len, log)) <= 6
     in_order = [place for step in log for place in step.items()]
-    assert len(in_order) * LAYER_SECONDS == pytest.approx(0.03 * 0.325 * 110, rel=0.05)
+    share = _SHARES["sweep"] / sum(_SHARES.values())
+    assert len(in_order) * LAYER_SECONDS == pytest.approx(0.03 * share * 110, rel=0.05)
     for start in range(0, len(in_order) - LAYERS, LAYERS):
         layers, requests = zip(*in_order[start : start + LAYERS], strict=True)
         assert (layers, len(set(requests))) == (tuple(range(LAYERS)), 1)
