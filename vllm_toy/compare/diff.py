@@ -13,7 +13,7 @@ from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.results.totals import UnknownOp, skipped_ops, unknown_failures
 from vllm_toy.results.trace_report import skipped_by_workers
 from vllm_toy.trace.reader import Trace
-from vllm_toy.trace.schema import Stage, Status
+from vllm_toy.trace.schema import TOWER_INPUTS, Stage, Status
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class _PartWalk:
 
 def _feeds(layer: Site, part: Site) -> bool:
     """Whether an attention layer runs before a part, or within it."""
-    return layer.kind == "vision" or layer.index <= part.index
+    return layer.kind in TOWER_INPUTS or layer.index <= part.index
 
 
 def _diverged(a: Side, b: Side) -> dict[str, int]:

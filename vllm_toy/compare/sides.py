@@ -22,6 +22,7 @@ from vllm_toy.trace.case_files import load_case
 from vllm_toy.trace.reader import Trace, file_of
 from vllm_toy.trace.run import WorkerRun, launches
 from vllm_toy.trace.schema import (
+    TOWER_INPUTS,
     Kind,
     Layer,
     Record,
@@ -192,11 +193,11 @@ class Side:
 
 
 def layer_sites(a: Side, b: Side) -> list[Site]:
-    """The attention layers of either side in running order, without a tower that got no image."""
+    """The attention layers of either side in running order, without a tower that got no input."""
     keys = a.layers.keys() | b.layers.keys()
-    if "vision" not in a.kinds_checked | b.kinds_checked:
-        unwatched = {key for side in (a, b) for key, x in side.layers.items() if x.unchecked}
-        keys = {key for key in keys if key[0] != "vision" or key in unwatched}
+    idle = TOWER_INPUTS.keys() - a.kinds_checked - b.kinds_checked
+    unwatched = {key for side in (a, b) for key, x in side.layers.items() if x.unchecked}
+    keys = {key for key in keys if key[0] not in idle or key in unwatched}
     named = b.layers | a.layers
     return [Site(named[key].name, *key) for key in sorted(keys, key=lambda x: running_order(*x))]
 

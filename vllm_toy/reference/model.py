@@ -101,6 +101,11 @@ def as_sequence(result: object) -> Sequence[object]:
     return result if isinstance(result, tuple | list) else [result]
 
 
+def _shape_of(values: Iterable[object]) -> torch.Size | None:
+    x = first_tensor(values)
+    return None if x is None else x.shape
+
+
 def _visit(point: Point, values: Iterable[object]) -> None:
     run = current_run()
     with torch._C.DisableTorchFunction():  # Much quicker than noise of size zero.
@@ -153,6 +158,7 @@ class ReferenceModel:
         except RuntimeError as error:  # Such as a GPU that is full.
             raise attributed(error) from error
         self._tuple_lengths: dict[str, int] = {}  # Of a stack's results; 0 for a bare tensor.
+        self._reshaping: set[str] = set()  # Stacks such as mergers of patches, which always run.
         # Layers that were seen to leave something for later ones, such as shared keys and values.
         self.feeding: set[str] = set()
         self._take_over_modules()
@@ -203,9 +209,9 @@ class ReferenceModel:
     def _run_layer(self, forward: Forward, path: str, *args: object, **kwargs: object) -> object:
         run = current_run()
         stack = layout.parent_of(path)
-        if path not in run.skipped or stack not in self._tuple_lengths:
+        if path not in run.skipped or not self._can_skip(stack):
             wait_for(path)
-        if path in run.skipped and stack in self._tuple_lengths:
+        if path in run.skipped and self._can_skip(stack):
             return self._skip(path, first_tensor([*args, *kwargs.values()]))
         run.in_decoder = stack in self.modules.decoders
         if self.modules.stream_of(path) == Stream.AUDIO:
@@ -217,8 +223,14 @@ class ReferenceModel:
         for old, new in zip(before, shared, strict=True):
             if any(old.get(key) is not x for key, x in new.items()):
                 self.feeding.add(path)
+        if _shape_of(as_sequence(result)) != _shape_of([*args, *kwargs.values()]):
+            self._reshaping.add(stack)
         self._tuple_lengths[stack] = len(result) if isinstance(result, tuple) else 0
         return result
+
+    def _can_skip(self, stack: str) -> bool:
+        """Whether a layer's input is known to be able to stand in for its result."""
+        return stack in self._tuple_lengths and stack not in self._reshaping
 
     def _skip(self, path: str, hidden: Tensor | None) -> object:
         assert hidden is not None

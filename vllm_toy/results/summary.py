@@ -32,6 +32,7 @@ from vllm_toy.trace.parts import PartFailure
 from vllm_toy.trace.reader import Trace
 from vllm_toy.trace.run import WorkerRun, has_fallen_silent, is_running, newest_start
 from vllm_toy.trace.schema import (
+    TOWER_INPUTS,
     Manifest,
     Phase,
     Record,
@@ -251,13 +252,16 @@ def _order(summary: LayerSummary) -> tuple[bool, str, int]:
 
 
 def _mark_idle_tower(layers: Iterable[LayerSummary], status: Status) -> None:
-    """Mark a tower that got no image. Its first call is always checked, so that would show."""
-    tower = [each for each in layers if each.layer.kind == "vision"]
+    """Mark a tower that got no input. Its first call is always checked, so that would show."""
     lost = status.dropped + status.unrecorded + status.errors
-    may_have_missed_it = lost or status.skipped.get(Skip.NOT_CALLED)
-    is_watched = any(not each.layer.unchecked for each in tower)
-    if is_watched and not may_have_missed_it and not any(each.verdicts for each in tower):
-        for each in tower:
+    if lost or status.skipped.get(Skip.NOT_CALLED):
+        return
+    listed = list(layers)
+    for kind in TOWER_INPUTS:
+        tower = [each for each in listed if each.layer.kind == kind]
+        is_watched = any(not each.layer.unchecked for each in tower)
+        is_idle = is_watched and not any(each.verdicts for each in tower)
+        for each in tower if is_idle else ():
             each.has_run = False
 
 

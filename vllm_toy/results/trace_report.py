@@ -11,7 +11,7 @@ from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.results.totals import LayerSummary, PartSummary, skipped_ops, unknown_failures
 from vllm_toy.text import counted, listed
 from vllm_toy.trace.parts import ROW_SKIP_REASONS
-from vllm_toy.trace.schema import REFUSALS, SKIP_REASONS, Ask, EnginePath, Status
+from vllm_toy.trace.schema import REFUSALS, SKIP_REASONS, TOWER_INPUTS, Ask, EnginePath, Status
 
 if TYPE_CHECKING:
     from vllm_toy.results.summary import OneRequest, Summary
@@ -151,9 +151,10 @@ def _not_exercised(summary: "Summary") -> list[Skipped]:
         found += manifest.features
         idle = [path for path in manifest.paths if path not in summary.reach.paths]
         found += [_PATHS.get(path, (path, "no checked step used it")) for path in idle]
-    tower = [each for each in summary.layers if each.layer.kind == "vision"]
-    if tower and not any(each.checks for each in tower):
-        found.append(("images", "no layer of the tower has a check"))
+    for kind, inputs in TOWER_INPUTS.items():
+        tower = [each for each in summary.layers if each.layer.kind == kind]
+        if tower and not any(each.checks for each in tower):
+            found.append((inputs, "no layer of the tower has a check"))
     return [Skipped(Reason.NOT_EXERCISED, what, why) for what, why in found]
 
 

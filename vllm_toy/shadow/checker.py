@@ -72,14 +72,14 @@ class LayerJob(CheckerJob):
     """The checks of one call of one layer."""
 
     layer: Layer
-    phase: Literal["vision"] | DecoderPhase
+    phase: Literal["vision", "audio"] | DecoderPhase
     numbering: Numbering
     # Activations are [rows, heads, D].
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def account(self) -> Account:
-        return self.phase
+        return "vision" if self.phase == "audio" else self.phase
 
     @property
     def nbytes(self) -> int:

@@ -24,7 +24,7 @@ from vllm_toy.integration.graphs import calls_every_module
 from vllm_toy.integration.protocols import DecoderAttention
 from vllm_toy.integration.rotary import RotarySite, SharedKeySite, rotary_site
 from vllm_toy.integration.runners import Runner
-from vllm_toy.integration.towers import TOWERS, find_towers
+from vllm_toy.integration.towers import TOWERS, find_towers, vision_config_in
 from vllm_toy.oracle.attention.spec import AttentionSpec
 from vllm_toy.oracle.rope.config import states_rope, text_fields
 from vllm_toy.reference.layout import parent_of
@@ -36,7 +36,8 @@ from vllm_toy.shadow.decoder.tap import DecoderTap, RotaryTap
 from vllm_toy.shadow.encoder import EncoderTap, GenericEncoderTap, TowerTap
 from vllm_toy.trace.schema import Layer
 
-_ENCODER = "image boundaries come from the kernel's arguments, and RoPE, if any, is not checked"
+_OF_AUDIO = ("audio_config", "audio_token_index", "num_mel_bins")
+_ENCODER = "boundaries come from the kernel's arguments, and RoPE, if any, is not checked"
 _IN_GRAPH = (
     "RoPE and projections run inside compiled graphs, out of reach; --enforce-eager exposes them"
 )
@@ -100,7 +101,7 @@ class Discovery:
             if isinstance(module, MMEncoderAttention) and module not in in_towers:
                 parent = model.get_submodule(parent_of(name))
                 layer, spec = self._add_encoder_layer(
-                    name, parent, module, module.num_heads, notes=(_ENCODER,)
+                    name, parent, module, module.num_heads, (_ENCODER,), _kind_of(name, config)
                 )
                 if layer.unchecked is None:
                     projection = _output_projection(parent)
@@ -108,7 +109,7 @@ class Discovery:
         if not self.layers and config.model_config.is_multimodal_model:
             known = ", ".join(kind.family for kind in TOWERS)
             why = f"no loaded tower is of a known kind ({known}) or uses vLLM's encoder attention"
-            self.layers.append(Layer("(encoder)", "vision", 0, unchecked=why))
+            self.layers.append(Layer("(encoder)", _kind_of("", config), 0, unchecked=why))
 
     def _add_encoder_layer(
         self,
@@ -117,6 +118,7 @@ class Discovery:
         kernel: nn.Module | None,
         num_heads: int,
         notes: tuple[str, ...] = (),
+        kind: str = "vision",
     ) -> tuple[Layer, AttentionSpec]:
         """List the layer. Return it, and the spec that its checks start from."""
         design = design_of_encoder(kernel)
@@ -128,8 +130,8 @@ class Discovery:
         num_ranks, rank = max(shards, default=(1, 0))
         layer = Layer(
             name=name,
-            kind="vision",  # The trace's word for an encoder of any modality.
-            index=len(self.layers),
+            kind=kind,
+            index=sum(x.kind == kind for x in self.layers),
             num_heads=num_heads,
             first_head=rank * num_heads,
             total_heads=num_ranks * num_heads,
@@ -190,6 +192,13 @@ def _rope(found: FoundLayer, config: VllmConfig, text_config: object) -> _Rope:
     except InputError as error:
         return _Rope(f"RoPE is not checked: {error}")
     return _Rope(None if reference.knows_pairing else _EITHER_PAIRING, site, reference)
+
+
+def _kind_of(name: str, config: VllmConfig) -> str:
+    """Whether the encoder layer of this name is a "vision" or an "audio" tower's."""
+    stated = config.model_config.hf_config
+    only_hears = vision_config_in(stated) is None and any(hasattr(stated, x) for x in _OF_AUDIO)
+    return "audio" if only_hears or "audio" in name or "speech" in name else "vision"
 
 
 def _image_note(config: VllmConfig) -> str | None:

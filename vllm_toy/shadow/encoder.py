@@ -1,7 +1,7 @@
 """Checks of an encoder's attention: which layers to check, what to copy, and how it is judged.
 
 A known vision tower is checked against its configuration. Any other encoder, of images or sound, is
-checked through vLLM's encoder attention. The trace calls both "vision".
+checked through vLLM's encoder attention. Both pay from the account "vision".
 """
 
 import bisect
@@ -183,7 +183,7 @@ class EncoderTap:
         first_head = self.layer.first_head + self._heads.start
         self._job = EncoderJob(
             layer=self.layer,
-            phase="vision",
+            phase="audio" if self.layer.kind == "audio" else "vision",
             numbering=Numbering(first_head, first_head // group),
             spec=self._spec,
             crops=crops,

@@ -29,10 +29,11 @@ LOCK = "worker.lock"
 STATUS_METHOD = "vllm_toy_status"
 
 # Open sets, so that a reader keeps a trace that holds a value which it has not met.
-Kind = str  # Of a layer: "vision" or "decoder".
+Kind = str  # Of a layer: "vision", "audio" or "decoder".
 Stage = str  # The name of an op in `oracle.registry`.
-Phase = str  # "vision", "prefill" or "decode".
+Phase = str  # "vision", "audio", "prefill" or "decode".
 
+TOWER_INPUTS = {"vision": "images", "audio": "sound"}  # By the kind of a tower's layers.
 FAILURES = (Verdict.PRECISION_LOSS, Verdict.BUG)
 
 
@@ -108,8 +109,8 @@ class Layer:
 
 
 def running_order(kind: Kind, index: int) -> tuple[bool, Kind, int]:
-    """A key that sorts layers as a model runs them: the tower first."""
-    return kind != "vision", kind, index
+    """A key that sorts layers as a model runs them: the towers first."""
+    return kind not in TOWER_INPUTS, kind, index
 
 
 @dataclass(frozen=True)
