@@ -9,7 +9,7 @@ import torch
 
 import vllm_toy
 from scripts.benchmarks.whole_model.planting import planted
-from tests.support.engines import greedy
+from tests.engine.compare import greedy
 from tests.support.in_process import in_process
 from tests.support.media import picture, sound, video
 from tests.support.traces import toy, toy_json
