@@ -27,7 +27,8 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
 def _of_configuration(checkpoint: Checkpoint) -> str:
     name = "params.json" if checkpoint.is_mistral_format else "config.json"
     paths = [checkpoint.config_repository.find(name)]
-    if checkpoint.has_vision_tower and not checkpoint.is_mistral_format:
+    has_tower = checkpoint.has_vision_tower or checkpoint.has_audio_tower
+    if has_tower and not checkpoint.is_mistral_format:
         paths += map(checkpoint.repository.find, _PROCESSOR_FILES)
     files = [read_json(path) for path in paths if path is not None]
     settings = [{key: x for key, x in file.items() if key not in _OF_THE_COPY} for file in files]

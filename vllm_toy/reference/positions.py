@@ -14,9 +14,8 @@ SECONDS = "second_per_grid_ts"  # For each video, the time from one pair of its 
 def place_videos_as_vllm(model: Any, dtype: torch.dtype) -> None:
     """Make a Qwen2-VL follow vLLM in two rules, for which no device is to blame.
 
-    What follows a video starts after its greatest position on any axis. That is also the rule of
-    the model's paper and of transformers 4. transformers 5 counts only a frame's height and width,
-    so its text overlaps the times of a longer video.
+    What follows a video starts after its greatest position on any axis. transformers 5 counts only
+    a frame's height and width, so its text overlaps the times of a longer video.
 
     The seconds from one pair of frames to the next are rounded to the engine's `dtype`, like every
     output of the processor. A position is a whole number, so that can move a frame by one.

@@ -418,8 +418,11 @@ class Judging:
         names = [answer.request.name for answer in self.answers]
         requests = sorted([*outputs.requests, *self._sampled], key=lambda x: names.index(x.name))
         outputs = outputs._replace(requests=tuple(requests))
-        has_images = any(answer.request.media for answer in self.answers)
-        if reference.checkpoint.has_vision_tower and not has_images:
+        sent = {item.modality for answer in self.answers for item in answer.request.media}
+        if reference.checkpoint.has_audio_tower and "audio" not in sent:
+            why = "no request had sound"
+            self.skipped.append(Skipped(Reason.PATH_NOT_TAKEN, "the audio tower", why))
+        if reference.checkpoint.has_vision_tower and not sent & {"image", "video"}:
             why = "no request had an image"
             self.skipped.append(Skipped(Reason.PATH_NOT_TAKEN, "the vision tower", why))
         if outputs.experts_used is not None and outputs.experts_used < 1:
