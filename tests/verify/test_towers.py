@@ -79,7 +79,7 @@ def test_padding_that_is_attended(checkpoint, tmp_path):
     layers = (f"model.audio_tower.layers.{x}.self_attn" for x in (0, 1))
     assert wrong_parts(found) == dict.fromkeys(layers, "mask_dropped"), str(found)
     code, out, _ = toy("check", found.first.case)
-    assert (code, "the mask is ignored" in out) == (1, True), out
+    assert (code, "mask_dropped" in out) == (1, True), out
 
 
 def test_a_trace_calls_an_audio_tower_audio(checkpoint, tmp_path):
@@ -146,6 +146,7 @@ def test_video_and_pictures_in_shared_steps_and_chunks(checkpoint, family):
     assert wrong_parts(found) == dict.fromkeys(wrong, "gain"), str(found)
 
 
+@THOROUGH
 def test_an_encoder_cache_that_gives_another_picture(checkpoint):
     with engine(checkpoint("qwen2_5_vl"), mm_processor_cache_gb=0) as llm:
         hasher = "vllm.multimodal.hasher.MultiModalHasher.hash_kwargs"
@@ -156,8 +157,8 @@ def test_an_encoder_cache_that_gives_another_picture(checkpoint):
 
 def test_frames_stand_at_their_times(checkpoint):
     with engine(checkpoint("qwen2_5_vl")) as llm:
-        # Its pairs of frames span 1.026 seconds, which bfloat16 rounds down.
-        assert_every_part_is_right(verify(llm, [[video(40, fps=3)]]))
+        # The first one's pairs of frames span 1.026 seconds, which bfloat16 rounds down.
+        assert_every_part_is_right(verify(llm, [[video(40, fps=3), video(6, fps=1.5)]]))
 
         (model,) = llm.apply_model(lambda model: model)
         grids = model.iter_mm_grid_thw

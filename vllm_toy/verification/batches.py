@@ -60,11 +60,12 @@ def with_equal_tokens(batches: Sequence[Batch]) -> list[list[Batch]]:
 def probes_among(batches: Sequence[Batch]) -> set[int]:
     """Choose the requests that get a noisy run, from which all take their typical noise.
 
-    They are of middling length. One has pictures, if any does, since only those reach a tower.
+    They are of middling length. Each kind of media has one too, since only those reach a tower.
     """
     by_length = sorted(batches, key=lambda batch: len(batch.token_ids))
     short = [x for x in by_length if len(x.token_ids) <= _LONGEST_PROBE] or by_length[:1]
-    probes = [x for x in by_length if x.inputs.keys() - {"input_ids"}][:1]
+    shortest = {name: x for x in reversed(by_length) for name in x.inputs if name != "input_ids"}
+    probes = list(shortest.values())
     middle = len(short) // 2
     num_tokens = 0
     for batch in [*short[middle:], *reversed(short[:middle])]:
