@@ -349,7 +349,7 @@ class ProjectionTap:
             with self._checker.contained():  # The check can do without it.
                 job.tensors["projected"] = to_host(projected_rows(output)[rows])
             self._checker.submit(job)
-        return waiting[0].job.phase if waiting else None
+        return waiting[0].job.account if waiting else None
 
     def _take_waiting(self) -> list[_Waiting]:
         if self._hook is not None:
