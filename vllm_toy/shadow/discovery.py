@@ -196,7 +196,7 @@ def _rope(found: FoundLayer, config: VllmConfig, text_config: object) -> _Rope:
 
 def _kind_of(name: str, config: VllmConfig) -> str:
     """Whether the encoder layer of this name is a "vision" or an "audio" tower's."""
-    stated = config.model_config.hf_config
+    stated = getattr(config.model_config, "hf_config", None)
     only_hears = vision_config_in(stated) is None and any(hasattr(stated, x) for x in _OF_AUDIO)
     return "audio" if only_hears or "audio" in name or "speech" in name else "vision"
 
