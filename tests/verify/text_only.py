@@ -22,7 +22,9 @@ def text_parts(llm, options=None):
     """Send only the built-in requests for the two parts, and judge only those."""
     frontend = OfflineFrontend(llm, options)
     checkpoint = Checkpoint(Source(frontend.config.model_config.model))
-    builder = WorkloadBuilder(checkpoint, Limits(1024, text=frontend.text_options))
+    length = frontend.config.model_config.max_model_len
+    limits = Limits(length, why_no_prompt_logprobs="not needed", text=frontend.text_options)
+    builder = WorkloadBuilder(checkpoint, limits)
     steps = list(text_steps(builder))
     waves = tuple(step for step in steps if isinstance(step, list))
     workload = Workload(waves, (), builder.vocab_size)
