@@ -252,7 +252,7 @@ def _conversation(
         return conversation
     # For a template without that role, vLLM makes one system message of all instructions.
     instructions = [x for x in conversation if x["role"] in ("system", "developer")]
-    text = "\n\n".join("\n".join(part["text"] for part in parts_of(x)) for x in instructions)
+    text = "\n\n".join("\n".join(y.get("text", "") for y in parts_of(x)) for x in instructions)
     system = _conversation([{"role": "system", "content": text}], as_parts, has_developer)
     return system + [x for x in conversation if x not in instructions]
 

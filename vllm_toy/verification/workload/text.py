@@ -78,7 +78,7 @@ def text_steps(builder: WorkloadBuilder) -> Iterator[Step]:
     if builder.is_quick or builder.limits.text is None:
         return
     reference = text_reference(builder)
-    bodies = {name: {"prompt": text} for name, text in _texts(reference).items()}
+    bodies: dict[str, Body] = {name: {"prompt": text} for name, text in _texts(reference).items()}
     if (why := why_no_chats(builder)) is None:
         bodies |= _CHATS
         if not reference.is_mistral:  # Which has no template.
@@ -123,6 +123,7 @@ def from_body(builder: WorkloadBuilder, name: str, body: Body, max_tokens: int) 
     media = [Media.from_url(url_of(part) or "") for part in media_parts(body)]
     is_chat = "messages" in body
     is_judged = not is_chat or reference.is_comparable(body)
+    renderings: Sequence[str | Tokens]
     if not is_chat:
         renderings = [body["prompt"] if isinstance(body["prompt"], str) else tuple(body["prompt"])]
     elif is_judged or media or reference.has_template:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.request import url2pathname
 
 from PIL.Image import Image
@@ -124,7 +125,7 @@ def _plain(builder: WorkloadBuilder, name: str, fields: Fields) -> Request | Ski
     if "mm_processor_kwargs" in fields:
         why = "the reference knows only the engine's own mm_processor_kwargs, or those of a chat"
         return Skipped(Reason.UNSUPPORTED, name, why)
-    content = fields.get("prompt_token_ids", fields.get("prompt"))
+    content: Any = fields.get("prompt_token_ids", fields.get("prompt"))
     media = [Media.from_image(image) for image in images]
     adds_special_tokens = fields.get("add_special_tokens", True)
     is_text = isinstance(content, str)
