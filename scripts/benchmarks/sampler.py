@@ -73,7 +73,7 @@ class Sampler:
         if settings.min_p:
             probabilities = scores.softmax(-1)
             scores[probabilities < settings.min_p * probabilities.max()] = -torch.inf
-        if settings.top_k:
+        if settings.top_k > 0:
             top_k = settings.top_k + {"top_k + 1": 1, "top_k - 1": -1}.get(self.fault, 0)
             scores[scores < scores.topk(min(top_k, len(scores))).values[-1]] = -torch.inf
         if settings.top_p < 1:

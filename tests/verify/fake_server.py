@@ -9,6 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 
+from scripts.benchmarks.sampler import Sampler
+from vllm_toy.oracle.sampler.records import CUT_OFFS, PENALTIES, SamplerSettings
+
+SETTINGS = ("temperature", *CUT_OFFS, *PENALTIES)
+
 
 @dataclass
 class Fake:
@@ -22,6 +27,7 @@ class Fake:
     ignores: str | None = None
     gain: float = 1.0  # Of the logits.
     masked: list = field(default_factory=list)  # Token ids.
+    sampler: Sampler = field(default_factory=Sampler)
     metrics: str = ""
     # Is given a completion's number, request and choice. It may alter that, or return a status.
     spoil: Callable = lambda number, body, choice: None
@@ -51,15 +57,26 @@ class Fake:
     def _complete(self, body):
         tokens = list(body["prompt"])
         steps = []
+        settings = SamplerSettings(**{x: body[x] for x in SETTINGS if x in body})
+        generator = torch.Generator().manual_seed(body.get("seed", hash(body["cache_salt"])))
         for _ in range(body["max_tokens"]):
             logits = self.model(torch.tensor([tokens])).logits[0].float() * self.gain
             logits[-1, self.masked] = -torch.inf
             steps.append(logits[-1])
-            tokens.append(int(logits[-1].argmax()))
+            scores = self.sampler.scores(logits[-1], settings, tokens[len(body["prompt"]) :])
+            noise = torch.empty_like(scores).exponential_(generator=generator)
+            drawn = (
+                scores.argmax()
+                if settings.is_greedy
+                else self.sampler.choose(scores, noise, None, 0)
+            )
+            tokens.append(int(drawn))
         logits[len(body["prompt"]) - 1 :] = torch.stack(steps)
         values, ids = logits.log_softmax(-1).topk(self.cap)
         rows = [dict(zip(*x, strict=True)) for x in zip(ids.tolist(), values.tolist(), strict=True)]
         last = len(body["prompt"]) - 1
+        for row, step, token in zip(rows[last:], steps, tokens[last + 1 :], strict=True):
+            row.setdefault(token, float(step.log_softmax(-1)[token]))
         spell = "token_id:{}".format if "return_tokens_as_token_ids" in body else chr
         choice = {}
         if "logprobs" in body:

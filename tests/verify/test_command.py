@@ -195,7 +195,6 @@ def test_a_wrong_part_is_named_saved_and_replayed(checkpoint, tmp_path):
     assert report["requests"][-1]["name"] == "prompt 1"
     assert {gap["what"] for gap in report["unchecked"]} == {
         "preemption and cancelled requests",
-        "the sampler",
         "the tokenizer and the chat template",
     }
     reach = report["reach"]

@@ -8,6 +8,7 @@ import time
 import pytest
 import transformers
 
+from scripts.benchmarks.sampler import Sampler
 from tests.support.traces import toy
 from tests.verify.fake_server import Fake, listening
 
@@ -37,12 +38,20 @@ def test_a_sound_server_passes_with_its_caveats(ask, model, monkeypatch):
     assert code == 0, out + err
     for words in ("A small fault can hide", "taken to be bfloat16 (--dtype)", "model is served"):
         assert words in out
-    assert "Not checked: the sampler" in out
+    assert "small errors of the sampler's temperature" in out
     assert not any("prompt_logprobs" in body for body in fake.bodies)
     assert "my-key" not in out + err
-    assert {(x["model"], x["temperature"], x["repetition_penalty"]) for x in fake.bodies} == {
-        ("served", 0, 1)
-    }
+    assert {(x["model"], x["repetition_penalty"]) for x in fake.bodies} == {("served", 1)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("no top_k", "truncation"), ("always the likeliest", "always_likeliest")]
+)
+def test_a_wrong_sampler_shows_in_the_top_logprobs(ask, model, fault, cause):
+    code, out, _ = ask(Fake(model, sampler=Sampler(fault)), "--json")
+    report = json.loads(out)
+    assert (code, report["first"], report["outputs"]["verdict"]) == (1, "sampler", "rounding")
+    assert cause in report["parts"][-1]["causes"]
 
 
 def test_a_missing_logit_scale_is_found_though_the_tokens_are_right(ask, model):

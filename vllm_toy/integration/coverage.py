@@ -103,7 +103,6 @@ class Feature(NamedTuple):
     why: str  # Why a verdict says nothing of it.
 
 
-SAMPLER = Feature("the sampler", "temperature, truncation, penalties and masks are not judged")
 TOKENIZER = Feature("the tokenizer and the chat template", "checks start from token ids")
 
 
@@ -138,18 +137,15 @@ def features_on(vllm_config: Any) -> list[Feature]:
         Feature("custom logits processors", "the reference does not run them"): (
             model.logits_processors
         ),
-        Feature("watermarking", "it is part of the sampler"): (
+        Feature("watermarking", "the check of the sampler does not know it"): (
             getattr(vllm_config, "watermark_config", None)
-        ),
-        Feature("the acceptance of drafts under sampling", "it is part of the sampler"): (
-            vllm_config.speculative_config
         ),
         Feature("sleep mode", "no check puts the engine to sleep"): model.enable_sleep_mode,
         Feature("the rebalancing of experts", "no check makes the engine move them"): (
             vllm_config.parallel_config.enable_eplb
         ),
     }
-    features = [SAMPLER] if model.runner_type == "generate" else []
+    features = []
     if multimodal is not None:
         modalities = modalities_of(model.hf_config)
         features += [

@@ -66,6 +66,8 @@ class StoredAnswer:
     served: tuple[int, ...] = ()  # An earlier answer, from the user's file.
     pieces: tuple[str, ...] | None = None  # The answer's text, as it came.
     finish_reason: str | None = None
+    ranks: tuple[int, ...] = ()  # Of the generated tokens among their logprobs.
+    siblings: tuple[tuple[int, ...], ...] = ()  # The other answers' tokens, with `n` above 1.
 
 
 @dataclass(frozen=True)

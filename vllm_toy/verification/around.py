@@ -6,11 +6,13 @@ from vllm_toy.reference.source import attributed, first_line
 from vllm_toy.results.report import Judgement, Report
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import Exchange
+from vllm_toy.verification.sampler import judge_sampler
 from vllm_toy.verification.served import score_served_answers
 from vllm_toy.verification.text_parts import judge_detokenizer, judge_tokenizer
 
 _JUDGES: dict[str, Callable[[Exchange], Judgement]] = {
     "tokenizer": judge_tokenizer,
+    "sampler": judge_sampler,
     "detokenizer": judge_detokenizer,
     "served answers": score_served_answers,
 }

@@ -227,6 +227,10 @@ class EngineClient:
             keywords["logprobs"] = self._num_logprobs
             keywords["prompt_logprobs"] = self._num_logprobs if request.scores_prompt else None
         keywords |= copy.deepcopy(dict(request.sampling))
+        if keywords.get("logprobs"):
+            keywords["logprobs"] = min(keywords["logprobs"], self._num_logprobs)
+        if keywords.get("n", 1) > 1:
+            keywords["output_kind"] = RequestOutputKind.FINAL_ONLY  # All come in one output.
         try:
             if bias := keywords.get("logit_bias"):  # JSON's keys are strings.
                 keywords["logit_bias"] = {int(token): x for token, x in bias.items()}
@@ -273,4 +277,10 @@ def _answer(request: Request, outputs: Sequence[RequestOutput]) -> Answer:
         request_id=output.request_id,
         pieces=None if request.body is None else tuple(x.text for x in completions),
         finish_reason=completions[-1].finish_reason,
+        ranks=tuple(
+            row[token].rank if token in row else 0
+            for x in completions
+            for token, row in zip(x.token_ids, x.logprobs or (), strict=False)
+        ),
+        siblings=tuple(tuple(x.token_ids) for x in output.outputs[1:]),
     )

@@ -31,7 +31,6 @@ _QUADRATIC_FROM = 16384  # From about this length, attention takes most of a pre
 LARGEST_STEP = 2**15  # In tokens. The workload fills no larger one.
 _MAX_NAMED = 3
 _STOPS = ("stop", "stop_token_ids", "structured_outputs")
-_AFTER_THE_CHOICE = ("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "seed")
 
 
 @dataclass(frozen=True)
@@ -99,11 +98,6 @@ class Request:
     media_options: Mapping[str, Any] = field(default_factory=dict)  # Its `media_io_kwargs`.
 
     @property
-    def is_plainly_greedy(self) -> bool:
-        """Whether each token must be the one with the highest raw logprob."""
-        return not any(x for name, x in self.sampling.items() if name not in _AFTER_THE_CHOICE)
-
-    @property
     def may_stop(self) -> bool:
         """Whether something may end it before its `max_tokens`."""
         has_stops = any(self.sampling.get(name) for name in _STOPS)
@@ -132,6 +126,8 @@ class Answer:
     request_id: str = ""  # The scheduler's id starts with it, and may have a suffix.
     pieces: tuple[str, ...] | None = None  # Its text, if it has a `body`. Several if it streams.
     finish_reason: str | None = None  # "stop" or "length", if it is known.
+    ranks: tuple[int, ...] = ()  # Of the generated tokens among their logprobs, if it tells those.
+    siblings: tuple[tuple[int, ...], ...] = ()  # The tokens of the other answers, with `n` above 1.
 
     @property
     def fed(self) -> tuple[int, ...]:

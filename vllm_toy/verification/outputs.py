@@ -142,10 +142,9 @@ class EndToEndPass:
             evidence = ("The reference's own logits are not finite.",)
             return JudgedOutputs(Finding(Verdict.UNCHECKED, evidence=evidence), ())
         suspects = find_suspects(errors, LOGPROBS, self._roundings.of_ops)
-        not_greedy = _not_greedy(errors, answers)
-        wrong = suspects.wrong | not_greedy
+        wrong = suspects.wrong
         excused = suspects.excused & ~wrong
-        diagnosis = self._diagnose(errors, suspects.wrong, not_greedy)
+        diagnosis = self._diagnose(errors, wrong)
         names = [answer.request.name for answer in answers]
         where = findings.where(errors, wrong, names) if wrong.any() else [_typical(errors)]
         formats = self._reference.formats
@@ -169,22 +168,16 @@ class EndToEndPass:
         widened = replace(errors, noise=noise, gain=torch.zeros_like(errors.gain))
         return not find_suspects(widened, LOGPROBS, roundings.of_ops).wrong.any()
 
-    def _diagnose(self, errors: RowErrors, off: Tensor, not_greedy: Tensor) -> Diagnosis:
+    def _diagnose(self, errors: RowErrors, off: Tensor) -> Diagnosis:
         failed = errors[off]
         if not failed.error.isfinite().all():
             evidence = "Some logprobs are not finite."
             return Diagnosis(Verdict.BUG, [Explanation("non_finite", evidence)])
-        causes = []
         gain, left = failed.without_gain()
         is_gain = has_gain(failed, self._roundings.of_ops)
         if is_gain and median(left / failed.noise) < LOGPROBS.large_median:
             evidence = f"The logits are {1 + gain:.4g} times the right ones."
-            causes.append(Explanation("gain", evidence))
-        if not_greedy.any():
-            evidence = "At temperature 0, the engine chose tokens that its own logprobs rank lower."
-            causes.append(Explanation("sampling", evidence))
-        if causes:
-            return Diagnosis(Verdict.BUG, causes)
+            return Diagnosis(Verdict.BUG, [Explanation("gain", evidence)])
         if not off.any():
             return JUST_ROUNDING
         if self._is_tf32(errors, off):
@@ -264,22 +257,6 @@ def _skipped(
     elif names:
         why = "their noise is so wide that no error shows"
         yield Skipped(Reason.TOO_NOISY, f"{_OUTPUTS} of {listed(names)}", why)
-
-
-def _not_greedy(errors: RowErrors, answers: Sequence[Answer]) -> Tensor:
-    """Mask the rows after which the engine chose a token that it does not itself think best."""
-    flags = []
-    for number, position in zip(errors.request.tolist(), errors.position.tolist(), strict=True):
-        answer = answers[number]
-        step = position + 1 - len(answer.prompt)
-        logprobs = answer.logprobs[position]
-        best = max(logprobs.values())
-        flags.append(
-            answer.request.is_plainly_greedy
-            and step >= 0
-            and logprobs.get(answer.generated[step], -torch.inf) < best
-        )
-    return torch.tensor(flags)
 
 
 def _typical(errors: RowErrors) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 from vllm_toy.errors import InputError
 from vllm_toy.integration.coverage import (
-    SAMPLER,
     is_causal,
     modalities_of,
     quantised_cache,
@@ -248,6 +247,7 @@ def _limits(max_model_len: int, flags: ServerFlags, cache: Mapping[str, str]) ->
         max_num_batched_tokens=flags.max_num_batched_tokens,
         max_num_seqs=MAX_CONNECTIONS,
         has_prefix_cache=cache.get("enable_prefix_caching") != "False",
+        unusable_settings={"allowed_token_ids": "it kills vllm-gaudi's server if that has drafts"},
     )
 
 
@@ -281,7 +281,7 @@ def _gaps(
         else:
             why = "the server says so only under --enable-prompt-tokens-details"
             yield Skipped(Reason.UNSUPPORTED, "whether the shared prefix came from the cache", why)
-    features = [SAMPLER, *map(unchecked_modality, modalities_of(checkpoint.config))]
+    features = map(unchecked_modality, modalities_of(checkpoint.config))
     yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features)
     yield Skipped(
         Reason.UNSUPPORTED,

@@ -27,6 +27,7 @@ from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.results.report import SAMPLER, Judgement, PartResult, joined_parts
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import counted
+from vllm_toy.trace.recording import read_draws
 from vllm_toy.verification.draws import draws_of
 from vllm_toy.verification.exchange import MIN_LOGPROBS, Answer, Exchange
 from vllm_toy.verification.workload.sampling import CHOICES, PATTERN
@@ -48,12 +49,13 @@ def judge_sampler(exchange: Exchange) -> Judgement:
     if not answers:
         return Judgement()
     skipped: list[Skipped] = []
-    if exchange.recorded is None:
-        streams: Sequence[_Draws] = [list(_from_logprobs(answers, exchange.checkpoint))]
-    else:
+    has_logits = exchange.recorded is not None and bool(read_draws(exchange.recorded.folder))
+    if exchange.recorded is not None and has_logits:
         recorded = draws_of(exchange.recorded, answers)
-        streams = recorded.by_replica
+        streams: Sequence[_Draws] = recorded.by_replica
         skipped += recorded.skipped
+    else:
+        streams = [list(_from_logprobs(answers, exchange.checkpoint))]
     if not streams:  # Then a token may also have been forced, by a processor that is not known.
         return Judgement(skipped=skipped)
 
@@ -65,7 +67,7 @@ def judge_sampler(exchange: Exchange) -> Judgement:
             tally.add(replace(evidence, request=name))
             for violation in _against_the_answer(answer, evidence):
                 tally.add_violation(name, *violation)
-    has_drafts = exchange.recorded is None or any(x.exercised[Phase.DRAFTED] for x in tallies)
+    has_drafts = not has_logits or any(x.exercised[Phase.DRAFTED] for x in tallies)
     for answer in answers:
         for violation in (*_stops(answer, exchange.checkpoint), *_copies(answer)):
             tallies[0].add_violation(answer.request.name, *violation)
@@ -81,7 +83,7 @@ def judge_sampler(exchange: Exchange) -> Judgement:
         )
     )
     if parts[0].verdict != Verdict.BUG:
-        skipped += _gaps(tallies, answers, is_a_server=exchange.recorded is None)
+        skipped += _gaps(tallies, answers, has_logits)
     return Judgement(parts, skipped)
 
 
@@ -107,7 +109,7 @@ def _row(answer: Answer, index: int) -> dict[int, float]:
 def _from_logprobs(
     answers: Sequence[Answer], checkpoint: Checkpoint
 ) -> Iterator[tuple[Answer, Evidence]]:
-    """Make evidence of a server's answers, one answer after the other."""
+    """Make evidence of the answers' logprobs alone, one answer after the other."""
     vocab_size = checkpoint.config.get_text_config().vocab_size
     are_raw = _shows_raw_logprobs(answers)
     # A row also holds the chosen token, which in the shortest rows is one of the top tokens.
@@ -118,9 +120,9 @@ def _from_logprobs(
         sampling = answer.request.sampling
         why = None
         if any(sampling.get(x) for x in ("bad_words", "min_tokens", "structured_outputs")):
-            why = "a server does not show what bad words, min_tokens and grammars mask"
+            why = "logprobs do not show what bad words, min_tokens and grammars mask"
         elif not are_raw and set(settings.in_use) - {"seed"}:
-            why = "the server's logprobs may be other than raw_logprobs"
+            why = "their logprobs are not known to be raw ones"
         for index, token in enumerate(answer.generated):
             row = _row(answer, index)
             evidence = Evidence(answer.request.name, index, skipped=why or "they lack logprobs")
@@ -265,7 +267,7 @@ def _ignored_seeds(answers: Iterable[Answer], has_drafts: bool) -> list[tuple[An
 
 
 def _gaps(
-    tallies: Sequence[Tally], answers: Sequence[Answer], is_a_server: bool
+    tallies: Sequence[Tally], answers: Sequence[Answer], has_logits: bool
 ) -> Iterator[Skipped]:
     """Say what a pass of the sampler does not cover."""
     for tally in tallies:
@@ -276,7 +278,7 @@ def _gaps(
         return
     best = max(tallies, key=lambda tally: tally.power)
     if best.power < SURE_POWER:
-        seen = ", of which a server shows only the top logprobs," if is_a_server else ""
+        seen = "" if has_logits else ", seen only through their top logprobs,"
         why = (
             f"{counted(best.tested, 'random token')}{seen} gave {best.power / SURE_POWER:.0%} of "
             "the evidence that it takes to be sure of catching 1.2 for 1"

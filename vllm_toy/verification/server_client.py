@@ -384,4 +384,13 @@ def _answer(request: Request, chunks: Sequence[_Completion]) -> Answer:
     has_text = request.body is not None and "messages" not in request.body
     pieces = tuple(choice.text or "" for choice in choices) if has_text else None
     finish_reason = choices[-1].finish_reason
-    return Answer(request, prompt, generated, rows, pieces=pieces, finish_reason=finish_reason)
+    siblings = tuple(choice.token_ids or () for choice in chunks[0].choices[1:])
+    return Answer(
+        request,
+        prompt,
+        generated,
+        rows,
+        pieces=pieces,
+        finish_reason=finish_reason,
+        siblings=siblings,
+    )

@@ -53,6 +53,8 @@ def stored_answer(answer: Answer) -> StoredAnswer:
         served=request.served,
         pieces=answer.pieces,
         finish_reason=answer.finish_reason,
+        ranks=answer.ranks,
+        siblings=answer.siblings,
     )
 
 
@@ -89,6 +91,8 @@ def answer_of(stored: StoredAnswer) -> Answer:
         request_id=stored.request_id,
         pieces=stored.pieces,
         finish_reason=stored.finish_reason,
+        ranks=stored.ranks,
+        siblings=stored.siblings,
     )
 
 

@@ -26,6 +26,7 @@ from vllm_toy.verification.workload.builder import (
 from vllm_toy.verification.workload.caches import cache_steps, connector_steps, embedding_steps
 from vllm_toy.verification.workload.lengths import length_steps, long_context
 from vllm_toy.verification.workload.media import media_steps
+from vllm_toy.verification.workload.sampling import sampling_steps
 from vllm_toy.verification.workload.scheduling import scheduling_steps
 from vllm_toy.verification.workload.text import text_steps
 from vllm_toy.verification.workload.users import Prompt, as_list, users_steps
@@ -135,3 +136,4 @@ def _built_in_steps(builder: WorkloadBuilder) -> Iterator[Step]:
     yield from loading
     yield from scheduling_steps(builder)
     yield from media_steps(builder)
+    yield from sampling_steps(builder)

@@ -17,6 +17,7 @@ CHOICES = ["north", "north-east", "south", "west 7"]
 PATTERN = "[0-9]{2}(-[a-f]{2}){2}"
 _IN_THE_GRAMMARS = "".join(sorted({*"".join(CHOICES), *"0123456789abcdef"}))
 _ALL_PENALTIES = {"repetition_penalty": 2.0, "frequency_penalty": 2.0, "presence_penalty": 2.0}
+_NOT_ON_EVERY_SERVER = {"min_p", "logit_bias", "bad_words", "structured_outputs", "n"}
 _PROMPT_LENGTH = 6
 _Settings = dict[str, Any]
 
@@ -226,7 +227,12 @@ class _SamplingRequests:
         if "logit_bias" in sampling:  # The keys of JSON are strings.
             sampling["logit_bias"] = {str(x): bias for x, bias in settings["logit_bias"].items()}
         return replace(
-            request, depth=Depth.NONE, scores_prompt=False, sampling=sampling, joins_late=joins_late
+            request,
+            is_optional=bool(_NOT_ON_EVERY_SERVER & settings.keys()),
+            depth=Depth.NONE,
+            scores_prompt=False,
+            sampling=sampling,
+            joins_late=joins_late,
         )
 
 
