@@ -36,6 +36,7 @@ FAULTS: dict[str, tuple[Callable[[Any], dict[str, Any]], str]] = {
     ),
     "no temperature": (lambda x: {"temperature": float(x.temperature > 0)}, "temperature"),
     "always the likeliest": (lambda x: {"temperature": 0.0}, "always_likeliest"),
+    "never greedy": (lambda x: {"temperature": x.temperature or 1.0}, "sampling"),
     "top_k + 1": (lambda x: {"top_k": x.top_k + (x.top_k > 0)}, "truncation"),
     "top_k - 1": (lambda x: {"top_k": x.top_k - (x.top_k > 1)}, "truncation"),
     "no top_p": (lambda x: {"top_p": 1.0}, "truncation"),
@@ -74,10 +75,10 @@ def planted(llm: Any, fault: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def asked(llm: Any) -> Iterator[Exchange]:
+def asked(llm: Any, steps: Callable[..., Any] = sampling_steps) -> Iterator[Exchange]:
     """Send only the sampler's requests."""
     asker = EngineAsker(OfflineFrontend(llm), Watchdog())
-    with scratch_folder() as folder, mock.patch.object(plan, "_built_in_steps", sampling_steps):
+    with scratch_folder() as folder, mock.patch.object(plan, "_built_in_steps", steps):
         run = asker.ask(folder, None, (), False, None, False)
         assert run.checkpoint is not None, run.why_no_reference
         answers = list(map(answer_of, run.answers))

@@ -164,7 +164,7 @@ def test_a_request_that_is_sent_again_with_its_seed_counts_once():
     unlucky = judge([4.0, 0.0], SamplerSettings(seed=3), 1)
     seeded, unseeded = Tally(), Tally()
     for number in range(50):
-        seeded.add(replace(unlucky, request=str(number)))
+        seeded.add(replace(unlucky, request=str(number % 2)))
         unseeded.add(replace(unlucky, request=str(number), seed=None))
     assert (seeded.tested, seeded.has_failed, unseeded.has_failed) == (1, False, True)
 

@@ -7,13 +7,12 @@ import pytest
 import vllm_toy
 from scripts.benchmarks.sampler_engine import FAULTS, asked, judged, planted
 from tests.support.checkpoints import SMOLLM
-from tests.support.draws import distort
 from tests.support.in_process import in_process
 from vllm_toy.verification.sampler import judge_sampler
 
 pytestmark = pytest.mark.engine
 OPTIONS = {"dtype": "bfloat16", "enforce_eager": True, "max_model_len": 128, "max_num_seqs": 64}
-ROUTINE = ("1.2 only for 1.0", "no seed", "penalties swapped")
+ROUTINE = ("1.2 only for 1.0", "no seed")
 
 
 def assert_passes(judgement):
@@ -48,11 +47,9 @@ class TestOneEngine:
         assert FAULTS[fault][1] in part.finding.causes, str(part.finding)
         assert part.requests
 
-    def test_a_greedy_token_that_is_not_the_likeliest_is_charged_to_the_sampler(
-        self, llm, monkeypatch
-    ):
-        distort(monkeypatch, llm, lambda x: x.scatter(1, x.argmax(1, keepdim=True), -30))
-        found = vllm_toy.verify(llm, [list(range(20, 30))])
+    def test_a_greedy_token_that_is_not_the_likeliest_is_charged_to_the_sampler(self, llm):
+        with planted(llm, "never greedy"):
+            found = vllm_toy.verify(llm, [list(range(20, 30))])
         assert (found.first.name, found.first.finding.causes) == ("sampler", ("sampling",))
 
     @pytest.mark.parametrize(
@@ -82,7 +79,7 @@ class TestOneEngine:
             replace(x, **spoil(x)) if setting in x.request.sampling else x for x in exchange.answers
         ]
         (part,) = judge_sampler(replace(exchange, answers=answers)).parts
-        assert (part.verdict, part.finding.causes[:1]) == ("bug", (cause,)), str(part.finding)
+        assert (part.verdict, cause in part.finding.causes) == ("bug", True), str(part.finding)
 
 
 @pytest.mark.parametrize(

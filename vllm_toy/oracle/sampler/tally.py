@@ -54,7 +54,8 @@ class Tally:
         self._fresh_stake = 1 / (2 * horizon)
         self._wealth: dict[tuple[str, str], _Wealth] = {}
         self._violations: dict[str, _Violations] = {}  # By cause.
-        self._seeds: dict[int, str] = {}  # The one request whose tokens count, for each seed.
+        # For each seed, the one request whose tokens count, and the index of its latest token.
+        self._seeds: dict[int, tuple[str, int]] = {}
         self._power = 0.0
         self.failing_requests: list[str] = []
         self.skipped: Counter[str] = Counter()  # Tokens, by the reason.
@@ -86,9 +87,14 @@ class Tally:
         """Requests with the same seed draw the same noise, so only the first of them counts."""
         if evidence.seed is None:
             return True
-        if len(self._seeds) < _MAX_SEEDS:
-            self._seeds.setdefault(evidence.seed, evidence.request)
-        return self._seeds.get(evidence.seed) == evidence.request
+        if evidence.seed not in self._seeds and len(self._seeds) >= _MAX_SEEDS:
+            return False
+        request, latest = self._seeds.get(evidence.seed, (evidence.request, -1))
+        # A client may send its id again, and an engine may draw a token again that it dropped.
+        if request != evidence.request or evidence.index <= latest:
+            return False
+        self._seeds[evidence.seed] = (request, evidence.index)
+        return True
 
     def _bet(self, evidence: Evidence) -> None:
         self.tested += 1

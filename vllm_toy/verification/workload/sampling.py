@@ -4,6 +4,7 @@ There are two waves, since vLLM takes faster paths when no request of a batch is
 seed or has a setting. The requests differ in length, so that slots are freed, moved and reused.
 """
 
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -79,8 +80,8 @@ class _SamplingRequests:
         # Ordinary tokens, from the part of a vocabulary that holds no special ones.
         size = min(len(self._tokenizer), builder.vocab_size)
         special = set(self._tokenizer.all_special_ids)
-        ordinary = [token for token in range(size // 8, size // 2) if token not in special]
-        self._pool = random.Random(0).sample(ordinary, min(len(ordinary), 65))
+        ordinary = [token for token in range(size // 16, size * 7 // 8) if token not in special]
+        self._pool = random.Random(0).sample(ordinary, min(len(ordinary), 250))
 
     def gentle(self) -> Iterator[Request | None]:
         for settings in _GENTLE:
@@ -122,7 +123,8 @@ class _SamplingRequests:
     def _shaped(self) -> Iterator[Request | None]:
         """Draws whose logprobs vary much, whatever the model. Only those reveal a temperature."""
         first, *others = self._pool
-        shape: _Settings = {"logit_bias": {first: 24.5, **dict.fromkeys(others, 20.0)}}
+        lead = round(math.log(len(self._pool)) + 0.8, 1)  # It gets about half of the probability.
+        shape: _Settings = {"logit_bias": {first: 20 + lead, **dict.fromkeys(others, 20.0)}}
         for index in range(24):
             settings = shape
             if "logit_bias" in self._unusable:
