@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import regex
 
@@ -89,16 +89,15 @@ def judge_sampler(exchange: Exchange) -> Judgement:
 
 def _settings_of(answer: Answer) -> SamplerSettings:
     """What the request asked for. Its stop tokens and bad words are left out."""
-    asked = {"temperature": 0.0} | {
-        name: value for name, value in answer.request.sampling.items() if name in _PASSED_ON
-    }
-    bias = answer.request.sampling.get("logit_bias") or {}
-    asked["logit_bias"] = {int(token): value for token, value in bias.items()}
+    sampling = answer.request.sampling
+    asked: dict[str, Any] = {"temperature": 0.0}
+    asked |= {name: sampling[name] for name in _PASSED_ON if sampling.get(name) is not None}
+    asked["logit_bias"] = {int(token): x for token, x in asked.get("logit_bias", {}).items()}
     if asked.get("seed") == -1:  # vLLM's other way to say that there is none.
-        asked["seed"] = None
+        del asked["seed"]
     if 0 < asked["temperature"] < 0.01:  # vLLM's least.
         asked["temperature"] = 0.01
-    return SamplerSettings(**{name: x for name, x in asked.items() if x is not None})
+    return SamplerSettings(**asked)
 
 
 def _row(answer: Answer, index: int) -> dict[int, float]:
