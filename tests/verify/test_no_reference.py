@@ -61,7 +61,7 @@ class TestOneEngine:
         for words in (*AGREED, "chunked with plain", "has no 'chatglm' model", "no pass"):
             assert words in evidence(found)
         verdicts = {part.name: part.verdict for part in found.parts}
-        assert verdicts["tokenizer"] == "rounding"
+        assert verdicts["sampler"] == verdicts["tokenizer"] == "rounding"
         assert not found.skipped_for(Reason.JUDGING_FAILED)
 
     @pytest.mark.usefixtures("_with_and_without_prompt_logprobs")
@@ -99,6 +99,7 @@ def test_a_reference_that_fails_only_when_it_runs(checkpoint):
 
 
 @pytest.mark.engine
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_warm_engines")
 def test_a_recording_is_judged_without_the_engine(chatglm, tmp_path):
     faulty = ["--worker-extension-cls", "tests.verify.inconsistent.WrongInDecode"]

@@ -267,7 +267,7 @@ def is_kv_only(layer: Any) -> bool:
 
     Under fast prefill, Gemma 4's last layer with a cache of its own does so, from vLLM 0.36 on.
     """
-    forward = getattr(getattr(layer, "impl", None), "forward", None)
+    forward: Any = getattr(getattr(layer, "impl", None), "forward", None)
     bound = getattr(inspect.unwrap(forward), "func", None)  # Our taps may have wrapped it.
     return getattr(bound, "__name__", None) == "_forward_with_kv_reader"
 
