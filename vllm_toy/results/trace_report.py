@@ -121,6 +121,7 @@ def _without_checks(summary: "Summary") -> Iterator[Skipped]:
     if whole.unchecked:
         ran = {op for layer in summary.layers for op in layer.checks_by_op}
         ops = " and ".join(x.label for x in OPS.values() if x.name in ran or x.is_layer_output)
+        ops = f"the sampler, {ops}" if summary.sampler.tokens else ops
         rest = f"anything but {ops}, such as weights, projections, norms, MLPs and logits"
         yield Skipped(Reason.OUT_OF_SCOPE, rest, whole.unchecked)
     if summary.request is not None and not summary.request.ids.found:
