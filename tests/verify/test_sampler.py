@@ -9,6 +9,7 @@ from scripts.benchmarks.sampler_engine import FAULTS, asked, judged, planted
 from tests.support.checkpoints import SMOLLM
 from tests.support.in_process import in_process
 from vllm_toy.verification.sampler import judge_sampler
+from vllm_toy.verification.workload.sampling import sampling_steps
 
 pytestmark = pytest.mark.engine
 OPTIONS = {"dtype": "bfloat16", "enforce_eager": True, "max_model_len": 128, "max_num_seqs": 64}
@@ -46,6 +47,20 @@ class TestOneEngine:
         assert part.verdict == "bug"
         assert FAULTS[fault][1] in part.finding.causes, str(part.finding)
         assert part.requests
+
+    @pytest.mark.thorough
+    def test_the_top_logprobs_alone_show_a_fault_and_raise_no_alarm(self, llm):
+        def with_logprobs(builder):
+            for wave in sampling_steps(builder):
+                yield [replace(x, sampling={**x.sampling, "logprobs": 20}) for x in wave]
+
+        def finding():
+            with asked(llm, with_logprobs) as exchange:
+                return judge_sampler(replace(exchange, recorded=None)).parts[0].finding
+
+        assert finding().verdict == "rounding"
+        with planted(llm, "no top_p"):
+            assert finding().causes[0] == "truncation"
 
     def test_a_greedy_token_that_is_not_the_likeliest_is_charged_to_the_sampler(self, llm):
         with planted(llm, "never greedy"):

@@ -187,7 +187,7 @@ def unusable_settings(config: Any) -> dict[str, str]:
     from vllm import SamplingParams
     from vllm.platforms import current_platform
 
-    unusable = {}
+    unusable: dict[str, str] = {}
     if config.model_config.skip_tokenizer_init:
         why = "the engine has no tokenizer"
         unusable |= dict.fromkeys(("bad_words", "structured_outputs"), why)

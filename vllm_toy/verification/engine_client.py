@@ -48,6 +48,8 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
     scheduler = config.scheduler_config
     media = frontend.media_info
     chunk_sizes = (scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold)
+    grammars = config.structured_outputs_config
+    grammars_wait = grammars.reasoning_parser and not grammars.enable_in_reasoning
     return Limits(
         max_model_len=config.model_config.max_model_len,
         block_size=config.cache_config.block_size,
@@ -60,6 +62,7 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
         edges=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
         text=frontend.text_options,
         unusable_settings=unusable_settings(config),
+        why_grammars_wait="the reasoning parser delays them" if grammars_wait else None,
         can_interrupt=True,
         num_drafts=getattr(config.speculative_config, "num_speculative_tokens", None) or 0,
         has_raw_logprobs=config.model_config.logprobs_mode.startswith("raw"),

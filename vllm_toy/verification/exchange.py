@@ -50,6 +50,8 @@ class Limits:
     text: "TextOptions | None" = None  # How it reads text and chats. None if it takes only ids.
     # The keywords of `SamplingParams` that it refuses or dies on, with the reasons.
     unusable_settings: Mapping[str, str] = field(default_factory=dict)
+    # Why a grammar may not bind an answer from its first token on, if so.
+    why_grammars_wait: str | None = "a server does not tell whether a reasoning parser delays them"
     can_interrupt: bool = False  # Whether its requests may be preempted, and its caches reset.
     num_drafts: int = 0  # In each step of speculation.
     has_raw_logprobs: bool = True  # No penalty changes them.

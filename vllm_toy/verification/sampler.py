@@ -18,6 +18,7 @@ from vllm_toy.oracle.sampler.evidence import evidence_of_logprobs
 from vllm_toy.oracle.sampler.records import (
     CUT_OFFS,
     PENALTIES,
+    SETTINGS,
     Evidence,
     Phase,
     SamplerSettings,
@@ -30,6 +31,7 @@ from vllm_toy.text import counted
 from vllm_toy.trace.recording import read_draws
 from vllm_toy.verification.draws import draws_of
 from vllm_toy.verification.exchange import MIN_LOGPROBS, Answer, Exchange
+from vllm_toy.verification.traits import Trait
 from vllm_toy.verification.workload.sampling import CHOICES, PATTERN
 
 _ENGINES_IN_A_RUN = 10  # With the eager one and those of --narrow. They share the bound.
@@ -39,7 +41,7 @@ _Draws = Sequence[tuple[Answer, Evidence]]
 
 
 class _Violation(NamedTuple):
-    index: int  # Of the generated token.
+    place: int  # The token's index in the answer.
     cause: str
     clause: str
 
@@ -275,6 +277,11 @@ def _gaps(
     if all(_settings_of(answer).is_greedy for answer in answers):
         yield Skipped(Reason.PATH_NOT_TAKEN, "random sampling", "every request was greedy")
         return
+    has_speculation = any(Trait.SPECULATION in answer.request.traits for answer in answers)
+    wanted = (*SETTINGS, *([Phase.DRAFTED, Phase.BONUS] if has_speculation and has_logits else []))
+    if unused := [x for x in wanted if not any(tally.exercised[x] for tally in tallies)]:
+        names = ", ".join(f"{x} tokens" if isinstance(x, Phase) else x for x in unused)
+        yield Skipped(Reason.PATH_NOT_TAKEN, f"the sampler on {names}", "no such token was judged")
     best = max(tallies, key=lambda tally: tally.power)
     if best.power < SURE_POWER:
         seen = "" if has_logits else ", seen only through their top logprobs,"

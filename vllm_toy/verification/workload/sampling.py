@@ -43,6 +43,11 @@ _OTHERS: tuple[_Settings, ...] = (
     {"temperature": 0.7, "top_k": 4, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
     {"temperature": 0.5, "top_p": 0.5, "presence_penalty": -2.0, "frequency_penalty": 0.7},
 )
+_WITH_DRAFTS: tuple[_Settings, ...] = (
+    *({}, {}, {}, {"temperature": 2.0}),
+    {"frequency_penalty": 0.5, "top_k": 2},
+    {"frequency_penalty": 0.5, "temperature": 0},
+)
 _GENTLE: tuple[_Settings, ...] = (
     {"top_k": 2},
     {"top_p": 0.5, "temperature": 0.3},
@@ -158,7 +163,8 @@ class _SamplingRequests:
             settings = {"stop_token_ids": [stop], "min_tokens": minimum, "temperature": 2.0}
             yield self._among([stop, other], settings, 16)
         eos = self._tokenizer.eos_token_id
-        if eos is not None and eos < self._builder.vocab_size:
+        has_tokenizer = self._builder.limits.text is not None
+        if has_tokenizer and eos is not None and eos < self._builder.vocab_size:
             settings = {"ignore_eos": False, "min_tokens": 6}
             yield self._among([eos, other], settings, 16)
             if "logit_bias" not in self._unusable:
@@ -166,8 +172,11 @@ class _SamplingRequests:
                 yield self._request({**settings, **greedy}, 16, joins_late=True)
 
     def _with_grammars(self) -> Iterator[Request | None]:
+        why = self._builder.limits.why_grammars_wait
         if self._tokenizer.eos_token_id is None or not self._spells(_IN_THE_GRAMMARS):
-            self.left_out["structured_outputs"] = "the tokenizer lacks single letters or an EOS"
+            why = "the tokenizer lacks single letters or an EOS"
+        if why is not None:
+            self.left_out["grammars"] = why
             return
         for grammar, temperature in (
             ({"regex": PATTERN}, 1.0),
@@ -185,9 +194,8 @@ class _SamplingRequests:
 
     def _repetitive(self) -> Iterator[Request | None]:
         """Requests in which an n-gram drafter finds drafts, of which about half are accepted."""
-        for index, settings in enumerate(({}, {}, {}, {"temperature": 2.0}, {"top_k": 2}, {})):
-            penalty = {"frequency_penalty": 0.5} if index > 3 else {}
-            yield self._among(self._pool[index : index + 2], settings | penalty, 32, 32)
+        for index, settings in enumerate(_WITH_DRAFTS):
+            yield self._among(self._pool[index : index + 2], settings, 32, 32)
         for settings in ({"temperature": 0, "frequency_penalty": 0.3}, {"top_k": 3}):
             yield self._request(settings, 24, self._text("repeated") * 4)
 
