@@ -16,7 +16,7 @@ from tests.support.traces import toy
 from tests.verify.engines import assert_all_is_rounding, engine
 from vllm_toy.errors import InputError
 from vllm_toy.reference.media_files import Media
-from vllm_toy.verification.workload.media import picture
+from vllm_toy.verification.workload.generated_media import picture
 
 UPSIDE_DOWN = 3
 

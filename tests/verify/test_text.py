@@ -15,7 +15,7 @@ from tests.verify.text_only import text_parts
 from vllm_toy.errors import InputError
 from vllm_toy.reference.media_files import Media
 from vllm_toy.reference.text import TextOptions
-from vllm_toy.verification.workload.media import picture
+from vllm_toy.verification.workload.generated_media import picture
 
 pytestmark = pytest.mark.engine
 

@@ -167,8 +167,8 @@ def test_a_vision_model_gets_two_unequal_images_alone(model):
     ("limits", "what"),
     [
         (Limits(2048), Trait.IMAGES),
-        (Limits(100, max_media={"image": 2}), Trait.IMAGES),
-        (Limits(2048, max_media={"image": 1}), "unequal images in one request"),
+        (Limits(100, max_media={"image": 2}), "1 of 3 pictures"),
+        (Limits(2048, max_media={"image": 1}), "3 pictures in one request"),
     ],
 )
 def test_images_that_do_not_fit_are_listed(model, limits, what):

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from vllm_toy.cli.arguments import parse, run_json
 from vllm_toy.cli.output import outcome_of, present, print_json, steps
@@ -56,7 +56,7 @@ _DEMANDS = ("min_coverage", "max_errors", "allow_incomplete")
 _CONFLICTS = {
     "url": {
         "narrow": "a running server cannot be restarted",
-        "image": "the completions API takes no images",
+        "image": "a server takes pictures in a chat, so give one with --prompts and --stress",
         "save": "a server's parts cannot be seen",
         "context": "a long prompt is judged by its parts, and a server's cannot be seen",
         **dict.fromkeys(("record", "recorded"), "a recording is of an engine that verify starts"),
@@ -308,6 +308,9 @@ def _server_flags(flags: Sequence[str]) -> "ServerFlags":
         parser.add_argument("--max-num-batched-tokens", type=positive),
         parser.add_argument("--block-size", type=positive),
         parser.add_argument("--masked-token-ids", type=int, nargs="+"),
+        parser.add_argument("--mm-processor-kwargs", type=json_object),
+        parser.add_argument("--media-io-kwargs", type=objects_by_modality),
+        parser.add_argument("--limit-mm-per-prompt", type=counts_by_modality),
         parser.add_argument("--tokenizer-mode", default="auto"),
         parser.add_argument("--allowed-local-media-path", default=""),
         *add_chat_flags(parser),
@@ -320,6 +323,24 @@ def _server_flags(flags: Sequence[str]) -> "ServerFlags":
         allowed_local_media_path=args.allowed_local_media_path,
     )
     return ServerFlags(**{k: x for k, x in vars(args).items() if not hasattr(text, k)}, text=text)
+
+
+def objects_by_modality(text: str) -> dict[str, dict[str, object]]:
+    return _by_modality(text, dict)
+
+
+def counts_by_modality(text: str) -> dict[str, int]:
+    """vLLM also takes an object with a `count` for each."""
+    given = _by_modality(text, int | dict)
+    counts = {k: x.get("count") if isinstance(x, dict) else x for k, x in given.items()}
+    return {modality: count for modality, count in counts.items() if isinstance(count, int)}
+
+
+def _by_modality(text: str, kind: Any) -> dict[str, Any]:
+    given = json_object(text)
+    if not all(isinstance(value, kind) for value in given.values()):
+        raise ValueError(text)
+    return given
 
 
 def _location(model: str, flags: Sequence[str]) -> "Location":

@@ -117,7 +117,7 @@ def modalities_of(hf_config: Any) -> list[str]:
 
 
 def unchecked_modality(modality: str) -> Feature:
-    return Feature(modality, "the reference reads only text and images")
+    return Feature(modality, "the reference is given none")
 
 
 def features_on(vllm_config: Any) -> list[Feature]:

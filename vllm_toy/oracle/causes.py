@@ -53,6 +53,21 @@ TEXT_CAUSES = (
     "whitespace",
 )
 
+# Those of `preprocessing`.
+MEDIA_CAUSES = (
+    "orientation",
+    "background",
+    "channel_order",
+    "normalisation",
+    "resizing",
+    "media_size",
+    "media_timing",
+    "media_order",
+    "options_ignored",
+    "stale_cache",
+    "placeholders",
+)
+
 CAUSES = (
     "mask_dropped",
     "mask_inverted",
@@ -93,6 +108,7 @@ CAUSES = (
     "unexplained",
     *PART_CAUSES,
     *TEXT_CAUSES,
+    *MEDIA_CAUSES,
     *SAMPLER_CAUSES,
 )
 

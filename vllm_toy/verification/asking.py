@@ -125,7 +125,11 @@ class EngineAsker:
             why = self._checkpoint_change() or str(error)
             gaps = self.replies.gaps
             return replace(run, gaps=tuple(map(stored_gap, gaps)), why_no_reference=why)
-        not_asked = [*workload.left_out, *self._left_out(client)] if self.replies.answers else []
+        not_asked = (
+            [*workload.left_out, *self._left_out(client, checkpoint)]
+            if self.replies.answers
+            else []
+        )
         return replace(
             run,
             checkpoint=stored,
@@ -238,7 +242,7 @@ class EngineAsker:
         finally:
             self.watchdog.rest()
 
-    def _left_out(self, client: EngineClient) -> Iterator[Skipped]:
+    def _left_out(self, client: EngineClient, checkpoint: Checkpoint) -> Iterator[Skipped]:
         config = self.frontend.config
         if config.lora_config is not None:
             why = "the reference has only the checkpoint's weights, so no request used one"
@@ -256,7 +260,8 @@ class EngineAsker:
                 f"{client.idle_replicas} of the data-parallel ranks",
                 "they got no request",
             )
-        planned = (Trait.CONNECTOR, Trait.EMBEDDINGS)  # The workload takes or lists these.
+        # The workload takes or lists these.
+        planned = (Trait.CONNECTOR, Trait.EMBEDDINGS, *checkpoint.modalities)
         features = [x for x in features_on(config) if x.what not in planned]
         yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features)
 

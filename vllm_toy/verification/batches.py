@@ -27,7 +27,7 @@ def batch_of(number: int, answer: Answer, checkpoint: Checkpoint) -> Batch:
     inputs = {"input_ids": torch.tensor([answer.fed])}
     if answer.request.media:
         answer = _before_placeholder(answer, checkpoint)
-        inputs = _media_inputs(answer, checkpoint)
+        inputs = {**_media_inputs(answer, checkpoint), **answer.media_inputs}
     return Batch.of_request(number, inputs, len(answer.prompt), _logprobs(answer))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.integration.frontends import Frontend, RequestOutput
+from vllm_toy.integration.media import can_resample, load
 from vllm_toy.integration.requests import UNRECORDED_ARGUMENT
 from vllm_toy.integration.verify_calls import (
     WorkerDescription,
@@ -64,6 +66,7 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
         unusable_settings=unusable_settings(config),
         why_grammars_wait="the reasoning parser delays them" if grammars_wait else None,
         can_interrupt=True,
+        resamples_sound=can_resample(),
         num_drafts=getattr(config.speculative_config, "num_speculative_tokens", None) or 0,
         has_raw_logprobs=config.model_config.logprobs_mode.startswith("raw"),
         has_connector=getattr(config.kv_transfer_config, "kv_connector", None) is not None,
@@ -209,7 +212,7 @@ class EngineClient:
         if request.embedded:
             prompt = self._embedded_prompt(request)
         elif body is None:
-            prompt = _prompt(request)
+            prompt = self._plain_prompt(request)
         elif not request.is_offline:
             salted = {**body, "cache_salt": request.salt, "max_tokens": request.max_tokens}
             prompt = self._frontend.render(salted)
@@ -218,6 +221,29 @@ class EngineClient:
         else:
             prompt = {"prompt": body["prompt"], "cache_salt": request.salt}
         return self._frontend.add(prompt, params, replica)
+
+    def _plain_prompt(self, request: Request) -> dict[str, object]:
+        prompt: dict[str, object] = {"cache_salt": request.salt}
+        if isinstance(request.prompt, str):
+            prompt["prompt"] = request.prompt
+        else:
+            prompt["prompt_token_ids"] = list(request.prompt)
+        if not request.media:
+            return prompt
+        config, info = self._frontend.config, self._frontend.media_info
+        data: dict[str, list[object]] = {}
+        for item in request.media:
+            data.setdefault(item.modality, []).append(
+                load(config, info, item, request.media_options)
+            )
+        prompt["multi_modal_data"] = data
+        if request.processor_options:
+            prompt["mm_processor_kwargs"] = dict(request.processor_options)
+        if Trait.MEDIA_CACHES not in request.traits:  # Under a new name, the tower has to run.
+            prompt["multi_modal_uuids"] = {
+                modality: [secrets.token_hex(16) for _ in items] for modality, items in data.items()
+            }
+        return prompt
 
     def _parameters(self, request: Request) -> SamplingParams:
         keywords: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
@@ -242,20 +268,6 @@ class EngineClient:
             return SamplingParams(max_tokens=request.max_tokens, **keywords)
         except Exception as error:  # Not every release's errors are a `ValueError`.
             raise RequestRefused(f"vLLM refused its settings: {first_line(error)}") from error
-
-
-def _prompt(request: Request) -> dict[str, object]:
-    prompt: dict[str, object] = {"cache_salt": request.salt}
-    if isinstance(request.prompt, str):
-        prompt["prompt"] = request.prompt
-    else:
-        prompt["prompt_token_ids"] = list(request.prompt)
-    if request.media:
-        prompt["multi_modal_data"] = {"image": [item.open_image() for item in request.media]}
-        # Under a name that it has seen, the engine would reuse the tower's output.
-        names = [f"{request.salt}-{index}" for index in range(len(request.media))]
-        prompt["multi_modal_uuids"] = {"image": names}
-    return prompt
 
 
 def _answer(request: Request, outputs: Sequence[RequestOutput]) -> Answer:

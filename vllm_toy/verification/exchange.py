@@ -10,6 +10,8 @@ from vllm_toy.errors import EngineLost, RequestRefused
 from vllm_toy.results.skipped import Reason, Skipped
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from vllm_toy.reference.checkpoint import Checkpoint
     from vllm_toy.reference.media_files import Media
     from vllm_toy.reference.model import ReferenceModel
@@ -58,6 +60,8 @@ class Limits:
     has_connector: bool = False  # A KV connector.
     takes_embeddings: bool = False  # In place of a prompt's tokens.
     samples_long_prompts: bool = False  # Their parts can be judged on a sample of the rows.
+    is_server: bool = False  # It takes media only as files in a chat.
+    resamples_sound: bool = True  # It has the library for that.
 
 
 class Depth(enum.StrEnum):
@@ -130,6 +134,8 @@ class Answer:
     finish_reason: str | None = None  # "stop" or "length", if it is known.
     ranks: tuple[int, ...] = ()  # Of the generated tokens among their logprobs, if it tells those.
     siblings: tuple[tuple[int, ...], ...] = ()  # The tokens of the other answers, with `n` above 1.
+    # Inputs of the reference's model that replace its processor's, to follow the engine's rounding.
+    media_inputs: Mapping[str, "Tensor"] = field(default_factory=dict)
 
     @property
     def fed(self) -> tuple[int, ...]:

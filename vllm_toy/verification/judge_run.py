@@ -20,7 +20,7 @@ from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.engine_runs import RecordedRun, StoredCheckpoint
 from vllm_toy.trace.recording import Recording
-from vllm_toy.verification.around import with_parts_around
+from vllm_toy.verification.around import after_preprocessing, with_parts_around
 from vllm_toy.verification.exchange import Answer, Exchange, Progress
 from vllm_toy.verification.judging import Judging
 from vllm_toy.verification.machine import all_cores
@@ -69,8 +69,13 @@ def _judge(
     try:
         reference = ReferenceModel(checkpoint, stored.formats, device=device)
         answers = list(map(answer_of, recorded.run.answers))
-        report = _judge_the_model(recorded, reference, answers, save, progress)
-        return with_parts_around(report, Exchange(checkpoint, answers, recorded, reference))
+        exchange = Exchange(checkpoint, answers, recorded, reference)
+        report = after_preprocessing(
+            exchange,
+            lambda right: _judge_the_model(recorded, reference, right, save, progress),
+            unjudged=Report(recorded.run.model, recorded.run.device, recorded.run.dtype),
+        )
+        return with_parts_around(report, exchange)
     finally:
         _unchanged(stored)  # The reference reads the files all along.
 
@@ -147,6 +152,7 @@ def located(recorded: RecordedRun, location: Location) -> RecordedRun:
     run = recorded.run
     if run.checkpoint is None:
         return recorded
+    _refuse_paths([answer.processor_options for answer in run.answers])
     stored = replace(run.checkpoint, source=_source(run.checkpoint.source, location))
     kind = Checkpoint if run.why_no_reference is None else CheckpointWithoutModel
     what = _difference(kind(stored.source), stored)
@@ -165,8 +171,7 @@ def _source(stored: Source, location: Location) -> Source:
     private = next(private_names(stored.overrides), None)
     if private is not None:
         raise InputError(f"a recording may not set {private} in the model's configuration")
-    if any("/" in text for text in _texts(stored.processor_options)):
-        raise InputError("a recording may not give the model's processor a path or an address")
+    _refuse_paths(stored.processor_options)
     source = replace(stored, **vars(location), tokenizer_revision=None)
     if location.trust_remote_code:  # Then a revision would choose the code too.
         overrides = {name: x for name, x in stored.overrides.items() if name != "auto_map"}
@@ -175,6 +180,11 @@ def _source(stored: Source, location: Location) -> Source:
     if location.revision is None and is_same_repository:
         return replace(source, revision=stored.revision)
     return source
+
+
+def _refuse_paths(processor_options: object) -> None:
+    if any("/" in text for text in _texts(processor_options)):
+        raise InputError("a recording may not give the model's processor a path or an address")
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`--url`: the outputs of a running server. It needs no vLLM."""
 
 import contextlib
+import functools
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from vllm_toy.integration.coverage import (
 )
 from vllm_toy.oracle.finding import Verdict
 from vllm_toy.reference.checkpoint import Checkpoint
+from vllm_toy.reference.media_files import MODALITIES
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.quantisation import linear_format
 from vllm_toy.reference.source import Formats, NoReference, Source
@@ -21,7 +23,7 @@ from vllm_toy.reference.text import TextOptions
 from vllm_toy.reference.without_model import CheckpointWithoutModel
 from vllm_toy.results.report import Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.verification.around import with_parts_around
+from vllm_toy.verification.around import after_preprocessing, with_parts_around
 from vllm_toy.verification.exchange import (
     NUM_LOGPROBS,
     Answer,
@@ -53,6 +55,7 @@ _FLOAT8_CACHES = {
     "fp8_e5m2": "float8_e5m2",
 }
 _ASSUMED_MAX_MODEL_LEN = 1024
+_USUAL_MAX_MEDIA = 999  # vLLM's default for --limit-mm-per-prompt.
 _LEAST_OF_BFLOAT16 = 1 / 3  # The share of its noise that bfloat16 is sure to give.
 _NOT_ASKED = "asking for them can kill a server, so it takes --prompt-logprobs"
 _SMALL_FAULTS = "A small fault can hide in logprobs. Without --url, each part is checked too."
@@ -73,6 +76,9 @@ class ServerFlags:
     max_num_batched_tokens: int | None = None
     block_size: int | None = None
     masked_token_ids: Sequence[int] = ()
+    mm_processor_kwargs: dict[str, object] = field(default_factory=dict)
+    media_io_kwargs: dict[str, dict[str, object]] = field(default_factory=dict)
+    limit_mm_per_prompt: dict[str, int] = field(default_factory=dict)
     text: TextOptions = field(default_factory=TextOptions)
 
 
@@ -108,7 +114,13 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
         why_no_reference = f"{card.id} is a LoRA adapter, whose weights the reference lacks"
     max_model_len = card.max_model_len or flags.max_model_len
     source = Source(
-        model, flags.revision, flags.hf_overrides, flags.trust_remote_code, max_model_len
+        model,
+        flags.revision,
+        flags.hf_overrides,
+        flags.trust_remote_code,
+        max_model_len,
+        processor_options=flags.mm_processor_kwargs,
+        media_options=flags.media_io_kwargs,
     )
     cache = server.cache_settings()
     try:
@@ -141,17 +153,21 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
     if not replies.answers:
         return nothing_answered(model, server.address, formats.dtype).with_skipped(replies.gaps)
 
-    def judge(formats: Formats) -> Report:
+    def judge(answers: Sequence[Answer], formats: Formats) -> Report:
         try:
             with all_cores():
                 reference = ReferenceModel(Checkpoint(source), formats, device=job.reference_device)
-                judging = Judging(reference, server.address, replies.answers, progress)
+                judging = Judging(reference, server.address, answers, progress)
                 return judging.outputs_only("only the logprobs can be seen from outside")
         except NoReference as error:
             return nothing_checked(model, server.address, formats.dtype, str(error))
 
     if why_no_reference is None:
-        found = _in_either_dtype(judge, formats)
+        found = after_preprocessing(
+            Exchange(checkpoint, replies.answers),
+            lambda right: _in_either_dtype(functools.partial(judge, right), formats),
+            unjudged=Report(model, server.address, formats.dtype),
+        )
     else:
         found = nothing_checked(model, server.address, formats.dtype, why_no_reference)
     text_config = checkpoint.config.get_text_config()
@@ -247,6 +263,8 @@ def _limits(max_model_len: int, flags: ServerFlags, cache: Mapping[str, str]) ->
         max_num_batched_tokens=flags.max_num_batched_tokens,
         max_num_seqs=MAX_CONNECTIONS,
         has_prefix_cache=cache.get("enable_prefix_caching") != "False",
+        max_media=dict.fromkeys(MODALITIES, _USUAL_MAX_MEDIA) | flags.limit_mm_per_prompt,
+        is_server=True,
         unusable_settings={"allowed_token_ids": "it kills vllm-gaudi's server if that has drafts"},
     )
 
@@ -281,7 +299,8 @@ def _gaps(
         else:
             why = "the server says so only under --enable-prompt-tokens-details"
             yield Skipped(Reason.UNSUPPORTED, "whether the shared prefix came from the cache", why)
-    features = map(unchecked_modality, modalities_of(checkpoint.config))
+    unread = [x for x in modalities_of(checkpoint.config) if x not in checkpoint.modalities]
+    features = map(unchecked_modality, unread)
     yield from (Skipped(Reason.UNSUPPORTED, *feature) for feature in features)
     yield Skipped(
         Reason.UNSUPPORTED,

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterator, Sequence
 
 from vllm_toy.oracle.finding import Verdict
+from vllm_toy.reference.media_files import Media
 from vllm_toy.results.report import RequestResult
 from vllm_toy.verification.exchange import Answer
 
@@ -30,6 +31,16 @@ class Trait(enum.StrEnum):
     EMBEDDINGS = "prompt embeddings"
     SPECIAL_TOKENS = "the special tokens"
     IMAGES = "images"
+    VIDEO = "video"
+    SOUND = "sound"
+    MEDIA_CACHES = "media that may come from a cache"
+
+
+MODALITY_TRAITS = {"image": Trait.IMAGES, "video": Trait.VIDEO, "audio": Trait.SOUND}
+
+
+def traits_of_media(media: Sequence[Media]) -> list[Trait]:
+    return list(dict.fromkeys(MODALITY_TRAITS[item.modality] for item in media))
 
 
 def traits_of(answer: Answer) -> tuple[str, ...]:

@@ -8,7 +8,8 @@ import transformers as tf
 from vllm import SamplingParams
 
 from vllm_toy.verification.workload.builder import prose
-from vllm_toy.verification.workload.media import PICTURE_SIZES, picture
+from vllm_toy.verification.workload.generated_media import picture
+from vllm_toy.verification.workload.media import THIN_SIZES
 
 # As in those tests.
 _NUM_PROMPTS = 8
@@ -33,7 +34,7 @@ class TopFive:
         for prompt in self._prompts:
             images = {}
             if has_tower:
-                images["images"] = picture(*PICTURE_SIZES[0])
+                images["images"] = picture(*THIN_SIZES[0])
                 prompt["prompt"] += "[IMG]"
                 prompt["multi_modal_data"] = {"image": images["images"]}
             inputs = processor(text=prompt["prompt"], return_tensors="pt", **images)

@@ -13,7 +13,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.reference.media_files import Media
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import Limits, Request
-from vllm_toy.verification.traits import Trait
+from vllm_toy.verification.traits import Trait, traits_of_media
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -78,10 +78,6 @@ class WorkloadBuilder:
         self.thresholds = _thresholds(text_config, limits)
         self._placeholders = {getattr(checkpoint.config, name, None) for name in _PLACEHOLDERS}
 
-    @property
-    def reads_images(self) -> bool:
-        return "image" in self.checkpoint.modalities
-
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.checkpoint.tokenizer.encode(text, verbose=False))
 
@@ -126,7 +122,7 @@ class WorkloadBuilder:
         max_tokens = min(max_tokens, self.limits.max_model_len - length)
         if max_tokens < 1:
             return None
-        found = [Trait.IMAGES] if media else []
+        found = traits_of_media(media)
         if length == 1:
             found.append(Trait.ONE_TOKEN)
         for trait, threshold in self.thresholds.items():

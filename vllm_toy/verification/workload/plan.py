@@ -15,7 +15,7 @@ from vllm_toy.errors import InputError
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.estimate import RequestSize
 from vllm_toy.verification.exchange import Depth, Limits, Wave
-from vllm_toy.verification.traits import Trait
+from vllm_toy.verification.traits import MODALITY_TRAITS, Trait
 from vllm_toy.verification.workload.builder import (
     MAX_SCORED_PROMPT,
     Step,
@@ -101,6 +101,8 @@ def _left_to_the_user(builder: WorkloadBuilder) -> Iterator[Skipped]:
     }
     paths = [Trait.BATCHING, Trait.PREEMPTION, *builder.thresholds]
     paths += [path for path, is_on in optional.items() if is_on]
+    sendable = (x for x in builder.checkpoint.modalities if limits.max_media.get(x))
+    paths += sorted(MODALITY_TRAITS[modality] for modality in sendable)
     return (not_taken(path, "none of the given prompts took that path") for path in paths)
 
 

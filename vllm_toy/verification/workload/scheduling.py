@@ -126,7 +126,7 @@ def _wide_batch(builder: WorkloadBuilder) -> Iterator[Step]:
         num_fillers = min(free - count, room)
     else:
         room = num_fillers = slots - count
-    running = _spread(judged[:count], list(_fillers(builder, num_fillers, room)))
+    running = _spread(judged[:count], list(filler_requests(builder, num_fillers, room)))
     if step_size and chunked is not None:
         running.append(with_trait(unscored(drafted(builder, chunked), Depth.PARTS), Trait.CHUNKING))
     waiting = judged[count:][: max(2, slots)]
@@ -166,7 +166,7 @@ def _judged_in_the_batch(builder: WorkloadBuilder) -> Iterator[Request]:
         yield replace(unscored(drafted(builder, request)), name=name, max_tokens=max_tokens)
 
 
-def _fillers(builder: WorkloadBuilder, count: int, num_tokens: int) -> Iterator[Request]:
+def filler_requests(builder: WorkloadBuilder, count: int, num_tokens: int) -> Iterator[Request]:
     """Yield requests whose prompts have so many tokens in all, if they can hold them."""
     num_tokens = min(num_tokens, count * (builder.limits.max_model_len - 2))
     text = builder.tokens(num_tokens, seed="filler") if count else ()

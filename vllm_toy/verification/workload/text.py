@@ -9,7 +9,7 @@ from vllm_toy.reference.source import NoReference
 from vllm_toy.reference.text import Body, TextReference, Tokens, decoded_after, parts_of
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.verification.exchange import Depth, Request
-from vllm_toy.verification.traits import Trait
+from vllm_toy.verification.traits import traits_of_media
 from vllm_toy.verification.workload.bodies import media_parts, url_of
 from vllm_toy.verification.workload.builder import Step, WorkloadBuilder, not_taken
 
@@ -143,7 +143,7 @@ def from_body(builder: WorkloadBuilder, name: str, body: Body, max_tokens: int) 
             request,
             prompt=renderings[0],
             media=tuple(media),
-            traits=(Trait.IMAGES, *request.traits),
+            traits=(*traits_of_media(media), *request.traits),
             processor_options=body.get("mm_processor_kwargs", {}),
             media_options=body.get("media_io_kwargs", {}),
         )

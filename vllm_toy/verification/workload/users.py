@@ -253,6 +253,8 @@ def _require_room(builder: WorkloadBuilder, name: str, media: Sequence[Media]) -
             kind = "images" if modality == "image" else modality
             why = builder.checkpoint.why_no_processor or f"this model reads no {kind}"
             raise InputError(f"{name} cannot be used: {why}")
+        if builder.limits.is_gentle:
+            raise InputError(f"{name} cannot be used: a server gets media only with --stress")
         limit = builder.limits.max_media.get(modality, 0)
         if count > limit:
             raise InputError(
