@@ -1,6 +1,8 @@
 """Models without a reference, whose engine is compared with itself. ChatGLM is one."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,12 +16,16 @@ from tests.verify.engines import SHORT, engine
 from tests.verify.fake_server import Fake, listening
 from vllm_toy.demo.inputs import house
 from vllm_toy.errors import InputError
+from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.reference.model import Generate
 from vllm_toy.reference.source import NoReference, Source
 from vllm_toy.reference.without_model import CheckpointWithoutModel
-from vllm_toy.results.report import conclude
+from vllm_toy.results.report import RequestResult, conclude, nothing_checked
 from vllm_toy.results.skipped import Reason
+from vllm_toy.trace.engine_runs import EngineRun, RecordedRun
+from vllm_toy.verification.engines import verify_in_engines
 from vllm_toy.verification.exchange import Limits
+from vllm_toy.verification.launching import EngineJob
 from vllm_toy.verification.workload.plan import build_workload
 
 SMALL = ["--quick", "--max-model-len", 256, "--max-num-seqs", 4, "--gpu-memory-utilization", 0.1]
@@ -68,7 +74,7 @@ class TestOneEngine:
     @pytest.mark.parametrize(
         ("fault", "words", "agreeing"),
         [
-            ("in_decode", DECODE, "a prompt with the same prompt continued"),
+            ("in_decode", DECODE, "prefill with prefill"),
             ("in_the_cache", "with a cached prefix disagrees", "decode with prefill"),
             ("in_the_batch", "in a batch disagrees", "cached with fresh"),
         ],
@@ -140,7 +146,26 @@ def test_a_server_is_compared_with_itself(chatglm, checkpoint):
     assert not any("prompt_logprobs" in body for body in sound.bodies)
     with listening(Fake(model, cards=cards, spoil=repeats_its_first_row)) as url:
         code, out, _ = toy("verify", checkpoint("llama"), "--url", url, "--no-reference")
-    assert (code, DECODE in out) == (1, True)
+    assert (code, DECODE in out, "not to blame" in out) == (1, True, False)
+
+
+def test_a_restart_that_agrees_with_itself_is_a_cure():
+    def judge(recorded, save):
+        is_cached = "--no-enable-prefix-caching" not in recorded.run.flags
+        verdict = Verdict.BUG if is_cached else Verdict.UNCHECKED
+        found = nothing_checked("model", "cpu", "bfloat16", "it is unknown")
+        return replace(
+            found, outputs=Finding(verdict), requests=(RequestResult("a", verdict, 9, ()),)
+        )
+
+    def launch(job, how):
+        switches = () if job.flags else ("prefix_caching",)
+        return RecordedRun(
+            EngineRun("model", flags=job.flags, switches=switches), Path("/nonexistent")
+        )
+
+    narrowed = verify_in_engines(EngineJob("model"), launch, judge, None, True, ()).narrowed
+    assert [trial.change for trial in narrowed.cures] == ["--no-enable-prefix-caching"]
 
 
 def test_a_prompt_that_attends_both_ways_is_not_compared(checkpoint, tmp_path):

@@ -230,12 +230,14 @@ class VerifyView(View):
 
     def _advice(self) -> str:
         report = self.report
+        if report.first is not None and report.why_no_reference is not None:
+            return f"Start with {report.first.name}. Without a reference, the model is not cleared."
         if report.first is not None:
             return f"Start with {report.first.name}. The parts before it are not to blame."
         if report.outputs.verdict == Verdict.BUG:
             if self._narrowed is not None:
                 return "Debug with the smallest command that still fails, and put it in a report."
-            if report.device.startswith("http"):
+            if report.device.startswith("http") and report.why_no_reference is None:
                 return (
                     "Run this on the server's machine with its flags and no --url, "
                     "to find the part."

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from vllm_toy.oracle import consistency
 from vllm_toy.oracle.consistency import GrossRule, Row
-from vllm_toy.oracle.finding import Finding, Verdict
+from vllm_toy.oracle.finding import Finding, Verdict, worst_of
 from vllm_toy.results.report import Report, RequestResult
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import counted, listed
@@ -34,7 +34,7 @@ _TOO_NOISY = Skipped(
 class Pairing(enum.StrEnum):
     """What sets a run apart from its twin. A fault in an earlier one shows in later ones too."""
 
-    REPEATED = "a prompt with the same prompt continued"
+    REPEATED = "prefill with prefill"
     DECODE = "decode with prefill"
     CROWDED = "crowded with alone"
     CHUNKED = "chunked with plain"
@@ -52,7 +52,7 @@ _BY_TRAIT = {
     Trait.BATCHING: Pairing.CROWDED,
 }
 _DISAGREES = {
-    Pairing.REPEATED: "A prompt's logprobs change when it is sent again with more tokens after it",
+    Pairing.REPEATED: "Two prefills that start with the same tokens disagree",
     Pairing.DECODE: "Decode disagrees with prefill",
     Pairing.CHUNKED: "A chunked request disagrees with the same tokens in other chunks",
     Pairing.PREEMPTED: "A preempted request disagrees with the same tokens left to run",
@@ -90,9 +90,11 @@ def with_self_comparison(
         causes=tuple(dict.fromkeys(cause for cause, _ in failures)),
         evidence=(*(x for _, x in failures), *report.outputs.evidence, *_agreements(pairs, rule)),
     )
-    # To tell what sets the failing requests apart, those that agree count as right.
+    # To tell what sets the failing requests apart, those that agree count as passing. Positions
+    # are left out, since those that agree are not known to be right.
     as_if_right = [
-        x if x.verdict == Verdict.BUG else replace(x, verdict=Verdict.ROUNDING) for x in requests
+        replace(x, verdict=worst_of([x.verdict, Verdict.ROUNDING]), wrong_positions=())
+        for x in requests
     ]
     notes = (*report.notes, *shared_by_failures(as_if_right))
     report = replace(report, outputs=outputs, requests=requests, notes=notes)
@@ -176,7 +178,7 @@ def _disagreements(pairs: Mapping[Pairing, Sequence[_Pair]], rule: GrossRule) ->
             continue
         share = f"{len(wrong):,} of {counted(len(each), 'request')}"
         if not is_first:
-            yield f"So does {pairing}, in {share}, perhaps from the same fault."
+            yield f"Perhaps from the same fault, {share} also disagree in comparing {pairing}."
             continue
         is_first = False
         worst = max(wrong, key=lambda pair: len(pair.gross))
