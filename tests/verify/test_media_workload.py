@@ -63,7 +63,7 @@ def test_a_costly_tower_gets_thin_pictures_and_one_ordinary_one(plan):
 def test_a_missing_library_costs_only_its_modality(plan):
     with mock.patch.dict("sys.modules", cv2=None):
         requests, gaps = plan(ENGINE)
-    assert "video" in gaps
+    assert "the requests with video" in gaps
     assert "3 pictures in one request" in requests
 
 

@@ -49,6 +49,7 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
     config = frontend.config
     scheduler = config.scheduler_config
     media = frontend.media_info
+    max_media = {} if media is None else dict(media.allowed_mm_limits)
     chunk_sizes = (scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold)
     grammars = config.structured_outputs_config
     grammars_wait = grammars.reasoning_parser and not grammars.enable_in_reasoning
@@ -59,14 +60,14 @@ def limits_of(frontend: Frontend, description: WorkerDescription) -> Limits:
         has_chunked_prefill=scheduler.enable_chunked_prefill,
         max_num_seqs=scheduler.max_num_seqs,
         has_prefix_cache=config.cache_config.enable_prefix_caching,
-        max_media={} if media is None else dict(media.allowed_mm_limits),
+        max_media=max_media,
         why_no_prompt_logprobs=description.why_no_prompt_logprobs,
         edges=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
         text=frontend.text_options,
         unusable_settings=unusable_settings(config),
         why_grammars_wait="the reasoning parser delays them" if grammars_wait else None,
         can_interrupt=True,
-        resamples_sound=can_resample(),
+        resamples_sound=bool(max_media.get("audio")) and can_resample(),
         num_drafts=getattr(config.speculative_config, "num_speculative_tokens", None) or 0,
         has_raw_logprobs=config.model_config.logprobs_mode.startswith("raw"),
         has_connector=getattr(config.kv_transfer_config, "kv_connector", None) is not None,

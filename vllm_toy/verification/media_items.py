@@ -15,7 +15,6 @@ from vllm_toy.oracle.media import (
     RESIZED,
     SAME_SAMPLES,
     Comparison,
-    Difference,
     Tensors,
     Tolerance,
     by_channel,
@@ -116,9 +115,8 @@ class Item:
             return False
 
 
-def explain(item: Item, others: Sequence[Item]) -> Explanation | None:
-    """Say why an item's tensors are wrong. None if they may only be in a layout of vLLM's own."""
-    wrong = item.comparison.wrong
+def find_mistake(item: Item, others: Sequence[Item]) -> Explanation | None:
+    """Look for another item, or a mistake in reading this one, that gives the engine's tensors."""
     for other in others:
         if other.media.modality != item.media.modality or other is item:
             continue
@@ -130,9 +128,7 @@ def explain(item: Item, others: Sequence[Item]) -> Explanation | None:
     for cause, words, mistaken in _mistakes(item):
         if item.looks_like(mistaken):
             return Explanation(cause, f"Cause: {item} {words}.")
-    if not wrong:
-        return None
-    return _from_the_values(item, min(wrong, key=lambda each: each.is_signal))
+    return None
 
 
 def _mistakes(item: Item) -> Iterator[tuple[str, str, Item]]:
@@ -163,7 +159,11 @@ def _mistakes(item: Item) -> Iterator[tuple[str, str, Item]]:
         yield cause, words, replace(item, media=Media.from_image(image))
 
 
-def _from_the_values(item: Item, difference: Difference) -> Explanation:
+def explain_values(item: Item) -> Explanation | None:
+    """Say how an item's tensors differ. None if they may only be in a layout of vLLM's own."""
+    difference = min(item.comparison.wrong, key=lambda each: each.is_signal, default=None)
+    if difference is None:
+        return None
     name, found, expected = difference.name, difference.found, difference.expected
     if not difference.is_signal:
         cause = "media_timing" if item.found[name].is_floating_point() else "media_size"

@@ -23,10 +23,11 @@ from vllm_toy.text import counted, listed
 from vllm_toy.trace.media import RecordedMedia
 from vllm_toy.trace.recording import read_media
 from vllm_toy.verification.exchange import Answer, Depth, Exchange
-from vllm_toy.verification.media_items import Item, explain
+from vllm_toy.verification.media_items import Item, explain_values, find_mistake
 from vllm_toy.verification.recorded import common_length
 
-_MAX_EXPLAINED = 6  # Items. Each takes a dozen calls of the processor.
+_MAX_SEARCHES = 6  # For a cause. Each takes dozens of calls of the processor.
+_MAX_EARLIER = 16  # The items that a wrong one is compared with.
 _SHOWN_TOKENS = 8
 _SERVERS_OPTIONS = (
     "A server does not tell its --mm-processor-kwargs and --media-io-kwargs. If it has any, repeat "
@@ -59,7 +60,9 @@ class _Judge:
     exchange: Exchange
     items: dict[Answer, list[Item]] = field(default_factory=dict)  # In the order sent.
     faults: list[_Fault] = field(default_factory=list)
+    # Of each tensor of pixels or features: its error over the limit, absolute, and relative.
     differences: list[tuple[float, float, float]] = field(default_factory=list)
+    # The requests' names, by the reason, what was left out of them, and why.
     gaps: dict[tuple[Reason, str, str], list[str]] = field(
         default_factory=lambda: defaultdict(list)
     )
@@ -116,14 +119,13 @@ class _Judge:
                 why = "a server shows only the placeholders and the logprobs"
             return self._leave_out(Reason.PARTS_HIDDEN, "the tensors of", why, answer)
         comparison = item.comparison
-        if comparison.has_signal:
-            signals = [x for x in comparison.differences if x.is_signal]
-            self.differences += [(x.ratio, x.max_abs_error, x.relative_error) for x in signals]
+        signals = [x for x in comparison.differences if x.is_signal]
+        self.differences += [(x.ratio, x.max_abs_error, x.relative_error) for x in signals]
         if comparison.wrong or comparison.misshapen:
-            if len(self.faults) >= _MAX_EXPLAINED and comparison.wrong:
-                yield Explanation("", "")
-                return
-            explanation = explain(item, [*self._earlier_items(), *beside])
+            explanation = None
+            if len(self.faults) < _MAX_SEARCHES or not comparison.wrong:
+                explanation = find_mistake(item, [*self._earlier_items()[-_MAX_EARLIER:], *beside])
+            explanation = explanation or explain_values(item)
             if explanation is not None:
                 yield explanation
                 return
@@ -188,7 +190,7 @@ class _Judge:
 
     def _finding(self, faults: Sequence[_Fault], requests: Sequence[str]) -> Finding:
         ratio, max_abs_error, relative_error = map(
-            max, zip((0, 0, 0), *self.differences, strict=True)
+            max, zip((0.0, 0.0, 0.0), *self.differences, strict=True)
         )
         finding = Finding(
             Verdict.ROUNDING,
@@ -200,7 +202,7 @@ class _Judge:
         if not faults:
             what = "tensors and placeholders" if self.differences else "placeholders"
             return replace(finding, evidence=(f"The {what} of {total} match transformers'.",))
-        diagnosis = Diagnosis(Verdict.BUG, [x.explanation for x in faults if x.explanation.cause])
+        diagnosis = Diagnosis(Verdict.BUG, [x.explanation for x in faults])
         names = listed(list(map(repr, requests)))
         count = f"Unlike transformers' in {len(requests):,} of {total} with media: {names}."
         evidence = (*diagnosis.evidence, count)

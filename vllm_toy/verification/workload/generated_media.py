@@ -72,7 +72,8 @@ def sound(num_samples: int, seed: int = 0) -> np.ndarray:
     """Gliding tones over faint noise, which swell and fade: `[samples]`, within -1 and 1."""
     generator = np.random.default_rng([num_samples, seed])
     time = np.linspace(0, 1, num_samples)
-    pitches = np.linspace(*generator.uniform(0.005, 0.12, (2, 6)), num_samples)  # Cycles a sample.
+    first, last = generator.uniform(0.005, 0.12, (2, 6))  # Cycles a sample.
+    pitches = np.linspace(first, last, num_samples)
     loudness = 0.6 + 0.4 * np.sin(np.outer(time, generator.uniform(5, 40, 6)))
     tones = loudness * np.sin(2 * np.pi * pitches.cumsum(axis=0))
     return 0.12 * tones.sum(axis=1) + 0.01 * generator.standard_normal(num_samples)

@@ -51,6 +51,8 @@ _RATE = 16000  # Nearly every model's.
 _MAX_TOKENS = 6
 _CHUNK_EDGE = "media across a chunk's edge"
 _LARGER = "larger pictures and longer video or sound"
+# By the name of each request: its media, and further fields of its body.
+_LookAlikes = dict[str, tuple[list[Media], dict[str, Any]]]
 
 
 def media_steps(builder: WorkloadBuilder) -> Iterator[Step]:
@@ -70,7 +72,7 @@ def media_steps(builder: WorkloadBuilder) -> Iterator[Step]:
         try:
             yield from _STEPS[modality](builder, others)
         except (NoReference, UnsupportedError) as error:  # Such as a library that is missing.
-            yield not_taken(MODALITY_TRAITS[modality], str(error))
+            yield not_taken(f"the requests with {MODALITY_TRAITS[modality]}", str(error))
     if others:
         yield from _beside_text(builder, others)
         yield _across_a_chunks_edge(builder, others[0])
@@ -143,9 +145,7 @@ def _picture_caches(builder: WorkloadBuilder) -> Iterator[Step]:
     # Only the last rows differ, and the files start alike.
     image.paste(picture(width, height // 4, seed=3), (0, height - height // 4))
     alike = _new(picture_file(image))
-    look_alikes: dict[str, tuple[list[Media], dict[str, Any]]] = {
-        "a picture that ends otherwise": ([alike], {})
-    }
+    look_alikes: _LookAlikes = {"a picture that ends otherwise": ([alike], {})}
     if builder.limits.is_server:
         why = "a server takes no PIL images, and may refuse a request's own options"
         yield not_taken("look-alikes that differ in palette, shape, tags or options", why)
@@ -160,7 +160,9 @@ def _picture_caches(builder: WorkloadBuilder) -> Iterator[Step]:
         look_alikes["a cached picture between two copies of a new one"] = ([new, first, new], {})
     yield from _cache_steps(builder, "picture", first, look_alikes)
     if not builder.limits.is_server:
-        images = {name: ([Media.from_image(x)], {}) for name, x in _same_bytes().items()}
+        images: _LookAlikes = {
+            name: ([Media.from_image(x)], {}) for name, x in _same_bytes().items()
+        }
         yield from _look_alikes(builder, images, secrets.token_hex(16))
 
 
@@ -205,7 +207,7 @@ def _video_steps(builder: WorkloadBuilder, others: list[Media]) -> Iterator[Step
     short = video_file(*_FRAME, num_frames=5, fps=3)
     yield from _together(builder, "videos", [fast, short], Depth.OUTPUTS)
     first, alike = (video_file(*_FRAME, num_frames=4, fps=fps) for fps in (1, 2))
-    look_alikes = {"the video's frames at another rate": ([alike], {})}
+    look_alikes: _LookAlikes = {"the video's frames at another rate": ([alike], {})}
     if not builder.limits.is_server:
         fewer = {"media_io_kwargs": {"video": {"fps": 1, "min_frames": 2}}}
         look_alikes["a video with fewer of its frames"] = ([alike], fewer)
@@ -219,9 +221,7 @@ def _sound_steps(builder: WorkloadBuilder, others: list[Media]) -> Iterator[Step
     samples = sound(8_000)
     ending = samples.copy()
     ending[-2_000:] = sound(2_000)
-    look_alikes: dict[str, tuple[list[Media], dict[str, Any]]] = {
-        "a sound that ends otherwise": ([sound_file(_RATE, ending)], {})
-    }
+    look_alikes: _LookAlikes = {"a sound that ends otherwise": ([sound_file(_RATE, ending)], {})}
     if builder.limits.resamples_sound:
         stereo = sound_file(44_100, sound(30_000), sound(30_000, seed=1))
         yield _ask(builder, "stereo sound at 44.1 kHz", [stereo], Depth.OUTPUTS)
@@ -256,7 +256,7 @@ def _cache_steps(
     builder: WorkloadBuilder,
     noun: str,
     first: Media,
-    look_alikes: dict[str, tuple[list[Media], dict[str, Any]]],
+    look_alikes: _LookAlikes,
 ) -> Iterator[Step]:
     """All share a salt, so that the prefix cache is free to make mistakes too."""
     salt = secrets.token_hex(16)
@@ -265,9 +265,7 @@ def _cache_steps(
     yield from _look_alikes(builder, look_alikes, salt)
 
 
-def _look_alikes(
-    builder: WorkloadBuilder, by_name: dict[str, tuple[list[Media], dict[str, Any]]], salt: str
-) -> Iterator[Step]:
+def _look_alikes(builder: WorkloadBuilder, by_name: _LookAlikes, salt: str) -> Iterator[Step]:
     """Their tensors and keys show a wrong hit. Under `--url`, only their logprobs can."""
     depth = Depth.OUTPUTS if builder.limits.is_server else Depth.NONE
     for name, (media, fields) in by_name.items():
