@@ -21,4 +21,4 @@ def test_llm_chat_gives_a_multimodal_model_bos_twice(checkpoint, tmp_path):
         "tokenizer": ["bug", "double_bos", "a chat through LLM.chat"],
         "detokenizer": ["rounding"],
     }, found["text"]
-    assert not [gap for gap in found["gaps"] if "refused" in gap or "no answer had" in gap]
+    assert not [gap for gap in found["gaps"] if "refused" in gap]

@@ -123,7 +123,13 @@ class TestATextModel:
 
         nothing = property(lambda self: 0, lambda self, value: None)
         monkeypatch.setattr(BaseIncrementalDetokenizer, "stop_buffer_length", nothing, False)
-        assert text_parts(llm).first.requests == ("a streamed stop string",)
+        wrong = text_parts(llm).first.requests
+        assert ("a streamed stop string" in wrong, "a stop string" in wrong) == (True, False)
+
+    def test_a_built_in_chat_that_vllm_refuses_is_listed(self, llm, monkeypatch):
+        monkeypatch.setattr(llm, "enqueue_chat", None)
+        [gap] = [x for x in text_parts(llm).unchecked if "vLLM refused" in x.why]
+        assert (gap.what, gap.bars_a_pass) == ("a chat through LLM.chat", False)
 
     def test_a_request_runs_as_it_was_sent(self, llm):
         tools = [{"function": {"parameters": {}, "name": "f"}, "type": "function"}]

@@ -95,7 +95,7 @@ class Request:
     # as a server would, and `prompt` and `media` are only what transformers makes of it.
     body: Mapping[str, Any] | None = None
     streams: bool = False  # Its text comes in pieces. Only with a `body`.
-    is_optional: bool = False  # A server may refuse it, as one without chats, tools or biases does.
+    is_optional: bool = False  # Its refusal bars no pass, since not every engine takes tools.
     is_offline: bool = False  # Its `body` goes through `LLM.generate` or `LLM.chat` instead.
     # The prompts that are right for its `body`, with each image's tokens. Empty if none is known.
     expected: tuple[tuple[int, ...], ...] = ()
@@ -216,6 +216,8 @@ class Client(Protocol):
 
 
 def unanswered(request: Request, refusal: RequestRefused) -> Skipped:
+    if request.is_optional:
+        return Skipped(Reason.UNSUPPORTED, request.name, str(refusal))
     return Skipped(Reason.REQUEST_REFUSED, f"the request {request.name!r}", str(refusal))
 
 

@@ -14,7 +14,7 @@ import httpx
 import msgspec
 
 from vllm_toy.errors import EngineLost, InputError, RequestRefused, UnsupportedError
-from vllm_toy.results.skipped import Reason, Skipped
+from vllm_toy.results.skipped import Skipped
 from vllm_toy.verification.exchange import (
     MIN_LOGPROBS,
     MINUS_INFINITY,
@@ -266,7 +266,7 @@ class ServerClient:
                 request, reply = done.get()
                 watchdog.allow([request])  # So that a loss is told with this request's name.
                 if isinstance(reply, RequestRefused):
-                    yield _left_out(request, reply)
+                    yield unanswered(request, reply)
                 elif isinstance(reply, Exception):
                     raise reply
                 else:
@@ -320,13 +320,6 @@ class ServerClient:
 def _has_logprobs(request: Request) -> bool:
     """Without a body they are always asked for, since older servers give ids in no other way."""
     return request.body is None or request.depth != Depth.NONE or "logprobs" in request.sampling
-
-
-def _left_out(request: Request, refusal: RequestRefused) -> Skipped:
-    """List a refused request. Only if the server had to take it does that bar a pass."""
-    if request.is_optional:
-        return Skipped(Reason.UNSUPPORTED, request.name, str(refusal))
-    return unanswered(request, refusal)
 
 
 def _enough(num_logprobs: int) -> int:

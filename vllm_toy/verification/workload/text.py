@@ -191,15 +191,17 @@ def _forced_requests(builder: WorkloadBuilder, reference: TextReference) -> Iter
     Where it generates others, those are judged, and the report says what was not reached.
     """
     prompt = reference.encode(_BEFORE_FORCED, add_special_tokens=True)
-    for name, tokens, settings, streams in _awkward_answers(reference, prompt):
-        tokens = tuple(x for x in dict.fromkeys(tokens) if x < builder.vocab_size)[: len(_BIASES)]
-        request = tokens and from_body(builder, name, {"prompt": list(prompt)}, len(tokens))
+    for name, wanted, settings, streams in _awkward_answers(reference, prompt):
+        tokens = tuple(x for x in dict.fromkeys(wanted) if x < builder.vocab_size)[: len(_BIASES)]
+        is_repeated = len(tokens) == 1
+        length = len(wanted if is_repeated else tokens)
+        request = tokens and from_body(builder, name, {"prompt": list(prompt)}, length)
         if not request:
             continue
         means = {
             "allowed_token_ids": list(tokens),
             "logit_bias": dict(zip(map(str, tokens), _BIASES, strict=False)),
-            "repetition_penalty": _PENALTY,
+            "repetition_penalty": 1.0 if is_repeated else _PENALTY,
         }
         unusable = builder.limits.unusable_settings
         sampling = {
@@ -227,6 +229,18 @@ def _awkward_answers(
         around = (*tokens_of("x")[-1:], tokenizer.eos_token_id, *tokens_of(" y"))
         yield "a special token to skip", around, {}, False
         yield "a special token to keep", around, {"skip_special_tokens": False}, True
+        # One token over and over needs no penalty, which some engines apply late or not at all.
+        ends = (tokenizer.eos_token_id,) * 2
+        yield "only special tokens, to skip", ends, {}, True
+        yield "only special tokens, to keep", ends, {"skip_special_tokens": False}, False
+    repeated = tokens_of(" we")[-1:] * 4
+    if twice := decoded_after(tokenizer, prompt, repeated[:2], True):
+        yield (
+            "a stop string in one token's repeats",
+            repeated,
+            {"stop": [twice[1:] + twice[0]]},
+            True,
+        )
     words = tuple(dict.fromkeys(tokens_of(" we go up by car")))[: len(_BIASES)]
     if len(words) < len(_BIASES):
         return
