@@ -4,12 +4,8 @@ from pathlib import Path
 
 from scripts.benchmarks.public_bugs.case import Bed, Case, Method, Setup
 from scripts.benchmarks.public_bugs.ports import faults, proofs
-from tests.support.checkpoints import write_decoder
+from scripts.benchmarks.public_bugs.upstream.support import decoder
 from tests.verify import boundary_models
-
-
-def _long_llama(folder: Path) -> None:
-    write_decoder(folder, "llama", max_position_embeddings=4096)
 
 
 def _gemma4_shared(folder: Path) -> None:
@@ -27,7 +23,10 @@ _SYNC = {"async_scheduling": False}
 _CONTIGUOUS = {"VLLM_CONTIGUOUS_PA": "true"}
 _GAUDI = Setup("llama", _SYNC, Bed.GAUDI)
 _GAUDI_CONTIGUOUS = Setup(
-    _long_llama, _SYNC | {"max_num_batched_tokens": 2048}, Bed.GAUDI, _CONTIGUOUS
+    decoder("llama", max_position_embeddings=4096),
+    _SYNC | {"max_num_batched_tokens": 2048},
+    Bed.GAUDI,
+    _CONTIGUOUS,
 )
 _GAUDI_QWEN2_5_VL = Setup("qwen2_5_vl", _SYNC, Bed.GAUDI, {"VLLM_PROMPT_BS_BUCKET_MAX": "4"})
 

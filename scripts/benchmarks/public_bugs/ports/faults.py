@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -18,17 +18,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from scripts.benchmarks.public_bugs.upstream.support import around, runner_of
+
 Planted = AbstractContextManager[object]
-
-
-def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Planted:
-    """Replace a function or a method with `wrapper`, which gets the sound one first."""
-    sound = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(sound, *args, **kwargs))
-
-
-def _model(llm: Any) -> Any:
-    return llm.apply_model(lambda model: model)[0]
 
 
 def _next_power_of_two(count: int) -> int:
@@ -41,13 +33,13 @@ def _next_power_of_two(count: int) -> int:
 def context_fetched_by_slice(llm: Any) -> Planted:
     from vllm_gaudi.attention.backends import hpu_attn
 
-    return _around(hpu_attn, "_set_fetch_by_id", lambda sound, cache, _: sound(cache, False))
+    return around(hpu_attn, "_set_fetch_by_id", lambda sound, cache, _: sound(cache, False))
 
 
 @contextlib.contextmanager
 def mrope_in_sections(llm: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for module in _model(llm).modules():
+        for module in runner_of(llm).get_model().modules():
             if getattr(module, "mrope_interleaved", False):
                 stack.enter_context(mock.patch.object(module, "mrope_interleaved", False))
         yield
@@ -60,7 +52,7 @@ def first_element_for_cache(llm: Any) -> Planted:
         query, key, value, cache, metadata = args
         return sound(impl, layer, query, key, value, cache[0], metadata)
 
-    return _around(HPUAttentionImpl, "forward", forward)
+    return around(HPUAttentionImpl, "forward", forward)
 
 
 def grammar_masks_other_rows(llm: Any) -> Planted:
@@ -74,7 +66,7 @@ def grammar_masks_other_rows(llm: Any) -> Planted:
         for row in set(range(len(logits))) - set(own):
             logits[row] = -torch.inf
 
-    return _around(HPUModelRunner, "apply_grammar_bitmask", apply)
+    return around(HPUModelRunner, "apply_grammar_bitmask", apply)
 
 
 def pictures_placed_without_padding(llm: Any) -> Planted:
@@ -83,7 +75,7 @@ def pictures_placed_without_padding(llm: Any) -> Planted:
     def gather(sound: Any, *args: Any, **kwargs: Any) -> Any:
         return sound(*args, **kwargs | {"padded_seq_len": None})
 
-    return _around(HPUModelRunner, "_gather_mm_embeddings", gather)
+    return around(HPUModelRunner, "_gather_mm_embeddings", gather)
 
 
 def tower_mask_unused(llm: Any) -> Planted:
@@ -92,7 +84,7 @@ def tower_mask_unused(llm: Any) -> Planted:
     def attend(sound: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, *args: Any) -> Any:
         return sound(query, key, value, None, *args)
 
-    return _around(HPU_Attention, "forward", attend)
+    return around(HPU_Attention, "forward", attend)
 
 
 # Attention and its cache.
@@ -120,7 +112,7 @@ def context_one_slot_too_long(llm: Any) -> Planted:
                 )
         return chunks
 
-    return _around(paged, "plan", plan)
+    return around(paged, "plan", plan)
 
 
 def _request_of(prefill: Any, starts: list[int]) -> int:
@@ -146,7 +138,7 @@ def pictures_see_later_pictures(llm: Any) -> Planted:
             chunk.visible.logical_and_((chunk.distance >= 0) | are_pictures)
         return chunks
 
-    return _around(paged, "plan", plan)
+    return around(paged, "plan", plan)
 
 
 def decode_without_alibi(llm: Any) -> Planted:
@@ -156,7 +148,7 @@ def decode_without_alibi(llm: Any) -> Planted:
         *others, slopes = args
         return sound(query, cache, chunk, *others, None if chunk.visible.shape[2] == 1 else slopes)
 
-    return _around(paged, "attend", attend)
+    return around(paged, "attend", attend)
 
 
 def shared_layers_write(llm: Any) -> Planted:
@@ -172,7 +164,7 @@ def shared_layers_write(llm: Any) -> Planted:
             paged.write(cache, query[:, : impl.num_kv_heads], query[:, -impl.num_kv_heads :], slots)
         return sound(impl, layer, *args, **kwargs)
 
-    return _around(attention.HostAttention, "forward", forward)
+    return around(attention.HostAttention, "forward", forward)
 
 
 def one_kv_head_read_as_two(llm: Any) -> Planted:
@@ -186,7 +178,7 @@ def one_kv_head_read_as_two(llm: Any) -> Planted:
             chunk = dataclasses.replace(chunk, cache_rows=rows % (num_blocks * block_size))
         return sound(query, cache, chunk, *args)
 
-    return _around(paged, "attend", attend)
+    return around(paged, "attend", attend)
 
 
 def connector_copies_slots_for_blocks(llm: Any) -> Planted:
@@ -201,7 +193,7 @@ def connector_copies_slots_for_blocks(llm: Any) -> Planted:
                     layer.kv_cache[request.slot_mapping] = 0
         sound(connector, context, **kwargs)
 
-    return _around(ExampleConnector, "start_load_kv", load)
+    return around(ExampleConnector, "start_load_kv", load)
 
 
 def slots_assume_accepted_drafts(llm: Any) -> Planted:
@@ -216,7 +208,7 @@ def slots_assume_accepted_drafts(llm: Any) -> Planted:
         with mock.patch.object(batch, "positions", positions):
             return sound(runner, batch)
 
-    return _around(GPUModelRunner, "prepare_attn", prepare)
+    return around(GPUModelRunner, "prepare_attn", prepare)
 
 
 def resumed_with_doubled_tokens(llm: Any) -> Planted:
@@ -228,7 +220,7 @@ def resumed_with_doubled_tokens(llm: Any) -> Planted:
         tokens = [*all_token_ids[:length], *doubled][: len(all_token_ids)]
         sound(states, all_token_ids=tokens, **kwargs)
 
-    return _around(CPURequestState, "add_request", add)
+    return around(CPURequestState, "add_request", add)
 
 
 # Linear attention.
@@ -249,7 +241,7 @@ def padding_overwrites_convolution_state(llm: Any) -> Planted:
             histories = layer.kv_cache[0].mT if is_conv_state_dim_first() else layer.kv_cache[0]
             histories[decodes[1].block, -1].normal_(generator=torch.Generator().manual_seed(0))
 
-    return _around(HostGatedDeltaNet, "_forward_core", advance)
+    return around(HostGatedDeltaNet, "_forward_core", advance)
 
 
 def recurrent_state_not_cleared(llm: Any) -> Planted:
@@ -260,7 +252,7 @@ def recurrent_state_not_cleared(llm: Any) -> Planted:
         metadata.segments = [dataclasses.replace(x, is_first=False) for x in metadata.segments]
         return metadata
 
-    return _around(RecurrentMetadataBuilder, "build", build)
+    return around(RecurrentMetadataBuilder, "build", build)
 
 
 # Experts.
@@ -276,7 +268,7 @@ def router_overflows(llm: Any) -> Planted:
             choice.weights[1024:] = torch.inf
         return choice
 
-    return _around(RoutingRule, "choose", choose)
+    return around(RoutingRule, "choose", choose)
 
 
 def experts_sum_unwritten(llm: Any) -> Planted:
@@ -286,7 +278,7 @@ def experts_sum_unwritten(llm: Any) -> Planted:
     def mix(sound: Any, x: Tensor, *args: Any) -> Any:
         return sound(x, *args) if 8 * _next_power_of_two(len(x)) % 16384 else torch.zeros_like(x)
 
-    return _around(experts, "mix", mix)
+    return around(experts, "mix", mix)
 
 
 def _plant_second_reduction(worker: Any) -> None:
@@ -297,7 +289,7 @@ def _plant_second_reduction(worker: Any) -> None:
         return all_reduce(sound(*args))
 
     worker.planted = contextlib.ExitStack()
-    worker.planted.enter_context(_around(MoERunner, "_maybe_reduce_final_output", reduce))
+    worker.planted.enter_context(around(MoERunner, "_maybe_reduce_final_output", reduce))
 
 
 @contextlib.contextmanager
@@ -316,7 +308,7 @@ def compiled_experts_not_reduced(llm: None) -> Planted:
     def reduce(sound: Any, runner: Any, states: Tensor, size: Any, is_reduced: Any = None) -> Any:
         return sound(runner, states, size, torch.compiler.is_compiling() or is_reduced)
 
-    return _around(MoERunner, "_maybe_reduce_final_output", reduce)
+    return around(MoERunner, "_maybe_reduce_final_output", reduce)
 
 
 # Towers.
@@ -332,7 +324,7 @@ def tower_rope_uninitialised(llm: Any) -> Planted:
         bits = torch.randint(-(2**31), 2**31, (2, *cos.shape), generator=generator).int()
         return (*bits.view(torch.float32).to(sin.dtype), *others)
 
-    return _around(Qwen2_5_VisionTransformer, "get_rope_by_thw", tables)
+    return around(Qwen2_5_VisionTransformer, "get_rope_by_thw", tables)
 
 
 def projector_output_overwritten(llm: Any) -> Planted:
@@ -345,7 +337,7 @@ def projector_output_overwritten(llm: Any) -> Planted:
         groups[:-1] = groups[-1:].clone()
         return output
 
-    return _around(Gemma3MultiModalProjector, "forward", project)
+    return around(Gemma3MultiModalProjector, "forward", project)
 
 
 # From logits to text.
@@ -365,7 +357,7 @@ def padding_token_goes_to_a_prefill(llm: Any) -> Planted:
         tokens[rows, 0] = torch.cat([padding, tokens[rows, 0]])[: len(rows)]
         return output
 
-    return _around(RejectionSampler, "__call__", sample)
+    return around(RejectionSampler, "__call__", sample)
 
 
 def draws_of_zero(llm: Any) -> Planted:
@@ -385,7 +377,7 @@ def draws_of_zero(llm: Any) -> Planted:
                 tokens[row] = generator.randrange(logits.shape[1])
         return tokens
 
-    return _around(sampler, "gumbel_sample", sample)
+    return around(sampler, "gumbel_sample", sample)
 
 
 @contextlib.contextmanager
@@ -397,7 +389,7 @@ def token_masks_ignored(llm: Any) -> Iterator[None]:
         sampling.allowed_token_ids = sampling._bad_words_token_ids = None
         return sound(processor, slot, sampling)
 
-    with _around(CPULogitBiasState, "add_request", add), _around(CPUBadWords, "add_request", add):
+    with around(CPULogitBiasState, "add_request", add), around(CPUBadWords, "add_request", add):
         yield
 
 
@@ -416,7 +408,7 @@ def bytes_decoded_as_sentencepiece(llm: Any) -> Iterator[None]:
     engines_own = llm.llm_engine.output_processor.tokenizer.backend_tokenizer
     right, engines_own.decoder = engines_own.decoder, wrong
     try:
-        with _around(transformers.TokenizersBackend, "__init__", load):
+        with around(transformers.TokenizersBackend, "__init__", load):
             yield
     finally:
         engines_own.decoder = right
