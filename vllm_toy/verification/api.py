@@ -35,8 +35,9 @@ def verify(
     """Say whether this `vllm.LLM` computes its checkpoint's model, and if not, which part is wrong.
 
     `prompts` replace the built-in workload, unless `also_built_in`. `context` adds a prompt of that
-    many tokens. `save` is a folder for the cases of wrong parts. An engine that gives no token for
-    `timeout` seconds has stalled. The engine is left as it was.
+    many tokens. `quick` sends only a few short built-in requests. `save` is a folder for the cases
+    of wrong parts. An engine that gives no token for `timeout` seconds has stalled. The built-in
+    workload empties the engine's prefix cache, and leaves all else as it was.
 
     Without a `reference`, or if transformers cannot be one, the engine is compared with itself.
     That can show a bug, and never passes.

@@ -275,7 +275,7 @@ def _answer(request: Request, outputs: Sequence[RequestOutput]) -> Answer:
     """Join a request's outputs. Only one that streams has more than one."""
     output = outputs[0]
     completions = [x.outputs[0] for x in outputs]
-    prompt = tuple(request.prompt if request.embedded else output.prompt_token_ids)
+    prompt = tuple(map(int, request.prompt if request.embedded else output.prompt_token_ids))
     # vLLM files logprobs under the token that they predict; the first token has none.
     rows = dict(enumerate(output.prompt_logprobs or (), -1))
     rows |= dict(enumerate((row for x in completions for row in x.logprobs or ()), len(prompt) - 1))
