@@ -35,7 +35,10 @@ FAULTS: dict[str, tuple[Callable[[Any], dict[str, Any]], str]] = {
         "temperature",
     ),
     "no temperature": (lambda x: {"temperature": float(x.temperature > 0)}, "temperature"),
-    "always the likeliest": (lambda x: {"temperature": 0.0}, "always_likeliest"),
+    "always the likeliest": (
+        lambda x: {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0},
+        "always_likeliest",
+    ),
     "never greedy": (lambda x: {"temperature": x.temperature or 1.0}, "sampling"),
     "top_k + 1": (lambda x: {"top_k": x.top_k + (x.top_k > 0)}, "truncation"),
     "top_k - 1": (lambda x: {"top_k": x.top_k - (x.top_k > 1)}, "truncation"),

@@ -19,7 +19,7 @@ ROUTINE = ("1.2 only for 1.0", "no seed")
 def assert_passes(judgement):
     (part,) = judgement.parts
     assert (part.name, part.verdict) == ("sampler", "rounding"), str(part.finding)
-    assert part.finding.rows > 2000
+    assert part.finding.rows > 1900
     assert not [gap for gap in judgement.skipped if "sampler" in gap.what or gap.bars_a_pass]
 
 

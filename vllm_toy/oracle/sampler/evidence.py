@@ -113,7 +113,7 @@ def _evidence(
     if not right.allows(token):
         return replace(evidence, violations=tuple(_violations(right, token, neighbours)))
     evidence = replace(evidence, shown=_shown(right, token))
-    if settings.is_greedy or right.certain.sum() < 2:
+    if settings.is_greedy or np.count_nonzero(right.certain) < 2:
         return evidence
     return _with_bets(evidence, right, token, draft, peers)
 
@@ -217,7 +217,8 @@ def _with_bets(
 ) -> Evidence:
     """Add the e-values. They bet only among the tokens that every sound sampler keeps."""
     kept = np.flatnonzero(right.certain)
-    gaps = (right.highest - right.scores[kept]) / right.temperature  # In nats below the likeliest.
+    scores = right.scores if len(kept) == len(right.scores) else right.scores[kept]
+    gaps = (right.highest - scores) / right.temperature  # In nats below the likeliest.
     probabilities = np.exp(-gaps).astype(np.float64)
     probabilities /= probabilities.sum()
     bins = np.ceil(np.minimum(gaps * _BINS_PER_NAT, _NUM_BINS)).astype(np.int64)
@@ -232,20 +233,22 @@ def _with_bets(
         recovered = _paid(_on_ranks(others), None if token == draft else outcome)
         paid |= {bets.RECOVERED + name: value for name, value in recovered.items()}
     for name, tokens in _sets(right, draft, peers).items():
-        is_member = as_mask(tokens, len(right.certain))[kept]
-        mass = float(probabilities[is_member].sum())
+        is_member = as_mask(tokens, len(right.certain)) & right.certain
+        mass = float(probabilities[np.searchsorted(kept, np.flatnonzero(is_member))].sum())
         if 0 < mass < 1:
             odds = np.array([[1, factor] for factor in bets.ODDS.values()])
             table = _log_e_values(np.array([1 - mass, mass]), odds)
             on_set = {f"{x} {name}": values for x, values in zip(bets.ODDS, table, strict=True)}
-            paid |= _paid(on_set, None if place is None else int(is_member[place]))
+            paid |= _paid(on_set, None if place is None else int(is_member[token]))
 
-    mean = float((probabilities * gaps).sum())
+    mean = float(np.einsum("i,i", probabilities, gaps))
     heated = masses * np.exp(_bin_gaps(masses) * (1 - 1 / bets.TEMPERATURES["hotter"]))
     return replace(
         evidence,
         log_e_values=paid,
-        variance=0.0 if place is None else float((probabilities * (gaps - mean) ** 2).sum()),
+        variance=0.0
+        if place is None
+        else float(np.einsum("i,i", probabilities, (gaps - mean) ** 2)),
         score=0.0 if place is None else mean - float(gaps[place]),
         power=float(heated @ on_ranks["hotter"][:-1] / heated.sum()) if place is not None else 0.0,
     )

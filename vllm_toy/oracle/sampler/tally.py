@@ -136,7 +136,12 @@ class Tally:
             return Finding(
                 Verdict.ROUNDING, budget_ratio=ratio, evidence=evidence, rows=self.judged
             )
-        diagnosis = Diagnosis(Verdict.BUG, [*self._certain(), *self._statistical(peak)])
+        # A wrong temperature moves the cut-offs of top-p and min-p too, and then explains more.
+        certain, statistical = list(self._certain()), list(self._statistical(peak))
+        has_moved = certain and certain[0].cause == "truncation"
+        diagnosis = Diagnosis(
+            Verdict.BUG, statistical + certain if has_moved else certain + statistical
+        )
         return Finding(
             Verdict.BUG,
             diagnosis.causes,
@@ -156,7 +161,11 @@ class Tally:
         )
 
     def _certain(self) -> Iterator[Explanation]:
-        for cause, first in sorted(self._violations.items(), key=lambda item: -item[1].count):
+        by_count = sorted(self._violations.items(), key=lambda item: -item[1].count)
+        for cause, first in by_count:
+            # In a batch with many settings, some fit a wrong token by chance.
+            if cause == "other_settings" and first.count < 0.8 * by_count[0][1].count:
+                continue
             yield Explanation(
                 cause,
                 f"Token {first.index + 1:,} of the answer to {first.request!r} disagrees with the "

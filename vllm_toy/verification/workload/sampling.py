@@ -1,6 +1,6 @@
 """The requests that exercise the sampler. The reference model runs none of them.
 
-There are two waves, since vLLM takes faster paths when no request of a batch is greedy, has a
+There are three waves, since vLLM takes other paths when no request of a batch is greedy, has a
 seed or has a setting. The requests differ in length, so that slots are freed, moved and reused.
 """
 
@@ -65,9 +65,9 @@ def sampling_steps(builder: WorkloadBuilder) -> Iterator[Step]:
         yield not_taken("the sampler's settings", "--quick sends only greedy requests")
         return
     requests = _SamplingRequests(builder)
-    waves = (
-        [requests.gentle()] if builder.limits.is_gentle else [requests.mixed(), requests.plain()]
-    )
+    waves = [requests.plain(), requests.truncated(), requests.mixed()]
+    if builder.limits.is_gentle:
+        waves = [requests.gentle()]
     for wave in waves:
         if fitting := [request for request in wave if request is not None]:
             yield fitting
@@ -100,7 +100,8 @@ class _SamplingRequests:
             yield self._request(settings, 10 + 5 * (index % 4), joins_late=index % 3 == 2)
         yield self._request({"temperature": 0, **_ALL_PENALTIES}, 48)
         yield from self._seeded()
-        yield from self._shaped()
+        for seed in (1000, 1100, 1200, 1300):
+            yield self._shaped(28, seed=seed)
         yield from self._masked()
         yield from self._stopping()
         yield from self._with_grammars()
@@ -108,14 +109,21 @@ class _SamplingRequests:
             yield from self._repetitive()
 
     def plain(self) -> Iterator[Request | None]:
-        """Random requests without a seed. At its end, only those without any setting are left."""
-        same = self._text("plain")  # Equal logits show best if the rows share their noise.
-        for index in range(20):
-            yield self._request({}, 28 + index % 5, same)
-        for settings in (*_CUT_OFFS[:2], *_CUT_OFFS[3:], *_CUT_OFFS[:2]):
-            yield self._request(settings, 20)
+        """Random requests without a seed or a cut-off. At its end, none has a setting."""
+        same = self._text("plain")[:3]  # Equal logits show best if the rows share their noise.
+        for index in range(18):
+            yield self._request({}, 31 + index % 4, same)
+        for index in range(21):
+            yield self._shaped(24 + index % 5)
         for temperature in (0.1, 0.25, 0.5):
             yield self._request({"temperature": temperature}, 24)
+
+    def truncated(self) -> Iterator[Request | None]:
+        """Random requests without a seed, for which a GPU fuses top-k, top-p and the draw."""
+        for settings in _CUT_OFFS[3:]:
+            yield self._request(settings, 6 if "top_k" in settings else 16)
+        for _ in range(7):  # It takes many tokens to notice one that is never drawn.
+            yield self._request({"top_k": 2}, 16)
 
     def _seeded(self) -> Iterator[Request | None]:
         # Each of n answers takes the next seed, so these lie far apart.
@@ -125,18 +133,14 @@ class _SamplingRequests:
         yield self._request({"n": 2, "seed": 400}, 14)
         yield self._request({"n": 2}, 14)
 
-    def _shaped(self) -> Iterator[Request | None]:
+    def _shaped(self, max_tokens: int, **more: int) -> Request | None:
         """Draws whose logprobs vary much, whatever the model. Only those reveal a temperature."""
         first, *others = self._pool
         lead = round(math.log(len(self._pool)) + 0.8, 1)  # It gets about half of the probability.
         shape: _Settings = {"logit_bias": {first: 20 + lead, **dict.fromkeys(others, 20.0)}}
-        for index in range(24):
-            settings = shape
-            if "logit_bias" in self._unusable:
-                settings = {"temperature": (0.05, 0.1, 0.2, 0.4)[index % 4]}
-            if index % 4 == 0:
-                settings = {**settings, "seed": 1000 + 100 * index}
-            yield self._request(settings, 26 + index % 7, self._text(f"shaped {index}")[:2])
+        if "logit_bias" in self._unusable:
+            shape = {"temperature": (0.1, 0.2, 0.3, 0.4)[self._count % 4]}
+        return self._request(shape | more, max_tokens, self._text(f"shaped {self._count}")[:2])
 
     def _masked(self) -> Iterator[Request | None]:
         few = self._pool[:4]
