@@ -48,6 +48,12 @@ _CONNECTOR = _SHORT | {
         "kv_connector_extra_config": {"shared_storage_path": "{scratch}"},
     },
 }
+# The tower's RoPE is a Triton kernel too.
+_SMALL_PICTURES = {
+    "limit_mm_per_prompt": {"video": 0},
+    "mm_processor_kwargs": {"max_pixels": 112 * 112},
+    "skip_mm_profiling": True,
+}
 _LLAMA_IN_GRAPHS = Setup("llama", _GRAPHS, Bed.CUDA)
 _ATTENTION = ["*.self_attn"]
 _FEW_TOKENS = [70, 71]  # An answer that is made of these has drafts at every step.
@@ -240,7 +246,7 @@ CASES = {
         blame=["*language_model*.self_attn"],
         gap=r"speculation|drafts",
         proof=_drafts_about_a_picture,
-        setup=Setup("qwen2_5_vl", _DRAFTS | {"limit_mm_per_prompt": {"video": 0}}, Bed.CUDA),
+        setup=Setup("qwen2_5_vl", _DRAFTS | _SMALL_PICTURES, Bed.CUDA),
         fault=_drafts_at_plain_positions,
     ),
     "chunked-attention-in-graphs": Case(
