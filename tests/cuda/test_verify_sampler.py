@@ -24,7 +24,6 @@ def test_drafts_are_accepted_and_rejected_and_the_sampler_passes(checkpoint, tmp
     result = on_the_bed(*script(tmp_path, checkpoint("qwen3"), ONLY, **options))
     assert result.returncode == 0, result.stderr[-4000:]
     found = found_in(tmp_path)
-    print(found)
     assert (found["verdict"], found["is_whole"]) == ("rounding", True), found
     phases = found["phases"]
     assert 0 < phases["bonus"] < phases["drafted"] / NGRAM["num_speculative_tokens"]

@@ -54,6 +54,13 @@ def test_a_wrong_sampler_shows_in_the_top_logprobs(ask, model, fault, cause):
     assert cause in report["parts"][-1]["causes"]
 
 
+def test_a_server_with_drafts_gets_no_setting_that_kills_gaudis(ask, model):
+    fake = Fake(model, metrics="vllm:spec_decode_num_drafts_total 3.0")
+    code, out, _ = ask(fake)
+    assert (code, "takes --stress" in out) == (0, True)
+    assert {(x["temperature"], x["frequency_penalty"]) for x in fake.bodies} == {(0, 0)}
+
+
 def test_a_missing_logit_scale_is_found_though_the_tokens_are_right(ask, model):
     code, out, _ = ask(Fake(model, gain=1.02), "--dtype", "float32", "--json")
     assert (code, json.loads(out)["outputs"]["causes"]) == (1, ["gain"])

@@ -12,6 +12,15 @@ FLOAT8_CACHES = {
 PLAIN_CACHES = ("auto", "float16", "bfloat16", "float32")
 KNOWN_CACHES = (*PLAIN_CACHES, *FLOAT8_CACHES)
 
+# vllm-gaudi sizes these settings for all rows of a step with drafts, and applies them to fewer.
+FATAL_WITH_DRAFTS = (
+    "temperature",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "allowed_token_ids",
+)
+
 SPARSE_MLA = "sparse MLA attends to the keys that its indexer picks"
 STATE_SPACE = "a state-space layer computes no attention"
 LINEAR_ATTENTION = "linear attention keeps a state, and computes no softmax over keys"

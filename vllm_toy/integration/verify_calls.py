@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from vllm_toy.errors import ToyError
-from vllm_toy.integration.coverage import first_reason
+from vllm_toy.integration.coverage import FATAL_WITH_DRAFTS, first_reason
 from vllm_toy.integration.patching import wrap
 from vllm_toy.integration.protocols import Worker
 from vllm_toy.integration.worker import after_loading, describe_device, expose
@@ -191,12 +191,16 @@ def unusable_settings(config: Any) -> dict[str, str]:
     if config.model_config.skip_tokenizer_init:
         why = "the engine has no tokenizer"
         unusable |= dict.fromkeys(("bad_words", "structured_outputs"), why)
+    is_gaudi = current_platform.device_type == "hpu"
+    if is_gaudi:  # It looks up a request's words by its slot, among the rows of a smaller batch.
+        unusable["bad_words"] = "beside other requests, it kills vllm-gaudi's engine"
     if config.speculative_config is not None:
         if hasattr(SamplingParams, "_validate_spec_decode"):
             why = "this release of vLLM refuses it with speculative decoding"
             unusable |= dict.fromkeys(("min_p", "logit_bias"), why)
-        if current_platform.device_type == "hpu":
-            unusable["allowed_token_ids"] = "with drafts, it kills vllm-gaudi's engine"
+        if is_gaudi:
+            why = "with drafts, it kills vllm-gaudi's engine"
+            unusable |= dict.fromkeys(FATAL_WITH_DRAFTS, why)
     return unusable
 
 

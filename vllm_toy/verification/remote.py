@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from vllm_toy.errors import InputError
 from vllm_toy.integration.coverage import (
+    FATAL_WITH_DRAFTS,
     is_causal,
     modalities_of,
     quantised_cache,
@@ -134,7 +135,7 @@ def _verify(server: Server, card: ModelCard, job: ServerJob, progress: Progress)
         kv_cache = quantised_cache(_cache_dtype(flags, cache))
         formats = Formats(_dtype(checkpoint, flags.dtype), kv_cache)
     limits = _limits(max_model_len or _ASSUMED_MAX_MODEL_LEN, flags, cache)
-    limits = replace(limits, is_gentle=not job.stress)
+    limits = replace(limits, is_gentle=not job.stress, unusable_settings=_unusable(server, job))
     client = ServerClient(
         server,
         card.id,
@@ -265,8 +266,16 @@ def _limits(max_model_len: int, flags: ServerFlags, cache: Mapping[str, str]) ->
         has_prefix_cache=cache.get("enable_prefix_caching") != "False",
         max_media=dict.fromkeys(MODALITIES, _USUAL_MAX_MEDIA) | flags.limit_mm_per_prompt,
         is_server=True,
-        unusable_settings={"allowed_token_ids": "it kills vllm-gaudi's server if that has drafts"},
     )
+
+
+def _unusable(server: Server, job: ServerJob) -> dict[str, str]:
+    """A server does not tell its platform, so none gets the settings that can kill Gaudi's."""
+    unusable = dict.fromkeys(("allowed_token_ids", "bad_words"), "it can kill vllm-gaudi's server")
+    if not job.stress and server.has_drafts():
+        why = "with drafts it kills vllm-gaudi's server, so it takes --stress"
+        return dict.fromkeys(FATAL_WITH_DRAFTS, why) | unusable
+    return unusable
 
 
 def _assumptions(

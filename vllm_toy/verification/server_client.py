@@ -150,6 +150,10 @@ class Server:
         found = _CACHE_INFO.search(self._send("/metrics").text)
         return dict(re.findall(r'(\w+)="([^"]*)"', found[1])) if found else {}
 
+    def has_drafts(self) -> bool:
+        """Whether the server's metrics show speculative decoding."""
+        return "vllm:spec_decode_" in self._send("/metrics").text
+
     def call(
         self, path: str, kind: type[T], body: dict[str, object] | None = None, seconds: float = 0
     ) -> T:

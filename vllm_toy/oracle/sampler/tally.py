@@ -178,6 +178,10 @@ class Tally:
         least = max(self._threshold, 0.8 * peak)
         winners = [item for item in self._wealth.items() if item[1].peak >= least]
         winners.sort(key=lambda item: -item[1].peak)
+        if winners and winners[0][0] == ("logit_bias", "much hotter"):  # As if it had none.
+            shunned = ("logit_bias", "far fewer biased")
+            if self._wealth.get(shunned, _Wealth()).peak >= self._threshold:
+                winners.insert(0, (shunned, self._wealth[shunned]))
         for place, ((group, name), wealth) in enumerate(winners):
             bet = BETS[name]
             fit = _fitted_temperature(wealth) if name in TEMPERATURES else ""

@@ -54,7 +54,8 @@ def drafted(builder: WorkloadBuilder, request: Request) -> Request:
     """Under speculation, make the answer repeat itself, so that a drafter finds something."""
     if not builder.limits.num_drafts:
         return request
-    sampling = _REPEATING if builder.limits.has_raw_logprobs else {}
+    is_usable = not _REPEATING.keys() & builder.limits.unusable_settings.keys()
+    sampling = _REPEATING if is_usable and builder.limits.has_raw_logprobs else {}
     return with_trait(replace(request, sampling=sampling), Trait.SPECULATION)
 
 

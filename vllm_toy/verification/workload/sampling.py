@@ -225,7 +225,8 @@ class _SamplingRequests:
         prompt: tuple[int, ...] | None = None,
         joins_late: bool = False,
     ) -> Request | None:
-        if unusable := {name: why for name, why in self._unusable.items() if name in settings}:
+        sampling = {"temperature": 1.0, **settings}
+        if unusable := {name: why for name, why in self._unusable.items() if sampling.get(name)}:
             self.left_out |= unusable
             return None
         self._count += 1
@@ -234,7 +235,6 @@ class _SamplingRequests:
         if request is None or request.max_tokens < settings.get("min_tokens", 0):
             self.left_out["settings, in part"] = "--max-model-len leaves no room for them"
             return None
-        sampling = {"temperature": 1.0, **settings}
         # Not all ask for logprobs, since that can change the sampler's path too.
         if self._count % 3 == 0 or "n" in settings or settings.get("seed", 1000) < 1000:
             sampling["logprobs"] = MIN_LOGPROBS
