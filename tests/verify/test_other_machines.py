@@ -23,7 +23,7 @@ from vllm_toy.verification.workload.plan import build_workload
 def test_every_replica_gets_a_request_and_each_request_names_its_own(checkpoint, num_replicas):
     model = Checkpoint(Source(str(checkpoint("llama"))))
     limits = Limits(256)
-    frontend = mock.Mock(num_replicas=num_replicas, **{"config.model_config.max_logprobs": 20})
+    frontend = mock.MagicMock(num_replicas=num_replicas, **{"config.model_config.max_logprobs": 20})
     frontend.step.side_effect = InterruptedError  # Once a wave has been sent.
     client = EngineClient(frontend)
     workload = client.for_replicas(build_workload(model, limits), WorkloadBuilder(model, limits))

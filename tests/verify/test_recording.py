@@ -64,7 +64,7 @@ class Engine:
                 problem=None,
                 stop=spool.close,
                 take_draws=functools.partial(next, iter([to_line(Draws(place.replica))]), None),
-                take_media=lambda: None,
+                take_media=functools.partial(next, iter([b"{}\n"]), None),
             )
             self._methods[place] = calls._VerifyMethods(None)
 

@@ -38,6 +38,7 @@ _MEDIA = "media.jsonl"
 _OPTIONAL = (_DRAWS, _MEDIA)  # Earlier releases did not record them.
 _SEAL = "seal.json"
 _BLOCK_BYTES = 2**20
+_SMALL_FILE_BYTES = 2**16
 _NO_REQUEST = ""
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -292,7 +293,7 @@ class _File:
 
     def start(self) -> bytearray:
         """Return all of a small file."""
-        return self.read([(0, min(_BLOCK_BYTES, os.fstat(self._descriptor).st_size))])
+        return self.read([(0, min(_SMALL_FILE_BYTES, os.fstat(self._descriptor).st_size))])
 
     def blocks(self, size: int) -> Iterator[bytearray]:
         return map(self.read, in_blocks([(0, size)], _BLOCK_BYTES))
