@@ -92,13 +92,12 @@ def _describe(row: _Row) -> list[str]:
         row.outcome,
         row.faulty.first or "",
         row.twin.verdict or "",
-        ", ".join(sorted(_failed(row.faulty, is_best_case=True))),
+        ", ".join(sorted(_failed(row.faulty))),
     ]
 
 
-def _failed(result: Result, is_best_case: bool) -> set[str]:
-    on_proof = result.failed_rules_on_proof if is_best_case else None
-    return {*(result.failed_rules or ()), *(on_proof or ())}
+def _failed(result: Result) -> set[str]:
+    return {*(result.failed_rules or ()), *(result.failed_rules_on_proof or ())}
 
 
 def _print_totals(columns: Mapping[str, Sequence[_Row]]) -> None:
@@ -115,12 +114,16 @@ def _print_totals(columns: Mapping[str, Sequence[_Row]]) -> None:
 
     def rule(name: str, title: str) -> list[list[str]]:
         def catches(row: _Row, is_best_case: bool) -> bool:
-            return name in _failed(row.faulty, is_best_case) - _failed(row.twin, is_best_case)
+            """A rule catches a bug on prompts that its twin passes."""
+            pairs = [(row.faulty.failed_rules, row.twin.failed_rules)]
+            if is_best_case:
+                pairs.append((row.faulty.failed_rules_on_proof, row.twin.failed_rules_on_proof))
+            return any(name in (x or ()) and name not in (twin or ()) for x, twin in pairs)
 
         return [
             cases(f"{title}: caught", lambda row: catches(row, False)),
             cases(f"{title}: caught, given the proof's prompts", lambda row: catches(row, True)),
-            twins(f"{title}: sound twins that fail", lambda twin: name in _failed(twin, True)),
+            twins(f"{title}: sound twins that fail", lambda twin: name in _failed(twin)),
         ]
 
     def ours(outcome: Outcome) -> list[str]:
