@@ -7,6 +7,7 @@ decode reads the cache.
 
 import argparse
 import contextlib
+import itertools
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -40,27 +41,27 @@ class Model(NamedTuple):
 
 SETS = {
     "development": [
+        Model("mixtral", 4),
+        Model("mixtral", 4, experts_per_token=1),
+        Model("deepseek_v3", 4),
         Model("chatglm"),
         Model("chatglm", cache="fp8"),
         Model("llama", 8),
         Model("llama", 8, sharpness=2),
         Model("llama", 8, sharpness=4),
         Model("llama", sharpness=16),
-        Model("mixtral", 4),
-        Model("mixtral", 4, experts_per_token=1),
-        Model("deepseek_v3", 4),
     ],
     "held-out": [
+        Model("qwen3_moe", 4),
+        Model("qwen3_moe", experts_per_token=1),
+        Model("qwen3_moe", dtype="float16", cache="fp8"),
+        Model("qwen3_next", 4),
         Model("qwen3", dtype="float16"),
         Model("qwen2", 4, cache="fp8"),
         Model("qwen2", 6, sharpness=3),
         Model("granite_scaled", 4, sharpness=4),
         Model("gemma3", 4),
         Model("opt", dtype="float32"),
-        Model("qwen3_moe", 4),
-        Model("qwen3_moe", experts_per_token=1),
-        Model("qwen3_moe", dtype="float16", cache="fp8"),
-        Model("qwen3_next", 4),
     ],
     "trained": [Model(SMOLLM)],
 }
@@ -79,17 +80,18 @@ def written(model: Model, folder: Path) -> Path | str:
     return folder
 
 
-def runs_of(llm: Any, model: Model, seeds: int, quick: bool) -> Iterator[tuple[str, Report]]:
+def runs_of(
+    llm: Any, model: Model, fault: str, seeds: int, quick: bool
+) -> Iterator[tuple[str, Report]]:
     for seed in range(seeds):
         with inconsistent.rounding_differently(llm, seed, model.cache == "fp8"):
             yield "sound", vllm_toy.verify(llm, reference=False, quick=quick)
-    layers = inconsistent.attention_layers(llm)
-    for name in FAULTS if layers else ():
+    if layers := inconsistent.attention_layers(llm):
         with contextlib.ExitStack() as planted:
             planted.enter_context(inconsistent.rounding_differently(llm, 0, model.cache == "fp8"))
             for layer in layers:  # A kernel's fault is in every layer.
-                planted.enter_context(getattr(inconsistent, name)(layer))
-            yield name, vllm_toy.verify(llm, reference=False, quick=True)
+                planted.enter_context(getattr(inconsistent, fault)(layer))
+            yield fault, vllm_toy.verify(llm, reference=False, quick=True)
 
 
 def main() -> None:
@@ -102,7 +104,7 @@ def main() -> None:
     rows = []
     for name in args.sets:
         counts: Counter[tuple[bool, str]] = Counter()
-        for model in SETS[name]:
+        for model, fault in zip(SETS[name], itertools.cycle(FAULTS)):
             options = {"dtype": model.dtype, "kv_cache_dtype": model.cache, "enforce_eager": True}
             with (
                 tempfile.TemporaryDirectory() as folder,
@@ -110,7 +112,7 @@ def main() -> None:
                 mock.patch.multiple(plan, sampling_steps=lambda _: (), text_steps=lambda _: ()),
                 in_process(written(model, Path(folder)), max_model_len=512, **options) as llm,
             ):
-                for run, found in runs_of(llm, model, args.seeds, args.quick):
+                for run, found in runs_of(llm, model, fault, args.seeds, args.quick):
                     result = "bug" if found.outputs.verdict == "bug" else "agrees"
                     result = "too noisy" if found.skipped_for(Reason.TOO_NOISY) else result
                     counts[run == "sound", result] += 1

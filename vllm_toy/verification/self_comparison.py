@@ -178,7 +178,7 @@ def _disagreements(pairs: Mapping[Pairing, Sequence[_Pair]], rule: GrossRule) ->
             continue
         share = f"{len(wrong):,} of {counted(len(each), 'request')}"
         if not is_first:
-            yield f"Perhaps from the same fault, {share} also disagree in comparing {pairing}."
+            yield f"Comparing {pairing} fails too, in {share}, perhaps from the same fault."
             continue
         is_first = False
         worst = max(wrong, key=lambda pair: len(pair.gross))
