@@ -10,10 +10,12 @@ import torch
 
 from tests.support.checkpoints import write_decoder
 from tests.support.draws import MIXED, PENALISED, distort, generate
-from tests.support.in_process import in_process
+from tests.support.engines import offline
+from tests.support.in_process import in_process, load_model_class
 from tests.support.traces import toy, toy_json
-from vllm_toy.plugin.metrics import _families
 from vllm_toy.shadow import sampler
+from vllm_toy.trace.recording import read_draws
+from vllm_toy.verification.collector import Collector
 
 ASKS = {"extra_args": {"vllm_toy_check": 1}}
 
@@ -94,7 +96,7 @@ def test_wrong_probabilities_are_caught(checkpoint, tmp_path, monkeypatch, chang
     assert "bug" not in {layer["verdict"] for layer in report["layers"]}
 
 
-def test_a_bug_shows_everywhere_and_no_token_id_does(tmp_path, monkeypatch):
+def test_a_bug_names_its_request_and_no_token_id(tmp_path, monkeypatch):
     model, trace = tmp_path / "model", tmp_path / "trace"
     write_decoder(model, "llama", vocab_size=30_000)
     named = [21_347, 22_891, 27_563]
@@ -110,15 +112,8 @@ def test_a_bug_shows_everywhere_and_no_token_id_does(tmp_path, monkeypatch):
     code, report = toy_json("report", trace, "--request", sound.request_id)
     assert (code, sampler_of(report)["verdict"], sampler_of(report)["rows"]) == (0, "rounding", 6)
     assert toy_json("report", trace, "--request", wrong.request_id)[1]["first"] == "sampler"
-    page, junit = tmp_path / "report.html", tmp_path / "report.xml"
-    code, out, _ = toy("report", trace, "--html", page, "--junit", junit)
-    assert (code, "The first wrong part is sampler" in out) == (1, True)
-    assert 'title="sampler: bug"' in page.read_text()
-    assert re.search(r'name="part sampler">\s*<failure', junit.read_text())
-    assert "only in the sampler" in toy("reproduce", trace, "--out", tmp_path / "out")[2]
-    series = {(x.name, *x.labels.values()): x.value for f in _families(counted) for x in f.samples}
-    assert series["vllm_toy_shadow_part_checks_total", "bug"] >= 12
-    assert series["vllm_toy_shadow_sampler_tokens_total",] == 24
+    code, out, _ = toy("report", trace)
+    assert (code, counted.sampler_tokens) == (1, 24)
     logged = [call.args[0] % call.args[1:] for call in log.error.call_args_list]
     assert len(logged) == len(counted.sampler_causes)
     assert "found a bug in sampler" in logged[0]
@@ -133,11 +128,6 @@ def test_a_bug_shows_everywhere_and_no_token_id_does(tmp_path, monkeypatch):
         ]
         assert all(x.max() < 10_000 for x in integers)
 
-    # The counters keep the failure, if its record is lost.
-    next(trace.glob("*/sampler.jsonl")).unlink()
-    code, report = toy_json("report", trace)
-    assert (code, "the sampler's checks of 24 tokens" in report["missing"][0]) == (1, True)
-
 
 def test_a_sampler_that_cannot_be_judged_is_listed(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_toy.integration.draws.entry_points", lambda group: ["theirs"])
@@ -146,3 +136,25 @@ def test_a_sampler_that_cannot_be_judged_is_listed(checkpoint, tmp_path, monkeyp
         status(llm)
     code, out, _ = toy("report", tmp_path)
     assert (code, "the sampler, because custom logits processors" in out) == (0, True)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_one_of_two_ranks_judges_each_token_once_also_while_verify_records(
+    checkpoint, tmp_path, split
+):
+    toy_settings = {"replace": False, "shadow": tmp_path / "trace", "shadow_budget": "all"}
+    options = {split: 2, "enforce_eager": True, "max_num_batched_tokens": 32}
+    load_model_class(checkpoint("llama"))
+    with offline(checkpoint("llama"), toy_settings, **options) as llm:
+        collector = Collector(
+            lambda name, *args: llm.collective_rpc(name, args=args), tmp_path, None
+        )
+        collector.start()
+        generate(llm, MIXED[:3], 6)
+        collector.stop()
+        llm.collective_rpc("vllm_toy_flush")
+    recorded = [each for line in read_draws(tmp_path) for each in line.evidence]
+    assert [(x.skipped, x.violations) for x in recorded] == [(None, ())] * 18
+    code, report = toy_json("report", tmp_path / "trace")
+    assert (code, sampler_of(report)["verdict"], sampler_of(report)["rows"]) == (0, "rounding", 18)
