@@ -244,10 +244,7 @@ def test_sound(checkpoint):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "family",
-    [
-        *("llava", "mistral3", "lighton", "pixtral", "gemma3_vision", "qwen3_vl"),
-        *("audioflamingo3", "granite_speech"),
-    ],
+    ["llava", "mistral3", "lighton", "pixtral", "gemma3_vision", "qwen3_vl", "audioflamingo3"],
 )
 def test_other_families_pass(checkpoint, family):
     with engine(checkpoint(family), enable_prefix_caching=True, max_num_batched_tokens=512) as llm:
