@@ -1,13 +1,15 @@
 """The sampler's requests, for engines with different limits."""
 
 import json
+import random
 
 import pytest
 
 from vllm_toy.oracle.sampler.records import SETTINGS
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.source import Source
-from vllm_toy.verification.exchange import Limits
+from vllm_toy.verification.exchange import Answer, Limits
+from vllm_toy.verification.sampler import never_alike
 from vllm_toy.verification.workload.builder import WorkloadBuilder
 from vllm_toy.verification.workload.sampling import sampling_steps
 
@@ -57,3 +59,19 @@ def test_a_server_in_production_gets_few_and_quick_gets_none(plan):
     requests, left_out = plan(is_gentle=True)
     assert (sum(x.max_tokens for x in requests), len(left_out)) == (128, 1)
     assert plan(is_quick=True) == ([], {"the sampler's settings"})
+
+
+@pytest.mark.parametrize("faulty", [(), (True,), (False,), (True, False)])
+def test_n_answers_that_are_drawn_without_replacement_fail(plan, faulty):
+    """`faulty` says whether that happens to the requests with a seed, or to those without."""
+    requests = [x for x in plan()[0] if x.sampling.keys() >= {"n", "allowed_token_ids"}]
+    generator = random.Random(0)
+
+    def answer(request):
+        draw = generator.sample if ("seed" in request.sampling) in faulty else generator.choices
+        first, *others = draw(request.sampling["allowed_token_ids"], k=request.sampling["n"])
+        return Answer(request, request.prompt, (first,), {}, siblings=tuple((x,) for x in others))
+
+    for _ in range(100):
+        failed = {"seed" in x.request.sampling for x, _ in never_alike(map(answer, requests))}
+        assert failed == set(faulty)

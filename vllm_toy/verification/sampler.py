@@ -36,6 +36,7 @@ from vllm_toy.verification.workload.sampling import CHOICES, PATTERN
 
 _ENGINES_IN_A_RUN = 10  # With the eager one and those of --narrow. They share the bound.
 _COPY_BY_CHANCE = -30.0  # The logprob of an answer that no independent draw repeats.
+_NEVER_ALIKE_BY_CHANCE = 1e-10
 _PASSED_ON = ("temperature", *CUT_OFFS, *PENALTIES, "logit_bias", "allowed_token_ids", "seed")
 _Draws = Sequence[tuple[Answer, Evidence]]
 
@@ -75,7 +76,7 @@ def judge_sampler(exchange: Exchange) -> Judgement:
             tallies[0].add_violation(answer.request.name, *violation)
         for violation in _against_the_grammar(answer, exchange.checkpoint):
             tallies[0].add_violation(answer.request.name, *violation)
-    for answer, violation in _ignored_seeds(answers, has_drafts):
+    for answer, violation in (*_ignored_seeds(answers, has_drafts), *never_alike(answers)):
         tallies[0].add_violation(answer.request.name, *violation)
 
     parts = joined_parts(
@@ -243,6 +244,32 @@ def _copies(answer: Answer) -> Iterator[_Violation]:
     if bound < _COPY_BY_CHANCE:
         clause = "another of its n answers is a copy of this one, which chance cannot explain"
         yield _Violation(0, "shared_noise", clause)
+
+
+def never_alike(answers: Iterable[Answer]) -> Iterator[tuple[Answer, _Violation]]:
+    """Find requests whose `n` answers never begin alike, as if drawn without replacement.
+
+    Whatever the logits, `n` draws from `k` allowed tokens all differ with at most the chance that
+    equally likely tokens give. Requests with a seed and without are tested apart.
+    """
+    groups: dict[bool, dict[object, Answer]] = defaultdict(dict)
+    for answer in answers:
+        settings = _settings_of(answer)
+        if answer.siblings and settings.allowed_token_ids and not settings.is_greedy:
+            is_seeded = settings.seed is not None  # Each seed counts once.
+            groups[is_seeded].setdefault(settings.seed if is_seeded else answer, answer)
+    for group in groups.values():
+        chance = 1.0
+        for answer in group.values():
+            allowed = set(_settings_of(answer).allowed_token_ids)
+            firsts = [tokens[0] for tokens in (answer.generated, *answer.siblings) if tokens]
+            if len(allowed.intersection(firsts)) < len(firsts):
+                break
+            chance *= math.perm(len(allowed), len(firsts)) / len(allowed) ** len(firsts)
+        else:
+            if chance < _NEVER_ALIKE_BY_CHANCE:
+                clause = "its n answers never begin alike, as if drawn without replacement"
+                yield from ((x, _Violation(0, "shared_noise", clause)) for x in group.values())
 
 
 def _ignored_seeds(answers: Iterable[Answer], has_drafts: bool) -> list[tuple[Answer, _Violation]]:

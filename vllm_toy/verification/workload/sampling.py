@@ -132,6 +132,11 @@ class _SamplingRequests:
                 yield self._request({"seed": seed}, 8, self._text(f"seed {seed}"))
         yield self._request({"n": 2, "seed": 400}, 14)
         yield self._request({"n": 2}, 14)
+        # Among so few tokens, some of n independent answers all but surely begin alike.
+        crowded = {"n": 8, "allowed_token_ids": self._pool[:8]}
+        for index in range(8):
+            seeded = {"seed": 2000 + 100 * index} if index % 2 else {}
+            yield self._request(crowded | seeded, 1, self._text(f"crowded {index}")[:2])
 
     def _shaped(self, max_tokens: int, **more: int) -> Request | None:
         """Draws whose logprobs vary much, whatever the model. Only those reveal a temperature."""
