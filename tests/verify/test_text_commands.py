@@ -46,7 +46,8 @@ def test_a_server_with_its_own_template(folder, requests, tmp_path):
     assert_text_is_right(code, report)
     gaps = {gap["what"]: gap["why"] for gap in report["unchecked"]}
     assert "--enable-auto-tool-choice" in gaps["a chat with tools"]
-    assert not [what for what in gaps if what.startswith("the detokenizer")]
+    [missed] = [what for what in gaps if what.startswith("the detokenizer")]
+    assert ("texts of logprobs" in missed, "stop string" in missed) == (True, False)
     assert (unaware, "tokenizer (chat_template)" in out, "repeat that here" in out) == (
         1,
         True,

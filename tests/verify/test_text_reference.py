@@ -4,6 +4,7 @@ import functools
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -92,3 +93,34 @@ def test_vllms_detokenizer_is_never_blamed(prompt, tokens, sampling):
 @given(tokens_up_to(7), tokens_up_to(7), SETTINGS)
 def test_one_more_character_is_always_found(prompt, tokens, sampling):
     assert verdicts(prompt, tokens, sampling, lambda text: "b" + text) == ["bug"]
+
+
+def causes_of_logprobs(tokens, spoil=lambda texts: texts):
+    """Let vLLM name the tokens of a prompt's logprobs, with every other token as an alternative."""
+    from vllm import SamplingParams
+    from vllm.v1.engine.logprobs import LogprobsProcessor
+
+    tokenizer = sentence_pieces()
+    size = len(tokenizer)
+    asked = SimpleNamespace(sampling_params=SamplingParams(prompt_logprobs=size))
+    processor = LogprobsProcessor.from_new_request(tokenizer, asked)
+    ids = torch.tensor([[token, *range(size)] for token in tokens[1:]])
+    processor._update_prompt_logprobs(
+        (ids, torch.zeros(ids.shape), torch.ones(len(ids)).long(), None)
+    )
+    texts = [{y: x.decoded_token for y, x in row.items()} for row in processor.prompt_logprobs[1:]]
+    request = Request("a", tuple(tokens), 1, "")
+    answer = Answer(request, tuple(tokens), (4,), {}, token_texts=dict(enumerate(spoil(texts))))
+    found = judge_detokenizer(Exchange(SimpleNamespace(tokenizer=tokenizer), [answer]))
+    return [cause for part in found.parts for cause in part.finding.causes]
+
+
+@given(st.lists(st.sampled_from([*range(1, 11), 8, 9, 8, 9]), min_size=2, max_size=8))
+def test_vllms_texts_of_logprobs_are_never_blamed(tokens):
+    assert not causes_of_logprobs(tokens)
+
+
+@pytest.mark.parametrize("wrong", [{5: "a"}, {9: "aé"}])
+def test_a_logprobs_text_that_repeats_an_earlier_token_is_found(wrong):
+    causes = causes_of_logprobs([1, 4, 8, 9], lambda texts: [*texts[:2], texts[2] | wrong])
+    assert causes == ["logprob_text"]

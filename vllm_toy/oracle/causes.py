@@ -51,6 +51,7 @@ TEXT_CAUSES = (
     "stop_cut",
     "split_character",
     "whitespace",
+    "logprob_text",
 )
 
 # Those of `preprocessing`.

@@ -65,6 +65,7 @@ class StoredAnswer:
     expected: tuple[tuple[int, ...], ...] = ()  # What transformers made of `body`. Any is right.
     served: tuple[int, ...] = ()  # An earlier answer, from the user's file.
     pieces: tuple[str, ...] | None = None  # The answer's text, as it came.
+    token_texts: dict[int, dict[int, str]] = field(default_factory=dict)  # Of `logprobs`.
     finish_reason: str | None = None
     ranks: tuple[int, ...] = ()  # Of the generated tokens among their logprobs.
     siblings: tuple[tuple[int, ...], ...] = ()  # The other answers' tokens, with `n` above 1.

@@ -292,6 +292,11 @@ def _answer(request: Request, outputs: Sequence[RequestOutput]) -> Answer:
         num_cached=output.num_cached_tokens or 0,
         request_id=output.request_id,
         pieces=None if request.body is None else tuple(x.text for x in completions),
+        token_texts={
+            position: {y: x.decoded_token for y, x in row.items() if x.decoded_token is not None}
+            for position, row in rows.items()
+            if row and request.body is not None
+        },
         finish_reason=completions[-1].finish_reason,
         ranks=tuple(
             row[token].rank if token in row else 0

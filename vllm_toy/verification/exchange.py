@@ -131,6 +131,8 @@ class Answer:
     num_cached: int = 0  # Prompt tokens that came from the prefix cache.
     request_id: str = ""  # The scheduler's id starts with it, and may have a suffix.
     pieces: tuple[str, ...] | None = None  # Its text, if it has a `body`. Several if it streams.
+    # The texts that came with the logprobs, by position and token id. Only with a `body`.
+    token_texts: dict[int, dict[int, str]] = field(default_factory=dict)
     finish_reason: str | None = None  # "stop" or "length", if it is known.
     ranks: tuple[int, ...] = ()  # Of the generated tokens among their logprobs, if it tells those.
     siblings: tuple[tuple[int, ...], ...] = ()  # The tokens of the other answers, with `n` above 1.

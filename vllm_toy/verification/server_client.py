@@ -64,6 +64,7 @@ class _Models:
 @dataclass(frozen=True)
 class _Logprob:
     logprob: float | None  # JSON has no NaN.
+    decoded_token: str | None = None
 
 
 _PromptLogprobs = list[dict[int, _Logprob] | None]
@@ -368,12 +369,14 @@ def _answer(request: Request, chunks: Sequence[_Completion]) -> Answer:
     if isinstance(prompt, str):
         raise RequestRefused("the server ignores return_token_ids, so its prompt is not known")
     rows: dict[int, dict[int, float]] = {}
+    texts: dict[int, dict[int, str]] = {}  # Generated tokens are named by their ids instead.
     # The API files logprobs under the token that they predict; the first token has none.
     for position, scored in enumerate(
         chunks[0].prompt_logprobs or choices[0].prompt_logprobs or (), -1
     ):
         if scored:
             rows[position] = {token: _number(entry.logprob) for token, entry in scored.items()}
+            texts[position] = {y: x.decoded_token for y, x in scored.items() if x.decoded_token}
     for position, top in enumerate(tops, len(prompt) - 1):
         if top:
             rows[position] = {_token(text): _number(value) for text, value in top.items()}
@@ -388,6 +391,7 @@ def _answer(request: Request, chunks: Sequence[_Completion]) -> Answer:
         generated,
         rows,
         pieces=pieces,
+        token_texts={} if request.body is None else texts,
         finish_reason=finish_reason,
         siblings=siblings,
     )

@@ -1,5 +1,7 @@
 """Judges the tokenizer and the detokenizer: each must give exactly what transformers gives."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -153,7 +155,7 @@ def _doubled_starts(answers: Sequence[Answer], tokenizer: Any) -> Iterator[str]:
 
 def judge_detokenizer(exchange: Exchange) -> Judgement:
     """Compare each answer's text with what transformers makes of the same tokens."""
-    answers = [answer for answer in exchange.answers if answer.pieces is not None]
+    answers = [x for x in exchange.answers if x.pieces is not None or x.token_texts]
     if not answers:
         return Judgement(skipped=[_without_text("the detokenizer", exchange)])
     tokenizer = exchange.checkpoint.tokenizer
@@ -161,7 +163,13 @@ def judge_detokenizer(exchange: Exchange) -> Judgement:
     judged = []
     undefined = []
     for answer in answers:
-        text = "".join(answer.pieces or ())
+        if (explanation := _wrong_token_text(answer, tokenizer)) is not None:
+            judged.append(answer)
+            mismatches.append(Mismatch(answer.request.name, explanation))
+            continue
+        if answer.pieces is None:
+            continue
+        text = "".join(answer.pieces)
         accepted = _right_texts(answer, tokenizer)
         if text in accepted:
             judged.append(answer)
@@ -177,6 +185,40 @@ def judge_detokenizer(exchange: Exchange) -> Judgement:
         skipped.append(Skipped(Reason.UNSUPPORTED, f"the text of {listed(undefined)}", why))
     parts = [_part(DETOKENIZER, "text", len(judged), mismatches, exchange)] if judged else []
     return Judgement(parts, skipped)
+
+
+def _wrong_token_text(answer: Answer, tokenizer: Any) -> Explanation | None:
+    """Find a logprob whose text is not its token's. Releases differ in its leading spaces."""
+    tokens = answer.prompt + answer.generated
+    special = set(tokenizer.all_special_ids)
+
+    @functools.cache
+    def alone(token: int) -> str:
+        return spelled(tokenizer, [token])
+
+    def is_right(text: str, token: int, before: Tokens) -> bool:
+        if _REPLACEMENT not in alone(token):
+            return _same_letters(text, alone(token)) or (not text and token in special)
+        # It may spell the character that it completes, and nothing of whole tokens before it.
+        pieces = [*itertools.takewhile(lambda x: _REPLACEMENT in alone(x), reversed(before))][::-1]
+        wholes = (spelled(tokenizer, [*pieces[at:], token]) for at in range(len(pieces) + 1))
+        return any(_letters(whole).endswith(_letters(text)) for whole in wholes)
+
+    for position, row in sorted(answer.token_texts.items()):
+        before = tokens[: position + 1][-_MAX_CHARACTER_BYTES:]
+        for token, text in row.items():
+            if not is_right(text, token, before):
+                kind = "prompt's" if position < len(answer.prompt) - 1 else "answer's"
+                return Explanation(
+                    "logprob_text",
+                    f"the {kind} logprobs for position {position + 1:,} call the token {token} "
+                    f"{text[:_SHOWN_CHARACTERS]!r}, and transformers writes {alone(token)!r}.",
+                )
+    return None
+
+
+def _letters(text: str) -> str:
+    return "".join(text.replace(_REPLACEMENT, "").split())
 
 
 def _stops(answer: Answer) -> list[str]:
@@ -278,7 +320,7 @@ def _wrong_text(answer: Answer, text: str, wanted: str, tokenizer: Any) -> Expla
 def _not_reached(answers: Sequence[Answer], tokenizer: Any) -> Iterator[Skipped]:
     def is_cut(answer: Answer) -> bool:
         texts = _decoded(answer, answer.generated, tokenizer)
-        return bool(_cuts(answer, texts[0], tokenizer))
+        return bool(texts and _cuts(answer, texts[0], tokenizer))
 
     def has_split_character(answer: Answer) -> bool:
         tokens = answer.generated
@@ -294,6 +336,7 @@ def _not_reached(answers: Sequence[Answer], tokenizer: Any) -> Iterator[Skipped]
         "a character split over tokens": any(map(has_split_character, answers)),
         "a special token": any(special.intersection(x.generated) for x in answers),
         "a stop string": any(map(is_cut, answers)),
+        "the texts of logprobs": any(any(x.token_texts.values()) for x in answers),
         "streaming": any(x.request.streams for x in answers),
     }
     if missed := [what for what, is_reached in reached.items() if not is_reached]:

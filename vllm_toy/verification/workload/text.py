@@ -65,6 +65,7 @@ _TEXTS = {
     "text with whitespace": "  Don't\tSTOP ,\r\n\n\n    at 1234567.5 \u00a0x ",
     "text in other scripts": "Привет, 世界! مرحبا नमस्ते e\u0301 ﬁ 👩🏽‍🚀",
 }
+_WITH_LOGPROBS = {"prompt": "A café, 5 € and a 🦩 too"}
 _DECODED_IN_A_CHAT = 4
 _BEFORE_FORCED = "1+1=2"  # It shares no token with what is forced.
 _RARE_CHARACTERS = "🦩𠜎龘ꙮ€é"
@@ -79,6 +80,8 @@ def text_steps(builder: WorkloadBuilder) -> Iterator[Step]:
         return
     reference = text_reference(builder)
     bodies: dict[str, Body] = {name: {"prompt": text} for name, text in _texts(reference).items()}
+    scored = _built_in(builder, "text with logprobs", _WITH_LOGPROBS, _DECODED_IN_A_CHAT)
+    yield scored if isinstance(scored, Skipped) else [replace(scored[0], depth=Depth.OUTPUTS)]
     if (why := why_no_chats(builder)) is None:
         bodies |= _CHATS
         if not reference.is_mistral:  # Which has no template.
