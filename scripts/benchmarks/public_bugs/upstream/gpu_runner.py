@@ -48,8 +48,9 @@ _CONNECTOR = _SHORT | {
         "kv_connector_extra_config": {"shared_storage_path": "{scratch}"},
     },
 }
-# The tower's RoPE is a Triton kernel too.
+# Both kinds of RoPE are Triton kernels, which the warm-up would run on a whole step.
 _SMALL_PICTURES = {
+    "max_num_batched_tokens": 64,
     "limit_mm_per_prompt": {"video": 0},
     "mm_processor_kwargs": {"max_pixels": 112 * 112},
     "skip_mm_profiling": True,
@@ -88,7 +89,7 @@ def _drafts_at_plain_positions(llm: Any) -> Planted:
 
 
 def _drafts_about_a_picture(llm: Any) -> list[Any]:
-    media = {"image": picture(140, 112)}
+    media = {"image": picture(112, 84)}
     prompt = {"prompt": f"{PLACEHOLDERS['qwen2_5_vl']}What?", "multi_modal_data": media}
     return answers(llm, [prompt], max_tokens=8, allowed_token_ids=_FEW_TOKENS)
 
