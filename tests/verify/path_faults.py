@@ -67,6 +67,9 @@ STRIKES = {
         0 < _own(request, step).start < request.num_prompt_tokens
         and _own(request, step).start % 16 != 0
     ),
+    "new beside a second chunk": lambda request, position, step: (
+        _own(request, step).start == 0 and any(x.start == 19 and x.length > 1 for x in step)
+    ),
     "two tokens after a hit": lambda request, position, step: (
         _own(request, step).start > 0 and _own(request, step).length == 2
     ),

@@ -44,6 +44,7 @@ def test_a_sound_engine_takes_every_path_and_passes(llm):
         ("past the 70th of a batch", plan.scheduling_steps),
         ("once resumed", plan.scheduling_steps),
         ("a second chunk", plan.scheduling_steps),
+        ("new beside a second chunk", plan.scheduling_steps),
         ("a prompt of 5 tokens", plan.length_steps),
         ("two tokens after a hit", plan.cache_steps),
     ],

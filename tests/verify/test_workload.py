@@ -106,8 +106,8 @@ def test_a_full_step_has_the_widest_batch_and_ends_inside_a_prompt(model):
     workload = build_workload(model("llama"), limits)
     wave = having(workload, Trait.WIDE_BATCH)
     [chunked] = having(workload, Trait.CHUNKING)
-    assert wave.index(chunked) == limits.max_num_seqs - 1
-    assert 0 < 8192 - sum(len(x.prompt) for x in wave[:255]) < len(chunked.prompt)
+    assert wave.index(chunked) == limits.max_num_seqs - 2
+    assert 0 < 8192 - sum(len(x.prompt) for x in wave[:254]) < len(chunked.prompt)
     assert len(wave[0].prompt) > 2048
     assert any(what.startswith("requests of over 2,6") for what in gaps_of(workload))
 

@@ -26,7 +26,8 @@ def cache_steps(builder: WorkloadBuilder) -> Iterator[Step]:
     first = builder.request("new prefix", start, max_tokens)
     assert first is not None
     yield [first]
-    second = _beside(builder, first, "shared prefix", start[:length] + other_end, Depth.PARTS)
+    shared = start[:length] + other_end
+    second = _beside(builder, first, "shared prefix", shared, Depth.PARTS)
     if not limits.has_prefix_cache:
         yield not_taken(Trait.CACHED_PREFIX, "it needs --enable-prefix-caching")
         yield [replace(second, scores_prompt=first.scores_prompt)]
@@ -38,6 +39,11 @@ def cache_steps(builder: WorkloadBuilder) -> Iterator[Step]:
         return
     yield from _short_rests(builder, first, start, length)
     yield from _look_alikes(builder, first, start, length)
+    if limits.max_num_seqs > 1:
+        hit = _beside(builder, first, "a cache hit beside a new prompt", shared)
+        new = builder.text("a new prompt beside a cache hit", _OTHER_END - 2, max_tokens)
+        assert new is not None
+        yield [with_trait(hit, Trait.CACHED_PREFIX), unscored(new)]
 
 
 def embedding_steps(builder: WorkloadBuilder) -> Iterator[Step]:

@@ -20,6 +20,8 @@ from vllm_toy.verification.workload.lengths import (
 _LARGE_BLOCK = 256  # A hybrid model's blocks are so large that only the shared prefix fills one.
 _WIDEST = 256
 _MOST_JUDGED = 40  # Of the requests in the wide batch.
+_WAITING = 3
+_FEW_SLOTS = 8
 _RAGGED = (13, 22, 35)
 _CHUNKS = (19, 26)  # The tokens of one prompt on each side of a step's end.
 _NO_CHUNKS = "it needs --enable-chunked-prefill"
@@ -108,15 +110,16 @@ def _wide_batch(builder: WorkloadBuilder) -> Iterator[Step]:
 
     first: list[Request] = []
     # Where the long request fits into the step, it saves that many tokens of filler.
-    if long is not None and step_size and slots > 8 and 2 * len(long.prompt) < step_size:
+    if long is not None and step_size and slots > _FEW_SLOTS and 2 * len(long.prompt) < step_size:
         first.append(long)
     elif long is not None:
         yield [long]
     judged = list(_judged_in_the_batch(builder))
-    count = min(len(judged), slots // 2)
+    count = min(len(judged) - _WAITING, slots // 2)
     if step_size:
         room = step_size - _CHUNKS[0] - sum(len(x.prompt) for x in first)
-        free = slots - len(first) - 1
+        # One slot is the chunked prompt's. Another lets a new prompt start beside its rest.
+        free = slots - len(first) - 1 - (slots > _FEW_SLOTS)
         while count and (
             sum(len(x.prompt) for x in judged[:count]) > room // 2
             or (free - count) * (limits.max_model_len - 2) < room
@@ -140,9 +143,8 @@ def _why_no_full_step(builder: WorkloadBuilder, slots: int) -> str | None:
         return _NO_CHUNKS
     if step_size is None:
         return "a server does not tell its --max-num-batched-tokens; pass it"
-    if step_size > LARGEST_STEP or step_size - _CHUNKS[0] > (slots - 1) * (
-        limits.max_model_len - 2
-    ):
+    room = (slots - 1 - (slots > _FEW_SLOTS)) * (limits.max_model_len - 2)
+    if step_size > min(LARGEST_STEP, room + _CHUNKS[0]):
         return (
             f"a step holds {step_size:,} tokens; a smaller --max-num-batched-tokens would reach it"
         )
