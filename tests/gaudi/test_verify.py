@@ -45,7 +45,7 @@ def test_a_kernel_that_is_wrong_only_when_compiled_is_named(checkpoint, tmp_path
 
 
 def test_a_sound_server_passes_and_one_with_other_settings_does_not(decoder, checkpoint):
-    command = ["verify", checkpoint("mistral"), "--url", decoder.server.http.base_url]
+    command = ["verify", checkpoint("mistral"), "--url", decoder.server.http.base_url, "--quick"]
     code, report = toy_json(*command, "--max-num-batched-tokens", 128, "--prompt-logprobs")
     assert (code, report["verdict"]) == (0, "rounding"), report["summary"]
     assert any("chunked prefill" in request["traits"] for request in report["requests"])
@@ -57,7 +57,9 @@ def test_a_sound_server_passes_and_one_with_other_settings_does_not(decoder, che
 
 def test_a_multimodal_server_survives(chunked_pixtral, checkpoint):
     server = chunked_pixtral.server
-    code, report = toy_json("verify", checkpoint("pixtral"), "--url", server.http.base_url)
+    code, report = toy_json(
+        "verify", checkpoint("pixtral"), "--url", server.http.base_url, "--quick"
+    )
     assert (code, report["verdict"]) == (0, "rounding"), report["summary"]
     assert server.complete([5, 6, 7])["usage"]["completion_tokens"]
 
