@@ -10,20 +10,25 @@ from scripts.benchmarks.public_bugs import trials
 from scripts.benchmarks.public_bugs.__main__ import main
 from scripts.benchmarks.public_bugs.catalogue import ENTRIES
 from scripts.benchmarks.public_bugs.tables import Outcome, outcome_of
-from scripts.benchmarks.public_bugs.trials import Result
+from scripts.benchmarks.public_bugs.trials import OUTPUTS, Result
 
 NAME = "chat-double-bos"
 SOUND = Result("twin", proof=[1, 9], verdict="rounding")
 
 
+def bug_in(*parts):
+    return {"verdict": "bug", "wrong": dict.fromkeys(parts, "")}
+
+
 @pytest.mark.parametrize(
     ("faulty", "twin", "outcome"),
     [
-        ({"verdict": "bug", "first": "tokenizer"}, {}, Outcome.RIGHT_PART),
-        ({"verdict": "bug", "first": "detokenizer"}, {}, Outcome.CAUGHT),
-        ({"verdict": "bug"}, {}, Outcome.CAUGHT),
-        ({"verdict": "bug", "first": "tokenizer"}, {"verdict": "bug"}, Outcome.FALSE_ALARM),
-        ({"verdict": "bug", "first": "tokenizer", "proof": [1, 9]}, {}, Outcome.NOT_LIVE),
+        (bug_in("tokenizer", OUTPUTS), {}, Outcome.RIGHT_PART),
+        (bug_in("detokenizer"), {}, Outcome.CAUGHT),
+        (bug_in(OUTPUTS), {}, Outcome.CAUGHT),
+        (bug_in("tokenizer"), bug_in("tokenizer", "sampler"), Outcome.AS_THE_TWIN),
+        (bug_in("preprocessing", "tokenizer"), bug_in("preprocessing"), Outcome.RIGHT_PART),
+        (bug_in("tokenizer") | {"proof": [1, 9]}, {}, Outcome.NOT_LIVE),
         ({"unchecked": ["Not checked: the chat template."]}, {}, Outcome.GAP_NAMED),
         ({"unchecked": ["Not checked: the detokenizer."]}, {}, Outcome.PASSED),
         ({"verdict": "precision_loss"}, {}, Outcome.PASSED),
@@ -31,7 +36,7 @@ SOUND = Result("twin", proof=[1, 9], verdict="rounding")
         ({"verdict": "bug"}, {"error": "It did not start."}, Outcome.ERROR),
     ],
 )
-def test_a_bug_counts_only_if_it_is_live_and_its_twin_passes(faulty, twin, outcome):
+def test_a_bug_counts_only_if_it_is_live_and_its_twin_lacks_the_finding(faulty, twin, outcome):
     faulty = dataclasses.replace(SOUND, **{"proof": [1, 1, 9]} | faulty)
     assert outcome_of(ENTRIES[NAME].case, faulty, dataclasses.replace(SOUND, **twin)) == outcome
 

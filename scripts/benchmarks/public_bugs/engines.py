@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -41,6 +42,10 @@ def started(setup: Setup) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _on_a_bed(model: Path, toy: Any, **flags: Any) -> Iterator[Any]:
+    if "cuda_bed" in sys.modules:  # The interpreter runs each segment of a decode's keys in turn.
+        from vllm.v1.attention.backends import triton_attn
+
+        triton_attn.NUM_PAR_SOFTMAX_SEGMENTS = 2
     load_model_class(model)
     gc.freeze()  # As `in_process` does, for a quick start.
     with (

@@ -4,7 +4,7 @@ import enum
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from scripts.benchmarks.measuring import print_table
@@ -20,10 +20,22 @@ class Outcome(enum.StrEnum):
     GAP_NAMED = "passed, with a line that names the gap"
     PASSED = "passed, with no such line"
     NOT_JUDGED = "not judged"
-    FALSE_ALARM = "`bug` on the sound twin too"  # So a `bug` on the case shows nothing.
+    AS_THE_TWIN = "`bug` only where the twin has one"  # It shows nothing, so it is a miss.
     ERROR = "error"
     NOT_LIVE = "not live"
     LIVE = "live"  # Only the proof was asked for.
+
+
+def _first_new(faulty: Result, twin: Result) -> str | None:
+    """The first wrong part that is not wrong in the twin, whose engine may have other bugs."""
+    return next((part for part in faulty.wrong if part not in twin.wrong), None)
+
+
+def _print_alarms(results: Iterable[Result]) -> None:
+    """Print the findings on engines with no planted fault. Each is a false alarm or a new bug."""
+    for result in {each.same_as or each.name: each for each in results}.values():
+        for part, finding in result.wrong.items():
+            print(f"{result.same_as or result.name}, {part}: {finding}\n")
 
 
 def outcome_of(case: Case, faulty: Result, twin: Result) -> Outcome:
@@ -34,9 +46,10 @@ def outcome_of(case: Case, faulty: Result, twin: Result) -> Outcome:
     if faulty.verdict is None or twin.verdict is None:
         return Outcome.LIVE
     if faulty.verdict == "bug":
-        if twin.verdict == "bug":
-            return Outcome.FALSE_ALARM
-        is_right = any(fnmatch.fnmatchcase(faulty.first or "", part) for part in case.blame)
+        first = _first_new(faulty, twin)
+        if first is None:
+            return Outcome.AS_THE_TWIN
+        is_right = any(fnmatch.fnmatchcase(first, part) for part in case.blame)
         return Outcome.RIGHT_PART if is_right else Outcome.CAUGHT
     if faulty.verdict == "unchecked":
         return Outcome.NOT_JUDGED
@@ -75,6 +88,7 @@ def print_cases(names: Sequence[str], results: Mapping[str, Result]) -> bool:
                 "Cannot judge yet": [row for row in counted if row.entry.bug.waits_for],
             }
         )
+    _print_alarms(row.twin for row in rows)
     listed = [ENTRIES[name].bug for name in names if ENTRIES[name].case is None]
     reasons = Counter(bug.waits_for or "not reproduced" for bug in listed)
     if reasons:
@@ -90,7 +104,7 @@ def _describe(row: _Row) -> list[str]:
         "held out" if row.entry.is_held_out else "development",
         row.method,
         row.outcome,
-        row.faulty.first or "",
+        _first_new(row.faulty, row.twin) or "",
         row.twin.verdict or "",
         ", ".join(sorted(_failed(row.faulty))),
     ]
@@ -129,7 +143,7 @@ def _print_totals(columns: Mapping[str, Sequence[_Row]]) -> None:
     def ours(outcome: Outcome) -> list[str]:
         return cases(f"`verify`: {outcome}", lambda row: row.outcome == outcome)
 
-    others = (Outcome.GAP_NAMED, Outcome.PASSED, Outcome.NOT_JUDGED, Outcome.FALSE_ALARM)
+    others = (Outcome.GAP_NAMED, Outcome.PASSED, Outcome.NOT_JUDGED, Outcome.AS_THE_TWIN)
     table = [
         cases("`verify`: caught", lambda row: row.outcome in (Outcome.RIGHT_PART, Outcome.CAUGHT)),
         *map(ours, (Outcome.RIGHT_PART, *others, Outcome.ERROR)),
@@ -145,4 +159,5 @@ def print_sound_runs(names: Sequence[str], results: Mapping[str, Result]) -> boo
     """Print how many runs got each verdict. Return whether all ran."""
     verdicts = Counter(results[name].verdict or "error" for name in names if name in results)
     print_table(["Verdict", "Sound runs"], [[x, str(n)] for x, n in verdicts.most_common()])
+    _print_alarms(results[name] for name in names if name in results)
     return "error" not in verdicts

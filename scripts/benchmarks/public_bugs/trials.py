@@ -15,6 +15,8 @@ from scripts.benchmarks.public_bugs import engines, proofs
 from scripts.benchmarks.public_bugs.case import Bed, Case, Patch, Setup, unchanged
 from scripts.benchmarks.public_bugs.catalogue import ENTRIES
 
+OUTPUTS = "the outputs"
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -40,8 +42,8 @@ class Result:
     error: str | None = None
     proof: Any = None
     verdict: str | None = None  # None if only the proof was asked for.
-    first: str | None = None  # The first part with a bug.
-    finding: str = ""
+    # The finding of each part with a bug, in the order of a request's path. `OUTPUTS` comes last.
+    wrong: dict[str, str] = field(default_factory=dict)
     unchecked: list[str] = field(default_factory=list)
     # The rules of `peers.py` that fail, on ordinary prompts and on the proof's.
     failed_rules: list[str] | None = None
@@ -98,7 +100,7 @@ def run(trials: Sequence[Trial], path: Path, only_proofs: bool) -> None:
 def _append(result: Result, path: Path) -> None:
     with path.open("a") as file:
         file.write(json.dumps(asdict(result)) + "\n")
-    blame = f" in {result.first}" if result.first else ""
+    blame = f" in {', '.join(result.wrong)}" if result.wrong else ""
     words = result.error or f"{result.verdict or 'proof sent'}{blame}"
     print(f"{result.name}: {words} ({result.seconds:.0f} s)", flush=True)
 
@@ -156,14 +158,14 @@ def _measure(
         return
     alike = (x for x in earlier.values() if x.verdict and x.same_as and x.same_as == trial.same_as)
     if same := next(alike, None):
-        for name in ("verdict", "first", "finding", "unchecked", "failed_rules"):
+        for name in ("verdict", "wrong", "unchecked", "failed_rules"):
             setattr(result, name, getattr(same, name))
     else:
         engines.forget(llm)
         report = vllm_toy.verify(llm)
         result.verdict = str(report.verdict)
-        result.first = report.first and report.first.name
-        result.finding = str(report.first.finding if report.first else report.outputs)
+        findings = {part.name: part.finding for part in report.parts} | {OUTPUTS: report.outputs}
+        result.wrong = {name: str(x) for name, x in findings.items() if x.verdict == "bug"}
         result.unchecked = [each.sentence for each in report.unchecked]
     if trial.case is not None:
         try:

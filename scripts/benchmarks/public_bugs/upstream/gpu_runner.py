@@ -55,7 +55,8 @@ _SMALL_PICTURES = {
     "mm_processor_kwargs": {"max_pixels": 112 * 112},
     "skip_mm_profiling": True,
 }
-_LLAMA_IN_GRAPHS = Setup("llama", _GRAPHS, Bed.CUDA)
+# Graphs need Triton's attention, whose time grows with each layer and head.
+_THIN = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 _ATTENTION = ["*.self_attn"]
 _FEW_TOKENS = [70, 71]  # An answer that is made of these has drafts at every step.
 _LONGEST_FOR_TRTLLM = 131072
@@ -239,7 +240,7 @@ CASES = {
         blame=_ATTENTION,
         gap=r"padding|graphs",
         proof=lambda llm: answers(llm, [tokens(6, seed) for seed in range(3)]),
-        setup=_LLAMA_IN_GRAPHS,
+        setup=Setup(decoder("llama", **_THIN), _GRAPHS, Bed.CUDA),
         fault=_keep_stale_padding,
     ),
     "mrope-under-speculation": Case(
@@ -258,7 +259,8 @@ CASES = {
         setup=Setup(
             other_decoder(
                 "llama4_text",
-                no_rope_layers=[1, 0],
+                **_THIN,
+                no_rope_layers=[1],
                 interleave_moe_layer_step=4,  # No layer has experts, which the fault does not need.
                 intermediate_size_mlp=192,
             ),
@@ -286,7 +288,7 @@ CASES = {
         proof=lambda llm: answers(
             llm, [tokens(6)], max_tokens=6, allowed_token_ids=[*range(70, 76)], frequency_penalty=2
         ),
-        setup=_LLAMA_IN_GRAPHS,
+        setup=Setup("llama", _SHORT, Bed.CUDA),
         fault=_penalties_without_the_answer,
     ),
     "recompute-after-failed-load": Case(
@@ -305,7 +307,7 @@ CASES = {
         proof=lambda llm: answers(llm, [tokens(20)]),
         # The one long engine. Its length is its trigger.
         setup=Setup(
-            decoder("llama", max_position_embeddings=_LONGEST_FOR_TRTLLM + 1024),
+            decoder("llama", max_position_embeddings=_LONGEST_FOR_TRTLLM + 1024, **_THIN),
             {"enforce_eager": False, "max_num_batched_tokens": 256},
             Bed.CUDA,
         ),
