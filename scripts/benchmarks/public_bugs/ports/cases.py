@@ -4,6 +4,7 @@ from pathlib import Path
 
 from scripts.benchmarks.public_bugs.case import Bed, Case, Method, Setup
 from scripts.benchmarks.public_bugs.ports import faults, proofs
+from scripts.benchmarks.public_bugs.ports.gaudi_fixes import on_corrected_code
 from scripts.benchmarks.public_bugs.upstream.support import decoder
 from tests.verify import boundary_models
 
@@ -60,7 +61,7 @@ _TOWER_ATTENTION = ("*visual.blocks.*.attn",)
 _INPUT = ("*embed_tokens", "model.layers.0", "*language_model.layers.0")
 _PICTURES = "picture|image"
 
-CASES = {
+_CASES = {
     "gaudi-1636": Case(
         Method.IMITATED,
         _TOWER_ATTENTION,
@@ -267,3 +268,4 @@ CASES = {
         faults.one_kv_head_read_as_two,
     ),
 }
+CASES = {name: on_corrected_code(case) for name, case in _CASES.items()}

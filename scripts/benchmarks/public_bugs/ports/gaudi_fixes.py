@@ -4,11 +4,12 @@ A case and its twin both get them. `docs/platforms.md` lists what they correct.
 """
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from scripts.benchmarks.public_bugs.case import Patch
+from scripts.benchmarks.public_bugs.case import Bed, Case
 from scripts.benchmarks.public_bugs.upstream.support import around
 
 
@@ -31,6 +32,16 @@ def _prepare_sampling(sound: Any, runner: Any, _: bool, names: list[str], *args:
     return dataclasses.replace(sound(runner, True, names, *args), logitsprocs=processors)
 
 
+def _update_states(sound: Any, runner: Any, step: Any) -> Any:
+    """Take a resumed request out of the batch first, as if it had sat out a step."""
+    resumed = step.scheduled_cached_reqs.resumed_req_ids
+    step = copy.copy(step)
+    step.num_scheduled_tokens = {
+        name: count for name, count in step.num_scheduled_tokens.items() if name not in resumed
+    }
+    return sound(runner, step)
+
+
 def _hash_pixels(sound: Any, item: Any) -> Any:
     """Key a picture by what was decoded, and not by its file."""
     from vllm.multimodal.media import MediaWithBytes
@@ -46,15 +57,20 @@ def corrected(llm: Any) -> Iterator[None]:
 
     with (
         around(HPUModelRunner, "_prepare_sampling", _prepare_sampling),
+        around(HPUModelRunner, "_update_states", _update_states),
         around(MultiModalHasher, "serialize_item", _hash_pixels),
     ):
         yield
 
 
-def corrected_but_for(fault: Patch) -> Patch:
+def on_corrected_code(case: Case) -> Case:
+    """Give a case on the Gaudi bed, and its twin, the corrections."""
+    if case.setup.bed != Bed.GAUDI:
+        return case
+
     @contextlib.contextmanager
-    def planted(llm: Any) -> Iterator[None]:
-        with corrected(llm), fault(llm):
+    def fault(llm: Any) -> Iterator[None]:
+        with corrected(llm), case.fault(llm):
             yield
 
-    return planted
+    return dataclasses.replace(case, fault=fault, fix=corrected)
