@@ -45,6 +45,7 @@ from vllm_toy.verification.workload.text import from_body, why_no_chats
 THIN_SIZES = ((232, 56), (42, 174), (200, 44))
 ORDINARY_SIZES = ((230, 170), (150, 190), (330, 250))
 _MOST_PIXEL_VALUES = 8_000_000  # Of three pictures: Gemma 3's, or ten of SmolVLM's tiles.
+_MANY = 17
 _LONGEST_JUDGED = 2500  # Tokens. Media that take more together are judged one by one.
 _FRAME = (90, 62)
 _RATE = 16000  # Nearly every model's.
@@ -109,11 +110,27 @@ def _picture_steps(builder: WorkloadBuilder, others: list[Media]) -> Iterator[St
     cost = _num_values(builder, ordinary)
     is_costly = cost > _MOST_PIXEL_VALUES and _num_values(builder, thin) < cost
     yield from _together(builder, "pictures", thin if is_costly else ordinary)
+    yield from _many_pictures(builder)
     yield from _picture_caches(builder)
     # Then one ordinary picture gets a single pass of the reference, and not one for each part.
     second = ORDINARY_SIZES[2] if is_costly else THIN_SIZES[1]
     others.append(picture_file(picture(*THIN_SIZES[0], seed=1), "JPEG"))
     others.append(picture_file(picture(*second, seed=1).convert("L")))
+
+
+def _many_pictures(builder: WorkloadBuilder) -> Iterator[Step]:
+    """Fill several of the groups in which an engine may run its tower, if that is cheap."""
+    count = min(_MANY, builder.limits.max_media["image"])
+    most = min(count, len(THIN_SIZES))
+    if count > most:
+        pictures = [picture_file(picture(*THIN_SIZES[0], seed=10 + x)) for x in range(count)]
+        if count * _num_values(builder, pictures[:1]) <= _MOST_PIXEL_VALUES:
+            step = _ask(builder, f"{count} pictures in one request", pictures, Depth.OUTPUTS)
+            if isinstance(step, list) and step[0].depth != Depth.NONE:
+                most = count
+                yield step
+    if builder.limits.max_media["image"] > most:
+        yield not_taken(f"over {most} pictures in one request", "--prompts can send them")
 
 
 def _three_pictures(sizes: Sequence[tuple[int, int]]) -> list[Media]:
