@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.engines import ROOT
 from tests.support.manual import examples
 from tests.support.traces import toy_json
+from vllm_toy.verification.traits import Trait
 
 
 def test_the_offline_example(checkpoint):
@@ -17,6 +20,15 @@ def test_the_offline_example(checkpoint):
     assert re.search(r"attends: \[0\.", result.stdout)
 
 
+def test_verify_with_no_flags(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    code, report = toy_json("verify", checkpoint("qwen3"))
+    assert (code, report["verdict"], report["reach"]["widest_batch"]) == (0, "rounding", 256)
+    assert {"tokenizer", "sampler", "detokenizer"} <= {part["name"] for part in report["parts"]}
+    assert not {Trait.CHUNKING, Trait.PREEMPTION} & {gap["what"] for gap in report["unchecked"]}
+
+
+@pytest.mark.thorough
 def test_the_verify_example(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     (example,) = examples("verify.md")
