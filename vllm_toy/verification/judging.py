@@ -138,30 +138,24 @@ class Judging:
         except Exception:  # Judging the outputs meets it again, and reports it.
             return
         by_name = {x.name: x for x in results if x.verdict != Verdict.ROUNDING}
+        doubtful = {x: by_name[name] for x in batches if (name := self._request(x).name) in by_name}
         recorded = RecordedRequests(self.answers, self._index)
-        doubtful = [
+        seen = [
             batch
-            for batch in batches
-            if self._request(batch).name in by_name
-            and Trait.EMBEDDINGS not in self._request(batch).traits  # No module made its input.
+            for batch in doubtful
+            if Trait.EMBEDDINGS not in self._request(batch).traits  # No module made its input.
             and recorded.holds_all_of(self.answers[batch.number])
         ]
-        doubtful.sort(key=lambda x: -len(by_name[self._request(x).name].wrong_positions))
-        chosen = doubtful[:_LOOKED_INTO]
+        chosen = sorted(seen, key=lambda x: -len(doubtful[x].wrong_positions))[:_LOOKED_INTO]
         self._is_doubt_left = any(
-            by_name[name].verdict == Verdict.BUG
-            for name in by_name.keys()
-            & {self._request(x).name for x in batches if x not in doubtful}
+            doubtful[x].verdict == Verdict.BUG for x in doubtful.keys() - seen
         )
         if self._index.is_eager:
             self._judge_eager(chosen)
         else:
             self._judge_tokens([x for x in chosen if not self._request(x).media])
 
-    def _judge_whole(
-        self,
-        batches: Sequence[Batch],
-    ) -> None:
+    def _judge_whole(self, batches: Sequence[Batch]) -> None:
         """Judge every row of these requests, which an eager engine ran, and their outputs."""
         unscreened = [x for x in batches if self._request(x).depth == Depth.PARTS]
         try:
@@ -192,10 +186,7 @@ class Judging:
             return self._leave_parts(why)
         self._add(self._judge_parts(forced, is_cut_short=bool(errors)))
 
-    def _judge_compiled(
-        self,
-        batches: Sequence[Batch],
-    ) -> None:
+    def _judge_compiled(self, batches: Sequence[Batch]) -> None:
         why = why_no_path(self.reference, self._index)
         if why is not None:
             self._leave_parts(f"{why}; {_EAGER_SHOWS}", Reason.PARTS_HIDDEN)
@@ -211,10 +202,7 @@ class Judging:
         if any(part.verdict != Verdict.UNCHECKED for part in self._parts):
             self._notes.append(_BY_PATH)
 
-    def _judge_tokens(
-        self,
-        batches: Sequence[Batch],
-    ) -> None:
+    def _judge_tokens(self, batches: Sequence[Batch]) -> None:
         """Judge these requests token by token, from the device's own keys and values."""
         if not batches:
             return

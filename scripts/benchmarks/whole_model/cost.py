@@ -67,7 +67,7 @@ def recorded(
         folder = new_run_folder(Path(scratch), 1)
         with in_process(model, dtype="bfloat16", enforce_eager=True, **options) as llm:
             asker = EngineAsker(OfflineFrontend(llm), Watchdog(3600))
-            run = asker.ask(folder, prompts, (), False, context)
+            run = asker.ask(folder, prompts, (), False, context, quick=False)
         del llm, asker
         yield RecordedRun(run, folder)
 
