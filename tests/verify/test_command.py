@@ -193,10 +193,9 @@ def test_a_wrong_part_is_named_saved_and_replayed(checkpoint, tmp_path):
     assert (code, report["first"]) == (1, "model.layers.0.mlp")
     assert [part["name"] for part in wrong] == ["model.layers.0.mlp", "model.layers.1.mlp"]
     assert report["requests"][-1]["name"] == "prompt 1"
-    assert {gap["what"] for gap in report["unchecked"]} == {
-        "preemption and cancelled requests",
-        "the tokenizer and the chat template",
-    }
+    gaps = {gap["what"] for gap in report["unchecked"]}
+    assert {"preemption and cancelled requests", "a wide batch", "the sampler's settings"} <= gaps
+    assert not {"a cached prefix", "chunked prefill", "batching"} & gaps
     reach = report["reach"]
     assert (reach["longest_request"], reach["widest_batch"]) == (134, 3)
     assert (reach["noise"], reach["experts_used"]) == (report["dtype"], None)

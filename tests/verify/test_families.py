@@ -19,7 +19,7 @@ pytestmark = pytest.mark.engine
 
 FIRST = "model.layers.0"
 SECOND = "model.layers.1"
-IN_EVERY_MODEL = {"embedding", "norm", "glue", "logits"}
+IN_EVERY_MODEL = {"embedding", "norm", "glue", "logits", "sampler"}
 # By family: the other kinds of part that it has, and its faults with their places and causes.
 FAMILIES = {
     "qwen3": (

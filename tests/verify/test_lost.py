@@ -59,11 +59,8 @@ def test_a_recording_without_room_does_not_pass_or_end_the_engine(llm, room):
 def test_an_unknown_runner_does_not_pass(llm):
     with mock.patch.object(recording, "runner_for", return_value=None):
         found = vllm_toy.verify(llm, SHORT[2:])
-    assert (found.verdict, found.outputs.verdict, found.parts_checked) == (
-        "unchecked",
-        "rounding",
-        0,
-    )
+    assert (found.verdict, found.outputs.verdict) == ("unchecked", "rounding")
+    assert {part.verdict for part in found.parts if part.is_in_the_model} == {"unchecked"}
 
 
 def test_layers_that_do_not_line_up_do_not_pass(llm):

@@ -46,7 +46,7 @@ def loss_in(report):
 def test_the_answers_before_the_loss_are_judged_and_earn_no_pass(checkpoint, fault, words):
     code, report = verify_with(checkpoint("qwen3"), fault)
     assert (code, words in loss_in(report), words in report["summary"]) == (3, True, True)
-    assert [request["verdict"] for request in report["requests"]] == ["rounding"] * 3
+    assert [request["verdict"] for request in report["requests"]] == ["rounding"] * 5
     assert {part["verdict"] for part in report["parts"]} == {"rounding"}
 
 

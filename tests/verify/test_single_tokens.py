@@ -22,7 +22,7 @@ LONG = [random_tokens(700, seed=1)]
 
 @pytest.fixture
 def _short_is_long(monkeypatch):
-    monkeypatch.setattr(sampled, "_WHOLE", 200)
+    monkeypatch.setattr(sampled, "WHOLE_UP_TO", 200)
     monkeypatch.setattr(sampled, "_WHOLE_WITHOUT_A_PATH", 200)
 
 

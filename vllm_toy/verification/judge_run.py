@@ -9,6 +9,7 @@ import torch
 
 from vllm_toy.errors import InputError, ToyError
 from vllm_toy.integration.coverage import is_causal
+from vllm_toy.oracle.finding import Verdict
 from vllm_toy.oracle.modules.case import private_names
 from vllm_toy.reference.checkpoint import Checkpoint
 from vllm_toy.reference.device import return_freed_memory
@@ -16,7 +17,7 @@ from vllm_toy.reference.fingerprint import fingerprint
 from vllm_toy.reference.model import ReferenceModel
 from vllm_toy.reference.source import NoReference, Source, own_error
 from vllm_toy.reference.without_model import CheckpointWithoutModel
-from vllm_toy.results.report import Report, nothing_answered, nothing_checked
+from vllm_toy.results.report import CONFIGURED, Report, nothing_answered, nothing_checked
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.trace.engine_runs import RecordedRun, StoredCheckpoint
 from vllm_toy.trace.recording import Recording
@@ -54,7 +55,11 @@ def judge_run(
             if device != "cpu":  # Another engine may follow.
                 gc.collect()
                 return_freed_memory(torch.device(device))
-    report = replace(report, notes=(*report.notes, *run.notes))
+    parts = tuple(
+        x if x.verdict == Verdict.UNCHECKED else replace(x, engines=(CONFIGURED,))
+        for x in report.parts
+    )
+    report = replace(report, parts=parts, notes=(*report.notes, *run.notes))
     return report.with_skipped(map(gap_of, run.gaps))
 
 

@@ -24,7 +24,6 @@ from vllm_toy.reference.source import (
     own_error,
 )
 from vllm_toy.results.report import (
-    CONFIGURED,
     PartResult,
     Reach,
     Report,
@@ -423,15 +422,11 @@ class Judging:
             dtype=reference.formats.dtype,
             outputs=outputs.finding,
             requests=outputs.requests,
-            parts=tuple(_in_the_engine(part) for part in (*cache, *self._parts)),
+            parts=(*cache, *self._parts),
             unchecked=tuple(dict.fromkeys([*self.skipped, *outputs.skipped])),
             notes=(*shared_by_failures(outputs.requests), *self._notes),
             reach=_reach(self.answers, outputs, reference.formats),
         )
-
-
-def _in_the_engine(part: PartResult) -> PartResult:
-    return part if part.verdict == Verdict.UNCHECKED else replace(part, engines=(CONFIGURED,))
 
 
 def _worded(error: Exception) -> str:
