@@ -44,6 +44,7 @@ class Tap:
 def simulate(share, check_seconds, steps, prompt=2000):
     """Serve four requests at a time in 20 ms steps, and return what was checked."""
     taps, budget, checked = [Tap() for _ in range(12)], TimeBudget(share), []
+    budget.begin_serving()  # Or a slow machine would look idle, and checks would be free.
     plan = planner.Planner(taps, budget, skip=pytest.fail)
     names, running = map(str, itertools.count()), {}
     for step in range(steps):

@@ -109,7 +109,9 @@ def test_a_recording_and_a_live_sample_hold_the_same_rows(
     answer_verify(worker)
     collector = Collector(lambda method, *args: [getattr(worker, method)(*args)], tmp_path, 100)
     collector.start()
-    step = SimpleNamespace(run=lambda: model.text(model.audio(x)), scheduled_encoder_inputs={})
+    step = SimpleNamespace(
+        run=lambda: model.text(model.audio(x)), scheduled_encoder_inputs={}, scheduled_new_reqs=[]
+    )
     worker.model_runner.execute_model(step)
     collector.stop()
     assert (collector.problem, hooked(model)) == (None, [])
