@@ -122,3 +122,17 @@ def test_coarse_kernels_get_no_bug_with_unlike_heads(seed, kernel, rows, heads, 
     tensors = with_a_sink(query, key, value) if has_sink else (query, key, value)
     finding = check_attention(*tensors, kernel(*tensors))
     assert finding.verdict != "bug", str(finding)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_among_the_copies_of_a_token_is_no_skipped_key(seed):
+    torch.manual_seed(seed)
+    query = torch.randn(1, 1, 1, 32).bfloat16()
+    key = (2.5 * torch.randn(1, 1, 2000, 32)).bfloat16()
+    value = torch.randn(1, 1, 2000, 32).bfloat16()
+    value[:, :, ::3] = value[:, :, :1]
+    logits = query.float() @ key.float().mT * 32**-0.5
+    logits[..., ::3] -= 0.04  # One step of bfloat16 is 0.06 at the largest logit.
+    output = (logits.softmax(dim=-1) @ value.float()).bfloat16()
+    found = check_attention(query, key, value, output)
+    assert not any("skipped" in sentence for sentence in found.evidence), found.evidence

@@ -13,6 +13,7 @@ from vllm_toy.oracle.attention.diagnosis.fitting import (
     FitSample,
     KeyTerms,
     affordable,
+    is_lesser_copy,
     is_promising,
     rows_that_fit,
 )
@@ -57,6 +58,8 @@ def fit_weighted_run(sample: FitSample) -> Iterator[Fault[Problem]]:
             last = nearest_best(misfit, seed[None])[0]
             if first == last:
                 break
+        if first == last and is_lesser_copy(few.probe, few.excess, int(first)):
+            continue
         if first <= last and is_promising(few, float(misfit[0, last])):
             verb = "is" if first == last else "are"
             condition = f"{run_of_keys(int(first), int(last) + 1)} {verb} {what}"

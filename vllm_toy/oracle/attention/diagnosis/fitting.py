@@ -18,6 +18,7 @@ from torch.linalg import vector_norm
 from vllm_toy.oracle.attention.comparison.cells import CellComparison, distance
 from vllm_toy.oracle.attention.exact import chunks
 from vllm_toy.oracle.attention.problem import Cells, Problem, evenly_spaced, indexable
+from vllm_toy.oracle.attention.rounding.emulation import shortcut_softmax
 
 _FEW_ROWS = 16
 
@@ -39,6 +40,7 @@ _MAX_TERM_HEADS = 8
 _MAX_TERM_ROWS = 12
 # The misfit of a row whose weights are all zero: worse than any other.
 _NO_FIT = 200.0
+_LESSER_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -266,3 +268,18 @@ def _projection(size: int, num_logits: int) -> Tensor:
 def is_promising(sample: FitSample, misfit: float) -> bool:
     """Whether a fit with this total misfit is worth a trial: it halves the squared errors."""
     return misfit < float((sample.excess.square() / 2).log1p().sum())
+
+
+def is_lesser_copy(probe: CellComparison, excess: Tensor, key: int) -> bool:
+    """Whether other keys with this one's value hold most of their weight, in the worst cell.
+
+    A repeated token repeats its value. Rounding shifts the weight of all its copies together,
+    which looks as if a lesser one were skipped or counted twice. `excess` is `[h, r]`.
+    """
+    chunk = probe.chunk_at(*divmod(int(excess.argmax()), len(probe.cells.rows)))
+    is_key = chunk.keys == key
+    if not is_key.any():
+        return False
+    weights = shortcut_softmax(chunk, probe.precision, None).weights[0, 0]
+    is_copy = (chunk.value[0] == chunk.value[0, is_key]).all(dim=-1)
+    return bool(weights[is_key] < _LESSER_SHARE * weights[is_copy].sum())

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_toy.oracle.attention.comparison.cells import CellComparison, distance, squared_error
 from vllm_toy.oracle.attention.comparison.scan import places_of_largest
 from vllm_toy.oracle.attention.diagnosis.candidates import candidates
+from vllm_toy.oracle.attention.diagnosis.fitting import is_lesser_copy
 from vllm_toy.oracle.attention.diagnosis.trial import RESCALED_CELLS
 from vllm_toy.oracle.attention.problem import Problem
 from vllm_toy.oracle.attention.rounding.emulation import (
@@ -144,6 +145,8 @@ def _fit_skipped_key(residual: _Residual) -> Fault[Problem] | None:
     without_each_key = (softmax.output[0] - weights * chunk.value[0]) / (1 - weights)  # [c, Dv]
     best = int(distance(without_each_key, probe.output[head, row]).argmin())
     key = int(chunk.keys[best])
+    if is_lesser_copy(probe, residual.excess, key):
+        return None
     faulty = with_run_weighted(probe.problem, key, key + 1, weight=0)
     return Fault("wrong_keys", f"key {key} is skipped", faulty)
 
