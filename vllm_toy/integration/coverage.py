@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from vllm_toy.reference.quirks import quirks_of
+
 FLOAT8_CACHES = {
     "fp8": "float8_e4m3fn",
     "fp8_e4m3": "float8_e4m3fn",
@@ -69,10 +71,10 @@ def quantised_cache(cache_dtype: str) -> str | None:
 
 def is_causal(text_config: Any) -> bool:
     """Whether no token of a text sees a later one. In a prefix language model, a prompt's do."""
-    model_type = getattr(text_config, "model_type", None) or ""
-    is_prefix_lm = getattr(text_config, "prefix_lm", model_type == "hrm_text")
+    quirks = quirks_of(getattr(text_config, "model_type", None))
+    looks_ahead = getattr(text_config, "prefix_lm", quirks.looks_ahead)
     denies_it = getattr(text_config, "is_causal", True) is False
-    return not (is_prefix_lm or denies_it or "diffusion" in model_type)
+    return not (looks_ahead or denies_it)
 
 
 def is_scheduled_ahead(config: Any) -> bool:

@@ -45,6 +45,11 @@ class Quirks:
     # The layers with a state are Qwen's gated delta net, which the host platform can run.
     has_gated_delta_net: bool = False
 
+    # Some tokens of a text see later ones, unless the configuration's `prefix_lm` denies it.
+    looks_ahead: bool = False
+    # vLLM's server writes its chats with Harmony, and not with the chat template.
+    uses_harmony: bool = False
+
     # `AutoConfig` reads the configuration as this `model_type` if it has `layer_types`.
     type_with_layer_types: str | None = None
     # Of a vision configuration: the processor pads images to one size, and the tower packs them
@@ -76,6 +81,7 @@ QUIRKS: Mapping[str, Quirks] = {
     "deepseek_v2": _ADJACENT,
     "deepseek_v3": Quirks(rope_pairing="stated"),
     "deepseek_v4": Quirks(has_own_rope=True),
+    "diffusion_gemma": Quirks(looks_ahead=True),
     "dots1": _HALVES,
     "ernie4_5": _ADJACENT,
     "ernie4_5_moe": _ADJACENT,
@@ -101,7 +107,7 @@ QUIRKS: Mapping[str, Quirks] = {
     "glm4v": _ADJACENT,
     "glm_ocr": _ADJACENT,
     "gpt_neox": _HALVES,
-    "gpt_oss": _HALVES,
+    "gpt_oss": Quirks(rope_pairing="halves", uses_harmony=True),
     "gptj": Quirks(
         rope_pairing="adjacent",
         inline_attention=InlineAttention("GPTJAttention", lambda x: x.head_dim**-0.5),
@@ -112,6 +118,7 @@ QUIRKS: Mapping[str, Quirks] = {
     "granitemoehybrid": _HALVES,
     "granitemoeshared": _HALVES,
     "helium": _ADJACENT,
+    "hrm_text": Quirks(looks_ahead=True),
     "hunyuan_v1_dense": _HALVES,
     "hunyuan_v1_moe": _HALVES,
     "hunyuan_vl": Quirks(has_own_rope=True),

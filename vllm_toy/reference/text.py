@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from vllm_toy.reference.quirks import quirks_of
 from vllm_toy.reference.source import NoReference, first_line
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class TextReference:
     def why_chats_differ(self) -> str | None:
         """Why the engine is not meant to write chats as transformers does, if so."""
         mode = self._options.tokenizer_mode
-        if self._checkpoint.config.model_type == "gpt_oss":
+        if quirks_of(self._checkpoint.config.model_type).uses_harmony:
             return "vLLM's server writes this model's chats with Harmony, and not with a template"
         if mode not in ("auto", "mistral") and (self.is_mistral or mode not in ("hf", "slow")):
             return f"transformers does not write chats as --tokenizer-mode {mode} does"
