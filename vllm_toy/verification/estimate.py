@@ -66,7 +66,8 @@ def estimate(
     lengths = [x.length for x in requests]
     short = [x for x in requests if x.prompt <= model.whole_up_to]
     whole = [x.length for x in short]
-    sampled = [(_SAMPLED_ROWS + x.generated, x.length) for x in requests if x not in short]
+    long = [x for x in requests if x.prompt > model.whole_up_to]
+    sampled = [(_SAMPLED_ROWS + x.generated, x.length) for x in long]
 
     def forward(rows: int, length: int) -> float:
         attention = 2 * model.layers * model.query_width * length  # A row sees half of the keys.

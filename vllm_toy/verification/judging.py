@@ -108,7 +108,7 @@ class Judging:
             self._judge_compiled(deep)
         self._screen_outputs(shallow, needs_probes=False)
         self._look_into(shallow)
-        self.skipped += untaken_paths(self.answers, index)
+        self.skipped += untaken_paths(self.answers, self._by_rank[0])
         if problem is not None and not any(x.reason == Reason.PARTS_LOST for x in self.skipped):
             self._lose("the rest of the recording", problem)
         if self._num_excused:
@@ -138,12 +138,11 @@ class Judging:
             return
         by_name = {x.name: x for x in results if x.verdict != Verdict.ROUNDING}
         doubtful = {x: by_name[name] for x in batches if (name := self._request(x).name) in by_name}
-        recorded = RecordedRequests(self.answers, self._index)
         seen = [
             batch
             for batch in doubtful
             if Trait.EMBEDDINGS not in self._request(batch).traits  # No module made its input.
-            and recorded.holds_all_of(self.answers[batch.number])
+            and self._by_rank[0].holds_all_of(self.answers[batch.number])
         ]
         chosen = sorted(seen, key=lambda x: -len(doubtful[x].wrong_positions))[:_LOOKED_INTO]
         self._is_doubt_left = any(
@@ -241,6 +240,10 @@ class Judging:
     @property
     def _index(self) -> RecordingIndex:
         return self._recordings[0].index
+
+    @functools.cached_property
+    def _by_rank(self) -> list[RecordedRequests]:
+        return [RecordedRequests(self.answers, each.index) for each in self._recordings]
 
     def _add(self, parts: Sequence[PartResult]) -> None:
         self._parts = joined_parts(self._parts, parts)
@@ -343,7 +346,7 @@ class Judging:
 
     def _recorded(self, batches: Sequence[Batch]) -> dict[Batch, list[TokenSource]]:
         """Return the requests whose tokens are all in every rank's recording."""
-        by_rank = [RecordedRequests(self.answers, each.index) for each in self._recordings]
+        by_rank = self._by_rank
         return {
             batch: by_rank[0].sources_of(self.answers[batch.number])
             for batch in batches

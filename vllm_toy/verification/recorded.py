@@ -266,7 +266,8 @@ class RecordedActivations(EngineActivations):
         return RequestRows(rows, is_filled, is_filled)
 
 
-def common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
+def common_length(tokens: Sequence[object], others: Sequence[object]) -> int:
+    """Count the tokens, or characters, with which both start."""
     pairs = list(zip(tokens, others, strict=False))
     return next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))
 

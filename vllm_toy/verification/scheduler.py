@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from vllm_toy.oracle.finding import Finding, Verdict
 from vllm_toy.results.report import PREFIX_CACHE, PartResult, RequestResult
 from vllm_toy.results.skipped import Reason, Skipped
-from vllm_toy.trace.recording import RecordingIndex
 from vllm_toy.verification.exchange import Answer
 from vllm_toy.verification.recorded import RecordedRequests, common_length
 from vllm_toy.verification.traits import Trait
@@ -17,9 +16,8 @@ _WHY_NOT_TAKEN = {
 }
 
 
-def untaken_paths(answers: Sequence[Answer], index: RecordingIndex) -> Iterator[Skipped]:
+def untaken_paths(answers: Sequence[Answer], recorded: RecordedRequests) -> Iterator[Skipped]:
     """List the paths that some request was meant to take, and that the recording shows none did."""
-    recorded = RecordedRequests(answers, index)
     seen = [answer for answer in answers if recorded.holds_all_of(answer)]
     taken = {trait for answer in seen for trait in recorded.paths_of(answer)}
     for trait, why in _WHY_NOT_TAKEN.items():

@@ -12,6 +12,7 @@ from vllm_toy.results.report import CONFIGURED, DETOKENIZER, TOKENIZER, Judgemen
 from vllm_toy.results.skipped import Reason, Skipped
 from vllm_toy.text import counted, listed
 from vllm_toy.verification.exchange import Answer, Exchange
+from vllm_toy.verification.recorded import common_length
 
 _SHOWN_TOKENS = 6
 _SHOWN_CHARACTERS = 24
@@ -82,11 +83,6 @@ def _part(
     return PartResult(name, name, finding, requests=names, engines=engines)
 
 
-def _common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (x, y) in pairs if x != y), min(len(first), len(second)))
-
-
 def _wrong_prompt(answer: Answer, checkpoint: Checkpoint) -> Explanation | None:
     made = answer.prompt
     accepted = answer.request.expected
@@ -107,8 +103,8 @@ def _wrong_prompt(answer: Answer, checkpoint: Checkpoint) -> Explanation | None:
         return Explanation("special_tokens", f"the engine adds {bos}, and transformers does not.")
     if (start, *made) in accepted:
         return Explanation("special_tokens", f"the prompt lacks BOS ({tokenizer.bos_token!r}).")
-    wanted = max(accepted, key=lambda tokens: _common_start(made, tokens))
-    at = _common_start(made, wanted)
+    wanted = max(accepted, key=lambda tokens: common_length(made, tokens))
+    at = common_length(made, wanted)
     is_same_text = spelled(tokenizer, made) == spelled(tokenizer, wanted)
     is_template = "messages" in (answer.request.body or ()) and not is_same_text
     before = f", after {spelled(tokenizer, made[max(0, at - _SHOWN_TOKENS) : at])!r}" if at else ""
@@ -293,7 +289,7 @@ def _same_letters(first: str, second: str) -> bool:
 
 def _wrong_text(answer: Answer, text: str, wanted: str, tokenizer: Any) -> Explanation:
     sampling = answer.request.sampling
-    at = _common_start(text, wanted)
+    at = common_length(text, wanted)
     start = max(0, at - _SHOWN_CHARACTERS // 2)
     ours, theirs = (x[start : at + _SHOWN_CHARACTERS] for x in (text, wanted))
     subject = "the streamed pieces add up to" if answer.request.streams else "the engine wrote"
